@@ -1,0 +1,154 @@
+// Row ops on one manifold. Those with no limits meet the boundary, where 1 + k‖x‖² cancels, so
+// they run in double whatever the dtype.
+#pragma once
+
+#include "math/mobius.h"
+#include "math/row_op.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+// v -> Map::factor(k‖v‖²) v
+template <class Map>
+struct Radial : RowShape<1, Second::none, 1, 1> {
+  static constexpr bool needs_double = Map::needs_double;
+
+  template <class T>
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<Scalar<T>>& p, Out<T>& out) {
+    out[0][0] = Map::factor(p.k[0] * gram[0][0], p).value;
+  }
+
+  template <class T>
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<Scalar<T>>& p,
+                                    const Out<T>& d_out, Out<T>& out, Gram<T>& d_gram, T* d_k) {
+    const Factor<T> factor = Map::factor(p.k[0] * gram[0][0], p);
+    const T d_z = d_out[0][0] * factor.slope;
+    out[0][0] = factor.value;
+    d_gram[0][0] += d_z * p.k[0];
+    *d_k += d_z * gram[0][0];
+  }
+};
+
+struct ExpMap {
+  static constexpr bool needs_double = true;
+  template <class T>
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
+    const Factor<T> exp = free_exp(z, p.k[0] < 0);
+    const Shorten<T> rim(z * exp.value * exp.value, p.rim);
+    const T value = rim.value * exp.value;
+    return {value, select(rim.value == 1, exp.slope, -0.5 * value / z)};
+  }
+};
+
+struct LogMap {
+  static constexpr bool needs_double = true;
+  template <class T>
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
+    return log_ratio(z, p.k[0]);
+  }
+};
+
+struct ProjectMap {
+  static constexpr bool needs_double = true;
+  template <class T>
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
+    return Shorten<T>(z, p.rim);
+  }
+};
+
+struct LiftMap {
+  static constexpr bool needs_double = false;
+  template <class T>
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<Scalar<T>>&) {
+    return limited_exp(z, reach_limit());
+  }
+};
+
+// Basis: x, y, s = x + y. Where y is near -x the usual terms cancel, and the same sum is taken as
+//     ((1 + k‖x‖²) s - k‖s‖² x) / ((1 + k‖x‖²)(1 + k‖y‖²) - k‖s‖²).
+struct MobiusAdd : RowShape<1, Second::sum, 1, 1> {
+  static constexpr bool needs_double = true;
+
+  template <class T>
+  struct Sum {
+    Products<T> z;
+    T zs, of_x, of_y, inverse, scale;
+    decltype(T{} < T{}) opposed, floored;
+    Shorten<T> rim;
+
+    FMGNN_INLINE Sum(const Gram<T>& gram, const Params<double>& p)
+        : z{p.k[0] * gram[0][0], p.k[0] * gram[0][1], p.k[0] * gram[1][1]},
+          zs(p.k[0] * gram[2][2]),
+          opposed(gram[2][2] < gram[1][1]) {
+      const MobiusTerms<T> terms(z);
+      of_x = select(opposed, -zs, terms.of_x);
+      of_y = terms.of_y;
+      // Each form is floored at its own rounding error, which keeps the antipode finite.
+      const T below = select(opposed, of_y * (1 + z.yy) - zs, terms.below);
+      const T floor = select(opposed, splat<T>(0x1p-108), splat<T>(0x1p-54));
+      floored = below < floor;
+      inverse = 1 / select(floored, floor, below);
+      rim = Shorten<T>(zs * inverse, p.rim);
+      scale = rim.value * inverse;
+    }
+
+    FMGNN_INLINE void write(Out<T>& out) const {
+      out[0][0] = scale * of_x;
+      out[0][1] = select(opposed, T{}, scale * of_y);
+      out[0][2] = select(opposed, scale * of_y, T{});
+    }
+  };
+
+  template <class T>
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<double>& p, Out<T>& out) {
+    Sum<T>(gram, p).write(out);
+  }
+
+  template <class T>
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<double>& p,
+                                    const Out<T>& d_out, Out<T>& out, Gram<T>& d_gram, T* d_k) {
+    const Sum<T> s(gram, p);
+    s.write(out);
+    const T d_second = select(s.opposed, d_out[0][2], d_out[0][1]);
+    const T d_of_x = d_out[0][0] * s.scale, d_of_y = d_second * s.scale;
+    const T d_scale = d_out[0][0] * s.of_x + d_second * s.of_y;
+    const T d_sum = d_scale * s.inverse * s.rim.slope * s.inverse;
+    const T d_below = select(s.floored, T{}, -(d_scale * s.scale + d_sum * s.zs) * s.inverse);
+    const auto usual = MobiusTerms<T>::back(s.z, d_of_x, d_of_y, d_below);
+    const T d_xx = select(s.opposed, d_of_y + d_below * (1 + s.z.yy), usual.xx);
+    const T d_xy = select(s.opposed, T{}, usual.xy);
+    const T d_yy = select(s.opposed, d_below * s.of_y, usual.yy);
+    const T d_ss = d_sum - select(s.opposed, d_of_x + d_below, T{});
+    d_gram[0][0] += d_xx * p.k[0];
+    d_gram[0][1] += d_xy * p.k[0];
+    d_gram[1][1] += d_yy * p.k[0];
+    d_gram[2][2] += d_ss * p.k[0];
+    *d_k += d_xx * gram[0][0] + d_xy * gram[0][1] + d_yy * gram[1][1] + d_ss * gram[2][2];
+  }
+};
+
+// Basis: x, y, x - y.
+struct Dist : RowShape<1, Second::difference, 0, 1> {
+  static constexpr bool needs_double = true;
+
+  template <class T>
+  static FMGNN_INLINE Distance<T> of(const Gram<T>& gram, const Params<double>& p) {
+    return {{gram[0][0], gram[0][1], gram[1][1], gram[2][2]}, p.metric};
+  }
+
+  template <class T>
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<double>& p, Out<T>& out) {
+    out[0][0] = of(gram, p).value();
+  }
+
+  template <class T>
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<double>& p,
+                                    const Out<T>& d_out, Out<T>&, Gram<T>& d_gram, T* d_k) {
+    const auto d = of(gram, p).back(d_out[0][0]);
+    d_gram[0][0] += d.xx;
+    d_gram[1][1] += d.yy;
+    d_gram[2][2] += d.gap2;
+    *d_k += d.k;
+  }
+};
+
+}  // namespace fmgnn::FMGNN_TARGET

@@ -1,0 +1,93 @@
+// Maps that only rescale a vector v. Each is its factor, as a function of z = k‖v‖².
+#pragma once
+
+#include "math/elementary.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+// The range of z that a limit allows: the lower end binds in a ball, the upper on a sphere.
+struct Limit {
+  double ball, sphere;
+};
+FMGNN_INLINE constexpr Limit reach_limit() { return {-2.0 * 2.0, 1.0 * 1.0}; }
+FMGNN_INLINE constexpr Limit step_limit() { return {-1.0 * 1.0, 0.4 * 0.4}; }
+// On points, at reach + 0.1: -tanh²(2.1) and tan²(1.1).
+FMGNN_INLINE constexpr Limit cap_limit() { return {-0.9417769612768031, 3.8602805107518403}; }
+
+// Shortens v, if need be, into the limit.
+template <class T>
+struct Shorten : Factor<T> {
+  T z_after;
+
+  Shorten() = default;
+  FMGNN_INLINE Shorten(T z, Limit limit) {
+    z_after = at_most(at_least(z, Scalar<T>(limit.ball)), Scalar<T>(limit.sphere));
+    const T inverse = 1 / z;
+    this->value = select(z_after == z, splat<T>(1), root(z_after * inverse));
+    this->slope = select(z_after == z, T{}, Scalar<T>(-0.5) * this->value * inverse);
+  }
+
+  FMGNN_INLINE T back(T d_value, T d_z_after) const {
+    return select(this->value == 1, d_z_after, d_value * this->slope);
+  }
+};
+
+// exp_k of v shortened into the limit.
+template <class T>
+FMGNN_INLINE Factor<T> limited_exp(T z, Limit limit) {
+  const Shorten<T> shorten(z, limit);
+  const Factor<T> tan = tan_ratio(shorten.z_after);
+  return {shorten.value * tan.value, shorten.back(tan.value, tan.slope)};
+}
+
+// exp_k with no limit, for doubles. Past tan_ratio's range it quarters the angle and doubles twice.
+template <class T>
+FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
+  static_assert(kIsDouble<T>);
+  const T length = root(magnitude(z));
+  const T turns = (length * (1 / kPi) + kRounder<T>)-kRounder<T>;
+  // Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
+  const T reduced = ball ? at_most(length, 8) : length - turns * kPi;
+  const double sign = ball ? -1 : 1;
+  const auto near = magnitude(z) <= 1;
+  const Factor<T> ratio = tan_ratio(select(near, z, (sign / 16) * reduced * reduced));
+  T tan = 0.25 * reduced * ratio.value;
+  FMGNN_UNROLL
+  for (int doubling = 0; doubling < 2; ++doubling) {
+    const T below = 1 - sign * tan * tan;
+    tan = 2 * tan / select(below == 0, splat<T>(1e-16), below);  // finite on the pole
+  }
+  const T value = tan / length;
+  const T secant2 = select(ball ? reduced < length : length < 0, T{}, 1 + sign * tan * tan);
+  return {select(near, ratio.value, value), select(near, ratio.slope, (secant2 - value) / (2 * z))};
+}
+
+// 1/(1 + z), which is half the conformal factor. A point on or outside the ball gets a large
+// constant, so its `log_slope`, the derivative of log(1 + z), is 0.
+template <class T>
+struct Conformal {
+  T inverse, log_slope;
+
+  FMGNN_INLINE explicit Conformal(T z) {
+    constexpr Scalar<T> floor = 0x1p-54;
+    inverse = 1 / at_least(1 + z, floor);
+    log_slope = select(1 + z < floor, T{}, inverse);
+  }
+};
+
+// log_k. Only the sign of `k` is used.
+template <class T>
+FMGNN_INLINE Factor<T> log_ratio(T z, Scalar<T> k) {
+  using S = Scalar<T>;
+  const Conformal<T> conformal(z);
+  const T tail = artan_tail(z);
+  const Factor<T> series{1 - z * tail, S(0.5) * (tail - conformal.inverse)};
+  if (k == 0) return series;
+  const T size = magnitude(z), length = root(size), twice = 2 * conformal.inverse;
+  const T value = angle(length * twice, size * twice, k < 0) / (2 * length);
+  const auto near = size < S(kArtanTailRange);
+  return {select(near, series.value, value),
+          select(near, series.slope, (conformal.log_slope - value) / (2 * z))};
+}
+
+}  // namespace fmgnn::FMGNN_TARGET

@@ -1,0 +1,81 @@
+"""Argument checks. Each error names the argument and what was expected."""
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float64, torch.float32, *HALVES)
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is running."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the values can be looked at, without a wait for a device or a break in a trace."""
+    return (
+        not torch.compiler.is_compiling()
+        and tensor.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+        and not isinstance(tensor, torch._subclasses.FakeTensor)
+    )
+
+
+def check_dense(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+
+
+def check_shape(name: str, tensor: Tensor, holds: bool, expected: str) -> None:
+    if not holds:
+        raise ValueError(f"{name} must have shape {expected}, got {list(tensor.shape)}")
+
+
+def check_device(name: str, device: torch.device, first_name: str, first: Tensor) -> None:
+    if device != first.device:
+        raise ValueError(
+            f"{name} must be on the device of {first_name}, {first.device}, got {device}"
+        )
+
+
+def check_floats(**tensors: Tensor) -> None:
+    """All are dense, on one device and of one dtype, except that a half may meet float32."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        check_dense(name, tensor)
+        if tensor.dtype not in FLOATS:
+            raise TypeError(
+                f"{name} must have dtype float64, float32, bfloat16 or float16, got {tensor.dtype}"
+            )
+        check_device(name, tensor.device, first_name, first)
+        pair = (first.dtype, tensor.dtype)
+        if pair[0] != pair[1] and (torch.float32 not in pair or torch.float64 in pair):
+            raise TypeError(
+                f"{name} must have the dtype of {first_name}, {first.dtype}, got {tensor.dtype} "
+                "(only float32 and a half dtype may be mixed)"
+            )
+
+
+def check_index_pairs(name: str, index: Tensor, count_name: str) -> None:
+    check_dense(name, index)
+    if index.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must have dtype int64 or int32, got {index.dtype}")
+    check_shape(name, index, index.dim() == 2 and index.shape[0] == 2, f"[2, {count_name}]")
+
+
+def check_index_range(name: str, index: Tensor, size: int) -> None:
+    if index.numel() == 0:
+        return
+    for extreme in map(int, index.aminmax()):
+        if not 0 <= extreme < size:
+            raise IndexError(f"{name} must hold indices in the range [0, {size}), got {extreme}")
+
+
+def unwrapped(index: Tensor) -> Tensor:
+    """The plain tensor inside PyG's `EdgeIndex`, which has no data pointer of its own."""
+    return index.as_tensor() if hasattr(index, "as_tensor") else index

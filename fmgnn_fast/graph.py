@@ -1,0 +1,123 @@
+"""A graph as the kernels want it: CSR in both directions, checked and built once."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks
+
+# Neighbours are int32, which halves the index traffic. Offsets into the edges are int64.
+_MAX_NODES = 2**31 - 1
+
+
+class Adjacency(NamedTuple):
+    """The edges grouped by one of their ends."""
+
+    offsets: Tensor  # int64 [nodes + 1]
+    neighbors: Tensor  # int32 [E]: the other end
+    edges: Tensor  # int64 [E]: the position in edge_index
+
+    @staticmethod
+    def group(ends: Tensor, other_ends: Tensor, nodes: int) -> Adjacency:
+        sorted_ends, edges = ends.int().sort(stable=True)
+        starts = torch.arange(nodes + 1, dtype=torch.int32, device=ends.device)
+        return Adjacency(torch.searchsorted(sorted_ends, starts), other_ends.int()[edges], edges)
+
+
+class Graph:
+    """A weighted, directed graph for `ops.aggregate` and the layers.
+
+    Build one with `from_edge_index`, and keep it for as long as the edges stay the same.
+    """
+
+    def __init__(self, incoming: Adjacency, outgoing: Adjacency, edge_weight: Tensor) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        # Trained weights change between steps, so they are put in order at each use.
+        self._weights: Tensor | tuple[Tensor, Tensor] = (
+            edge_weight if edge_weight.requires_grad else self._ordered_weights(edge_weight)
+        )
+
+    @classmethod
+    def from_edge_index(
+        cls,
+        edge_index: Tensor,
+        num_nodes: int | tuple[int, int],
+        edge_weight: Tensor | None = None,
+    ) -> Graph:
+        """Check the edges and build the graph on their device.
+
+        Args:
+            edge_index: `[2, E]`, sources in row 0 and targets in row 1. Repeated edges add.
+            num_nodes: a number, or `(N_src, N_dst)` for a bipartite graph.
+            edge_weight: `[E]`, by default ones. It gets a gradient if it requires one.
+        """
+        _checks.check_index_pairs("edge_index", edge_index, "E")
+        num_src, num_dst = _node_counts(num_nodes)
+        sources, targets = _checks.unwrapped(edge_index)
+        _checks.check_index_range("edge_index[0]", sources, num_src)
+        _checks.check_index_range("edge_index[1]", targets, num_dst)
+        if edge_weight is None:
+            edge_weight = torch.ones_like(sources, dtype=torch.float32)
+        _checks.check_floats(edge_weight=edge_weight)
+        _checks.check_device("edge_weight", edge_weight.device, "edge_index", edge_index)
+        incoming = Adjacency.group(targets, sources, num_dst)
+        return cls(incoming, Adjacency.group(sources, targets, num_src), edge_weight)
+
+    @property
+    def num_src(self) -> int:
+        return self._outgoing.offsets.shape[0] - 1
+
+    @property
+    def num_dst(self) -> int:
+        return self._incoming.offsets.shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self._incoming.edges.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self._incoming.edges.device
+
+    def to(self, device: torch.device | str) -> Graph:
+        """The same graph on another device."""
+        moved = object.__new__(Graph)
+        moved._incoming = Adjacency(*(part.to(device) for part in self._incoming))
+        moved._outgoing = Adjacency(*(part.to(device) for part in self._outgoing))
+        own = self._weights
+        moved._weights = (
+            own.to(device) if isinstance(own, Tensor) else (own[0].to(device), own[1].to(device))
+        )
+        return moved
+
+    def __repr__(self) -> str:
+        return f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges})"
+
+    def _ordered_weights(self, edge_weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """These weights or the graph's own, in incoming and (detached) in outgoing order."""
+        weights = self._weights if edge_weight is None else edge_weight
+        if not isinstance(weights, Tensor):
+            return weights
+        count = self.num_edges
+        _checks.check_shape("edge_weight", weights, weights.shape == (count,), f"[E] = [{count}]")
+        return (
+            weights.index_select(0, self._incoming.edges),
+            weights.detach().index_select(0, self._outgoing.edges),
+        )
+
+
+def _node_counts(num_nodes: int | tuple[int, int]) -> tuple[int, int]:
+    counts = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+    try:
+        num_src, num_dst = map(operator.index, counts)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"num_nodes must be an integer or a pair (N_src, N_dst), got {num_nodes!r}"
+        ) from None
+    if not (0 <= num_src < _MAX_NODES and 0 <= num_dst < _MAX_NODES):
+        raise ValueError(f"num_nodes must be from 0 to {_MAX_NODES - 1}, got {num_nodes}")
+    return num_src, num_dst

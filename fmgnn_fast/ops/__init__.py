@@ -1,0 +1,21 @@
+"""Differentiable ops on the κ-stereographic manifolds: a ball (k < 0), flat space, a sphere."""
+
+from fmgnn_fast.ops._aggregate import aggregate
+from fmgnn_fast.ops._distances import cdist, dist, pair_sqdist
+from fmgnn_fast.ops._fuse import fuse, fuse_tangent
+from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
+from fmgnn_fast.ops._readout import coreset_readout
+
+__all__ = [
+    "aggregate",
+    "cdist",
+    "coreset_readout",
+    "dist",
+    "expmap0",
+    "fuse",
+    "fuse_tangent",
+    "logmap0",
+    "mobius_add",
+    "pair_sqdist",
+    "project",
+]

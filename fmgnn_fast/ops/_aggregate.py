@@ -1,0 +1,40 @@
+"""The sum over a node's incoming edges."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast._checks import check_device, check_floats, check_shape
+from fmgnn_fast.graph import Graph
+from fmgnn_fast.ops._arguments import with_shape
+from fmgnn_fast.ops._registry import define_op
+
+# x: [N_src, F]. Then the CSR of incoming edges, and of outgoing ones for the gradient in x.
+# Weights are float64 if x is, else float32; only the first gets a gradient.
+_aggregate = define_op(
+    "aggregate",
+    "Tensor x, Tensor weights, Tensor offsets, Tensor neighbors, "
+    "Tensor out_weights, Tensor out_offsets, Tensor out_neighbors",
+    lambda x, weights, offsets, *_: (offsets.shape[0] - 1, x.shape[1]),
+)
+
+
+def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Tensor:
+    """The weighted sum over incoming edges, from `[N_src, ...]` to `[N_dst, ...]`.
+
+    `edge_weight [E]`, in the order of the graph's `edge_index`, replaces the graph's own weights.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"graph must be a Graph (see Graph.from_edge_index), got {type(graph).__name__}"
+        )
+    check_floats(x=x, **({} if edge_weight is None else {"edge_weight": edge_weight}))
+    check_device("graph", graph.device, "x", x)
+    sources = graph.num_src
+    check_shape("x", x, x.shape[:1] == (sources,), f"[{sources}, ...], a row for each source node")
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    weights, out_weights = (part.to(dtype) for part in graph._ordered_weights(edge_weight))
+    rows = x.reshape(sources, math.prod(x.shape[1:]))
+    out = _aggregate(rows, weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2])
+    return with_shape(out, (graph.num_dst, *x.shape[1:]))

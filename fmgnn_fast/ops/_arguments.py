@@ -1,0 +1,106 @@
+"""Brings curvatures and rows into the one form that the back ends take."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks
+
+MAX_MANIFOLDS = 4
+
+Curvature = float | Tensor
+Curvatures = Sequence[Curvature] | Tensor
+
+
+def curvature(k: Curvature, like: Tensor) -> Tensor:
+    """`k` as float64 `[1]` on the device of `like`: rounding it would move the ball's boundary."""
+    if isinstance(k, Tensor):
+        _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
+        return _from_tensor(k.reshape(1), like)
+    # A fill, unlike a copy from the host, neither waits nor breaks the capture of a CUDA graph.
+    return like.new_full((1,), _finite(k), dtype=_widest(like))
+
+
+def optional_curvature(k: Curvature | None, like: Tensor) -> Tensor | None:
+    return None if k is None else curvature(k, like)
+
+
+def curvatures(k: Curvatures, like: Tensor) -> Tensor:
+    """`k` as float64 `[M]` on the device of `like`."""
+    if isinstance(k, Tensor):
+        _checks.check_shape("k", k, k.dim() == 1, "[M] (a curvature for each manifold)")
+    elif not hasattr(k, "__len__"):
+        raise TypeError(f"k must be a sequence or tensor of curvatures, got {type(k).__name__}")
+    if not 1 <= len(k) <= MAX_MANIFOLDS:
+        raise ValueError(f"k must hold 1 to {MAX_MANIFOLDS} curvatures, got {len(k)}")
+    if isinstance(k, Tensor):
+        return _from_tensor(k, like)
+    if like.is_cpu and not any(isinstance(one, Tensor) for one in k):
+        return torch.tensor([_finite(one) for one in k], dtype=torch.float64, device=like.device)
+    return torch.cat([curvature(one, like) for one in k])
+
+
+def check_points(name: str, x: Tensor) -> None:
+    _checks.check_shape(name, x, x.dim() >= 1 and x.shape[-1] >= 1, "[..., d] with d >= 1")
+
+
+def check_states(name: str, x: Tensor, manifolds: int, *, may_share: bool = False) -> None:
+    counts = (manifolds, 1) if may_share else (manifolds,)
+    _checks.check_shape(
+        name,
+        x,
+        x.dim() == 3 and x.shape[1] in counts and x.shape[2] >= 1,
+        f"[N, M, d]{' or [N, 1, d]' * may_share} with d >= 1 and M = len(k) = {manifolds}",
+    )
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def with_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if x.shape == shape else x.view(shape)
+
+
+def broadcast_leading(x: Tensor, y: Tensor, kept: int) -> tuple[Tensor, Tensor]:
+    """Expand both to the same leading dimensions, all but the last `kept`."""
+    check_points("x", x)
+    width = x.shape[-1]
+    _checks.check_shape("y", y, y.shape[-1:] == (width,), f"[..., {width}], as wide as x")
+    if x.shape[:-kept] == y.shape[:-kept]:
+        return x, y
+    try:
+        leading = torch.broadcast_shapes(x.shape[:-kept], y.shape[:-kept])
+    except RuntimeError:
+        raise ValueError(
+            "x and y must have leading dimensions that broadcast, "
+            f"got shapes {list(x.shape)} and {list(y.shape)}"
+        ) from None
+    return x.expand(*leading, *x.shape[-kept:]), y.expand(*leading, *y.shape[-kept:])
+
+
+def _finite(k: float) -> float:
+    if not isinstance(k, float | int | Real):
+        raise TypeError(f"k must be a number or a 0-dim tensor, got {type(k).__name__}")
+    if not -math.inf < k < math.inf:
+        raise ValueError(f"k must be a finite curvature, got {k}")
+    return float(k)
+
+
+def _from_tensor(k: Tensor, like: Tensor) -> Tensor:
+    _checks.check_dense("k", k)
+    if k.is_complex() or k.dtype == torch.bool:
+        raise TypeError(f"k must have a real dtype, got {k.dtype}")
+    if not k.is_cpu:
+        _checks.check_device("k", k.device, "the points", like)
+    if _checks.is_readable(k):
+        for value in k.tolist():
+            _finite(value)
+    return k.to(like.device, _widest(like)).contiguous()
+
+
+def _widest(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64

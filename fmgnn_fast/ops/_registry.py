@@ -1,0 +1,96 @@
+"""Joins an op's back ends to the dispatcher and to autograd, in the same way for every op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import backends
+from fmgnn_fast._checks import is_transformed
+from fmgnn_fast.backends import reference
+
+_library = torch.library.Library("fmgnn_fast", "DEF")
+
+
+def define_op(
+    name: str, arguments: str, result_shape: Callable[..., Sequence[int]]
+) -> Callable[..., Tensor]:
+    """Register an op, and return the function that runs it on checked arguments.
+
+    `arguments` is its schema, tensors first. The kernels give first derivatives in reverse mode;
+    every other derivative is taken through the reference, so that none is silently wrong.
+    """
+    formula = getattr(reference, name)
+    forward_op, backward_op = _register(name, arguments, result_shape)
+    tensor_count = arguments.count("Tensor")
+
+    def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
+        ctx.backend, ctx.options = backend, args[tensor_count:]
+        ctx.save_for_backward(*args[:tensor_count])
+        return forward_op(backend, *args)
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]
+        if torch.is_grad_enabled() or is_transformed():
+            grads = iter(_differentiate(formula, grad, needs, args))
+        else:
+            grads = iter(backward_op(ctx.backend, grad, needs, *args))
+        return None, *(next(grads) if need else None for need in needs)
+
+    # The class's name shows in `grad_fn` and in profiles.
+    function: Any = type(
+        name.title().replace("_", ""),
+        (torch.autograd.Function,),
+        {"forward": staticmethod(forward), "backward": staticmethod(backward)},
+    )
+
+    def run(*args: Any) -> Tensor:
+        backend = backends.backend_for(args[0], name)
+        if backend == "reference" or is_transformed():
+            return formula(*args)
+        return function.apply(backend, *args)
+
+    return run
+
+
+def _register(
+    name: str, arguments: str, result_shape: Callable[..., Sequence[int]]
+) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]]]:
+    def forward(backend: str, *args: Any) -> Tensor:
+        return backends.kernel(backend, name).forward(*args)
+
+    def backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
+        grads: Any = backends.kernel(backend, name).backward(grad, needs, *args)
+        return [grads[i].to(args[i].dtype) for i, need in enumerate(needs) if need]
+
+    def fake_forward(backend: str, *args: Any) -> Tensor:
+        return args[0].new_empty(result_shape(*args))
+
+    def fake_backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
+        return [arg.new_empty(arg.shape) for arg, need in zip(args, needs, strict=True) if need]
+
+    def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        op_name = _library.define(schema)
+        _library.impl(op_name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fmgnn_fast::{op_name}", fake, lib=_library)
+        return getattr(torch.ops.fmgnn_fast, op_name).default
+
+    backward_schema = f"{name}_backward(str backend, Tensor grad, bool[] needs, {arguments})"
+    return (
+        register(f"{name}(str backend, {arguments}) -> Tensor", forward, fake_forward),
+        register(f"{backward_schema} -> Tensor[]", backward, fake_backward),
+    )
+
+
+def _differentiate(
+    formula: Callable[..., Tensor], grad: Tensor, needs: Sequence[bool], args: Sequence[Any]
+) -> Sequence[Tensor]:
+    """The needed gradients, themselves differentiable."""
+
+    def of_needed(*needed: Tensor) -> Tensor:
+        rest = iter(needed)
+        return formula(*(next(rest) if need else a for a, need in zip(args, needs, strict=True)))
+
+    needed = (arg for arg, need in zip(args, needs, strict=True) if need)
+    return torch.func.vjp(of_needed, *needed)[1](grad)
