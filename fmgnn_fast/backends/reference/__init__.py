@@ -1,0 +1,32 @@
+"""Every op in plain PyTorch: the judge of the kernels, and the fallback on any device.
+
+It shares no code with the kernels, and has derivatives of every order and mode.
+"""
+
+from fmgnn_fast.backends.reference.ops import (
+    aggregate,
+    cdist,
+    coreset_readout,
+    dist,
+    expmap0,
+    fuse,
+    fuse_tangent,
+    logmap0,
+    mobius_add,
+    pair_sqdist,
+    project,
+)
+
+__all__ = [
+    "aggregate",
+    "cdist",
+    "coreset_readout",
+    "dist",
+    "expmap0",
+    "fuse",
+    "fuse_tangent",
+    "logmap0",
+    "mobius_add",
+    "pair_sqdist",
+    "project",
+]
