@@ -1,0 +1,31 @@
+"""The trained exchange between manifolds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import ops
+from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_curvatures
+
+_INITIAL_LAM = 0.1
+
+
+class ManifoldFusion(torch.nn.Module):
+    """`ops.fuse` on points `[N, M, d]`, with a trained `lam[n, m]` from manifold n to m."""
+
+    def __init__(self, curvatures: Sequence[float] = DEFAULT_CURVATURES) -> None:
+        super().__init__()
+        self.curvatures = as_curvatures(curvatures)
+        count = len(self.curvatures)
+        self.lam = torch.nn.Parameter(torch.empty(count, count))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.lam, _INITIAL_LAM)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.fuse(x, self.lam, self.curvatures)
+
+    def extra_repr(self) -> str:
+        return f"curvatures={self.curvatures}"

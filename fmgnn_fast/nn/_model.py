@@ -1,0 +1,84 @@
+"""The whole model of Deng et al., "FMGNN: Fused Manifold Graph Neural Network" (2023)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fmgnn_fast.graph import Graph
+from fmgnn_fast.nn._conv import FMGNNConv, check_features
+from fmgnn_fast.nn._normalize import Normalizer
+from fmgnn_fast.nn._readout import CoresetReadout
+from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_curvatures, as_fraction
+from fmgnn_fast.nn._sparse import with_values
+
+
+class FMGNN(torch.nn.Module):
+    """`FMGNNConv` layers with ReLU between them, a `CoresetReadout`, and a linear head.
+
+    Without `out_channels` there is no head, and the result is the embedding `[N, coreset_size]`.
+    `dropout` acts on the features and after each ReLU, with one mask for all manifolds.
+    The other settings are those of the layers and of the readout.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int | None = None,
+        *,
+        curvatures: Sequence[float] = DEFAULT_CURVATURES,
+        coreset_size: int = 100,
+        attention: str = "centered",
+        hops: int = 1,
+        self_weight: float = 0.0,
+        dropout: float = 0.0,
+        cached: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_channels = in_channels
+        self.hidden_channels = as_count("hidden_channels", hidden_channels)
+        self.num_layers = as_count("num_layers", num_layers)
+        self.out_channels = None if out_channels is None else as_count("out_channels", out_channels)
+        self.curvatures = as_curvatures(curvatures)
+        self.dropout = as_fraction("dropout", dropout)
+        self.cached = cached
+        self.convs = torch.nn.ModuleList(
+            FMGNNConv(
+                width, hidden_channels, curvatures=curvatures, hops=hops, self_weight=self_weight
+            )
+            for width in [in_channels] + [hidden_channels] * (num_layers - 1)
+        )
+        self.readout = CoresetReadout(
+            hidden_channels, coreset_size, curvatures=curvatures, attention=attention
+        )
+        self.head = None if out_channels is None else torch.nn.Linear(coreset_size, out_channels)
+        self._normalizer = Normalizer()
+
+    def reset_parameters(self) -> None:
+        for module in (*self.convs, self.head):
+            if isinstance(module, FMGNNConv | torch.nn.Linear):
+                module.reset_parameters()
+        self._normalizer = Normalizer()
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor | Graph, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        """`x` is `[N, in_channels]`, dense or sparse CSR. A `Graph` is used as it is."""
+        check_features(x)
+        graph = self._normalizer(x, edge_index, edge_weight, self.cached)
+        for depth, conv in enumerate(self.convs):
+            x = conv(self._drop(x.relu() if depth else x), graph)
+        embedding = self.readout(x)
+        return embedding if self.head is None else self.head(embedding)
+
+    def _drop(self, x: Tensor) -> Tensor:
+        if not (self.training and self.dropout):
+            return x
+        if x.layout == torch.sparse_csr:
+            return with_values(x, F.dropout(x.values(), self.dropout))
+        if x.dim() == 2:
+            return F.dropout(x, self.dropout)
+        return x * F.dropout(x.new_ones(x.shape[0], 1, x.shape[2]), self.dropout)

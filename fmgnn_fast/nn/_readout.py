@@ -1,0 +1,67 @@
+"""The coreset of landmarks, and the embedding of nodes as their distances to it."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmgnn_fast import ops
+from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_curvatures
+from fmgnn_fast.ops._readout import check_attention
+
+_MEAN_NORM = 0.5
+_POINTS_PER_CENTER = 20
+_LEAST_POINTS = 2000
+
+
+class CoresetReadout(torch.nn.Module):
+    """`ops.coreset_readout`, from tangent states `[N, M, channels]` to `[N, coreset_size]`.
+
+    The buffer `coreset` holds k-means centres of seeded Gaussian points, at mean norm 0.5. It
+    depends on its shape alone, is not trained, and is saved in the state dict.
+    """
+
+    coreset: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        coreset_size: int = 100,
+        *,
+        curvatures: Sequence[float] = DEFAULT_CURVATURES,
+        attention: str = "centered",
+    ) -> None:
+        super().__init__()
+        check_attention(attention)
+        self.channels = as_count("channels", channels)
+        self.coreset_size = as_count("coreset_size", coreset_size)
+        self.curvatures = as_curvatures(curvatures)
+        self.attention = attention
+        centers = _gaussian_centers(self.coreset_size, self.channels)
+        self.register_buffer("coreset", torch.tensor(centers, dtype=torch.get_default_dtype()))
+
+    def reset_parameters(self) -> None:
+        """Nothing here is trained. PyG's transformations expect the method."""
+
+    def forward(self, v: Tensor) -> Tensor:
+        return ops.coreset_readout(v, self.coreset, self.curvatures, self.attention)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, {self.coreset_size}, attention={self.attention!r}"
+
+
+@functools.lru_cache(maxsize=8)
+def _gaussian_centers(count: int, width: int) -> np.ndarray:
+    # scikit-learn takes a second to load, which users of the other layers need not wait for.
+    from sklearn.cluster import KMeans
+    from threadpoolctl import threadpool_limits
+
+    # NumPy promises that RandomState's stream never changes; it does not for its newer generators.
+    points = np.random.RandomState(0).randn(max(_POINTS_PER_CENTER * count, _LEAST_POINTS), width)
+    kmeans = KMeans(count, init=points[:count], n_init=1, max_iter=20, random_state=0)
+    # Threads would add their partial sums in any order.
+    with threadpool_limits(1):
+        centers = kmeans.fit(points).cluster_centers_
+    return centers * (_MEAN_NORM / np.linalg.norm(centers, axis=1).mean())

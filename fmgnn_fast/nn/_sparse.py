@@ -1,0 +1,43 @@
+"""Sparse CSR features. `x W` is a sum over the edges of a graph from features to nodes."""
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks, ops
+from fmgnn_fast.graph import Adjacency, Graph
+from fmgnn_fast.nn._memo import GraphMemo
+
+
+class SparseProduct:
+    """`x @ weight.T`. Unlike `torch.sparse.mm`, it does not transpose x in each backward pass."""
+
+    def __init__(self) -> None:
+        self._graph = GraphMemo(_feature_graph)
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        columns, values = x.col_indices(), x.values()
+        graph = self._graph(x.crow_indices(), columns, x.shape[1])
+        if not _checks.is_readable(columns):
+            values = values.masked_fill((columns < 0) | (columns >= x.shape[1]), torch.nan)
+        return ops.aggregate(weight.t().contiguous(), graph, values)
+
+
+def with_values(x: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_csr_tensor(
+        x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False
+    )
+
+
+def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
+    """Built without a wait for the device: indices that cannot be checked are clamped."""
+    if _checks.is_readable(columns):
+        _checks.check_index_range("x.col_indices()", columns, width)
+    nodes = offsets.shape[0] - 1
+    positions = torch.arange(columns.shape[0], dtype=offsets.dtype, device=offsets.device)
+    rows = torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True)
+    columns = columns.clamp(0, width - 1)
+    return Graph(
+        Adjacency.group(rows, columns, nodes),
+        Adjacency.group(columns, rows, width),
+        torch.ones_like(columns, dtype=torch.float32),
+    )
