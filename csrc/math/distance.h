@@ -103,9 +103,9 @@ FMGNN_INLINE auto fits_tile(T sin2, T cos2) {
 
 // 1/(1 + z) for a tile. The two terms of the gradient cancel for a point far out on the sphere,
 // so such a point gets 0, and none of its pairs fits.
-template <class S>
-FMGNN_INLINE S tile_inverse(double z) {
-  return z > 1024 ? S(0) : S(Conformal<double>(z).inverse);
+template <class T>
+FMGNN_INLINE T tile_inverse(T z) {
+  return select(z > 1024, T{}, Conformal<T>(z).inverse);
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

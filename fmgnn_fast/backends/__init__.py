@@ -111,6 +111,4 @@ def _load(name: str) -> ModuleType | str:
 
 def _check_name(argument: str, name: str) -> None:
     if name not in NAMES:
-        raise ValueError(
-            f"unknown back end {name!r}: {argument} must be one of {', '.join(NAMES)}"
-        )
+        raise ValueError(f"unknown back end {name!r}: {argument} must be one of {', '.join(NAMES)}")

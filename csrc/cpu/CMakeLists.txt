@@ -1,0 +1,30 @@
+# fmgnn_cpu: the kernels once for each instruction set, and the choice between them.
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "OpenMP was not found: the CPU kernels will run on one thread")
+endif()
+
+add_library(fmgnn_cpu STATIC dispatch.cpp)
+target_include_directories(fmgnn_cpu PUBLIC ..)
+target_link_libraries(fmgnn_cpu PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+function(add_instruction_set name)
+  add_library(fmgnn_${name} OBJECT
+    row_op.cpp coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp)
+  target_include_directories(fmgnn_${name} PRIVATE ..)
+  target_compile_definitions(fmgnn_${name} PRIVATE FMGNN_TARGET=${name})
+  # The loops are vectorised and unrolled by hand; -O3 would only multiply the build time.
+  target_compile_options(fmgnn_${name} PRIVATE
+    $<$<CONFIG:Release>:-O2> -fno-math-errno -ffp-contract=fast -Wall -Wno-psabi ${ARGN})
+  target_link_libraries(fmgnn_${name} PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  target_sources(fmgnn_cpu PRIVATE $<TARGET_OBJECTS:fmgnn_${name}>)
+endfunction()
+
+# The baseline comes first, so that its copy of any standard library template is the one linked.
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
+    -mprefer-vector-width=512)
+  target_compile_definitions(fmgnn_cpu PRIVATE FMGNN_X86_LEVELS)
+endif()

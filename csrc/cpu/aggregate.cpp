@@ -1,0 +1,139 @@
+// The sparse product on CSR. A node's sum stays in registers while its neighbours' rows, fetched a
+// few edges ahead, stream past. A node with no edges gets zeros.
+#include "cpu/parallel.h"
+
+namespace fmgnn::FMGNN_TARGET {
+namespace {
+
+constexpr int64_t kRunEdges = 256;  // summed apart, so that a hub's rounding error stays small
+constexpr int64_t kPrefetchBytes = 4096;
+
+template <class E>
+struct Gather {
+  using S = std::conditional_t<std::is_same_v<E, double>, double, float>;
+  using V = Vec<S>;
+  static constexpr int lanes = kLanes<S>;
+
+  const E* x;
+  int64_t stride, width, last_edge, lead;
+  const int32_t* neighbors;
+  S* weights;
+
+  explicit Gather(const AggregateCall& call)
+      : x(static_cast<const E*>(call.x.data)),
+        stride(call.x.stride),
+        width(call.width),
+        last_edge(call.offsets[call.rows] - 1),
+        lead(smaller(16, ceil_div(kPrefetchBytes, width * sizeof(E)))),
+        neighbors(call.neighbors),
+        weights(static_cast<S*>(call.weights)) {}
+
+  FMGNN_INLINE const E* row_of(int64_t edge) const { return x + neighbors[edge] * stride; }
+  FMGNN_INLINE const E* row_ahead_of(int64_t edge) const {
+    return row_of(smaller(edge + lead, last_edge));
+  }
+
+  // `Vectors` vectors of the result from `column`; `Fresh` if nothing has been summed there yet.
+  template <int Vectors, bool Fresh>
+  FMGNN_INLINE void sum_strip(int64_t first, int64_t end, int64_t column, S* to) const {
+    V sums[Vectors] = {};
+    for (int64_t edge = first; edge < end; ++edge) {
+      const E *from = row_of(edge) + column, *ahead = row_ahead_of(edge) + column;
+      const S weight = weights[edge];
+      FMGNN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        if (v * lanes * sizeof(E) % kCacheLine == 0) __builtin_prefetch(ahead + v * lanes);
+        sums[v] += weight * load<S>(from + v * lanes);
+      }
+    }
+    FMGNN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      S* at = to + column + v * lanes;
+      store(at, Fresh ? sums[v] : sums[v] + load<S>(at));
+    }
+  }
+
+  template <bool Fresh, int... Vectors>
+  FMGNN_INLINE void sum_run(int64_t first, int64_t end, S* to) const {
+    int64_t column = 0;
+    const auto strips = [&]<int N>() __attribute__((always_inline)) {
+      for (; column + N * lanes <= width; column += N * lanes) {
+        sum_strip<N, Fresh>(first, end, column, to);
+      }
+    };
+    (strips.template operator()<Vectors>(), ...);
+    if (column == width) return;
+    V sum = Fresh ? V{} : load<S>(to + column);
+    V rest{};
+    for (int64_t edge = first; edge < end; ++edge) {
+      __builtin_prefetch(row_ahead_of(edge) + width - 1);
+      rest += weights[edge] * load<S>(row_of(edge) + column, width - column);
+    }
+    store(to + column, sum + rest);
+  }
+
+  void sum(int64_t first, int64_t end, S* to) const {
+    sum_run<true, 12, 8, 4, 2, 1>(first, smaller(end, first + kRunEdges), to);
+    for (first += kRunEdges; first < end; first += kRunEdges) {
+      sum_run<false, 12, 4, 1>(first, smaller(end, first + kRunEdges), to);
+    }
+  }
+
+  void differentiate(int64_t first, int64_t end, const S* grad) const {
+    for (int64_t edge = first; edge < end; ++edge) {
+      prefetch(row_ahead_of(edge), width * sizeof(E));
+      const E* from = row_of(edge);
+      V dot{};
+      int64_t c = 0;
+      for (; c + lanes <= width; c += lanes) dot += load<S>(grad + c) * load<S>(from + c);
+      if (c < width) dot += load<S>(grad + c) * load<S>(from + c, width - c);
+      weights[edge] = S(lane_sum(dot));
+    }
+  }
+};
+
+// The first node at which nodes + edges reach `work`: tasks then weigh the same, hubs or not.
+int64_t node_at(const AggregateCall& call, int64_t work) {
+  int64_t low = 0, high = call.rows;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    middle + call.offsets[middle] < work ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
+template <class E>
+void run(const AggregateCall& call, int threads) {
+  using S = typename Gather<E>::S;
+  const bool backward = call.grad.data;
+  const Split split(call.rows + call.offsets[call.rows], call.width);
+  in_parallel(threads, split.tasks, [&](TaskQueue& queue) {
+    const Gather<E> gather(call);
+    Stage<S> stage(backward ? call.grad : call.out, 1, call.width);
+    for (int64_t task; queue.next(task);) {
+      const int64_t end = node_at(call, (task + 1) * split.rows_per_task);
+      for (int64_t first = node_at(call, task * split.rows_per_task); first < end;) {
+        const int count = int(smaller(kLanes<S>, end - first));
+        const Block<S> block = backward ? stage.read(first, count) : stage.target(first, count);
+        const int64_t* offsets = call.offsets + first;
+        for (int r = 0; r < count; ++r) {
+          if (backward) {
+            gather.differentiate(offsets[r], offsets[r + 1], block.row[r]);
+          } else {
+            gather.sum(offsets[r], offsets[r + 1], block.row[r]);
+          }
+        }
+        if (!backward) stage.flush(first, count);
+        first += count;
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void aggregate(const AggregateCall& call, int threads) {
+  with_element(call.x.dtype, [&]<class E>() { run<E>(call, threads); });
+}
+
+}  // namespace fmgnn::FMGNN_TARGET

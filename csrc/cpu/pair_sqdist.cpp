@@ -1,0 +1,107 @@
+// Squared distances of chosen pairs of rows: Dist on gathered blocks. Backward finds each pair's
+// three coefficients, then lets every node collect its own pairs, so that nothing is scattered.
+#include <stdexcept>
+
+#include "cpu/parallel.h"
+#include "cpu/row_block.h"
+#include "math/point_ops.h"
+
+namespace fmgnn::FMGNN_TARGET {
+namespace {
+
+using V = Vec<double>;
+
+// A pair (u, v) adds `of_gap` (x_u - x_v) + `of_self[0]` x_u to the gradient of x_u, and the
+// mirror image to that of x_v.
+struct Pull {
+  double of_gap, of_self[2];
+};
+
+// The gradient in k is summed here, since it belongs to no node.
+void measure_pairs(const PairCall& call, int threads, Pull* pulls) {
+  const Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
+  const Split split(call.count, 3 * (call.width + 16));
+  const TaskSums<double> d_k(split.tasks, 1);
+  const int64_t *const us = call.pairs, *const vs = call.pairs + call.count;
+
+  in_parallel(threads, split.tasks, [&](TaskQueue& queue) {
+    Stage<double> u(call.x, 1, call.width), v(call.x, 1, call.width);
+    RowBlock<Forward<Dist>, double> block(call.width);
+    for (int64_t task; queue.next(task);) {
+      split.for_blocks<double>(task, [&](int64_t first, int count) {
+        block.x = u.gather(us + first, count);
+        block.y = v.gather(vs + first, count);
+        block.multiply([&](int r) {
+          const int64_t ahead = smaller(first + kLanes<double> + r, call.count - 1);
+          u.prefetch_row(us[ahead]);
+          v.prefetch_row(vs[ahead]);
+        });
+        const Distance<V> distance = Dist::of(block.state.dots, params);
+        const V d = distance.value();
+        if (!pulls) return write_column(call.out, first, count, d * d);
+        const auto by = distance.back(2 * d * read_column<double>(call.grad, first, count));
+        for (int r = 0; r < count; ++r) {
+          pulls[first + r] = {2 * by.gap2[r], {2 * by.xx[r], 2 * by.yy[r]}};
+          *d_k.of(task) += by.k[r];
+        }
+      });
+    }
+  });
+  if (call.grad_k) d_k.total(0, 1, call.grad_k);
+}
+
+void collect_pulls(const PairCall& call, int threads, const Pull* pulls) {
+  // A counting sort of the pairs' ends, which are the positions in `pairs`, by node.
+  const int64_t ends = 2 * call.count, pitch = padded<double>(call.width);
+  Buffer<int64_t> offsets(call.rows + 2), sorted(ends);
+  for (int64_t end = 0; end < ends; ++end) ++offsets[call.pairs[end] + 2];
+  for (int64_t node = 2; node < call.rows + 2; ++node) offsets[node] += offsets[node - 1];
+  for (int64_t end = 0; end < ends; ++end) sorted[offsets[call.pairs[end] + 1]++] = end;
+  const auto partner = [&](int64_t end) {
+    return call.pairs[end < call.count ? end + call.count : end - call.count];
+  };
+
+  const Split split(call.rows, call.width * (1 + ends / call.rows));
+  in_parallel(threads, split.tasks, [&](TaskQueue& queue) {
+    Buffer<double> self(pitch), other(pitch), sum(pitch);
+    const Stage<double> x(call.x, 1, call.width);
+    const auto collect = [&](int64_t node) {
+      read_row<double>(call.x, node, 0, call.width, self);
+      sum.clear();
+      for (int64_t i = offsets[node]; i < offsets[node + 1]; ++i) {
+        x.prefetch_row(partner(sorted[smaller(i + 8, ends - 1)]));
+        const bool second = sorted[i] >= call.count;
+        const Pull& pull = pulls[sorted[i] - second * call.count];
+        const double of_gap = pull.of_gap, of_self = pull.of_self[second];
+        read_row<double>(call.x, partner(sorted[i]), 0, call.width, other);
+        for (int64_t c = 0; c < pitch; c += kLanes<double>) {
+          const V own = load<double>(self + c);
+          add_to(sum + c, of_gap * (own - load<double>(other + c)) + of_self * own);
+        }
+      }
+      write_row<double>(call.grad_x, node, 0, call.width, sum);
+    };
+    for (int64_t task; queue.next(task);) {
+      split.for_blocks<double>(task, [&](int64_t first, int count) {
+        for (int r = 0; r < count; ++r) collect(first + r);
+      });
+    }
+  });
+}
+
+}  // namespace
+
+void pair_sqdist(const PairCall& call, int threads) {
+  // Compiled code reaches this point without the check in Python.
+  for (int64_t end = 0; end < 2 * call.count; ++end) {
+    if (uint64_t(call.pairs[end]) >= uint64_t(call.rows)) {
+      throw std::out_of_range("pairs must hold indices in the range [0, N) of the rows of x");
+    }
+  }
+  if (!call.grad.data) return measure_pairs(call, threads, nullptr);
+  Buffer<Pull> pulls(call.count);
+  measure_pairs(call, threads, pulls);
+  if (call.grad_x.data) collect_pulls(call, threads, pulls);
+}
+
+}  // namespace fmgnn::FMGNN_TARGET

@@ -1,0 +1,125 @@
+// The skeleton of math/row_op.h for one block. The inner products and the linear combination run
+// along a row; the scalar stage between them runs across rows, one in each lane.
+#pragma once
+
+#include "cpu/stage.h"
+#include "math/row_op.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+// Out of line: a pass needs it up to 30 times.
+template <class V>
+__attribute__((noinline)) V sum_parts(const V* parts) {
+  return lane_sums(parts);
+}
+
+template <class Pass, class S>
+struct RowBlock {
+  using Op = typename Pass::Op;
+  using V = Vec<S>;
+  static constexpr int sources = Pass::sources, targets = Pass::targets;
+
+  int64_t pitch;  // from one vector of a row to the next
+  Block<S> x, y, grad;
+  RowState<Pass, V> state;
+
+  explicit RowBlock(int64_t width) : pitch(padded<S>(width)) {}
+
+  // `between(r)` runs once for each row, which spreads the caller's prefetches over the work.
+  template <class Between>
+  void multiply(Between between) {
+    V parts[sources][sources][kLanes<S>];
+    for (int r = 0; r < kLanes<S>; ++r) {
+      between(r);
+      V sums[sources][sources] = {}, v[sources];
+      const Row row = row_at(r);
+      for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
+        row.read(column, v);
+        for_pairs([&](int i, int j) { sums[i][j] += v[i] * v[j]; });
+      }
+      for_pairs([&](int i, int j) { parts[i][j][r] = sums[i][j]; });
+    }
+    for_pairs([&](int i, int j) { state.dots[i][j] = sum_parts(parts[i][j]); });
+  }
+
+  __attribute__((noinline)) void weigh(const Params<S>& params) { Pass::weigh(params, state); }
+
+  // Forward, all targets go to `to_x`. Backward, y's gradient goes to `to_y`; a bias's is added.
+  template <class Between>
+  void combine(const Block<S>& to_x, const Block<S>& to_y, Between between) const {
+    constexpr int in_x = Pass::backward ? Op::from_x : targets;
+    for (int r = 0; r < x.count; ++r) {
+      between(r);
+      V weights[targets][sources], v[sources];
+      FMGNN_UNROLL
+      for (int i = 0; i < targets * sources; ++i) {
+        weights[i / sources][i % sources] = splat<V>(state.weights[i / sources][i % sources][r]);
+      }
+      const Row row = row_at(r);
+      S *const first = to_x.row[r], *const second = to_y.row[r];
+      for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
+        row.read(column, v);
+        FMGNN_UNROLL
+        for (int t = 0; t < targets; ++t) {
+          V sum = weights[t][0] * v[0];
+          FMGNN_UNROLL
+          for (int s = 1; s < sources; ++s) sum += weights[t][s] * v[s];
+          if (t < in_x) {
+            store(first + t * row.pitch + column, sum);
+          } else if (Op::second == Second::bias) {
+            add_to(second + column, sum);
+          } else {
+            store(second + column, sum);
+          }
+        }
+      }
+    }
+  }
+
+  // The whole pass, for an op with no operand y whose rows are in cache.
+  void run(const Params<S>& params, const Block<S>& to) {
+    multiply([](int) {});
+    weigh(params);
+    combine(to, to, [](int) {});
+  }
+
+  // A parameter's gradient in the lanes that hold rows.
+  V d_param(int index) const {
+    return select(lane_numbers<S>() < S(x.count), state.d_params[index], V{});
+  }
+
+ private:
+  struct Row {
+    const S *x, *y, *grad;
+    int64_t pitch;
+
+    FMGNN_INLINE void read(int64_t column, V (&v)[sources]) const {
+      FMGNN_UNROLL
+      for (int i = 0; i < Op::from_x; ++i) v[i] = load<S>(x + i * pitch + column);
+      if constexpr (Op::second != Second::none) v[Op::from_x] = load<S>(y + column);
+      if constexpr (Op::y_sign != 0) v[2] = Op::y_sign > 0 ? v[0] + v[1] : v[0] - v[1];
+      FMGNN_UNROLL
+      for (int i = Op::basis; i < sources; ++i) {
+        v[i] = load<S>(grad + (i - Op::basis) * pitch + column);
+      }
+    }
+  };
+
+  FMGNN_INLINE Row row_at(int r) const {
+    return {x.row[r], Op::second != Second::none ? y.row[r] : nullptr,
+            sources > Op::basis ? grad.row[r] : nullptr, pitch};
+  }
+
+  template <class Run>
+  static FMGNN_INLINE void for_pairs(Run run) {
+    FMGNN_UNROLL
+    for (int i = 0; i < sources; ++i) {
+      FMGNN_UNROLL
+      for (int j = 0; j < sources; ++j) {
+        if (i <= j && Pass::uses(i, j)) run(i, j);
+      }
+    }
+  }
+};
+
+}  // namespace fmgnn::FMGNN_TARGET
