@@ -48,7 +48,8 @@ def log(x: Tensor, k: Tensor) -> Tensor:
     return _artan_ratio(k * _square(x), _room(x, k)) * x
 
 
-def project(x: Tensor, k: Tensor, epsilon: float) -> Tensor:
+def project(x: Tensor, k: Tensor, stored_as: torch.dtype) -> Tensor:
+    epsilon = 1e-5 if stored_as == torch.float64 else 4e-3
     return shorten(x, k, Limit(ball=1 - epsilon, sphere=math.inf))
 
 

@@ -15,7 +15,7 @@ CHUNK_ELEMENTS = 2**21
 
 
 def expmap0(v: Tensor, k: Tensor) -> Tensor:
-    return _like(v, formulas.project(formulas.exp(_wide(v), k), k, _epsilon(v)))
+    return _like(v, formulas.project(formulas.exp(_wide(v), k), k, v.dtype))
 
 
 def logmap0(x: Tensor, k: Tensor) -> Tensor:
@@ -23,11 +23,11 @@ def logmap0(x: Tensor, k: Tensor) -> Tensor:
 
 
 def project(x: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.project(_wide(x), k, _epsilon(x)))
+    return _like(x, formulas.project(_wide(x), k, x.dtype))
 
 
 def mobius_add(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.project(formulas.mobius_add(_wide(x), _wide(y), k), k, _epsilon(x)))
+    return _like(x, formulas.project(formulas.mobius_add(_wide(x), _wide(y), k), k, x.dtype))
 
 
 def dist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
@@ -114,10 +114,6 @@ def _wide(x: Tensor) -> Tensor:
 
 def _working_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
-
-
-def _epsilon(x: Tensor) -> float:
-    return 1e-5 if x.dtype == torch.float64 else 4e-3
 
 
 def _like(first: Tensor, result: Tensor) -> Tensor:

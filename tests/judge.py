@@ -1,0 +1,65 @@
+"""How close to the float64 reference a result has to be."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fmgnn_fast import parity, use_backend
+from fmgnn_fast.backends import OPS
+
+HALVES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.float64, torch.float32, *HALVES)
+DISTANCE_OPS = ("dist", "cdist", "pair_sqdist")
+GEOMETRIC_OPS = tuple(op for op in OPS if op != "aggregate")
+ONE_MANIFOLD_OPS = tuple(op for op in GEOMETRIC_OPS if op not in parity.MANIFOLD_OPS)
+
+# How many times the error of the plain formulas an ill-conditioned case may show.
+A_FEW = 4
+
+every_op = pytest.mark.parametrize("op", OPS)
+
+
+def each_dtype(*dtypes):
+    return pytest.mark.parametrize("dtype", dtypes or DTYPES, ids=lambda d: str(d)[6:])
+
+
+def heavy(*values):
+    """A parameter set that Triton's interpreter leaves to the GPU."""
+    return pytest.param(*values, marks=pytest.mark.heavy)
+
+
+def assert_parity(case, cell, *, ill_conditioned=False):
+    """The value and every gradient have the right dtype, device and numbers."""
+    placed = case.on(cell.device)
+    found, expected = parity.evaluate(placed), parity.expect(case)
+    assert found["value"].is_contiguous()
+    for name, like in {"value": placed.first, **placed.floats}.items():
+        assert (found[name].dtype, found[name].device) == (like.dtype, like.device), name
+    bars = {name: tolerance(name, found[name].dtype, case.first.dtype) for name in found}
+    if ill_conditioned:
+        plain = parity.errors(_evaluate_plainly(case), expected)
+        assert all(error < 0.1 for error in plain.values()), "the case keeps no digit to compare"
+        bars = {name: max(bar, A_FEW * plain[name]) for name, bar in bars.items()}
+    errors = parity.errors(found, expected)
+    misses = [f"{n}: {errors[n]:.2g} > {bar:.2g}" for n, bar in bars.items() if errors[n] > bar]
+    assert not misses, ", ".join(misses)
+
+
+def tolerance(name, stored_as, first_dtype):
+    """The halves are computed in float32, so they add one rounding to its tolerance."""
+    bar = parity.VALUE_TOLERANCE if name == "value" else parity.GRADIENT_TOLERANCE
+    if first_dtype == torch.float64:
+        return bar * 1e-6
+    return bar + torch.finfo(stored_as).eps * (stored_as in HALVES)
+
+
+def _evaluate_plainly(case):
+    """The reference's formulas with no help from a wider dtype."""
+    dtype = torch.promote_types(case.first.dtype, torch.float32)
+    with (
+        use_backend("reference"),
+        mock.patch("fmgnn_fast.backends.reference.ops._wide", lambda x: x.to(dtype)),
+        mock.patch("fmgnn_fast.ops._arguments._widest", lambda _: dtype),
+    ):
+        return parity.evaluate(case.on(torch.device("cpu")))
