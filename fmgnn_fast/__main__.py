@@ -1,0 +1,5 @@
+"""`python -m fmgnn_fast`."""
+
+from fmgnn_fast.cli import main
+
+main()

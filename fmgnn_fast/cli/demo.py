@@ -1,0 +1,42 @@
+"""`fmgnn-fast demo`."""
+
+from typing import Annotated
+
+import typer
+
+from fmgnn_fast.cli import _common
+from fmgnn_fast.cli.train import fit_with_bar
+
+_TIMED_ROUNDS = 7
+
+
+def demo(
+    device: _common.Device = "auto",
+    epochs: Annotated[int, typer.Option(min=1, help="The number of epochs.")] = 100,
+) -> None:
+    """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
+    target = _common.find_device(device)
+    backend = _common.find_backend(target)
+    from fmgnn_fast.training import datasets, measure, steps
+    from fmgnn_fast.training.settings import Settings
+
+    data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT).to(target)
+    settings = Settings.tuned(datasets.GENERATED, "node", epochs=epochs)
+    typer.echo(
+        f"FMGNN on a generated graph: {data.num_nodes:,} nodes, {data.num_edges:,} edges, "
+        f"{int(data.y.max()) + 1} classes"
+    )
+    run = fit_with_bar(data, "node", settings, seed=0)
+    typer.echo(f"Test accuracy: {run.test:.3f}\n")
+
+    both = steps.fused_step(data, settings), steps.plain_step(data, settings)
+    fused, plain = measure.median_seconds(both, target, _TIMED_ROUNDS)
+    _common.print_table(
+        (f"One training step on {target}", "ms", "speed"),
+        [
+            ("plain PyTorch", f"{plain * 1e3:.1f}", "1.0x"),
+            (f"fmgnn-fast, back end {backend}", f"{fused * 1e3:.1f}", f"{plain / fused:.1f}x"),
+        ],
+    )
+    if backend == "reference":
+        typer.echo("The reference back end has no kernels. `fmgnn-fast check` lists the others.")

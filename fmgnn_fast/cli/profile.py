@@ -1,0 +1,130 @@
+"""`fmgnn-fast profile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+import typer
+from typer import Option
+
+from fmgnn_fast.cli import _common
+from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+    from fmgnn_fast.training.profiling import OpCost
+
+_DEFAULT_NODES = 100_000
+_DEFAULT_DEGREE = 10
+_LEAST_SHARE = 0.005  # of the time; torch's ops below it share one row
+
+
+def profile(
+    source: Annotated[
+        str | None, typer.Argument(help="A data set's name, or a file with two node ids to a line.")
+    ] = None,
+    dataset: Annotated[str | None, Option(help="Cora, CiteSeer, PubMed or generated.")] = None,
+    root: Root = DEFAULT_ROOT,
+    nodes: Annotated[int | None, Option(min=2, help="Generate a graph of this size.")] = None,
+    edges: Annotated[int | None, Option(min=0, help="Its edges, counting both ways.")] = None,
+    hidden: Annotated[int, Option(help="The width in each manifold.")] = 64,
+    layers: Annotated[int, Option(help="The number of layers.")] = 2,
+    coreset_size: Annotated[int, Option(help="The number of landmarks.")] = 100,
+    dropout: Annotated[float, Option(help="On features and between layers.")] = 0.0,
+    steps: Annotated[int, Option(min=1, help="The number of steps to measure.")] = 3,
+    trace: Annotated[Path | None, Option(help="Write a trace for Perfetto to this file.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Show where a training step's time and memory go, op by op.
+
+    With no graph given, one of 100,000 nodes and a million edges is generated, with hubs.
+    """
+    if (source is not None) + (dataset is not None) + ((nodes, edges) != (None, None)) > 1:
+        _common.fail("give one graph: a file or name, or --dataset, or --nodes and --edges")
+    target = _common.find_device(device)
+    backend = _common.find_backend(target)
+    from fmgnn_fast.training import measure, profiling
+    from fmgnn_fast.training.settings import Settings
+    from fmgnn_fast.training.steps import fused_step
+
+    with _common.user_errors():
+        settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
+        data = _graph(source, dataset, root, nodes, edges, target)
+        step = fused_step(data, settings)
+        (seconds,) = measure.median_seconds([step], target, steps)
+        with measure.track_memory(target) as memory:
+            step()
+        costs = profiling.op_costs(step, target, steps)
+        typer.echo(
+            f"{data.num_nodes:,} nodes, {data.num_edges:,} edges, {data.x.shape[1]:,} features; "
+            f"back end {backend} on {target}"
+        )
+        typer.echo(
+            f"One step takes {seconds * 1e3:,.1f} ms and, beyond its inputs, "
+            f"{memory.peak / 1e6:,.1f} MB at its peak.\n"
+        )
+        _print_costs(costs)
+        original = torch.ones(data.num_nodes, len(settings.curvatures), hidden, device=target)
+        (copy,) = measure.median_seconds([original.clone], target, 5)
+        typer.echo(
+            "\nGB/s counts each argument and result once. "
+            f"A copy of one layer's state reaches {2 * original.nbytes / copy / 1e9:,.1f} GB/s."
+        )
+        if trace is not None:
+            profiling.write_trace(step, trace)
+            typer.echo(f"Open {trace} at https://ui.perfetto.dev")
+
+
+def _graph(
+    source: str | None,
+    dataset: str | None,
+    root: Path,
+    nodes: int | None,
+    edges: int | None,
+    device: torch.device,
+) -> Data:
+    from fmgnn_fast.training import datasets
+    from fmgnn_fast.training.generated import generate
+
+    if source is not None and Path(source).exists() and not Path(source).is_dir():
+        return datasets.read_edge_list(Path(source)).to(device)
+    if source is not None:
+        try:
+            dataset = datasets.canonical_name(source)
+        except datasets.DataError as error:
+            _common.fail(f"there is no file {source}, and it is an {error}")
+    if dataset is not None:
+        return datasets.load(dataset, root).to(device)
+    nodes = nodes or _DEFAULT_NODES
+    return generate(nodes, _DEFAULT_DEGREE * nodes if edges is None else edges, device=device)
+
+
+def _print_costs(costs: dict[str, OpCost]) -> None:
+    from fmgnn_fast.training.profiling import OpCost
+
+    total = sum(costs.values(), OpCost())
+    minor = [
+        name
+        for name, cost in costs.items()
+        if name.startswith("aten::") and cost.seconds < _LEAST_SHARE * total.seconds
+    ]
+    rows = {name: cost for name, cost in costs.items() if name not in minor}
+    if minor:
+        rows[f"{len(minor)} other ops"] = sum((costs[name] for name in minor), OpCost())
+    _common.print_table(
+        ("op", "calls", "ms", "share", "MB allocated", "GB/s"),
+        (
+            (
+                name,
+                f"{cost.calls:.0f}",
+                f"{cost.seconds * 1e3:,.2f}",
+                f"{cost.seconds / total.seconds:.1%}",
+                f"{cost.allocated / 1e6:,.1f}",
+                f"{cost.moved / max(cost.seconds, 1e-9) / 1e9:,.1f}",
+            )
+            for name, cost in (rows | {"all ops": total}).items()
+        ),
+    )

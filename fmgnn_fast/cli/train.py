@@ -1,0 +1,122 @@
+"""`fmgnn-fast train`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from tqdm import tqdm
+from typer import Option
+
+from fmgnn_fast.cli import _common
+from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+    from fmgnn_fast.training.loop import Epoch, Run
+    from fmgnn_fast.training.settings import Settings
+
+
+def train(
+    dataset: Annotated[str, Option(help="Cora, CiteSeer, PubMed or generated.")] = "generated",
+    root: Root = DEFAULT_ROOT,
+    task: Annotated[Literal["node", "link"], Option(help="Predict classes or links.")] = "node",
+    model: Annotated[Literal["fmgnn"], Option(help="The model to train.")] = "fmgnn",
+    seeds: Annotated[int, Option(min=1, help="The number of runs, seeded 0, 1, ...")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    device: Device = "auto",
+    hidden: Annotated[int | None, Option(help="The width in each manifold.")] = None,
+    layers: Annotated[int | None, Option(help="The number of layers.")] = None,
+    curvatures: Annotated[str | None, Option(help="One to four, as in 0,-1,1.")] = None,
+    coreset_size: Annotated[int | None, Option(help="The number of landmarks.")] = None,
+    attention: Annotated[str | None, Option(help="centered, paper or mean.")] = None,
+    hops: Annotated[int | None, Option(help="Aggregations in a layer.")] = None,
+    self_weight: Annotated[float | None, Option(help="What a node keeps at each hop.")] = None,
+    dropout: Annotated[float | None, Option(help="On features and between layers.")] = None,
+    lr: Annotated[float | None, Option(help="Adam's learning rate.")] = None,
+    weight_decay: Annotated[float | None, Option(help="Adam's weight decay.")] = None,
+    epochs: Annotated[int | None, Option(help="The most epochs of a run.")] = None,
+    patience: Annotated[int | None, Option(help="Stop after this many without gain.")] = None,
+) -> None:
+    """Train, stop early on validation, and print the test score.
+
+    Settings that are not given take the values tuned for the data set and the task.
+    """
+    target = _common.find_device(device)
+    backend = _common.find_backend(target)
+    from fmgnn_fast.training import datasets
+    from fmgnn_fast.training.settings import Settings
+    from fmgnn_fast.training.tasks import TASKS
+
+    with _common.user_errors(), redirect_stdout(sys.stderr):
+        dataset = datasets.canonical_name(dataset)
+        settings = Settings.tuned(
+            dataset,
+            task,
+            hidden=hidden,
+            layers=layers,
+            curvatures=None if curvatures is None else _parse_curvatures(curvatures),
+            coreset_size=coreset_size,
+            attention=attention,
+            hops=hops,
+            self_weight=self_weight,
+            dropout=dropout,
+            lr=lr,
+            weight_decay=weight_decay,
+            epochs=epochs,
+            patience=patience,
+        )
+        data = datasets.load(dataset, root).to(target)
+        runs = [fit_with_bar(data, task, settings, seed) for seed in range(seeds)]
+
+    metric, scores = TASKS[task].metric, [run.test for run in runs]
+    mean, deviation = statistics.fmean(scores), statistics.pstdev(scores)
+    if as_json:
+        result = {
+            "dataset": dataset,
+            "task": task,
+            "model": model,
+            "metric": metric,
+            "test_mean": mean,
+            "test_std": deviation,
+            "test_runs": scores,
+            "val_mean": statistics.fmean(run.best.val for run in runs),
+            "backend": backend,
+            "device": str(target),
+            "settings": dataclasses.asdict(settings),
+        }
+        typer.echo(json.dumps(result))
+        return
+    _common.print_table(
+        ("seed", "best epoch", "validation", "test"),
+        (
+            (str(seed), str(run.best.number), f"{run.best.val:.4f}", f"{run.test:.4f}")
+            for seed, run in enumerate(runs)
+        ),
+    )
+    typer.echo(f"{dataset}: test {metric} {mean:.4f} ± {deviation:.4f} (back end: {backend})")
+
+
+def fit_with_bar(data: Data, task: str, settings: Settings, seed: int) -> Run:
+    from fmgnn_fast.training.loop import fit
+
+    with tqdm(total=settings.epochs, desc=f"seed {seed}", unit="epoch", mininterval=0.3) as bar:
+
+        def show(epoch: Epoch) -> None:
+            bar.set_postfix(loss=f"{epoch.loss:.3f}", val=f"{epoch.val:.3f}", refresh=False)
+            bar.update()
+
+        return fit(data, task, settings, seed, show)
+
+
+def _parse_curvatures(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise ValueError(f"--curvatures must be numbers, as in 0,-1,1, got {text!r}") from None
