@@ -1,0 +1,19 @@
+# The C++ tests, as a project of their own: they need neither Python nor nanobind.
+cmake_minimum_required(VERSION 3.24)
+project(fmgnn_tests LANGUAGES CXX)
+
+option(FMGNN_SANITIZE "Build with AddressSanitizer and UBSan" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+if(FMGNN_SANITIZE)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_subdirectory(../cpu cpu)
+add_executable(cpu_test cpu_test.cpp)
+target_compile_definitions(cpu_test PRIVATE FMGNN_TARGET=tests)
+target_link_libraries(cpu_test PRIVATE fmgnn_cpu)
+
+enable_testing()
+add_test(NAME cpu COMMAND cpu_test)
