@@ -1,0 +1,76 @@
+"""The weighted sum over incoming edges. Its gradient in x is the same on the reversed graph."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .formulas.row_op import RowShape
+from .launch import blocks, dense, launch
+from .row_pass import GATHER_WARPS, RowTile, inner_products
+from .segments import segment_sums
+
+
+@triton.jit(do_not_specialize=["edges"])
+def edge_products_kernel(
+    x: tl.tensor,
+    grad: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    edges: tl.int64,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    edge = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
+    live = edge < edges
+    source = tl.load(sources + edge, live, other=0).to(tl.int64)
+    target = tl.load(targets + edge, live, other=0).to(tl.int64)
+    rows = (x + source * TILE.width, grad + target * TILE.width)
+    tl.store(out + edge, inner_products(rows, live, (), SHAPE, TILE)[1], live)
+
+
+def forward(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *_: Tensor) -> Tensor:
+    return segment_sums(x, offsets, neighbors, weights)
+
+
+def backward(
+    grad: Tensor,
+    needs: Sequence[bool],
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    neighbors: Tensor,
+    out_weights: Tensor,
+    out_offsets: Tensor,
+    out_neighbors: Tensor,
+) -> tuple[Tensor | None, Tensor | None]:
+    grad = dense(grad)
+    return (
+        segment_sums(grad, out_offsets, out_neighbors, out_weights) if needs[0] else None,
+        _edge_products(dense(x), grad, weights, offsets, neighbors) if needs[1] else None,
+    )
+
+
+def _edge_products(
+    x: Tensor, grad: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor
+) -> Tensor:
+    """<x[source], grad[target]> for each edge."""
+    edges, out = len(neighbors), weights.new_empty(weights.shape)
+    positions = torch.arange(edges, device=x.device)
+    targets = torch.searchsorted(offsets[1:], positions, right=True, out_int32=True)
+    shape = RowShape(from_x=2)
+    tile = RowTile.for_gathers(shape, x, edges, double=x.dtype == torch.float64)
+    tensors = (x, grad, dense(neighbors), targets, out)
+    launch(
+        edge_products_kernel,
+        blocks(edges, tile.rows),
+        *tensors,
+        edges,
+        shape,
+        tile,
+        warps=GATHER_WARPS,
+    )
+    return out

@@ -1,0 +1,208 @@
+"""coreset_readout in one launch each way: lift, distances and attention, a tile of nodes at a time.
+
+A tile's distances `[M, rows, K]` are too many for registers. They pass from one stage to the next
+through a buffer that the program reuses for all its tiles, so it does not grow with N.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import row_ops
+from .distance_plan import (
+    WARPS,
+    DistanceTile,
+    Workspace,
+    batch_of,
+    landmarks,
+    own_scratch,
+    own_sums,
+    resident_programs,
+)
+from .distance_tile import measure, pull
+from .formulas.attention import attend, attend_back
+from .formulas.point_ops import lift, lift_back
+from .formulas.radial import load_curvature
+from .formulas.row_op import RowShape
+from .language import inline
+from .launch import blocks, dense, launch, working_dtype
+from .row_pass import RowTile, row_pass, vectors_of
+
+
+@dataclass(frozen=True)
+class _Stage:
+    shape: RowShape
+    tile: RowTile
+
+
+@dataclass(frozen=True)
+class _Plan:
+    manifolds: int
+    columns: int
+    distances: DistanceTile
+    lift: _Stage
+    lift_back: _Stage
+    attend: _Stage  # forward or backward
+
+
+@inline
+def _lift(
+    v: tl.tensor, count: tl.tensor, k: tl.tensor, points: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    WIDTH: tl.constexpr = PLAN.distances.width
+    params, sources = (k.to(points.dtype.element_ty),), ((v, PLAN.manifolds * WIDTH),)
+    targets = ((points, WIDTH),)
+    row_pass(lift, params, sources, targets, None, count, PLAN.lift.shape, PLAN.lift.tile, "")
+    tl.debug_barrier()
+
+
+@inline
+def _lift_back(
+    v: tl.tensor,
+    count: tl.tensor,
+    k: tl.tensor,
+    d_points: tl.tensor,
+    d_v: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    STAGE: tl.constexpr = PLAN.lift_back
+    STRIDE: tl.constexpr = PLAN.manifolds * STAGE.tile.width
+    params, sources = (
+        (k.to(d_points.dtype.element_ty),),
+        ((v, STRIDE), (d_points, STAGE.tile.width)),
+    )
+    targets = ((d_v, STRIDE),)
+    return row_pass(lift_back, params, sources, targets, None, count, STAGE.shape, STAGE.tile, "")[
+        0
+    ]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def readout_kernel(
+    v: tl.tensor,
+    coreset: tl.tuple,
+    k: tl.tensor,
+    result: tl.tensor,  # forward's output, backward's incoming gradient
+    points: tl.tensor,  # [programs, rows, d]
+    distances: tl.tensor,  # [programs, M, rows, K]
+    d_v: tl.tensor,
+    d_points: tl.tensor,  # like points
+    workspace: tl.tuple,
+    rows: tl.int64,
+    PLAN: tl.constexpr,
+) -> None:
+    TILE: tl.constexpr = PLAN.distances
+    ATTEND: tl.constexpr = PLAN.attend
+    M: tl.constexpr = PLAN.manifolds
+    K: tl.constexpr = PLAN.columns
+    program = tl.program_id(0).to(tl.int64)
+    points += program * TILE.rows * TILE.width
+    distances += program * M * TILE.rows * K
+    by_manifold = vectors_of(distances, K, M, TILE.rows * K)
+    first = program * TILE.rows
+    while first < rows:
+        count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
+        for m in range(M):
+            curvature = load_curvature(k + m)
+            _lift(v + (first * M + m) * TILE.width, count, curvature, points, PLAN)
+            out = distances + m * (TILE.rows * K)
+            measure(points, count, batch_of(coreset, m, K, TILE), curvature, out, TILE)
+            tl.debug_barrier()
+        e = ((result + first * K, K),)
+        if not ATTEND.shape.backward:
+            row_pass(attend, (), by_manifold, e, None, count, ATTEND.shape, ATTEND.tile, "")
+        else:
+            # In place: a thread reads an element of every source before it writes any.
+            sources = by_manifold + e
+            row_pass(
+                attend_back, (), sources, by_manifold, None, count, ATTEND.shape, ATTEND.tile, ""
+            )
+            scratch = own_scratch(workspace, program, K, TILE)
+            d_x = d_points + program * TILE.rows * TILE.width
+            for m in range(M):
+                curvature, at = load_curvature(k + m), (first * M + m) * TILE.width
+                _lift(v + at, count, curvature, points, PLAN)
+                others, grad = batch_of(coreset, m, K, TILE), distances + m * (TILE.rows * K)
+                sums = own_sums(workspace, program * M + m, K, TILE)
+                d_k = pull(points, count, others, curvature, grad, scratch, d_x, sums, TILE)
+                d_k += _lift_back(v + at, count, curvature, d_x, d_v + at, PLAN)
+                if TILE.needs_k:
+                    place = workspace[4] + program * M + m
+                    tl.store(place, tl.load(place) + d_k)
+        tl.debug_barrier()
+        first += tl.num_programs(0) * TILE.rows
+
+
+def forward(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Tensor:
+    out = v.new_empty(v.shape[0], coreset.shape[0])
+    _run(dense(v), _lifted(v, coreset, k).forward(), k, attention, out)
+    return out
+
+
+def backward(
+    grad: Tensor, needs: Sequence[bool], v: Tensor, coreset: Tensor, k: Tensor, attention: str
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    lifted, d_v = _lifted(v, coreset, k), v.new_empty(v.shape)
+    sums = _run(dense(v), lifted.forward(), k, attention, dense(grad), d_v, needs)
+    if sums is None:
+        return d_v, None, None
+    of_coreset = lifted.backward(sums[0].transpose(0, 1))
+    return d_v, of_coreset.x[:, 0], sums[1] + of_coreset.k
+
+
+def _lifted(v: Tensor, coreset: Tensor, k: Tensor) -> row_ops.RowCall:
+    return row_ops.lift(coreset.to(working_dtype(v))[:, None], k)
+
+
+def _run(
+    v: Tensor,
+    lifted: Tensor,
+    k: Tensor,
+    attention: str,
+    result: Tensor,
+    d_v: Tensor | None = None,
+    needs: Sequence[bool] = (False, False, False),
+) -> tuple[Tensor, Tensor] | None:
+    """Forward, or with `d_v` backward. Returns the gradients of `lifted` and `k`, if needed."""
+    y = dense(lifted.transpose(0, 1))
+    (rows, manifolds, width), columns = v.shape, y.shape[1]
+    # The lifted coreset depends on k, so the gradient in k needs the one in y.
+    tile = DistanceTile.plan(v[:, 0], y, k, needs[1] or needs[2], needs[2])
+    floats_each = manifolds * tile.rows * columns + Workspace.floats_each(y, manifolds, tile)
+    programs = min(blocks(rows, tile.rows), resident_programs(v, floats_each, result.numel()))
+    points = y.new_empty(programs, tile.rows, width)
+    distances = y.new_empty(programs, manifolds, tile.rows, columns)
+    workspace = None if d_v is None else Workspace.allocate(y, programs, manifolds, tile)
+    of_backward = (d_v, torch.empty_like(points), tuple(workspace)) if workspace else (None,) * 3
+    tensors = (v, landmarks(y, k, tile), k, result, points, distances, *of_backward)
+    plan = _plan(y, tile, attention, backward=d_v is not None)
+    launch(readout_kernel, programs, *tensors, rows, plan, warps=WARPS)
+    if workspace is None or not tile.needs_y:
+        return None
+    return workspace.y_gradient(y, programs), workspace.d_k.sum(0)
+
+
+def _plan(y: Tensor, tile: DistanceTile, attention: str, *, backward: bool) -> _Plan:
+    manifolds, columns, width = y.shape
+
+    def stage(shape: RowShape, width: int) -> _Stage:
+        # With the coreset's item size a node is lifted by the same sums, so d(c, c) is exactly 0.
+        sizes = {"groups": tile.rows // 2, "steps": 2}
+        return _Stage(
+            shape, RowTile.plan(shape, width, y.element_size(), double=tile.double, **sizes)
+        )
+
+    temperature = 0.0 if attention == "mean" else columns**-0.5
+    attending = RowShape(manifolds, centered=attention == "centered", temperature=temperature)
+    return _Plan(
+        manifolds,
+        columns,
+        tile,
+        stage(RowShape(), width),
+        stage(RowShape(backward=True), width),
+        stage(replace(attending, backward=backward), columns),
+    )

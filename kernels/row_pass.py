@@ -1,0 +1,247 @@
+"""The one skeleton of all row ops: inner products, the op's scalar stage, linear combinations.
+
+A program takes its rows in `steps` batches of `groups`. A batch is loaded as
+`[repeats, groups, lanes, vector]`: a thread has `vector` adjacent elements, `lanes` threads share a
+row, and `repeats` lies in registers. Of the inner products of batch s, lane s keeps its row's.
+So after `steps = lanes` batches every thread holds a row of its own, with no shared memory, and
+the scalar stage runs once per row. The combinations then read the rows again, from the cache.
+
+An operand is a tuple of vectors, each as (pointer to the program's first row, row stride).
+"""
+
+import math
+from dataclasses import dataclass
+
+import triton.language as tl
+from torch import Tensor
+
+from .formulas.row_op import RowShape, uses, weigh_backward, weigh_forward
+from .language import accumulate, inline, inner, repeated, store, total
+from .launch import VECTOR_BYTES, blocks, power_of_two, tile_size
+
+LANES = 4  # 64 adjacent bytes of each row in one load
+GATHER_WARPS = 4
+_REGISTERS = 96  # of a thread, for the elements in flight
+
+
+@dataclass(frozen=True)
+class RowTile:
+    width: int
+    dtype: tl.dtype  # of the arithmetic
+    groups: int
+    steps: int
+    repeats: int
+    vector: int
+    lanes: int = LANES
+
+    @classmethod
+    def plan(
+        cls, shape: RowShape, width: int, itemsize: int, *, double: bool, groups: int, steps: int
+    ) -> "RowTile":
+        vector = math.gcd(width, VECTOR_BYTES // itemsize)
+        needed = blocks(width, LANES * vector)
+        # A narrow load also needs an address and a mask for fewer elements.
+        room = _REGISTERS // (shape.sources * max(vector, 4) * (2 if double else 1))
+        repeats = min(power_of_two(needed), power_of_two(max(room, 1) + 1) // 2)
+        repeats = tile_size(repeats, needed, 256 // vector)
+        return cls(width, tl.float64 if double else tl.float32, groups, steps, repeats, vector)
+
+    @classmethod
+    def for_gathers(cls, shape: RowShape, x: Tensor, count: int, *, double: bool) -> "RowTile":
+        """One batch of the `count` gathered rows of `x`, for a program of `GATHER_WARPS`."""
+        groups = tile_size(GATHER_WARPS * 32 // LANES, count, 256)
+        return cls.plan(shape, x.shape[1], x.element_size(), double=double, groups=groups, steps=1)
+
+    @property
+    def rows(self) -> int:
+        return self.groups * self.steps
+
+    @property
+    def chunk(self) -> int:
+        return self.repeats * self.lanes * self.vector
+
+
+@inline
+def vectors_of(
+    pointer: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr, SPACING: tl.constexpr
+) -> tl.tuple:
+    """An operand of `COUNT` vectors, `SPACING` elements apart."""
+    vectors = ()
+    for i in tl.static_range(COUNT):
+        vectors += ((pointer + i * SPACING, stride),)
+    return vectors
+
+
+@inline
+def _at_rows(operand: tl.tuple, row: tl.tensor) -> tl.tuple:
+    pointers = ()
+    for i in tl.static_range(len(operand)):
+        pointers += (operand[i][0] + row * operand[i][1],)
+    return pointers
+
+
+@inline
+def _columns(start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    repeat = tl.arange(0, TILE.repeats)[:, None, None, None]
+    lane = tl.arange(0, TILE.lanes)[None, None, :, None]
+    element = tl.arange(0, TILE.vector)[None, None, None, :]
+    return start + (repeat * TILE.lanes + lane) * TILE.vector + element
+
+
+@inline
+def _row_sums(x: tl.tensor) -> tl.tensor:
+    return total(total(total(x, 3), 0), 1)
+
+
+@inline
+def _load(
+    rows: tl.tuple,
+    live: tl.tensor,
+    column: tl.tensor,
+    means: tl.tuple,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+    POLICY: tl.constexpr,
+) -> tl.tuple:
+    """A chunk of every source, with zeros where there is no row or column."""
+    mask = live[None, :, None, None] & (column < TILE.width)
+    sources = ()
+    for i in tl.static_range(len(rows)):
+        pointer = rows[i][None, :, None, None] + column
+        source = tl.load(pointer, mask, other=0, eviction_policy=POLICY).to(TILE.dtype)
+        if len(means) > 0:
+            source = tl.where(mask, source - means[i][None, :, None, None], 0.0)
+        sources += (source,)
+        if SHAPE.y_sign != 0 and i == 1:
+            sources += (sources[0] + source * SHAPE.y_sign,)
+    return sources
+
+
+@inline
+def _means(rows: tl.tuple, live: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    means = repeated(tl.full(live.shape, 0, TILE.dtype), len(rows))
+    for start in range(0, TILE.width, TILE.chunk):
+        sources = _load(rows, live, _columns(start, TILE), (), SHAPE, TILE, "")
+        sums = ()
+        for i in tl.static_range(len(rows)):
+            sums += (means[i] + _row_sums(sources[i]) / TILE.width,)
+        means = sums
+    return means
+
+
+@inline
+def inner_products(
+    rows: tl.tuple, live: tl.tensor, means: tl.tuple, SHAPE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """The products that the pass uses, for a batch of rows given by pointers `[groups]`."""
+    dots = repeated(tl.full(live.shape, 0, TILE.dtype), SHAPE.products)
+    for start in range(0, TILE.width, TILE.chunk):
+        sources = _load(rows, live, _columns(start, TILE), means, SHAPE, TILE, "")
+        sums = ()
+        for j in tl.static_range(SHAPE.sources):
+            for i in tl.static_range(j + 1):
+                if uses(SHAPE, i, j):
+                    sums += (dots[len(sums)] + _row_sums(sources[i] * sources[j]),)
+        dots = sums
+    return dots
+
+
+@inline
+def _keep(kept: tl.tuple, values: tl.tuple, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """From a batch's `[groups]` into lane `step` of `[groups, steps]`."""
+    result = ()
+    for i in tl.static_range(len(kept)):
+        lane = tl.arange(0, TILE.steps)[None, :]
+        result += (tl.where(lane == step, values[i][:, None], kept[i]),)
+    return result
+
+
+@inline
+def _fetch(kept: tl.tuple, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """The inverse of `_keep`."""
+    values = ()
+    for i in tl.static_range(len(kept)):
+        lane = tl.arange(0, TILE.steps)[None, :]
+        values += (total(tl.where(lane == step, kept[i], 0.0), 1),)
+    return values
+
+
+@inline
+def _combine(
+    weights: tl.tuple,
+    sources: tl.tuple,
+    means: tl.tuple,
+    targets: tl.tuple,
+    count: tl.tensor,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+    POLICY: tl.constexpr,
+) -> None:
+    SUMS_BIAS: tl.constexpr = SHAPE.backward and SHAPE.has_bias
+    for start in range(0, TILE.width, TILE.chunk):
+        column = _columns(start, TILE)
+        d_bias = tl.full((TILE.repeats, TILE.groups, TILE.lanes, TILE.vector), 0, TILE.dtype)
+        for step in range(TILE.steps):
+            row = step * TILE.groups + tl.arange(0, TILE.groups)
+            live, pointers = row < count, _at_rows(targets, row)
+            batch_means = _fetch(means, step, TILE)
+            chunks = _load(_at_rows(sources, row), live, column, batch_means, SHAPE, TILE, POLICY)
+            mask = live[None, :, None, None] & (column < TILE.width)
+            for t in tl.static_range(len(targets)):
+                factors = [w[None, :, None, None] for w in _fetch(weights[t], step, TILE)]
+                result = inner(factors, chunks)
+                if SUMS_BIAS and t == SHAPE.from_x:
+                    d_bias += tl.where(mask, result, 0.0)
+                else:
+                    store(pointers[t][None, :, None, None] + column, result, mask, POLICY)
+        if SUMS_BIAS:
+            sums = targets[SHAPE.from_x][0] + column
+            accumulate(sums, total(d_bias, 1)[:, None, :, :], column < TILE.width)
+
+
+@inline
+def row_pass(
+    OP: tl.constexpr,
+    params: tl.tuple,
+    sources: tl.tuple,
+    targets: tl.tuple,
+    numbers: tl.tensor,
+    count: tl.tensor,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+    POLICY: tl.constexpr,
+) -> tl.tuple:
+    """Run a pass on `count` rows, one tile at most, and return the gradients of `params`.
+
+    `numbers` points to the results, or their gradients, of an op that returns one number.
+    `POLICY` tells the cache what to do with the rows once they are read again or written.
+    """
+    zero = tl.full((TILE.groups, TILE.steps), 0, TILE.dtype)
+    dots = repeated(zero, SHAPE.products)
+    means = repeated(zero, len(sources) if SHAPE.centered else 0)
+    for step in range(TILE.steps):
+        batch = step * TILE.groups + tl.arange(0, TILE.groups)
+        rows, batch_means = _at_rows(sources, batch), ()
+        if SHAPE.centered:
+            batch_means = _means(rows, batch < count, SHAPE, TILE)
+            means = _keep(means, batch_means, step, TILE)
+        dots = _keep(
+            dots, inner_products(rows, batch < count, batch_means, SHAPE, TILE), step, TILE
+        )
+
+    row = tl.arange(0, TILE.groups)[:, None] + tl.arange(0, TILE.steps)[None, :] * TILE.groups
+    sums = ()
+    if SHAPE.backward:
+        d_number = zero
+        if SHAPE.outputs == 0:
+            d_number = tl.load(numbers + row, row < count, other=0).to(TILE.dtype)
+        weights, d_params = weigh_backward(OP, dots, params, d_number, SHAPE)
+        for i in tl.static_range(len(d_params)):
+            sums += (total(total(tl.where(row < count, d_params[i], 0.0), 1), 0),)
+    else:
+        weights = weigh_forward(OP, dots, params, SHAPE)
+    if len(targets) == 0:
+        store(numbers + row, weights[0][0], row < count)
+    else:
+        _combine(weights, sources, means, targets, count, SHAPE, TILE, POLICY)
+    return sums

@@ -1,0 +1,169 @@
+"""Weighted sums over the segments of a CSR, balanced on hubs and with no atomics.
+
+The edges are cut into shares of `SHARE`. A first launch sums each share that lies inside one row.
+The second gives each row its loose edges, fewer than 2 `SHARE`, and then those sums in order.
+Gathered rows are `[edges, rows, columns]`, with `edges` in registers: that many loads in flight.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .language import inline, store, total
+from .launch import VECTOR_BYTES, blocks, dense, launch, power_of_two, tile_size
+
+SHARE = 256
+
+
+@dataclass(frozen=True)
+class _Tile:
+    width: int
+    share: int
+    edges: int
+    rows: int
+    columns: int
+
+
+@inline
+def _gather(
+    x: tl.tensor, index: tl.tensor, live: tl.tensor, column: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    place = x + index.to(tl.int64)[:, :, None] * TILE.width + column[None, None, :]
+    return tl.load(place, live[:, :, None] & (column < TILE.width)[None, None, :], other=0)
+
+
+@inline
+def _sum_edges(
+    x: tl.tensor,
+    graph: tl.tuple,
+    own: tl.tensor,
+    row: tl.tensor,
+    span: tl.tuple,
+    column: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """`span` is (first, head, skipped, count): `count` edges, with a gap after the first `head`."""
+    neighbors, weights = graph
+    first, head, skipped, count = span
+    sums = tl.full((TILE.rows, TILE.columns), 0, weights.dtype.element_ty)
+    if own is not None:
+        center = _gather(x, row[None, :], count[None, :] > 0, column, TILE).to(sums.dtype)
+    done, most = 0, tl.max(count, 0)
+    while done < most:
+        position = done + tl.arange(0, TILE.edges)[:, None]
+        live = position < count[None, :]
+        edge = first[None, :] + position + tl.where(position < head[None, :], 0, skipped[None, :])
+        others = _gather(x, tl.load(neighbors + edge, live, other=0), live, column, TILE)
+        weight = tl.load(weights + edge, live, other=0)[:, :, None]
+        if own is None:
+            sums += total(weight * others.to(sums.dtype), 0)
+        else:
+            of_center = tl.load(own + edge, live, other=0)[:, :, None]
+            sums += total(weight * (center - others.to(sums.dtype)) + of_center * center, 0)
+        done += TILE.edges
+    return sums
+
+
+@inline
+def _place(TILE: tl.constexpr) -> tl.tuple:
+    """This program's rows and columns."""
+    ACROSS: tl.constexpr = (TILE.width + TILE.columns - 1) // TILE.columns
+    program = tl.program_id(0)
+    row = (program // ACROSS).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
+    return row, program % ACROSS * TILE.columns + tl.arange(0, TILE.columns)
+
+
+@inline
+def _store_rows(
+    out: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    sums: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    mask = live[:, None] & (column < TILE.width)[None, :]
+    store(out + row[:, None] * TILE.width + column[None, :], sums, mask)
+
+
+@triton.jit(do_not_specialize=["rows", "shares"])
+def shares_kernel(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    graph: tl.tuple,
+    own: tl.tensor,
+    owners: tl.tensor,  # [shares]: 1 + the row of each share's first edge
+    partial: tl.tensor,
+    rows: tl.int64,
+    shares: tl.int64,
+    TILE: tl.constexpr,
+) -> None:
+    share, column = _place(TILE)
+    row = tl.load(owners + share, share < shares, other=0) - 1
+    first = share * TILE.share
+    inside = tl.load(offsets + row + 1, (row >= 0) & (row < rows), other=0) >= first + TILE.share
+    count = tl.where(inside, TILE.share, 0)
+    sums = _sum_edges(x, graph, own, row, (first, count, count, count), column, TILE)
+    _store_rows(partial, share, inside, column, sums, TILE)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def segments_kernel(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    graph: tl.tuple,
+    own: tl.tensor,
+    partial: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int64,
+    TILE: tl.constexpr,
+) -> None:
+    row, column = _place(TILE)
+    first = tl.load(offsets + row, row < rows, other=0)
+    end = tl.load(offsets + row + 1, row < rows, other=0)
+    first_share = (first + TILE.share - 1) // TILE.share
+    shares = tl.maximum(end // TILE.share - first_share, 0)
+    head, skipped = (first_share * TILE.share - first).to(tl.int32), shares * TILE.share
+    span = (first, head, skipped, (end - first - skipped).to(tl.int32))
+    sums = _sum_edges(x, graph, own, row, span, column, TILE)
+    done, most = 0, tl.max(shares.to(tl.int32), 0)
+    while done < most:
+        position = done + tl.arange(0, TILE.edges)[:, None]
+        live = position < shares[None, :]
+        sums += total(_gather(partial, first_share[None, :] + position, live, column, TILE), 0)
+        done += TILE.edges
+    _store_rows(out, row, row < rows, column, sums, TILE)
+
+
+def segment_sums(
+    x: Tensor, offsets: Tensor, neighbors: Tensor, weights: Tensor, own: Tensor | None = None
+) -> Tensor:
+    """Row i sums `weights[e] x[neighbors[e]]` over its edges, in the dtype of `weights`.
+
+    With `own` it sums `weights[e] (x[i] - x[neighbors[e]]) + own[e] x[i]`.
+    """
+    x, offsets, graph = dense(x), dense(offsets), (dense(neighbors), dense(weights))
+    rows, width, shares = len(offsets) - 1, x.shape[1], len(neighbors) // SHARE
+    # One warp, each thread with a vector or two of each gathered row.
+    vector = min(width & -width, VECTOR_BYTES // x.element_size()) or 1
+    columns = min(power_of_two(width), 32 * vector * (1 if x.element_size() == 2 else 2))
+    tile = _Tile(
+        width,
+        SHARE,
+        tile_size(8 if own is None else 4, len(neighbors) // max(rows, 1), 32),
+        tile_size(max(32 * vector // columns, 1), rows, 128),
+        tile_size(columns, width, 256),
+    )
+    across = blocks(width, tile.columns)
+    partial, out = weights.new_empty(shares, width), x.new_empty(rows, width)
+    starts = torch.arange(0, shares * SHARE, SHARE, device=x.device)
+    owners = torch.searchsorted(offsets, starts, right=True)
+    operands = (x, offsets, graph, own)
+    programs = blocks(shares, tile.rows) * across
+    launch(shares_kernel, programs, *operands, owners, partial, rows, shares, tile, warps=1)
+    programs = blocks(rows, tile.rows) * across
+    launch(segments_kernel, programs, *operands, partial, out, rows, tile, warps=1)
+    return out
