@@ -110,6 +110,14 @@ def test_column_counts(cell, op, columns):
     assert_parity(build(op, columns=columns).rounded(F32), cell)
 
 
+@pytest.mark.heavy
+@pytest.mark.op("cdist")
+def test_cdist_from_few_points_to_many(cell):
+    case = build("cdist", rows=6, columns=10_002)
+    batched = {name: case.arguments[name].view(2, -1, 13) for name in "xy"}
+    assert_parity(case.replace(**batched).rounded(F32), cell)
+
+
 @pytest.mark.op("cdist")
 def test_cdist_to_no_points(cell):
     assert_parity(build("cdist", columns=0).rounded(F32), cell)
@@ -198,6 +206,8 @@ LAYOUTS = ["spaced", "padded", heavy("transposed"), "expanded"]
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
     case = build(op).rounded(dtype).on(cell.device)
+    if (op, layout) == ("coreset_readout", "expanded"):  # equal landmarks would center to zero
+        case = case.replace(attention="mean")
     incoming = randn(*parity.expect(case)["value"].shape).to(cell.device, dtype)
     arguments = case.replace(**{n: in_nan(x, layout) for n, x in case.floats.items()}).arguments
     assert_parity(Case(op, arguments, in_nan(incoming, layout)), cell)

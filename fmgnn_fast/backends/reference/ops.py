@@ -19,11 +19,11 @@ def expmap0(v: Tensor, k: Tensor) -> Tensor:
 
 
 def logmap0(x: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.log(_wide(x), k))
+    return _like(x, formulas.log(_wide(x), _finite_or_nan(k)))
 
 
 def project(x: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.project(_wide(x), k, x.dtype))
+    return _like(x, formulas.project(_wide(x), _finite_or_nan(k), x.dtype))
 
 
 def mobius_add(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
@@ -110,6 +110,11 @@ def _in_chunks(
 def _wide(x: Tensor) -> Tensor:
     """Without the model's limits `1 + k‖x‖²` cancels, so those ops take every digit there is."""
     return x.to(torch.float32 if x.is_mps else torch.float64)
+
+
+def _finite_or_nan(k: Tensor) -> Tensor:
+    """A `k` on a GPU comes unchecked, and two formulas would turn an infinite one into zeros."""
+    return k.where(k.isfinite(), math.nan)
 
 
 def _working_dtype(x: Tensor) -> torch.dtype:

@@ -1,0 +1,95 @@
+"""Which back end runs, and what importing the ops loads."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from judge import every_op
+
+from fmgnn_fast import backend_for, backends, ops, parity, use_backend
+
+X = torch.full((2, 3), 0.1)
+
+
+@pytest.fixture(autouse=True)
+def no_variable(monkeypatch):
+    monkeypatch.delenv("FMGNN_BACKEND", raising=False)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The (back end, op) of each kernel that is looked up to run."""
+    calls, kernel = [], backends.kernel
+    monkeypatch.setattr(backends, "kernel", lambda *names: calls.append(names) or kernel(*names))
+    return calls
+
+
+def test_the_default_follows_the_device():
+    assert backend_for(X) == backend_for(X, "cdist") == "cpu"
+    assert backend_for(X.to("meta")) == "reference"
+
+
+def test_the_context_beats_the_variable_and_nests(monkeypatch):
+    monkeypatch.setenv("FMGNN_BACKEND", "reference")
+    with use_backend("cpu"):
+        with use_backend("reference"):
+            assert backend_for(X) == "reference"
+        assert backend_for(X) == "cpu"
+    assert backend_for(X) == "reference"
+
+
+def test_the_context_ends_with_an_error():
+    with pytest.raises(TypeError), use_backend("reference"):
+        ops.expmap0(X, None)
+    assert backend_for(X) == "cpu"
+
+
+def test_the_context_holds_for_one_thread():
+    with use_backend("reference"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(backend_for, X).result() == "cpu"
+
+
+def test_unknown_names(monkeypatch):
+    with (
+        pytest.raises(ValueError, match=r"'tpu'.* reference, cpu, triton, cuda"),
+        use_backend("tpu"),
+    ):
+        pass
+    with pytest.raises(ValueError, match=r"^op must be one of expmap0"):
+        backend_for(X, "expmap")
+    monkeypatch.setenv("FMGNN_BACKEND", "tpu")
+    with pytest.raises(ValueError, match="'tpu': FMGNN_BACKEND must be one of"):
+        ops.expmap0(X, -1.0)
+
+
+@pytest.mark.parametrize(("name", "device"), [("cuda", "cpu"), ("cpu", "meta"), ("triton", "meta")])
+def test_a_named_back_end_that_cannot_run_raises(name, device):
+    with (
+        use_backend(name),
+        pytest.raises(RuntimeError, match=f"'{name}' cannot run on {device}: ."),
+    ):
+        ops.expmap0(X.to(device), -1.0)
+
+
+@every_op
+def test_both_passes_run_on_the_named_back_end(cell, op, launched):
+    case = parity.build(op, rows=2).on(cell.device)
+    case.first.requires_grad_()
+    assert backend_for(case.first, op) == cell.backend
+    value = case.call()
+    with use_backend("cpu" if cell.backend == "reference" else "reference"):
+        value.sum().backward()
+    assert launched == ([] if cell.backend == "reference" else [(cell.backend, op)] * 2)
+
+
+def test_the_ops_load_no_heavy_library():
+    program = (
+        "import sys, torch, fmgnn_fast.ops\n"
+        "x = torch.ones(2, requires_grad=True)\n"
+        "fmgnn_fast.ops.expmap0(x, -1.0).sum().backward()\n"
+        "print(*sorted({'torch_geometric', 'sklearn', 'triton', 'geoopt'} & set(sys.modules)))"
+    )
+    run = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
+    assert (run.returncode, run.stdout.split()) == (0, []), run.stderr
