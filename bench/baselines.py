@@ -9,7 +9,7 @@ limits, but none of the kernels' care for close points and for the ball's bounda
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -129,8 +129,14 @@ def _move(x: Tensor, v: Tensor, k: float) -> Tensor:
     return _cap(_add(x, _limited_exp(v, k, 1.0 if k < 0 else 0.4), k), k) if k else x + v
 
 
+def _each(
+    function: Callable[[Tensor, float], Tensor], xs: Sequence[Tensor], ks: Sequence[float]
+) -> list[Tensor]:
+    return [function(x, k) for x, k in zip(xs, ks, strict=True)]
+
+
 def _exchange(points: list[Tensor], lam: Tensor, ks: Sequence[float]) -> list[Tensor]:
-    tangents = [logmap0(point, k) for point, k in zip(points, ks, strict=True)]
+    tangents = _each(logmap0, points, ks)
     for m, k in enumerate(ks):
         for n, tangent in enumerate(tangents):
             if n != m:
@@ -138,25 +144,22 @@ def _exchange(points: list[Tensor], lam: Tensor, ks: Sequence[float]) -> list[Te
     return points
 
 
-def fuse(x: Tensor, lam: Tensor, ks: Sequence[float]) -> Tensor:
-    points = [_cap(point, k) for point, k in zip(x.unbind(1), ks, strict=True)]
-    return torch.stack(_exchange(points, lam, ks), 1)
+def fuse(x: Tensor, lam: Tensor, k: Sequence[float]) -> Tensor:
+    return torch.stack(_exchange(_each(_cap, x.unbind(1), k), lam, k), 1)
 
 
-def fuse_tangent(v: Tensor, lam: Tensor, ks: Sequence[float], bias: Tensor | None = None) -> Tensor:
-    tangents = [v.squeeze(1)] * len(ks) if v.shape[1] == 1 else v.unbind(1)
-    points = [_lift(tangent, k) for tangent, k in zip(tangents, ks, strict=True)]
+def fuse_tangent(v: Tensor, lam: Tensor, k: Sequence[float], bias: Tensor | None = None) -> Tensor:
+    points = _each(_lift, [v.squeeze(1)] * len(k) if v.shape[1] == 1 else v.unbind(1), k)
     if bias is not None:
-        points = [_move(point, bias, k) for point, k in zip(points, ks, strict=True)]
-    fused = _exchange(points, lam, ks)
-    return torch.stack([logmap0(point, k) for point, k in zip(fused, ks, strict=True)], 1)
+        points = _each(lambda point, km: _move(point, bias, km), points, k)
+    return torch.stack(_each(logmap0, _exchange(points, lam, k), k), 1)
 
 
 def coreset_readout(
-    v: Tensor, coreset: Tensor, ks: Sequence[float], attention: str = "centered"
+    v: Tensor, coreset: Tensor, k: Sequence[float], attention: str = "centered"
 ) -> Tensor:
-    states = zip(v.unbind(1), ks, strict=True)
-    table = torch.stack([cdist(_lift(t, k), _lift(coreset, k), k) for t, k in states], 1)
+    rows = _each(lambda t, km: cdist(_lift(t, km), _lift(coreset, km), km), v.unbind(1), k)
+    table = torch.stack(rows, 1)
     if attention == "mean":
         return table.mean(1)
     if attention == "centered":
@@ -225,9 +228,9 @@ _spmm.register_fake(lambda x, rows, transposed: x.new_empty(rows[0].shape[0] - 1
 _spmm.register_autograd(_spmm_backward, setup_context=_spmm_save)
 
 
-def aggregate(x: Tensor, matrix: Sparse) -> Tensor:
+def aggregate(x: Tensor, graph: Sparse) -> Tensor:
     flat = x.flatten(1).contiguous()
-    return _spmm(flat, matrix.rows, matrix.transposed).unflatten(1, x.shape[1:])
+    return _spmm(flat, graph.rows, graph.transposed).unflatten(1, x.shape[1:])
 
 
 class FMGNNConv(torch.nn.Module):

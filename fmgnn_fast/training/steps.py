@@ -29,9 +29,9 @@ def fused_step(data: Data, settings: Settings) -> Callable[[], Tensor]:
     return classification_step(model, (data.x, data.edge_index), data.y, settings)
 
 
-def plain_step(data: Data, settings: Settings, *, compiled: bool = False) -> Callable[[], Tensor]:
-    """The same step from the same weights, in plain PyTorch."""
+def plain_step(data: Data, settings: Settings, compiler: str | None = None) -> Callable[[], Tensor]:
+    """The same step from the same weights, in plain PyTorch, or under a back end of compile."""
     model = _baselines.FMGNN(seeded_model(data, settings))
-    if compiled:
-        model.compile(fullgraph=True)
+    if compiler:
+        model.compile(fullgraph=True, dynamic=False, backend=compiler)
     return classification_step(model, _baselines.inputs(data.x, data.edge_index), data.y, settings)

@@ -1,0 +1,1 @@
+"""What the benchmarks share: sizes, contenders, the interleaved timing and the report."""

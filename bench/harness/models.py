@@ -1,0 +1,102 @@
+"""The contenders in a training step, and the parity of the model."""
+
+import copy
+from collections.abc import Callable
+from functools import cache, partial
+
+import psutil
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.nn import GCNConv
+from torch_geometric.utils import to_torch_csr_tensor
+
+from fmgnn_fast import use_backend
+from fmgnn_fast.training import steps
+from fmgnn_fast.training.generated import generate
+from fmgnn_fast.training.settings import Settings
+from harness.comparison import Call, Contender, on_backends
+from harness.plan import Plan, Variant
+
+# The peak of the baseline's step for each node, in units of one float32 row of the hidden width.
+EAGER_ROWS_PER_NODE = 130
+COMPILED_ROWS_PER_NODE = 80
+
+
+class GCN(torch.nn.Module):
+    """PyG's two-layer GCN. With `head`, both layers are as wide as FMGNN's and a head follows."""
+
+    def __init__(self, features: int, classes: int, settings: Settings, head: bool) -> None:
+        super().__init__()
+        self.first = GCNConv(features, settings.hidden, cached=True)
+        self.second = GCNConv(settings.hidden, settings.hidden if head else classes, cached=True)
+        self.head = torch.nn.Linear(settings.hidden, classes) if head else torch.nn.Identity()
+        self.dropout = torch.nn.Dropout(settings.dropout)
+
+    def forward(self, x: Tensor, edges: Tensor) -> Tensor:
+        x = self.first(self.dropout(x), edges).relu()
+        return self.head(self.second(self.dropout(x), edges))
+
+
+def step_settings(plan: Plan, variant: Variant) -> Settings:
+    return Settings(variant.width, coreset_size=5 if plan.tiny else 100, dropout=plan.dropout)
+
+
+def ours(data: Data, settings: Settings, plan: Plan) -> list[Contender]:
+    contenders = on_backends(plan.backends(), partial(steps.fused_step, data, settings))
+    return [contender._replace(same=not settings.dropout) for contender in contenders]
+
+
+def baseline(data: Data, settings: Settings, plan: Plan, kind: str) -> Contender:
+    def build() -> Call:
+        # A GPU raises when it is full, but a host would swap or kill the whole run.
+        needed = data.num_nodes * EAGER_ROWS_PER_NODE * settings.hidden * data.x.dtype.itemsize
+        if not plan.on_gpu and needed > psutil.virtual_memory().available:
+            raise MemoryError(f"it needs about {needed / 1e9:.0f} GB")
+        compiler = "eager" if plan.tiny else "inductor"
+        return steps.plain_step(data, settings, compiler if kind == "compiled" else None)
+
+    return Contender(kind, kind, build, same=not settings.dropout)
+
+
+def gcn(data: Data, settings: Settings, *, csr: bool, head: bool = False) -> Contender:
+    def build() -> Call:
+        x = data.x.to_dense()
+        model = GCN(x.shape[1], int(data.y.max()) + 1, settings, head).to(x.device, x.dtype)
+        edges = transposed_csr(data) if csr else data.edge_index
+        return steps.classification_step(model, (x, edges), data.y, settings)
+
+    name = f"GCN{' with head' * head} on {'CSR' if csr else 'edge_index'}"
+    return Contender(name, "pyg", build, same=False)
+
+
+def transposed_csr(data: Data) -> Tensor:
+    return to_torch_csr_tensor(data.edge_index.flip(0), size=data.num_nodes).to(data.x.dtype)
+
+
+@cache
+def model_parity(plan: Plan, variant: Variant, sparse: bool) -> Callable[[], None]:
+    """Checks the logits and all gradients of a model as wide as the timed one, on a small graph."""
+
+    def results(model: torch.nn.Module, data: Data, dtype: torch.dtype) -> list[Tensor]:
+        logits = model.to(dtype)(data.x.to(dtype), data.edge_index)
+        gradients = torch.autograd.grad(F.cross_entropy(logits, data.y), list(model.parameters()))
+        return [logits.double(), torch.cat([gradient.double().flatten() for gradient in gradients])]
+
+    def check() -> None:
+        nodes = 8 if plan.tiny else 200
+        data = generate(nodes, 4 * nodes, features=9, classes=3, words=3 if sparse else None)
+        data = data.to(plan.device)
+        data.x = data.x.to(variant.dtype)
+        model = steps.seeded_model(data, step_settings(plan, variant)).eval()
+        with use_backend("reference"):
+            expected = results(copy.deepcopy(model), data, torch.float64)
+        # In a half dtype every layer's result is rounded, and a rounding can flip a ReLU.
+        limit = 1e-4 if variant.dtype == torch.float32 else 0.1
+        for found, right in zip(results(model, data, variant.dtype), expected, strict=True):
+            error = float((found - right).detach().norm() / right.detach().norm())
+            if not error <= limit:
+                raise AssertionError(f"the model is off the reference by {error:.1e}")
+
+    return check

@@ -1,0 +1,183 @@
+"""An op at a size, and the contenders that compute it."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import Graph, _baselines, ops, parity
+from harness.comparison import Call, Comparison, Contender, Target, copies, on_backends
+from harness.plan import Plan, Variant
+
+CURVATURES = (0.0, -1.0, 1.0)
+
+_ALL_PAIRS = ("cdist", "coreset_readout")
+_CONSTANTS = ("coreset",)  # the model does not train it
+_HALF_TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
+
+
+@dataclass
+class OpCase:
+    op: str
+    plan: Plan
+    variant: Variant
+    about: str
+    arguments: dict[str, Any]
+    result_shape: Sequence[int]
+    # The arguments that the baseline takes in another form, made when it is built.
+    for_baseline: Callable[[], dict[str, Any]] = field(default=dict)
+
+    def comparison(
+        self,
+        passes: str,
+        rivals: Sequence[str],
+        targets: Sequence[Target] = (),
+        extra: Sequence[Contender] = (),
+    ) -> Comparison:
+        """`passes` is forward, backward or both; `rivals` names kinds of contender."""
+        first = next(iter(self.arguments.values()))
+        inputs = [x for x in self.arguments.values() if isinstance(x, Tensor)]
+        read = sum(x.nbytes for x in inputs)
+        written = torch.Size(self.result_shape).numel() * first.itemsize
+        # Backward reads the inputs and the incoming gradient, and writes a gradient for each input.
+        moved = {"forward": read + written, "backward": 2 * read + written}
+        incoming = None
+        if passes != "forward":
+            incoming = first.new_empty(self.result_shape).normal_()
+            inputs.append(incoming)
+        call = partial(_call, passes=passes, incoming=incoming)
+
+        def baseline(wrap: Callable[..., Any] = lambda function: function) -> Call:
+            return call(wrap(getattr(_baselines, self.op)), self.arguments | self.for_baseline())
+
+        # A rehearsal traces the baseline, and spares itself the minutes of code generation.
+        backend = "eager" if self.plan.tiny else "inductor"
+        compiler = partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
+        names = self.plan.backends(self.op) + ["reference"] * ("reference" in rivals)
+        contenders = [
+            *on_backends(names, partial(call, getattr(ops, self.op), self.arguments)),
+            *copies(moved.get(passes, sum(moved.values())), first.device),
+            *extra,
+        ]
+        if "compiled" in rivals:
+            contenders.append(Contender("compiled", "compiled", partial(baseline, compiler)))
+        if "eager" in rivals:
+            contenders.append(Contender("eager", "eager", baseline))
+        if "geoopt" in rivals and (function := _in_geoopt(self.op)):
+            contenders.append(
+                Contender("geoopt", "geoopt", partial(call, function, self.arguments))
+            )
+        name = "forward and backward" if passes == "both" else passes
+        about = f"`{self.op}` {name}, {self.variant}, {self.about}"
+        k = self.arguments.get("k", "default")
+        columns = self.result_shape[-1] if self.op in _ALL_PAIRS else 0
+        check = _op_parity(self.op, self.plan, self.variant, columns, k)
+        return Comparison(about, check, contenders, inputs, targets)
+
+
+@cache
+def _op_parity(op: str, plan: Plan, variant: Variant, columns: int, k: Any) -> Callable[[], None]:
+    """Checks the value and every gradient at the timed widths, on fewer rows."""
+
+    def check() -> None:
+        rows = 5 if plan.tiny else 150
+        case = parity.build(op, rows=rows, width=variant.width, columns=columns, k=k)
+        case = case.rounded(variant.dtype)
+        errors = parity.errors(parity.evaluate(case.on(plan.device)), parity.expect(case))
+        for name, error in errors.items():
+            limit = parity.VALUE_TOLERANCE if name == "value" else parity.GRADIENT_TOLERANCE
+            if error > (limit if variant.dtype == torch.float32 else _HALF_TOLERANCE):
+                raise AssertionError(f"{op}: {name} is off the reference by {error:.1e}")
+
+    return check
+
+
+def row_case(
+    op: str, plan: Plan, variant: Variant, rows: int, columns: int = 100, k: float = -1.0
+) -> OpCase:
+    """Any op but `aggregate`. Tangents have norm near 1, so half meet the sphere's limit."""
+    torch.manual_seed(0)
+    dtype, width = variant
+    count = len(CURVATURES)
+
+    def vectors(*leading: int, norm: float = 0.4) -> Tensor:
+        x = torch.empty(*leading, width, dtype=dtype, device=plan.device)
+        # Bounded entries keep every point inside the ball, however many there are.
+        return x.uniform_(-1, 1).mul_(norm * (3 / width) ** 0.5)
+
+    arguments: dict[str, Any]
+    shape: tuple[int, ...]
+    about = f"N = {rows:,}"
+    lam = torch.full((count, count), 0.1, dtype=dtype, device=plan.device)
+    match op:
+        case "expmap0":
+            arguments, shape = {"v": vectors(rows, norm=1), "k": k}, (rows, width)
+        case "logmap0" | "project":
+            arguments, shape = {"x": vectors(rows), "k": k}, (rows, width)
+        case "mobius_add" | "dist":
+            arguments = {"x": vectors(rows), "y": vectors(rows), "k": k}
+            shape = (rows,) if op == "dist" else (rows, width)
+        case "cdist":
+            arguments, shape = {"x": vectors(rows), "y": vectors(columns), "k": k}, (rows, columns)
+        case "pair_sqdist":
+            pairs = torch.randint(rows, (2, rows), device=plan.device)
+            arguments, shape = {"x": vectors(rows), "pairs": pairs, "k": k}, (rows,)
+        case "fuse":
+            arguments = {"x": vectors(rows, count), "lam": lam, "k": CURVATURES}
+            shape = (rows, count, width)
+        case "fuse_tangent":
+            v = vectors(rows, count, norm=1)
+            arguments = {"v": v, "lam": lam, "k": CURVATURES, "bias": vectors(norm=0.1)}
+            shape = (rows, count, width)
+        case "coreset_readout":
+            v = vectors(rows, count, norm=1)
+            arguments = {"v": v, "coreset": vectors(columns, norm=0.5), "k": CURVATURES}
+            shape = (rows, columns)
+    if op in _ALL_PAIRS:
+        about += f", K = {columns}"
+    return OpCase(op, plan, variant, f"{about}, k = {arguments['k']}", arguments, shape)
+
+
+def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> OpCase:
+    """`matrix` is Â as `baselines.adjacency` gives it. All manifolds go in one product."""
+    nodes, width = len(matrix), len(CURVATURES) * variant.width
+    graph = Graph.from_edge_index(matrix.indices().flip(0), nodes, matrix.values().float())
+    x = torch.randn(nodes, width, dtype=variant.dtype, device=plan.device)
+    return OpCase(
+        "aggregate",
+        plan,
+        variant,
+        f"width {width}, {about}",
+        {"x": x, "graph": graph},
+        x.shape,
+        lambda: {"graph": _baselines.Sparse.of(matrix)},
+    )
+
+
+def _call(
+    function: Callable[..., Tensor], arguments: dict[str, Any], passes: str, incoming: Tensor | None
+) -> Call:
+    if passes == "forward":
+        return partial(function, **arguments)
+    leaves = {
+        name: x.detach().requires_grad_()
+        for name, x in arguments.items()
+        if isinstance(x, Tensor) and x.is_floating_point() and name not in _CONSTANTS
+    }
+    forward, wrt = partial(function, **arguments | leaves), list(leaves.values())
+    if passes == "both":
+        return lambda: (out := forward(), *torch.autograd.grad(out, wrt, incoming))
+    # The forward pass waits for the first call, which runs on the contender's back end.
+    once = cache(forward)
+    return lambda: torch.autograd.grad(once(), wrt, incoming, retain_graph=True)
+
+
+def _in_geoopt(op: str) -> Callable[..., Tensor] | None:
+    if importlib.util.find_spec("geoopt") is None:
+        return None
+    return getattr(importlib.import_module("harness.in_geoopt"), op, None)

@@ -1,0 +1,142 @@
+"""The results as JSON and as a table, rewritten after each comparison."""
+
+import dataclasses
+import json
+import platform
+import statistics
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytest_benchmark.plugin import get_cpu_info
+
+from fmgnn_fast import backends
+from harness.comparison import Comparison, Row, Target
+from harness.plan import Plan
+
+Record = dict[str, Any]
+
+_COLUMNS = ("contender", "median ms", "runs", "time / ours", "share of floor", "peak MB", "note")
+
+
+class Report:
+    def __init__(self, plan: Plan, path: Path) -> None:
+        self.path = path.with_suffix(".json")
+        self._plan = plan
+        self._machine = describe_machine(plan)
+        self._comparisons: list[Record] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._comparisons)
+
+    def add(self, name: str, comparison: Comparison, rows: list[Row]) -> Record:
+        results = _with_ratios(rows)
+        targets = [
+            _judged(target, ours, results, rehearsal=self._plan.tiny)
+            for target in comparison.targets
+            for ours in results
+            if ours["kind"] == "ours" and ours["name"] in backends.NAMES
+        ]
+        record = {"name": name, "about": comparison.about, "results": results, "targets": targets}
+        self._comparisons.append(record)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        whole = {"machine": self._machine, "comparisons": self._comparisons}
+        self.path.write_text(json.dumps(whole, indent=1), "utf-8")
+        self.path.with_suffix(".md").write_text(self.markdown(), "utf-8")
+        return record
+
+    def markdown(self) -> str:
+        parts = [", ".join(f"{key}: {value}" for key, value in self._machine.items())]
+        if self._plan.tiny:
+            parts.append("A rehearsal: its times mean nothing, and it judges no target.")
+        for record in self._comparisons:
+            parts.append(f"### {record['name']}\n{record['about']}")
+            parts.append(_table(_COLUMNS, map(_cells, record["results"])))
+        targets = [
+            (record["name"], t["backend"], t["target"], t["reached"], t["verdict"])
+            for record in self._comparisons
+            for t in record["targets"]
+        ]
+        if targets:
+            header = ("comparison", "back end", "target", "reached", "verdict")
+            parts += ["### Targets", _table(header, targets)]
+        return "\n\n".join(parts) + "\n"
+
+
+def describe_machine(plan: Plan) -> Record:
+    machine = {
+        "device": torch.cuda.get_device_name(plan.device) if plan.on_gpu else "CPU",
+        "processor": get_cpu_info().get("brand_raw", platform.machine()),
+        "threads": torch.get_num_threads(),
+        # Torch aligns to a page only where it asks for huge ones.
+        "huge pages asked for": all(torch.empty(1 << 20).data_ptr() % 4096 == 0 for _ in range(3)),
+        "size": plan.size,
+        "back ends": " ".join(plan.backends()),
+        "Triton interpreted": plan.interpreted and "triton" in plan.backends(),
+        "python": platform.python_version(),
+    }
+    for package in ("torch", "torch-geometric", "triton", "geoopt"):
+        machine[package] = next((d.version for d in metadata.distributions(name=package)), "none")
+    return machine
+
+
+def _with_ratios(rows: list[Row]) -> list[Record]:
+    results = [
+        dataclasses.asdict(row)
+        | {"seconds": statistics.median(row.samples) if row.samples else None}
+        for row in rows
+    ]
+
+    def first_time(kind: str) -> float | None:
+        return next((result["seconds"] for result in results if result["kind"] == kind), None)
+
+    for result in results:
+        result["time_over_ours"] = _ratio(result["seconds"], first_time("ours"))
+        result["share_of_floor"] = _ratio(first_time("floor"), result["seconds"])
+    return results
+
+
+def _judged(target: Target, ours: Record, results: list[Record], rehearsal: bool) -> Record:
+    record = {"backend": ours["name"], "target": target.text}
+    value = ours[target.measure]
+    if target.rival is None:
+        reached = f"{value / 1e9:.2f} GB"
+    else:
+        rivals = [r for r in results if target.rival in (r["name"], r["kind"]) and r["samples"]]
+        if not rivals:
+            return record | {"reached": "", "verdict": "not measured"}
+        value /= min(rival[target.measure] for rival in rivals)
+        reached = target.shown(value)
+    verdict = "not judged" if rehearsal else "met" if value <= target.at_most else "MISSED"
+    return record | {"reached": reached, "verdict": verdict}
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None
+
+
+def _cells(result: Record) -> list[str]:
+    def show(key: str, form: str, scale: float = 1) -> str:
+        return "" if result[key] is None else format(result[key] * scale, form)
+
+    notes = [result["note"]]
+    if (result["deviation"] or 0) > 0.05:
+        notes.append(f"results differ by {result['deviation']:.1g}")
+    return [
+        result["name"],
+        show("seconds", ",.3f", 1e3),
+        str(len(result["samples"])),
+        show("time_over_ours", ",.2f"),
+        show("share_of_floor", ".1%"),
+        show("peak_bytes", ",.0f", 1e-6),
+        "; ".join(filter(None, notes)),
+    ]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = [header, ["-" * width for width in widths], *body]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,0 +1,131 @@
+"""Every op against plain PyTorch, geoopt, torch's sparse products and the floors."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import graphs
+from harness.comparison import Contender, bandwidth, faster, time_within
+from harness.op_cases import aggregate_case, row_case
+
+from fmgnn_fast import _baselines
+from fmgnn_fast.backends import OPS
+
+SMALL_OPS = ("expmap0", "logmap0", "project", "mobius_add", "dist", "pair_sqdist", "fuse")
+
+
+def rows(plan):
+    """Targets are set at the default size. At the large one no rival fits, only the floors."""
+    if plan.large:
+        return 8_000_000 if plan.on_gpu else 2_000_000
+    return plan.pick(tiny=12, cpu=200_000, gpu=2_000_000)
+
+
+def against(plan, case, passes, rivals, *, cpu=(), gpu=(), extra=()):
+    if plan.large:
+        return case.comparison(passes, (), (), extra)
+    return case.comparison(passes, rivals, plan.either(cpu=list(cpu), gpu=list(gpu)), extra)
+
+
+@pytest.mark.parametrize("passes", ["forward", "backward", "both"])
+def test_fuse_tangent(compare, plan, variant, passes):
+    case = row_case("fuse_tangent", plan, variant, rows(plan))
+    rivals, cpu, gpu = {
+        "forward": (["eager"], [time_within(1.5, "copy")], [bandwidth(0.85)]),
+        "backward": ([], [], [bandwidth(0.8)]),
+        "both": (
+            ["eager", "compiled", "geoopt"],
+            [faster(8, "compiled"), faster(20, "compiled"), faster(100, "geoopt")],
+            [faster(3, "compiled")],
+        ),
+    }[passes]
+    compare(against(plan, case, passes, rivals, cpu=cpu, gpu=gpu))
+
+
+@pytest.mark.parametrize(
+    ("k", "passes"),
+    [(-1.0, "forward"), (1.0, "forward"), (None, "forward"), (-1.0, "both")],
+    ids=["ball-forward", "sphere-forward", "flat-forward", "ball-both"],
+)
+def test_cdist(compare, plan, variant, k, passes):
+    case = row_case("cdist", plan, variant, rows(plan), plan.pick(tiny=5, cpu=128, gpu=100), k)
+    if passes == "both":
+        targets = {"cpu": [faster(2, "compiled")], "gpu": [faster(3, "compiled")]}
+        compare(against(plan, case, passes, ["eager", "compiled"], **targets))
+        return
+    x, y = case.arguments["x"], case.arguments["y"]
+    matmul = Contender("matmul", "floor", lambda: partial(torch.mm, x, y.T), same=False)
+    targets = {"cpu": [time_within(1, "matmul")] if k else [], "gpu": [bandwidth(0.6)]}
+    compare(against(plan, case, passes, ["eager"], extra=[matmul], **targets))
+
+
+@pytest.mark.parametrize("passes", ["forward", "both"])
+def test_coreset_readout(compare, plan, variant, passes):
+    case = row_case("coreset_readout", plan, variant, rows(plan), 5 if plan.tiny else 100)
+    if passes == "forward":
+        compare(against(plan, case, passes, ["eager"]))
+    else:
+        targets = {"cpu": [faster(5, "compiled")], "gpu": [faster(3, "compiled")]}
+        compare(against(plan, case, passes, ["eager", "compiled"], **targets))
+
+
+@pytest.mark.parametrize("passes", ["forward", "both"])
+def test_aggregate(compare, plan, variant, passes):
+    case, matrix = graph_case(plan, variant, graphs.GPU_SHAPE if plan.on_gpu else "DBLP")
+    if passes == "both":
+        compare(case.comparison(passes, ["eager"]))
+        return
+    targets = plan.either(cpu=[faster(1.5, "torch")], gpu=[time_within(1, "torch")])
+    compare(case.comparison(passes, [], targets, sparse_products(matrix, case.arguments["x"])))
+
+
+@pytest.mark.parametrize("passes", ["forward", "both"])
+@pytest.mark.parametrize("op", SMALL_OPS)
+def test_small_op(compare, plan, op, passes):
+    case = row_case(op, plan, plan.variants[0], rows(plan))
+    # `fuse` would take as long to compile as `fuse_tangent`, whose code it shares.
+    compiled = ["compiled"] if passes == "both" and op != "fuse" else []
+    compare(against(plan, case, passes, ["eager", "geoopt", *compiled]))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_few_rows(compare, plan, op):
+    """The cost of a call on a graph like Cora, where the reference and geoopt's `cdist` fit too."""
+    variant, count = plan.variants[0], 12 if plan.tiny else graphs.SHAPES["Cora"].nodes
+    if op == "aggregate":
+        case, _ = graph_case(plan, variant, "Cora")
+    else:
+        case = row_case(op, plan, variant, count, 5 if plan.tiny else 100)
+    compare(case.comparison("both", ["reference", "eager", "geoopt"]))
+
+
+def graph_case(plan, variant, graph):
+    data, about = graphs.load(graph, plan, variant.dtype)
+    matrix = _baselines.adjacency(data.edge_index, data.num_nodes, variant.dtype)
+    return aggregate_case(plan, variant, matrix, about), matrix
+
+
+def sparse_products(matrix, x):
+    """All of torch's ways to the same product. On a GPU the CSR ones are cuSPARSE."""
+
+    def csr(dtype):
+        offsets, columns, values = _baselines.Sparse.of(matrix).rows
+        return torch.sparse_csr_tensor(offsets.to(dtype), columns.to(dtype), values, matrix.shape)
+
+    def bags():
+        offsets, columns, values = _baselines.Sparse.of(matrix).rows
+        options = {"mode": "sum", "per_sample_weights": values, "include_last_offset": True}
+        return partial(F.embedding_bag, columns, x, offsets, **options)
+
+    builds = {
+        "CSR, int32": lambda: partial(torch.mm, csr(torch.int32), x),
+        "CSR, int64": lambda: partial(torch.mm, csr(torch.int64), x),
+        "COO": lambda: partial(torch.mm, matrix, x),
+    }
+    if x.is_cpu:
+        builds["CSR, int32, reduce"] = lambda: partial(torch.sparse.mm, csr(torch.int32), x, "sum")
+        builds["CSR, int64, reduce"] = lambda: partial(torch.sparse.mm, csr(torch.int64), x, "sum")
+    products = [Contender(name, "torch", build) for name, build in builds.items()]
+    # Not a sparse product by name, and so outside the target, but it can be the fastest.
+    return [*products, Contender("embedding_bag", "eager", bags)]

@@ -1,0 +1,113 @@
+"""A whole training step: forward, cross-entropy over all nodes, backward, and fused Adam."""
+
+import pytest
+import torch
+from harness import graphs, models
+from harness.comparison import (
+    Comparison,
+    faster,
+    memory_under,
+    memory_within,
+    time_within,
+)
+from harness.graphs import GPU_SHAPE, Shape
+from harness.runner import release_memory
+
+
+class Step:
+    def __init__(self, plan, variant, graph):
+        self.plan, self.variant = plan, variant
+        self.data, self.about = graphs.load(graph, plan, variant.dtype)
+        self.settings = models.step_settings(plan, variant)
+        self.inputs = [self.data.x, self.data.edge_index, self.data.y]
+
+    def ours(self):
+        return models.ours(self.data, self.settings, self.plan)
+
+    def baselines(self, *kinds):
+        return [models.baseline(self.data, self.settings, self.plan, kind) for kind in kinds]
+
+    def gcns(self):
+        return [
+            models.gcn(self.data, self.settings, csr=csr, head=head)
+            for head in (False, True)
+            for csr in (False, True)
+        ]
+
+    def comparison(self, rivals, targets):
+        data, settings = self.data, self.settings
+        about = (
+            f"A training step on {self.about}, {data.x.shape[1]} features, {self.variant}, "
+            f"K = {settings.coreset_size}, {settings.layers} layers, dropout {settings.dropout}"
+        )
+        parity = models.model_parity(self.plan, self.variant, sparse=data.x.is_sparse_csr)
+        return Comparison(about, parity, [*self.ours(), *rivals], self.inputs, targets)
+
+
+def gpu_only(plan):
+    if not (plan.on_gpu or plan.tiny):
+        pytest.skip("a size for GPUs")
+
+
+@pytest.mark.parametrize("graph", ["Cora", "PubMed"])
+def test_citations(compare, plan, graph):
+    step = Step(plan, plan.variants[0], graph)
+    # Compiling the whole model takes minutes.
+    rivals = step.baselines("eager", *["compiled"] * plan.large) + step.gcns()[:2]
+    compare(step.comparison(rivals, plan.either(cpu=[faster(8, "eager")], gpu=[])))
+
+
+def test_dblp(compare, plan):
+    step = Step(plan, plan.variants[0], "DBLP")
+    targets = [
+        faster(10, "eager"),
+        memory_under(4),
+        time_within(1, "GCN on edge_index"),
+        memory_within(1, "GCN on edge_index"),
+        time_within(1, "GCN on CSR"),
+    ]
+    rivals = step.gcns() + step.baselines("eager", *["compiled"] * plan.large)
+    compare(step.comparison(rivals, plan.either(cpu=targets, gpu=[])))
+
+
+def test_tenfold(compare, plan):
+    nodes = 200_000 if plan.large or plan.on_gpu else 100_000
+    small, large = (Step(plan, plan.variants[0], Shape(n, 10 * n)) for n in (nodes, 10 * nodes))
+    name = "a tenth of the graph"
+    tenth = small.ours()[0]._replace(name=name, same=False, inputs=small.inputs)
+    targets = plan.either(cpu=[time_within(13, name), memory_within(11, name)], gpu=[])
+    compare(large.comparison([tenth], targets))
+
+
+def test_two_million(compare, plan, variant):
+    gpu_only(plan)
+    step = Step(plan, variant, GPU_SHAPE)
+    on_csr = [contender for contender in step.gcns() if "CSR" in contender.name]
+    compare(step.comparison(on_csr, [time_within(2.5, "GCN on CSR")]))
+
+
+def test_largest_for_baseline(compare, plan, variant):
+    gpu_only(plan)
+    if variant.width != plan.variants[0].width and not plan.large:
+        pytest.skip("each variant compiles for a minute or more: use --size=large")
+    step = largest_step(plan, variant)
+    targets = [faster(3, "compiled"), memory_within(0.25, "compiled")]
+    compare(step.comparison(step.baselines("compiled"), targets))
+
+
+def largest_step(plan, variant):
+    """At most 2 M nodes. Each size tried costs a compilation, so it starts from an estimate."""
+    nodes = GPU_SHAPE.nodes
+    if plan.on_gpu:
+        per_node = models.COMPILED_ROWS_PER_NODE * variant.width * variant.dtype.itemsize
+        nodes = min(nodes, torch.cuda.mem_get_info(plan.device)[0] // per_node // 1000 * 1000)
+    while True:
+        step = Step(plan, variant, Shape(nodes, GPU_SHAPE.edges // GPU_SHAPE.nodes * nodes))
+        try:
+            if plan.wants("compiled", "compiled"):
+                step.baselines("compiled")[0].build()()
+            return step
+        except torch.OutOfMemoryError:
+            nodes = nodes * 3 // 4
+        del step
+        release_memory()
