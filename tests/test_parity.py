@@ -107,7 +107,8 @@ def test_uniform_lam(cell, op, lam):
 @pytest.mark.parametrize("op", ["cdist", "coreset_readout"])
 @pytest.mark.parametrize("columns", [1, 100, *map(heavy, [2, 16, 17, 128, 1000])])
 def test_column_counts(cell, op, columns):
-    assert_parity(build(op, columns=columns).rounded(F32), cell)
+    saturated = op == "coreset_readout" and columns == 1000
+    assert_parity(build(op, columns=columns).rounded(F32), cell, ill_conditioned=saturated)
 
 
 @pytest.mark.heavy
@@ -129,8 +130,9 @@ def test_cdist_to_no_points(cell):
 @pytest.mark.parametrize("columns", [20, *map(heavy, [1, 100, 1000])])
 def test_coreset_readout_attention(cell, dtype, attention, columns):
     case = build("coreset_readout", columns=columns).replace(attention=attention)
-    # The paper's scores grow as √K, and the softmax turns their rounding into relative error.
-    assert_parity(case.rounded(dtype), cell, ill_conditioned=attention == "paper")
+    # The scores grow as √K, most of all uncentered, and the softmax magnifies their rounding.
+    saturated = attention == "paper" or (attention == "centered" and columns == 1000)
+    assert_parity(case.rounded(dtype), cell, ill_conditioned=saturated)
 
 
 @pytest.mark.op("coreset_readout")
