@@ -1,0 +1,25 @@
+# fmgnn_cuda_host: the CUDA kernels, compiled as C++. As a project of its own, this folder also
+# builds the Python module that tests/cuda_host.py loads.
+cmake_minimum_required(VERSION 3.24)
+project(fmgnn_cuda_host LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+set(kernels ../row_op.cu ../cdist.cu ../partials.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+add_library(fmgnn_cuda_host STATIC ${kernels} fibers.cpp)
+target_include_directories(fmgnn_cuda_host PUBLIC ../.. PRIVATE .)
+target_compile_definitions(fmgnn_cuda_host PRIVATE FMGNN_TARGET=gpu)
+target_compile_options(fmgnn_cuda_host PRIVATE -Wall -fno-strict-aliasing -fno-math-errno)
+
+if(PROJECT_IS_TOP_LEVEL)
+  # A GPU faults on a misaligned access, so the host must too.
+  target_compile_options(fmgnn_cuda_host PRIVATE
+    -O1 -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_cuda ../module.cpp)
+  target_link_libraries(_cuda PRIVATE fmgnn_cuda_host)
+endif()

@@ -1,0 +1,28 @@
+// fmgnn_fast._cuda. Its context is a tuple of the fields of gpu::Context.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "cuda/context.h"
+
+namespace fmgnn {
+namespace {
+
+using Fields = std::tuple<int, uintptr_t, std::function<uintptr_t(int64_t)>>;
+
+template <auto Kernel, class Call>
+void run(const Call& call, const Fields& fields) {
+  const auto& [device, stream, allocate] = fields;
+  // By reference, since a copy of a Python function would have to wait for the GIL.
+  Kernel(call, {device, stream, std::cref(allocate)});
+}
+
+}  // namespace
+}  // namespace fmgnn
+
+NB_MODULE(_cuda, module) {
+  using namespace fmgnn;
+  bind_row_op(module, run<gpu::row_op, RowCall>);
+  bind_cdist(module, run<gpu::cdist, CdistCall>);
+  module.def("obstacle", gpu::obstacle);
+}

@@ -1,0 +1,84 @@
+// A warp's coalesced copies between an operand and its tile in shared memory, in the operand's
+// dtype.
+#pragma once
+
+#include "cuda/elements.h"
+
+namespace fmgnn::gpu {
+
+// An operand's place in shared memory, in bytes: [row][vector][column].
+struct Shelf {
+  int offset, row_pitch, vector_pitch;
+
+  FMGNN_DEVICE char* at(int row, int vector = 0) const {
+    return shared_memory<char>() + offset + row * row_pitch + vector * vector_pitch;
+  }
+};
+
+// Some columns of every vector of some rows.
+struct Window {
+  int64_t first_row, first_column, width;
+  int rows, columns;
+};
+
+// Calls `move(shared, global)` on each Unit of the window. Adjacent lanes take adjacent units, and
+// where a vector has few units the warp takes several rows at once.
+template <class Unit, int Vectors, class Move>
+FMGNN_DEVICE void for_each_unit(const Rows& operand, const Shelf& shelf, const Window& window,
+                                Move move) {
+  const int size = size_of(operand.dtype), units = window.columns * size / int{sizeof(Unit)};
+  const int shift = units > kWarp / 2 ? 5 : 32 - __clz(units - 1);  // lanes to a row: 2^shift
+  const int first_row = threadIdx.x >> shift, row_step = kWarp >> shift;
+  const int64_t vector_bytes = window.width * size, step_bytes = row_step * operand.stride * size;
+  FMGNN_ROLLED
+  for (int unit = threadIdx.x & ((1 << shift) - 1); unit < units; unit += kWarp) {
+    char* global = address(operand, window.first_row + first_row, window.first_column);
+    FMGNN_ROLLED
+    for (int row = first_row; row < window.rows; row += row_step, global += step_bytes) {
+      FMGNN_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        move(reinterpret_cast<Unit*>(shelf.at(row, vector)) + unit,
+             reinterpret_cast<Unit*>(global + vector * vector_bytes) + unit);
+      }
+    }
+  }
+}
+
+// The same, in the widest unit at which every vector of the operand starts and ends.
+template <int Vectors, class Move>
+FMGNN_DEVICE void for_each_widest_unit(const Rows& operand, const Shelf& shelf,
+                                       const Window& window, Move move) {
+  const uintptr_t edges =
+      uintptr_t(operand.data) | (operand.stride | window.width) * size_of(operand.dtype);
+  if (edges % 16 == 0) return for_each_unit<Wide, Vectors>(operand, shelf, window, move);
+  if (edges % 4 == 0) return for_each_unit<uint32_t, Vectors>(operand, shelf, window, move);
+  for_each_unit<uint16_t, Vectors>(operand, shelf, window, move);
+}
+
+// Starts to fill the shelf, and pads each vector with zeros to a whole number of chunks.
+template <int Vectors, int Chunk>
+FMGNN_DEVICE void stage(const Rows& operand, const Shelf& shelf, const Window& window) {
+  for_each_widest_unit<Vectors>(operand, shelf, window, []<class Unit>(Unit* to, Unit* from) {
+    if constexpr (sizeof(Unit) >= 4) {
+      start_copy(to, from);
+    } else {
+      *to = *from;  // too small for an asynchronous copy
+    }
+  });
+  if (window.columns % Chunk == 0) return;
+  const int size = size_of(operand.dtype), end = ceil_div(window.columns, Chunk) * Chunk * size;
+  FMGNN_ROLLED
+  for (int line = threadIdx.x; line < window.rows * Vectors; line += kWarp) {
+    char* vector = shelf.at(line / Vectors, line % Vectors);
+    FMGNN_ROLLED
+    for (int byte = window.columns * size; byte < end; ++byte) vector[byte] = 0;
+  }
+}
+
+template <int Vectors>
+FMGNN_DEVICE void unstage(const Rows& operand, const Shelf& shelf, const Window& window) {
+  if (!operand.data) return;
+  for_each_widest_unit<Vectors>(operand, shelf, window, [](auto* from, auto* to) { *to = *from; });
+}
+
+}  // namespace fmgnn::gpu
