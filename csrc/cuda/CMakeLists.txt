@@ -4,6 +4,10 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
   message(WARNING "The cuda back end needs nvcc 12 or later, and is left out")
   return()
 endif()
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # as in Debian 12: it does not know that nvcc has C++20
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+endif()
 
 nanobind_add_module(_cuda STABLE_ABI module.cpp row_op.cu cdist.cu partials.cu gpu/obstacle.cu)
 target_include_directories(_cuda PRIVATE .. gpu)
