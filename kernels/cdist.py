@@ -16,8 +16,10 @@ from .distance_plan import (
     own_sums,
     resident_programs,
 )
-from .distance_tile import measure, pull
+from .distance_tile import measure
+from .distance_tile_back import pull
 from .formulas.radial import load_curvature
+from .language import condition
 from .launch import blocks, dense, launch
 
 
@@ -58,7 +60,7 @@ def cdist_backward_kernel(
     scratch = own_scratch(workspace, program, columns, TILE)
     sums = own_sums(workspace, program, columns, TILE)
     d_k = tl.full((), 0, tl.float64)
-    while start < rows:
+    while condition(start < rows, disable_licm=True):
         count = tl.minimum(rows - start, TILE.rows).to(tl.int32)
         first = batch * rows + start
         at, incoming = first * TILE.width, grad + first * columns
@@ -82,7 +84,7 @@ def backward(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     x, y = dense(x), dense(y)
     batches, rows, columns = grad.shape
-    tile = DistanceTile.plan(x, y, k, needs[1], needs[2])
+    tile = DistanceTile.plan(x, y, k, (needs[1], needs[2]))
     resident = resident_programs(x, Workspace.floats_each(y, 1, tile), grad.numel())
     shares = min(blocks(rows, tile.rows), max(resident // max(batches, 1), 1))
     workspace, d_x = Workspace.allocate(y, shares * batches, 1, tile), x.new_empty(x.shape)

@@ -23,11 +23,13 @@ class DistanceTile:
     width: int
     rows: int
     columns: int
-    depth: int
+    depth: int  # elements of a point in one step of x yᵀ
+    span: int  # and in one step of a gradient
     exact_rows: int
     exact_columns: int
     exact_depth: int
     alignment: int  # divides the number of columns
+    offset_dtype: tl.dtype  # within a tile; the tile's own offset is always 64-bit
     double: bool  # every pair is done exactly
     unit: float
     precision: str
@@ -37,27 +39,28 @@ class DistanceTile:
 
     @classmethod
     def plan(
-        cls, x: Tensor, y: Tensor, k: Tensor | None, needs_y: bool = False, needs_k: bool = False
+        cls, x: Tensor, y: Tensor, k: Tensor | None, needs: tuple[bool, bool] | None = None
     ) -> "DistanceTile":
-        """For `x [..., N, d]` and `y [B, K, d]`."""
+        """For `x [..., N, d]` and `y [B, K, d]`; in backward, `needs` is for y and k."""
         rows, columns, width = x.shape[-2], y.shape[1], y.shape[2]
         precision = dot_precision()
         halves = x.element_size() == y.element_size() == 2  # which TF32 holds exactly
         return cls(
             width,
             tile_size(64, rows, 128),
-            tile_size(64, columns, 256),
+            tile_size(32 if needs is not None else 64, columns, 256),
             tile_size(32 if width > 16 else 16, width, 256),
+            tile_size(min(max(power_of_two(width), 16), 64), width, 256),
             tile_size(16, rows, 64),
             tile_size(16, columns, 256),
             tile_size(min(power_of_two(width), 4), width, 32),
             math.gcd(columns, 8),
+            tl.int32 if max(columns, width) < 2**22 else tl.int64,
             x.dtype == torch.float64,
             0.5 if k is None else 1.0,
             precision,
             "tf32" if halves and precision == "tf32x3" else precision,
-            needs_y,
-            needs_k,
+            *(needs or (False, False)),
         )
 
 

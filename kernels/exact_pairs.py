@@ -7,7 +7,7 @@ to all `columns` rows; `TILE` is a `DistanceTile`.
 import triton.language as tl
 
 from .formulas.distance import distance, distance_back
-from .language import accumulate, any_of, inline, store, total
+from .language import accumulate, any_of, condition, inline, store, total
 
 
 @inline
@@ -85,13 +85,13 @@ def pull_exactly(
     """The marked pairs' gradients: sets `d_x`, adds to `d_y` and returns the one in k."""
     d_k = tl.full((), 0, tl.float64)
     first = 0
-    while first < count:
+    while condition(first < count, disable_licm=True):
         row = first + tl.arange(0, TILE.exact_rows)
         for depth in range(0, TILE.width, TILE.exact_depth):
             points, offsets, mask = _elements(x, row, count, depth, TILE)
             store(d_x + offsets, tl.full(points.shape, 0, points.dtype), mask)
         start = tl.full((), 0, tl.int64)
-        while start < columns:
+        while condition(start < columns, disable_licm=True):
             column = start + tl.arange(0, TILE.exact_columns)
             i, j = row[:, None].to(tl.int64), column[None, :]
             marked = _marked(marks + i * columns + j, (i < count) & (j < columns), TILE)

@@ -14,6 +14,10 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ADD = tl.standard._sum_combine
 
+# For `while condition(c, disable_licm=True)`: invariants hoisted out of a long loop hold their
+# registers throughout, and spill. Triton 3.6 would interpret `tl.condition` as always true.
+condition: Any = (lambda value, disable_licm: value) if INTERPRETED else tl.condition
+
 
 def inline(function: Callable[..., Any]) -> Any:
     """`triton.jit` for a device function.

@@ -23,12 +23,13 @@ from .distance_plan import (
     own_sums,
     resident_programs,
 )
-from .distance_tile import measure, pull
+from .distance_tile import measure
+from .distance_tile_back import pull
 from .formulas.attention import attend, attend_back
 from .formulas.point_ops import lift, lift_back
 from .formulas.radial import load_curvature
 from .formulas.row_op import RowShape
-from .language import inline
+from .language import accumulate, condition, inline
 from .launch import blocks, dense, launch, working_dtype
 from .row_pass import RowTile, row_pass, vectors_of
 
@@ -81,6 +82,18 @@ def _lift_back(
     ]
 
 
+@inline
+def _attend(distances: tl.tensor, result: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> None:
+    """Backward works in place: a thread reads an element of every source before it writes any."""
+    STAGE: tl.constexpr = PLAN.attend
+    K: tl.constexpr = PLAN.columns
+    rows, e = vectors_of(distances, K, PLAN.manifolds, STAGE.tile.rows * K), ((result, K),)
+    if STAGE.shape.backward:
+        row_pass(attend_back, (), rows + e, rows, None, count, STAGE.shape, STAGE.tile, "")
+    else:
+        row_pass(attend, (), rows, e, None, count, STAGE.shape, STAGE.tile, "")
+
+
 @triton.jit(do_not_specialize=["rows"])
 def readout_kernel(
     v: tl.tensor,
@@ -96,44 +109,36 @@ def readout_kernel(
     PLAN: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = PLAN.distances
-    ATTEND: tl.constexpr = PLAN.attend
+    BACKWARD: tl.constexpr = PLAN.attend.shape.backward
     M: tl.constexpr = PLAN.manifolds
     K: tl.constexpr = PLAN.columns
     program = tl.program_id(0).to(tl.int64)
     points += program * TILE.rows * TILE.width
     distances += program * M * TILE.rows * K
-    by_manifold = vectors_of(distances, K, M, TILE.rows * K)
     first = program * TILE.rows
-    while first < rows:
+    while condition(first < rows, disable_licm=True):
         count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
-        for m in range(M):
-            curvature = load_curvature(k + m)
-            _lift(v + (first * M + m) * TILE.width, count, curvature, points, PLAN)
-            out = distances + m * (TILE.rows * K)
-            measure(points, count, batch_of(coreset, m, K, TILE), curvature, out, TILE)
-            tl.debug_barrier()
-        e = ((result + first * K, K),)
-        if not ATTEND.shape.backward:
-            row_pass(attend, (), by_manifold, e, None, count, ATTEND.shape, ATTEND.tile, "")
-        else:
-            # In place: a thread reads an element of every source before it writes any.
-            sources = by_manifold + e
-            row_pass(
-                attend_back, (), sources, by_manifold, None, count, ATTEND.shape, ATTEND.tile, ""
-            )
-            scratch = own_scratch(workspace, program, K, TILE)
-            d_x = d_points + program * TILE.rows * TILE.width
-            for m in range(M):
-                curvature, at = load_curvature(k + m), (first * M + m) * TILE.width
+        # M stages of distances, the attention, then M of gradients. As branches of one loop they
+        # share no addresses, which in a straight line the compiler would keep, and spill.
+        for stage in tl.range(M + 1 + M * BACKWARD, disable_licm=True):
+            if stage == M:
+                _attend(distances, result + first * K, count, PLAN)
+            else:
+                m = stage % (M + 1)
+                at, curvature = (first * M + m) * TILE.width, load_curvature(k + m)
+                others, own = batch_of(coreset, m, K, TILE), distances + m * (TILE.rows * K)
                 _lift(v + at, count, curvature, points, PLAN)
-                others, grad = batch_of(coreset, m, K, TILE), distances + m * (TILE.rows * K)
-                sums = own_sums(workspace, program * M + m, K, TILE)
-                d_k = pull(points, count, others, curvature, grad, scratch, d_x, sums, TILE)
-                d_k += _lift_back(v + at, count, curvature, d_x, d_v + at, PLAN)
-                if TILE.needs_k:
-                    place = workspace[4] + program * M + m
-                    tl.store(place, tl.load(place) + d_k)
-        tl.debug_barrier()
+                if stage < M:
+                    measure(points, count, others, curvature, own, TILE)
+                elif BACKWARD:
+                    scratch = own_scratch(workspace, program, K, TILE)
+                    sums = own_sums(workspace, program * M + m, K, TILE)
+                    d_x = d_points + program * TILE.rows * TILE.width
+                    d_k = pull(points, count, others, curvature, own, scratch, d_x, sums, TILE)
+                    d_k += _lift_back(v + at, count, curvature, d_x, d_v + at, PLAN)
+                    if TILE.needs_k:
+                        accumulate(workspace[4] + program * M + m, d_k, count > 0)
+            tl.debug_barrier()
         first += tl.num_programs(0) * TILE.rows
 
 
@@ -147,7 +152,9 @@ def backward(
     grad: Tensor, needs: Sequence[bool], v: Tensor, coreset: Tensor, k: Tensor, attention: str
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     lifted, d_v = _lifted(v, coreset, k), v.new_empty(v.shape)
-    sums = _run(dense(v), lifted.forward(), k, attention, dense(grad), d_v, needs)
+    # The lifted coreset depends on k, so the gradient in k needs the one in y.
+    wanted = (needs[1] or needs[2], needs[2])
+    sums = _run(dense(v), lifted.forward(), k, attention, dense(grad), d_v, wanted)
     if sums is None:
         return d_v, None, None
     of_coreset = lifted.backward(sums[0].transpose(0, 1))
@@ -165,13 +172,12 @@ def _run(
     attention: str,
     result: Tensor,
     d_v: Tensor | None = None,
-    needs: Sequence[bool] = (False, False, False),
+    needs: tuple[bool, bool] | None = None,
 ) -> tuple[Tensor, Tensor] | None:
     """Forward, or with `d_v` backward. Returns the gradients of `lifted` and `k`, if needed."""
     y = dense(lifted.transpose(0, 1))
     (rows, manifolds, width), columns = v.shape, y.shape[1]
-    # The lifted coreset depends on k, so the gradient in k needs the one in y.
-    tile = DistanceTile.plan(v[:, 0], y, k, needs[1] or needs[2], needs[2])
+    tile = DistanceTile.plan(v[:, 0], y, k, needs)
     floats_each = manifolds * tile.rows * columns + Workspace.floats_each(y, manifolds, tile)
     programs = min(blocks(rows, tile.rows), resident_programs(v, floats_each, result.numel()))
     points = y.new_empty(programs, tile.rows, width)

@@ -53,7 +53,8 @@ def distance_shape(k: Tensor | None) -> RowShape:
 
 def _fusion(x: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None, *, tangent: bool) -> RowCall:
     shape = RowShape(x.shape[1], len(k), len(k), has_bias=bias is not None, tangent=tangent)
-    return RowCall(fusion.fuse, fusion.fuse_back, shape, x.dtype == torch.float64, x, k, bias, lam)
+    double = x.dtype == torch.float64 or x.shape[2] == 1  # where the Gram matrix is singular
+    return RowCall(fusion.fuse, fusion.fuse_back, shape, double, x, k, bias, lam)
 
 
 def _rim(x: Tensor) -> Limit:
