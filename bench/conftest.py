@@ -13,9 +13,9 @@ REPORT = pytest.StashKey()
 def pytest_addoption(parser):
     add = parser.getgroup("fmgnn-fast benchmarks (write paths as --option=PATH)").addoption
     add("--benchmark", action="store_true", help="run the benchmarks, and not the tests")
-    add("--device", help="cpu, cuda or cuda:N; by default a GPU if there is one")
+    add("--device", default="auto", help="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     add("--size", choices=("tiny", "default", "large"), default="default", help="tiny rehearses")
-    add("--contenders", help="only these names or kinds, as in ours,floor,compiled")
+    add("--contenders", help="only these back ends or kinds, as in ours,floor,compiled")
     add("--rounds", type=int, help="time every contender this often, however slow it is")
     add("--dropout", type=float, default=0.0, help="the dropout of the models in a training step")
     add("--root", type=Path, help="the data sets; without it, generated graphs of their sizes")
@@ -76,7 +76,7 @@ def compare(request, plan):
     benchmark = request.getfixturevalue("benchmark")
 
     def run(comparison):
-        rows = runner.run(comparison, plan, benchmark)
+        rows = runner.run(comparison, plan, benchmark.pedantic)
         name = request.node.name.removeprefix("test_")
         benchmark.extra_info.update(request.config.stash[REPORT].add(name, comparison, rows))
 

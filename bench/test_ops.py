@@ -84,8 +84,8 @@ def test_aggregate(compare, plan, variant, passes):
 @pytest.mark.parametrize("op", SMALL_OPS)
 def test_small_op(compare, plan, op, passes):
     case = row_case(op, plan, plan.variants[0], rows(plan))
-    # `fuse` would take as long to compile as `fuse_tangent`, whose code it shares.
-    compiled = ["compiled"] if passes == "both" and op != "fuse" else []
+    # `fuse` would compile for as long as `fuse_tangent`, and a GPU's minutes go to its variants.
+    compiled = ["compiled"] if passes == "both" and op != "fuse" and not plan.on_gpu else []
     compare(against(plan, case, passes, ["eager", "geoopt", *compiled]))
 
 

@@ -13,6 +13,8 @@ from harness.comparison import (
 from harness.graphs import GPU_SHAPE, Shape
 from harness.runner import release_memory
 
+GRAPH_BYTES_PER_NODE = 3000  # the features, and each contender's own copy of 20 edges
+
 
 class Step:
     def __init__(self, plan, variant, graph):
@@ -96,11 +98,12 @@ def test_largest_for_baseline(compare, plan, variant):
 
 
 def largest_step(plan, variant):
-    """At most 2 M nodes. Each size tried costs a compilation, so it starts from an estimate."""
+    """Each size tried costs a compilation, so it starts from an estimate, and only goes down."""
     nodes = GPU_SHAPE.nodes
     if plan.on_gpu:
-        per_node = models.COMPILED_ROWS_PER_NODE * variant.width * variant.dtype.itemsize
-        nodes = min(nodes, torch.cuda.mem_get_info(plan.device)[0] // per_node // 1000 * 1000)
+        per_node = models.ROWS_PER_NODE["compiled"] * variant.width * variant.dtype.itemsize
+        free, _ = torch.cuda.mem_get_info(plan.device)
+        nodes = round(int(0.8 * free / (per_node + GRAPH_BYTES_PER_NODE)), -4)
     while True:
         step = Step(plan, variant, Shape(nodes, GPU_SHAPE.edges // GPU_SHAPE.nodes * nodes))
         try:

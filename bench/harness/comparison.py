@@ -1,5 +1,6 @@
 """A comparison: contenders that do one job, and the targets that ours should meet."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -48,6 +49,10 @@ class Row:
     peak_bytes: int | None = None
     deviation: float | None = None  # of its results from ours, relative, in the 2-norm
     note: str = ""
+
+    @property
+    def seconds(self) -> float | None:
+        return statistics.median(self.samples) if self.samples else None
 
 
 def faster(times: float, rival: str) -> Target:

@@ -19,9 +19,8 @@ from fmgnn_fast.training.settings import Settings
 from harness.comparison import Call, Contender, on_backends
 from harness.plan import Plan, Variant
 
-# The peak of the baseline's step for each node, in units of one float32 row of the hidden width.
-EAGER_ROWS_PER_NODE = 130
-COMPILED_ROWS_PER_NODE = 80
+# The peak of the baseline's step for each node, in rows of the hidden width.
+ROWS_PER_NODE = {"eager": 110, "compiled": 50}
 
 
 class GCN(torch.nn.Module):
@@ -51,7 +50,7 @@ def ours(data: Data, settings: Settings, plan: Plan) -> list[Contender]:
 def baseline(data: Data, settings: Settings, plan: Plan, kind: str) -> Contender:
     def build() -> Call:
         # A GPU raises when it is full, but a host would swap or kill the whole run.
-        needed = data.num_nodes * EAGER_ROWS_PER_NODE * settings.hidden * data.x.dtype.itemsize
+        needed = data.num_nodes * ROWS_PER_NODE[kind] * settings.hidden * data.x.dtype.itemsize
         if not plan.on_gpu and needed > psutil.virtual_memory().available:
             raise MemoryError(f"it needs about {needed / 1e9:.0f} GB")
         compiler = "eager" if plan.tiny else "inductor"

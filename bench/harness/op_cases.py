@@ -87,7 +87,8 @@ def _op_parity(op: str, plan: Plan, variant: Variant, columns: int, k: Any) -> C
     def check() -> None:
         rows = 5 if plan.tiny else 150
         case = parity.build(op, rows=rows, width=variant.width, columns=columns, k=k)
-        case = case.rounded(variant.dtype)
+        # Curvatures are numbers here, as in the timed calls.
+        case = (case if op == "aggregate" else case.replace(k=k)).rounded(variant.dtype)
         errors = parity.errors(parity.evaluate(case.on(plan.device)), parity.expect(case))
         for name, error in errors.items():
             limit = parity.VALUE_TOLERANCE if name == "value" else parity.GRADIENT_TOLERANCE

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from fmgnn_fast import backend_for, backends, use_backend
+from fmgnn_fast.training.measure import select_device
 
 T = TypeVar("T")
 
@@ -36,13 +37,7 @@ class Plan:
 
     @classmethod
     def from_options(cls, options: Namespace) -> Plan:
-        gpus = torch.cuda.device_count()
-        name = options.device or ("cuda" if gpus else "cpu")
-        if name not in ("cpu", *["cuda"] * gpus, *(f"cuda:{i}" for i in range(gpus))):
-            raise ValueError(f"--device must be cpu or one of the {gpus} GPUs here, got {name}")
-        device = torch.device(name)
-        if device.index is not None:
-            torch.cuda.set_device(device)
+        device = select_device(options.device)
         chosen = tuple(options.contenders.split(",")) if options.contenders else ()
         if unknown := set(chosen) - {*KINDS, *backends.NAMES}:
             known = ", ".join(dict.fromkeys(KINDS + backends.NAMES))

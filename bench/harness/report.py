@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import platform
-import statistics
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -83,11 +82,7 @@ def describe_machine(plan: Plan) -> Record:
 
 
 def _with_ratios(rows: list[Row]) -> list[Record]:
-    results = [
-        dataclasses.asdict(row)
-        | {"seconds": statistics.median(row.samples) if row.samples else None}
-        for row in rows
-    ]
+    results = [dataclasses.asdict(row) | {"seconds": row.seconds} for row in rows]
 
     def first_time(kind: str) -> float | None:
         return next((result["seconds"] for result in results if result["kind"] == kind), None)

@@ -41,7 +41,14 @@ class _Entry:
     seconds: float  # a rough time, to plan by
 
 
-def run(comparison: Comparison, plan: Plan, benchmark: Any) -> list[Row]:
+def _loop(target: Callable[[], None], setup: Callable[[], None], rounds: int) -> None:
+    for _ in range(rounds):
+        setup()
+        target()
+
+
+def run(comparison: Comparison, plan: Plan, loop: Callable[..., None] = _loop) -> list[Row]:
+    """`loop` runs the rounds: under pytest it is pytest-benchmark's `pedantic`."""
     contenders = [c for c in comparison.contenders if plan.wants(c.name, c.kind)]
     if not contenders:
         pytest.skip("none of the chosen contenders takes part")
@@ -56,7 +63,7 @@ def run(comparison: Comparison, plan: Plan, benchmark: Any) -> list[Row]:
             entries.append(_prepare(contender, row, comparison, plan))
     _check_same(entries, strict=comparison.inputs[0].dtype == torch.float32)
     if entries:
-        _time(entries, plan, benchmark)
+        _time(entries, plan, loop)
     return rows
 
 
@@ -120,8 +127,8 @@ def _check_same(entries: list[_Entry], strict: bool) -> None:
             raise AssertionError(f"{row.name} differs from {first.name} by {row.deviation:.1e}")
 
 
-def _time(entries: list[_Entry], plan: Plan, benchmark: Any) -> None:
-    """pytest-benchmark runs the rounds and records the first contender; the rest go between."""
+def _time(entries: list[_Entry], plan: Plan, loop: Callable[..., None]) -> None:
+    """The loop's target is the first contender, and the others are spread between its rounds."""
 
     def count(entry: _Entry) -> int:
         least = 5 if entry.row.kind == "ours" else 3 if entry.seconds < _SLOW_SECONDS else 1
@@ -147,7 +154,7 @@ def _time(entries: list[_Entry], plan: Plan, benchmark: Any) -> None:
         global _timed_seconds
         _timed_seconds += sample(first)
 
-    benchmark.pedantic(time_first, setup=time_others, rounds=rounds)
+    loop(time_first, setup=time_others, rounds=rounds)
 
 
 def _thinned(results: Any) -> list[np.ndarray]:

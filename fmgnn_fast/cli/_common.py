@@ -9,6 +9,7 @@ import torch
 import typer
 
 from fmgnn_fast import backend_for
+from fmgnn_fast.training.measure import select_device
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 Root = Annotated[Path, typer.Option(help="The folder of the data sets. A missing one is fetched.")]
@@ -32,18 +33,10 @@ def user_errors() -> Iterator[None]:
 
 
 def find_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if name == "auto":
-        name = "cuda" if gpus else "cpu"
-    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{i}" for i in range(gpus))]
-    if name not in present:
-        fail(
-            f"--device must be auto or a device that torch sees here ({', '.join(present)}): {name}"
-        )
-    device = torch.device(name)
-    if device.index is not None:
-        torch.cuda.set_device(device)
-    return device
+    try:
+        return select_device(name)
+    except ValueError as error:
+        fail(error)
 
 
 def find_backend(device: torch.device) -> str:

@@ -12,6 +12,18 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 
+def select_device(name: str) -> torch.device:
+    """The device that `--device` names, made the current one. `auto` prefers a GPU."""
+    gpus = torch.cuda.device_count()
+    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{i}" for i in range(gpus))]
+    if name not in ("auto", *present):
+        raise ValueError(f"--device must be one of auto, {', '.join(present)} here, got {name!r}")
+    device = torch.device(name if name != "auto" else "cuda" if gpus else "cpu")
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
 class Stopwatch:
     """Starts when it is made. On a GPU it uses events, and waits only when it is read."""
 

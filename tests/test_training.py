@@ -1,0 +1,155 @@
+"""Data, splits and the training loop."""
+
+import gzip
+
+import pytest
+import torch
+from judge import heavy
+from torch_geometric.data import Data
+
+from fmgnn_fast import use_backend
+from fmgnn_fast.training import datasets, measure, profiling
+from fmgnn_fast.training.generated import generate
+from fmgnn_fast.training.loop import fit
+from fmgnn_fast.training.settings import Settings
+from fmgnn_fast.training.tasks import TASKS, LinkTask, NodeTask
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+CPU = torch.device("cpu")
+
+
+def small_graph(nodes=300):
+    data = generate(nodes, 8 * nodes, features=24, classes=3, words=6)
+    data.train_mask, data.val_mask, data.test_mask = (
+        torch.arange(nodes) % 3 == i for i in range(3)
+    )
+    return data
+
+
+def unordered(pairs):
+    return {frozenset(pair) for pair in pairs.T.tolist()}
+
+
+def test_a_generated_graph_is_seeded_undirected_and_has_hubs():
+    data, again = generate(5000, 50_000), generate(5000, 50_000)
+    assert torch.equal(data.edge_index, again.edge_index)
+    assert torch.equal(data.x, again.x)
+    assert data.edge_index.shape == (2, 50_000)
+    assert data.is_undirected()
+    assert not data.has_self_loops()
+    assert data.edge_index[0].bincount().max() > 20 * 10
+
+
+def test_links_are_split_without_a_leak():
+    data = small_graph()
+    links, task = unordered(data.edge_index), LinkTask(data)
+    (val, val_absent), (test, test_absent) = (
+        map(unordered, task.held_out[split].chunk(2, 1)) for split in ("val", "test")
+    )
+    train = unordered(task.edge_index)
+    assert train | val | test == links
+    assert len(train) + len(val) + len(test) == len(links)
+    assert len(val) == len(val_absent) == len(links) // 20
+    assert len(test) == len(test_absent) == len(links) // 10
+    assert not (val_absent | test_absent) & links
+    assert not val_absent & test_absent
+    assert all(len(pair) == 2 for pair in val_absent | test_absent)
+
+
+def test_link_negatives_are_drawn_anew_for_training_only():
+    task, e = LinkTask(small_graph()), torch.randn(300, 2)
+    assert task.loss(e) != task.loss(e)
+    assert task.score(e, "val") == task.score(e, "val")
+
+
+@pytest.mark.parametrize("edges", [torch.tensor([[0], [1]]), torch.triu_indices(9, 9, 1)])
+def test_too_few_links_or_non_links_are_an_error(edges):
+    with pytest.raises(datasets.DataError, match="link prediction needs"):
+        LinkTask(Data(edge_index=edges, num_nodes=9))
+
+
+@pytest.mark.parametrize(("task", "least"), [("node", 0.75), ("link", 0.7)])
+def test_training_learns_and_repeats(task, least):
+    settings = Settings(16, coreset_size=16, dropout=0.2, epochs=60)
+    first, second = (fit(small_graph(), task, settings, seed=3) for _ in range(2))
+    assert first.test > least
+    assert first.history == second.history
+
+
+def test_early_stopping_returns_the_model_that_was_best_on_validation():
+    data = small_graph()
+    run = fit(data, "node", Settings(8, coreset_size=8, lr=0.1, patience=5))
+    assert run.best == max(run.history, key=lambda epoch: epoch.val)
+    assert len(run.history) == run.best.number + 5
+    out = run.model(data.x, data.edge_index)
+    assert [NodeTask(data).score(out, split) for split in ("val", "test")] == [
+        run.best.val,
+        run.test,
+    ]
+
+
+def test_test_labels_do_not_steer_training():
+    data, settings = small_graph(), Settings(8, coreset_size=8, epochs=10)
+    expected = fit(data, "node", settings)
+    data.y = torch.where(data.test_mask, (data.y + 1) % 3, data.y)
+    assert fit(data, "node", settings).history == expected.history
+
+
+@pytest.mark.parametrize("task", [heavy("node"), "link"])
+@pytest.mark.only("cpu", "triton", "cuda")
+def test_losses_follow_the_reference(cell, task):
+    """In float32, Adam would scale the rounding noise of a vanishing gradient up to a full step."""
+    data = small_graph(24).to(cell.device)
+    data.x = data.x.double()
+    settings = Settings(4, coreset_size=5, dropout=0.2, lr=0.05, epochs=2)
+    losses = [epoch.loss for epoch in fit(data, task, settings).history]
+    with use_backend("reference"):
+        expected = [epoch.loss for epoch in fit(data, task, settings).history]
+    assert losses == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("dataset", [*datasets.PLANETOID, datasets.GENERATED])
+def test_tuned_settings_build_a_model_and_yield_to_overrides(dataset, task):
+    settings = Settings.tuned(dataset, task, dropout=0.0, hidden=None, coreset_size=3)
+    model = settings.model(5, 2)
+    assert (model.dropout, model.hidden_channels) == (0, Settings.tuned(dataset, task).hidden)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 2\n2 10\n",
+        "\ufeffsource,target,weight\r\n1,2,0.5\r\n\r\n2,10,1\r\n",
+        "# a comment\n1\t2\n2\t1\n10\t2",
+        "a;b\nb;c\n",
+    ],
+)
+@pytest.mark.parametrize("name", ["edges.txt", "edges.gz"])
+def test_edge_lists(tmp_path, text, name):
+    path = tmp_path / name
+    path.write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
+    assert datasets.read_edge_list(path).edge_index.tolist() == [[0, 1, 1, 2], [1, 0, 2, 1]]
+
+
+@pytest.mark.parametrize("content", [b"", b"1\n2\n", b"\xff\xfe\x00"])
+def test_a_bad_edge_list_is_named(tmp_path, content):
+    (tmp_path / "bad.txt").write_bytes(content)
+    with pytest.raises(datasets.DataError, match=r"bad\.txt"):
+        datasets.read_edge_list(tmp_path / "bad.txt")
+
+
+def test_memory_is_counted_at_its_peak():
+    with measure.track_memory(CPU) as memory:
+        kept = torch.ones(1000)
+        for _ in range(3):
+            torch.ones(5000)
+    assert (memory.peak, memory.kept) == (24_000, kept.nbytes)
+
+
+def test_op_costs_count_calls_and_bytes_but_no_views():
+    x = torch.ones(100)
+    costs = profiling.op_costs(lambda: (x + x).view(10, 10).exp_(), CPU, steps=2)
+    counted = {name: (cost.calls, cost.allocated, cost.moved) for name, cost in costs.items()}
+    assert counted == {"aten::add": (1, 400, 1200), "aten::exp_": (1, 0, 800)}
