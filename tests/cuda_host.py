@@ -27,10 +27,11 @@ BUILD = ROOT / "build" / f"cuda-host-{sys.implementation.cache_tag}"
 @contextlib.contextmanager
 def emulated():
     """Inside, `use_backend("cuda")` takes CPU tensors."""
+    _module()  # built here, and not inside a traced op
     with mock.patch.multiple(
         cuda,
         obstacle=lambda device: None if device.type == "cpu" else "it is emulated on the CPU",
-        _extension=lambda module=_module(): module,
+        _extension=_module,
         _queue=lambda device: contextlib.nullcontext((0, 0)),
         _workspace=lambda size, device: torch.full((size,), 0xFF, dtype=torch.uint8),  # NaN
     ):

@@ -18,7 +18,7 @@ set_target_properties(_cuda PROPERTIES
 # compile that PTX when it is loaded. Float division and square root are the hardware's (2 ulp):
 # the exactly rounded ones branch, which keeps the manifolds' chains from overlapping.
 target_compile_options(_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-arch=compute_80;-code=sm_80,sm_90,compute_80;--threads=2>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-arch=compute_80;-code=sm_80,sm_90,compute_80;--threads=2;-Xfatbin=-compress-all>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-prec-div=false;-prec-sqrt=false>")
 # Keeps this runtime's symbols apart from those of the one that torch has loaded.
 target_link_options(_cuda PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

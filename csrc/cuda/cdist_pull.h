@@ -46,37 +46,6 @@ struct PullMemory {
 };
 
 template <class S>
-struct OwnColumns {
-  S at[kOwnColumns];
-};
-
-// Half the gradient of own point i from the marked pairs of one tile. Its two terms may cancel, so
-// they are joined in double.
-template <class S>
-__device__ FMGNN_OUT_OF_LINE OwnColumns<S> exact_pull(const PullPlan<S>& plan, int64_t batch,
-                                                      int64_t i, int64_t tile, int64_t column) {
-  const int64_t own = batch * plan.own.count + i, width = plan.call.width;
-  const int64_t end = tile * kTile + piece(plan.other.count, tile * kTile, kTile);
-  OwnColumns<S> sum{};
-  for (int64_t j = tile * kTile; j < end; ++j) {
-    if (const S pull = plan.pull_of(batch, i, j); pull == pull) continue;
-    const int64_t other = batch * plan.other.count + j;
-    const auto products = exact_products(plan.own.points, own, plan.other.points, other, width);
-    const auto d =
-        Distance<double>(products, metric_of(plan.call.k))
-            .back(read_one<double>(plan.call.grad, plan.row(batch, i, j), plan.column(i, j)));
-    FMGNN_UNROLL
-    for (int c = 0; c < kOwnColumns; ++c) {
-      if (column + c >= width) break;
-      const double a = read_one<double>(plan.own.points, own, column + c);
-      const double b = read_one<double>(plan.other.points, other, column + c);
-      sum.at[c] += S(d.gap2 * (a - b) + d.xx * a);
-    }
-  }
-  return sum;
-}
-
-template <class S>
 class PullJob {
  public:
   FMGNN_DEVICE PullJob(const PullPlan<S>& plan, int64_t job)
@@ -99,20 +68,26 @@ class PullJob {
       read_packed<S>(&memory_.points.at[row_ + i][column_], own_[i]);
     }
 
-    S radial{};  // of own point threadIdx.x
+    if (threadIdx.x < kTile) memory_.radial[threadIdx.x] = 0;
+    int64_t first_marked = plan_.other.tiles, last_marked = -1;
     for (int64_t tile = split_; tile < plan_.other.tiles; tile += plan_.splits) {
       const int others = piece(plan_.other.count, tile * kTile, kTile);
       __syncthreads();
       load_points(plan_.other, tile * kTile, others);
       if (int(threadIdx.x) < owns_) {
         const int64_t share = batch_ * plan_.other.tiles + tile;
-        radial += plan_.radial[share * plan_.own.count + first_own_ + threadIdx.x];
+        memory_.radial[threadIdx.x] +=
+            plan_.radial[share * plan_.own.count + first_own_ + threadIdx.x];
       }
-      const bool has_marks = __syncthreads_or(load_pull(tile, others));
+      if (__syncthreads_or(load_pull(tile, others))) {
+        last_marked = tile;
+        if (first_marked > tile) first_marked = tile;
+      }
       add_tile(others);
-      if (has_marks) add_marked(tile);
     }
-    if (threadIdx.x < kTile) memory_.radial[threadIdx.x] = radial;
+    __syncthreads();
+    spread_sums();
+    for (int64_t tile = first_marked; tile <= last_marked; tile += plan_.splits) add_marked(tile);
     __syncthreads();
     store();
   }
@@ -129,9 +104,8 @@ class PullJob {
     constexpr int lines_at_once = kTileThreads / kTile;
     const int column = threadIdx.x % kTile;
     bool has_marks = false;
-    FMGNN_UNROLL
-    for (int round = 0; round < kTile / lines_at_once; ++round) {
-      const int line = round * lines_at_once + threadIdx.x / kTile;
+    FMGNN_UNROLL_BY_8
+    for (int line = threadIdx.x / kTile; line < kTile; line += lines_at_once) {
       const int i = plan_.owns_x ? line : column, j = plan_.owns_x ? column : line;
       S pull{};
       if (i < owns_ && j < others) pull = plan_.pull_of(batch_, first_own_ + i, tile * kTile + j);
@@ -155,19 +129,8 @@ class PullJob {
     }
   }
 
-  FMGNN_DEVICE void add_marked(int64_t tile) {
-    FMGNN_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) {
-      if (!is_live(i)) break;
-      const OwnColumns<S> exact =
-          exact_pull(plan_, batch_, first_own_ + row_ + i, tile, first_column_ + column_);
-      FMGNN_UNROLL
-      for (int c = 0; c < kOwnColumns; ++c) sums_[i][c] += exact.at[c];
-    }
-  }
-
-  // By way of shared memory, so that adjacent threads write adjacent elements.
-  FMGNN_DEVICE void store() {
+  // The gradient moves to shared memory, in place of the points.
+  FMGNN_DEVICE void spread_sums() {
     FMGNN_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
       FMGNN_UNROLL
@@ -176,7 +139,38 @@ class PullJob {
       }
       write_packed<S>(&memory_.points.at[row_ + i][column_], sums_[i]);
     }
-    __syncthreads();
+  }
+
+  FMGNN_DEVICE void add_marked(int64_t tile) {
+    const int64_t end = tile * kTile + piece(plan_.other.count, tile * kTile, kTile);
+    for (int i = 0; i < kOwnRows && is_live(i); ++i) {
+      for (int64_t j = tile * kTile; j < end; ++j) {
+        const S pull = plan_.pull_of(batch_, first_own_ + row_ + i, j);
+        if (pull != pull)
+          add_exact(first_own_ + row_ + i, j, &memory_.points.at[row_ + i][column_]);
+      }
+    }
+  }
+
+  // The two terms of such a pair may cancel, so they are joined in double.
+  FMGNN_DEVICE void add_exact(int64_t i, int64_t j, S* gradient) const {
+    const int64_t own = batch_ * plan_.own.count + i, other = batch_ * plan_.other.count + j;
+    const int64_t width = plan_.call.width, column = first_column_ + column_;
+    const Distance<double> distance(
+        exact_products(plan_.own.points, own, plan_.other.points, other, width),
+        metric_of(plan_.call.k));
+    const auto d = distance.back(
+        read_one<double>(plan_.call.grad, plan_.row(batch_, i, j), plan_.column(i, j)));
+    FMGNN_ROLLED
+    for (int c = 0; c < piece(width, column, kOwnColumns); ++c) {
+      const double a = read_one<double>(plan_.own.points, own, column + c);
+      const double b = read_one<double>(plan_.other.points, other, column + c);
+      gradient[c] += S(2 * (d.gap2 * (a - b) + d.xx * a));
+    }
+  }
+
+  // Adjacent threads write adjacent elements.
+  FMGNN_DEVICE void store() const {
     const int64_t first = (split_ * plan_.call.batches + batch_) * plan_.own.count + first_own_;
     const int column = threadIdx.x % kTile;
     if (first_column_ + column >= plan_.call.width) return;

@@ -23,9 +23,9 @@ struct Window {
 
 // Calls `move(shared, global)` on each Unit of the window. Adjacent lanes take adjacent units, and
 // where a vector has few units the warp takes several rows at once.
-template <class Unit, int Vectors, class Move>
+template <class Unit, class Move>
 FMGNN_DEVICE void for_each_unit(const Rows& operand, const Shelf& shelf, const Window& window,
-                                Move move) {
+                                int vectors, Move move) {
   const int size = size_of(operand.dtype), units = window.columns * size / int{sizeof(Unit)};
   const int shift = units > kWarp / 2 ? 5 : 32 - __clz(units - 1);  // lanes to a row: 2^shift
   const int first_row = threadIdx.x >> shift, row_step = kWarp >> shift;
@@ -35,8 +35,7 @@ FMGNN_DEVICE void for_each_unit(const Rows& operand, const Shelf& shelf, const W
     char* global = address(operand, window.first_row + first_row, window.first_column);
     FMGNN_ROLLED
     for (int row = first_row; row < window.rows; row += row_step, global += step_bytes) {
-      FMGNN_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
+      for (int vector = 0; vector < vectors; ++vector) {
         move(reinterpret_cast<Unit*>(shelf.at(row, vector)) + unit,
              reinterpret_cast<Unit*>(global + vector * vector_bytes) + unit);
       }
@@ -44,27 +43,55 @@ FMGNN_DEVICE void for_each_unit(const Rows& operand, const Shelf& shelf, const W
   }
 }
 
-// The same, in the widest unit at which every vector of the operand starts and ends.
-template <int Vectors, class Move>
-FMGNN_DEVICE void for_each_widest_unit(const Rows& operand, const Shelf& shelf,
-                                       const Window& window, Move move) {
-  const uintptr_t edges =
-      uintptr_t(operand.data) | (operand.stride | window.width) * size_of(operand.dtype);
-  if (edges % 16 == 0) return for_each_unit<Wide, Vectors>(operand, shelf, window, move);
-  if (edges % 4 == 0) return for_each_unit<uint32_t, Vectors>(operand, shelf, window, move);
-  for_each_unit<uint16_t, Vectors>(operand, shelf, window, move);
+struct MoveIn {
+  template <class Unit>
+  FMGNN_DEVICE void operator()(Unit* shared, const Unit* global) const {
+    if constexpr (sizeof(Unit) >= 4) {
+      start_copy(shared, global);
+    } else {
+      *shared = *global;  // too small for an asynchronous copy
+    }
+  }
+};
+
+struct MoveOut {
+  template <class Unit>
+  FMGNN_DEVICE void operator()(const Unit* shared, Unit* global) const {
+    *global = *shared;
+  }
+};
+
+// Whether every vector of the operand starts and ends at a multiple of the Unit.
+template <class Unit>
+FMGNN_DEVICE bool is_made_of(const Rows& operand, int64_t width) {
+  const uintptr_t spacing = (operand.stride | width) * size_of(operand.dtype);
+  return (uintptr_t(operand.data) | spacing) % sizeof(Unit) == 0;
+}
+
+// Odd widths and unaligned operands. One copy of this serves all operands of a kernel.
+template <class Move>
+__device__ FMGNN_OUT_OF_LINE void move_narrow(Rows operand, Shelf shelf, Window window,
+                                              int vectors) {
+  if (is_made_of<uint32_t>(operand, window.width)) {
+    for_each_unit<uint32_t>(operand, shelf, window, vectors, Move{});
+  } else {
+    for_each_unit<uint16_t>(operand, shelf, window, vectors, Move{});
+  }
+}
+
+template <class Move, int Vectors>
+FMGNN_DEVICE void move_window(const Rows& operand, const Shelf& shelf, const Window& window) {
+  if (is_made_of<Wide>(operand, window.width)) {
+    for_each_unit<Wide>(operand, shelf, window, Vectors, Move{});
+  } else {
+    move_narrow<Move>(operand, shelf, window, Vectors);
+  }
 }
 
 // Starts to fill the shelf, and pads each vector with zeros to a whole number of chunks.
 template <int Vectors, int Chunk>
 FMGNN_DEVICE void stage(const Rows& operand, const Shelf& shelf, const Window& window) {
-  for_each_widest_unit<Vectors>(operand, shelf, window, []<class Unit>(Unit* to, Unit* from) {
-    if constexpr (sizeof(Unit) >= 4) {
-      start_copy(to, from);
-    } else {
-      *to = *from;  // too small for an asynchronous copy
-    }
-  });
+  move_window<MoveIn, Vectors>(operand, shelf, window);
   if (window.columns % Chunk == 0) return;
   const int size = size_of(operand.dtype), end = ceil_div(window.columns, Chunk) * Chunk * size;
   FMGNN_ROLLED
@@ -77,8 +104,7 @@ FMGNN_DEVICE void stage(const Rows& operand, const Shelf& shelf, const Window& w
 
 template <int Vectors>
 FMGNN_DEVICE void unstage(const Rows& operand, const Shelf& shelf, const Window& window) {
-  if (!operand.data) return;
-  for_each_widest_unit<Vectors>(operand, shelf, window, [](auto* from, auto* to) { *to = *from; });
+  if (operand.data) move_window<MoveOut, Vectors>(operand, shelf, window);
 }
 
 }  // namespace fmgnn::gpu

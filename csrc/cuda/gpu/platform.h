@@ -13,6 +13,7 @@
 #include "cuda/context.h"
 
 #define FMGNN_ROLLED _Pragma("unroll 1")
+#define FMGNN_UNROLL_BY_8 _Pragma("unroll 8")
 #define FMGNN_OUT_OF_LINE __noinline__
 
 namespace fmgnn::gpu {

@@ -1,5 +1,5 @@
-# fmgnn_cuda_host: the CUDA kernels, compiled as C++. As a project of its own, this folder also
-# builds the Python module that tests/cuda_host.py loads.
+# fmgnn_cuda_host: the CUDA kernels, compiled as C++. As a project of its own, this folder builds
+# the Python module that tests/cuda_host.py loads; as a part of csrc/tests, the sanitizers' test.
 cmake_minimum_required(VERSION 3.24)
 project(fmgnn_cuda_host LANGUAGES CXX)
 
@@ -10,8 +10,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(kernels ../row_op.cu ../cdist.cu ../partials.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(fmgnn_cuda_host STATIC ${kernels} fibers.cpp)
-target_include_directories(fmgnn_cuda_host PUBLIC ../.. PRIVATE .)
-target_compile_definitions(fmgnn_cuda_host PRIVATE FMGNN_TARGET=gpu)
+target_include_directories(fmgnn_cuda_host PUBLIC ../.. .)
+target_compile_definitions(fmgnn_cuda_host PUBLIC FMGNN_TARGET=gpu)
 target_compile_options(fmgnn_cuda_host PRIVATE -Wall -fno-strict-aliasing -fno-math-errno)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -22,4 +22,8 @@ if(PROJECT_IS_TOP_LEVEL)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_cuda ../module.cpp)
   target_link_libraries(_cuda PRIVATE fmgnn_cuda_host)
+else()
+  add_executable(cuda_test kernels_test.cpp)
+  target_link_libraries(cuda_test PRIVATE fmgnn_cuda_host fmgnn_cpu)
+  add_test(NAME cuda COMMAND cuda_test)
 endif()

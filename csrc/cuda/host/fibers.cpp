@@ -1,10 +1,7 @@
 // A thread runs until it has to wait at a barrier, so one that misses a barrier races far ahead.
 // Every other block runs its threads in reverse order, which shows a race in either direction.
-#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
-
 #include <platform.h>
 #include <sanitizer/common_interface_defs.h>
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdio>
@@ -32,7 +29,7 @@ struct Barrier {
 };
 
 struct Fiber {
-  jmp_buf resume;
+  void* resume[5];
   const void* stack = nullptr;
   size_t stack_size = 0;
   bool is_done = false;
@@ -65,11 +62,15 @@ void arrive_from([[maybe_unused]] Fiber& from) {
 #endif
 }
 
-// Unlike swapcontext, this makes no system call.
+// The library's longjmp under AddressSanitizer, like swapcontext anywhere, makes system calls.
+[[gnu::noipa, gnu::no_sanitize_address]] void jump_to(Fiber& to) {
+  __builtin_longjmp(to.resume, 1);
+}
+
 [[gnu::noinline]] void switch_between(Fiber& from, Fiber& to) {
-  if (_setjmp(from.resume) == 0) {
+  if (__builtin_setjmp(from.resume) == 0) {
     leave_for(to);
-    _longjmp(to.resume, 1);
+    jump_to(to);
   }
   arrive_from(to);
 }
@@ -89,7 +90,7 @@ void fiber_main() {
   fiber.stack = context.uc_stack.ss_sp = std::malloc(kStackBytes);
   fiber.stack_size = context.uc_stack.ss_size = kStackBytes;
   makecontext(&context, fiber_main, 0);
-  if (_setjmp(scheduler.resume) == 0) {
+  if (__builtin_setjmp(scheduler.resume) == 0) {
     leave_for(fiber);
     setcontext(&context);
   }

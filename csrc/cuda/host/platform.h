@@ -15,6 +15,7 @@
 #define __launch_bounds__(...)
 #define __forceinline__ inline
 #define FMGNN_ROLLED
+#define FMGNN_UNROLL_BY_8
 #define FMGNN_OUT_OF_LINE
 
 namespace fmgnn::gpu {
