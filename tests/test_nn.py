@@ -93,6 +93,19 @@ def test_sparse_features_equal_dense_ones(x, edges):
         assert_same_with_gradients(found, expected, list(model.parameters()))
 
 
+@pytest.mark.parametrize("column", [-1, WIDTH])
+def test_a_bad_sparse_index_raises_or_gives_nan_where_it_cannot_be_read(column, monkeypatch):
+    parts = torch.tensor([0, 1, 2]), torch.tensor([0, column]), torch.ones(2), (2, WIDTH)
+    x = torch.sparse_csr_tensor(*parts, check_invariants=False)
+    conv, no_edges = FMGNNConv(WIDTH, 5), torch.empty(2, 0, dtype=torch.long)
+    with pytest.raises(IndexError, match="col_indices"):
+        conv(x, no_edges)
+    monkeypatch.setattr("fmgnn_fast._checks.is_readable", lambda tensor: False)  # as on a GPU
+    good, bad = conv(x, no_edges)
+    assert good.isfinite().all()
+    assert bad.isnan().all()
+
+
 def test_dropout_keeps_features_sparse_and_has_one_mask_for_all_manifolds(x, edges):
     model, seen = randomized(FMGNN(WIDTH, 32, 2, coreset_size=3, dropout=0.5)), []
     for conv in model.convs:

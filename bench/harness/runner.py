@@ -121,7 +121,7 @@ def _check_same(entries: list[_Entry], strict: bool) -> None:
     for row, results in compared[1:]:
         first, expected = compared[0]
         pairs = zip(results, expected, strict=True)
-        errors = [np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-30) for a, b in pairs]
+        errors = [np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30) for a, b in pairs]
         row.deviation = float(np.nan_to_num(np.max(errors), nan=1e30))
         if strict and row.deviation > _SAME:
             raise AssertionError(f"{row.name} differs from {first.name} by {row.deviation:.1e}")

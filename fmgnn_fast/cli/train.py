@@ -72,6 +72,7 @@ def train(
             epochs=epochs,
             patience=patience,
         )
+        settings.model(1, None)  # rejects a bad setting before any download
         data = datasets.load(dataset, root).to(target)
         runs = [fit_with_bar(data, task, settings, seed) for seed in range(seeds)]
 
