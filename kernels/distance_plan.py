@@ -51,7 +51,7 @@ class DistanceTile:
             tile_size(32 if needs is not None else 64, columns, 256),
             tile_size(32 if width > 16 else 16, width, 256),
             tile_size(min(max(power_of_two(width), 16), 64), width, 256),
-            tile_size(16, rows, 64),
+            tile_size(8, rows, 64),
             tile_size(16, columns, 256),
             tile_size(min(power_of_two(width), 4), width, 32),
             math.gcd(columns, 8),

@@ -70,7 +70,9 @@ def or_nan(keep: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @inline
-def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr = "") -> None:
+def store(
+    pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr = None
+) -> None:
     """Round to the nearest number of the pointer's type, and store."""
     if pointer.dtype.element_ty != tl.float64:
         value = value.to(tl.float32)

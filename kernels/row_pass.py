@@ -12,6 +12,7 @@ An operand is a tuple of vectors, each as (pointer to the program's first row, r
 import math
 from dataclasses import dataclass
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -22,6 +23,12 @@ from .launch import VECTOR_BYTES, blocks, power_of_two, tile_size
 LANES = 4  # 64 adjacent bytes of each row in one load
 GATHER_WARPS = 4
 _REGISTERS = 96  # of a thread, for the elements in flight
+
+# Triton deals out threads from the last axis to the first, but up to 3.6 from the first to the
+# last. There `lanes` and `repeats` change places, as do `groups` and `steps` in the scalar stage.
+_LANES_FIRST = tl.constexpr(triton.__version__.startswith("3.6."))
+_STEP_AXIS = tl.constexpr(0 if _LANES_FIRST else 1)
+_GROUP_AXIS = tl.constexpr(1 if _LANES_FIRST else 0)
 
 
 @dataclass(frozen=True)
@@ -82,15 +89,18 @@ def _at_rows(operand: tl.tuple, row: tl.tensor) -> tl.tuple:
 
 @inline
 def _columns(start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    repeat = tl.arange(0, TILE.repeats)[:, None, None, None]
-    lane = tl.arange(0, TILE.lanes)[None, None, :, None]
+    repeat, lane = tl.arange(0, TILE.repeats), tl.arange(0, TILE.lanes)
+    if _LANES_FIRST:
+        repeat, lane = repeat[None, None, :, None], lane[:, None, None, None]
+    else:
+        repeat, lane = repeat[:, None, None, None], lane[None, None, :, None]
     element = tl.arange(0, TILE.vector)[None, None, None, :]
     return start + (repeat * TILE.lanes + lane) * TILE.vector + element
 
 
 @inline
 def _row_sums(x: tl.tensor) -> tl.tensor:
-    return total(total(total(x, 3), 0), 1)
+    return total(total(total(x, 3), 2 if _LANES_FIRST else 0), _STEP_AXIS)
 
 
 @inline
@@ -147,12 +157,16 @@ def inner_products(
 
 
 @inline
+def _steps(TILE: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(tl.arange(0, TILE.steps), _GROUP_AXIS)
+
+
+@inline
 def _keep(kept: tl.tuple, values: tl.tuple, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """From a batch's `[groups]` into lane `step` of `[groups, steps]`."""
     result = ()
     for i in tl.static_range(len(kept)):
-        lane = tl.arange(0, TILE.steps)[None, :]
-        result += (tl.where(lane == step, values[i][:, None], kept[i]),)
+        result += (tl.where(_steps(TILE) == step, tl.expand_dims(values[i], _STEP_AXIS), kept[i]),)
     return result
 
 
@@ -161,8 +175,7 @@ def _fetch(kept: tl.tuple, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The inverse of `_keep`."""
     values = ()
     for i in tl.static_range(len(kept)):
-        lane = tl.arange(0, TILE.steps)[None, :]
-        values += (total(tl.where(lane == step, kept[i], 0.0), 1),)
+        values += (total(tl.where(_steps(TILE) == step, kept[i], 0.0), _STEP_AXIS),)
     return values
 
 
@@ -180,7 +193,9 @@ def _combine(
     SUMS_BIAS: tl.constexpr = SHAPE.backward and SHAPE.has_bias
     for start in range(0, TILE.width, TILE.chunk):
         column = _columns(start, TILE)
-        d_bias = tl.full((TILE.repeats, TILE.groups, TILE.lanes, TILE.vector), 0, TILE.dtype)
+        d_bias = tl.full(
+            (column.shape[0], TILE.groups, column.shape[2], TILE.vector), 0, TILE.dtype
+        )
         for step in range(TILE.steps):
             row = step * TILE.groups + tl.arange(0, TILE.groups)
             live, pointers = row < count, _at_rows(targets, row)
@@ -216,7 +231,8 @@ def row_pass(
     `numbers` points to the results, or their gradients, of an op that returns one number.
     `POLICY` tells the cache what to do with the rows once they are read again or written.
     """
-    zero = tl.full((TILE.groups, TILE.steps), 0, TILE.dtype)
+    row = _steps(TILE) * TILE.groups + tl.expand_dims(tl.arange(0, TILE.groups), _STEP_AXIS)
+    zero = tl.full(row.shape, 0, TILE.dtype)
     dots = repeated(zero, SHAPE.products)
     means = repeated(zero, len(sources) if SHAPE.centered else 0)
     for step in range(TILE.steps):
@@ -229,7 +245,6 @@ def row_pass(
             dots, inner_products(rows, batch < count, batch_means, SHAPE, TILE), step, TILE
         )
 
-    row = tl.arange(0, TILE.groups)[:, None] + tl.arange(0, TILE.steps)[None, :] * TILE.groups
     sums = ()
     if SHAPE.backward:
         d_number = zero

@@ -1,4 +1,4 @@
-"""The Triton kernels across the seams of their GPU tiles, which the interpreter otherwise widens."""
+"""The Triton kernels across the seams of their GPU tiles, which the interpreter would widen."""
 
 import math
 
@@ -20,10 +20,8 @@ def gpu_tiles(cell, monkeypatch):
 
 @every_op
 def test_several_tiles_in_every_direction(cell, op):
-    rows, width = (135, 36) if op == "coreset_readout" else (135, 72)
-    case = build(op, rows=rows, width=width, columns=68)
-    if op == "coreset_readout":
-        case = build(op, rows=rows, width=width, columns=68, k=(-1.0, 1.0))
+    k = (-1.0, 1.0) if op == "coreset_readout" else "default"
+    case = build(op, rows=135, width=72, columns=68, k=k)
     assert_parity(case.rounded(F32), cell)
 
 
