@@ -135,14 +135,16 @@ def run_steps(stage: str, steps: Steps, seconds: float) -> list[str]:
         table, start = BUILD / f"{name}.md", time.monotonic()
         table.unlink(missing_ok=True)
         outcome = run(arguments, deadline - start - RESERVED_SECONDS * (len(steps) - index))
+        output = (OUT / "log.txt").read_text(errors="replace").rpartition("\n$ python")[2]
+        lines = output.splitlines()
+        if outcome != "passed":
+            failed.append(name)
+        elif "skipped" in lines[-1] and "passed" not in lines[-1]:
+            outcome = "skipped"
         write(f"\n## {stage}, {name}: {outcome} after {time.monotonic() - start:.0f} s\n")
         if table.exists():
             write(table.read_text("utf-8"))
-        output = (OUT / "log.txt").read_text(errors="replace").rpartition("\n$ python")[2]
-        last_lines = output.splitlines()[-1 if outcome == "passed" else -30 :]
-        write("\n".join(["```", *last_lines, "```"]))
-        if outcome != "passed":
-            failed.append(name)
+        write("\n".join(["```", *lines[-1 if outcome == "passed" else -30 :], "```"]))
     return failed
 
 
@@ -166,7 +168,7 @@ def main() -> int:
     seconds = STAGE_SECONDS - (time.monotonic() - start)
     for stage in [chosen] if chosen else STAGES:
         failed += run_steps(stage, STAGES[stage](), seconds)
-    write(f"\n{TITLE}. {'Did not pass: ' + ', '.join(failed) if failed else 'Every step passed'}.")
+    write(f"\n{TITLE}. {'Did not pass: ' + ', '.join(failed) if failed else 'No step failed'}.")
     print(f"The report and the whole log are in {OUT}")
     return bool(failed)
 

@@ -96,6 +96,8 @@ def test_a_step_replays_from_a_cuda_graph(cell):
 @every_op
 def test_kernels_run_on_the_current_stream(cell, op):
     case = parity.build(op).rounded(torch.float32).on(cell.device)
+    # An incoming gradient from the host would make backward wait for the stream.
+    case = parity.Case(op, case.arguments, torch.rand_like(case.call()))
     expected = parity.evaluate(case)
     right = case.first.clone()
     case.first.fill_(torch.nan)

@@ -6,8 +6,11 @@
 namespace fmgnn::gpu {
 namespace {
 
+// Shared memory allows no more blocks than these, so to spill registers for more would gain
+// nothing.
 template <class Pass, class S>
-__global__ void __launch_bounds__(kWarp) row_kernel(const __grid_constant__ RowPlan plan) {
+__global__ void __launch_bounds__(kWarp, Pass::backward ? 8 : 16)
+    row_kernel(const __grid_constant__ RowPlan plan) {
   const RowCall& call = plan.call;
   const int lane = threadIdx.x;
 

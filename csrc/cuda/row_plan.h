@@ -35,8 +35,8 @@ struct RowPlan {
 template <class Pass, class S>
 RowPlan plan_rows(const RowCall& call) {
   using Layout = RowLayout<Pass>;
-  // As many tiles fit on a multiprocessor of an H100 as its registers allow warps: 15 forward,
-  // 8 backward. Both budgets hold 32 rows of three bfloat16 vectors 64 wide.
+  // A multiprocessor of an H100 holds 15 tiles forward, and backward the 8 that its registers
+  // allow. Both budgets hold 32 rows of three bfloat16 vectors 64 wide.
   constexpr int budget = (Pass::backward ? 26 : 13) * 1024;
   constexpr int granule = 8;  // columns that are whole chunks, and whole Wides in every dtype
 
