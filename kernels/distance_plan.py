@@ -45,11 +45,12 @@ class DistanceTile:
         rows, columns, width = x.shape[-2], y.shape[1], y.shape[2]
         precision = dot_precision()
         halves = x.element_size() == y.element_size() == 2  # which TF32 holds exactly
+        shallow = width <= 16 or (halves and needs is not None)  # where 32 would spill registers
         return cls(
             width,
             tile_size(64, rows, 128),
             tile_size(32 if needs is not None else 64, columns, 256),
-            tile_size(32 if width > 16 else 16, width, 256),
+            tile_size(16 if shallow else 32, width, 256),
             tile_size(min(max(power_of_two(width), 16), 64), width, 256),
             tile_size(8, rows, 64),
             tile_size(16, columns, 256),

@@ -4,6 +4,9 @@ Triton rounds a float to float32 when it is assigned or compared, but not in ari
 tensor. So a constant stands to the right of a tensor, or goes through `constant`.
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any

@@ -70,16 +70,12 @@ def _lift_back(
     d_v: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    STAGE: tl.constexpr = PLAN.lift_back
-    STRIDE: tl.constexpr = PLAN.manifolds * STAGE.tile.width
-    params, sources = (
-        (k.to(d_points.dtype.element_ty),),
-        ((v, STRIDE), (d_points, STAGE.tile.width)),
-    )
-    targets = ((d_v, STRIDE),)
-    return row_pass(lift_back, params, sources, targets, None, count, STAGE.shape, STAGE.tile, "")[
-        0
-    ]
+    SHAPE: tl.constexpr = PLAN.lift_back.shape
+    TILE: tl.constexpr = PLAN.lift_back.tile
+    STRIDE: tl.constexpr = PLAN.manifolds * TILE.width
+    params = (k.to(d_points.dtype.element_ty),)
+    sources, targets = ((v, STRIDE), (d_points, TILE.width)), ((d_v, STRIDE),)
+    return row_pass(lift_back, params, sources, targets, None, count, SHAPE, TILE, "")[0]
 
 
 @inline

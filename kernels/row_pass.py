@@ -9,6 +9,9 @@ the scalar stage runs once per row. The combinations then read the rows again, f
 An operand is a tuple of vectors, each as (pointer to the program's first row, row stride).
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment, misc"
+
 import math
 from dataclasses import dataclass
 

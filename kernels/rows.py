@@ -1,5 +1,8 @@
 """The kernel and the launcher of the row ops: the maps, dist, fuse and fuse_tangent."""
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
 from dataclasses import replace
 from typing import Any, NamedTuple
 

@@ -2,6 +2,9 @@
 result is the mean of the rows of softmax(temperature D Dᵀ) D.
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
 import triton.language as tl
 
 from ..language import constant, inline, plus_scaled, repeated, scaled

@@ -6,6 +6,9 @@
 The basis is the vectors v (M, or one for all manifolds), then the bias b if there is one.
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,9 @@ Those with no limits meet the boundary, where 1 + k‖x‖² cancels, so they ru
 the dtype. Only `lift` does not.
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
 import triton.language as tl
 
 from ..language import constant, inline

@@ -11,6 +11,9 @@ An op is a `RowShape` and two functions, with matrices as tuples of rows:
 `params` holds the curvatures, then lam row by row.
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment, misc"
+
 from dataclasses import dataclass
 
 import triton
