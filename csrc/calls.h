@@ -89,4 +89,12 @@ struct AggregateCall {
   Rows x, out, grad;
 };
 
+// out = x Wᵀ, or relu(x) Wᵀ, computed in float32.
+struct LinearCall {
+  int64_t rows, in, out_width;
+  bool relu;
+  Rows x, weight, out;
+  Rows grad, grad_x, grad_weight;
+};
+
 }  // namespace fmgnn

@@ -35,7 +35,10 @@ void run(const CdistCall& call, int threads) {
       double* const d_k = call.grad_k ? k_sums.of(task) : nullptr;
       split.for_blocks<S>(task % split.tasks, [&](int64_t first, int count) {
         first += batch * call.rows;
-        tile.measure(x.read(first, count));
+        const int64_t total = call.batches * call.rows;
+        Prefetcher ahead(x.range(first + count, total), distances.range(first, total),
+                         grad_x.range(first, total));
+        tile.measure(x.read(first, count), ahead);
         if (backward) {
           tile.backward(distances.read(first, count), grad_x.target(first, count), d_y, d_k);
           grad_x.flush(first, count);

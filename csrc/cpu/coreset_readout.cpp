@@ -34,11 +34,11 @@ class Manifold {
     tile_.pack();
   }
 
-  void forward(const Block<S>& v, const Block<S>& distances) {
+  void forward(const Block<S>& v, const Block<S>& distances, Prefetcher& ahead) {
     const Block<S> points = Block<S>::strided(points_, lift_.pitch, v.count);
     lift_.x = v;
     lift_.run(params_, points);
-    tile_.measure(points);
+    tile_.measure(points, ahead);
     tile_.write_distances(distances);
   }
 
@@ -133,10 +133,12 @@ void run(const ReadoutCall& call, int threads) {
       };
       const auto d_k = [&](int m) { return call.grad_k ? k_sums.of(task) + m : nullptr; };
       split.for_blocks<S>(task, [&](int64_t first, int count) {
+        Prefetcher ahead(v.range(first + count, call.rows), result.range(first, call.rows),
+                         grad_v.range(first, call.rows));
         const Block<S> tangent = v.read(first, count);
         const Block<S> distances = Block<S>::strided(buffer, M * columns, count);
         for (int m = 0; m < M; ++m) {
-          manifolds[m]->forward(tangent.shifted(m * pitch), distances.shifted(m * columns));
+          manifolds[m]->forward(tangent.shifted(m * pitch), distances.shifted(m * columns), ahead);
           trim(distances.shifted(m * columns), size, centered);
         }
         if (!backward) {
@@ -160,18 +162,16 @@ void run(const ReadoutCall& call, int threads) {
   });
 
   if (call.grad_k) k_sums.total(0, M, call.grad_k);
-  Buffer<double> total(pitch);
-  for (int64_t j = 0; call.grad_coreset.data && j < size; ++j) {
-    landmark_sums.total(j * pitch, width, total);
-    write_row<double>(call.grad_coreset, j, 0, width, total);
-  }
+  if (call.grad_coreset.data) landmark_sums.write_totals(call.grad_coreset, size, width);
 }
 
 }  // namespace
 
 void coreset_readout(const ReadoutCall& call, int threads) {
+  // The gradient in k is the small remainder of a sum over all pairs, too small for float32.
+  const bool wide = call.v.dtype == DType::float64 || call.grad_k;
   with_manifolds(call.manifolds, [&]<int M>() {
-    call.v.dtype == DType::float64 ? run<M, double>(call, threads) : run<M, float>(call, threads);
+    wide ? run<M, double>(call, threads) : run<M, float>(call, threads);
   });
 }
 

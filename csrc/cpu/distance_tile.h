@@ -1,10 +1,8 @@
 // The distances from one block of rows to all landmarks, and their gradients.
-//
-// Differences are formed before they are squared or weighted. That takes as many multiplications
-// as the matmul form ‖x‖² - 2<x, y> + ‖y‖², and close points lose nothing.
 #pragma once
 
-#include "cpu/landmarks.h"
+#include "cpu/bundle.h"
+#include "cpu/gaps.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -12,7 +10,8 @@ template <class S>
 class DistanceTile {
   using V = Vec<S>;
   static constexpr int lanes = kLanes<S>;
-  static constexpr int64_t kRunWidth = 64;  // summed apart, which bounds the rounding error
+  static constexpr int group = kRegisters == 32 && lanes >= 4 ? 4 : 2;  // rows side by side
+  using Group = Bundle<V, group>;
 
  public:
   Landmarks<S> y;
@@ -20,52 +19,43 @@ class DistanceTile {
   // A null `k` asks for Euclidean distances.
   DistanceTile(int64_t landmarks, int64_t width, const double* k)
       : y(landmarks, width),
-        exact_(k ? *k + (*k - *k) : 0, !k),
+        exact_(make_params<double>(k, 1, DType::float64).metric),
         metric_(exact_.k, !k),
-        columns_(y.blocks * lanes),
-        gap2_(lanes * columns_),
-        column_logs_(columns_) {}
+        grid_(y),
+        column_logs_(y.blocks * lanes) {}
 
   // Call when `y.rows` has changed.
   void pack() { y.pack(exact_.k); }
 
-  // Call first for each block.
-  void measure(const Block<S>& x) {
-    constexpr int rows = lanes < kRegisters / 4 ? lanes : kRegisters / 4;
+  // Call first for each block. The arithmetic hides the wait for what `ahead` fetches.
+  void measure(const Block<S>& x, Prefetcher& ahead) {
     x_ = x;
     factors_.measure(x, y.pitch, exact_.k);
-    for (int64_t block = 0; block < y.blocks; block += 2) {
-      for (int r = 0; r < x.count; r += rows) {
-        block + 1 < y.blocks ? square_gaps<rows, 2>(r, block) : square_gaps<rows, 1>(r, block);
-      }
-    }
+    grid_.square_gaps(x, ahead);
   }
 
   // The padding of each row repeats its last distance.
   void write_distances(const Block<S>& out) const {
-    if (metric_.flat) return write_distances_if<true, false>(out);
-    metric_.k < 0 ? write_distances_if<false, true>(out) : write_distances_if<false, false>(out);
+    const bool all_fit = metric_.flat    ? write_fitting<true, false>(out)
+                         : metric_.k < 0 ? write_fitting<false, true>(out)
+                                         : write_fitting<false, false>(out);
+    if (all_fit) return;
+    for_unfit([&](int r, int64_t j) { out.row[r][j] = S(exact_pair(r, j).value()); });
   }
 
   // Writes the rows' gradients, and adds to those of the landmarks ([count][pitch]) and of k unless
   // they are null. The padding of `grad` must be 0. Call it once after `measure`.
   void backward(const Block<S>& grad, const Block<S>& d_x, S* d_y, double* d_k) {
-    constexpr int rows = lanes < kRegisters / 8 ? lanes : kRegisters / 8;
-    S row_logs[lanes] = {};
-    const uint32_t unfit_rows =
-        d_k ? weigh_gaps<true>(grad, row_logs, d_k) : weigh_gaps<false>(grad, row_logs, d_k);
-    for (int r = 0; r < x_.count; r += rows) {
-      for (int64_t c = 0; c < y.pitch; c += 2 * lanes) {
-        const auto pull = [&]<int Vectors>() {
-          d_y ? pull_gaps<rows, Vectors, true>(r, c, row_logs, d_x, d_y)
-              : pull_gaps<rows, Vectors, false>(r, c, row_logs, d_x, d_y);
-        };
-        c + lanes < y.pitch ? pull.template operator()<2>() : pull.template operator()<1>();
-      }
-    }
-    for (int r = 0; r < x_.count; ++r) {
-      if (unfit_rows >> r & 1) redo_gradients(r, grad.row[r], d_x.row[r], d_y, d_k);
-    }
+    S scale[lanes];
+    const bool all_fit =
+        d_k ? weigh_gaps<true>(grad, scale, d_k) : weigh_gaps<false>(grad, scale, d_k);
+    grid_.pull_gaps(x_, scale, d_x, d_y);
+    if (all_fit) return;
+    Prefetcher nothing;
+    grid_.square_gaps(x_, nothing);  // the weights have replaced them
+    for_unfit([&](int r, int64_t j) {
+      if (j < y.count) add_exact_gradient(r, j, grad.row[r][j], d_x.row[r], d_y, d_k);
+    });
   }
 
   // Adds what `backward` has held back for the landmarks' norms. Call it at the end of a task.
@@ -82,167 +72,122 @@ class DistanceTile {
   }
 
  private:
+  // A group of rows against a block of landmarks.
   struct Pairs {
-    V inverse, sin2, cos2;
-    FMGNN_INLINE auto fit() const { return fits_tile(sin2, cos2); }
+    Group inverse, sin2, cos2;
+    FMGNN_INLINE Bits<V> fit(int i) const { return fits_tile(sin2.part[i], cos2.part[i]); }
   };
 
-  FMGNN_INLINE S* gaps_at(int r, int64_t block) const {
-    return gap2_ + r * columns_ + block * lanes;
-  }
-
-  FMGNN_INLINE Pairs pairs_at(int r, int64_t block, S k) const {
-    const V inverse = factors_.inverse[r] * load<S>(y.factors[block].inverse);
-    const V sin2 = load<S>(gaps_at(r, block)) * inverse;
+  FMGNN_INLINE Pairs pairs_at(int first, int64_t block, S k) const {
+    constexpr int N = group;
+    const V of_y = load<S>(y.factors[block].inverse);
+    const Group inverse = FMGNN_EACH(factors_.inverse[first + i] * of_y);
+    const Group sin2 = FMGNN_EACH(load<S>(grid_.at(first + i, block))) * inverse;
     return {inverse, sin2, 1 - k * sin2};
   }
 
-  template <int Rows, int Blocks>
-  void square_gaps(int first_row, int64_t block) {
-    const int64_t width = y.width;
-    const S* panel = y.panels + block * width * lanes;
-    const S* x[Rows];
-    for (int r = 0; r < Rows; ++r) x[r] = x_.row[first_row + r];
-    for (int64_t start = 0; start < width; start += kRunWidth) {
-      V sums[Rows][Blocks] = {};
-      for (int64_t c = start, end = smaller(width, start + kRunWidth); c < end; ++c) {
-        FMGNN_UNROLL
-        for (int i = 0; i < Rows * Blocks; ++i) {
-          const int r = i / Blocks, b = i % Blocks;
-          const V gap = x[r][c] - load<S>(panel + (b * width + c) * lanes);
-          sums[r][b] += gap * gap;
-        }
-      }
-      FMGNN_UNROLL
-      for (int i = 0; i < Rows * Blocks; ++i) {
-        S* to = gaps_at(first_row + i / Blocks, block + i % Blocks);
-        const V sum = sums[i / Blocks][i % Blocks];
-        store(to, start ? sum + load<S>(to) : sum);
-      }
-    }
-  }
-
+  // One loop for each kind of manifold. Returns whether all pairs fit the tile.
   template <bool Flat, bool Ball>
-  void write_distances_if(const Block<S>& out) const {
+  __attribute__((noinline)) bool write_fitting(const Block<S>& out) const {
     const Metric<S> metric = metric_;
     if (metric.flat != Flat || (!Flat && (metric.k < 0) != Ball)) __builtin_unreachable();
-    for (int r = 0; r < x_.count; ++r) {
-      Bits<V> fit = ~Bits<V>{};
-      S* const to = out.row[r];
+    Bits<V> fit = ~Bits<V>{};
+    for (int first = 0; first < x_.count; first += group) {
       for (int64_t block = 0; block < y.blocks; ++block) {
-        const Pairs pairs = pairs_at(r, block, metric.k);
-        store(to + block * lanes, Arc<V>(pairs.sin2, pairs.cos2).value(metric));
-        fit &= pairs.fit();
-      }
-      if (all_lanes(fit)) continue;
-      for (int64_t block = 0; block < y.blocks; ++block) {
-        const Bits<V> fits = pairs_at(r, block, metric.k).fit();
-        for (int lane = 0; lane < lanes; ++lane) {
-          const int64_t j = block * lanes + lane;
-          if (!fits[lane]) to[j] = S(exact_pair(r, smaller(j, y.count - 1)).value());
+        const Pairs pairs = pairs_at(first, block, metric.k);
+        const Group distances = Arc<Group>(pairs.sin2, pairs.cos2).value(metric);
+        FMGNN_UNROLL
+        for (int i = 0; i < group; ++i) {
+          store(out.row[first + i] + block * lanes, distances.part[i]);
+          fit = select(pairs.fit(i), fit, Bits<V>{});
         }
       }
     }
+    return all_lanes(fit);
   }
 
-  // Replaces each squared gap by twice its gradient, or by -0 where the pair does not fit the tile,
-  // and sums the gradients of log(1 + k‖x‖²) by row and by column. Returns the rows with such
-  // pairs.
+  // Replaces each squared gap by twice its gradient (0 where the pair does not fit), and sums the
+  // gradients of log(1 + k‖x‖²) by row and by column. Returns whether all pairs fit.
   template <bool WithK>
-  uint32_t weigh_gaps(const Block<S>& grad, S* row_logs, double* d_k) {
+  __attribute__((noinline)) bool weigh_gaps(const Block<S>& grad, S* scale, double* d_k) {
+    constexpr int N = group;
     const Metric<S> metric = metric_;
-    uint32_t unfit_rows = 0;
-    V by_k{}, logs[lanes] = {};
-    for (int r = 0; r < x_.count; ++r) {
-      Bits<V> all_fit = ~Bits<V>{};
-      V row_log{};
+    Bits<V> all_fit = ~Bits<V>{};
+    V by_k{}, row_logs[lanes];
+    for (int first = 0; first < lanes; first += group) {
+      const Group present = FMGNN_EACH(splat<V>(first + i < x_.count));
+      Group logs{};
       for (int64_t block = 0; block < y.blocks; ++block) {
-        const Pairs pairs = pairs_at(r, block, metric.k);
-        const Bits<V> fit = pairs.fit();
-        const Arc<V> arc(pairs.sin2, pairs.cos2);
-        const V g = load<S>(grad.row[r] + block * lanes), d_sin2 = g * arc.by_sin2(metric);
-        const V d_log = select(fit, d_sin2 * pairs.sin2, V{});
-        store(gaps_at(r, block), select(fit, 2 * d_sin2 * pairs.inverse + S(0), splat<V>(-0.0)));
-        add_to(column_logs_ + block * lanes, -d_log);
-        if (WithK) by_k += select(fit, g * arc.by_k(metric), V{});
-        row_log -= d_log;
-        all_fit &= fit;
+        const Pairs pairs = pairs_at(first, block, metric.k);
+        const Arc<Group> arc(pairs.sin2, pairs.cos2);
+        const Group g = present * FMGNN_EACH(load<S>(grad.row[first + i] + block * lanes));
+        const Group d_sin2 = g * arc.by_sin2(metric), d_log = d_sin2 * pairs.sin2;
+        const Group weight = 2 * d_sin2 * pairs.inverse;
+        const Group d_curvature = WithK ? g * arc.by_k(metric) : Group{};
+        V column_log = load<S>(column_logs_ + block * lanes);
+        FMGNN_UNROLL
+        for (int i = 0; i < group; ++i) {
+          const Bits<V> fit = pairs.fit(i);
+          store(grid_.at(first + i, block), select(fit, weight.part[i], V{}));
+          logs.part[i] -= select(fit, d_log.part[i], V{});
+          column_log -= select(fit, d_log.part[i], V{});
+          if (WithK) by_k += select(fit, d_curvature.part[i], V{});
+          all_fit = select(fit, all_fit, Bits<V>{});
+        }
+        store(column_logs_ + block * lanes, column_log);
       }
-      logs[r] = row_log;
-      unfit_rows |= uint32_t(!all_lanes(all_fit)) << r;
+      FMGNN_UNROLL
+      for (int i = 0; i < group; ++i) row_logs[first + i] = logs.part[i];
     }
-    memset(gaps_at(x_.count, 0), 0, (lanes - x_.count) * columns_ * sizeof(S));
-    const V sums = lane_sums(logs);
-    store(row_logs, sums);
+    const V sums = lane_sums(row_logs);
+    store(scale, 2 * sums * load<S>(factors_.by_norm));
     if (WithK) *d_k += lane_sum(by_k + sums * load<S>(factors_.by_k));
-    return unfit_rows;
+    return all_lanes(all_fit);
   }
 
-  template <int Rows, int Vectors, bool WithY>
-  void pull_gaps(int first_row, int64_t column, const S* row_logs, const Block<S>& d_x, S* d_y) {
-    V x[Rows][Vectors], sums[Rows][Vectors] = {};
-    FMGNN_UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      x[i / Vectors][i % Vectors] =
-          load<S>(x_.row[first_row + i / Vectors] + column + i % Vectors * lanes);
-    }
-    const S *const weights = gaps_at(first_row, 0), *const points = y.rows;
-    const int64_t count = y.count, pitch = y.pitch, columns = columns_;
-    for (int64_t j = 0, at = column; j < count; ++j, at += pitch) {
-      V point[Vectors], d_point[Vectors];
-      FMGNN_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        point[v] = load<S>(points + at + v * lanes);
-        if (WithY) d_point[v] = load<S>(d_y + at + v * lanes);
+  // Calls `run(row, landmark)` for the pairs that do not fit, those in the padding too.
+  template <class Run>
+  void for_unfit(Run run) const {
+    for (int first = 0; first < x_.count; first += group) {
+      for (int64_t block = 0; block < y.blocks; ++block) {
+        const Pairs pairs = pairs_at(first, block, metric_.k);
+        for (int i = 0; i < smaller(group, x_.count - first); ++i) {
+          const Bits<V> fit = pairs.fit(i);
+          if (all_lanes(fit)) continue;
+          for (int lane = 0; lane < lanes; ++lane) {
+            if (!fit[lane]) run(first + i, block * lanes + lane);
+          }
+        }
       }
-      FMGNN_UNROLL
-      for (int i = 0; i < Rows * Vectors; ++i) {
-        const int r = i / Vectors, v = i % Vectors;
-        const V gap = x[r][v] - point[v], weight = splat<V>(weights[r * columns + j]);
-        sums[r][v] += weight * gap;
-        if (WithY) d_point[v] -= weight * gap;
-      }
-      FMGNN_UNROLL
-      for (int v = 0; v < Vectors * WithY; ++v) store(d_y + at + v * lanes, d_point[v]);
-    }
-    FMGNN_UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      const int r = i / Vectors, v = i % Vectors, row = first_row + r;
-      const S scale = 2 * row_logs[row] * factors_.by_norm[row];
-      if (row < x_.count) store(d_x.row[row] + column + v * lanes, sums[r][v] + scale * x[r][v]);
     }
   }
 
   Distance<double> exact_pair(int r, int64_t j) const {
+    const S* const point = y.rows + smaller(j, y.count - 1) * y.pitch;
     Vec<double> xx{}, xy{}, yy{}, gap2{};
     for (int64_t c = 0; c < y.pitch; c += kLanes<double>) {
-      const Vec<double> a = load<double>(x_.row[r] + c), b = load<double>(y.rows + j * y.pitch + c);
+      const Vec<double> a = load<double>(x_.row[r] + c), b = load<double>(point + c);
       xx += a * a, xy += a * b, yy += b * b, gap2 += (a - b) * (a - b);
     }
     return {{lane_sum(xx), lane_sum(xy), lane_sum(yy), lane_sum(gap2)}, exact_};
   }
 
-  void redo_gradients(int r, const S* grad, S* d_x, S* d_y, double* d_k) const {
-    for (int64_t j = 0; j < y.count; ++j) {
-      const S weight = gaps_at(r, 0)[j];
-      if (weight != 0 || !std::signbit(weight)) continue;
-      const auto by = exact_pair(r, j).back(grad[j]);
-      for (int64_t c = 0, at = j * y.pitch; c < y.pitch; c += kLanes<double>) {
-        const Vec<double> a = load<double>(x_.row[r] + c), b = load<double>(y.rows + at + c);
-        const Vec<double> pull = by.gap2 * (a - b);
-        store(d_x + c, load<double>(d_x + c) + 2 * (by.xx * a + pull));
-        if (d_y) store(d_y + at + c, load<double>(d_y + at + c) + 2 * (by.yy * b - pull));
-      }
-      if (d_k) *d_k += by.k;
+  void add_exact_gradient(int r, int64_t j, S grad, S* d_x, S* d_y, double* d_k) const {
+    const auto by = exact_pair(r, j).back(grad);
+    for (int64_t c = 0, at = j * y.pitch; c < y.pitch; c += kLanes<double>) {
+      const Vec<double> a = load<double>(x_.row[r] + c), b = load<double>(y.rows + at + c);
+      const Vec<double> pull = by.gap2 * (a - b);
+      store(d_x + c, load<double>(d_x + c) + 2 * (by.xx * a + pull));
+      if (d_y) store(d_y + at + c, load<double>(d_y + at + c) + 2 * (by.yy * b - pull));
     }
+    if (d_k) *d_k += by.k;
   }
 
   Metric<double> exact_;
   Metric<S> metric_;
-  int64_t columns_;  // the landmarks, padded
   Block<S> x_;
   PointFactors<S> factors_;
-  Buffer<S> gap2_;  // [lanes][columns_]
+  PairGrid<S> grid_;
   Buffer<S> column_logs_;
 };
 

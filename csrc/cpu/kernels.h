@@ -15,6 +15,7 @@ struct CpuKernels {
   void (*cdist)(const CdistCall&, int threads);
   void (*coreset_readout)(const ReadoutCall&, int threads);
   void (*aggregate)(const AggregateCall&, int threads);
+  void (*linear)(const LinearCall&, int threads);
 };
 
 // Those that this processor runs, best first.
@@ -34,5 +35,6 @@ void advise_huge_pages(void* start, int64_t bytes);
   void pair_sqdist(const PairCall&, int threads);        \
   void cdist(const CdistCall&, int threads);             \
   void coreset_readout(const ReadoutCall&, int threads); \
+  void linear(const LinearCall&, int threads);           \
   void aggregate(const AggregateCall&, int threads);     \
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/stage.h"
-#include "math/distance.h"
+#include "math/row_op.h"
 
 namespace fmgnn::FMGNN_TARGET {
 

@@ -22,6 +22,9 @@ void bind(nb::module_& module) {
   bind_call<int64_t, int64_t, int64_t*, int32_t*, void*, Rows, Rows, Rows>(
       module, "aggregate", run<&CpuKernels::aggregate, AggregateCall>);
 
+  bind_call<int64_t, int64_t, int64_t, bool, Rows, Rows, Rows, Rows, Rows, Rows>(
+      module, "linear", run<&CpuKernels::linear, LinearCall>);
+
   module.def("instruction_sets", [] {
     nb::list names;
     for (const CpuKernels& kernels : supported_kernels()) names.append(kernels.name);

@@ -31,11 +31,12 @@ void measure_pairs(const PairCall& call, int threads, Pull* pulls) {
       split.for_blocks<double>(task, [&](int64_t first, int count) {
         block.x = u.gather(us + first, count);
         block.y = v.gather(vs + first, count);
-        block.multiply([&](int r) {
-          const int64_t ahead = smaller(first + kLanes<double> + r, call.count - 1);
-          u.prefetch_row(us[ahead]);
-          v.prefetch_row(vs[ahead]);
-        });
+        for (int64_t i = first + count; i < smaller(first + 2 * count, call.count); ++i) {
+          u.prefetch_row(us[i]);
+          v.prefetch_row(vs[i]);
+        }
+        Prefetcher nothing;
+        block.multiply(nothing);
         const Distance<V> distance = Dist::of(block.state.dots, params);
         const V d = distance.value();
         if (!pulls) return write_column(call.out, first, count, d * d);

@@ -101,11 +101,22 @@ class TaskSums {
   void total(int64_t start, int64_t count, double* to, int64_t first_task, int64_t tasks) const {
     for (int64_t i = 0; i < count; ++i) to[i] = 0;
     for (int64_t task = first_task; task < first_task + tasks; ++task) {
-      for (int64_t i = 0; i < count; ++i) to[i] += of(task)[start + i];
+      const S* const from = of(task) + start;
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) to[i] += from[i];
     }
   }
 
   void total(int64_t start, int64_t count, double* to) const { total(start, count, to, 0, tasks_); }
+
+  // For sums that are `rows` padded rows of `width`.
+  void write_totals(const Rows& to, int64_t rows, int64_t width) const {
+    Buffer<double> row(padded<double>(width));
+    for (int64_t r = 0; r < rows; ++r) {
+      total(r * padded<S>(width), width, row);
+      write_row<double>(to, r, 0, width, row);
+    }
+  }
 
  private:
   int64_t tasks_, pitch_;

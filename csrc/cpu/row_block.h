@@ -25,31 +25,30 @@ struct RowBlock {
 
   explicit RowBlock(int64_t width) : pitch(padded<S>(width)) {}
 
-  // `between(r)` runs once for each row, which spreads the caller's prefetches over the work.
-  template <class Between>
-  void multiply(Between between) {
+  void multiply(Prefetcher& ahead) {
+    Prefetcher requests = ahead;
     V parts[sources][sources][kLanes<S>];
     for (int r = 0; r < kLanes<S>; ++r) {
-      between(r);
       V sums[sources][sources] = {}, v[sources];
       const Row row = row_at(r);
       for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
         row.read(column, v);
+        requests.step();  // twice here and once in `combine`: three lines a step cover a block
+        requests.step();
         for_pairs([&](int i, int j) { sums[i][j] += v[i] * v[j]; });
       }
       for_pairs([&](int i, int j) { parts[i][j][r] = sums[i][j]; });
     }
+    ahead = requests;
     for_pairs([&](int i, int j) { state.dots[i][j] = sum_parts(parts[i][j]); });
   }
 
   __attribute__((noinline)) void weigh(const Params<S>& params) { Pass::weigh(params, state); }
 
   // Forward, all targets go to `to_x`. Backward, y's gradient goes to `to_y`; a bias's is added.
-  template <class Between>
-  void combine(const Block<S>& to_x, const Block<S>& to_y, Between between) const {
+  void combine(const Block<S>& to_x, const Block<S>& to_y, Prefetcher requests) const {
     constexpr int in_x = Pass::backward ? Op::from_x : targets;
     for (int r = 0; r < x.count; ++r) {
-      between(r);
       V weights[targets][sources], v[sources];
       FMGNN_UNROLL
       for (int i = 0; i < targets * sources; ++i) {
@@ -59,6 +58,8 @@ struct RowBlock {
       S *const first = to_x.row[r], *const second = to_y.row[r];
       for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
         row.read(column, v);
+        requests.step();  // twice here and once in `combine`: three lines a step cover a block
+        requests.step();
         FMGNN_UNROLL
         for (int t = 0; t < targets; ++t) {
           V sum = weights[t][0] * v[0];
@@ -78,9 +79,10 @@ struct RowBlock {
 
   // The whole pass, for an op with no operand y whose rows are in cache.
   void run(const Params<S>& params, const Block<S>& to) {
-    multiply([](int) {});
+    Prefetcher nothing;
+    multiply(nothing);
     weigh(params);
-    combine(to, to, [](int) {});
+    combine(to, to, nothing);
   }
 
   // A parameter's gradient in the lanes that hold rows.

@@ -43,12 +43,12 @@ void run_pass(const RowCall& call, int threads) {
         if (has_grad) block.grad = grad.read(first, count);
         if (backward && !has_grad) block.state.number = read_column<S>(call.grad, first, count);
 
-        block.multiply([&](int r) {
-          const int64_t ahead = smaller(first + kLanes<S> + r, call.rows - 1);
-          x.prefetch_row(ahead);
-          if (has_y && !has_bias) y.prefetch_row(ahead);
-          if (has_grad) grad.prefetch_row(ahead);
-        });
+        const int64_t next = first + count;
+        Prefetcher ahead(x.range(next, call.rows),
+                         has_grad ? grad.range(next, call.rows) : Prefetcher::Range{},
+                         has_y && !has_bias ? y.range(next, call.rows) : Prefetcher::Range{});
+        block.multiply(ahead);
+
         block.weigh(params);
 
         if constexpr (Pass::targets == 0) {
@@ -56,7 +56,7 @@ void run_pass(const RowCall& call, int threads) {
         } else {
           const Block<S> second = has_bias ? Block<S>::strided(bias_sums.of(task), 0, count)
                                            : to_y.target(first, count);
-          block.combine(to_x.target(first, count), second, [](int) {});
+          block.combine(to_x.target(first, count), second, ahead);
           to_x.flush(first, count);
           to_y.flush(first, count);
         }

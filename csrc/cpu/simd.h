@@ -138,14 +138,6 @@ FMGNN_INLINE double lane_sum(V value) {
   return sum;
 }
 
-template <class Mask>
-FMGNN_INLINE bool all_lanes(Mask mask) {
-  const auto words = bit_cast<VectorOf<int64_t, sizeof(Mask) / 8>>(mask);
-  int64_t all = -1;
-  for (unsigned i = 0; i < sizeof(Mask) / 8; ++i) all &= words[i];
-  return all == -1;
-}
-
 // In each run of 2·Half lanes: the `Upper` or lower half of a's run, then that of b's.
 template <int Half, bool Upper, class V, int... Lane>
 FMGNN_INLINE V halves(V a, V b, std::integer_sequence<int, Lane...>) {

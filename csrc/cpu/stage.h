@@ -5,7 +5,7 @@
 
 #include <new>
 
-#include "cpu/simd.h"
+#include "cpu/prefetch.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -94,12 +94,6 @@ FMGNN_INLINE int64_t element_size(DType dtype) {
   return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
 }
 
-FMGNN_INLINE void prefetch(const void* start, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += kCacheLine) {
-    __builtin_prefetch(static_cast<const char*>(start) + i);
-  }
-}
-
 // An operand whose rows hold `vectors` vectors of `width` elements.
 template <class S>
 class Stage {
@@ -147,6 +141,14 @@ class Stage {
   FMGNN_INLINE void prefetch_row(int64_t row) const {
     const int64_t size = element_size(rows_.dtype);
     prefetch(static_cast<char*>(rows_.data) + row * rows_.stride * size, vectors_ * width_ * size);
+  }
+
+  // The block from `first`, of `total` rows in all; nothing if the rows are not adjacent.
+  Prefetcher::Range range(int64_t first, int64_t total) const {
+    if (!rows_.data || rows_.stride != vectors_ * width_) return {};
+    const char* const data = static_cast<const char*>(rows_.data);
+    const int64_t bytes = rows_.stride * element_size(rows_.dtype);
+    return {data + smaller(first, total) * bytes, data + smaller(first + kLanes<S>, total) * bytes};
   }
 
  private:

@@ -7,6 +7,10 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 // Each instruction set compiles this code into its own namespace, so that the linker cannot hand
 // one of them the machine code of another.
 #ifndef FMGNN_TARGET
@@ -60,6 +64,23 @@ FMGNN_INLINE T splat(Scalar<T> value) {
 template <class Mask, class T>
 FMGNN_INLINE T select(Mask mask, T yes, T no) {
   return mask ? yes : no;
+}
+
+template <class Mask>
+FMGNN_INLINE bool all_lanes(Mask mask) {
+  if constexpr (std::is_integral_v<Mask>) {
+    return mask;
+  } else {
+#ifdef __AVX2__
+    if constexpr (sizeof mask == 32) return _mm256_movemask_ps(__m256(mask)) == 0xff;
+#endif
+#ifdef __AVX512DQ__
+    if constexpr (sizeof mask == 64) return _mm512_movepi32_mask(__m512i(mask)) == 0xffff;
+#endif
+    auto all = mask[0];
+    for (unsigned lane = 1; lane < sizeof mask / sizeof all; ++lane) all &= mask[lane];
+    return all;
+  }
 }
 
 template <class To, class From>

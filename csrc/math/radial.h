@@ -21,7 +21,10 @@ struct Shorten : Factor<T> {
 
   Shorten() = default;
   FMGNN_INLINE Shorten(T z, Limit limit) {
-    z_after = at_most(at_least(z, Scalar<T>(limit.ball)), Scalar<T>(limit.sphere));
+    const Scalar<T> low = limit.ball, high = limit.sphere;
+    this->value = splat<T>(1), this->slope = T{}, z_after = z;
+    if (all_lanes((z >= low) & (z <= high))) return;  // the usual case needs no root
+    z_after = at_most(at_least(z, low), high);
     const T inverse = 1 / z;
     this->value = select(z_after == z, splat<T>(1), root(z_after * inverse));
     this->slope = select(z_after == z, T{}, Scalar<T>(-0.5) * this->value * inverse);

@@ -28,7 +28,10 @@ struct Params {
 template <class S>
 FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result) {
   Params<S> params{};
-  for (int m = 0; k && m < manifolds; ++m) params.k[m] = S(k[m] + (k[m] - k[m]));
+  FMGNN_UNROLL_ON_GPU
+  for (int m = 0; m < kMaxManifolds; ++m) {
+    if (k && m < manifolds) params.k[m] = S(k[m] + (k[m] - k[m]));
+  }
   params.metric = Metric<S>(params.k[0], k == nullptr);
   const double radius = 1 - (result == DType::float64 ? 1e-5 : 4e-3);
   params.rim = {-radius * radius, INFINITY};
@@ -123,7 +126,7 @@ struct Backward {
       for (int i = 0; i < basis; ++i) d_out[o][i] = row.dots[i][basis + o];
     }
     FMGNN_UNROLL
-    for (T& d : row.d_params) d = T{};
+    for (int p = 0; p < Op::params; ++p) row.d_params[p] = T{};
     Op::backward(gram, params, d_out, out, d_gram, row.d_params);
 
     FMGNN_UNROLL

@@ -58,7 +58,9 @@ void with_row_pass(const RowCall& call, Run run) {
       run.template operator()<Forward<Op>, S>();
     };
     if constexpr (!Op::needs_double) {
-      if (call.x.dtype != DType::float64) return in_type.template operator()<float>();
+      // On a line, opposed points cancel in the Gram matrix far more often than in a plane.
+      if (call.x.dtype != DType::float64 && call.width > 1)
+        return in_type.template operator()<float>();
     }
     in_type.template operator()<double>();
   });

@@ -17,3 +17,8 @@ target_link_libraries(cpu_test PRIVATE fmgnn_cpu)
 
 enable_testing()
 add_test(NAME cpu COMMAND cpu_test)
+
+# The CUDA kernels, run on the host.
+if(FMGNN_SANITIZE)
+  add_subdirectory(../cuda/host cuda)
+endif()

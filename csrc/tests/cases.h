@@ -32,6 +32,7 @@ struct Case {
   std::vector<Operand> inputs;
   Operand result;
   std::function<void(const CpuKernels&, const Buffers&, int threads)> run;
+  bool float32_only = false;  // then compared with its own portable build, and with nothing wider
 };
 
 inline Operand curvatures(int count) { return {1, count, 1, Operand::in_double}; }
@@ -129,6 +130,17 @@ inline Case pair_case(int64_t n, int64_t d) {
           }};
 }
 
+inline Case linear_case(int64_t n, int64_t in, int64_t out, bool relu) {
+  return {"linear",
+          {{n, in}, {out, in}},
+          {n, out},
+          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
+            cpu.linear({n, in, out, relu, b.in(0), b.in(1), b.out(), b.grad(), b.d(0), b.d(1)},
+                       threads);
+          },
+          true};
+}
+
 // Node 0 is a hub, the last node has no incoming edge, and the others have one.
 inline Case aggregate_case(int64_t n, int64_t d) {
   const int64_t hub = 300, edges = hub + n - 1;
@@ -153,7 +165,7 @@ inline Case aggregate_case(int64_t n, int64_t d) {
 
 inline std::vector<Case> cases_of_shape(int64_t n, int64_t d, int manifolds, int64_t landmarks) {
   std::vector<Case> cases{cdist_case(1 + manifolds % 2, n, landmarks, d), pair_case(n, d),
-                          aggregate_case(n, d)};
+                          aggregate_case(n, d), linear_case(n, d, landmarks, manifolds % 2)};
   for (RowOp op :
        {RowOp::expmap0, RowOp::logmap0, RowOp::project, RowOp::mobius_add, RowOp::dist}) {
     cases.push_back(point_case(op, n, d));

@@ -67,9 +67,10 @@ void check(const Case& test, const std::string& shape) {
   std::vector<Values> inputs;
   for (const Operand& operand : test.inputs) inputs.push_back(random_values(operand));
   const Values grad = random_values({test.result.rows, test.result.width, 1});
-  const auto want = evaluate(test, portable, DType::float64, 1, inputs, &grad);
+  const DType widest = test.float32_only ? DType::float32 : DType::float64;
+  const auto want = evaluate(test, portable, widest, 1, inputs, &grad);
 
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; widest == DType::float64 && i < inputs.size(); ++i) {
     const Values direction = random_values(test.inputs[i]);
     const double step = 1e-7;
     double difference = 0, slope = 0;
@@ -88,6 +89,7 @@ void check(const Case& test, const std::string& shape) {
                                     {DType::float32, 1e-4},
                                     {DType::float16, 1e-3},
                                     {DType::bfloat16, 8e-3}}) {
+      if (test.float32_only && dtype != DType::float32) continue;
       const std::string what =
           test.name + shape + " " + cpu.name + " dtype " + std::to_string(int(dtype));
       const auto got = evaluate(test, cpu, dtype, 1, inputs, &grad);

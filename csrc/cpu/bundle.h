@@ -1,0 +1,83 @@
+// N vectors that go through a formula side by side. A distance is one chain of about a hundred
+// cycles, too long for the processor to overlap with the next by itself; in a bundle, neighbouring
+// instructions are independent.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+template <class V, int N>
+struct Bundle {
+  V part[N];
+};
+
+template <class V, int N>
+struct LaneTypes<Bundle<V, N>> {
+  using Scalar = typename LaneTypes<V>::Scalar;
+  using Bits = Bundle<typename LaneTypes<V>::Bits, N>;
+};
+
+// The bundle of `make(0)` to `make(N - 1)`.
+template <int N, class Make>
+FMGNN_INLINE auto bundle(Make make) {
+  Bundle<decltype(make(0)), N> result;
+  FMGNN_UNROLL
+  for (int i = 0; i < N; ++i) result.part[i] = make(i);
+  return result;
+}
+
+#define FMGNN_EACH(expression) \
+  bundle<N>([&](int i) __attribute__((always_inline)) { return expression; })
+
+#define FMGNN_BUNDLE_OPERATOR(op)                                               \
+  template <class V, int N>                                                     \
+  FMGNN_INLINE auto operator op(const Bundle<V, N>& a, const Bundle<V, N>& b) { \
+    return FMGNN_EACH(a.part[i] op b.part[i]);                                  \
+  }                                                                             \
+  template <class V, int N>                                                     \
+  FMGNN_INLINE auto operator op(const Bundle<V, N>& a, Scalar<V> b) {           \
+    return FMGNN_EACH(a.part[i] op b);                                          \
+  }                                                                             \
+  template <class V, int N>                                                     \
+  FMGNN_INLINE auto operator op(Scalar<V> a, const Bundle<V, N>& b) {           \
+    return FMGNN_EACH(a op b.part[i]);                                          \
+  }
+
+FMGNN_BUNDLE_OPERATOR(+)
+FMGNN_BUNDLE_OPERATOR(-)
+FMGNN_BUNDLE_OPERATOR(*)
+FMGNN_BUNDLE_OPERATOR(/)
+FMGNN_BUNDLE_OPERATOR(<)
+FMGNN_BUNDLE_OPERATOR(>)
+FMGNN_BUNDLE_OPERATOR(==)
+FMGNN_BUNDLE_OPERATOR(|)
+FMGNN_BUNDLE_OPERATOR(<<)
+FMGNN_BUNDLE_OPERATOR(>>)
+
+template <class V, int N>
+FMGNN_INLINE auto operator-(const Bundle<V, N>& a) {
+  return FMGNN_EACH(-a.part[i]);
+}
+
+template <class Mask, class V, int N>
+FMGNN_INLINE auto select(Bundle<Mask, N> mask, Bundle<V, N> yes, Bundle<V, N> no) {
+  return FMGNN_EACH(select(mask.part[i], yes.part[i], no.part[i]));
+}
+
+template <class To, class V, int N>
+FMGNN_INLINE To bit_cast(Bundle<V, N> a) {
+  return FMGNN_EACH(bit_cast<std::remove_cvref_t<decltype(To{}.part[0])>>(a.part[i]));
+}
+
+template <class V, int N>
+FMGNN_INLINE auto magnitude(Bundle<V, N> a) {
+  return FMGNN_EACH(magnitude(a.part[i]));
+}
+
+template <class V, int N>
+FMGNN_INLINE auto root(Bundle<V, N> a) {
+  return FMGNN_EACH(root(a.part[i]));
+}
+
+}  // namespace fmgnn::FMGNN_TARGET
