@@ -64,6 +64,7 @@ class Graph:
             edge_weight = torch.ones_like(sources, dtype=torch.float32)
         _checks.check_floats(edge_weight=edge_weight)
         _checks.check_device("edge_weight", edge_weight.device, "edge_index", edge_index)
+        _check_weights(edge_weight, edge_index.shape[1])
         incoming = Adjacency.group(targets, sources, num_dst)
         return cls(incoming, Adjacency.group(sources, targets, num_src), edge_weight)
 
@@ -102,12 +103,17 @@ class Graph:
         weights = self._weights if edge_weight is None else edge_weight
         if not isinstance(weights, Tensor):
             return weights
-        count = self.num_edges
-        _checks.check_shape("edge_weight", weights, weights.shape == (count,), f"[E] = [{count}]")
+        _check_weights(weights, self.num_edges)
         return (
             weights.index_select(0, self._incoming.edges),
             weights.detach().index_select(0, self._outgoing.edges),
         )
+
+
+def _check_weights(edge_weight: Tensor, count: int) -> None:
+    _checks.check_shape(
+        "edge_weight", edge_weight, edge_weight.shape == (count,), f"[E] = [{count}]"
+    )
 
 
 def _node_counts(num_nodes: int | tuple[int, int]) -> tuple[int, int]:

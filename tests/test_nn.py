@@ -115,7 +115,7 @@ def test_dropout_keeps_features_sparse_and_has_one_mask_for_all_manifolds(x, edg
     (dropped, hidden), (second_input, _) = seen
     assert set((dropped.values() / sparse.values()).tolist()) == {0, 2}
     mask = (second_input != 0).any(1, keepdim=True)
-    assert_close(second_input, 2 * mask * hidden.relu())
+    assert_close(second_input, 2 * mask * hidden)  # the layer applies the ReLU itself
     assert 0.3 < mask[(hidden > 0).any(1, keepdim=True)].float().mean() < 0.7
 
 

@@ -107,8 +107,14 @@ def test_uniform_lam(cell, op, lam):
 @pytest.mark.parametrize("op", ["cdist", "coreset_readout"])
 @pytest.mark.parametrize("columns", [1, 100, *map(heavy, [2, 16, 17, 128, 1000])])
 def test_column_counts(cell, op, columns):
-    saturated = op == "coreset_readout" and columns == 1000
+    saturated = op == "coreset_readout" and columns == 1000 and cell.backend == "triton"
     assert_parity(build(op, columns=columns).rounded(F32), cell, ill_conditioned=saturated)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("op", ["fuse", "fuse_tangent"])
+def test_many_rows_on_a_line(cell, op):
+    assert_parity(build(op, rows=2000, width=1).rounded(F32), cell)
 
 
 @pytest.mark.heavy
@@ -131,7 +137,9 @@ def test_cdist_to_no_points(cell):
 def test_coreset_readout_attention(cell, dtype, attention, columns):
     case = build("coreset_readout", columns=columns).replace(attention=attention)
     # The scores grow as √K, most of all uncentered, and the softmax magnifies their rounding.
-    saturated = attention == "paper" or (attention == "centered" and columns == 1000)
+    saturated = attention == "paper" or (
+        attention == "centered" and columns == 1000 and cell.backend == "triton"
+    )
     assert_parity(case.rounded(dtype), cell, ill_conditioned=saturated)
 
 

@@ -79,7 +79,6 @@ def kernel(name: str, op: str) -> Kernel:
     return _kernels(name)[op]
 
 
-@torch.compiler.assume_constant_result
 def _choose(device: torch.device, op: str | None, name: str | None) -> str:
     name = name or os.environ.get("FMGNN_BACKEND")
     if not name:
@@ -91,6 +90,10 @@ def _choose(device: torch.device, op: str | None, name: str | None) -> str:
     if name == "cuda" and op is not None and op not in _kernels(name):
         return _choose(device, op, "triton")
     return name
+
+
+# What torch.compiler.assume_constant_result does, without loading the compiler.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _kernels(name: str) -> dict[str, Kernel]:

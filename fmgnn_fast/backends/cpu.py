@@ -103,6 +103,27 @@ def _aggregate_backward(
     return _aggregate(grad, *outgoing) if needs[0] else None, grad_weights
 
 
+def _linear_call(x: Tensor, weight: Tensor, relu: bool, *rest: Tensor | None) -> None:
+    _call("linear", *x.shape, weight.shape[0], relu, x, weight, *rest)
+
+
+def _linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
+    out = fresh(x, (x.shape[0], weight.shape[0]))
+    if out.numel():
+        _linear_call(x, weight, relu, out, None, None, None)
+    return out
+
+
+def _linear_backward(
+    grad: Tensor, needs: Sequence[bool], x: Tensor, weight: Tensor, relu: bool
+) -> Gradients:
+    if not grad.numel():
+        return zero_gradients(x, weight)
+    grads = list(map(fresh_if, needs, (x, weight)))
+    _linear_call(x, weight, relu, None, grad, *grads)
+    return grads
+
+
 _DEVICE = torch.device("cpu")
 
 KERNELS = {
@@ -111,4 +132,5 @@ KERNELS = {
     "pair_sqdist": Kernel(_pair_sqdist, _pair_sqdist_backward),
     "coreset_readout": Kernel(_readout, _readout_backward),
     "aggregate": Kernel(_aggregate, _aggregate_backward),
+    "linear": Kernel(_linear, _linear_backward),
 }

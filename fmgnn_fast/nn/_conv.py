@@ -11,7 +11,8 @@ from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._fusion import ManifoldFusion
 from fmgnn_fast.nn._normalize import Normalizer
 from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_fraction
-from fmgnn_fast.nn._sparse import SparseProduct
+from fmgnn_fast.nn._sparse import SparseProduct, with_values
+from fmgnn_fast.ops._linear import linear
 
 _OUTPUTS = ("stack", "concat", "mean")
 
@@ -69,12 +70,21 @@ class FMGNNConv(MessagePassing):
         self._sparse_product = SparseProduct()
 
     def forward(
-        self, x: Tensor, edge_index: Tensor | Graph, edge_weight: Tensor | None = None
+        self,
+        x: Tensor,
+        edge_index: Tensor | Graph,
+        edge_weight: Tensor | None = None,
+        *,
+        relu_first: bool = False,
     ) -> Tensor:
-        """`x` is `[N, in]` (dense or sparse CSR) or `[N, M, in]`. A `Graph` is used as it is."""
+        """`x` is `[N, in]` (dense or sparse CSR) or `[N, M, in]`. A `Graph` is used as it is.
+
+        With `relu_first` the input is `relu(x)`, which then takes no memory of its own.
+        """
         self._check_input(x)
         graph = self._normalizer(x, edge_index, edge_weight, self.cached)
-        fused = ops.fuse_tangent(self._transform(x), self.fusion.lam, self.curvatures, self.bias)
+        v = self._transform(x, relu_first)
+        fused = ops.fuse_tangent(v, self.fusion.lam, self.curvatures, self.bias)
         # Â is linear, so the mean can be taken first, at a fraction of the traffic.
         out = start = fused.mean(1) if self.output == "mean" else fused
         for _ in range(self.hops):
@@ -83,12 +93,14 @@ class FMGNNConv(MessagePassing):
                 out = torch.lerp(out, start, self.self_weight)
         return out.flatten(1) if self.output == "concat" else out
 
-    def _transform(self, x: Tensor) -> Tensor:
+    def _transform(self, x: Tensor, relu: bool) -> Tensor:
         """`W x`, as `[N, 1, d]` if the manifolds share x."""
-        if x.layout == torch.strided:
-            return self.lin(x if x.dim() == 3 else x.unsqueeze(1))
         if torch.nn.parameter.is_lazy(self.lin.weight):
-            self.lin(x.values().new_empty(0, x.shape[1]))
+            self.lin(torch.empty(0, x.shape[-1], dtype=x.dtype, device=x.device))
+        if x.layout == torch.strided:
+            return linear(x if x.dim() == 3 else x.unsqueeze(1), self.lin.weight, relu)
+        if relu:
+            x = with_values(x, x.values().relu())
         return self._sparse_product(x, self.lin.weight).unsqueeze(1)
 
     def _check_input(self, x: Tensor) -> None:

@@ -12,6 +12,7 @@ from fmgnn_fast.nn._normalize import Normalizer
 from fmgnn_fast.nn._readout import CoresetReadout
 from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_curvatures, as_fraction
 from fmgnn_fast.nn._sparse import with_values
+from fmgnn_fast.ops._linear import linear
 
 
 class FMGNN(torch.nn.Module):
@@ -70,9 +71,13 @@ class FMGNN(torch.nn.Module):
         check_features(x)
         graph = self._normalizer(x, edge_index, edge_weight, self.cached)
         for depth, conv in enumerate(self.convs):
-            x = conv(self._drop(x.relu() if depth else x), graph)
+            x = self._drop(x)  # it scales by 0 or more, so it may come before the ReLU
+            x = conv(x, graph, relu_first=depth > 0)
         embedding = self.readout(x)
-        return embedding if self.head is None else self.head(embedding)
+        if self.head is None:
+            return embedding
+        logits = linear(embedding, self.head.weight)
+        return logits + self.head.bias.to(logits.dtype)
 
     def _drop(self, x: Tensor) -> Tensor:
         if not (self.training and self.dropout):

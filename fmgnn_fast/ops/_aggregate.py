@@ -17,6 +17,7 @@ _aggregate = define_op(
     "Tensor x, Tensor weights, Tensor offsets, Tensor neighbors, "
     "Tensor out_weights, Tensor out_offsets, Tensor out_neighbors",
     lambda x, weights, offsets, *_: (offsets.shape[0] - 1, x.shape[1]),
+    bilinear=True,
 )
 
 

@@ -1,4 +1,4 @@
-"""Geodesic distances `2 artan_k(‖(-x) ⊕ y‖)`. `k=0` is their limit `2‖x - y‖`; `k=None` is `‖x - y‖`."""
+"""Distances `2 artan_k(‖(-x) ⊕ y‖)`. `k=0` is their limit `2‖x - y‖`; `k=None` is `‖x - y‖`."""
 
 import math
 

@@ -14,20 +14,26 @@ _library = torch.library.Library("fmgnn_fast", "DEF")
 
 
 def define_op(
-    name: str, arguments: str, result_shape: Callable[..., Sequence[int]]
+    name: str, arguments: str, result_shape: Callable[..., Sequence[int]], *, bilinear: bool = False
 ) -> Callable[..., Tensor]:
     """Register an op, and return the function that runs it on checked arguments.
 
     `arguments` is its schema, tensors first. The kernels give first derivatives in reverse mode;
     every other derivative is taken through the reference, so that none is silently wrong.
+    An op that is `bilinear` in its first two arguments keeps the first only if the second needs
+    a gradient.
     """
     formula = getattr(reference, name)
     forward_op, backward_op = _register(name, arguments, result_shape)
     tensor_count = arguments.count("Tensor")
+    public_name = name if name in backends.OPS else None
 
     def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
         ctx.backend, ctx.options = backend, args[tensor_count:]
-        ctx.save_for_backward(*args[:tensor_count])
+        first, *others = args[:tensor_count]
+        if bilinear and not ctx.needs_input_grad[2]:
+            first = first.new_zeros(()).expand(first.shape)
+        ctx.save_for_backward(first, *others)
         return forward_op(backend, *args)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -46,7 +52,7 @@ def define_op(
     )
 
     def run(*args: Any) -> Tensor:
-        backend = backends.backend_for(args[0], name)
+        backend = backends.backend_for(args[0], public_name)
         if backend == "reference" or is_transformed():
             return formula(*args)
         return function.apply(backend, *args)

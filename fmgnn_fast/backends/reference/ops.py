@@ -123,3 +123,7 @@ def _working_dtype(x: Tensor) -> torch.dtype:
 
 def _like(first: Tensor, result: Tensor) -> Tensor:
     return result.to(first.dtype).contiguous()
+
+
+def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
+    return torch.nn.functional.linear(x.relu() if relu else x, weight)
