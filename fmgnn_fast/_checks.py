@@ -76,6 +76,34 @@ def check_index_range(name: str, index: Tensor, size: int) -> None:
             raise IndexError(f"{name} must hold indices in the range [0, {size}), got {extreme}")
 
 
+def in_range(name: str, index: Tensor, size: int) -> Tensor:
+    """The checked index. In a traced program the check is an op, whose result must be used."""
+    if torch.compiler.is_compiling():
+        return torch.ops.fmgnn_fast.checked_index(name, index, size)
+    check_index_range(name, index, size)
+    return index
+
+
+def _checked_copy(name: str, index: Tensor, size: int) -> Tensor:
+    check_index_range(name, index, size)
+    return index.clone(memory_format=torch.contiguous_format)
+
+
+_library = torch.library.Library("fmgnn_fast", "FRAGMENT")
+_library.define("checked_index(str name, Tensor index, SymInt size) -> Tensor")
+_library.impl("checked_index", _checked_copy, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "fmgnn_fast::checked_index",
+    lambda name, index, size: index.new_empty(index.shape),
+    lib=_library,
+)
+
+
+def check_edge_weight(edge_weight: Tensor, count: int) -> None:
+    if edge_weight.shape != (count,):
+        check_shape("edge_weight", edge_weight, False, f"[E] = [{count}]")
+
+
 def unwrapped(index: Tensor) -> Tensor:
     """The plain tensor inside PyG's `EdgeIndex`, which has no data pointer of its own."""
     return index.as_tensor() if hasattr(index, "as_tensor") else index

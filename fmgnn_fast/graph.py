@@ -27,6 +27,9 @@ class Adjacency(NamedTuple):
         starts = torch.arange(nodes + 1, dtype=torch.int32, device=ends.device)
         return Adjacency(torch.searchsorted(sorted_ends, starts), other_ends.int()[edges], edges)
 
+    def in_edge_order(self, values: Tensor) -> Tensor:
+        return torch.empty_like(values).scatter(0, self.edges, values)
+
 
 class Graph:
     """A weighted, directed graph for `ops.aggregate` and the layers.
@@ -58,13 +61,19 @@ class Graph:
         _checks.check_index_pairs("edge_index", edge_index, "E")
         num_src, num_dst = _node_counts(num_nodes)
         sources, targets = _checks.unwrapped(edge_index)
-        _checks.check_index_range("edge_index[0]", sources, num_src)
-        _checks.check_index_range("edge_index[1]", targets, num_dst)
+        sources = _checks.in_range("edge_index[0]", sources, num_src)
+        targets = _checks.in_range("edge_index[1]", targets, num_dst)
         if edge_weight is None:
             edge_weight = torch.ones_like(sources, dtype=torch.float32)
         _checks.check_floats(edge_weight=edge_weight)
         _checks.check_device("edge_weight", edge_weight.device, "edge_index", edge_index)
-        _check_weights(edge_weight, edge_index.shape[1])
+        _checks.check_edge_weight(edge_weight, edge_index.shape[1])
+        return cls._from_checked(sources, targets, num_src, num_dst, edge_weight)
+
+    @classmethod
+    def _from_checked(
+        cls, sources: Tensor, targets: Tensor, num_src: int, num_dst: int, edge_weight: Tensor
+    ) -> Graph:
         incoming = Adjacency.group(targets, sources, num_dst)
         return cls(incoming, Adjacency.group(sources, targets, num_src), edge_weight)
 
@@ -98,22 +107,27 @@ class Graph:
     def __repr__(self) -> str:
         return f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges})"
 
+    def _edge_index(self) -> Tensor:
+        sides = self._incoming, self._outgoing
+        return torch.stack([side.in_edge_order(side.neighbors).long() for side in sides])
+
+    def _edge_weight(self) -> Tensor:
+        own = self._weights
+        return own if isinstance(own, Tensor) else self._incoming.in_edge_order(own[0])
+
+    def _with_weights(self, edge_weight: Tensor) -> Graph:
+        return Graph(self._incoming, self._outgoing, edge_weight)
+
     def _ordered_weights(self, edge_weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """These weights or the graph's own, in incoming and (detached) in outgoing order."""
         weights = self._weights if edge_weight is None else edge_weight
         if not isinstance(weights, Tensor):
             return weights
-        _check_weights(weights, self.num_edges)
+        _checks.check_edge_weight(weights, self.num_edges)
         return (
             weights.index_select(0, self._incoming.edges),
             weights.detach().index_select(0, self._outgoing.edges),
         )
-
-
-def _check_weights(edge_weight: Tensor, count: int) -> None:
-    _checks.check_shape(
-        "edge_weight", edge_weight, edge_weight.shape == (count,), f"[E] = [{count}]"
-    )
 
 
 def _node_counts(num_nodes: int | tuple[int, int]) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fmgnn_fast import _C  # type: ignore[attr-defined]
+from fmgnn_fast import _C
 from fmgnn_fast.backends import native
 from fmgnn_fast.backends.kernel import Gradients, Kernel
 from fmgnn_fast.backends.native import address, fresh, fresh_if, zero_gradients

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fmgnn_fast import _C  # type: ignore[attr-defined]
+from fmgnn_fast import _C
 from fmgnn_fast.backends.kernel import Gradients, Kernel
 
 # launch(function name, device, *fields of the call)
@@ -14,8 +14,6 @@ Launch = Callable[..., None]
 
 _DTYPES = {torch.float64: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 _HUGE_BYTES = 4 << 20
-# Each task of cdist holds a copy of y, so the far longer operand should be x.
-_LONG = 4096
 
 
 def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -26,8 +24,8 @@ def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
-def fresh_if(need: bool, like: Tensor) -> Tensor | None:
-    return fresh(like, like.shape) if need else None
+def fresh_if(need: bool, like: Tensor | None) -> Tensor | None:
+    return fresh(like, like.shape) if need and like is not None else None
 
 
 def zero_gradients(*inputs: Tensor | None) -> Gradients:
@@ -76,15 +74,19 @@ def row_kernels(launch: Launch) -> dict[str, Kernel]:
             run(op, x, y, k, lam, out, None, None, None, 0)
         return out
 
-    def points_backward(op: str, grad: Tensor, needs: Sequence[bool], *args: Tensor) -> Gradients:
+    def pair_backward(
+        op: str, grad: Tensor, needs: Sequence[bool], x: Tensor, y: Tensor | None, k: Tensor | None
+    ) -> Gradients:
         if not grad.numel():
-            return zero_gradients(*args)
-        *points, k = args
-        grads = [fresh_if(need, x) for need, x in zip(needs, points, strict=False)]
-        grad_k = fresh_if(needs[-1], k)
-        (x, y), (grad_x, grad_y) = (*points, None)[:2], (*grads, None)[:2]
-        run(op, x, y, k, None, None, grad, grad_x, grad_y, address(grad_k))  # type: ignore[arg-type]
-        return *grads, grad_k
+            return zero_gradients(x, y, k)
+        grad_x, grad_y, grad_k = map(fresh_if, needs, (x, y, k))
+        run(op, x, y, k, None, None, grad, grad_x, grad_y, address(grad_k))
+        return grad_x, grad_y, grad_k
+
+    def radial_backward(
+        op: str, grad: Tensor, needs: Sequence[bool], x: Tensor, k: Tensor
+    ) -> Gradients:
+        return pair_backward(op, grad, (needs[0], False, needs[1]), x, None, k)[::2]
 
     def fuse_backward(
         op: str,
@@ -115,13 +117,13 @@ def row_kernels(launch: Launch) -> dict[str, Kernel]:
         return forward(op, x, None, k)
 
     families: list[tuple[Sequence[str], Callable[..., Tensor], Callable[..., Gradients]]] = [
-        (("expmap0", "logmap0", "project"), radial_forward, points_backward),
-        (("mobius_add", "dist"), forward, points_backward),
+        (("expmap0", "logmap0", "project"), radial_forward, radial_backward),
+        (("mobius_add", "dist"), forward, pair_backward),
         (("fuse", "fuse_tangent"), fuse_forward, fuse_backward),
     ]
     return {
-        op: Kernel(*(functools.partial(one_pass, op) for one_pass in passes))  # type: ignore[arg-type]
-        for ops, *passes in families
+        op: Kernel(functools.partial(there, op), functools.partial(back, op))
+        for ops, there, back in families
         for op in ops
     }
 
@@ -135,6 +137,11 @@ def _fuse_operands(op: str, x: Tensor, k: Tensor, bias: Tensor | None) -> tuple[
     return "fuse_shared_tangent" if shared else op, bias.expand(x.shape[0], -1)
 
 
+def _is_far_longer(y: Tensor, x: Tensor) -> bool:
+    """Each task of cdist holds a copy of y, so a far longer y changes places with x."""
+    return y.shape[1] > max(4 * x.shape[1], 4096)
+
+
 def cdist_kernel(launch: Launch) -> Kernel:
     def run(
         x: Tensor, y: Tensor, k: Tensor | None, *rest: Tensor | None, grad_k: Tensor | None = None
@@ -146,7 +153,7 @@ def cdist_kernel(launch: Launch) -> Kernel:
         )
 
     def forward(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
-        swap = y.shape[1] > max(4 * x.shape[1], _LONG)
+        swap = _is_far_longer(y, x)
         first, second = (y, x) if swap else (x, y)
         out = fresh(x, (*first.shape[:2], second.shape[1]))
         if out.numel():
@@ -157,7 +164,7 @@ def cdist_kernel(launch: Launch) -> Kernel:
         if not grad.numel():
             return zero_gradients(x, y, k)
         grad_x, grad_y, grad_k = map(fresh_if, needs, (x, y, k))
-        if y.shape[1] > max(4 * x.shape[1], _LONG):
+        if _is_far_longer(y, x):
             run(y, x, k, None, grad.mT, grad_y, grad_x, grad_k=grad_k)
         else:
             run(x, y, k, None, grad, grad_x, grad_y, grad_k=grad_k)

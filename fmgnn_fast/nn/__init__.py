@@ -3,7 +3,15 @@
 from fmgnn_fast.nn._conv import FMGNNConv
 from fmgnn_fast.nn._decoder import FermiDiracDecoder
 from fmgnn_fast.nn._fusion import ManifoldFusion
+from fmgnn_fast.nn._hgcn import HGCNConv
 from fmgnn_fast.nn._model import FMGNN
 from fmgnn_fast.nn._readout import CoresetReadout
 
-__all__ = ["FMGNN", "CoresetReadout", "FMGNNConv", "FermiDiracDecoder", "ManifoldFusion"]
+__all__ = [
+    "FMGNN",
+    "CoresetReadout",
+    "FMGNNConv",
+    "FermiDiracDecoder",
+    "HGCNConv",
+    "ManifoldFusion",
+]

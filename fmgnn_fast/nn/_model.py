@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.typing import Adj
 
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._conv import FMGNNConv, check_features
+from fmgnn_fast.nn._base import check_features
+from fmgnn_fast.nn._conv import FMGNNConv
 from fmgnn_fast.nn._normalize import Normalizer
 from fmgnn_fast.nn._readout import CoresetReadout
 from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_curvatures, as_fraction
@@ -20,7 +22,8 @@ class FMGNN(torch.nn.Module):
 
     Without `out_channels` there is no head, and the result is the embedding `[N, coreset_size]`.
     `dropout` acts on the features and after each ReLU, with one mask for all manifolds.
-    The other settings are those of the layers and of the readout.
+    The other settings are those of the layers and of the readout. With `learn_curvature` each of
+    those trains curvatures of its own.
     """
 
     def __init__(
@@ -30,11 +33,13 @@ class FMGNN(torch.nn.Module):
         num_layers: int,
         out_channels: int | None = None,
         *,
-        curvatures: Sequence[float] = DEFAULT_CURVATURES,
+        curvatures: Sequence[float] | Tensor = DEFAULT_CURVATURES,
+        learn_curvature: bool = False,
         coreset_size: int = 100,
         attention: str = "centered",
         hops: int = 1,
         self_weight: float = 0.0,
+        edge_attention: bool = False,
         dropout: float = 0.0,
         cached: bool = False,
     ) -> None:
@@ -48,24 +53,34 @@ class FMGNN(torch.nn.Module):
         self.cached = cached
         self.convs = torch.nn.ModuleList(
             FMGNNConv(
-                width, hidden_channels, curvatures=curvatures, hops=hops, self_weight=self_weight
+                width,
+                hidden_channels,
+                curvatures=curvatures,
+                learn_curvature=learn_curvature,
+                hops=hops,
+                self_weight=self_weight,
+                edge_attention=edge_attention,
             )
             for width in [in_channels] + [hidden_channels] * (num_layers - 1)
         )
         self.readout = CoresetReadout(
-            hidden_channels, coreset_size, curvatures=curvatures, attention=attention
+            hidden_channels,
+            coreset_size,
+            curvatures=curvatures,
+            learn_curvature=learn_curvature,
+            attention=attention,
         )
         self.head = None if out_channels is None else torch.nn.Linear(coreset_size, out_channels)
         self._normalizer = Normalizer()
 
     def reset_parameters(self) -> None:
-        for module in (*self.convs, self.head):
-            if isinstance(module, FMGNNConv | torch.nn.Linear):
+        for module in (*self.convs, self.readout, self.head):
+            if isinstance(module, FMGNNConv | CoresetReadout | torch.nn.Linear):
                 module.reset_parameters()
         self._normalizer = Normalizer()
 
     def forward(
-        self, x: Tensor, edge_index: Tensor | Graph, edge_weight: Tensor | None = None
+        self, x: Tensor, edge_index: Adj | Graph, edge_weight: Tensor | None = None
     ) -> Tensor:
         """`x` is `[N, in_channels]`, dense or sparse CSR. A `Graph` is used as it is."""
         check_features(x)

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_curvatures
+from fmgnn_fast.nn._settings import (
+    DEFAULT_CURVATURES,
+    as_count,
+    as_curvatures,
+    held_curvature,
+    reset_curvature,
+)
 from fmgnn_fast.ops._readout import check_attention
 
 _MEAN_NORM = 0.5
@@ -30,7 +36,8 @@ class CoresetReadout(torch.nn.Module):
         channels: int,
         coreset_size: int = 100,
         *,
-        curvatures: Sequence[float] = DEFAULT_CURVATURES,
+        curvatures: Sequence[float] | Tensor = DEFAULT_CURVATURES,
+        learn_curvature: bool = False,
         attention: str = "centered",
     ) -> None:
         super().__init__()
@@ -38,15 +45,16 @@ class CoresetReadout(torch.nn.Module):
         self.channels = as_count("channels", channels)
         self.coreset_size = as_count("coreset_size", coreset_size)
         self.curvatures = as_curvatures(curvatures)
+        self.k = held_curvature(curvatures, self.curvatures, learn_curvature)
         self.attention = attention
         centers = _gaussian_centers(self.coreset_size, self.channels)
         self.register_buffer("coreset", torch.tensor(centers, dtype=torch.get_default_dtype()))
 
     def reset_parameters(self) -> None:
-        """Nothing here is trained. PyG's transformations expect the method."""
+        reset_curvature(self.k, self.curvatures)
 
     def forward(self, v: Tensor) -> Tensor:
-        return ops.coreset_readout(v, self.coreset, self.curvatures, self.attention)
+        return ops.coreset_readout(v, self.coreset, self.k, self.attention)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, {self.coreset_size}, attention={self.attention!r}"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks, ops
-from fmgnn_fast.graph import Adjacency, Graph
+from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._memo import GraphMemo
 
 
@@ -36,8 +36,5 @@ def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
     positions = torch.arange(columns.shape[0], dtype=offsets.dtype, device=offsets.device)
     rows = torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True)
     columns = columns.clamp(0, width - 1)
-    return Graph(
-        Adjacency.group(rows, columns, nodes),
-        Adjacency.group(columns, rows, width),
-        torch.ones_like(columns, dtype=torch.float32),
-    )
+    ones = torch.ones_like(columns, dtype=torch.float32)
+    return Graph._from_checked(columns, rows, width, nodes, ones)

@@ -3,6 +3,7 @@
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._distances import cdist, dist, pair_sqdist
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent
+from fmgnn_fast.ops._knn import knn
 from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
 from fmgnn_fast.ops._readout import coreset_readout
 
@@ -14,6 +15,7 @@ __all__ = [
     "expmap0",
     "fuse",
     "fuse_tangent",
+    "knn",
     "logmap0",
     "mobius_add",
     "pair_sqdist",

@@ -82,10 +82,10 @@ def broadcast_leading(x: Tensor, y: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     return x.expand(*leading, *x.shape[-kept:]), y.expand(*leading, *y.shape[-kept:])
 
 
-def _finite(k: float) -> float:
+def _finite(k: object) -> float:
     if not isinstance(k, float | int | Real):
         raise TypeError(f"k must be a number or a 0-dim tensor, got {type(k).__name__}")
-    if not -math.inf < k < math.inf:
+    if not -math.inf < float(k) < math.inf:
         raise ValueError(f"k must be a finite curvature, got {k}")
     return float(k)
 

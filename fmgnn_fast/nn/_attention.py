@@ -1,0 +1,39 @@
+"""Aggregation weights computed from the geometry."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch_geometric.utils import scatter
+
+from fmgnn_fast import ops
+from fmgnn_fast.graph import Graph
+
+
+class EdgeAttention(torch.nn.Module):
+    """Multiplies an edge's weight by `exp(-Σ_m τ_m d_m²)`, and restores each node's total.
+
+    d_m is the distance between the edge's ends in manifold m. τ is trained, from 0, where the
+    graph is unchanged.
+    """
+
+    def __init__(self, manifolds: int) -> None:
+        super().__init__()
+        self.tau = torch.nn.Parameter(torch.zeros(manifolds))
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.tau)
+
+    def forward(self, tangents: Tensor, k: Sequence[float] | Tensor, graph: Graph) -> Graph:
+        pairs, weights = graph._edge_index(), graph._edge_weight()
+        targets, count = pairs[1], graph.num_dst
+        logits = torch.zeros_like(weights)
+        for m, v in enumerate(tangents.to(weights.dtype).unbind(1)):
+            logits = logits - self.tau[m] * ops.pair_sqdist(ops.expmap0(v, k[m]), pairs, k[m])
+        logits = logits.masked_fill(weights == 0, torch.finfo(logits.dtype).min)
+        factors = (logits - scatter(logits.detach(), targets, 0, count, "max")[targets]).exp()
+        # aggregate, unlike a scatter on a GPU, sums in a fixed order.
+        ones = weights.new_ones(graph.num_src)
+        before, after = (ops.aggregate(ones, graph, weights.abs() * f) for f in (1, factors))
+        scale = before / after.masked_fill(after == 0, 1)
+        return graph._with_weights(weights * factors * scale[targets])

@@ -1,0 +1,61 @@
+"""The layer of Chami et al., "Hyperbolic Graph Convolutional Neural Networks" (2019)."""
+
+from torch import Tensor
+from torch_geometric.typing import Adj, OptPairTensor, Size
+
+from fmgnn_fast import ops
+from fmgnn_fast.graph import Graph
+from fmgnn_fast.nn._base import TangentConv
+from fmgnn_fast.nn._settings import held_curvature, reset_curvature
+from fmgnn_fast.ops._arguments import curvature as checked_curvature
+
+
+class HGCNConv(TangentConv):
+    """`Â log(exp(W x) ⊕ exp(b))`: tangent vectors at the origin in and out, no activation.
+
+    At curvature 0 and with b = 0 it is PyG's `GCNConv`. A positive curvature gives the sphere.
+
+    Args:
+        in_channels: the width of the input, or -1 to take it from the first one.
+        out_channels: the width of the output.
+        curvature: below 0 a Poincaré ball.
+        learn_curvature: train it, as the parameter `k`.
+        bias: whether there is a b.
+        cached: keep the first graph, and do not look at the edges again.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        *,
+        curvature: float | Tensor = -1.0,
+        learn_curvature: bool = False,
+        bias: bool = True,
+        cached: bool = False,
+    ) -> None:
+        super().__init__(in_channels, out_channels, bias, cached)
+        try:
+            self.curvature = checked_curvature(curvature, Tensor()).item()
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"bad curvature: {error}") from None
+        self.k = held_curvature(curvature, self.curvature, learn_curvature)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        reset_curvature(self.k, self.curvature)
+
+    def forward(
+        self,
+        x: Tensor | OptPairTensor,
+        edge_index: Adj | Graph,
+        edge_weight: Tensor | None = None,
+        size: Size = None,
+    ) -> Tensor:
+        """`x` is `[N, in]` (dense or sparse CSR) or a pair `(x_src, x_dst)`."""
+        sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
+        points = ops.expmap0(self._transform(sources, None), self.k)
+        if self.bias is not None:
+            points = ops.mobius_add(points, ops.expmap0(self.bias, self.k), self.k)
+        return ops.aggregate(ops.logmap0(points, self.k), self._explained(graph))
