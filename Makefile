@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/fmgnn-fast demo
 
 test: $(VENV)/installed $(VENV)/tools
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/installed $(VENV)/tools
 	$(BIN)/ruff check .

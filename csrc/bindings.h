@@ -57,6 +57,18 @@ struct FromPython<RowOp> {
 };
 
 template <>
+struct FromPython<Method> {
+  using Type = std::string_view;
+  static Method convert(Type name) {
+    return named<Method>(
+        name,
+        {"mobius_sum", "expmap", "logmap", "transp", "transp0", "egrad2rgrad", "inner", "retr",
+         "mobius_scalar_mul", "lorentz_inner", "lorentz_project", "lorentz_egrad2rgrad",
+         "lorentz_expmap", "lorentz_dist", "lorentz_logmap", "lorentz_transp"});
+  }
+};
+
+template <>
 struct FromPython<Attention> {
   using Type = std::string_view;
   static Attention convert(Type name) {

@@ -44,6 +44,37 @@ struct RowCall {
   double* sums;  // the gradients of k, lam and the bias, one after another
 };
 
+enum class Method {
+  mobius_sum,
+  expmap,
+  logmap,
+  transp,
+  transp0,
+  egrad2rgrad,
+  inner,
+  retr,
+  mobius_scalar_mul,
+  lorentz_inner,
+  lorentz_project,
+  lorentz_egrad2rgrad,
+  lorentz_expmap,
+  lorentz_dist,
+  lorentz_logmap,
+  lorentz_transp
+};
+
+struct MethodCall {
+  Method method;
+  int64_t rows, width;
+  Rows x, y, z;          // [rows, width]: as many as the method takes
+  const double* params;  // k, then mobius_scalar_mul's r
+  bool project;          // bring the result inside the rim, or onto the hyperboloid
+  bool to_tangent;       // lorentz_expmap: first project y to the tangent space
+  Rows out;
+  Rows grad, grad_x, grad_y, grad_z;
+  double* sums;  // the gradients of `params`
+};
+
 struct PairCall {
   int64_t rows, width, count;
   Rows x;                // [rows, width]

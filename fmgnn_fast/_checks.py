@@ -31,8 +31,10 @@ def check_dense(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
 
 
-def check_shape(name: str, tensor: Tensor, holds: bool, expected: str) -> None:
+def check_shape(name: str, tensor: Tensor, holds: bool, expected: str, *sizes: object) -> None:
+    """`sizes` fill the braces in `expected`. To format one sooner would fix it for the compiler."""
     if not holds:
+        expected = expected.format(*sizes)
         raise ValueError(f"{name} must have shape {expected}, got {list(tensor.shape)}")
 
 
@@ -65,7 +67,7 @@ def check_index_pairs(name: str, index: Tensor, count_name: str) -> None:
     check_dense(name, index)
     if index.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must have dtype int64 or int32, got {index.dtype}")
-    check_shape(name, index, index.dim() == 2 and index.shape[0] == 2, f"[2, {count_name}]")
+    check_shape(name, index, index.dim() == 2 and index.shape[0] == 2, "[2, {}]", count_name)
 
 
 def check_index_range(name: str, index: Tensor, size: int) -> None:
@@ -100,8 +102,7 @@ torch.library.register_fake(
 
 
 def check_edge_weight(edge_weight: Tensor, count: int) -> None:
-    if edge_weight.shape != (count,):
-        check_shape("edge_weight", edge_weight, False, f"[E] = [{count}]")
+    check_shape("edge_weight", edge_weight, edge_weight.shape == (count,), "[E] = [{}]", count)
 
 
 def unwrapped(index: Tensor) -> Tensor:

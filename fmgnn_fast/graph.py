@@ -6,7 +6,7 @@ import operator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from fmgnn_fast import _checks
 
@@ -133,7 +133,7 @@ class Graph:
 def _node_counts(num_nodes: int | tuple[int, int]) -> tuple[int, int]:
     counts = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
     try:
-        num_src, num_dst = map(operator.index, counts)
+        num_src, num_dst = (n if isinstance(n, int | SymInt) else operator.index(n) for n in counts)
     except (TypeError, ValueError):
         raise TypeError(
             f"num_nodes must be an integer or a pair (N_src, N_dst), got {num_nodes!r}"

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.backends import OPS, use_backend
-from fmgnn_fast.backends.reference import formulas
+from fmgnn_fast.backends import METHODS, OPS, use_backend
+from fmgnn_fast.backends.reference import formulas, lorentz, methods
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.ops._methods import method
 
 __all__ = ["GRADIENT_TOLERANCE", "VALUE_TOLERANCE", "worst_errors"]
 
@@ -22,7 +23,7 @@ VALUE_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
 
 MANIFOLD_OPS = ("fuse", "fuse_tangent", "coreset_readout")
-PROJECTED_OPS = ("expmap0", "project", "mobius_add")
+PROJECTED_OPS = ("expmap0", "project", "mobius_add", *methods.GIVE_POINTS)
 
 # The largest √|k| ‖v‖ of an op's first argument, in the ball and elsewhere: past every limit that
 # the op applies, and short of the boundary and the poles.
@@ -70,14 +71,16 @@ class Case:
         return self.replace(**{name: x.to(device) for name, x in movable.items()})
 
     def call(self) -> Tensor:
+        if self.op in METHODS:
+            return method(self.op, **self.arguments)
         return getattr(ops, self.op)(**self.arguments)
 
 
 def worst_errors(backend: str, device: torch.device) -> dict[str, tuple[float, float]]:
     """For each op, the largest error in float32 of its values and of its gradients."""
     worst = {}
-    for op in OPS:
-        single = op not in (*MANIFOLD_OPS, "aggregate")
+    for op in (*OPS, *METHODS):
+        single = op not in (*MANIFOLD_OPS, "aggregate", *METHODS)
         cases = [build(op, k=k) for k in (-1.0, 0.0, 1.0)] if single else [build(op)]
         # k as well, since MPS holds no float64.
         rounded = [c.replace(**{n: x.float() for n, x in c.floats.items()}) for c in cases]
@@ -119,6 +122,9 @@ def build(
         return torch.randint(max(rows, 1), (2, 3 * rows), generator=generator)
 
     first = vectors(rows, *k_tensor.shape) * extent
+    if op in METHODS:
+        others = (vectors(rows) * extent for _ in range(methods.arity(op) - 1))
+        return _method_case(op, [first, *others], k_tensor)
     if op == "aggregate":
         graph = Graph.from_edge_index(index_pairs(), rows)
         return Case(op, {"x": first, "graph": graph, "edge_weight": 2 * uniform(3 * rows) - 1})
@@ -139,6 +145,21 @@ def build(
     return Case(op, arguments)
 
 
+def _method_case(op: str, vectors: list[Tensor], k: Tensor) -> Case:
+    if op.startswith("lorentz"):  # of the radius that a ball with this k has
+        k = 1 / k.abs().clamp_min(0.25)
+        points = 2 if op in ("lorentz_dist", "lorentz_logmap", "lorentz_transp") else 1
+        vectors[:points] = (lorentz.project(3 * x, k) for x in vectors[:points])
+    arguments: dict[str, Any] = {**dict(zip("xyz", vectors, strict=False)), "k": k}
+    if op == "expmap":  # short of the sphere's antipode
+        arguments["y"] = vectors[1] / 2
+    if op == "mobius_scalar_mul":
+        arguments["r"] = torch.tensor(-1.7, dtype=torch.float64)
+    if op == "lorentz_expmap":
+        arguments["to_tangent"] = True
+    return Case(op, arguments)
+
+
 def evaluate(case: Case) -> Result:
     """The value and every gradient, on the current back end."""
     leaves = _leaves(case)
@@ -154,7 +175,8 @@ def expect(case: Case) -> Result:
     wide = wide.replace(**leaves)
     with use_backend("reference"):
         value = wide.call()
-    if case.op in PROJECTED_OPS and case.first.dtype != torch.float64:
+    projected = case.op in PROJECTED_OPS and case.arguments.get("project", True)
+    if projected and case.first.dtype != torch.float64:
         k = torch.as_tensor(wide.arguments["k"], dtype=torch.float64)
         value = formulas.project(value, k, case.first.dtype)
     return _with_gradients(value, leaves, _incoming(case, value))

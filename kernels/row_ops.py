@@ -13,7 +13,7 @@ from .rows import RowCall
 
 
 def expmap0(v: Tensor, k: Tensor) -> RowCall:
-    return RowCall(point_ops.expmap0, point_ops.expmap0_back, RowShape(rim=_rim(v)), True, v, k)
+    return RowCall(point_ops.expmap0, point_ops.expmap0_back, RowShape(rim=rim_of(v)), True, v, k)
 
 
 def logmap0(x: Tensor, k: Tensor) -> RowCall:
@@ -21,11 +21,11 @@ def logmap0(x: Tensor, k: Tensor) -> RowCall:
 
 
 def project(x: Tensor, k: Tensor) -> RowCall:
-    return RowCall(point_ops.project, point_ops.project_back, RowShape(rim=_rim(x)), True, x, k)
+    return RowCall(point_ops.project, point_ops.project_back, RowShape(rim=rim_of(x)), True, x, k)
 
 
 def mobius_add(x: Tensor, y: Tensor, k: Tensor) -> RowCall:
-    shape = RowShape(y_sign=1, rim=_rim(x))
+    shape = RowShape(further=1, y_sign=1, rim=rim_of(x))
     return RowCall(point_ops.mobius_add, point_ops.mobius_add_back, shape, True, x, k, y)
 
 
@@ -48,7 +48,7 @@ def lift(v: Tensor, k: Tensor) -> RowCall:
 
 
 def distance_shape(k: Tensor | None) -> RowShape:
-    return RowShape(outputs=0, y_sign=-1, unit=0.5 if k is None else 1.0)
+    return RowShape(outputs=0, further=1, y_sign=-1, unit=0.5 if k is None else 1.0)
 
 
 def _fusion(x: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None, *, tangent: bool) -> RowCall:
@@ -57,6 +57,6 @@ def _fusion(x: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None, *, tangent: 
     return RowCall(fusion.fuse, fusion.fuse_back, shape, double, x, k, bias, lam)
 
 
-def _rim(x: Tensor) -> Limit:
+def rim_of(x: Tensor) -> Limit:
     radius = 1 - (1e-5 if x.dtype == torch.float64 else 4e-3)
     return Limit(-radius * radius, math.inf)

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .formulas.row_op import RowShape, uses, weigh_backward, weigh_forward
-from .language import accumulate, inline, inner, repeated, store, total
+from .language import accumulate, constant, inline, inner, repeated, store, total
 from .launch import VECTOR_BYTES, blocks, power_of_two, tile_size
 
 LANES = 4  # 64 adjacent bytes of each row in one load
@@ -125,8 +125,10 @@ def _load(
         if len(means) > 0:
             source = tl.where(mask, source - means[i][None, :, None, None], 0.0)
         sources += (source,)
-        if SHAPE.y_sign != 0 and i == 1:
-            sources += (sources[0] + source * SHAPE.y_sign,)
+        if SHAPE.y_sign != 0 and i == SHAPE.inputs - 1:
+            sources += (sources[0] + sources[1] * SHAPE.y_sign,)
+        if SHAPE.timed and i == SHAPE.inputs - 1:
+            sources += (tl.where(column == 0, constant(1, source), 0.0),)
     return sources
 
 
@@ -149,12 +151,17 @@ def inner_products(
     """The products that the pass uses, for a batch of rows given by pointers `[groups]`."""
     dots = repeated(tl.full(live.shape, 0, TILE.dtype), SHAPE.products)
     for start in range(0, TILE.width, TILE.chunk):
-        sources = _load(rows, live, _columns(start, TILE), means, SHAPE, TILE, "")
+        column = _columns(start, TILE)
+        sources = _load(rows, live, column, means, SHAPE, TILE, "")
         sums = ()
         for j in tl.static_range(SHAPE.sources):
             for i in tl.static_range(j + 1):
                 if uses(SHAPE, i, j):
-                    sums += (dots[len(sums)] + _row_sums(sources[i] * sources[j]),)
+                    terms = sources[i] * sources[j]
+                    if SHAPE.timed:
+                        of_time = i == SHAPE.time or j == SHAPE.time
+                        terms = tl.where((column == 0) == of_time, terms, 0.0)
+                    sums += (dots[len(sums)] + _row_sums(terms),)
         dots = sums
     return dots
 
@@ -208,6 +215,8 @@ def _combine(
             for t in tl.static_range(len(targets)):
                 factors = [w[None, :, None, None] for w in _fetch(weights[t], step, TILE)]
                 result = inner(factors, chunks)
+                if SHAPE.timed:
+                    result = tl.where(column == 0, factors[SHAPE.time], result)
                 if SUMS_BIAS and t == SHAPE.from_x:
                     d_bias += tl.where(mask, result, 0.0)
                 else:

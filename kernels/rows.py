@@ -1,4 +1,4 @@
-"""The kernel and the launcher of the row ops: the maps, dist, fuse and fuse_tangent."""
+"""The kernel and the launcher of the row ops: the maps, dist, fusion and geoopt's methods."""
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
 # mypy: disable-error-code="assignment"
@@ -25,15 +25,18 @@ _CACHE_BYTES = 256 * 1024
 def row_kernel(
     x: tl.tensor,
     y: tl.tensor,
+    z: tl.tensor,
     k: tl.tensor,
     lam: tl.tensor,
     result: tl.tensor,  # forward's output, backward's incoming gradient
     d_x: tl.tensor,
     d_y: tl.tensor,  # of a bias: [programs, width], zeros
+    d_z: tl.tensor,
     d_params: tl.tensor,  # [programs, _SLOTS]
     rows: tl.int64,
     X_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
     RESULT_STRIDE: tl.constexpr,
     OP: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -54,6 +57,8 @@ def row_kernel(
         sources = vectors_of(x + first * X_STRIDE, X_STRIDE, SHAPE.from_x, TILE.width)
         if y is not None:
             sources += ((y + first * Y_STRIDE, Y_STRIDE),)
+        if z is not None:
+            sources += ((z + first * Z_STRIDE, Z_STRIDE),)
         numbers = result + first * RESULT_STRIDE
         targets = vectors_of(numbers, RESULT_STRIDE, SHAPE.outputs, TILE.width)
         if SHAPE.backward:
@@ -64,6 +69,8 @@ def row_kernel(
                 targets += (
                     (d_y + (program if SHAPE.has_bias else first) * TILE.width, TILE.width),
                 )
+            if z is not None:
+                targets += ((d_z + first * TILE.width, TILE.width),)
         count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
         d = row_pass(OP, params, sources, targets, numbers, count, SHAPE, TILE, "evict_first")
         for p in tl.static_range(len(d)):
@@ -80,10 +87,11 @@ class RowGradients(NamedTuple):
     y: Tensor | None
     k: Tensor
     lam: Tensor | None
+    z: Tensor | None
 
 
 class RowCall(NamedTuple):
-    """A row op on `x [N, d]` or `[N, from_x, d]`, and a second point `y [N, d]` or a bias `[d]`."""
+    """A row op on `x [N, d]` or `[N, from_x, d]`, and a bias `y [d]` or vectors `y, z [N, d]`."""
 
     forward_op: Any
     backward_op: Any
@@ -93,6 +101,7 @@ class RowCall(NamedTuple):
     k: Tensor | None
     y: Tensor | None = None
     lam: Tensor | None = None
+    z: Tensor | None = None
 
     def forward(self) -> Tensor:
         x, outputs = self.x, self.shape.outputs
@@ -109,15 +118,16 @@ class RowCall(NamedTuple):
             d_y = y.new_zeros(programs, tile.width, dtype=torch.float64)
         elif y is not None:
             d_y = y.new_empty(y.shape)
+        d_z = None if self.z is None else self.z.new_empty(self.z.shape)
         d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
         result = dense_rows(grad) if shape.outputs else (dense(grad), 1)
-        self._launch(shape, tile, programs, result, d_x, d_y, d_params)
+        self._launch(shape, tile, programs, result, d_x, d_y, d_z, d_params)
 
         if d_y is not None and shape.has_bias:
             d_y = d_y.sum(0)
         m = shape.manifolds
         d_lam = None if self.lam is None else d_params[:, m : m + m * m].sum(0).view(m, m)
-        return RowGradients(d_x, d_y, d_params[:, :m].sum(0), d_lam)
+        return RowGradients(d_x, d_y, d_params[:, :m].sum(0), d_lam, d_z)
 
     def _plan(self, shape: RowShape) -> tuple[RowTile, int]:
         """The tile of one warp, and the number of programs."""
@@ -138,14 +148,16 @@ class RowCall(NamedTuple):
         result: tuple[Tensor, int],
         d_x: Tensor | None = None,
         d_y: Tensor | None = None,
+        d_z: Tensor | None = None,
         d_params: Tensor | None = None,
     ) -> None:
         x, x_stride = dense_rows(self.x)
         y, y_stride = self.y, 0
         if y is not None:
             y, y_stride = (dense(y), 0) if shape.has_bias else dense_rows(y)
+        z, z_stride = (None, 0) if self.z is None else dense_rows(self.z)
         lam = None if self.lam is None else self.lam.contiguous()
-        tensors = (x, y, self.k, lam, result[0], d_x, d_y, d_params)
-        strides = (x_stride, y_stride, result[1])
+        tensors = (x, y, z, self.k, lam, result[0], d_x, d_y, d_z, d_params)
+        strides = (x_stride, y_stride, z_stride, result[1])
         op = self.backward_op if shape.backward else self.forward_op
         launch(row_kernel, programs, *tensors, self.x.shape[0], *strides, op, shape, tile, warps=1)

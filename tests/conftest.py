@@ -20,7 +20,7 @@ from fmgnn_fast import backends, use_backend  # noqa: E402
 
 pytest.register_assert_rewrite("judge")
 
-OPS_WITHOUT_CUDA = ("aggregate", "pair_sqdist", "coreset_readout")
+OPS_WITHOUT_CUDA = ("aggregate", "pair_sqdist", "coreset_readout", *backends.METHODS)
 
 
 class Cell(NamedTuple):

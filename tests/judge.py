@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fmgnn_fast import parity, use_backend
-from fmgnn_fast.backends import OPS
+from fmgnn_fast.backends import METHODS, OPS
 
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float64, torch.float32, *HALVES)
@@ -18,6 +18,13 @@ ONE_MANIFOLD_OPS = tuple(op for op in GEOMETRIC_OPS if op not in parity.MANIFOLD
 A_FEW = 4
 
 every_op = pytest.mark.parametrize("op", OPS)
+every_op_and_method = pytest.mark.parametrize("op", OPS + METHODS)
+# For a test of what the methods share with the other row ops, the interpreter takes two of them.
+_SAMPLED = ("inner", "lorentz_logmap")
+every_op_and_sampled_method = pytest.mark.parametrize(
+    "op",
+    [*OPS, *(pytest.param(m, marks=[pytest.mark.heavy] * (m not in _SAMPLED)) for m in METHODS)],
+)
 
 
 def each_dtype(*dtypes):

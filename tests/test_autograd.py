@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judge import GEOMETRIC_OPS, each_dtype, every_op, heavy
+from judge import GEOMETRIC_OPS, each_dtype, every_op, every_op_and_sampled_method, heavy
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from fmgnn_fast import ops, parity, use_backend
@@ -23,7 +23,7 @@ def small(op, k="default"):
     return build(op, rows=3, width=3, columns=4, k=k)
 
 
-@every_op
+@every_op_and_sampled_method
 def test_gradcheck(cell, op):
     # A whole Jacobian is hundreds of launches, which only the CPU kernels make quickly.
     function, leaves = as_function(small(op).on(cell.device))
@@ -41,7 +41,7 @@ def test_gradcheck_off_the_ball(cell, op, k):
     assert gradcheck(*as_function(case), fast_mode=True, nondet_tol=1e-12)
 
 
-@every_op
+@every_op_and_sampled_method
 @pytest.mark.heavy
 def test_second_derivatives(cell, op):
     assert gradgradcheck(*as_function(small(op).on(cell.device)), fast_mode=True, nondet_tol=1e-12)
@@ -67,7 +67,7 @@ def test_the_hessian_of_a_squared_distance_at_equal_points(cell, k):
     torch.testing.assert_close(hessian[0, :, 0].cpu(), 2 * metric * torch.eye(2, dtype=x.dtype))
 
 
-@every_op
+@every_op_and_sampled_method
 def test_forward_mode_agrees_with_reverse_mode(cell, op):
     function, leaves = as_function(small(op).on(cell.device))
     tangents = tuple(torch.cos(7 * x.detach()) for x in leaves)
@@ -81,7 +81,7 @@ def test_forward_mode_agrees_with_reverse_mode(cell, op):
     torch.testing.assert_close(torch.func.jvp(function, leaves, tangents)[1], dual.tangent)
 
 
-@every_op
+@every_op_and_sampled_method
 @pytest.mark.only("reference", "cpu")
 def test_torch_func(cell, op):
     function, (first, *rest) = as_function(small(op))
@@ -160,7 +160,7 @@ def test_an_input_changed_before_backward_is_an_error(cell):
         value.sum().backward()
 
 
-@every_op
+@every_op_and_sampled_method
 @pytest.mark.only("cpu")
 @each_dtype(torch.float32, heavy(torch.float64))
 def test_the_same_bits_on_every_run_and_thread_count(cell, op, dtype):

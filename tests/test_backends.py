@@ -58,7 +58,7 @@ def test_unknown_names(monkeypatch):
     ):
         pass
     with pytest.raises(ValueError, match=r"^op must be one of expmap0"):
-        backend_for(X, "expmap")
+        backend_for(X, "exp")
     monkeypatch.setenv("FMGNN_BACKEND", "tpu")
     with pytest.raises(ValueError, match="'tpu': FMGNN_BACKEND must be one of"):
         ops.expmap0(X, -1.0)

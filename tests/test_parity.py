@@ -8,12 +8,12 @@ from judge import (
     ONE_MANIFOLD_OPS,
     assert_parity,
     each_dtype,
-    every_op,
+    every_op_and_sampled_method,
     heavy,
 )
 
 from fmgnn_fast import Graph, parity
-from fmgnn_fast.backends import OPS
+from fmgnn_fast.backends import METHODS, OPS
 from fmgnn_fast.parity import MANIFOLD_OPS, Case, build
 
 F32 = torch.float32
@@ -24,13 +24,13 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(2))
 
 
-@every_op
+@every_op_and_sampled_method
 @each_dtype()
 def test_dtypes(cell, op, dtype):
     assert_parity(build(op).rounded(dtype), cell)
 
 
-@every_op
+@every_op_and_sampled_method
 @pytest.mark.parametrize(
     "width", [1, 64, 257, *map(heavy, [2, 3, 7, 8, 15, 16, 17, 33, 100, 128, 1023, 1024])]
 )
@@ -40,14 +40,14 @@ def test_widths(cell, op, width):
 
 
 @pytest.mark.heavy
-@every_op
+@every_op_and_sampled_method
 @each_dtype(torch.float64, *HALVES)
 @pytest.mark.parametrize("width", [2, 16, 67, 1024])
 def test_widths_in_the_other_dtypes(cell, op, dtype, width):
     assert_parity(build(op, width=width).rounded(dtype), cell)
 
 
-@every_op
+@every_op_and_sampled_method
 @pytest.mark.parametrize("rows", [0, 1, *map(heavy, [2, 16, 17, 65, 3001])])
 def test_row_counts(cell, op, rows):
     assert_parity(build(op, rows=rows).rounded(F32), cell)
@@ -60,6 +60,34 @@ def test_row_counts(cell, op, rows):
 )
 def test_curvatures(cell, op, dtype, k):
     assert_parity(build(op, k=k).rounded(dtype), cell)
+
+
+@pytest.mark.parametrize("op", METHODS)
+@each_dtype(torch.float64, heavy(F32))
+@pytest.mark.parametrize("k", [-1.3, 0.6, *map(heavy, [-100.0, -1e-3, 0.0, 1e-7, 30.0])])
+def test_method_curvatures(cell, op, dtype, k):
+    assert_parity(build(op, k=k).rounded(dtype), cell)
+
+
+@pytest.mark.parametrize("op", ["mobius_sum", "expmap", "mobius_scalar_mul", "lorentz_expmap"])
+@pytest.mark.parametrize("project", [False, True])
+def test_methods_past_the_rim(cell, op, project):
+    case = build(op).replace(project=project, to_tangent=False)
+    if op == "lorentz_expmap":
+        case = case.replace(y=4 * case.arguments["y"])
+    else:
+        case.first[::2] = 0.995 * torch.nn.functional.normalize(case.first[::2])
+    assert_parity(case.rounded(F32), cell)
+
+
+@pytest.mark.parametrize(
+    "op", ["logmap", "transp", "lorentz_dist", "lorentz_logmap", "lorentz_transp"]
+)
+def test_methods_on_close_points(cell, op):
+    case = build(op)
+    x, k = case.first, case.arguments["k"]
+    y = x + torch.logspace(-5, -1.5, len(x))[:, None] * randn(*x.shape)
+    assert_parity(case.replace(y=parity.lorentz.project(y, k) if k > 0 else y).rounded(F32), cell)
 
 
 @pytest.mark.parametrize("op", DISTANCE_OPS)
@@ -211,7 +239,7 @@ def in_nan(x, layout):
 LAYOUTS = ["spaced", "padded", heavy("transposed"), "expanded"]
 
 
-@every_op
+@every_op_and_sampled_method
 @each_dtype(F32, heavy(torch.bfloat16))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
@@ -223,7 +251,7 @@ def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
     assert_parity(Case(op, arguments, in_nan(incoming, layout)), cell)
 
 
-@every_op
+@every_op_and_sampled_method
 def test_gradient_of_a_sum(cell, op):
     """Every stride of this incoming gradient is zero."""
     case = build(op).rounded(F32)
@@ -288,7 +316,7 @@ def test_pair_sqdist_pairs(cell, kind):
 @pytest.mark.only("reference", "cpu", "triton")
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
-    assert tuple(worst) == OPS
+    assert tuple(worst) == OPS + METHODS
     for value_error, gradient_error in worst.values():
         assert 0 < value_error <= parity.VALUE_TOLERANCE
         assert 0 < gradient_error <= parity.GRADIENT_TOLERANCE

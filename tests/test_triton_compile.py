@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fmgnn_fast.backends import OPS
+from fmgnn_fast.backends import METHODS, OPS
 
 pytest.importorskip("triton", reason="Triton has no wheel for this platform")
 
@@ -32,14 +32,28 @@ TUNED = [
     *calls(("cdist",), 64, "bfloat16", constants=["k"]),
     *calls(("fuse_tangent",), 64, "bfloat16", shared=True),
 ]
+RICHEST_METHODS = calls(("transp", "lorentz_expmap"), 64, "float32")
 OTHER_ROW_COUNTS = [call for rows in (1, 4096) for call in calls(OPS, 64, "float32", rows=rows)]
 CALLS = {
-    "sm_90": [*TUNED, *OTHER_ROW_COUNTS, *calls(("cdist", "aggregate"), 13, "float64")],
-    "sm_80": [*calls(OPS, 64, "float32"), *calls(("dist", "cdist"), 1, "float16", columns=7)],
-    "gfx942": calls(OPS, 64, "float32"),
+    "sm_90": [
+        *TUNED,
+        *calls(METHODS, 64, "float32"),
+        *OTHER_ROW_COUNTS,
+        *calls(("cdist", "aggregate"), 13, "float64"),
+    ],
+    "sm_80": [
+        *calls(OPS, 64, "float32"),
+        *calls(("dist", "cdist"), 1, "float16", columns=7),
+        *RICHEST_METHODS,
+    ],
+    "gfx942": [*calls(OPS, 64, "float32"), *RICHEST_METHODS],
 }
 
-each_target = pytest.mark.parametrize("target", CALLS)
+# A target's tests share one compilation, so they stay on one worker.
+each_target = pytest.mark.parametrize(
+    "target", [pytest.param(target, marks=pytest.mark.xdist_group(target)) for target in CALLS]
+)
+on_sm_90 = pytest.mark.xdist_group("sm_90")
 each_tuned_call = pytest.mark.parametrize(
     "call", TUNED, ids=lambda call: "-".join(map(str, call.values()))
 )
@@ -96,16 +110,19 @@ def test_no_kernel_uses_atomics(target):
 
 
 @each_tuned_call
+@on_sm_90
 def test_no_register_spills(call):
     assert {k["name"]: k["spilled"] for k in launches("sm_90", call) if k["spilled"]} == {}
 
 
 @each_tuned_call
+@on_sm_90
 def test_loads_are_128_bits_wide(call):
     assert [k["name"] for k in launches("sm_90", call) if not uses(k, WIDE_LOAD)] == []
 
 
 @pytest.mark.parametrize("call", [call for call in TUNED if "fuse" in call["op"]], ids=str)
+@on_sm_90
 def test_fusion_is_one_launch_each_way_with_a_row_to_a_thread(call):
     """A thread that held several rows would have each scalar instruction once for each."""
     forward, backward = launches("sm_90", call)
@@ -114,6 +131,7 @@ def test_fusion_is_one_launch_each_way_with_a_row_to_a_thread(call):
 
 
 @pytest.mark.parametrize("call", OTHER_ROW_COUNTS, ids=lambda call: f"{call['op']}-{call['rows']}")
+@on_sm_90
 def test_a_new_row_count_compiles_nothing(call):
     before = launches("sm_90", *calls([call["op"]], 64, "float32"))
     assert {k["hash"] for k in launches("sm_90", call)} <= {k["hash"] for k in before}

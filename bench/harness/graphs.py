@@ -23,6 +23,7 @@ SHAPES = {
     "Cora": Shape(2708, 10_556, 1433, 7, 18),
     "PubMed": Shape(19_717, 88_648, 500, 3, 52),
     "DBLP": Shape(317_080, 2_099_732),
+    "WordNet": Shape(82_114, 168_726),
 }
 GPU_SHAPE = Shape(2_000_000, 40_000_000)
 
@@ -52,9 +53,9 @@ def _generated(shape: Shape, plan: Plan) -> Data:
 @functools.cache
 def _read(name: str, plan: Plan) -> Data:
     assert plan.root is not None
-    if name != "DBLP":
+    if name not in ("DBLP", "WordNet"):
         return datasets.load(name, plan.root)
     files = sorted(path for path in (plan.root / name).glob("*") if path.is_file())
     if len(files) != 1:
-        raise datasets.DataError(f"{plan.root / name} must hold one file, SNAP's com-DBLP edges")
+        raise datasets.DataError(f"{plan.root / name} must hold one file, the list of edges")
     return datasets.read_edge_list(files[0])

@@ -10,7 +10,7 @@ target_link_libraries(fmgnn_cpu PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CX
 
 function(add_instruction_set name)
   add_library(fmgnn_${name} OBJECT
-    row_op.cpp coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp linear.cpp)
+    row_op.cpp method.cpp coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp linear.cpp)
   target_include_directories(fmgnn_${name} PRIVATE ..)
   target_compile_definitions(fmgnn_${name} PRIVATE FMGNN_TARGET=${name})
   # The loops are vectorised and unrolled by hand; -O3 would only multiply the build time.

@@ -11,9 +11,10 @@ FMGNN_DECLARE_KERNELS(avx512)
 FMGNN_DECLARE_KERNELS(avx2)
 FMGNN_DECLARE_KERNELS(baseline)
 
-#define FMGNN_KERNELS_OF(t)                                                              \
-  CpuKernels {                                                                           \
-    #t, t::row_op, t::pair_sqdist, t::cdist, t::coreset_readout, t::aggregate, t::linear \
+#define FMGNN_KERNELS_OF(t)                                                               \
+  CpuKernels {                                                                            \
+    #t, t::row_op, t::method, t::pair_sqdist, t::cdist, t::coreset_readout, t::aggregate, \
+        t::linear                                                                         \
   }
 
 namespace fmgnn {

@@ -11,6 +11,7 @@ namespace fmgnn {
 struct CpuKernels {
   const char* name;
   void (*row_op)(const RowCall&, int threads);
+  void (*method)(const MethodCall&, int threads);
   void (*pair_sqdist)(const PairCall&, int threads);
   void (*cdist)(const CdistCall&, int threads);
   void (*coreset_readout)(const ReadoutCall&, int threads);
@@ -32,6 +33,7 @@ void advise_huge_pages(void* start, int64_t bytes);
 #define FMGNN_DECLARE_KERNELS(target)                    \
   namespace fmgnn::target {                              \
   void row_op(const RowCall&, int threads);              \
+  void method(const MethodCall&, int threads);           \
   void pair_sqdist(const PairCall&, int threads);        \
   void cdist(const CdistCall&, int threads);             \
   void coreset_readout(const ReadoutCall&, int threads); \

@@ -14,6 +14,8 @@ void run(const Call& call, Context context) {
 
 void bind(nb::module_& module) {
   bind_row_op(module, run<&CpuKernels::row_op, RowCall>);
+  bind_call<Method, int64_t, int64_t, Rows, Rows, Rows, double*, bool, bool, Rows, Rows, Rows, Rows,
+            Rows, double*>(module, "method", run<&CpuKernels::method, MethodCall>);
   bind_cdist(module, run<&CpuKernels::cdist, CdistCall>);
   bind_call<int64_t, int64_t, int64_t, Rows, int64_t*, double*, Rows, Rows, Rows, double*>(
       module, "pair_sqdist", run<&CpuKernels::pair_sqdist, PairCall>);
@@ -21,7 +23,6 @@ void bind(nb::module_& module) {
             double*>(module, "coreset_readout", run<&CpuKernels::coreset_readout, ReadoutCall>);
   bind_call<int64_t, int64_t, int64_t*, int32_t*, void*, Rows, Rows, Rows>(
       module, "aggregate", run<&CpuKernels::aggregate, AggregateCall>);
-
   bind_call<int64_t, int64_t, int64_t, bool, Rows, Rows, Rows, Rows, Rows, Rows>(
       module, "linear", run<&CpuKernels::linear, LinearCall>);
 

@@ -20,7 +20,7 @@ struct RowBlock {
   static constexpr int sources = Pass::sources, targets = Pass::targets;
 
   int64_t pitch;  // from one vector of a row to the next
-  Block<S> x, y, grad;
+  Block<S> x, y, z, grad;
   RowState<Pass, V> state;
 
   explicit RowBlock(int64_t width) : pitch(padded<S>(width)) {}
@@ -33,7 +33,8 @@ struct RowBlock {
       const Row row = row_at(r);
       for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
         row.read(column, v);
-        requests.step();  // twice here and once in `combine`: three lines a step cover a block
+        if (Op::timed && column == 0) take_times(r, v);
+        requests.step();
         requests.step();
         for_pairs([&](int i, int j) { sums[i][j] += v[i] * v[j]; });
       }
@@ -45,8 +46,9 @@ struct RowBlock {
 
   __attribute__((noinline)) void weigh(const Params<S>& params) { Pass::weigh(params, state); }
 
-  // Forward, all targets go to `to_x`. Backward, y's gradient goes to `to_y`; a bias's is added.
-  void combine(const Block<S>& to_x, const Block<S>& to_y, Prefetcher requests) const {
+  // Forward, all targets go to `to_x`. Backward, each operand has its own; a bias's is added.
+  void combine(const Block<S>& to_x, const Block<S>& to_y, const Block<S>& to_z,
+               Prefetcher requests) const {
     constexpr int in_x = Pass::backward ? Op::from_x : targets;
     for (int r = 0; r < x.count; ++r) {
       V weights[targets][sources], v[sources];
@@ -55,22 +57,27 @@ struct RowBlock {
         weights[i / sources][i % sources] = splat<V>(state.weights[i / sources][i % sources][r]);
       }
       const Row row = row_at(r);
-      S *const first = to_x.row[r], *const second = to_y.row[r];
+      S *const first = to_x.row[r], *const second = to_y.row[r], *const third = to_z.row[r];
       for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
         row.read(column, v);
-        requests.step();  // twice here and once in `combine`: three lines a step cover a block
+        requests.step();
         requests.step();
         FMGNN_UNROLL
         for (int t = 0; t < targets; ++t) {
           V sum = weights[t][0] * v[0];
           FMGNN_UNROLL
-          for (int s = 1; s < sources; ++s) sum += weights[t][s] * v[s];
+          for (int s = 1; s < sources; ++s) {
+            if (s != Op::time) sum += weights[t][s] * v[s];
+          }
+          if constexpr (Op::timed) {
+            if (column == 0) sum = select(lane_numbers<S>() == 0, weights[t][Op::time], sum);
+          }
           if (t < in_x) {
             store(first + t * row.pitch + column, sum);
           } else if (Op::second == Second::bias) {
             add_to(second + column, sum);
           } else {
-            store(second + column, sum);
+            store((t == in_x ? second : third) + column, sum);
           }
         }
       }
@@ -82,7 +89,7 @@ struct RowBlock {
     Prefetcher nothing;
     multiply(nothing);
     weigh(params);
-    combine(to, to, nothing);
+    combine(to, to, to, nothing);
   }
 
   // A parameter's gradient in the lanes that hold rows.
@@ -92,14 +99,15 @@ struct RowBlock {
 
  private:
   struct Row {
-    const S *x, *y, *grad;
+    const S *x, *y, *z, *grad;
     int64_t pitch;
 
     FMGNN_INLINE void read(int64_t column, V (&v)[sources]) const {
       FMGNN_UNROLL
       for (int i = 0; i < Op::from_x; ++i) v[i] = load<S>(x + i * pitch + column);
       if constexpr (Op::second != Second::none) v[Op::from_x] = load<S>(y + column);
-      if constexpr (Op::y_sign != 0) v[2] = Op::y_sign > 0 ? v[0] + v[1] : v[0] - v[1];
+      if constexpr (Op::third) v[2] = load<S>(z + column);
+      if constexpr (Op::y_sign != 0) v[Op::inputs] = Op::y_sign > 0 ? v[0] + v[1] : v[0] - v[1];
       FMGNN_UNROLL
       for (int i = Op::basis; i < sources; ++i) {
         v[i] = load<S>(grad + (i - Op::basis) * pitch + column);
@@ -109,7 +117,17 @@ struct RowBlock {
 
   FMGNN_INLINE Row row_at(int r) const {
     return {x.row[r], Op::second != Second::none ? y.row[r] : nullptr,
-            sources > Op::basis ? grad.row[r] : nullptr, pitch};
+            Op::third ? z.row[r] : nullptr, sources > Op::basis ? grad.row[r] : nullptr, pitch};
+  }
+
+  // Moves each source's first element out of its vector, to be its product with the time axis.
+  FMGNN_INLINE void take_times(int r, V (&v)[sources]) {
+    FMGNN_UNROLL
+    for (int i = 0; Op::timed && i < sources; ++i) {
+      if (i == Op::time) continue;
+      state.dots[smaller(i, Op::time)][larger(i, Op::time)][r] = v[i][0];
+      v[i] = select(lane_numbers<S>() == 0, V{}, v[i]);
+    }
   }
 
   template <class Run>
@@ -118,7 +136,7 @@ struct RowBlock {
     for (int i = 0; i < sources; ++i) {
       FMGNN_UNROLL
       for (int j = 0; j < sources; ++j) {
-        if (i <= j && Pass::uses(i, j)) run(i, j);
+        if (i <= j && i != Op::time && j != Op::time && Pass::uses(i, j)) run(i, j);
       }
     }
   }

@@ -43,20 +43,21 @@ FMGNN_INLINE Factor<T> limited_exp(T z, Limit limit) {
   return {shorten.value * tan.value, shorten.back(tan.value, tan.slope)};
 }
 
-// exp_k with no limit, for doubles. Past tan_ratio's range it quarters the angle and doubles twice.
-template <class T>
+// exp_k with no limit, for doubles. Past tan_ratio's range it starts from a part of the angle.
+template <int Doublings = 2, class T>
 FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
   static_assert(kIsDouble<T>);
+  constexpr double part = 1.0 / (1 << Doublings);
   const T length = root(magnitude(z));
   const T turns = (length * (1 / kPi) + kRounder<T>)-kRounder<T>;
   // Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
-  const T reduced = ball ? at_most(length, 8) : length - turns * kPi;
+  const T reduced = ball ? at_most(length, 2 / part) : length - turns * kPi;
   const double sign = ball ? -1 : 1;
   const auto near = magnitude(z) <= 1;
-  const Factor<T> ratio = tan_ratio(select(near, z, (sign / 16) * reduced * reduced));
-  T tan = 0.25 * reduced * ratio.value;
+  const Factor<T> ratio = tan_ratio(select(near, z, (sign * part * part) * reduced * reduced));
+  T tan = part * reduced * ratio.value;
   FMGNN_UNROLL
-  for (int doubling = 0; doubling < 2; ++doubling) {
+  for (int doubling = 0; doubling < Doublings; ++doubling) {
     const T below = 1 - sign * tan * tan;
     tan = 2 * tan / select(below == 0, splat<T>(1e-16), below);  // finite on the pole
   }
@@ -65,24 +66,24 @@ FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
   return {select(near, ratio.value, value), select(near, ratio.slope, (secant2 - value) / (2 * z))};
 }
 
+inline constexpr double kRoomFloor = 0x1p-54;  // below all that 1 + z > 0 can round to
+
 // 1/(1 + z), which is half the conformal factor. A point on or outside the ball gets a large
 // constant, so its `log_slope`, the derivative of log(1 + z), is 0.
 template <class T>
 struct Conformal {
   T inverse, log_slope;
 
-  FMGNN_INLINE explicit Conformal(T z) {
-    constexpr Scalar<T> floor = 0x1p-54;
-    inverse = 1 / at_least(1 + z, floor);
-    log_slope = select(1 + z < floor, T{}, inverse);
-  }
+  FMGNN_INLINE explicit Conformal(T z) : Conformal(1 + z, kRoomFloor) {}
+  // From a `room` = 1 + z that is known better than z.
+  FMGNN_INLINE Conformal(T room, Scalar<T> floor)
+      : inverse(1 / at_least(room, floor)), log_slope(select(room < floor, T{}, inverse)) {}
 };
 
 // log_k. Only the sign of `k` is used.
 template <class T>
-FMGNN_INLINE Factor<T> log_ratio(T z, Scalar<T> k) {
+FMGNN_INLINE Factor<T> log_ratio(T z, Conformal<T> conformal, Scalar<T> k) {
   using S = Scalar<T>;
-  const Conformal<T> conformal(z);
   const T tail = artan_tail(z);
   const Factor<T> series{1 - z * tail, S(0.5) * (tail - conformal.inverse)};
   if (k == 0) return series;
@@ -91,6 +92,11 @@ FMGNN_INLINE Factor<T> log_ratio(T z, Scalar<T> k) {
   const auto near = size < S(kArtanTailRange);
   return {select(near, series.value, value),
           select(near, series.slope, (conformal.log_slope - value) / (2 * z))};
+}
+
+template <class T>
+FMGNN_INLINE Factor<T> log_ratio(T z, Scalar<T> k) {
+  return log_ratio(z, Conformal<T>(z), k);
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -19,9 +19,10 @@ template <class S>
 struct Params {
   S k[kMaxManifolds];
   S lam[kMaxManifolds][kMaxManifolds];
-  Metric<S> metric;  // of k[0]
-  Limit rim;         // where results in a ball are shortened
-  S temperature;     // multiplies the attention's logits
+  Metric<S> metric;          // of k[0]
+  Limit rim;                 // where results in a ball are shortened
+  S temperature;             // multiplies the attention's logits
+  bool project, to_tangent;  // as in MethodCall
 };
 
 // `k` may be null (Euclidean). A curvature that is not finite becomes NaN, as do all results.
@@ -42,17 +43,22 @@ FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result)
 enum class Second {
   none,
   bias,        // y, the same for all rows; its gradient is summed over them
+  vector,      // y
   sum,         // y, then x + y
   difference,  // y, then x - y
 };
 
-template <int FromX, Second Y, int Outputs, int ParamCount>
+// A `Third` operand z comes right after y. If `Timed`, the basis ends with the axis of the first
+// coordinate, and all other vectors lose that coordinate: so an op can use Minkowski's product.
+template <int FromX, Second Y, int Outputs, int ParamCount, bool Third = false, bool Timed = false>
 struct RowShape {
   static constexpr int from_x = FromX;
   static constexpr Second second = Y;
-  static constexpr int inputs = FromX + (Y != Second::none);
+  static constexpr int inputs = FromX + (Y != Second::none) + Third;
   static constexpr int y_sign = Y == Second::sum ? 1 : Y == Second::difference ? -1 : 0;
-  static constexpr int basis = inputs + (y_sign != 0);
+  static constexpr int basis = inputs + (y_sign != 0) + Timed;
+  static constexpr bool third = Third, timed = Timed;
+  static constexpr int time = Timed ? basis - 1 : -1;
   static constexpr int outputs = Outputs;    // 0: the result is one number, out[0][0]
   static constexpr int params = ParamCount;  // k[m], then lam[n][m]
   static constexpr bool needs_double = false;
@@ -62,8 +68,10 @@ struct RowShape {
   template <class T>
   using Out = T[Outputs ? Outputs : 1][basis];
 
-  // Of the derived vector x ± y, only the norm is used.
-  static FMGNN_INLINE constexpr bool uses(int i, int j) { return j < inputs || i == j; }
+  // Of the derived vector x ± y, only the norm and the time are used.
+  static FMGNN_INLINE constexpr bool uses(int i, int j) {
+    return j == time ? i < j : j < inputs || i == j;
+  }
 };
 
 // What a pass reads and writes for one row, besides the vectors.
@@ -137,8 +145,8 @@ struct Backward {
         of_basis[i] = s < basis ? d_gram[i][s] + d_gram[s][i] : out[s - basis][i];
       }
       if constexpr (Op::y_sign != 0) {
-        of_basis[0] += of_basis[2];
-        of_basis[1] += Scalar<T>(Op::y_sign) * of_basis[2];
+        of_basis[0] += of_basis[Op::inputs];
+        of_basis[1] += Scalar<T>(Op::y_sign) * of_basis[Op::inputs];
       }
       FMGNN_UNROLL
       for (int i = 0; i < targets; ++i) row.weights[i][s] = of_basis[i];

@@ -13,6 +13,7 @@ struct Operand {
   int64_t rows, width;
   double scale = 0;  // of the random entries; 0 keeps every row inside the unit ball
   enum { stored, computed, in_double } type = stored;
+  double first = 0;  // is added to the first entry of each row
 };
 
 // Forward, `grads` is empty and `result` is written. Backward, `result` is the incoming gradient.
@@ -58,6 +59,28 @@ inline Case point_case(RowOp op, int64_t n, int64_t d) {
                         b.d(1),
                         binary ? b.d(2) : Rows{},
                         b.d_doubles(0)},
+                       threads);
+          }};
+}
+
+// Lorentz's formulas hold off the hyperboloid too, so their points need only a large time.
+inline Case method_case(Method method, int64_t n, int64_t d) {
+  using enum Method;
+  const bool three = method == transp || method == inner || method == lorentz_transp;
+  const int count = method == mobius_scalar_mul || method == lorentz_project ? 1 : 2 + three;
+  const bool number = method == inner || method == lorentz_inner || method == lorentz_dist;
+  std::vector<Operand> inputs(1 + count, {n, d, 0.5 / std::sqrt(d)});
+  inputs[0] = curvatures(1 + (method == mobius_scalar_mul));
+  if (method >= lorentz_inner) inputs[0].scale = 0.1, inputs[0].first = inputs[1].first = 1;
+  if (method >= lorentz_dist) inputs[2].first = 2;
+  return {"method " + std::to_string(int(method)),
+          inputs,
+          {n, number ? 1 : d},
+          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
+            const auto in = [&](int i) { return i <= count ? b.in(i) : Rows{}; };
+            const auto to = [&](int i) { return i <= count ? b.d(i) : Rows{}; };
+            cpu.method({method, n, d, in(1), in(2), in(3), b.inputs[0].doubles(), true, true,
+                        b.out(), b.grad(), to(1), to(2), to(3), b.d_doubles(0)},
                        threads);
           }};
 }
@@ -172,6 +195,9 @@ inline std::vector<Case> cases_of_shape(int64_t n, int64_t d, int manifolds, int
   }
   for (RowOp op : {RowOp::fuse, RowOp::fuse_tangent, RowOp::fuse_shared_tangent}) {
     cases.push_back(fuse_case(op, n, d, manifolds));
+  }
+  for (int method = 0; method <= int(Method::lorentz_transp); ++method) {
+    cases.push_back(method_case(Method(method), n, d));
   }
   for (Attention attention : {Attention::centered, Attention::paper, Attention::mean}) {
     cases.push_back(readout_case(attention, n, landmarks, d, manifolds));

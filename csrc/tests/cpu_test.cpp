@@ -35,6 +35,7 @@ Values random_values(const Operand& operand) {
   const double scale = operand.scale ? operand.scale : 0.9 / std::sqrt(operand.width);
   Values values(operand.rows * operand.width);
   for (double& x : values) x = scale * std::uniform_real_distribution<double>(-1, 1)(generator);
+  for (int64_t row = 0; row < operand.rows; ++row) values[row * operand.width] += operand.first;
   const Values rounded = Array(values, operand.width, DType::bfloat16).values();
   return Array(rounded, operand.width, DType::float16).values();
 }

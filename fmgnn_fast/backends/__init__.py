@@ -6,9 +6,10 @@ A kernel back end is a module with `KERNELS`, a `Kernel` for each op that it has
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.kernel import Kernel
+from fmgnn_fast.backends.reference import methods
 
 __all__ = ["backend_for", "use_backend"]
 
@@ -33,6 +35,7 @@ OPS = (
     "aggregate",
     "coreset_readout",
 )
+METHODS = tuple(methods.FORMULAS)  # the ops behind fmgnn_fast.geoopt
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # by device type
 
 
@@ -62,7 +65,7 @@ def backend_for(tensor: Tensor, op: str | None = None) -> str:
     """The name of the back end that would run `op` on this tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, got {type(tensor).__name__}")
-    if op is not None and op not in OPS:
+    if op is not None and op not in OPS and op not in METHODS:
         raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
     return _choose(tensor.device, op, _choice.name)
 
@@ -83,7 +86,9 @@ def _choose(device: torch.device, op: str | None, name: str | None) -> str:
     name = name or os.environ.get("FMGNN_BACKEND")
     if not name:
         name = _DEFAULTS.get(device.type, "reference")
-        return "reference" if obstacle(name, device) else name
+        if reason := obstacle(name, device):
+            _warn_once(f"fmgnn-fast runs on the slow reference, since {name!r} cannot: {reason}")
+        return "reference" if reason else name
     _check_name("FMGNN_BACKEND", name)
     if reason := obstacle(name, device):
         raise RuntimeError(f"the back end {name!r} cannot run on {device}: {reason}")
@@ -109,7 +114,18 @@ def _load(name: str) -> ModuleType | str:
     try:
         return importlib.import_module(f"{__name__}.{name}")
     except ImportError as error:
+        if name in ("cpu", "cuda") and importlib.util.find_spec("fmgnn_fast._C") is None:
+            return (
+                "the install found no C++ compiler. Get GCC 12 or Clang 14 or later "
+                "(apt install g++, xcode-select --install, winget install LLVM), "
+                "then reinstall fmgnn-fast with --no-cache-dir --force-reinstall --no-deps"
+            )
         return f"it does not load ({error})"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _check_name(argument: str, name: str) -> None:

@@ -1,5 +1,6 @@
 """The `cpu` back end: the SIMD kernels of csrc/cpu."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _C
-from fmgnn_fast.backends import native
+from fmgnn_fast.backends import METHODS, native, reference
 from fmgnn_fast.backends.kernel import Gradients, Kernel
 from fmgnn_fast.backends.native import address, fresh, fresh_if, zero_gradients
 
@@ -124,6 +125,31 @@ def _linear_backward(
     return grads
 
 
+def _method(name: str, x: Tensor, y: Tensor, z: Tensor, k: Tensor, *options: bool) -> Tensor:
+    out = fresh(x, x.shape[:1] if name in reference.GIVE_NUMBERS else x.shape)
+    if out.numel():
+        _call("method", name, *x.shape, x, y, z, address(k), *options, out, *[None] * 4, 0)
+    return out
+
+
+def _method_backward(
+    name: str,
+    grad: Tensor,
+    needs: Sequence[bool],
+    x: Tensor,
+    y: Tensor,
+    z: Tensor,
+    k: Tensor,
+    *options: bool,
+) -> Gradients:
+    if not grad.numel():
+        return zero_gradients(x, y, z, k)
+    *grads, grad_k = map(fresh_if, needs, (x, y, z, k))
+    inputs = name, *x.shape, x, y, z, address(k), *options
+    _call("method", *inputs, None, grad, *grads, address(grad_k))
+    return *grads, grad_k
+
+
 _DEVICE = torch.device("cpu")
 
 KERNELS = {
@@ -133,4 +159,8 @@ KERNELS = {
     "coreset_readout": Kernel(_readout, _readout_backward),
     "aggregate": Kernel(_aggregate, _aggregate_backward),
     "linear": Kernel(_linear, _linear_backward),
+    **{
+        name: Kernel(functools.partial(_method, name), functools.partial(_method_backward, name))
+        for name in METHODS
+    },
 }

@@ -1,13 +1,14 @@
 """The Triton kernels: on NVIDIA and AMD GPUs, and on the CPU under Triton's interpreter."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.kernel import Gradients, Kernel
-from fmgnn_fast.kernels import aggregate, cdist, pair_sqdist, readout, row_ops
+from fmgnn_fast.kernels import aggregate, cdist, methods, pair_sqdist, readout, row_ops
 from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.rows import RowCall
 
@@ -44,4 +45,7 @@ KERNELS = {
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
     "aggregate": Kernel(aggregate.forward, aggregate.backward),
     "coreset_readout": Kernel(readout.forward, readout.backward),
+    **{
+        name: _row_op(partial(methods.method, name), "x", "y", "z", "k") for name in methods.METHODS
+    },
 }

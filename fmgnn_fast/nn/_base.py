@@ -62,7 +62,7 @@ class TangentConv(MessagePassing):
 
     def _transform(self, x: Tensor, manifolds: int | None, relu: bool = False) -> Tensor:
         """`W x`, for `x [N, in]` or, with a number of manifolds, `[N, M, in]`."""
-        if torch.nn.parameter.is_lazy(self.lin.weight):
+        if isinstance(self.lin.weight, torch.nn.UninitializedParameter):
             self.lin(torch.empty(0, x.shape[-1], dtype=x.dtype, device=x.device))
         width = self.lin.weight.shape[1]
         if x.shape[-1] != width or (

@@ -146,8 +146,8 @@ def _check_size(size: tuple[int, int, int], cached_size: tuple[int, int, int]) -
 def _check_graph(x: Tensor, graph: Graph, edge_weight: Tensor | None, targets: int | None) -> None:
     if edge_weight is not None:
         raise ValueError("edge_weight must be None with a Graph, which brings its own weights")
-    if x.shape[0] != graph.num_src:
-        _checks.check_shape("x", x, False, f"[{graph.num_src}, ...], a row for each node")
+    sources = graph.num_src
+    _checks.check_shape("x", x, x.shape[0] == sources, "[{}, ...], a row for each node", sources)
     if targets is not None and targets != graph.num_dst:
         raise ValueError(f"the graph has {graph.num_dst} target nodes, but x_dst has {targets}")
 

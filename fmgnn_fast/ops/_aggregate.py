@@ -33,7 +33,7 @@ def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Ten
     check_floats(x=x, **({} if edge_weight is None else {"edge_weight": edge_weight}))
     check_device("graph", graph.device, "x", x)
     sources = graph.num_src
-    check_shape("x", x, x.shape[:1] == (sources,), f"[{sources}, ...], a row for each source node")
+    check_shape("x", x, x.shape[:1] == (sources,), "[{}, ...], a row for each source node", sources)
     dtype = torch.promote_types(x.dtype, torch.float32)
     weights, out_weights = (part.to(dtype) for part in graph._ordered_weights(edge_weight))
     rows = x.reshape(sources, math.prod(x.shape[1:]))

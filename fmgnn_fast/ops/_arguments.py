@@ -48,12 +48,15 @@ def check_points(name: str, x: Tensor) -> None:
 
 
 def check_states(name: str, x: Tensor, manifolds: int, *, may_share: bool = False) -> None:
-    counts = (manifolds, 1) if may_share else (manifolds,)
     _checks.check_shape(
         name,
         x,
-        x.dim() == 3 and x.shape[1] in counts and x.shape[2] >= 1,
-        f"[N, M, d]{' or [N, 1, d]' * may_share} with d >= 1 and M = len(k) = {manifolds}",
+        x.dim() == 3
+        and (x.shape[1] == manifolds or (may_share and x.shape[1] == 1))
+        and x.shape[2] >= 1,
+        "[N, M, d]{} with d >= 1 and M = len(k) = {}",
+        " or [N, 1, d]" * may_share,
+        manifolds,
     )
 
 
@@ -69,7 +72,7 @@ def broadcast_leading(x: Tensor, y: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     """Expand both to the same leading dimensions, all but the last `kept`."""
     check_points("x", x)
     width = x.shape[-1]
-    _checks.check_shape("y", y, y.shape[-1:] == (width,), f"[..., {width}], as wide as x")
+    _checks.check_shape("y", y, y.shape[-1:] == (width,), "[..., {}], as wide as x", width)
     if x.shape[:-kept] == y.shape[:-kept]:
         return x, y
     try:

@@ -38,9 +38,9 @@ def fuse_tangent(v: Tensor, lam: Tensor, k: Curvatures, bias: Tensor | None = No
     check_states("v", v, len(k), may_share=True)
     _check_lam(lam, len(k))
     if bias is not None:
-        check_shape("bias", bias, bias.shape == v.shape[2:], f"[d] = [{v.shape[2]}]")
+        check_shape("bias", bias, bias.shape == v.shape[2:], "[d] = [{}]", v.shape[2])
     return _fuse_tangent(v, lam, k, bias)
 
 
 def _check_lam(lam: Tensor, count: int) -> None:
-    check_shape("lam", lam, lam.shape == (count, count), f"[M, M] = [{count}, {count}]")
+    check_shape("lam", lam, lam.shape == (count, count), "[M, M] = [{0}, {0}]", count)

@@ -1,6 +1,6 @@
 """Nearest neighbours, a block of distances at a time."""
 
-import operator
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -28,11 +28,11 @@ def knn(x: Tensor, y: Tensor, count: int, k: Curvature | None = None) -> Neighbo
     _checks.check_floats(x=x, y=y)
     check_points("x", x)
     _checks.check_shape("y", y, y.shape[1:] == x.shape[-1:], "[K, d], as wide as x")
-    if not hasattr(count, "__index__"):
+    if not isinstance(count, int | Integral):
         raise TypeError(f"count must be an integer, got {count!r}")
     if not 0 <= count <= len(y):
         raise ValueError(f"count must be from 0 to the {len(y)} rows of y, got {count}")
-    count, k, points = operator.index(count), optional_curvature(k, x), as_rows(x)
+    count, k, points = int(count), optional_curvature(k, x), as_rows(x)
     rows, columns = _CPU_BLOCK if x.is_cpu else _GPU_BLOCK
     columns = max(columns, 4 * count)
     with torch.no_grad():

@@ -30,7 +30,7 @@ def coreset_readout(
     check_states("v", v, len(k))
     width = v.shape[2]
     fits = coreset.shape[1:] == (width,) and coreset.shape[0] >= 1
-    check_shape("coreset", coreset, fits, f"[K, d] = [K, {width}] with K >= 1")
+    check_shape("coreset", coreset, fits, "[K, d] = [K, {}] with K >= 1", width)
     check_attention(attention)
     return _coreset_readout(v, coreset, k, attention)
 

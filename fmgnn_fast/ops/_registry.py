@@ -1,6 +1,7 @@
 """Joins an op's back ends to the dispatcher and to autograd, in the same way for every op."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,24 +10,35 @@ from torch import Tensor
 from fmgnn_fast import backends
 from fmgnn_fast._checks import is_transformed
 from fmgnn_fast.backends import reference
+from fmgnn_fast.ops import _debug
 
 _library = torch.library.Library("fmgnn_fast", "DEF")
 
 
 def define_op(
-    name: str, arguments: str, result_shape: Callable[..., Sequence[int]], *, bilinear: bool = False
+    name: str,
+    arguments: str,
+    result_shape: Callable[..., Sequence[int]],
+    *,
+    bilinear: bool = False,
+    formula: Callable[..., Tensor] | None = None,
 ) -> Callable[..., Tensor]:
     """Register an op, and return the function that runs it on checked arguments.
 
     `arguments` is its schema, tensors first. The kernels give first derivatives in reverse mode;
     every other derivative is taken through the reference, so that none is silently wrong.
     An op that is `bilinear` in its first two arguments keeps the first only if the second needs
-    a gradient.
+    a gradient. `formula` is its reference, by default the function of that name.
     """
-    formula = getattr(reference, name)
+    formula = formula or getattr(reference, name)
     forward_op, backward_op = _register(name, arguments, result_shape)
     tensor_count = arguments.count("Tensor")
-    public_name = name if name in backends.OPS else None
+    labels = [argument.split()[-1] for argument in arguments.split(",")]
+    public_name = name if name in (*backends.OPS, *backends.METHODS) else None
+
+    def below_autograd(*args: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return forward_op(*args)
 
     def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
         ctx.backend, ctx.options = backend, args[tensor_count:]
@@ -34,14 +46,25 @@ def define_op(
         if bilinear and not ctx.needs_input_grad[2]:
             first = first.new_zeros(()).expand(first.shape)
         ctx.save_for_backward(first, *others)
-        return forward_op(backend, *args)
+        if torch.compiler.is_compiling():
+            return forward_op(backend, *args)
+        out = below_autograd(backend, *args)
+        if _debug.enabled:
+            _debug.compare(f"the result of {name} on {backend}", out, formula(*args))
+        return out
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]
         if torch.is_grad_enabled() or is_transformed():
-            grads = iter(_differentiate(formula, grad, needs, args))
+            found = _differentiate(formula, grad, needs, args)
         else:
-            grads = iter(backward_op(ctx.backend, grad, needs, *args))
+            found = backward_op(ctx.backend, grad, needs, *args)
+            if _debug.enabled and not torch.compiler.is_compiling():
+                expected = _differentiate(formula, grad, needs, args)
+                for label, *pair in zip(compress(labels, needs), found, expected, strict=True):
+                    what = f"the gradient of {name}'s {label} on {ctx.backend}"
+                    _debug.compare(what, pair[0], pair[1], grad)
+        grads = iter(found)
         return None, *(next(grads) if need else None for need in needs)
 
     # The class's name shows in `grad_fn` and in profiles.
@@ -50,6 +73,16 @@ def define_op(
         (torch.autograd.Function,),
         {"forward": staticmethod(forward), "backward": staticmethod(backward)},
     )
+
+    def with_autograd(backend: str, *args: Any) -> Tensor:
+        """For an exported program, which calls the op without the Function around it."""
+        if is_transformed():
+            return formula(*args)
+        if torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in args):
+            return function.apply(backend, *args)
+        return below_autograd(backend, *args)
+
+    _library.impl(name, with_autograd, "Autograd")
 
     def run(*args: Any) -> Tensor:
         backend = backends.backend_for(args[0], public_name)

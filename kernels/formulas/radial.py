@@ -59,17 +59,18 @@ def limited_exp(z: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
 
 
 @inline
-def free_exp(z: tl.tensor, k: tl.tensor) -> tl.tuple:
-    """exp_k with no limit, in float64. Far out it quarters the angle and doubles twice."""
+def free_exp(z: tl.tensor, k: tl.tensor, DOUBLINGS: tl.constexpr = 2) -> tl.tuple:
+    """exp_k with no limit, in float64. Far out it starts from a part of the angle."""
+    PARTS: tl.constexpr = 1 << DOUBLINGS
     length = tl.sqrt(tl.abs(z))
     turns = tl.floor(length / PI + 0.5)
     # Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
-    reduced = tl.where(k < 0, at_most(length, 8), length - turns * PI)
+    reduced = tl.where(k < 0, at_most(length, 2 * PARTS), length - turns * PI)
     sign = tl.where(k < 0, -1.0, 1.0).to(z.dtype)
     near = tl.abs(z) <= 1
-    ratio, ratio_slope = tan_ratio(tl.where(near, z, reduced * reduced * sign / 16))
-    tan = reduced * ratio / 4
-    for _ in tl.static_range(2):
+    ratio, ratio_slope = tan_ratio(tl.where(near, z, reduced * reduced * sign / (PARTS * PARTS)))
+    tan = reduced * ratio / PARTS
+    for _ in tl.static_range(DOUBLINGS):
         below = 1 - sign * tan * tan
         tan = 2 * tan / tl.where(below == 0, 1e-16, below)  # finite on the pole
     value = tan / length
@@ -87,7 +88,13 @@ def conformal(z: tl.tensor) -> tl.tuple:
 @inline
 def log_ratio(z: tl.tensor, k: tl.tensor) -> tl.tuple:
     """log_k. Only the sign of `k` is used."""
-    inverse, log_slope = conformal(z)
+    return log_ratio_given(z, conformal(z), k)
+
+
+@inline
+def log_ratio_given(z: tl.tensor, known: tl.tuple, k: tl.tensor) -> tl.tuple:
+    """The same, where `conformal(z)` is known better than z gives it."""
+    inverse, log_slope = known
     tail = artan_tail(z)
     value = 1 - z * tail
     slope = (tail - inverse) * 0.5

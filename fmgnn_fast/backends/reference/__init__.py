@@ -3,6 +3,7 @@
 It shares no code with the kernels, and has derivatives of every order and mode.
 """
 
+from fmgnn_fast.backends.reference.methods import GIVE_NUMBERS
 from fmgnn_fast.backends.reference.ops import (
     aggregate,
     cdist,
@@ -13,12 +14,14 @@ from fmgnn_fast.backends.reference.ops import (
     fuse_tangent,
     linear,
     logmap0,
+    method,
     mobius_add,
     pair_sqdist,
     project,
 )
 
 __all__ = [
+    "GIVE_NUMBERS",
     "aggregate",
     "cdist",
     "coreset_readout",
@@ -28,6 +31,7 @@ __all__ = [
     "fuse_tangent",
     "linear",
     "logmap0",
+    "method",
     "mobius_add",
     "pair_sqdist",
     "project",

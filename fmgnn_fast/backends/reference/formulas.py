@@ -41,11 +41,11 @@ _TAN_SERIES = (
 
 
 def exp(v: Tensor, k: Tensor) -> Tensor:
-    return _tan_ratio(k * _square(v)) * v
+    return tan_ratio(k * square(v)) * v
 
 
 def log(x: Tensor, k: Tensor) -> Tensor:
-    return _artan_ratio(k * _square(x), _room(x, k)) * x
+    return artan_ratio(k * square(x), room(x, k)) * x
 
 
 def project(x: Tensor, k: Tensor, stored_as: torch.dtype) -> Tensor:
@@ -54,34 +54,38 @@ def project(x: Tensor, k: Tensor, stored_as: torch.dtype) -> Tensor:
 
 
 def mobius_add(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    total, room = x + y, _room(x, k)
-    total_square, y_square = _square(total), _square(y)
-    numerator = (1 - 2 * k * _dot(x, y) - k * y_square) * x + room * y
+    total, x_room = x + y, room(x, k)
+    total_square, y_square = square(total), square(y)
+    numerator = (1 - 2 * k * dot(x, y) - k * y_square) * x + x_room * y
     # The same, regrouped for y near -x, where the two terms above cancel.
-    regrouped = room * total - k * total_square * x
+    regrouped = x_room * total - k * total_square * x
     numerator = torch.where(total_square < y_square, regrouped, numerator)
-    return numerator / _denominator(x, y, k, total_square)
+    return numerator / denominator(x, y, k, total_square)
 
 
 def dist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
-    square = sqdist(x, y, k)
-    equal = square == 0
-    return square.masked_fill(equal, 1).sqrt().masked_fill(equal, 0)
+    return root(sqdist(x, y, k))
+
+
+def root(x: Tensor) -> Tensor:
+    """The square root, with slope 0 at 0."""
+    zero = x == 0
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
 def sqdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
     """`(2 artan_k ‖w‖)²` for `w = (-x) ⊕ y`. It takes no root, so it is smooth at `x = y`."""
-    gap_square = _square(y - x)
+    gap_square = square(y - x)
     if k is None:
         return gap_square
-    denominator = _denominator(-x, y, k, gap_square)
-    w_square = gap_square / denominator
-    w_room = _room(x, k) * _room(y, k) / denominator
-    return 4 * w_square * _artan_ratio(k * w_square, w_room).square()
+    below = denominator(-x, y, k, gap_square)
+    w_square = gap_square / below
+    w_room = room(x, k) * room(y, k) / below
+    return 4 * w_square * artan_ratio(k * w_square, w_room).square()
 
 
 def shorten(v: Tensor, k: Tensor, limit: Limit) -> Tensor:
-    z = k * _square(v)
+    z = k * square(v)
     excess_square = torch.where(z < 0, -z / limit.ball**2, z / limit.sphere**2)
     return v / excess_square.clamp_min(1).sqrt()
 
@@ -133,38 +137,38 @@ def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Te
     return (scores.softmax(-1) @ distances).mean(1)
 
 
-def _dot(x: Tensor, y: Tensor) -> Tensor:
+def dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1, keepdim=True)
 
 
-def _square(x: Tensor) -> Tensor:
-    return _dot(x, x)
+def square(x: Tensor) -> Tensor:
+    return dot(x, x)
 
 
-def _room(x: Tensor, k: Tensor) -> Tensor:
+def room(x: Tensor, k: Tensor) -> Tensor:
     """`1 + k‖x‖²`. The floor is below every positive value that this sum can round to."""
-    return (1 + k * _square(x)).clamp_min(torch.finfo(x.dtype).eps / 4)
+    return (1 + k * square(x)).clamp_min(torch.finfo(x.dtype).eps / 4)
 
 
-def _denominator(x: Tensor, y: Tensor, k: Tensor, total_square: Tensor) -> Tensor:
+def denominator(x: Tensor, y: Tensor, k: Tensor, total_square: Tensor) -> Tensor:
     """`1 - 2k⟨x,y⟩ + k²‖x‖²‖y‖²`, as a sum of positive terms for either sign of `k`."""
-    x_room, y_room = _room(x, k), _room(y, k)
+    x_room, y_room = room(x, k), room(y, k)
     in_ball = x_room * y_room - k * total_square
     # Half the chord from y to the antipode of -x, on the unit sphere that the coordinates chart.
-    height = 1 / x_room - k * _square(y) / y_room
-    chord_square = k * _square(x / x_room - y / y_room) + height.square()
+    height = 1 / x_room - k * square(y) / y_room
+    chord_square = k * square(x / x_room - y / y_room) + height.square()
     on_sphere = x_room * y_room * chord_square.clamp_min(torch.finfo(x.dtype).eps ** 2)
     return torch.where(k > 0, on_sphere, in_ball)
 
 
-def _tan_ratio(z: Tensor) -> Tensor:
+def tan_ratio(z: Tensor) -> Tensor:
     """`tan_k(r) / r` at `z = k r²`."""
     small, root = _split(z)
     closed = torch.where(z > 0, root.tan(), root.tanh()) / root
     return torch.where(small, _series(z.where(small, 0), _TAN_SERIES), closed)
 
 
-def _artan_ratio(z: Tensor, room: Tensor) -> Tensor:
+def artan_ratio(z: Tensor, room: Tensor) -> Tensor:
     """`artan_k(r) / r` at `z = k r²`. `room` is `1 + z`, which z cannot give near the boundary."""
     small, root = _split(z)
     closed = torch.where(z > 0, root.atan(), root.log1p() - room.log() / 2) / root

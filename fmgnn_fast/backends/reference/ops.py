@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends.reference import formulas
+from fmgnn_fast.backends.reference import formulas, lorentz, methods
 
 # The most elements of a [N, K, d], [P, d] or [E, F] intermediate that exist at once.
 CHUNK_ELEMENTS = 2**21
@@ -91,6 +91,31 @@ def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Te
     return _in_chunks(of_nodes, v, dim=0, slice_elements=len(k) * coreset.numel())
 
 
+def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
+    return torch.nn.functional.linear(x.relu() if relu else x, weight)
+
+
+def method(
+    name: str,
+    x: Tensor,
+    y: Tensor | None,
+    z: Tensor | None,
+    params: Tensor,
+    project: bool,
+    to_tangent: bool,
+) -> Tensor:
+    vectors = [_wide(v) for v in (x, y, z) if v is not None]
+    k, *r = _finite_or_nan(params).split(1)
+    if to_tangent:
+        vectors[1] = lorentz.to_tangent(vectors[0], vectors[1], k)
+    out = methods.FORMULAS[name](*vectors, k, *r)
+    if project and name in methods.GIVE_POINTS:
+        out = formulas.project(out, k, x.dtype)
+    if project and name == "lorentz_expmap":
+        out = lorentz.project(out, k)
+    return _like(x, out.squeeze(-1) if name in methods.GIVE_NUMBERS else out)
+
+
 def _in_chunks(
     function: Callable[[Tensor], Tensor], whole: Tensor, dim: int, slice_elements: int
 ) -> Tensor:
@@ -123,7 +148,3 @@ def _working_dtype(x: Tensor) -> torch.dtype:
 
 def _like(first: Tensor, result: Tensor) -> Tensor:
     return result.to(first.dtype).contiguous()
-
-
-def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
-    return torch.nn.functional.linear(x.relu() if relu else x, weight)

@@ -1,0 +1,120 @@
+// geoopt's methods of the κ-stereographic model that point_ops.h lacks. docs/geoopt.md has the
+// formulas. Each `weigh` sets the coefficients of the basis, which start at 0.
+#pragma once
+
+#include "math/dual.h"
+#include "math/mobius.h"
+
+namespace fmgnn::FMGNN_TARGET::stereographic {
+
+// 1 + k‖vector i‖², which is 2/λ.
+template <class D, int B>
+FMGNN_INLINE D room(const Given<D, B>& g, int i) {
+  return floored(1 + g.k * g.gram[i][i], kRoomFloor);
+}
+
+// The factor that keeps a result with k‖result‖² = z inside the rim.
+template <class D, int B>
+FMGNN_INLINE D projection(const Given<D, B>& g, const D& z) {
+  return z.into(Shorten(z.value, g.fixed.rim));
+}
+
+// A step from one side of the ball to the other is twice as long as one from the origin.
+template <class D, int B>
+FMGNN_INLINE D long_exp(const Given<D, B>& g, const D& z) {
+  return z.into(free_exp<3>(z.value, g.fixed.k[0] < 0));
+}
+
+// The denominator of (-x) ⊕ y, in the form that does not cancel; `gap` is k‖x - y‖².
+template <class D, int B>
+FMGNN_INLINE D denominator(const Given<D, B>& g, const D& rooms, const D& gap) {
+  const D expanded = 1 + g.k * (2 * g.gram[0][1] + g.k * g.gram[0][0] * g.gram[1][1]);
+  return choose(2 * gap.value < rooms.value, rooms - gap, floored(expanded, kRoomFloor));
+}
+
+// Basis: x, u.
+struct Expmap : RowShape<1, Second::vector, 1, 1> {
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    const D inverse = D(1) / room(g, 0), zu = g.k * g.gram[1][1];
+    const D step = long_exp(g, zu * inverse * inverse) * inverse;
+    const Products<D> z{g.k * g.gram[0][0], g.k * g.gram[0][1] * step, zu * step * step};
+    const MobiusTerms<D> terms(z);
+    const D below = floored(terms.below, kRoomFloor);
+    const D scale = projection(g, (z.xx + 2 * z.xy + z.yy) / below) / below;
+    out[0] = scale * terms.of_x;
+    out[1] = scale * terms.of_y * step;
+  }
+};
+
+// Basis: x, y, x - y. With c = 1 + k‖x‖², (-x) ⊕ y = (k‖x - y‖² x - c (x - y)) / denominator.
+struct Logmap : RowShape<1, Second::difference, 1, 1> {
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    const D c = room(g, 0), rooms = c * room(g, 1), gap = g.k * g.gram[2][2];
+    const D inverse = D(1) / denominator(g, rooms, gap), sum_room = rooms * inverse;
+    const auto log =
+        log_ratio(gap.value * inverse.value, Conformal(sum_room.value, 0), g.fixed.k[0]);
+    const D scale = c * sum_room.into(log) * inverse;
+    out[0] = scale * gap;
+    out[2] = -(scale * c);
+  }
+};
+
+// Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y.
+struct Transp : RowShape<1, Second::difference, 1, 1, true> {
+  static FMGNN_INLINE constexpr bool uses(int i, int j) {
+    return RowShape::uses(i, j) && !(i == 2 && j == 2);
+  }
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    const D x_room = room(g, 0), y_room = room(g, 1), xv = g.k * g.gram[0][2];
+    const D yv = g.k * g.gram[1][2];
+    out[2] = y_room / x_room;
+    const D scale = 2 * out[2] / denominator(g, x_room * y_room, g.k * g.gram[3][3]);
+    out[0] = -(scale * (yv + xv * g.k * g.gram[1][1]));
+    out[1] = scale * (xv + g.k * (2 * xv * g.gram[0][1] - yv * g.gram[0][0]));
+  }
+};
+
+// Basis: x, v. The result is v (1 + k‖x‖²) for Power 1, and v/λ² for Power 2.
+template <int Power>
+struct Rescale : RowShape<1, Second::vector, 1, 1> {
+  static FMGNN_INLINE constexpr bool uses(int, int j) { return j == 0; }
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    const D c = room(g, 0);
+    out[1] = Power == 1 ? c : 0.25 * c * c;
+  }
+};
+
+// Basis: x, u, v.
+struct Inner : RowShape<1, Second::vector, 0, 1, true> {
+  static FMGNN_INLINE constexpr bool uses(int i, int j) { return j == 0 || (i == 1 && j == 2); }
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    const D c = room(g, 0);
+    out[0] = 4 * g.gram[1][2] / (c * c);
+  }
+};
+
+// Basis: x, u, x + u.
+struct Retr : RowShape<1, Second::sum, 1, 1> {
+  static FMGNN_INLINE constexpr bool uses(int i, int) { return i == 2; }
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    out[2] = projection(g, g.k * g.gram[2][2]);
+  }
+};
+
+// exp(r log x)
+struct ScalarMul : RowShape<1, Second::none, 1, 2> {
+  template <class D>
+  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+    const D z = g.k * g.gram[0][0], tangent = g.r * z.into(log_ratio(z.value, g.fixed.k[0]));
+    const D point = tangent * long_exp(g, z * tangent * tangent);
+    out[0] = point * projection(g, z * point * point);
+  }
+};
+
+}  // namespace fmgnn::FMGNN_TARGET::stereographic

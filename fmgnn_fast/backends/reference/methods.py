@@ -1,0 +1,78 @@
+"""The methods of geoopt's manifolds, as docs/geoopt.md gives them. Conventions as in `formulas`."""
+
+import inspect
+from collections.abc import Callable
+
+from torch import Tensor
+
+from fmgnn_fast.backends.reference import formulas, lorentz
+from fmgnn_fast.backends.reference.formulas import dot, exp, log, mobius_add, room, square
+
+
+def expmap(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
+    return mobius_add(x, exp(u / room(x, k), k), k)
+
+
+def logmap(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    w = mobius_add(-x, y, k)
+    w_room = room(x, k) * room(y, k) / formulas.denominator(-x, y, k, square(y - x))
+    return room(x, k) * formulas.artan_ratio(k * square(w), w_room) * w
+
+
+def transp(x: Tensor, y: Tensor, v: Tensor, k: Tensor) -> Tensor:
+    return _gyration(y, -x, v, k) * room(y, k) / room(x, k)
+
+
+def transp0(y: Tensor, v: Tensor, k: Tensor) -> Tensor:
+    return v * room(y, k)
+
+
+def egrad2rgrad(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
+    return u * (room(x, k) / 2).square()
+
+
+def inner(x: Tensor, u: Tensor, v: Tensor, k: Tensor) -> Tensor:
+    return (2 / room(x, k)).square() * dot(u, v)
+
+
+def retr(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
+    return x + u
+
+
+def mobius_scalar_mul(x: Tensor, k: Tensor, r: Tensor) -> Tensor:
+    return exp(r * log(x, k), k)
+
+
+def _gyration(a: Tensor, b: Tensor, v: Tensor, k: Tensor) -> Tensor:
+    """`gyr[a, b] v` in the closed form of Ungar, "A Gyrovector Space Approach" (2009)."""
+    av, bv = k * dot(a, v), k * dot(b, v)
+    of_a = 2 * k * dot(a, b) * bv - k * square(b) * av - bv
+    of_b = av - k * square(a) * bv
+    return v + 2 * (of_a * a + of_b * b) / formulas.denominator(a, b, k, square(a + b))
+
+
+FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "mobius_sum": mobius_add,
+    "expmap": expmap,
+    "logmap": logmap,
+    "transp": transp,
+    "transp0": transp0,
+    "egrad2rgrad": egrad2rgrad,
+    "inner": inner,
+    "retr": retr,
+    "mobius_scalar_mul": mobius_scalar_mul,
+    "lorentz_inner": lorentz.inner,
+    "lorentz_project": lorentz.project,
+    "lorentz_egrad2rgrad": lorentz.egrad2rgrad,
+    "lorentz_expmap": lorentz.expmap,
+    "lorentz_dist": lorentz.dist,
+    "lorentz_logmap": lorentz.logmap,
+    "lorentz_transp": lorentz.transp,
+}
+GIVE_POINTS = ("mobius_sum", "expmap", "retr", "mobius_scalar_mul")  # of the stereographic model
+GIVE_NUMBERS = ("inner", "lorentz_inner", "lorentz_dist")
+
+
+def arity(name: str) -> int:
+    """The number of vectors that a method takes."""
+    return list(inspect.signature(FORMULAS[name]).parameters).index("k")

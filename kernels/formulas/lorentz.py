@@ -1,0 +1,153 @@
+"""geoopt's methods of the hyperboloid <x, x> = -k, on dual numbers. k is the squared radius.
+
+docs/geoopt.md has the formulas. The Gram matrix g is that of the space parts, and its last column
+holds the times.
+"""
+
+import triton.language as tl
+
+from ..language import inline
+from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
+from .elementary import at_most, tan_ratio
+from .radial import CONFORMAL_FLOOR, log_ratio_given
+
+
+@inline
+def _time(g: tl.tuple, AT: tl.constexpr) -> tl.tuple:
+    return g[AT][len(g) - 1]
+
+
+@inline
+def _minkowski(g: tl.tuple, A: tl.constexpr, B: tl.constexpr) -> tl.tuple:
+    return sub(g[A][B], mul(_time(g, A), _time(g, B)))
+
+
+@inline
+def _with_time(g: tl.tuple, out: tl.tuple) -> tl.tuple:
+    """Gives the result's time the coefficients of its space part."""
+    time = mul(out[0], _time(g, 0))
+    for i in tl.static_range(1, len(out)):
+        time = add(time, mul(out[i], _time(g, i)))
+    return out + (time,)  # noqa: RUF005 (Triton has no starred tuples)
+
+
+@inline
+def _boost(z: tl.tensor) -> tl.tuple:
+    """cosh √z and sinh √z / √z with their slopes, for 0 <= z <= 300²."""
+    tanh, tanh_slope = tan_ratio(-at_most(z, 1))
+    length = tl.sqrt(z)
+    rising = tl.exp(length)
+    falling = 1 / rising
+    cosh = (rising + falling) * 0.5
+    sinh = tl.where(z <= 1, tanh * cosh, (rising - falling) * 0.5 / length)
+    slope = tl.where(z <= 1, tanh * sinh * 0.5 - tanh_slope * cosh, (cosh - sinh) / (2 * z))
+    return (cosh, sinh * 0.5), (sinh, slope)
+
+
+@inline
+def _arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
+    """a / sinh a at q = cosh a - 1."""
+    inverse, conformal = 1 / (q[0] + 2), (q[0] + 2) * 0.5
+    log, log_slope = log_ratio_given(-q[0] * inverse, (conformal, conformal), -k[0])
+    value = 2 * inverse * log
+    return through(q, (value, -inverse * (value + 4 * inverse * inverse * log_slope)))
+
+
+@inline
+def _pair(g: tl.tuple, k: tl.tuple) -> tl.tuple:
+    """q = cosh(distance/√k) - 1 of x and y, and whether they are close.
+
+    The rounding of close points swamps q in <x, y>, but not in <x - y, x - y>.
+    """
+    GAP: tl.constexpr = len(g) - 2
+    by_product = affine(div(_minkowski(g, 0, 1), k), -1, -1)
+    times, lag = _time(g, 0)[0] * _time(g, 1)[0], _time(g, GAP)[0]
+    close = (by_product[0] * k[0] < times / 1024) & (lag * lag < times)
+    by_gap = affine(div(_minkowski(g, GAP, GAP), k), 0.5)
+    return floored(choose(close, by_gap, by_product), 0), close
+
+
+@inline
+def _sinh_square(q: tl.tuple, k: tl.tuple) -> tl.tuple:
+    return mul(mul(k, q), affine(q, 1, 2))
+
+
+@inline
+def _stretch(
+    g: tl.tuple, k: tl.tuple, pair: tl.tuple, FROM: tl.constexpr, TO: tl.constexpr
+) -> tl.tuple:
+    """√k sinh over the length of `to - (1 + q) from`: 1 on the hyperboloid.
+
+    It gives geoopt's Euclidean gradients, and is left at 1 where rounding would swamp it.
+    """
+    q, close = pair
+    rest = mul(squared(affine(q, 1, 1)), add(affine(k, 2), _minkowski(g, FROM, FROM)))
+    ratio = div(_sinh_square(q, k), add(_minkowski(g, TO, TO), rest))
+    return choose(~close & (tl.abs(ratio[0] - 1) < 1 / 256), square_root(ratio), fixed(1, q))
+
+
+@inline
+def inner(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    return (_minkowski(g, 0, 1),)
+
+
+@inline
+def project(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    return fixed(1, g[0][0]), square_root(add(params[0], g[0][0]))
+
+
+@inline
+def egrad2rgrad(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, u. The gradient with its time negated, projected to the tangent space."""
+    along = div(add(g[0][1], mul(_time(g, 0), _time(g, 1))), params[0])
+    return along, fixed(1, along), sub(mul(along, _time(g, 0)), _time(g, 1))
+
+
+@inline
+def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, u. The step is u + along x."""
+    k, xu = params[0], _minkowski(g, 0, 1)
+    along = div(xu, k) if SHAPE.tangent else fixed(0, xu)
+    square = add(
+        _minkowski(g, 1, 1), mul(along, add(affine(xu, 2), mul(along, _minkowski(g, 0, 0))))
+    )
+    z = affine(floored(affine(floored(div(square, k), 0), -1), -(300**2)), -1)
+    cosh, sinh = _boost(z[0])
+    of_u = through(z, sinh)
+    of_x = add(through(z, cosh), mul(of_u, along))
+    if SHAPE.project:
+        mixed = add(mul(of_x, g[0][0]), affine(mul(of_u, g[0][1]), 2))
+        space = add(mul(of_x, mixed), mul(squared(of_u), g[1][1]))
+        out = of_x, of_u, square_root(add(k, floored(space, 0)))
+    else:
+        out = _with_time(g, (of_x, of_u))
+    return out
+
+
+@inline
+def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y, x - y."""
+    k = params[0]
+    q = _pair(g, k)[0]
+    return (mul(_arc_ratio(q, k), square_root(_sinh_square(q, k))),)
+
+
+@inline
+def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y, x - y. The direction is y - (1 + q) x."""
+    k = params[0]
+    pair = _pair(g, k)
+    of_gap = affine(mul(_arc_ratio(pair[0], k), _stretch(g, k, pair, 0, 1)), -1)
+    return _with_time(g, (mul(of_gap, pair[0]), fixed(0, of_gap), of_gap))
+
+
+@inline
+def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y, v, x - y. On the hyperboloid: v + <y - (1 + q) x, v> (x + y) / (k (2 + q))."""
+    k = params[0]
+    pair = _pair(g, k)
+    q, there, back = pair[0], _stretch(g, k, pair, 0, 1), _stretch(g, k, pair, 1, 0)
+    along = sub(_minkowski(g, 1, 2), mul(affine(q, 1, 1), _minkowski(g, 0, 2)))
+    scale = div(mul(there, along), mul(k, affine(q, 1, 2)))
+    of_gap = div(mul(scale, sub(there, back)), floored(q, CONFORMAL_FLOOR))
+    return _with_time(g, (mul(scale, there), mul(scale, back), fixed(1, q), of_gap))

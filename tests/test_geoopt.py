@@ -1,0 +1,230 @@
+"""`fmgnn_fast.geoopt` against geoopt in float64, and alone at the edges."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fmgnn_fast import backends
+from fmgnn_fast.training.measure import track_memory
+
+geoopt = pytest.importorskip("geoopt", reason="geoopt is an extra")
+from fmgnn_fast import geoopt as fast  # noqa: E402
+
+MANIFOLDS = [("Stereographic", -0.4), ("Stereographic", 0.3), ("PoincareBall", 1.3)]
+MANIFOLDS += [("SphereProjection", 0.7), ("Lorentz", 1.6)]
+# The arguments: points, tangents at the first point and at the origin, any vector, and others.
+SIGNATURES = {
+    "expmap0": "o",
+    "logmap0": "x",
+    "expmap": "xu",
+    "logmap": "xy",
+    "projx": "a",
+    "dist": "xy",
+    "dist2": "xy",
+    "dist0": "x",
+    "transp": "xyu",
+    "transp0": "yo",
+    "mobius_add": "xy",
+    "mobius_scalar_mul": "rx",
+    "mobius_matvec": "mx",
+    "egrad2rgrad": "xa",
+    "inner": "xuv",
+    "retr": "xu",
+}
+CALLS = [
+    (name, k, method)
+    for name, k in MANIFOLDS
+    for method in SIGNATURES
+    if hasattr(getattr(geoopt, name), method)
+]
+each_manifold = pytest.mark.parametrize(("name", "k"), MANIFOLDS)
+each_call = pytest.mark.parametrize(("name", "k", "method"), CALLS)
+
+
+def both(name, k):
+    return [getattr(module, name)(k, learnable=True).double() for module in (fast, geoopt)]
+
+
+@torch.no_grad()
+def draw(manifold, letters, *leading):
+    torch.manual_seed(0)
+
+    def vectors():
+        return 0.3 * torch.randn(*leading, 5, dtype=torch.float64)
+
+    def at_origin():
+        return vectors() * (torch.arange(5) > 0)
+
+    x, y = manifold.expmap0(at_origin()), manifold.expmap0(at_origin())
+    drawn = {"x": x, "y": y, "o": at_origin(), "a": 2 * vectors(), "r": torch.tensor(0.7).double()}
+    drawn |= {letter: manifold.proju(x, vectors() / 2).clone() for letter in "uv"}
+    drawn["m"] = 0.3 * torch.randn(4, 5, dtype=torch.float64)
+    return [drawn[letter] for letter in letters]
+
+
+def results(manifold, method, inputs, **options):
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    out = getattr(manifold, method)(*(x.clone() for x in leaves), **options)
+    wrt = [*leaves, *manifold.parameters()]
+    return out, torch.autograd.grad(out.sin().sum(), wrt, materialize_grads=True)
+
+
+def assert_agree(manifolds, method, inputs, **options):
+    found, expected = (results(manifold, method, inputs, **options) for manifold in manifolds)
+    assert_close(found, expected, atol=1e-9, rtol=1e-9)
+
+
+@each_call
+def test_values_and_gradients_are_geoopts_and_come_from_kernels(name, k, method, monkeypatch):
+    manifolds, launched, kernel = both(name, k), [], backends.kernel
+    monkeypatch.setattr(backends, "kernel", lambda *names: launched.append(names) or kernel(*names))
+    options = {"keepdim": True} if method == "inner" else {}
+    assert_agree(manifolds, method, draw(manifolds[1], SIGNATURES[method], 2, 7), **options)
+    assert len(launched) >= 2
+    ours, theirs = (inspect.signature(getattr(m, method)).parameters.values() for m in manifolds)
+    assert [(p.name, p.kind, p.default) for p in ours] == [
+        (p.name, p.kind, p.default) for p in theirs
+    ]
+
+
+@each_call
+def test_options(name, k, method):
+    manifolds = both(name, k)
+    inputs = draw(manifolds[1], SIGNATURES[method], 2, 7)
+    known = inspect.signature(getattr(manifolds[1], method)).parameters
+    flipped = {"keepdim": True, "project": False, "norm_tan": False}
+    options = {option: value for option, value in flipped.items() if option in known}
+    assert_agree(manifolds, method, inputs, **options)
+    if "dim" in known:  # several of geoopt's own methods mishandle it
+        call = getattr(manifolds[0], method)
+        moved = [x.movedim(-1, 1) if x.dim() == 3 else x for x in inputs]
+        assert_close(call(*moved, dim=1, **options), call(*inputs, **options).movedim(-1, 1))
+
+
+@each_manifold
+@pytest.mark.parametrize(
+    "shapes",
+    [((6, 1), (1, 4)), ((1, 4), (6, 1)), ((6, 1), (4,)), ((2, 6, 1), (2, 1, 4)), ((3, 1), (3, 4))],
+    ids=str,
+)
+def test_broadcast_distances(name, k, shapes):
+    manifolds = both(name, k)
+    inputs = [
+        draw(manifolds[1], letter, *shape)[0] for letter, shape in zip("xy", shapes, strict=True)
+    ]
+    assert_agree(manifolds, "dist", inputs)
+    assert_agree(manifolds, "dist2", inputs, keepdim=True)
+
+
+@pytest.mark.parametrize("name", ["PoincareBall", "Lorentz"])
+def test_all_pairs_never_build_their_differences(name):
+    manifold = getattr(fast, name)()
+    x = manifold.projx(torch.randn(300, 256) / 20).requires_grad_()
+    with track_memory(x.device) as memory:
+        distances = manifold.dist(x[:, None], x[None])
+        distances.sum().backward()
+    assert memory.peak < 300 * 300 * 256 * 4 / 16
+    assert not distances.diagonal().any()
+    assert x.grad.isfinite().all()
+
+
+def test_scalars_and_matrices_for_each_row():
+    manifolds = both("PoincareBall", 1.0)
+    (x,) = draw(manifolds[1], "x", 7)
+    assert_agree(manifolds, "mobius_scalar_mul", [torch.randn(7, 1).double(), x])
+    assert_agree(manifolds, "mobius_matvec", [torch.randn(7, 3, 5).double() / 3, x])
+    assert_close(manifolds[0].mobius_scalar_mul(2, x), manifolds[1].mobius_add(x, x))
+    assert_agree(manifolds, "mobius_add", [x, x[0]])
+    assert manifolds[0].mobius_add(x.float(), x).dtype == torch.float64
+    assert manifolds[0].inner(x, x).shape == (7,)
+
+
+def test_a_tensor_of_curvatures_and_a_scaled_manifold():
+    manifolds = both("Stereographic", torch.tensor([[-1.0], [0.5]]))
+    assert_agree(manifolds, "expmap0", draw(manifolds[1], "o", 2))
+    scaled = [geoopt.Scaled(manifold, 2.0) for manifold in both("PoincareBall", 1.0)]
+    assert_agree(scaled, "expmap", draw(scaled[1].base, "xu", 3))
+
+
+@each_manifold
+def test_checkpoints_and_copies(name, k):
+    ours, theirs = getattr(fast, name)(learnable=True), getattr(geoopt, name)(k)
+    assert isinstance(ours, type(theirs))
+    ours.load_state_dict(theirs.state_dict())
+    for manifold in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert type(manifold) is getattr(fast, name)
+        assert manifold.k == theirs.k
+
+
+@each_manifold
+@pytest.mark.parametrize("optimizer", ["RiemannianAdam", "RiemannianSGD"])
+@pytest.mark.parametrize("product", [False, True])
+def test_optimizers_take_geoopts_path(name, k, optimizer, product):
+    ends = []
+    for module in (fast, geoopt):
+        manifold = getattr(module, name)(k).double()
+        start, goal = draw(manifold, "xy", 6)
+        if product:
+            manifold = geoopt.ProductManifold((manifold, 5), (geoopt.Euclidean(1), 5))
+            start, goal = torch.cat([start, goal], 1), torch.cat([goal, start], 1)
+        points = geoopt.ManifoldParameter(start.clone(), manifold)
+        momentum = {"momentum": 0.5} if optimizer == "RiemannianSGD" else {}
+        step = getattr(geoopt.optim, optimizer)([points], lr=0.02, stabilize=2, **momentum)
+        for _ in range(4):
+            step.zero_grad()
+            manifold.dist2(points, goal).sum().backward()
+            step.step()
+        assert (manifold.dist(points, goal) < manifold.dist(start, goal)).all()
+        ends.append(points.detach())
+    assert_close(*ends, atol=1e-7, rtol=1e-7)
+
+
+@pytest.mark.only("reference", "cpu", "triton")
+@pytest.mark.parametrize("name", ["PoincareBall", "Lorentz"])
+def test_equal_and_close_points_in_float32(cell, name):
+    manifold = getattr(fast, name)().to(cell.device)
+    o, u = (v.float().to(cell.device) for v in draw(getattr(geoopt, name)().double(), "ou", 4))
+    x = manifold.expmap0(2 * o).detach().requires_grad_()
+    u, y = manifold.proju(x, u).detach(), x.detach().clone().requires_grad_()
+    distance, log = manifold.dist(x, y), manifold.logmap(x, y)
+    assert not distance.any()
+    assert not log.any()
+    assert not torch.autograd.grad(distance.sum(), x)[0].any()
+    assert_close(torch.autograd.grad(log, y, u)[0], u)
+    assert_close(manifold.transp(x, y, u), u)
+    near = manifold.expmap(x, 1e-3 * u)
+    length = manifold.inner(x, u).sqrt()
+    assert_close(manifold.dist(x, near), 1e-3 * length, rtol=0.01, atol=0)
+
+
+@pytest.mark.only("reference", "cpu", "triton")
+def test_a_step_across_the_whole_ball(cell):
+    ball = fast.PoincareBall().to(cell.device).double()
+    x = ball.expmap0(torch.tensor([4.5, 0.0], dtype=torch.float64, device=cell.device))
+    assert_close(
+        ball.logmap0(ball.expmap(x, ball.logmap(x, -x))), -ball.logmap0(x), rtol=1e-5, atol=0
+    )
+
+
+@pytest.mark.only("reference", "cpu")
+@each_call
+@pytest.mark.parametrize("size", [0, 1e-20, 5, 1e8])
+def test_extreme_input_gives_finite_results(cell, name, k, method, size):
+    manifold = getattr(fast, name)(k, learnable=True)
+    letters = SIGNATURES[method]
+    inputs = [size * x.float() for x in draw(both(name, k)[1], letters, 9)]
+    if name == "Lorentz" or method in ("inner", "egrad2rgrad"):
+        # With longer tangents the right result leaves float32's range.
+        inputs = [
+            x if c in "xy" else x / max(size, 1) for c, x in zip(letters, inputs, strict=True)
+        ]
+    if name == "Lorentz":
+        far = 30 if method in ("expmap", "retr") else 1e8
+        points = [manifold.projx(x * min(1, far / (10 * size + 1))).detach() for x in inputs]
+        inputs = [p if c in "xy" else x for c, p, x in zip(letters, points, inputs, strict=True)]
+    out, gradients = results(manifold, method, inputs)
+    assert all(x.isfinite().all() for x in (out, *gradients))

@@ -1,0 +1,203 @@
+"""The rest of PyTorch: opcheck, compile, export, autocast, checkpoints and transforms."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from judge import every_op_and_method
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch_geometric import EdgeIndex
+
+import fmgnn_fast
+from fmgnn_fast import Graph, backends, ops, parity
+from fmgnn_fast.backends.kernel import Kernel
+from fmgnn_fast.nn import FMGNN, FMGNNConv, HGCNConv
+
+MODULES = {
+    "FMGNN": lambda **options: FMGNN(5, 4, 2, 3, coreset_size=6, **options),
+    "FMGNNConv": lambda **options: FMGNNConv(5, 4, hops=2, self_weight=0.1, **options),
+    "HGCNConv": lambda **options: HGCNConv(5, 4, learn_curvature=True, **options),
+}
+each_module = pytest.mark.parametrize("name", MODULES)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def module_named(name, **options):
+    torch.manual_seed(0)
+    module = MODULES[name](**options)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    return module
+
+
+def graph_of(nodes):
+    return torch.randn(nodes, 5), torch.randint(nodes, (2, 3 * nodes + 1))
+
+
+def with_gradients(out, leaves):
+    return out, torch.autograd.grad(out.float().sin().sum(), list(leaves))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fmgnn_fast":
+            self.calls.append((op, [a.detach() if torch.is_tensor(a) else a for a in args]))
+        return op(*args, **kwargs or {})
+
+
+@every_op_and_method
+def test_opcheck(op):
+    with Recorder() as recorder:
+        parity.evaluate(parity.build(op, rows=5, width=3, columns=4).rounded(torch.float32))
+    assert len(recorder.calls) == 2
+    for overload, args in recorder.calls:
+        assert set(torch.library.opcheck(overload, args).values()) == {"SUCCESS"}
+
+
+@every_op_and_method
+def test_an_op_compiles_whole_and_once(op):
+    function = torch.compile(parity.Case.call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in ((9, "default"), (14, "fail_on_recompile")):
+        case = parity.build(op, rows=rows, width=5, columns=rows + 2).rounded(torch.float32)
+        leaves = [x.requires_grad_() for x in case.floats.values()]
+        with torch.compiler.set_stance(stance):
+            assert_close(
+                with_gradients(function(case), leaves), with_gradients(case.call(), leaves)
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"), [*((name, "aot_eager") for name in MODULES), ("FMGNN", "inductor")]
+)
+def test_a_layer_compiles_whole_and_once(name, compiler):
+    module = module_named(name)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=compiler)
+    for nodes, stance in ((9, "default"), (14, "fail_on_recompile")):
+        x, edges = graph_of(nodes)
+        with torch.compiler.set_stance(stance):
+            outs = compiled(x, edges), module(x, edges)
+        assert_close(*(with_gradients(out, module.parameters()) for out in outs))
+    with pytest.raises(IndexError, match="edge_index"):
+        compiled(x, edges + 1000)
+
+
+@pytest.mark.parametrize("form", ["cached", "Graph", "EdgeIndex", "weighted", "attention"])
+def test_other_forms_compile(form):
+    module = module_named("FMGNNConv", cached=form == "cached", edge_attention=form == "attention")
+    x, edges = graph_of(9)
+    rest = {
+        "Graph": (Graph.from_edge_index(edges, 9),),
+        "EdgeIndex": (EdgeIndex(edges),),
+        "weighted": (edges, torch.rand(edges.shape[1])),
+    }.get(form, (edges,))
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    for _ in range(2):
+        outs = compiled(x, *rest), module(x, *rest)
+        assert_close(*(with_gradients(out, module.parameters()) for out in outs))
+
+
+def test_knn_compiles():
+    x, y = torch.rand(9, 3) / 2, torch.rand(20, 3) / 2
+    compiled = torch.compile(ops.knn, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(compiled(x, y, 4, -1.0), ops.knn(x, y, 4, -1.0))
+
+
+@each_module
+def test_an_exported_layer_takes_any_graph_and_trains(name, tmp_path):
+    module, any_size = module_named(name), torch.export.Dim.DYNAMIC
+    program = torch.export.export(
+        module, graph_of(9), dynamic_shapes=({0: any_size}, {1: any_size})
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    loaded, inputs = torch.export.load(tmp_path / "model.pt2").module(), graph_of(14)
+    inputs[0].requires_grad_()
+    assert_close(*(with_gradients(m(*inputs), inputs[:1]) for m in (loaded, module)))
+
+
+@each_module
+def test_autocast(name):
+    module, inputs = module_named(name), graph_of(30)
+    expected = with_gradients(module(*inputs), module.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        out = module(*inputs)
+    assert out.dtype == torch.bfloat16
+    found = with_gradients(out.float(), module.parameters())
+    for a, b in zip((found[0], *found[1]), (expected[0], *expected[1]), strict=True):
+        assert (a - b).norm() < 0.05 * b.norm()
+
+
+@each_module
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(name, reentrant):
+    module, (x, edges) = module_named(name), graph_of(9)
+    _, expected = with_gradients(module(x.requires_grad_(), edges), [x, *module.parameters()])
+    checkpoint(module, x, edges, use_reentrant=reentrant).sin().sum().backward()
+    assert_close([leaf.grad for leaf in (x, *module.parameters())], expected)
+
+
+@each_module
+def test_transforms_and_second_derivatives_of_a_layer(name):
+    module, (x, edges) = module_named(name).double(), graph_of(6)
+    batch = torch.stack([x, x.flip(0)]).double()
+
+    def loss(state, x):
+        return torch.func.functional_call(module, state, (x, edges)).sin().sum()
+
+    state = dict(module.named_parameters())
+    each = torch.vmap(torch.func.grad(loss), (None, 0))(state, batch)
+    expected = with_gradients(module(batch[1], edges), state.values())[1]
+    assert_close([gradient[1] for gradient in each.values()], expected)
+    leaf = batch[0].requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: loss(state, x), leaf, check_forward_ad=True, fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(lambda x: loss(state, x), leaf, fast_mode=True)
+
+
+@every_op_and_method
+def test_debug_passes_right_kernels(op):
+    case = parity.build(op).rounded(torch.float32)
+    with fmgnn_fast.debug():
+        checked = parity.evaluate(case)
+    assert_close(checked, parity.evaluate(case), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("wrong", "what"), [(0, "result of logmap0"), (1, "logmap0's x")])
+@pytest.mark.parametrize("error", [0.1, torch.nan])
+def test_debug_names_the_op_and_the_first_bad_row(wrong, what, error, monkeypatch):
+    passes = list(backends.kernel("cpu", "logmap0"))
+    right = passes[wrong]
+
+    def spoiled(*args):
+        result = right(*args)
+        (result[0] if wrong else result)[7::4, 2] += 5 * error
+        return result
+
+    passes[wrong] = spoiled
+    monkeypatch.setattr(backends, "kernel", lambda *names: Kernel(*passes))
+    parity.evaluate(parity.build("logmap0"))
+    with fmgnn_fast.debug(), pytest.raises(RuntimeError, match=f"{what} on cpu .* row 7:"):
+        parity.evaluate(parity.build("logmap0"))
+
+
+def test_without_the_extension_the_reference_runs_and_says_so_once():
+    program = (
+        "import sys, warnings; sys.modules['fmgnn_fast._C'] = None\n"
+        "import torch, fmgnn_fast; warnings.simplefilter('always')\n"
+        "for _ in range(2): x = fmgnn_fast.ops.project(torch.ones(1), 1.0)\n"
+        "print(fmgnn_fast.backend_for(x), x.item())"
+    )
+    run = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
+    assert run.stdout.split() == ["reference", "1.0"], run.stderr
+    assert run.stderr.count("no C++ compiler") == 1
