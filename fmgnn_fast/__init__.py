@@ -1,7 +1,7 @@
 """Fused kernels for graph learning on Euclidean, hyperbolic and spherical manifolds at once."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from fmgnn_fast import ops
 from fmgnn_fast.backends import backend_for, use_backend
@@ -10,9 +10,13 @@ from fmgnn_fast.ops._debug import debug
 
 __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 
+_PIPELINE = {"fit": "fitting", "load": "model", "Model": "model", "NeighborLoader": "sampling"}
 
-def __getattr__(name: str) -> ModuleType:
+
+def __getattr__(name: str) -> Any:
     # The layers load PyG and scikit-learn, which users of the ops alone should not wait for.
     if name in ("nn", "geoopt"):
         return importlib.import_module(f"fmgnn_fast.{name}")
+    if name in _PIPELINE:
+        return getattr(importlib.import_module(f"fmgnn_fast.pipeline.{_PIPELINE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
