@@ -1,7 +1,5 @@
 """Data, splits and the training loop."""
 
-import gzip
-
 import pytest
 import torch
 from judge import heavy
@@ -115,29 +113,6 @@ def test_tuned_settings_build_a_model_and_yield_to_overrides(dataset, task):
     settings = Settings.tuned(dataset, task, dropout=0.0, hidden=None, coreset_size=3)
     model = settings.model(5, 2)
     assert (model.dropout, model.hidden_channels) == (0, Settings.tuned(dataset, task).hidden)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "1 2\n2 10\n",
-        "\ufeffsource,target,weight\r\n1,2,0.5\r\n\r\n2,10,1\r\n",
-        "# a comment\n1\t2\n2\t1\n10\t2",
-        "a;b\nb;c\n",
-    ],
-)
-@pytest.mark.parametrize("name", ["edges.txt", "edges.gz"])
-def test_edge_lists(tmp_path, text, name):
-    path = tmp_path / name
-    path.write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
-    assert datasets.read_edge_list(path).edge_index.tolist() == [[0, 1, 1, 2], [1, 0, 2, 1]]
-
-
-@pytest.mark.parametrize("content", [b"", b"1\n2\n", b"\xff\xfe\x00"])
-def test_a_bad_edge_list_is_named(tmp_path, content):
-    (tmp_path / "bad.txt").write_bytes(content)
-    with pytest.raises(datasets.DataError, match=r"bad\.txt"):
-        datasets.read_edge_list(tmp_path / "bad.txt")
 
 
 def test_memory_is_counted_at_its_peak():

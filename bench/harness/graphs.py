@@ -58,4 +58,6 @@ def _read(name: str, plan: Plan) -> Data:
     files = sorted(path for path in (plan.root / name).glob("*") if path.is_file())
     if len(files) != 1:
         raise datasets.DataError(f"{plan.root / name} must hold one file, the list of edges")
-    return datasets.read_edge_list(files[0])
+    from fmgnn_fast.pipeline.reading import read_for_timing  # loads DuckDB
+
+    return read_for_timing(files[0])

@@ -9,7 +9,7 @@ import torch
 import typer
 from typer import Option
 
-from fmgnn_fast.cli import _common
+from fmgnn_fast.cli import _common, _files
 from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ def profile(
     dropout: Annotated[float, Option(help="On features and between layers.")] = 0.0,
     steps: Annotated[int, Option(min=1, help="The number of steps to measure.")] = 3,
     trace: Annotated[Path | None, Option(help="Write a trace for Perfetto to this file.")] = None,
+    delimiter: _files.Delimiter = None,
+    header: _files.Header = None,
     device: Device = "auto",
 ) -> None:
     """Show where a training step's time and memory go, op by op.
@@ -52,7 +54,13 @@ def profile(
 
     with _common.user_errors():
         settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
-        data = _graph(source, dataset, root, nodes, edges, target)
+        if source is not None and Path(source).is_file():
+            from fmgnn_fast.pipeline.reading import read_for_timing
+
+            dialect = _files.dialect(delimiter, header=header)
+            data = read_for_timing(Path(source), dialect).to(target)
+        else:
+            data = _graph(source, dataset, root, nodes, edges, target)
         step = fused_step(data, settings)
         (seconds,) = measure.median_seconds([step], target, steps)
         with measure.track_memory(target) as memory:
@@ -89,8 +97,6 @@ def _graph(
     from fmgnn_fast.training import datasets
     from fmgnn_fast.training.generated import generate
 
-    if source is not None and Path(source).exists() and not Path(source).is_dir():
-        return datasets.read_edge_list(Path(source)).to(device)
     if source is not None:
         try:
             dataset = datasets.canonical_name(source)

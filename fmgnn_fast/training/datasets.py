@@ -1,10 +1,8 @@
-"""Graphs by name or from an edge list, as PyG `Data`."""
+"""Graphs by name, as PyG `Data`."""
 
-import gzip
 import pickle
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch_geometric.data import Data
@@ -59,34 +57,3 @@ def _planetoid(name: str, root: Path) -> Data:
             f"({type(error).__name__}: {error}). The folder {root / name / 'raw'} must hold the "
             f"files ind.{name.lower()}.* of github.com/kimiyoung/planetoid, in a writable place"
         ) from error
-
-
-def read_edge_list(path: Path, *, features: int = 128, classes: int = 16) -> Data:
-    """The undirected graph in a text file's first two columns, with random features and labels."""
-    try:
-        opener = gzip.open if path.suffix == ".gz" else open
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            lines = [line.replace(",", " ").replace(";", " ").strip() for line in file]
-        lines = [line for line in lines if line and not line.startswith(("#", "%"))]
-        if not lines:
-            raise ValueError("it has no edges")
-        names, index = np.unique(_ends(lines), return_inverse=True)
-    except (OSError, EOFError, ValueError) as error:
-        raise DataError(f"cannot read {path} as lines of two node ids: {error}") from error
-    nodes, random = len(names), torch.Generator().manual_seed(0)
-    return Data(
-        x=torch.randn(nodes, features, generator=random),
-        y=torch.randint(classes, (nodes,), generator=random),
-        edge_index=to_undirected(torch.from_numpy(index.reshape(-1, 2).T), num_nodes=nodes),
-        num_nodes=nodes,
-    )
-
-
-def _ends(lines: list[str]) -> np.ndarray:
-    """Integers if the ids are, below a header or not, so that the nodes keep their order."""
-    for body in filter(None, (lines, lines[1:])):
-        try:
-            return np.loadtxt(body, dtype=np.int64, usecols=(0, 1), ndmin=2)
-        except ValueError:
-            continue
-    return np.loadtxt(lines, dtype=str, usecols=(0, 1), ndmin=2, comments=None)
