@@ -28,7 +28,14 @@ def user_errors() -> Iterator[None]:
 
     try:
         yield
-    except (DataError, ValueError, FloatingPointError, OSError, torch.OutOfMemoryError) as error:
+    except (
+        DataError,
+        ValueError,
+        FloatingPointError,
+        OSError,
+        MemoryError,
+        torch.OutOfMemoryError,
+    ) as error:
         fail(error)
 
 

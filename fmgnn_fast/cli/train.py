@@ -13,7 +13,7 @@ import typer
 from tqdm import tqdm
 from typer import Option
 
-from fmgnn_fast.cli import _common
+from fmgnn_fast.cli import _common, _files, _train_files
 from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
 
 if TYPE_CHECKING:
@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 
 
 def train(
+    context: typer.Context,
     dataset: Annotated[str, Option(help="Cora, CiteSeer, PubMed or generated.")] = "generated",
     root: Root = DEFAULT_ROOT,
-    task: Annotated[Literal["node", "link"], Option(help="Predict classes or links.")] = "node",
+    task: Annotated[
+        Literal["node", "link"] | None, Option(help="Predict classes or links.")
+    ] = None,
     model: Annotated[Literal["fmgnn"], Option(help="The model to train.")] = "fmgnn",
     seeds: Annotated[int, Option(min=1, help="The number of runs, seeded 0, 1, ...")] = 1,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -43,13 +46,40 @@ def train(
     weight_decay: Annotated[float | None, Option(help="Adam's weight decay.")] = None,
     epochs: Annotated[int | None, Option(help="The most epochs of a run.")] = None,
     patience: Annotated[int | None, Option(help="Stop after this many without gain.")] = None,
+    edges: _train_files.Edges = None,
+    nodes: _files.Nodes = None,
+    label: _train_files.Label = None,
+    out: _train_files.Out = None,
+    resume: _train_files.Resume = False,
+    seed: _train_files.Seed = None,
+    batch_size: _train_files.BatchSize = None,
+    neighbors: _train_files.Neighbors = None,
+    max_batches: _train_files.MaxBatches = None,
+    directed: _train_files.Directed = False,
+    source: _files.Source = None,
+    target: _files.Target = None,
+    weight: _files.Weight = None,
+    id_column: _files.Id = None,
+    features: _train_files.Features = None,
+    delimiter: _files.Delimiter = None,
+    header: _files.Header = None,
+    comments: _files.Comments = None,
+    decimal_comma: _files.DecimalComma = False,
+    encoding: _files.Encoding = "utf-8",
 ) -> None:
     """Train, stop early on validation, and print the test score.
 
     Settings that are not given take the values tuned for the data set and the task.
     """
-    target = _common.find_device(device)
-    backend = _common.find_backend(target)
+    place = _common.find_device(device)
+    backend = _common.find_backend(place)
+    given = _train_files.given_options(context)
+    if edges is not None:
+        if curvatures is not None:
+            with _common.user_errors():
+                given["curvatures"] = _parse_curvatures(curvatures)
+        return _train_files.train_on_files(given, place, backend)
+    task = task or "node"
     from fmgnn_fast.training import datasets
     from fmgnn_fast.training.settings import Settings
     from fmgnn_fast.training.tasks import TASKS
@@ -73,7 +103,7 @@ def train(
             patience=patience,
         )
         settings.model(1, None)  # rejects a bad setting before any download
-        data = datasets.load(dataset, root).to(target)
+        data = datasets.load(dataset, root).to(place)
         runs = [fit_with_bar(data, task, settings, seed) for seed in range(seeds)]
 
     metric, scores = TASKS[task].metric, [run.test for run in runs]
@@ -89,7 +119,7 @@ def train(
             "test_runs": scores,
             "val_mean": statistics.fmean(run.best.val for run in runs),
             "backend": backend,
-            "device": str(target),
+            "device": str(place),
             "settings": dataclasses.asdict(settings),
         }
         typer.echo(json.dumps(result))

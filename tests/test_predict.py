@@ -1,0 +1,124 @@
+"""From files to predictions, by the commands alone."""
+
+import csv
+import json
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+from fmgnn_fast import load
+from fmgnn_fast.cli import app
+
+IDS = ["007", "7", "NA", "null", "a,b", "Zoë", *(f"n{i}" for i in range(54))]
+LABELS = ["01", "NA"]
+FILES = "--edges edges.csv --nodes nodes.csv"
+SHORT = "--epochs 40 --device cpu"
+SMALL = f"--hidden 8 --coreset-size 8 --lr 0.03 {SHORT}"
+
+
+def run(words):
+    return CliRunner().invoke(app, words.split())
+
+
+def succeed(words):
+    result = run(words)
+    assert result.exit_code == 0, result.stderr or result.exception
+    return result.stdout
+
+
+def write(name, rows):
+    with open(name, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+
+
+def read(name):
+    with open(name, newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _models(tmp_path_factory):
+    """The even nodes form a ring with chords, and so do the odd ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("files"))
+        edges = [(IDS[i], IDS[(i + step) % 60]) for i in range(60) for step in (2, 4)]
+        write("edges.csv", [("source", "target"), *edges])
+        nodes = [(name, i % 2, i % 7, LABELS[i % 2] if i % 3 else "") for i, name in enumerate(IDS)]
+        write("nodes.csv", [("id", "odd", "noise", "kind"), *nodes])
+        write("stranger.csv", [("007", "7"), ("7", "07")])
+        succeed(f"train {FILES} --label Kind --out classes {SMALL}")
+        succeed(f"train --edges edges.csv --out links {SHORT}")
+        yield
+
+
+def test_classes_come_back_with_their_ids_and_labels():
+    succeed(f"predict classes {FILES} --out out.csv --embeddings e.parquet --plot p.svg")
+    header, *rows = read("out.csv")
+    assert header == ["id", "label", "confidence"]
+    assert [row[:2] for row in rows] == [[name, LABELS[i % 2]] for i, name in enumerate(IDS)]
+    assert all(0.5 < float(row[2]) <= 1 for row in rows)
+    assert pq.read_table("e.parquet").shape == (60, 9)
+    assert Path("p.svg").read_text("utf-8").count("attention 0.") == 3
+    model = load("classes")
+    assert (model.ids, model.labels, model.task) == (IDS, LABELS, "node")
+
+
+def test_another_graph_may_have_its_features_in_another_order():
+    write("new_nodes.csv", [("id", "NOISE", "odd"), ("x", 0, 1), ("y", 1, 1), ("z", 1, 0)])
+    write("new_edges.csv", [("x", "y")])
+    succeed("predict classes --edges new_edges.csv --nodes new_nodes.csv --out new.csv")
+    assert [row[:2] for row in read("new.csv")[1:]] == [["x", "NA"], ["y", "NA"], ["z", "01"]]
+
+
+def test_new_links_and_scores_of_pairs_agree():
+    write("some.csv", [["NA"], ["007"]])
+    succeed("predict links --edges edges.csv --top 2 --only some.csv --out top.csv")
+    header, *rows = read("top.csv")
+    assert header == ["source", "target", "score"]
+    assert [row[0] for row in rows] == ["NA", "NA", "007", "007"]
+    assert all(IDS.index(row[1]) % 2 == 0 for row in rows)
+    succeed("predict links --edges edges.csv --pairs top.csv --out scores.csv")
+    again = read("scores.csv")[1:]
+    assert [row[:2] for row in again] == [row[:2] for row in rows]
+    assert [float(row[2]) for row in again] == pytest.approx([float(row[2]) for row in rows])
+    succeed("predict links --edges edges.csv --out all.csv")
+    assert len(read("all.csv")) == 1 + 10 * 60
+
+
+def test_json_and_resuming_a_finished_run():
+    result = json.loads(succeed(f"train --edges edges.csv --out links --resume --json {SHORT}"))
+    assert (result["metric"], result["backend"]) == ("auc", "cpu")
+    assert result["test_runs"] == [result["test_mean"]] == [load("links").scores["test"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --out model", "--out needs --edges"),
+        ("train --edges edges.csv --dataset Cora", "--dataset cannot be used with --edges"),
+        ("train --edges edges.csv --task node", "--task node needs --nodes and --label"),
+        ("train --edges edges.csv --resume", "--resume needs --out"),
+        ("train --edges edges.csv --out nodes.csv", "nodes.csv"),
+        ("train --edges none.csv", "there is no file none.csv"),
+        (f"train {FILES}", "column kind is"),
+        (f"train {FILES} --label kind --lr 1e38", "diverged"),
+        ("predict none --edges edges.csv --out x.csv", "none is not a model folder"),
+        ("predict classes --edges edges.csv --out x.csv", "pass --nodes"),
+        (f"predict classes {FILES} --top 1 --out x.csv", "--task link"),
+        (f"predict classes {FILES} --out nodes.csv", "would be overwritten"),
+        ("predict links --edges edges.csv", "say what to write"),
+        (
+            "predict links --edges stranger.csv --out x.csv",
+            "'07' is not in the model",
+        ),
+        ("predict links --edges edges.csv --pairs stranger.csv --out x.csv", "stranger.csv, row 2"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_writes_nothing(words, message):
+    before = sorted(Path().iterdir())
+    result = run(words)
+    assert isinstance(result.exception, SystemExit)
+    assert message in result.stderr
+    assert sorted(Path().iterdir()) == before
