@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from fmgnn_fast import ops
 from fmgnn_fast.pipeline import spill
@@ -18,6 +19,7 @@ def nearest_unlinked(
     enough = np.diff(linked.indptr)[nodes].astype(np.int64) + 1 + count
     widths = np.minimum(2 ** np.ceil(np.log2(enough)), topology.num_nodes).astype(np.int64)
     found = [np.empty((2, 0), np.int64)]  # a place in `nodes`, and a target
+    bar = tqdm(total=len(nodes), unit="node", delay=5, disable=None)  # on a terminal, if it is slow
     for width in map(int, np.unique(widths)):
         group = torch.from_numpy(np.flatnonzero(widths == width))
         for places in map(Tensor.numpy, group.split(max(1, spill.SLICE_ELEMENTS // width))):
@@ -27,6 +29,8 @@ def nearest_unlinked(
             new = (known == 0) & (targets != sources[:, None])
             rows, columns = np.nonzero(new & (new.cumsum(1) <= count))
             found.append(np.stack([places[rows], targets[rows, columns]]))
+            bar.update(len(places))
+    bar.close()
     places, targets = np.concatenate(found, 1)
     order = np.argsort(places, kind="stable")
     return torch.from_numpy(np.stack([nodes[places[order]], targets[order]]))

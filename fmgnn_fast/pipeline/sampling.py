@@ -34,7 +34,9 @@ class Sampler(BaseSampler):
             self._places[rings[0]] = np.arange(count)
             for _ in range(self._depth):
                 rows = self._topology.incoming(rings[-1], self._neighbors, salt)
-                rings.append(np.unique(rows.sources[self._places[rows.sources] == _UNSEEN]))
+                unseen = np.sort(rows.sources[self._places[rows.sources] == _UNSEEN])
+                # np.unique hashes, which took a fifth of a training step.
+                rings.append(unseen[np.diff(unseen, prepend=_UNSEEN) > 0])
                 self._places[rings[-1]] = count + np.arange(len(rings[-1]))
                 edges.append(np.stack([self._places[rows.sources], first + rows.targets]))
                 weights.append(rows.weights)
