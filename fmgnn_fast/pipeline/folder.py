@@ -111,11 +111,12 @@ def _move_durably(source: Path, target: Path) -> None:
     """Neither the content nor the order of two moves is lost with the power."""
     _sync(source)
     source.replace(target)
-    _sync(target.parent)
+    if os.name == "posix":  # Windows cannot open a folder
+        _sync(target.parent)
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
