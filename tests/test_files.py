@@ -82,10 +82,12 @@ def test_a_header_of_other_names_is_no_edge(text, nodes):
     assert read(text, nodes).num_nodes == 2
 
 
-@pytest.mark.parametrize("text", ["name\n7\n", "id\nname\n7\n", "\ufeffname,x\r\n7,y\r\n"])
+@pytest.mark.parametrize(
+    "text", ["name\n7\n", "id\nname\n7\n", "\ufeffname,x\r\n7,y\r\n", "My list\n\nID\nname\n7\n"]
+)
 def test_a_list_of_ids_keeps_its_first_row_if_that_is_a_node(text):
     ids = read("7,name\nname,8\n").ids
-    assert reading.read_ids(file("some.csv", text), ids, None, Dialect()).tolist() == [2, 0]
+    assert reading.read_ids(file("some.csv", text), ids, Layout(), Dialect()).tolist() == [2, 0]
 
 
 def test_gzip_parquet_and_an_odd_file_name():
@@ -132,6 +134,29 @@ def test_named_columns_weights_and_direction():
     assert (data.ids.to_pylist(), data.x.tolist()) == (["b", "a"], [[1], [2]])
 
 
+@pytest.mark.parametrize("text", ["target,source\nb,a\n", ",Source,Target\n0,a,b\n"])
+def test_columns_named_source_and_target_are_found_anywhere(text):
+    assert set(links(read(text))) == {("a", "b")}
+
+
+@pytest.mark.parametrize("text", [",id,x,kind\n0,1,5,a\n1,0,6,b\n", "kind,x,id\na,5,1\nb,6,0\n"])
+def test_ids_are_found_behind_row_numbers_or_labels(text):
+    data = read("0,1\n", text, KIND)
+    assert (data.ids.to_pylist(), data.x.tolist()) == (["1", "0"], [[5], [6]])
+
+
+def test_a_first_row_of_unknown_ids_is_not_dropped_unsaid(caplog):
+    assert set(links(read("p,q\n" + BODY, NODES, KIND))) == LINKS
+    assert "'p' and 'q' are no nodes" in caplog.text
+
+
+def test_a_late_quote_may_hold_a_line_break_but_must_be_closed():
+    many = "1,2\n" * 30_000  # more rows than DuckDB looks at for the dialect
+    assert set(links(read(many + '"3\n",4\n'))) == {("1", "2"), ("3\n", "4")}
+    with pytest.raises(ValueError, match="row 30001, a cell begins with a quote"):
+        read(many + '"3,4\n5,6\n')
+
+
 def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
     data = read(EDGES, "id,kind\nNA,x\n7 ,X\n", KIND)
     assert data.x is None
@@ -153,7 +178,11 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         (EDGES, NODES, Layout(label="class"), "no column 'class': its columns are 'id', 'size'"),
         (EDGES, NODES, Layout(label="id"), "cannot be the label and also the id"),
         ("1,2,-1\n", None, Layout(weight="3"), "row 1: column 3 is '-1', which is not a number of"),
-        (",source,target\n0,a,b\n", None, None, "are not the first two"),
+        ("Title\n\n" + EDGES + "\n\n7,x\n", NODES, KIND, "e.csv, row 10: the id 'x' is not in"),
+        (EDGES, "\r\n" + NODES.replace("\n", "\r\n\r\n") + "7,1,1", KIND, "row 14: the id '7' is"),
+        (EDGES + "7,Zoe\u0308\n", NODES, KIND, r"'Zoe\u0308', and only looks like 'Zo\xeb'"),
+        ("My graph\n1,2\n", None, None, "row 1: the id in column 2 is empty. If that row is a"),
+        ("1,2\r\n2,3\n3,4\r\n", None, None, "mixed line ends"),
         ("source,target\n", None, None, "e.csv has no rows below its header"),
         ("", None, None, "e.csv is empty"),
         (b"\xff\xfe\x00", None, None, "cannot read e.csv"),

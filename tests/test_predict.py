@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -70,6 +71,29 @@ def test_another_graph_may_have_its_features_in_another_order():
     write("new_edges.csv", [("x", "y")])
     succeed("predict classes --edges new_edges.csv --nodes new_nodes.csv --out new.csv")
     assert [row[:2] for row in read("new.csv")[1:]] == [["x", "NA"], ["y", "NA"], ["z", "01"]]
+
+
+@pytest.mark.parametrize("columns", [("person", "kind"), ("kind", "id")])
+def test_a_table_of_labels_alone_is_read_as_in_training(columns):
+    rows = [
+        (name, LABELS[i % 2])[:: 1 if columns[1] == "kind" else -1] for i, name in enumerate(IDS)
+    ]
+    write("labels.csv", [columns, *rows])
+    files = "--edges edges.csv --nodes labels.csv"
+    succeed(f"train {files} --label kind --out learned {SMALL} --epochs 1")
+    succeed(f"predict learned {files} --out learned.csv")
+    assert [row[0] for row in read("learned.csv")[1:]] == IDS
+
+
+def test_a_folder_of_version_1_gives_the_answers_that_it_gave_then():
+    """Never write these files again: a later release must open them as they are."""
+    shutil.copytree(Path(__file__).parent / "version1", "v1")
+    for name, words in (("classes", "--nodes v1/nodes.csv"), ("links", "--top 1")):
+        succeed(f"predict v1/{name} --edges v1/edges.csv {words} --out now.csv")
+        now, then = read("now.csv")[1:], read(f"v1/{name}.csv")[1:]
+        assert [row[:2] for row in now] == [row[:2] for row in then]
+        numbers = [[float(row[2]) for row in rows] for rows in (now, then)]
+        assert numbers[0] == pytest.approx(numbers[1], abs=1e-4)
 
 
 def test_new_links_and_scores_of_pairs_agree():

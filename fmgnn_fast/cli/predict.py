@@ -82,7 +82,7 @@ def predict(
         )
         assert data.ids is not None
         if not features and nodes:
-            reading.read_ids(nodes, data.ids, layout.id, dialect)
+            reading.read_ids(nodes, data.ids, layout, dialect)
 
         if out and model.task == "node":
             classes, confidence = model.predict(data)
@@ -98,7 +98,7 @@ def predict(
                 found = reading.read_pairs(pairs, data.ids, Layout(), plain)
                 scores = model.score(data, found)
             else:
-                chosen = reading.read_ids(only, data.ids, None, plain) if only else None
+                chosen = reading.read_ids(only, data.ids, Layout(), plain) if only else None
                 found, scores = model.new_links(data, top or _DEFAULT_TOP, chosen)
             sources, targets = (data.ids.take(ends) for ends in found.numpy())
             table = {"source": sources, "target": targets, "score": scores.numpy()}

@@ -47,6 +47,9 @@ class Columns:
             f"A column can also be given by its number, from 1 to {self.count}"
         )
 
+    def has(self, *names: str) -> bool:
+        return set(names) <= set(map(fold, self.names))
+
     def name(self, column: int) -> str:
         """What `find` takes for it."""
         return (self.names[column] if self.names else "") or str(column + 1)
@@ -79,7 +82,7 @@ class Columns:
 
     def not_a_number(self, row: int, column: int, wanted: str, advice: str = "") -> ValueError:
         value = self.table.cell(row, column)
-        if "," in value and not self.table.dialect.decimal_comma:
+        if "," in value and "." not in value and not self.table.dialect.decimal_comma:
             advice = ". If that is a decimal comma, pass --decimal-comma"
         found = repr(value) if value.strip() else "empty"
         cause = f"column {self.name(column)} is {found}, which is not {wanted}{advice}"

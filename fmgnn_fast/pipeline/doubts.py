@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from fmgnn_fast.pipeline.tables import COMMENT, Table, is_parquet
 
 _log = logging.getLogger("fmgnn_fast")
+_PLAIN = "nfc_normalize(trim({}))"  # SQL for a text as it looks
 
 
 def check_delimiter(table: Table) -> None:
@@ -32,10 +33,13 @@ def check_delimiter(table: Table) -> None:
             )
 
 
-def check_distinct(database: duckdb.DuckDBPyConnection, rows: np.ndarray, path: Path) -> None:
-    query = "SELECT id, min(place), max(place) FROM nodes GROUP BY id HAVING count(*) > 1"
+def check_distinct(
+    database: duckdb.DuckDBPyConnection, table: Table, ids: pa.LargeStringArray, rows: np.ndarray
+) -> None:
+    database.register("listed", pa.table({"id": ids, "row": rows}))
+    query = "SELECT id, min(row), max(row) FROM listed GROUP BY id HAVING count(*) > 1"
     for name, first, last in database.execute(f"{query} ORDER BY 2 LIMIT 1").fetchall():
-        raise ValueError(f"{path}, row {rows[last]}: the id {name!r} is also in row {rows[first]}")
+        raise table.error(last, f"the id {name!r} is also in row {table.shown_row(first)}")
 
 
 def check_hash_marks(
@@ -57,9 +61,14 @@ def check_hash_marks(
             )
 
 
+def alike_id(database: duckdb.DuckDBPyConnection, text: str) -> str | None:
+    query = f"SELECT min(id) FROM nodes WHERE {_PLAIN.format('id')} = {_PLAIN.format('?')}"
+    return database.execute(query, [text]).fetchall()[0][0]
+
+
 def warn_of_alike_ids(database: duckdb.DuckDBPyConnection) -> None:
     """Ids are kept as they were given, but a stray space or a loose accent is seldom meant."""
-    plain = "nfc_normalize(trim(id))"
+    plain = _PLAIN.format("id")
     query = f"""
         SELECT min(id), max(id) FROM nodes
         WHERE {plain} IN (SELECT {plain} FROM nodes WHERE id != {plain})

@@ -24,7 +24,7 @@ class EdgeFile:
         ids_from: str | None,
     ) -> None:
         self._table = table = Table(database, path, dialect)
-        self._ids_from = ids_from
+        self._database, self._ids_from = database, ids_from
         if table.is_text:
             doubts.check_delimiter(table)
         if all(row.filled in ([], [0]) for row in table.head):
@@ -35,17 +35,15 @@ class EdgeFile:
         names = names_among([layout.source, layout.target, layout.weight], layout.edge_header)
         header = None
         if table.is_text:
-            header = headers.find_edge_header(table, names, self._has_id, ids_from is not None)
-        self.columns = columns = Columns(table, header, layout.edge_header)
-        self._ends = columns.find(layout.source, 0), columns.find(layout.target, 1)
-        self._weight = None if layout.weight is None else columns.find(layout.weight)
-        folded = list(map(headers.fold, columns.names))
-        are_elsewhere = {"source", "target"} <= set(folded) and {"source", "target"} & {*folded[2:]}
-        if are_elsewhere and layout.source is None and layout.target is None:
-            raise ValueError(
-                f"in {path}, the columns named source and target are not the first two: "
-                "say which to use with --source and --target"
+            header = headers.find_edge_header(
+                table, names, layout.edge_header, self._has_id, ids_from is not None
             )
+        self.columns = columns = Columns(table, header, layout.edge_header)
+        ends = layout.source, layout.target
+        if ends == (None, None) and columns.has("source", "target"):
+            ends = "source", "target"
+        self._ends = columns.find(ends[0], 0), columns.find(ends[1], 1)
+        self._weight = None if layout.weight is None else columns.find(layout.weight)
         if len({*self._ends, self._weight}) < 3:
             raise ValueError(f"in {path}, source, target and weight must be different columns")
 
@@ -73,7 +71,7 @@ class EdgeFile:
                 if batch[name].null_count
             ]
             if unknown:
-                raise unknown_id(columns, *min(unknown), self._ids_from)
+                raise unknown_id(self._database, columns, *min(unknown), self._ids_from)
             rows.append(batch["row"].to_numpy().copy())
             ends.append(np.stack([batch["s"].to_numpy(), batch["t"].to_numpy()]))
             if self._weight is not None:
@@ -97,9 +95,21 @@ class EdgeFile:
         return any(self._table.fetch(f"{query} LIMIT 1") for query in queries)
 
 
-def unknown_id(columns: Columns, row: int, column: int, ids_from: str | None) -> ValueError:
-    value = columns.table.cell(row, column)
+def unknown_id(
+    database: duckdb.DuckDBPyConnection,
+    columns: Columns,
+    row: int,
+    column: int,
+    ids_from: str | None,
+) -> ValueError:
+    table, advice = columns.table, ""
+    value = table.cell(row, column)
     if not value.strip():
-        return columns.table.error(row, f"the id in column {columns.name(column)} is empty")
-    advice = ". --comments or --no-comments says what # means" if value.startswith("#") else ""
-    return columns.table.error(row, f"the id {value!r} is not in {ids_from}{advice}")
+        if row == table.head[0].number:
+            advice = ". If that row is a title, begin it with '# '"
+        return table.error(row, f"the id in column {columns.name(column)} is empty{advice}")
+    if alike := doubts.alike_id(database, value):
+        advice = f". It is written {value!a}, and only looks like {alike!a}"
+    elif value.startswith("#"):
+        advice = ". --comments or --no-comments says what # means"
+    return table.error(row, f"the id {value!r} is not in {ids_from}{advice}")

@@ -1,10 +1,12 @@
 """Which row of a table names its columns. Ids are any text, so only the graph can tell."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 
 from fmgnn_fast.pipeline.tables import Row, Table
 
+_log = logging.getLogger("fmgnn_fast")
 _MOST_TITLES = 10
 _SURE_ENDS = ({"source", "target"}, {"src", "dst"}, {"from", "to"})
 # As in `source_id`, `FromNodeId` or `user_b`.
@@ -15,7 +17,11 @@ _USUAL_NAME = re.compile(
 
 
 def find_edge_header(
-    table: Table, names: Sequence[str], has_id: Callable[[Row], bool], knows_all_ids: bool
+    table: Table,
+    names: Sequence[str],
+    in_training: Sequence[str],
+    has_id: Callable[[Row], bool],
+    knows_all_ids: bool,
 ) -> Row | None:
     """`has_id` tells whether either end of a row is a node elsewhere."""
     if table.dialect.header is False:
@@ -26,7 +32,7 @@ def find_edge_header(
 
     rows = [row for row in table.head[:_MOST_TITLES] if len(row.filled) > 1] or table.head
     for row in rows:
-        if any(_holds(row, wanted) for wanted in (names, *_SURE_ENDS)):
+        if any(_holds(row, wanted) for wanted in (names, in_training, *_SURE_ENDS)):
             return row
         if is_edge(row):
             break
@@ -34,21 +40,35 @@ def find_edge_header(
     if table.dialect.header:
         return first
     is_usual = all(_USUAL_NAME.fullmatch(fold(cell)) for cell in first.cells[:2])
+    source, target = first.cells[:2]
     if is_edge(first):
         if not is_usual:
             return None
-    elif knows_all_ids or is_usual or _is_above_numbers(first, table, first.filled):
+    elif is_usual or _is_above_numbers(first, table, first.filled):
         return first
-    source, target = first.cells[:2]
+    elif knows_all_ids:
+        _log.warning(
+            f"Warning: in {table.path}, {source!r} and {target!r} are no nodes, "
+            "so their row is taken as the header"
+        )
+        return first
     raise table.error(
         first.number,
         f"{source!r} and {target!r} could be a header or an edge: pass --header or --no-header",
     )
 
 
-def find_node_header(table: Table, names: Sequence[str]) -> Row | None:
+def find_node_header(
+    table: Table, names: Sequence[str], in_training: Sequence[str], is_known: Callable[[str], bool]
+) -> Row | None:
+    """`is_known` tells whether a text is a node's id, above which any header must lie."""
     for row in table.head[:_MOST_TITLES]:
-        if _holds(row, names):
+        if is_known(row.cells[0]):
+            if row is table.head[0]:
+                return None
+            break
+        is_plain_list = table.width == 1 and fold(row.cells[0]) == "id"
+        if _holds(row, names) or _holds(row, in_training) or is_plain_list:
             return row
     first = next((row for row in table.head if len(row.filled) > 1), table.head[0])
     name = fold(first.cells[0])

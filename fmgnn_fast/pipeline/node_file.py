@@ -42,13 +42,21 @@ class NodeFile:
         if table.is_text:
             doubts.check_delimiter(table)
         names = names_among([layout.id, layout.label, *(layout.features or ())], layout.node_header)
-        header = headers.find_node_header(table, names) if table.is_text else None
-        if header and known is not None and pc.index(known, header.cells[0]).as_py() >= 0:
-            header = None
+
+        def is_known(text: str) -> bool:
+            return known is not None and pc.index(known, text).as_py() >= 0
+
+        header = None
+        if table.is_text:
+            header = headers.find_node_header(table, names, layout.node_header, is_known)
         self.columns = columns = Columns(table, header, layout.node_header)
-        self.id = columns.find(layout.id)
         self._label = None if layout.label is None else columns.find(layout.label)
-        self.features = [i for i in range(columns.count) if i not in (self.id, self._label)]
+        self.id = columns.find(layout.id)
+        others = [self.id, self._label]
+        # A first column with no name, before one named id, holds a data frame's row numbers.
+        if layout.id is None and columns.has("id") and (self._label == 0 or not columns.names[0]):
+            self.id = columns.find("id")
+        self.features = [i for i in range(columns.count) if i not in (self.id, *others)]
         if layout.features is not None:
             self.features = [columns.find(name) for name in layout.features]
         if self._label in (self.id, *self.features):

@@ -45,13 +45,14 @@ def read_graph(
         with connect() as database:
             node_file = NodeFile(database, nodes, layout, dialect)
             listed, columns = node_file.read(), node_file.columns
+            doubts.check_distinct(database, columns.table, listed.ids, listed.rows)
         features = [columns.name(column) for column in node_file.features]
         layout = replace(layout, features=features, node_header=columns.names)
+        if node_file.id:
+            layout = replace(layout, id=columns.name(node_file.id))
         ids_from = f"column {columns.name(node_file.id)} of {nodes}" if features else None
 
     with _database_of(listed.ids) as database:
-        if nodes is not None and only_ids is None:
-            doubts.check_distinct(database, listed.rows, nodes)
         edge_file = EdgeFile(database, edges, layout, dialect, ids_from)
         unlisted = _NO_IDS if ids_from else edge_file.unlisted()
         _add_ids(database, unlisted, first=len(listed.ids))
@@ -83,15 +84,15 @@ def read_pairs(path: Path, ids: pa.LargeStringArray, layout: Layout, dialect: Di
     return torch.from_numpy(ends).long()
 
 
-def read_ids(path: Path, ids: pa.LargeStringArray, column: str | None, dialect: Dialect) -> Tensor:
-    """The numbers of the nodes in one column of a file."""
-    with connect() as database:
-        file = NodeFile(database, path, Layout(id=column, features=()), dialect, known=ids)
+def read_ids(path: Path, ids: pa.LargeStringArray, layout: Layout, dialect: Dialect) -> Tensor:
+    """The numbers of the nodes in a file's column of ids."""
+    with _database_of(ids) as database:
+        file = NodeFile(database, path, replace(layout, features=()), dialect, known=ids)
         listed = file.read()
         places = pc.index_in(listed.ids, ids)
         if places.null_count:
             row = listed.rows[pc.index(places.is_null(), True).as_py()]
-            raise unknown_id(file.columns, row, file.id, "the graph")
+            raise unknown_id(database, file.columns, row, file.id, "the graph")
     return torch.tensor(places.to_numpy(), dtype=torch.long)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +21,8 @@ _BATCH_CELLS = 2**21
 
 # DuckDB finds the delimiter, line ends and compression. It is kept from guessing at headers,
 # comments, quotes and types, where a wrong guess drops rows or changes ids with no word said.
-_CSV = (
-    "all_varchar = true, header = false, comment = '', quote = '\"', escape = '\"', "
-    "null_padding = true, parallel = false"
-)
+_CSV = "all_varchar = true, header = false, comment = '', null_padding = true"
+_QUOTED = "quote = '\"', escape = '\"'"
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Dialect:
 
 
 class Row(NamedTuple):
-    number: int  # from 1; empty lines have none
+    number: int  # from 1; empty lines have none, see `Table.shown_row`
     cells: tuple[str, ...]  # empty for a missing one
 
     @property
@@ -75,11 +74,11 @@ class Table:
         self._database, self.path, self.dialect = database, path, dialect
         self.is_text = not is_parquet(path)
         self.above = 0  # the rows up to this number are not data
-        file = f"{literal(glob.escape(str(path.absolute())))}, hive_partitioning = false"
-        options = f"{_CSV}, encoding = {literal(dialect.encoding)}"
+        self._file = f"{literal(glob.escape(str(path.absolute())))}, hive_partitioning = false"
+        self._cells = _QUOTED
         if dialect.delimiter:
-            options += f", delim = {literal(dialect.delimiter)}"
-        source = f"read_csv({file}, {options})" if self.is_text else f"read_parquet({file})"
+            self._cells += f", delim = {literal(dialect.delimiter)}"
+        source = self._csv(self._cells) if self.is_text else f"read_parquet({self._file})"
         names = [name for name, *_ in self.fetch(f"DESCRIBE FROM {source}")]
         self.width = len(names)
         self.names: list[str] = [] if self.is_text else names  # in the header
@@ -89,6 +88,8 @@ class Table:
         self.head = [Row(number, tuple(cells)) for number, *cells in self.fetch(query)]
         if not self.head:
             raise ValueError(f"{path} is empty")
+        if self.is_text:
+            self._check_last_quote()
 
     @property
     def rows(self) -> str:
@@ -121,8 +122,32 @@ class Table:
         query = f"SELECT c{column}::TEXT FROM {self._all} WHERE row = {row} LIMIT 1"
         return self.fetch(query)[0][0] or ""
 
+    def shown_row(self, row: int) -> int:
+        """The row's number in an editor or a spreadsheet, where empty lines count too."""
+        if not self.is_text or self.width == 1:  # DuckDB keeps the empty lines of one column
+            return row
+        lines = self._csv("quote = '', delim = '\x1f', names = ['line']")
+        numbered = f"(SELECT row_number() OVER () AS number, line FROM {lines})"
+        query = f"SELECT number FROM {numbered} WHERE line IS NOT NULL LIMIT 1 OFFSET {row - 1}"
+        return self.fetch(query)[0][0]
+
     def error(self, row: int, cause: str) -> ValueError:
-        return ValueError(f"{self.path}, row {row}: {cause}")
+        return ValueError(f"{self.path}, row {self.shown_row(row)}: {cause}")
+
+    def _csv(self, cells: str, parallel: bool = False) -> str:
+        options = f"{_CSV}, {cells}, encoding = {literal(self.dialect.encoding)}"
+        return f"read_csv({self._file}, {options}, parallel = {parallel})"
+
+    def _check_last_quote(self) -> None:
+        """DuckDB's serial reader drops all that follows a quote that is never closed.
+
+        The parallel one notices, but cannot take its place, since it rejects line breaks in cells.
+        """
+        try:
+            self.fetch(f"SELECT count(*) FROM {self._csv(self._cells, parallel=True)}")
+        except ValueError as error:
+            if "unterminated quote" in str(error.__cause__):
+                raise
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -142,7 +167,9 @@ def _cause(error: Exception) -> str:
     message = str(error)
     if "encoded" in message:
         return "its text is in another encoding. Save it as UTF-8, or pass --encoding"
-    if "Error when sniffing" in message:
+    if unclosed := re.search(r"Line: (\d+).*unterminated quote", message, re.DOTALL):
+        return f"in row {unclosed[1]}, a cell begins with a quote and does not end with one"
+    if "Error when sniffing" in message or "invalid state" in message:
         return (
             "it is not one table of text. Look for a quote that is never closed, for mixed line "
             "ends, or for another --encoding"
