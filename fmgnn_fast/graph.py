@@ -37,12 +37,14 @@ class Graph:
     Build one with `from_edge_index`, and keep it for as long as the edges stay the same.
     """
 
-    def __init__(self, incoming: Adjacency, outgoing: Adjacency, edge_weight: Tensor) -> None:
-        self._incoming, self._outgoing = incoming, outgoing
+    def __init__(
+        self, incoming: Adjacency, outgoing: Adjacency, weights: Tensor | tuple[Tensor, Tensor]
+    ) -> None:
+        """`weights` are in the order of the edges, or a pair as `_ordered_weights` gives it."""
+        self._incoming, self._outgoing, self._weights = incoming, outgoing, weights
         # Trained weights change between steps, so they are put in order at each use.
-        self._weights: Tensor | tuple[Tensor, Tensor] = (
-            edge_weight if edge_weight.requires_grad else self._ordered_weights(edge_weight)
-        )
+        if isinstance(weights, Tensor) and not weights.requires_grad:
+            self._weights = self._ordered_weights()
 
     @classmethod
     def from_edge_index(
@@ -95,14 +97,13 @@ class Graph:
 
     def to(self, device: torch.device | str) -> Graph:
         """The same graph on another device."""
-        moved = object.__new__(Graph)
-        moved._incoming = Adjacency(*(part.to(device) for part in self._incoming))
-        moved._outgoing = Adjacency(*(part.to(device) for part in self._outgoing))
+        incoming = Adjacency(*(part.to(device) for part in self._incoming))
+        outgoing = Adjacency(*(part.to(device) for part in self._outgoing))
         own = self._weights
-        moved._weights = (
+        moved = (
             own.to(device) if isinstance(own, Tensor) else (own[0].to(device), own[1].to(device))
         )
-        return moved
+        return Graph(incoming, outgoing, moved)
 
     def __repr__(self) -> str:
         return f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges})"

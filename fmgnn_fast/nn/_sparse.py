@@ -12,20 +12,28 @@ class SparseProduct:
     """`x @ weight.T`. Unlike `torch.sparse.mm`, it does not transpose x in each backward pass."""
 
     def __init__(self) -> None:
+        # Two memos, since dropout changes the values and leaves the structure.
         self._graph = GraphMemo(_feature_graph)
+        self._weighted = GraphMemo(_weighted)
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         columns, values = x.col_indices(), x.values()
         graph = self._graph(x.crow_indices(), columns, x.shape[1])
         if not _checks.is_readable(columns):
             values = values.masked_fill((columns < 0) | (columns >= x.shape[1]), torch.nan)
-        return ops.aggregate(weight.t().contiguous(), graph, values)
+        return ops.aggregate(weight.t().contiguous(), self._weighted(graph, values))
 
 
 def with_values(x: Tensor, values: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(
         x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False
     )
+
+
+def _weighted(graph: Graph, values: Tensor) -> Graph:
+    """A CSR matrix's values are in incoming order already."""
+    transposed = values.detach().index_select(0, graph._outgoing.edges)
+    return Graph(graph._incoming, graph._outgoing, (values.contiguous(), transposed))
 
 
 def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
