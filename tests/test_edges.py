@@ -58,9 +58,24 @@ def test_equal_points_give_exact_zeros(cell, op, dtype, k):
         assert not tensor.any(), name
 
 
+@pytest.mark.op("cdist")
+@pytest.mark.parametrize("k", [-1.0, *map(heavy, [None, 1.0])])
+@pytest.mark.parametrize("width", [17, heavy(200)])
+def test_each_gap_keeps_its_digits_on_both_sides_of_the_matmul_form(cell, k, width):
+    """Rows go from twice the norm away from the first landmark down to 1e-4 of it."""
+    case = build("cdist", k=k, rows=50, columns=70, width=width)
+    landmark = case.arguments["y"][0] = 0.3 * normalize(case.arguments["y"][0], dim=0)
+    steps = 0.6 * torch.logspace(0, -2.07, 50).square()[:, None] * normalize(case.first, dim=-1)
+    case = case.replace(x=landmark + steps).rounded(F32)
+    assert_parity(case, cell)
+    found, right = case.on(cell.device).call().cpu(), parity.expect(case)["value"]
+    assert (found / right - 1).abs().max() < 3e-6
+
+
 @pytest.mark.op("coreset_readout")
-def test_a_node_on_a_landmark(cell):
-    case = build("coreset_readout").rounded(F32)
+@pytest.mark.parametrize("width", [13, heavy(40)])
+def test_a_node_on_a_landmark(cell, width):
+    case = build("coreset_readout", width=width).rounded(F32)
     case.first[:11] = case.arguments["coreset"][:, None]
     assert_parity(case, cell)
 
@@ -70,11 +85,11 @@ def test_a_node_on_a_landmark(cell):
 @pytest.mark.parametrize("k", [-1.0, heavy(-7.0)])
 def test_results_stop_at_the_projection_radius(cell, op, dtype, k):
     radius = 1 / math.sqrt(-k)
-    norm = (
-        radius
-        * {"expmap0": 50, "project": 2, "mobius_add": 0.999 if dtype == torch.float64 else 0.98}[op]
-    )
+    near_the_rim = 0.999 if dtype == torch.float64 else 0.98
+    norm = radius * {"expmap0": 50, "project": 2}.get(op, near_the_rim)
     case = build(op, k=k)
+    if op == "mobius_scalar_mul":
+        case = case.replace(r=torch.tensor(3.0, dtype=torch.float64))
     case = with_vectors(case, lambda _: norm * normalize(case.first, dim=-1))
     norms = case.rounded(dtype).on(cell.device).call().double().norm(dim=-1) / radius
     epsilon = 1e-5 if dtype == torch.float64 else 4e-3

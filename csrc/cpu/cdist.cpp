@@ -40,7 +40,7 @@ void run(const CdistCall& call, int threads) {
                          grad_x.range(first, total));
         tile.measure(x.read(first, count), ahead);
         if (backward) {
-          tile.backward(distances.read(first, count), grad_x.target(first, count), d_y, d_k);
+          tile.backward(distances.read(first, count), grad_x.target(first, count), d_y, d_k, ahead);
           grad_x.flush(first, count);
         } else {
           tile.write_distances(distances.target(first, count));

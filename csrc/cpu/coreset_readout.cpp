@@ -43,9 +43,10 @@ class Manifold {
   }
 
   // For the block of the last `forward`. `d_landmarks` and `d_k` may be null.
-  void backward(const Block<S>& d_distances, const Block<S>& d_v, S* d_landmarks, double* d_k) {
+  void backward(const Block<S>& d_distances, const Block<S>& d_v, S* d_landmarks, double* d_k,
+                Prefetcher& ahead) {
     const Block<S> d_points = Block<S>::strided(d_points_, lift_.pitch, d_v.count);
-    tile_.backward(d_distances, d_points, d_landmarks, d_k);
+    tile_.backward(d_distances, d_points, d_landmarks, d_k, ahead);
     unlift(lift_.x, d_points, d_v, d_k);
   }
 
@@ -153,7 +154,8 @@ void run(const ReadoutCall& call, int threads) {
         for (int m = 0; m < M; ++m) {
           const Block<S> d_distances = distances.shifted(m * columns);
           trim(d_distances, size, centered);  // centering is its own transpose
-          manifolds[m]->backward(d_distances, d_v.shifted(m * pitch), d_landmarks(m), d_k(m));
+          manifolds[m]->backward(d_distances, d_v.shifted(m * pitch), d_landmarks(m), d_k(m),
+                                 ahead);
         }
         grad_v.flush(first, count);
       });

@@ -31,7 +31,7 @@ class DistanceTile {
   void measure(const Block<S>& x, Prefetcher& ahead) {
     x_ = x;
     factors_.measure(x, y.pitch, exact_.k);
-    grid_.square_gaps(x, ahead);
+    grid_.square_gaps(x, factors_.norm2, ahead);
   }
 
   // The padding of each row repeats its last distance.
@@ -45,24 +45,24 @@ class DistanceTile {
 
   // Writes the rows' gradients, and adds to those of the landmarks ([count][pitch]) and of k unless
   // they are null. The padding of `grad` must be 0. Call it once after `measure`.
-  void backward(const Block<S>& grad, const Block<S>& d_x, S* d_y, double* d_k) {
+  void backward(const Block<S>& grad, const Block<S>& d_x, S* d_y, double* d_k, Prefetcher& ahead) {
     S scale[lanes];
     const bool all_fit =
         d_k ? weigh_gaps<true>(grad, scale, d_k) : weigh_gaps<false>(grad, scale, d_k);
-    grid_.pull_gaps(x_, scale, d_x, d_y);
+    grid_.pull_gaps(x_, scale, d_x, d_y, ahead);
     if (all_fit) return;
     Prefetcher nothing;
-    grid_.square_gaps(x_, nothing);  // the weights have replaced them
+    grid_.square_gaps(x_, factors_.norm2, nothing);  // the weights have replaced them
     for_unfit([&](int r, int64_t j) {
       if (j < y.count) add_exact_gradient(r, j, grad.row[r][j], d_x.row[r], d_y, d_k);
     });
   }
 
-  // Adds what `backward` has held back for the landmarks' norms. Call it at the end of a task.
+  // Adds what `backward` has held back for the landmarks. Call it at the end of a task.
   void settle(S* d_y, double* d_k) {
     for (int64_t j = 0; j < y.count; ++j) {
       const PointFactors<S>& factors = y.factors[j / lanes];
-      const S scale = 2 * column_logs_[j] * factors.by_norm[j % lanes];
+      const S scale = 2 * column_logs_[j] * factors.by_norm[j % lanes] + grid_.take_scale(j);
       for (int64_t c = j * y.pitch; d_y && c < (j + 1) * y.pitch; c += lanes) {
         add_to(d_y + c, scale * load<S>(y.rows + c));
       }
@@ -106,8 +106,8 @@ class DistanceTile {
     return all_lanes(fit);
   }
 
-  // Replaces each squared gap by twice its gradient (0 where the pair does not fit), and sums the
-  // gradients of log(1 + k‖x‖²) by row and by column. Returns whether all pairs fit.
+  // Replaces each squared gap by -2 times its gradient (0 where the pair does not fit), and sums
+  // the gradients of log(1 + k‖x‖²) by row and by column. Returns whether all pairs fit.
   template <bool WithK>
   __attribute__((noinline)) bool weigh_gaps(const Block<S>& grad, S* scale, double* d_k) {
     constexpr int N = group;
@@ -122,7 +122,7 @@ class DistanceTile {
         const Arc<Group> arc(pairs.sin2, pairs.cos2);
         const Group g = present * FMGNN_EACH(load<S>(grad.row[first + i] + block * lanes));
         const Group d_sin2 = g * arc.by_sin2(metric), d_log = d_sin2 * pairs.sin2;
-        const Group weight = 2 * d_sin2 * pairs.inverse;
+        const Group weight = -2 * d_sin2 * pairs.inverse;
         const Group d_curvature = WithK ? g * arc.by_k(metric) : Group{};
         V column_log = load<S>(column_logs_ + block * lanes);
         FMGNN_UNROLL

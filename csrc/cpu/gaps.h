@@ -1,135 +1,127 @@
 // The two products of DistanceTile: squared gaps between a block and the landmarks, and the gaps'
-// weighted sums. Differences are formed before they are squared or weighted. That takes as many
-// multiplications as the matmul form ‖x‖² - 2<x, y> + ‖y‖², and close points lose nothing.
+// weighted sums. Both are matrix products, through ‖x - y‖² = ‖x‖² + ‖y‖² - 2<x, y>. That form
+// cancels for close points, which take the way of differences.h.
 #pragma once
 
-#include "cpu/landmarks.h"
+#include "cpu/differences.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
-// A number for each pair of a row and a landmark: [block of landmarks][row][lane].
+// A number for each pair of a row and a landmark.
 template <class S>
 class PairGrid {
   using V = Vec<S>;
   static constexpr int lanes = kLanes<S>;
-  // Columns summed apart. This bounds the rounding error, and gives a row a constant address.
-  static constexpr int kRun = 64;
+  static constexpr S kClose = 1.0 / 8;    // of ‖x‖² + ‖y‖²: larger gaps lose three bits at most
+  static constexpr int64_t kNarrow = 16;  // up to this width, most blocks hold a close pair
 
  public:
-  explicit PairGrid(const Landmarks<S>& y) : y_(y), numbers_(y.blocks * lanes * lanes) {}
+  // An odd number of vectors to a row keeps the rows in different sets of the cache.
+  explicit PairGrid(const Landmarks<S>& y)
+      : y_(y),
+        stride_((y.blocks | 1) * lanes),
+        numbers_(lanes * stride_),
+        column_sums_(y.blocks * lanes) {}
 
-  FMGNN_INLINE S* at(int r, int64_t block) const { return numbers_ + (block * lanes + r) * lanes; }
+  FMGNN_INLINE S* at(int r, int64_t block) const { return numbers_ + r * stride_ + block * lanes; }
 
-  // Fills the grid with ‖x_r - y_j‖².
-  void square_gaps(const Block<S>& x, Prefetcher& ahead) {
-    // AVX-512 subtracts a broadcast straight from memory; elsewhere two panels share one.
-    constexpr int panels = kVectorBytes == 64 ? 1 : 2;
-    alignas(kCacheLine) S run[lanes][kRun];
-    for (int64_t start = 0; start < y_.width; start += kRun) {
-      const int64_t width = smaller(kRun, y_.width - start);
-      for (int r = 0; r < lanes; ++r) {
-        FMGNN_UNROLL
-        for (int c = 0; c < kRun; c += lanes) {
-          if (c < width) store(run[r] + c, load<S>(x.row[r] + start + c));
-        }
+  // Fills the grid with ‖x_r - y_j‖². A pair's value does not depend on the other pairs.
+  void square_gaps(const Block<S>& x, const S* norms2, Prefetcher& ahead) {
+    any_close_ = y_.width <= kNarrow;
+    if (any_close_) return square_differences(x, y_, 0, y_.blocks, {numbers_, stride_}, ahead);
+    for (int64_t block = 0; block < y_.blocks; block += kTileVectors) {
+      const int64_t end = smaller(block + kTileVectors, y_.blocks);
+      for (int64_t start = 0; start < y_.width; start += kRun) {
+        const Matrix<S> left = Matrix<S>::of(x.shifted(start)), to{at(0, block), stride_};
+        const Matrix<S> right{y_.column(block) + start * y_.kPanel, y_.kPanel};
+        const int64_t depth = smaller(kRun, y_.width - start);
+        Product<S>{left, right, to, x.count, depth, (end - block) * lanes, start > 0}.run(ahead);
       }
-      for (int64_t block = 0; block < y_.blocks; block += panels) {
-        block + panels <= y_.blocks ? square_run<panels>(run, start, width, block, ahead)
-                                    : square_run<1>(run, start, width, block, ahead);
-      }
+      if (!dots_to_gaps(x.count, norms2, block, end)) redo_close(x, norms2, block, end);
     }
   }
 
-  // With the grid as weights w: d_x_r = scale_r x_r + Σ_j w_rj (x_r - y_j), and unless `d_y` is
-  // null, d_y_j -= Σ_r w_rj (x_r - y_j).
-  void pull_gaps(const Block<S>& x, const S* scale, const Block<S>& d_x, S* d_y) const {
-    constexpr int tall = lanes < kRegisters / 4 ? lanes : kRegisters / 4;
-    constexpr int low = lanes < kRegisters / 8 ? lanes : kRegisters / 8;
-    for (int64_t c = 0; c < y_.pitch;) {
-      const bool wide = c + lanes < y_.pitch && (d_y || tall == low);
-      if (d_y) {
-        wide ? pull_strip<low, 2, true>(x, scale, c, d_x, d_y)
-             : pull_strip<low, 1, true>(x, scale, c, d_x, d_y);
-      } else {
-        wide ? pull_strip<low, 2, false>(x, scale, c, d_x, d_y)
-             : pull_strip<tall, 1, false>(x, scale, c, d_x, d_y);
-      }
-      c += (1 + wide) * lanes;
+  // With the grid as weights w: d_x_r = scale_r x_r + Σ_j w_rj (y_j - x_r), and unless `d_y` is
+  // null, d_y_j -= Σ_r w_rj (y_j - x_r), but for the multiple of y_j that `take_scale` gives.
+  void pull_gaps(const Block<S>& x, const S* scale, const Block<S>& d_x, S* d_y,
+                 Prefetcher& ahead) {
+    const Matrix<S> weights{numbers_, stride_};
+    if (any_close_) return DifferencePull<S>{x, d_x, y_, weights, scale, d_y}.run();
+
+    const int64_t pitch = y_.pitch, count = y_.count;
+    const V own = load<S>(scale) - sum_weights();
+    Product<S>{weights, {y_.rows, pitch}, Matrix<S>::of(d_x), x.count, count, pitch}.run(ahead);
+    for (int r = 0; r < x.count; ++r) {
+      const S *const point = x.row[r], factor = own[r];
+      S* const to = d_x.row[r];
+      for (int64_t c = 0; c < pitch; c += lanes) add_to(to + c, factor * load<S>(point + c));
     }
+    if (!d_y) return;
+    const Matrix<S> points = Matrix<S>::of(x), to{d_y, pitch};
+    Product<S>{weights.transposed(), points, to, count, x.count, pitch, true}.run(ahead);
   }
+
+  // The multiple of y_j that `pull_gaps` has held back since the last call.
+  S take_scale(int64_t j) { return -std::exchange(column_sums_[j], 0); }
 
  private:
-  template <int Panels>
-  __attribute__((noinline)) void square_run(const S (&run)[lanes][kRun], int64_t start,
-                                            int64_t width, int64_t block, Prefetcher& ahead) {
-    Prefetcher requests = ahead;  // a copy stays in registers
-    constexpr int rows = lanes * Panels <= kRegisters / 2 ? lanes : kRegisters / 2 / Panels;
-    const int64_t panel_size = y_.width * lanes;
-    const S* const panel = y_.panels + block * panel_size + start * lanes;
-    for (int first = 0; first < lanes; first += rows) {
-      V sums[rows][Panels] = {};
-      for (int64_t c = 0; c < width; ++c) {
-        requests.step();
-        FMGNN_UNROLL
-        for (int i = 0; i < rows * Panels; ++i) {
-          const int r = i / Panels, p = i % Panels;
-          const V gap = load<S>(panel + p * panel_size + c * lanes) - run[first + r][c];
-          sums[r][p] += gap * gap;
-        }
-      }
-      S* const to = at(first, block);
+  // False too where a square has overflowed, and for a NaN.
+  static FMGNN_INLINE Bits<V> is_far(V gaps, V norms2) { return gaps > kClose * norms2; }
+
+  // Returns whether all pairs are far. Rows past `count` repeat the last.
+  __attribute__((noinline)) bool dots_to_gaps(int count, const S* norms2, int64_t block,
+                                              int64_t end) {
+    const int64_t stride = stride_;
+    Bits<V> all_far = ~Bits<V>{};
+    for (; block < end; ++block) {
+      for (int r = count; r < lanes; ++r) store(at(r, block), load<S>(at(r - 1, block)));
+      const V of_y = load<S>(y_.factors[block].norm2);
+      S* pairs = at(0, block);
       FMGNN_UNROLL
-      for (int i = 0; i < rows * Panels; ++i) {
-        S* const pair = to + (i % Panels * lanes + i / Panels) * lanes;
-        const V sum = sums[i / Panels][i % Panels];
-        store(pair, start ? sum + load<S>(pair) : sum);
+      for (int r = 0; r < lanes; ++r, pairs += stride) {
+        const V sum = norms2[r] + of_y, gaps = sum - 2 * load<S>(pairs);
+        store(pairs, gaps);
+        all_far = select(is_far(gaps, sum), all_far, Bits<V>{});
       }
     }
-    ahead = requests;
+    return all_lanes(all_far);
   }
 
-  template <int Rows, int Vectors, bool WithY>
-  __attribute__((noinline)) void pull_strip(const Block<S>& rows, const S* scale, int64_t column,
-                                            const Block<S>& d_x, S* d_y) const {
-    const S* const points = y_.rows;
-    const int64_t count = y_.count, pitch = y_.pitch;
-    for (int first = 0; first < rows.count; first += Rows) {
-      V x[Rows][Vectors], sums[Rows][Vectors] = {};
-      FMGNN_UNROLL
-      for (int i = 0; i < Rows * Vectors; ++i) {
-        const int r = i / Vectors, v = i % Vectors;
-        x[r][v] = load<S>(rows.row[first + r] + column + v * lanes);
-      }
-      const S* const grid = at(first, 0);
-      for (int64_t j = 0, place = column; j < count; ++j, place += pitch) {
-        const S* const weights = grid + (j & -lanes) * lanes + (j & (lanes - 1));
-        V point[Vectors], d_point[Vectors];
-        FMGNN_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          point[v] = load<S>(points + place + v * lanes);
-          if (WithY) d_point[v] = load<S>(d_y + place + v * lanes);
-        }
-        FMGNN_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) {
-          const int r = i / Vectors, v = i % Vectors;
-          const V gap = x[r][v] - point[v];
-          sums[r][v] += weights[r * lanes] * gap;
-          if (WithY) d_point[v] -= weights[r * lanes] * gap;
-        }
-        FMGNN_UNROLL
-        for (int v = 0; v < Vectors * WithY; ++v) store(d_y + place + v * lanes, d_point[v]);
-      }
-      FMGNN_UNROLL
-      for (int i = 0; i < Rows * Vectors; ++i) {
-        const int r = i / Vectors, v = i % Vectors, row = first + r;
-        if (row >= rows.count) continue;
-        store(d_x.row[row] + column + v * lanes, sums[r][v] + scale[row] * x[r][v]);
+  void redo_close(const Block<S>& x, const S* norms2, int64_t first, int64_t end) {
+    any_close_ = true;
+    alignas(kCacheLine) S exact[lanes * Landmarks<S>::kPanel];
+    Prefetcher nothing;
+    square_differences(x, y_, first, end, {exact, y_.kPanel}, nothing);
+    for (int64_t block = first, stride = stride_; block < end; ++block) {
+      const V of_y = load<S>(y_.factors[block].norm2);
+      S* pairs = at(0, block);
+      for (int r = 0; r < lanes; ++r, pairs += stride) {
+        const V gaps = load<S>(pairs),
+                redone = load<S>(exact + r * y_.kPanel + (block - first) * lanes);
+        store(pairs, select(is_far(gaps, norms2[r] + of_y), gaps, redone));
       }
     }
+  }
+
+  // Returns the sums by row, and adds up those by column.
+  V sum_weights() {
+    V row_sums[lanes] = {};
+    for (int64_t block = 0; block < y_.blocks; ++block) {
+      V column_sum{};
+      FMGNN_UNROLL
+      for (int r = 0; r < lanes; ++r) {
+        const V weights = load<S>(at(r, block));
+        row_sums[r] += weights, column_sum += weights;
+      }
+      add_to(column_sums_ + block * lanes, column_sum);
+    }
+    return lane_sums(row_sums);
   }
 
   const Landmarks<S>& y_;
-  Buffer<S> numbers_;
+  int64_t stride_;
+  bool any_close_ = false;
+  Buffer<S> numbers_, column_sums_;
 };
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -2,68 +2,14 @@
 // product on packing the rows; here they are read once, the ReLU costs no pass of its own, and
 // backward makes both gradients from one reading.
 #include "cpu/parallel.h"
+#include "cpu/product.h"
 
 namespace fmgnn::FMGNN_TARGET {
 namespace {
 
 using V = Vec<float>;
+using Floats = Matrix<float>;
 constexpr int lanes = kLanes<float>;
-
-struct Matrix {
-  float* data;
-  int64_t row_stride, column_stride = 1;
-
-  static Matrix of(const Block<float>& block) {
-    return {block.row[0], block.row[1] - block.row[0]};
-  }
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
-  FMGNN_INLINE float* row(int64_t r) const { return data + r * row_stride; }
-};
-
-// c = a b, or c += a b, with a [rows, depth]. The rows of b and c are dense, `pitch` long.
-struct Product {
-  Matrix a, b, c;
-  int64_t rows, depth, pitch;
-  bool adds = false;
-
-  void run(Prefetcher& ahead) const {
-    constexpr int wide = kRegisters / 8;
-    int64_t column = 0;
-    for (; column + wide * lanes <= pitch; column += wide * lanes) strip<4, wide>(column, ahead);
-    for (; column < pitch; column += lanes) strip<8, 1>(column, ahead);
-  }
-
-  template <int Rows, int Vectors>
-  __attribute__((noinline)) void strip(int64_t column, Prefetcher& ahead) const {
-    Prefetcher requests = ahead;
-    for (int64_t first = 0; first < rows; first += Rows) {
-      const float* left[Rows];
-      float* to[Rows];
-      V sums[Rows][Vectors];
-      FMGNN_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const int64_t row = smaller(first + r, rows - 1);  // spare rows repeat the last
-        left[r] = a.row(row), to[r] = c.row(row) + column;
-        FMGNN_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = adds ? load<float>(to[r] + v * lanes) : V{};
-      }
-      const float* right = b.data + column;
-      for (int64_t t = 0, at = 0; t < depth; ++t, at += a.column_stride, right += b.row_stride) {
-        requests.step();
-        FMGNN_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) {
-          const int r = i / Vectors, v = i % Vectors;
-          sums[r][v] += left[r][at] * load<float>(right + v * lanes);
-        }
-      }
-      FMGNN_UNROLL
-      for (int i = 0; i < Rows * Vectors; ++i) {
-        store(to[i / Vectors] + i % Vectors * lanes, sums[i / Vectors][i % Vectors]);
-      }
-    }
-    ahead = requests;
-  }
-};
 
 // to = from, with zeros where x <= 0.
 void gate(const Block<float>& x, const Block<float>& from, const Block<float>& to, int64_t pitch) {
@@ -104,18 +50,20 @@ void linear(const LinearCall& call, int threads) {
             call.relu ? Block<float>::strided(buffer, in_pitch, count) : given;
         if (call.relu) gate(given, given, active, in_pitch);
         if (!backward) {
-          const Matrix to = Matrix::of(result.target(first, count));
-          Product{Matrix::of(active), {transposed, out_pitch}, to, count, in, out_pitch}.run(ahead);
+          const Floats to = Floats::of(result.target(first, count));
+          Product<float>{Floats::of(active), {transposed, out_pitch}, to, count, in, out_pitch}.run(
+              ahead);
           return result.flush(first, count);
         }
-        const Matrix grad = Matrix::of(result.read(first, count));
+        const Floats grad = Floats::of(result.read(first, count));
         if (call.grad_weight.data) {
-          const Matrix to{d_weight.of(task), in_pitch};
-          Product{grad.transposed(), Matrix::of(active), to, out, count, in_pitch, true}.run(ahead);
+          const Floats to{d_weight.of(task), in_pitch};
+          Product<float>{grad.transposed(), Floats::of(active), to, out, count, in_pitch, true}.run(
+              ahead);
         }
         if (!call.grad_x.data) return;
         const Block<float> to = grad_x.target(first, count);
-        Product{grad, {weight, in_pitch}, Matrix::of(to), count, out, in_pitch}.run(ahead);
+        Product<float>{grad, {weight, in_pitch}, Floats::of(to), count, out, in_pitch}.run(ahead);
         if (call.relu) gate(given, to, to, in_pitch);
         grad_x.flush(first, count);
       });

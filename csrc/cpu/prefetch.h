@@ -33,6 +33,11 @@ class Prefetcher {
     }
   }
 
+  FMGNN_INLINE bool done() const {
+    const auto ended = [&](int i) { return ranges_[i].next >= ranges_[i].end; };
+    return ended(0) && ended(1) && ended(2);
+  }
+
  private:
   Range ranges_[3];
 };

@@ -1,0 +1,114 @@
+// The two products of PairGrid with x - y formed first. That takes twice the instructions of the
+// matrix products, and close points lose nothing.
+#pragma once
+
+#include "cpu/landmarks.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+// Columns summed apart. This bounds the rounding error, and gives a staged row a constant address.
+inline constexpr int kRun = 64;
+
+// ‖x_r - y_j‖² for the blocks of landmarks from `first` to `end`.
+template <class S>
+__attribute__((noinline)) void square_differences(const Block<S>& x, const Landmarks<S>& y,
+                                                  int64_t first, int64_t end, Matrix<S> gaps,
+                                                  Prefetcher& ahead) {
+  constexpr int lanes = kLanes<S>;
+  alignas(kCacheLine) S run[lanes][kRun];
+  for (int64_t start = 0; start < y.width; start += kRun) {
+    const int64_t width = smaller(kRun, y.width - start);
+    for (int64_t c = 0; c < width; c += lanes) {
+      FMGNN_UNROLL
+      for (int r = 0; r < lanes; ++r) store(run[r] + c, load<S>(x.row[r] + start + c));
+    }
+    for (int64_t block = first; block < end; ++block) {
+      const S* column = y.column(block) + start * y.kPanel;
+      Vec<S> sums[lanes] = {};
+      for (int64_t c = 0; c < width; ++c, column += y.kPanel) {
+        ahead.step();
+        FMGNN_UNROLL
+        for (int r = 0; r < lanes; ++r) {
+          const Vec<S> gap = load<S>(column) - run[r][c];
+          sums[r] += gap * gap;
+        }
+      }
+      S* to = gaps.data + (block - first) * lanes;
+      FMGNN_UNROLL
+      for (int r = 0; r < lanes; ++r, to += gaps.row_stride) {
+        start ? add_to(to, sums[r]) : store(to, sums[r]);
+      }
+    }
+  }
+}
+
+// d_x_r = scale_r x_r + Σ_j w_rj (y_j - x_r), and unless `d_y` is null, d_y_j -= Σ_r w_rj (y_j -
+// x_r).
+template <class S>
+struct DifferencePull {
+  const Block<S>&x, &d_x;
+  const Landmarks<S>& y;
+  Matrix<S> weights;  // 0 in the rows past x's count
+  const S* scale;
+  S* d_y;
+
+  void run() const {
+    constexpr int tall = lanes < kRegisters / 4 ? lanes : kRegisters / 4;
+    constexpr int low = lanes < kRegisters / 8 ? lanes : kRegisters / 8;
+    for (int64_t c = 0; c < y.pitch;) {
+      const bool wide = c + lanes < y.pitch;
+      if (d_y) {
+        wide ? strip<low, 2, true>(c) : strip<low, 1, true>(c);
+      } else {
+        wide ? strip<low, 2, false>(c) : strip<tall, 1, false>(c);
+      }
+      c += (1 + wide) * lanes;
+    }
+  }
+
+ private:
+  using V = Vec<S>;
+  static constexpr int lanes = kLanes<S>;
+
+  template <int Rows, int Vectors, bool WithY>
+  __attribute__((noinline)) void strip(int64_t column) const {
+    const S* const points = y.rows;
+    S* const d_points = d_y;
+    const int64_t count = y.count, pitch = y.pitch;
+    for (int first = 0; first < x.count; first += Rows) {
+      V own[Rows][Vectors], sums[Rows][Vectors] = {};
+      const S* of_row[Rows];
+      FMGNN_UNROLL
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        const int r = i / Vectors, v = i % Vectors;
+        own[r][v] = load<S>(x.row[first + r] + column + v * lanes);
+        of_row[r] = weights.row(first + r);
+      }
+      for (int64_t j = 0, place = column; j < count; ++j, place += pitch) {
+        V point[Vectors], d_point[Vectors];
+        FMGNN_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          point[v] = load<S>(points + place + v * lanes);
+          if (WithY) d_point[v] = load<S>(d_points + place + v * lanes);
+        }
+        FMGNN_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) {
+          const int r = i / Vectors, v = i % Vectors;
+          const V gap = point[v] - own[r][v];
+          sums[r][v] += of_row[r][j] * gap;
+          if (WithY) d_point[v] -= of_row[r][j] * gap;
+        }
+        FMGNN_UNROLL
+        for (int v = 0; v < Vectors * WithY; ++v) store(d_points + place + v * lanes, d_point[v]);
+      }
+      FMGNN_UNROLL
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        const int r = i / Vectors, v = i % Vectors, row = first + r;
+        if (row >= x.count) continue;
+        store(d_x.row[row] + column + v * lanes, sums[r][v] + scale[row] * own[r][v]);
+      }
+    }
+  }
+};
+
+}  // namespace fmgnn::FMGNN_TARGET
