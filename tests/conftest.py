@@ -68,6 +68,11 @@ def _instruction_sets():
     return _C.instruction_sets()
 
 
+@pytest.fixture(autouse=True)
+def no_download(monkeypatch):
+    monkeypatch.setattr("fmgnn_fast.training.sources.GITHUB", "file:///no-network")
+
+
 @pytest.fixture(params=_cells())
 def cell(request, monkeypatch):
     """Makes a back end the current one, and says which device its tensors belong on."""

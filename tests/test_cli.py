@@ -9,7 +9,6 @@ import sys
 
 import numpy as np
 import pytest
-from torch_geometric.datasets import Planetoid
 from typer.testing import CliRunner
 
 from fmgnn_fast import parity
@@ -24,14 +23,6 @@ SMALL = "--hidden 4 --coreset-size 5 --device cpu"
 
 def run(words, *more, **env):
     return CliRunner().invoke(app, [*words.split(), *map(str, more)], env=env)
-
-
-@pytest.fixture(autouse=True)
-def no_download(monkeypatch):
-    def refuse(self):
-        raise ConnectionError("no network")
-
-    monkeypatch.setattr(Planetoid, "download", refuse)
 
 
 @pytest.fixture
@@ -71,6 +62,15 @@ def test_train_prints_one_json_object(root, dataset, task, metric):
     assert result["test_std"] == statistics.pstdev(result["test_runs"])
 
 
+@pytest.mark.parametrize("task", ["node", "link"])
+@pytest.mark.parametrize("model", ["gat", "hybrid-gcn"])
+def test_train_takes_a_rival_and_further_settings(root, model, task):
+    words = f"train --dataset Cora --model {model} --task {task} --hidden 4 --epochs 2 --json"
+    result = json.loads(run(f"{words} --settings scaling=idf,radius=1.5 --root", root).stdout)
+    assert (result["model"], result["settings"]["radius"]) == (model, 1.5)
+    assert 0 < result["test_mean"] <= 1
+
+
 def test_train_needs_no_data_and_names_its_back_end():
     result = run(f"train --epochs 1 --curvatures -1,0.5 {SMALL}", FMGNN_BACKEND="reference")
     assert "generated: test accuracy" in result.stdout
@@ -108,6 +108,12 @@ print(json.dumps(dict([losses(), fmgnn_fast.use_backend("reference")(losses)()])
         ("train --dataset Kora", "Cora, CiteSeer, PubMed"),
         ("train --dataset Cora --root missing", "missing/Cora/raw must hold"),
         ("train --task graph", "--task"),
+        ("train --model gil", "choose one of fmgnn"),
+        ("train --model gcn --curvatures 1", "gcn has no setting curvatures"),
+        ("train --settings speed=1", "unknown setting 'speed'"),
+        ("train --settings fusion=no", "fusion must be true or false"),
+        ("train --settings scaling=log", "scaling must be one of"),
+        ("train --settings mask_links=1", "mask_links must be below 1"),
         ("train --seeds 0", "--seeds"),
         ("train --device tpu", "--device"),
         ("train --device cuda:99", "--device"),

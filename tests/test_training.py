@@ -1,12 +1,14 @@
 """Data, splits and the training loop."""
 
+import math
+
 import pytest
 import torch
 from judge import heavy
 from torch_geometric.data import Data
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.training import datasets, measure, profiling
+from fmgnn_fast.training import datasets, features, measure, models, profiling
 from fmgnn_fast.training.generated import generate
 from fmgnn_fast.training.loop import fit
 from fmgnn_fast.training.settings import Settings
@@ -87,8 +89,68 @@ def test_early_stopping_returns_the_model_that_was_best_on_validation():
     ]
 
 
-def test_test_labels_do_not_steer_training():
-    data, settings = small_graph(), Settings(8, coreset_size=8, epochs=10)
+def test_the_last_epoch_is_scored_whatever_the_interval():
+    run = fit(small_graph(), "node", Settings(4, coreset_size=4, epochs=7, score_every=3))
+    assert [epoch.number for epoch in run.history] == [3, 6, 7]
+
+
+def test_without_fusion_lambda_stays_at_zero():
+    run = fit(small_graph(), "node", Settings(4, coreset_size=4, epochs=3, fusion=False))
+    assert not any(conv.fusion.lam.any() for conv in run.model.convs)
+
+
+def test_the_split_follows_its_own_seed_and_not_the_model():
+    data, settings = small_graph(), Settings(4, coreset_size=4, epochs=1)
+    first, same, other = (
+        fit(data, "link", settings, seed, model_name=name, split_seed=split).inputs[1]
+        for name, seed, split in [("fmgnn", 0, None), ("gcn", 5, 0), ("fmgnn", 1, None)]
+    )
+    assert torch.equal(first, same)
+    assert not torch.equal(first, other)
+
+
+def test_masked_links_carry_no_message_and_are_what_the_loss_asks_for():
+    task = LinkTask(small_graph(), Settings(mask_links=0.25))
+    train, kept = unordered(task.edge_index), unordered(task.draw_edges())
+    assert kept < train
+    assert len(train - kept) == math.ceil(len(train) / 4)
+    assert unordered(task._wanted) == train - kept
+    assert unordered(task.draw_edges()) != kept
+
+
+def test_degree_features_count_training_links_only():
+    data, settings = small_graph(), Settings(4, coreset_size=4, epochs=1, degree_features=True)
+    x, edges = fit(data, "link", settings).inputs
+    assert torch.equal(x[:, 24:30].argmax(1), edges[0].bincount(minlength=300).clamp_max(5))
+    assert x[:, 30].eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("scaling", "expected"),
+    [
+        ("unit", [[0.6, 0.8], [1, 0], [1, 0]]),
+        ("idf", [[0.405, 0.914], [1, 0], [1, 0]]),
+        ("standard", [[-0.162, 1.414], [-1.136, -0.707], [1.298, -0.707]]),
+        ("rank", [[0, 1.414], [-1.225, -0.707], [1.225, -0.707]]),
+    ],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_scalings(scaling, expected, sparse):
+    x = torch.tensor([[3.0, 4], [1, 0], [6, 0]])
+    result = features.scaled(x.to_sparse_csr() if sparse else x, scaling).to_dense()
+    torch.testing.assert_close(result, torch.tensor(expected), atol=1e-3, rtol=0)
+
+
+def test_lsa_with_all_components_keeps_the_cosines_of_centred_idf():
+    x = small_graph(20).x
+    idf, topics = features.scaled(x, "idf").to_dense(), features.scaled(x, "lsa")
+    centred = torch.nn.functional.normalize(idf - idf.mean(0))
+    torch.testing.assert_close(topics @ topics.T, centred @ centred.T)
+
+
+@pytest.mark.parametrize("consistency", [0, 1])
+def test_test_labels_do_not_steer_training(consistency):
+    data, settings = small_graph(), Settings(8, coreset_size=8, epochs=10, consistency=consistency)
     expected = fit(data, "node", settings)
     data.y = torch.where(data.test_mask, (data.y + 1) % 3, data.y)
     assert fit(data, "node", settings).history == expected.history
@@ -108,11 +170,24 @@ def test_losses_follow_the_reference(cell, task):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("dataset", [*datasets.PLANETOID, datasets.GENERATED])
-def test_tuned_settings_build_a_model_and_yield_to_overrides(dataset, task):
-    settings = Settings.tuned(dataset, task, dropout=0.0, hidden=None, coreset_size=3)
-    model = settings.model(5, 2)
-    assert (model.dropout, model.hidden_channels) == (0, Settings.tuned(dataset, task).hidden)
+@pytest.mark.parametrize("dataset", [*datasets.PUBLIC, datasets.GENERATED])
+def test_tuned_settings_are_valid_and_yield_to_overrides(dataset, task):
+    for name in models.NAMES:
+        settings = Settings.tuned(dataset, task, name, dropout=0.0, hidden=None)
+        assert (settings.dropout, settings.hidden) == (
+            0,
+            Settings.tuned(dataset, task, name).hidden,
+        )
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("dataset", datasets.PUBLIC)
+def test_the_plain_model_is_the_papers(dataset, task):
+    plain = Settings.tuned(dataset, task, models.PLAIN)
+    assert (plain.layers, plain.hops, plain.self_weight, plain.attention) == (2, 1, 0, "paper")
+    assert plain.link_embeddings == "plain"
+    extras = ("consistency", "mask_links", "learn_curvature", "edge_attention")
+    assert not [name for name in extras if getattr(plain, name)]
 
 
 def test_memory_is_counted_at_its_peak():

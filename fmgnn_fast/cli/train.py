@@ -22,15 +22,18 @@ if TYPE_CHECKING:
     from fmgnn_fast.training.loop import Epoch, Run
     from fmgnn_fast.training.settings import Settings
 
+_DATASETS = "Cora, CiteSeer, PubMed, Photo, Physics, Airport, Disease or generated."
+_MODELS = "fmgnn, fmgnn-plain, mlp, hnn, gcn, gat, sage, sgc, hgcn, hgnn, sgcn or hybrid-gcn."
+
 
 def train(
     context: typer.Context,
-    dataset: Annotated[str, Option(help="Cora, CiteSeer, PubMed or generated.")] = "generated",
+    dataset: Annotated[str, Option(help=_DATASETS)] = "generated",
     root: Root = DEFAULT_ROOT,
     task: Annotated[
         Literal["node", "link"] | None, Option(help="Predict classes or links.")
     ] = None,
-    model: Annotated[Literal["fmgnn"], Option(help="The model to train.")] = "fmgnn",
+    model: Annotated[str, Option(help=_MODELS)] = "fmgnn",
     seeds: Annotated[int, Option(min=1, help="The number of runs, seeded 0, 1, ...")] = 1,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     device: Device = "auto",
@@ -46,6 +49,7 @@ def train(
     weight_decay: Annotated[float | None, Option(help="Adam's weight decay.")] = None,
     epochs: Annotated[int | None, Option(help="The most epochs of a run.")] = None,
     patience: Annotated[int | None, Option(help="Stop after this many without gain.")] = None,
+    settings: Annotated[str | None, Option(help="Others, as in edge_attention=true.")] = None,
     edges: _train_files.Edges = None,
     nodes: _files.Nodes = None,
     label: _train_files.Label = None,
@@ -69,7 +73,7 @@ def train(
 ) -> None:
     """Train, stop early on validation, and print the test score.
 
-    Settings that are not given take the values tuned for the data set and the task.
+    Settings that are not given take the values tuned for the data set, the task and the model.
     """
     place = _common.find_device(device)
     backend = _common.find_backend(place)
@@ -80,33 +84,35 @@ def train(
                 given["curvatures"] = _parse_curvatures(curvatures)
         return _train_files.train_on_files(given, place, backend)
     task = task or "node"
-    from fmgnn_fast.training import datasets
+    from fmgnn_fast.training import datasets, hybrid, models
     from fmgnn_fast.training.settings import Settings
-    from fmgnn_fast.training.tasks import TASKS
 
     with _common.user_errors(), redirect_stdout(sys.stderr):
         dataset = datasets.canonical_name(dataset)
-        settings = Settings.tuned(
-            dataset,
-            task,
-            hidden=hidden,
-            layers=layers,
-            curvatures=None if curvatures is None else _parse_curvatures(curvatures),
-            coreset_size=coreset_size,
-            attention=attention,
-            hops=hops,
-            self_weight=self_weight,
-            dropout=dropout,
-            lr=lr,
-            weight_decay=weight_decay,
-            epochs=epochs,
-            patience=patience,
-        )
-        settings.model(1, None)  # rejects a bad setting before any download
-        data = datasets.load(dataset, root).to(place)
-        runs = [fit_with_bar(data, task, settings, seed) for seed in range(seeds)]
+        overrides = {
+            field.name: given[field.name]
+            for field in dataclasses.fields(Settings)
+            if field.name in given
+        }
+        if curvatures is not None:
+            overrides["curvatures"] = _parse_curvatures(curvatures)
+        overrides |= Settings.parse(settings or "")
+        models.check_overrides(model, overrides)
+        parts = models.HYBRID_PARTS if model == models.HYBRID else ()
+        chosen = {
+            name: Settings.tuned(dataset, task, name, **overrides) for name in (*parts, model)
+        }
+        models.build(model, chosen[model], 1, None)  # rejects a bad setting before any download
+        data = datasets.load(dataset, root, task).to(place)
 
-    metric, scores = TASKS[task].metric, [run.test for run in runs]
+        def run_with(seed: int) -> Run:
+            trained = [fit_with_bar(data, task, chosen[name], seed, name) for name in parts]
+            graph = hybrid.joined(data, map(hybrid.embedding, trained)) if parts else data
+            return fit_with_bar(graph, task, chosen[model], seed, model)
+
+        runs = list(map(run_with, range(seeds)))
+
+    metric, scores = runs[0].metric, [run.test for run in runs]
     mean, deviation = statistics.fmean(scores), statistics.pstdev(scores)
     if as_json:
         result = {
@@ -120,7 +126,7 @@ def train(
             "val_mean": statistics.fmean(run.best.val for run in runs),
             "backend": backend,
             "device": str(place),
-            "settings": dataclasses.asdict(settings),
+            "settings": dataclasses.asdict(chosen[model]),
         }
         typer.echo(json.dumps(result))
         return
@@ -134,16 +140,17 @@ def train(
     typer.echo(f"{dataset}: test {metric} {mean:.4f} ± {deviation:.4f} (back end: {backend})")
 
 
-def fit_with_bar(data: Data, task: str, settings: Settings, seed: int) -> Run:
+def fit_with_bar(data: Data, task: str, settings: Settings, seed: int, model: str = "fmgnn") -> Run:
     from fmgnn_fast.training.loop import fit
 
-    with tqdm(total=settings.epochs, desc=f"seed {seed}", unit="epoch", mininterval=0.3) as bar:
+    label = f"{model}, seed {seed}"
+    with tqdm(total=settings.epochs, desc=label, unit="epoch", mininterval=0.3) as bar:
 
         def show(epoch: Epoch) -> None:
             bar.set_postfix(loss=f"{epoch.loss:.3f}", val=f"{epoch.val:.3f}", refresh=False)
-            bar.update()
+            bar.update(epoch.number - bar.n)
 
-        return fit(data, task, settings, seed, show)
+        return fit(data, task, settings, seed, show, model_name=model)
 
 
 def _parse_curvatures(text: str) -> tuple[float, ...]:

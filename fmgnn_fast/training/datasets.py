@@ -1,18 +1,18 @@
 """Graphs by name, as PyG `Data`."""
 
-import pickle
+from http.client import HTTPException
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch_geometric.data import Data
-from torch_geometric.datasets import Planetoid
 from torch_geometric.utils import to_undirected
 
 from fmgnn_fast.training.generated import generate
+from fmgnn_fast.training.sources import LINK_SOURCES, SOURCES
 
-PLANETOID = ("Cora", "CiteSeer", "PubMed")
+PUBLIC = tuple(SOURCES)
 GENERATED = "generated"
+WITH_MASKS = ("Cora", "CiteSeer", "PubMed", GENERATED)  # their split of the nodes is fixed
 
 
 class DataError(Exception):
@@ -20,21 +20,35 @@ class DataError(Exception):
 
 
 def canonical_name(name: str) -> str:
-    names = (*PLANETOID, GENERATED)
+    names = (*PUBLIC, GENERATED)
     for known in names:
         if known.lower() == name.lower():
             return known
     raise DataError(f"unknown dataset {name!r}: choose one of {', '.join(names)}")
 
 
-def load(name: str, root: Path) -> Data:
-    """A graph with sparse features of unit length, labels, and masks for the three splits."""
+def load(name: str, root: Path, task: str = "node") -> Data:
+    """A graph with features and labels, downloaded if `root` lacks it.
+
+    Words come as sparse rows of unit length, and other features dense, as they are. A public
+    split comes as three masks; without one, `split` is the rule that draws it.
+    """
     name = canonical_name(name)
     if name == GENERATED:
         return _generated()
-    data = _planetoid(name, root)
-    data.x = F.normalize(data.x).to_sparse_csr()
-    return data
+    source = (LINK_SOURCES if task == "link" else SOURCES)[name]
+    raw = root / source.folder / "raw"
+    remedy = f"The folder {raw} must hold {', '.join(source.files)} from {source.url}"
+    try:
+        source.fetch(raw)
+    except (OSError, HTTPException) as error:
+        raise DataError(f"cannot download {name} ({error}). {remedy}") from error
+    try:
+        return source.read(raw)
+    # A damaged pickle or archive can raise nearly anything.
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise DataError(f"cannot read {name} ({cause}). {remedy}") from error
 
 
 def _generated() -> Data:
@@ -44,16 +58,3 @@ def _generated() -> Data:
     data.train_mask, data.test_mask = ids < 400, ids >= 1000
     data.val_mask = ~(data.train_mask | data.test_mask)
     return data
-
-
-def _planetoid(name: str, root: Path) -> Data:
-    try:
-        return Planetoid(str(root), name)[0]
-    # The download goes through fsspec and aiohttp, whose errors share no base class.
-    except Exception as error:
-        damaged = isinstance(error, pickle.UnpicklingError | EOFError)
-        raise DataError(
-            f"cannot {'read' if damaged else 'read or download'} {name} "
-            f"({type(error).__name__}: {error}). The folder {root / name / 'raw'} must hold the "
-            f"files ind.{name.lower()}.* of github.com/kimiyoung/planetoid, in a writable place"
-        ) from error

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from fmgnn_fast.training import features, models
 from fmgnn_fast.training.settings import Settings
 from fmgnn_fast.training.tasks import TASKS
+
+# Weight decay would pull curvatures and λ to 0, and so leave flat spaces that do not interact.
+_GEOMETRY = ("k", "lam")
 
 
 class Epoch(NamedTuple):
@@ -24,7 +28,9 @@ class Run(NamedTuple):
     model: torch.nn.Module
     best: Epoch
     test: float
-    history: list[Epoch]
+    history: list[Epoch]  # the epochs that were scored
+    metric: str
+    inputs: tuple[Tensor, Tensor]  # the features and the edges, as the model takes them
 
 
 def make_step(
@@ -34,8 +40,14 @@ def make_step(
     settings: Settings,
 ) -> Callable[[], Tensor]:
     """A function that runs forward, backward and Adam once, and returns the loss."""
+    groups: dict[float, list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        decay = 0.0 if name.rpartition(".")[2] in _GEOMETRY else settings.weight_decay
+        groups.setdefault(decay, []).append(parameter)
     optimizer = torch.optim.Adam(
-        model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        [{"params": group, "weight_decay": decay} for decay, group in groups.items()],
+        settings.lr,
+        fused=True,
     )
 
     def step() -> Tensor:
@@ -54,17 +66,30 @@ def fit(
     settings: Settings,
     seed: int = 0,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
+    *,
+    model_name: str = "fmgnn",
+    split_seed: int | None = None,
 ) -> Run:
-    """Train on the device of `data`. The test split is scored once, after the choice of epoch."""
+    """Train on the device of `data`. The test split is scored once, after the choice of epoch.
+
+    The split depends on `split_seed` alone, which is `seed` unless given.
+    """
+    torch.manual_seed(seed if split_seed is None else split_seed)
+    task = TASKS[task_name](data, settings, models.CURVATURES.get(model_name))
+    scaled = features.scaled(data.x, settings.scaling)
+
+    def inputs_on(edges: Tensor) -> list[Tensor]:
+        return [features.with_degrees(scaled, edges) if settings.degree_features else scaled, edges]
+
+    x, _ = inputs = inputs_on(task.edge_index)
     torch.manual_seed(seed)
-    task = TASKS[task_name](data)
-    model = settings.model(data.x.shape[1], task.out_channels).to(data.x.device, data.x.dtype)
-    inputs = data.x, task.edge_index
+    model = models.build(model_name, settings, x.shape[1], task.out_channels).to(x.device, x.dtype)
     step = make_step(model, inputs, task.loss, settings)
 
     @torch.no_grad()
     def predict() -> Tensor:
-        out = model.eval()(*inputs)
+        out = model.eval()(x, task.edge_index)
+        model.train()
         if not out.isfinite().all():
             raise FloatingPointError("training diverged: try a lower learning rate")
         return out
@@ -72,8 +97,12 @@ def fit(
     history: list[Epoch] = []
     best, best_state = Epoch(0, 0.0, -1.0), {}
     for number in range(1, settings.epochs + 1):
-        model.train()
-        epoch = Epoch(number, float(step()), task.score(predict(), "val"))
+        if not settings.fixed_graph:  # degrees too: they would give the masked links away
+            inputs[:] = inputs_on(task.draw_edges())
+        loss = step()
+        if number % settings.score_every and number < settings.epochs:
+            continue
+        epoch = Epoch(number, float(loss), task.score(predict(), "val"))
         history.append(epoch)
         on_epoch(epoch)
         if epoch.val > best.val:
@@ -81,4 +110,5 @@ def fit(
         elif number - best.number >= settings.patience:
             break
     model.load_state_dict(best_state)
-    return Run(model, best, task.score(predict(), "test"), history)
+    test = task.score(predict(), "test")
+    return Run(model.eval(), best, test, history, task.metric, (x, task.edge_index))

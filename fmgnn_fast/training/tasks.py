@@ -1,18 +1,23 @@
 """What is learned from a graph: the splits, the loss and the score."""
 
+import math
 from typing import Literal, Protocol
 
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce
 
-from fmgnn_fast.nn import FermiDiracDecoder
 from fmgnn_fast.training.datasets import DataError
+from fmgnn_fast.training.models.decoder import LinkDecoder
+from fmgnn_fast.training.settings import Settings
 
 Split = Literal["val", "test"]
+
+_PLAIN = Settings()
+_NEWEST_SHARE = 0.2  # of the running mean of predictions
 
 
 class Task(Protocol):
@@ -20,7 +25,11 @@ class Task(Protocol):
     out_channels: int | None
     edge_index: Tensor  # the edges that messages may cross
 
-    def __init__(self, data: Data) -> None: ...
+    def __init__(self, data: Data, settings: Settings, curvature: float | None) -> None:
+        """Draws the split. `curvature` is that of the space in which the model embeds."""
+
+    def draw_edges(self) -> Tensor:
+        """The edges that messages cross in the next training step."""
 
     def loss(self, out: Tensor) -> Tensor:
         """The training loss, from the model's output for all nodes."""
@@ -30,25 +39,50 @@ class Task(Protocol):
 
 
 class NodeTask:
-    """Classes of nodes, on the data set's own split."""
+    """Classes of nodes, on the data set's masks, or else on a split drawn by its rule."""
 
-    metric = "accuracy"
-
-    def __init__(self, data: Data) -> None:
+    def __init__(
+        self, data: Data, settings: Settings = _PLAIN, curvature: float | None = None
+    ) -> None:
+        self.metric: str = data.get("node_metric", "accuracy")
         self.out_channels: int | None = int(data.y.max()) + 1
         self.edge_index: Tensor = data.edge_index
-        self._labels = data.y
-        self._nodes = {
-            split: data[f"{split}_mask"].nonzero().squeeze(1) for split in ("train", "val", "test")
-        }
+        self._labels, self._settings = data.y, settings
+        self._mean_prediction: Tensor | None = None
+        names = ("train", "val", "test")
+        if "train_mask" in data:
+            parts = [data[f"{name}_mask"].nonzero().squeeze(1) for name in names]
+        else:
+            parts = [part.to(data.y.device) for part in data.split.draw(data.y.cpu())]
+        self.nodes = dict(zip(names, parts, strict=True))
+        for name, nodes in self.nodes.items():
+            if not len(nodes):
+                raise DataError(f"the graph is too small for its split: it has no {name} nodes")
+
+    def draw_edges(self) -> Tensor:
+        return self.edge_index
 
     def loss(self, out: Tensor) -> Tensor:
-        nodes = self._nodes["train"]
-        return F.cross_entropy(out.index_select(0, nodes), self._labels[nodes])
+        nodes, logits = self.nodes["train"], out / self._settings.temperature
+        loss = F.cross_entropy(logits.index_select(0, nodes), self._labels[nodes])
+        if self._settings.consistency:
+            loss = loss + self._settings.consistency * self._inconsistency(logits.softmax(1))
+        return loss
+
+    def _inconsistency(self, prediction: Tensor) -> Tensor:
+        """How far all nodes are from their running mean (Laine and Aila 2017), sharpened."""
+        mean = prediction.detach()
+        if self._mean_prediction is not None:
+            mean = self._mean_prediction.lerp(mean, _NEWEST_SHARE)
+        self._mean_prediction = mean
+        return (prediction - F.normalize(mean.square(), p=1)).square().sum(1).mean()
 
     def score(self, out: Tensor, split: Split) -> float:
-        nodes = self._nodes[split]
-        return int((out[nodes].argmax(1) == self._labels[nodes]).sum()) / len(nodes)
+        nodes = self.nodes[split]
+        labels, guesses = self._labels[nodes], out[nodes].argmax(1)
+        if self.metric == "f1":
+            return float(f1_score(labels.cpu(), guesses.cpu(), zero_division=0))
+        return int((guesses == labels).sum()) / len(nodes)
 
 
 class LinkTask:
@@ -60,10 +94,13 @@ class LinkTask:
 
     metric = "auc"
 
-    def __init__(self, data: Data) -> None:
+    def __init__(
+        self, data: Data, settings: Settings = _PLAIN, curvature: float | None = None
+    ) -> None:
         self.out_channels: int | None = None
         self._nodes = nodes = data.num_nodes
-        self._decoder = FermiDiracDecoder()
+        self._decoder = LinkDecoder(settings, curvature)
+        self._masked_share = settings.mask_links
         ends = data.edge_index.cpu().sort(0).values
         links = coalesce(ends[:, ends[0] != ends[1]], num_nodes=nodes)
         count = links.shape[1]
@@ -80,13 +117,23 @@ class LinkTask:
             "val": torch.cat([val, val_absent], 1).to(device),
             "test": torch.cat([test, test_absent], 1).to(device),
         }
-        self._train = coalesce(train, num_nodes=nodes).to(device)
-        self.edge_index: Tensor = torch.cat([self._train, self._train.flip(0)], 1)
+        self._train = self._wanted = coalesce(train, num_nodes=nodes).to(device)
+        self.edge_index: Tensor = _both_ways(self._train)
+
+    def draw_edges(self) -> Tensor:
+        """With `mask_links`, the loss asks for links that carry no messages, as the test does."""
+        if not self._masked_share:
+            return self.edge_index
+        count = self._train.shape[1]
+        order = torch.randperm(count, device=self._train.device)
+        masked = math.ceil(self._masked_share * count)
+        self._wanted = self._train[:, order[:masked]]
+        return _both_ways(self._train[:, order[masked:]])
 
     def loss(self, out: Tensor) -> Tensor:
-        count = self._train.shape[1]
+        count = self._wanted.shape[1]
         drawn, absent = _draw_pairs(self._train, self._nodes, count)
-        present, other = self._decoder(out, torch.cat([self._train, drawn], 1)).split(count)
+        present, other = self._decoder(out, torch.cat([self._wanted, drawn], 1)).split(count)
         # Masking the few draws that hit a link, and not dropping them, spares a GPU the wait.
         return (F.softplus(-present).mean() + (F.softplus(other) * absent).mean()) / 2
 
@@ -96,6 +143,10 @@ class LinkTask:
 
 
 TASKS: dict[str, type[Task]] = {"node": NodeTask, "link": LinkTask}
+
+
+def _both_ways(links: Tensor) -> Tensor:
+    return torch.cat([links, links.flip(0)], 1)
 
 
 def _draw_pairs(links: Tensor, nodes: int, count: int) -> tuple[Tensor, Tensor]:

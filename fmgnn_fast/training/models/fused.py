@@ -1,0 +1,26 @@
+"""FMGNN as the training loop runs it."""
+
+from torch import Tensor
+
+from fmgnn_fast import nn
+from fmgnn_fast.training.models.dropout import dropout
+from fmgnn_fast.training.models.mean_graph import MeanGraph
+from fmgnn_fast.training.settings import Settings
+
+
+class _FMGNN(nn.FMGNN):
+    """With the dropout that its rivals have."""
+
+    def _drop(self, x: Tensor) -> Tensor:
+        if not (self.training and self.dropout):
+            return x
+        if x.dim() == 2:
+            return dropout(x, self.dropout)
+        return x * dropout(x.new_ones(x.shape[0], 1, x.shape[2]), self.dropout)
+
+
+def fmgnn(in_channels: int, out_channels: int | None, settings: Settings) -> nn.FMGNN:
+    model = settings.model(in_channels, out_channels, _FMGNN)
+    if settings.mean_aggregation:
+        model.register_forward_pre_hook(MeanGraph())
+    return model

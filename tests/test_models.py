@@ -1,0 +1,127 @@
+"""FMGNN's rivals."""
+
+import pytest
+import torch
+from torch_geometric import nn as pyg
+from torch_geometric.utils import to_undirected
+
+from fmgnn_fast import ops
+from fmgnn_fast.training import hybrid, models
+from fmgnn_fast.training.generated import generate
+from fmgnn_fast.training.loop import fit
+from fmgnn_fast.training.models import curved, flat
+from fmgnn_fast.training.models.decoder import LinkDecoder
+from fmgnn_fast.training.models.dropout import dropout
+from fmgnn_fast.training.settings import Settings
+from fmgnn_fast.training.splits import Shares
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+WIDTH, SETTINGS = 24, Settings(8, hops=3)
+
+
+@pytest.fixture
+def data():
+    """Node 0 has no edge."""
+    data = generate(240, 2400, features=WIDTH, classes=3, words=12)
+    data.edge_index = to_undirected(data.edge_index[:, data.edge_index.all(0)])
+    data.split = Shares(0.4, 0.2)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "names"),
+    [
+        (flat.gcn, lambda: pyg.GCNConv(WIDTH, 16), {}),
+        (flat.gat, lambda: pyg.GATConv(WIDTH, 8, heads=2), {}),
+        (flat.SGC, lambda: pyg.SGConv(WIDTH, 16, K=3, bias=False), {}),
+        (
+            flat.SAGE,
+            lambda: pyg.SAGEConv(WIDTH, 16),
+            {
+                "neighbors.weight": "lin_l.weight",
+                "root.weight": "lin_r.weight",
+                "root.bias": "lin_l.bias",
+            },
+        ),
+    ],
+    ids=["gcn", "gat", "sgc", "sage"],
+)
+def test_a_flat_layer_and_its_gradients_are_pygs(data, ours, theirs, names):
+    layer, original = ours(WIDTH, 16, SETTINGS), theirs()
+    pairs = [(p, original.get_parameter(names.get(n, n))) for n, p in layer.named_parameters()]
+    assert len(pairs) == len(list(original.parameters()))
+    for parameter, counterpart in pairs:
+        counterpart.data.copy_(parameter.data.normal_())
+    out, expected = layer(data.x, data.edge_index), original(data.x.to_dense(), data.edge_index)
+    torch.testing.assert_close(out, expected)
+    (out.square().mean() + expected.square().mean()).backward()
+    for parameter, counterpart in pairs:
+        torch.testing.assert_close(parameter.grad, counterpart.grad)
+
+
+@pytest.mark.parametrize("name", ["gcn", "sgc", "hgcn", "hgnn", "sgcn", "fmgnn"])
+@pytest.mark.parametrize("mean", [False, True])
+def test_only_mean_aggregation_keeps_equal_nodes_equal(data, name, mean):
+    model = models.build(name, Settings(8, coreset_size=4, mean_aggregation=mean), 1, None)
+    out = model(torch.ones(data.num_nodes, 1), data.edge_index)
+    assert torch.allclose(out, out[0], atol=1e-5) == mean
+
+
+def test_hnn_ignores_the_edges(data):
+    layer = curved.HNN(WIDTH, 8, SETTINGS)
+    layer.conv.bias.data.normal_(std=0.1)
+    product = data.x.to_dense() @ layer.conv.lin.weight.T
+    points = ops.mobius_add(ops.expmap0(product, -1.0), ops.expmap0(layer.conv.bias, -1.0), -1.0)
+    torch.testing.assert_close(layer(data.x, data.edge_index), ops.logmap0(points, -1.0))
+
+
+@pytest.mark.parametrize("curvature", [None, curved.BALL, curved.SPHERE])
+def test_the_decoder_gives_a_length_the_same_logit_in_each_space(curvature):
+    e, pair = torch.tensor([[0.0, 0], [0.6, 0.8]]), torch.tensor([[0], [1]])
+    decoder = LinkDecoder(Settings(radius=3, temperature=0.5), curvature)
+    assert decoder(e, pair).item() == pytest.approx((3 - 1) / 0.5)
+
+
+def test_centered_embeddings_forget_a_common_shift_and_scale():
+    e, pairs = torch.tensor([[1.0, 0], [-1, 0], [0, 3], [0, -3]]), torch.tensor([[0, 0], [1, 2]])
+    logits = LinkDecoder(Settings(link_embeddings="centered"))(7 * e + 100, pairs)
+    assert logits.tolist() == pytest.approx([2 - 4, 2 - 2], abs=1e-6)
+
+
+def test_the_rival_gcn_is_pygs_two_layer_model(data):
+    model, original = models.build("gcn", SETTINGS, WIDTH, 3), pyg.GCN(WIDTH, 8, 2, 3)
+    for parameter, counterpart in zip(model.parameters(), original.parameters(), strict=True):
+        counterpart.data.copy_(parameter.data.normal_())
+    expected = original(data.x.to_dense(), data.edge_index)
+    torch.testing.assert_close(model(data.x, data.edge_index), expected)
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 1])
+def test_dropout_drops_its_share_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    out = dropout(torch.ones(301, 333), share)
+    assert out.eq(0).float().mean().item() == pytest.approx(share, abs=0.005)
+    assert out.mean().item() == pytest.approx(float(share < 1), abs=0.03)
+
+
+@pytest.mark.parametrize("task", ["node", "link"])
+@pytest.mark.parametrize("name", [name for name in models.BASELINES if name != models.HYBRID])
+def test_a_rival_learns(data, name, task):
+    """Chance is a third for the classes. Links join near classes, so words say little of them."""
+    settings = Settings(8, coreset_size=8, lr=0.05, epochs=30, score_every=5)
+    run = fit(data, task, settings, model_name=name)
+    assert run.history[-1].loss < run.history[0].loss
+    assert run.test > (0.45 if task == "node" else 0.5)
+
+
+def test_hybrid_gcn_joins_the_embeddings_of_its_parts(data):
+    settings = Settings(8, lr=0.05, epochs=20, score_every=20)
+    runs = [fit(data, "node", settings, model_name=name) for name in models.HYBRID_PARTS]
+    joined = hybrid.joined(data, map(hybrid.embedding, runs))
+    for run, part in zip(runs, joined.x.split(8, 1), strict=True):
+        torch.testing.assert_close(
+            run.model.head(part.relu(), data.edge_index), run.model(*run.inputs)
+        )
+    assert data.x.shape[1] == WIDTH
+    assert fit(joined, "node", settings, model_name=models.HYBRID).test > 0.7
