@@ -9,6 +9,7 @@ from fmgnn_fast.cli.check import check
 from fmgnn_fast.cli.demo import demo
 from fmgnn_fast.cli.predict import predict
 from fmgnn_fast.cli.profile import profile
+from fmgnn_fast.cli.reproduce import reproduce
 from fmgnn_fast.cli.train import train
 
 __all__ = ["main"]
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, predict, demo, check, profile):
+for command in (train, predict, reproduce, demo, check, profile):
     app.command()(command)
 
 

@@ -1,0 +1,90 @@
+"""`fmgnn-fast reproduce`."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from tqdm import tqdm
+from typer import Argument, Option
+
+from fmgnn_fast.cli import _common
+from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
+
+Name = Literal["scores", "manifolds", "coreset", "stability", "delta", "tune"]
+
+
+def reproduce(
+    experiment: Annotated[Name, Argument(help="What to run.")],
+    dataset: Annotated[str | None, Option(help="Only these, as in Cora,Airport.")] = None,
+    task: Annotated[Literal["node", "link"] | None, Option(help="Only this task.")] = None,
+    model: Annotated[str | None, Option(help="Only these, as in gcn,fmgnn.")] = None,
+    seeds: Annotated[int | None, Option(min=1, help="Runs for a cell: 5, or 10.")] = None,
+    trials: Annotated[int | None, Option(min=1, help="For tune: trials for each model.")] = None,
+    root: Root = DEFAULT_ROOT,
+    out: Annotated[Path, Option(help="The folder for runs, tables and plots.")] = Path("results"),
+    device: Device = "auto",
+    compute: Annotated[bool, Option(help="Without it, show only the finished runs.")] = True,
+) -> None:
+    """Run an experiment of the paper, and write its table and plot.
+
+    scores: all models on all graphs. manifolds: each alone, each pair, and no fusion. coreset: its
+    size. stability: centroid offsets and the spread of scores. delta: Gromov's hyperbolicity.
+    tune: search the settings on validation, for the other experiments in the same --out.
+
+    Every finished run is kept in --out, so the same command goes on where it was stopped.
+    """
+    if trials and experiment != "tune":
+        _common.fail("--trials is for tune")
+    if not compute and experiment == "tune":
+        _common.fail("tune takes no --no-compute")
+    if seeds and experiment in ("tune", "delta"):
+        _common.fail(f"{experiment} takes no --seeds")
+    place = _common.find_device(device)
+    _common.find_backend(place)
+    from fmgnn_fast.experiments import tuning
+    from fmgnn_fast.experiments.catalog import EXPERIMENTS
+    from fmgnn_fast.experiments.lab import Lab
+    from fmgnn_fast.experiments.plan import Plan
+    from fmgnn_fast.training.datasets import canonical_name
+
+    usual = EXPERIMENTS["scores" if experiment == "tune" else experiment]
+    failures: list[str] = []
+    with _common.user_errors(), tqdm(unit="run", disable=not compute) as bar:
+
+        def show(description: str) -> None:
+            bar.set_description(description)
+            bar.update()
+
+        plan = Plan(
+            [canonical_name(name) for name in _names(dataset) or usual.datasets],
+            [task] if task else usual.tasks,
+            _models(_names(model), usual.allowed_models, experiment) or usual.models,
+            seeds or usual.seeds,
+            partial(Lab, root=root, out=out, device=place, compute=compute, on_run=show),
+            failures.append,
+        )
+        if experiment == "tune":
+            for lab in plan.labs():
+                plan.attempt(lab, partial(tuning.tune, lab, plan.models, trials))
+            message = f"The settings are in {out / 'settings'}"
+        else:
+            report = usual.run(plan)
+            report.write(out / experiment)
+            message = f"{report.text}\n\nWrote {out / experiment}.md and .svg"
+    typer.echo(message)
+    if failures:
+        _common.fail("\n".join(["these were left out:", *dict.fromkeys(failures)]))
+
+
+def _names(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def _models(names: Sequence[str], allowed: Sequence[str], experiment: str) -> list[str]:
+    """In the tables' order, in which Hybrid-GCN is tuned after its parts."""
+    if unknown := [name for name in names if name not in allowed]:
+        takes = ", ".join(allowed) or "none"
+        raise ValueError(f"{experiment} has no model {unknown[0]!r}: it takes {takes}")
+    return [name for name in allowed if name in names]

@@ -1,0 +1,40 @@
+"""The experiments by name, and what each covers unless it is told otherwise."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fmgnn_fast.experiments import gromov, scores, stability
+from fmgnn_fast.experiments.lab import CONTROL, EQUAL
+from fmgnn_fast.experiments.plan import Plan
+from fmgnn_fast.experiments.report import Report
+from fmgnn_fast.training.datasets import PUBLIC
+from fmgnn_fast.training.models import BASELINES, HYBRID, HYBRID_PARTS, PLAIN
+
+_CITATIONS = ("Cora", "CiteSeer", "PubMed")
+_FMGNNS = (PLAIN, EQUAL, "fmgnn")
+_ALL = (*BASELINES, PLAIN, EQUAL, CONTROL, "fmgnn")
+
+
+class Experiment(NamedTuple):
+    run: Callable[[Plan], Report]
+    datasets: Sequence[str]
+    tasks: Sequence[str]
+    models: Sequence[str]
+    allowed_models: Sequence[str]
+    seeds: int = 5
+
+
+EXPERIMENTS = {
+    "scores": Experiment(scores.compare, PUBLIC, ("node", "link"), _ALL, _ALL),
+    "manifolds": Experiment(scores.manifolds, _CITATIONS, ("node",), (PLAIN, "fmgnn"), _FMGNNS),
+    "coreset": Experiment(scores.coreset, _CITATIONS, ("node",), (PLAIN,), _FMGNNS),
+    "stability": Experiment(
+        stability.stability,
+        _CITATIONS,
+        ("node",),
+        (*HYBRID_PARTS, HYBRID, PLAIN, "fmgnn"),
+        _ALL,
+        seeds=10,
+    ),
+    "delta": Experiment(gromov.delta, PUBLIC, ("link",), (), ()),
+}

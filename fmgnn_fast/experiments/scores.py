@@ -1,0 +1,79 @@
+"""Test scores: of all models, of FMGNN without some of its parts, and by the coreset's size."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from fmgnn_fast.experiments import report
+from fmgnn_fast.experiments.lab import Lab
+from fmgnn_fast.experiments.plan import Plan
+from fmgnn_fast.experiments.report import TASK_TITLES, Report, Scores
+
+_MANIFOLDS = {"E": 0.0, "H": -1.0, "S": 1.0}
+_ABLATIONS: dict[str, dict[str, Any]] = {
+    " + ".join(names): {"curvatures": [_MANIFOLDS[name] for name in names]}
+    for count in (1, 2, 3)
+    for names in itertools.combinations(_MANIFOLDS, count)
+} | {"E + H + S, λ = 0": {"fusion": False}}
+_CORESET_SIZES = range(10, 101, 10)
+
+Tables = dict[str, dict[str, Scores]]  # by title and data set
+
+
+def compare(plan: Plan) -> Report:
+    tables: Tables = {}
+    for lab in plan.labs():
+        column = {model: _scores(plan, lab, model, {}) for model in plan.models}
+        tables.setdefault(TASK_TITLES[lab.task], {})[lab.dataset] = column
+    return Report(_texts(tables), report.dot_plot(_columns(tables)))
+
+
+def manifolds(plan: Plan) -> Report:
+    tables = _variants(plan, _ABLATIONS)
+    return Report(_texts(tables), report.dot_plot(_columns(tables)))
+
+
+def coreset(plan: Plan) -> Report:
+    tables = _variants(plan, {f"K = {size}": {"coreset_size": size} for size in _CORESET_SIZES})
+    columns = {title: column for title, column in _columns(tables).items() if any(column.values())}
+    figure, grid = report.panels(list(columns), 3)
+    for axes, column in zip(grid, columns.values(), strict=True):
+        points = [
+            (size, statistics.fmean(scores), statistics.pstdev(scores))
+            for size, scores in zip(_CORESET_SIZES, column.values(), strict=True)
+            if scores
+        ]
+        sizes, means, deviations = zip(*points, strict=True)
+        axes.errorbar(sizes, means, deviations, marker="o", capsize=3)
+        axes.set_xlabel("coreset size K")
+    figure.supylabel("test score (%)", fontsize="medium")
+    return Report(_texts(tables), figure)
+
+
+def _variants(plan: Plan, changes: Mapping[str, dict[str, Any]]) -> Tables:
+    """Each variant keeps the settings that were tuned for the whole model."""
+    tables: Tables = {}
+    for lab, model in itertools.product(plan.labs(), plan.models):
+        column = {name: _scores(plan, lab, model, change) for name, change in changes.items()}
+        tables.setdefault(f"{TASK_TITLES[lab.task]}, {model}", {})[lab.dataset] = column
+    return tables
+
+
+def _scores(plan: Plan, lab: Lab, model: str, change: dict[str, Any]) -> list[float]:
+    settings = dataclasses.replace(lab.settings(model), **change)
+    jobs = (lab.job(model, seed, settings) for seed in range(plan.seeds))
+    return report.percent(plan.records(lab, jobs))
+
+
+def _texts(tables: Tables) -> list[str]:
+    return [report.score_table(title, columns) for title, columns in tables.items()]
+
+
+def _columns(tables: Tables) -> dict[str, Scores]:
+    return {
+        f"{dataset} {title}": column
+        for title, columns in tables.items()
+        for dataset, column in columns.items()
+    }

@@ -1,0 +1,116 @@
+"""The search for settings. It reads validation scores, and never a test score."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import optuna
+import tomli_w
+
+from fmgnn_fast.experiments.lab import CONTROL, EQUAL, Lab
+from fmgnn_fast.training.settings import SHARED, Settings
+
+SEARCH = "search"  # the entry with the budgets, and with the start of FMGNN's further search
+
+_FINALISTS, _FINAL_SEEDS = 2, 3
+_RANDOM_TRIALS = 5
+# A search this short does best near a good start, so its ranges are relative to that.
+_FACTORS = {"lr": 2, "weight_decay": 4, "temperature": 2, "hops": 2, "consistency": 2}
+_SHIFTS = {"dropout": (0.2, 0.8), "self_weight": (0.1, 1.0), "mask_links": (0.1, 0.8)}  # ±, most
+_FOR_ALL = ("lr", "weight_decay", "dropout", "temperature")
+_OWN: dict[str, tuple[str, ...]] = {
+    "fmgnn": ("hops", "self_weight", "consistency", "mask_links"),
+    EQUAL: ("hops", "self_weight"),
+    "sgc": ("hops",),
+}
+_EXTRAS = (
+    *(
+        "scaling",
+        "degree_features",
+        "mean_aggregation",
+        "consistency",
+        "mask_links",
+        "link_embeddings",
+    ),
+    *("radius", "temperature", "epochs", "patience"),
+)
+
+
+def tune(lab: Lab, names: Iterable[str], trials: int | None = None) -> None:
+    """Writes each model's best settings to `lab.own_settings` as soon as it has them."""
+    entries = lab.entries()
+    chosen = entries[lab.task]
+    budget = chosen[SEARCH]
+    if trials:
+        budget["trials"] = budget["fmgnn_trials"] = trials
+    for name in names:
+        shared = Settings.from_entries({SHARED: chosen[SHARED]}, name)
+        if name == "fmgnn":
+            start = dataclasses.replace(shared, **budget["fmgnn"])
+            best = _further_search(lab, start, budget["fmgnn_trials"])
+        else:
+            extras = budget["fmgnn"].keys() & _EXTRAS if name == CONTROL else ()
+            start = dataclasses.replace(shared, **{key: budget["fmgnn"][key] for key in extras})
+            best = _search(lab, name, start, budget["trials"])[0]
+        chosen[name] = dict(sorted(best.changes_from(shared).items()))
+        _write(lab, entries)
+
+
+def _further_search(lab: Lab, start: Settings, trials: int) -> Settings:
+    """The best few of a search meet again on several seeds."""
+    finalists = _search(lab, "fmgnn", start, trials)[:_FINALISTS]
+    if len(finalists) == 1:
+        return start
+
+    def mean_validation(settings: Settings) -> float:
+        seeds = range(_FINAL_SEEDS)
+        return statistics.fmean(_validation(lab, "fmgnn", settings, seed) for seed in seeds)
+
+    return max(finalists, key=mean_validation)
+
+
+def _search(lab: Lab, name: str, start: Settings, trials: int) -> list[Settings]:
+    """The start and `trials - 1` others, the best first.
+
+    The sampler is seeded and the runs are in the journal, so a stopped search replays itself.
+    """
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=_RANDOM_TRIALS)
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    scores = {start: _validation(lab, name, start, 0)}
+    for _ in range(trials - 1):
+        trial = study.ask()
+        fields = _FOR_ALL + _OWN.get(name, ())
+        settings = dataclasses.replace(
+            start, **{field: _suggest(trial, field, getattr(start, field)) for field in fields}
+        )
+        scores[settings] = _validation(lab, name, settings, 0)
+        study.tell(trial, scores[settings])
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+def _suggest(trial: optuna.Trial, field: str, start: float) -> Any:
+    """A setting that starts at 0 is switched off, and stays so."""
+    if not start:
+        return start
+    if field in _SHIFTS:
+        shift, most = _SHIFTS[field]
+        return round(trial.suggest_float(field, max(start - shift, 0), min(start + shift, most)), 2)
+    value = trial.suggest_float(field, start / _FACTORS[field], start * _FACTORS[field], log=True)
+    return max(round(value), 1) if field == "hops" else float(f"{value:.2g}")
+
+
+def _validation(lab: Lab, name: str, settings: Settings, seed: int) -> float:
+    try:
+        return lab.record(lab.job(name, seed, settings)).val
+    except FloatingPointError:
+        return 0.0
+
+
+def _write(lab: Lab, entries: dict[str, Any]) -> None:
+    note = "# Written by `fmgnn-fast reproduce tune`. docs/training.md explains the entries.\n\n"
+    lab.own_settings.parent.mkdir(exist_ok=True)
+    scratch = lab.own_settings.with_suffix(".part")
+    scratch.write_text(note + tomli_w.dumps(entries), "utf-8")
+    scratch.replace(lab.own_settings)

@@ -1,0 +1,218 @@
+"""`fmgnn-fast reproduce`, on small trees in the format of Disease."""
+
+import json
+import math
+import sqlite3
+import tomllib
+from contextlib import closing
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from public_files import write_disease
+from torch_geometric.data import Data
+from typer.testing import CliRunner
+
+from fmgnn_fast.cli import app
+from fmgnn_fast.experiments import centroids, gromov, lab
+from fmgnn_fast.training import settings
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+SETTINGS = "".join(
+    f"""
+[{task}]
+all = {{ hidden = 4, coreset_size = 4, epochs = 2, score_every = 2, lr = 0.1, dropout = 0.2 }}
+search = {{ trials = 3, fmgnn_trials = 3, fmgnn = {{ hops = 2, consistency = 1.0 }} }}
+"""
+    for task in ("node", "link")
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind in ("NC", "LP"):
+        write_disease(tmp_path / "data", kind)
+    for name in ("Disease", "Airport"):
+        (tmp_path / f"{name}.toml").write_text(SETTINGS)
+    for module in (settings, lab):
+        monkeypatch.setattr(module, "TUNED", tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """The model, seed, settings and result of each training."""
+    calls, fit = [], lab.fit
+
+    def noted(data, task, chosen, seed, **options):
+        calls.append(
+            (options["model_name"], seed, chosen, fit(data, task, chosen, seed, **options))
+        )
+        return calls[-1][-1]
+
+    monkeypatch.setattr(lab, "fit", noted)
+    return calls
+
+
+def reproduce(words, status=0):
+    result = CliRunner().invoke(app, f"reproduce --dataset Disease --device cpu {words}")
+    assert result.exit_code == status, (result.stderr, result.exception)
+    return result
+
+
+def rows(text):
+    """The cells by the first of their row. A later table's row replaces an earlier one's."""
+    lines = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("| ")]
+    return {first.strip(): [cell.strip() for cell in rest] for first, *rest in lines}
+
+
+@pytest.mark.parametrize("task", ["node", "link"])
+def test_scores_are_those_of_train_and_come_with_a_plot(folder, task):
+    table = rows(reproduce(f"scores --task {task} --seeds 2").stdout)
+    assert len(table) == 1 + 14
+    assert rows((folder / "results" / "scores.md").read_text("utf-8")) == table
+    assert "hybrid-gcn" in ElementTree.parse(folder / "results" / "scores.svg").getroot().itertext()
+    for model in ("hgnn", "hybrid-gcn", "fmgnn-plain", "fmgnn"):
+        words = f"train --dataset Disease --task {task} --model {model} --seeds 2 --device cpu"
+        result = json.loads(CliRunner().invoke(app, f"{words} --json").stdout)
+        assert table[model] == [f"{100 * result['test_mean']:.1f} ± {100 * result['test_std']:.1f}"]
+
+
+def test_a_stopped_experiment_goes_on_and_repeats_no_run(fits, monkeypatch):
+    words, noted = "scores --task link --model mlp,gcn --seeds 2", lab.fit
+    expected = rows(reproduce(f"{words} --out whole").stdout)
+    fits.clear()
+
+    def stops_at_the_fourth(*args, **options):
+        if len(fits) == 3:
+            raise KeyboardInterrupt
+        return noted(*args, **options)
+
+    monkeypatch.setattr(lab, "fit", stops_at_the_fourth)
+    reproduce(words, status=130)
+    assert rows(reproduce(f"{words} --no-compute").stdout) == expected | {"gcn": [""]}
+    monkeypatch.setattr(lab, "fit", noted)
+    assert rows(reproduce(words).stdout) == expected
+    assert [call[:2] for call in fits] == [("mlp", 0), ("mlp", 1), ("gcn", 0), ("gcn", 1)]
+
+
+def test_a_graph_that_cannot_be_had_costs_only_its_cells():
+    result = reproduce("scores --dataset airport,Disease --task node --model mlp --seeds 1", 1)
+    airport, disease = rows(result.stdout)["mlp"]
+    assert (airport, "±" in disease) == ("", True)
+    assert "cannot download Airport" in result.stderr
+
+
+def test_manifolds_runs_each_subset_and_no_fusion(fits):
+    table = rows(reproduce("manifolds --model fmgnn --seeds 1").stdout)
+    subsets = [(0,), (-1,), (1,), (0, -1), (0, 1), (-1, 1), (0, -1, 1), (0, -1, 1)]
+    assert [run.model.curvatures for *_, run in fits] == subsets
+    assert [chosen.fusion for _, _, chosen, _ in fits] == [True] * 7 + [False]
+    assert table["H + S"] == [f"{100 * fits[5][-1].test:.1f} ± 0.0"]
+
+
+def test_coreset_runs_each_size(fits):
+    table = rows(reproduce("coreset --seeds 1").stdout)
+    assert [len(run.model.readout.coreset) for *_, run in fits] == list(range(10, 101, 10))
+    assert table["K = 30"] == [f"{100 * fits[2][-1].test:.1f} ± 0.0"]
+
+
+def test_stability_reseeds_one_part_at_a_time(fits):
+    offsets = rows(reproduce("stability --seeds 2").stdout.split("\n\n")[0])
+    del offsets["centroid offset"]
+    assert len(offsets) == 9
+    assert all(float(offset) > 0 for (offset,) in offsets.values())
+    first, _, *reseeded = (run.inputs[0] for name, *_, run in fits if name == "hybrid-gcn")
+    changed = [(x != first).any(0).view(3, 4).any(1).tolist() for x in reseeded]
+    assert changed == torch.eye(3, dtype=torch.bool).tolist()
+
+
+@pytest.mark.parametrize(("curvature", "unit"), [(None, 1), (-1.0, 2), (1.0, 2)])
+def test_the_centroid_offset_of_runs_on_a_line(curvature, unit):
+    runs = [torch.tensor([[middle - 0.1, 0], [middle + 0.1, 0]]) for middle in (0, 0.2, 0.6)]
+    points, scales = zip(
+        *(centroids.centroid_and_scale(run, curvature) for run in runs), strict=True
+    )
+    assert scales == pytest.approx([0.1 * unit] * 3)
+    offset = centroids.normalized_offset([p.tolist() for p in points], list(scales), curvature)
+    assert offset == pytest.approx((0.2 + 0.6 + 0.4) / 3 / 0.1)
+
+
+@pytest.mark.parametrize("length", [4, 8, 20])
+def test_delta_of_a_ring_is_a_quarter_of_its_length(length):
+    """Two more nodes lie apart from the ring."""
+    ring = torch.stack([torch.arange(length), torch.arange(length).roll(1)])
+    data = Data(edge_index=ring + 2, num_nodes=length + 2)
+    assert gromov.sampled_deltas(data, nodes=50, quadruples=50_000).max() == length / 4
+
+
+def test_delta_of_a_tree_is_zero():
+    assert rows(reproduce("delta").stdout)["largest δ"] == ["0.0"]
+
+
+def tuned(out):
+    return tomllib.loads((out / "settings" / "Disease.toml").read_text("utf-8"))["node"]
+
+
+def test_tuning_gives_each_model_its_trials_and_keeps_the_best_on_validation(folder, fits):
+    reproduce("tune --task node --model gcn,sgcn --trials 4")
+    assert [call[0] for call in fits] == ["gcn"] * 4 + ["sgcn"] * 4
+    best = max(fits[:4], key=lambda call: call[-1].best.val)
+    assert settings.Settings.from_entries(tuned(folder / "results"), "gcn") == best[2]
+    table = rows(reproduce("scores --task node --model gcn --seeds 1").stdout)
+    assert table["gcn"] == [f"{100 * best[-1].test:.1f} ± 0.0"]
+    reproduce("tune --task node --model gcn,sgcn")
+    assert len(fits) == 8
+
+
+def test_tuning_never_reads_a_test_score(folder, monkeypatch):
+    words, fit = "tune --task node --model gcn-extras,fmgnn", lab.fit
+    reproduce(words)
+    monkeypatch.setattr(lab, "fit", lambda *a, **k: fit(*a, **k)._replace(test=math.nan))
+    reproduce(f"{words} --out blind")
+    assert tuned(folder / "blind") == tuned(folder / "results")
+    assert tuned(folder / "blind")["gcn-extras"]["consistency"] == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("table", "scores"),
+        ("scores --dataset Kora", "unknown dataset 'Kora'"),
+        ("scores --model gil", "scores has no model 'gil'"),
+        ("manifolds --model gcn", "it takes fmgnn-plain"),
+        ("scores --trials 3", "--trials is for tune"),
+        ("delta --seeds 3", "delta takes no --seeds"),
+        ("tune --no-compute", "--no-compute"),
+        ("stability --seeds 1", "2 or more seeds"),
+        ("scores --out Disease.toml", "Disease.toml"),
+    ],
+)
+def test_a_mistake_gets_a_message(words, message):
+    assert message in reproduce(words, 2 if words == "table" else 1).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[node", "Disease.toml"),
+        ("[node.gcn]", "Disease.toml"),
+        (SETTINGS + "gcn = { speed = 1 }", "unknown settings for gcn: speed"),
+        (SETTINGS + "gcn = { lr = 'high' }", "lr must be a number"),
+    ],
+)
+def test_bad_settings_are_named(folder, text, message):
+    (folder / "Disease.toml").write_text(text)
+    assert message in reproduce("scores --task link --model gcn", 1).stderr
+
+
+def test_a_journal_that_cannot_be_used_is_named_and_left_alone(folder):
+    journal = folder / "runs.sqlite"
+    with closing(sqlite3.connect(journal)) as connection:
+        connection.execute("PRAGMA user_version = 2")
+    assert "later release" in reproduce("delta --out .", 1).stderr
+    journal.write_text("notes")
+    assert "cannot use runs.sqlite" in reproduce("delta --out .", 1).stderr
+    assert journal.read_text() == "notes"
