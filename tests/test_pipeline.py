@@ -1,6 +1,7 @@
 """`fit` and its model: sampling, inference, the folder, resuming, and several processes."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -166,6 +167,16 @@ def test_a_run_that_cannot_fit_says_so_and_names_the_option(monkeypatch):
 def test_bad_input_is_named(change, options, message):
     with pytest.raises((ValueError, IndexError), match=message):
         small_fit(communities().update(change), **options)
+
+
+@pytest.mark.parametrize(
+    ("page", "outcome"), [("files", "pairs.shape == (2, 6)"), ("scale", "batch.batch_size == 2")]
+)
+def test_the_manuals_example_runs(tmp_path, monkeypatch, page, outcome):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
+    assert eval(outcome, names)
 
 
 # The folder

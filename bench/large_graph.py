@@ -1,0 +1,120 @@
+"""Times the commands on a large generated graph, phase by phase. See docs/scale.md.
+
+python bench/large_graph.py generate DIR [--nodes N] [--edges E]
+python bench/large_graph.py train DIR
+python bench/large_graph.py predict DIR
+"""
+
+import argparse
+import functools
+import resource
+import sys
+import time
+from pathlib import Path
+
+import duckdb
+
+from fmgnn_fast import cli
+from fmgnn_fast.pipeline import fitting, learner, model, reading, writing
+from fmgnn_fast.pipeline.tables import literal
+
+CLASSES, FEATURES = 16, 32
+TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"
+PHASES = {
+    "read the files, build the graph": (reading, "read_graph"),
+    "split, scale the features": (fitting, "prepare"),
+    "train and validate": (fitting, "_train"),
+    "test, exactly": (learner.Learner, "exact_score"),
+    "predict every node": (model.Model, "predict"),
+    "write the predictions": (writing, "write_table"),
+}
+
+
+def generate(folder: Path, nodes: int, edges: int) -> None:
+    """Node i is in class i mod 16, and one in ten has its label.
+
+    Half of the edges stay within a class. Targets follow a power law, and both ends lie anywhere
+    in the table. The features are weak: noise, with one of them raised by the class.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    database = duckdb.connect()
+    database.execute("SET enable_progress_bar = false")
+    database.execute("CREATE MACRO uniform(i, salt) AS (hash(i * 64 + salt) >> 11) / pow(2, 53)")
+    features = ", ".join(
+        f"(4 * uniform(i, {j}) - 2 + (i % {CLASSES} = {j})::INT)::DECIMAL(4, 2) AS x{j}"
+        for j in range(FEATURES)
+    )
+    database.execute(f"""
+        COPY (
+            SELECT 'n' || i AS id, {features},
+                CASE WHEN uniform(i, 60) < 0.1 THEN 'class' || i % {CLASSES} END AS label
+            FROM range({nodes}) AS numbers(i)
+        ) TO {literal(folder / "nodes.csv")}""")
+    groups = nodes // CLASSES
+    database.execute(f"""
+        COPY (
+            SELECT 'n' || start AS source, 'n' || ({CLASSES} * block + class) AS target FROM (
+                SELECT floor(uniform(i, 61) * {nodes})::BIGINT AS start,
+                    floor(pow(uniform(i, 62), 2) * {groups})::BIGINT * 7919 % {groups} AS block,
+                    (CASE WHEN i % 2 = 0 THEN start ELSE i // 2 END) % {CLASSES} AS class
+                FROM range({edges}) AS numbers(i))
+        ) TO {literal(folder / "edges.csv")}""")
+
+
+def clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()
+
+
+def report(name: str, start: tuple[float, float]) -> None:
+    wall, cpu = (now - then for now, then in zip(clocks(), start, strict=True))
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    print(f"{name:32} {wall:7.1f} s {cpu:7.1f} CPU s   peak so far {peak:5.1f} GB", flush=True)
+
+
+def timed(name, function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        start = clocks()
+        result = function(*args, **kwargs)
+        report(name, start)
+        return result
+
+    return call
+
+
+def run(command: str, folder: Path) -> None:
+    """The real command, with a clock around each phase."""
+    for name, (owner, attribute) in PHASES.items():
+        setattr(owner, attribute, timed(name, getattr(owner, attribute)))
+    words = ["--edges", folder / "edges.csv", "--nodes", folder / "nodes.csv"]
+    if command == "train":
+        words += [*TRAINING.split(), "--out", folder / "model"]
+    else:
+        words += [folder / "model", "--out", folder / "predictions.csv"]
+    sys.argv[1:] = [command, *map(str, words)]
+    start = clocks()
+    try:
+        cli.main()
+    except SystemExit as end:
+        if end.code:
+            raise
+    report(f"all of {command}", start)
+    if command == "predict":
+        right = f"label = 'class' || id[2:]::BIGINT % {CLASSES}"
+        query = f"SELECT count(*), avg(({right})::INT) FROM read_csv({literal(words[-1])})"
+        ((count, accuracy),) = duckdb.execute(query).fetchall()
+        print(f"{count:,} predictions, {accuracy:.1%} of them right")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("command", choices=["generate", "train", "predict"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--nodes", type=int, default=10_000_000)
+    parser.add_argument("--edges", type=int, default=100_000_000)
+    options = parser.parse_args()
+    if options.command == "generate":
+        generate(options.folder, options.nodes, options.edges)
+    else:
+        run(options.command, options.folder)
