@@ -68,6 +68,12 @@ def test_only_mean_aggregation_keeps_equal_nodes_equal(data, name, mean):
     assert torch.allclose(out, out[0], atol=1e-5) == mean
 
 
+def test_hgnns_centroids_get_the_embedding_as_it_is(data):
+    model, seen = models.build("hgnn", Settings(8, dropout=0.5), WIDTH, 3), []
+    model.layers[-1].register_forward_hook(lambda module, inputs, out: seen.append(out))
+    assert torch.equal(model(data.x, data.edge_index), model.head(seen[0], data.edge_index))
+
+
 def test_hnn_ignores_the_edges(data):
     layer = curved.HNN(WIDTH, 8, SETTINGS)
     layer.conv.bias.data.normal_(std=0.1)
