@@ -180,6 +180,13 @@ def test_tuned_settings_are_valid_and_yield_to_overrides(dataset, task):
         )
 
 
+def test_a_model_takes_its_best_trial_or_else_its_start():
+    starts = {"gcn": {"lr": 0.2}, "gat": {"lr": 0.3}}
+    entries = {"all": {"lr": 0.1}, "search": starts, "gcn": {"lr": 0.4}}
+    rates = [Settings.from_entries(entries, name).lr for name in ("mlp", "gat", "gcn")]
+    assert rates == [0.1, 0.3, 0.4]
+
+
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("dataset", datasets.PUBLIC)
 def test_the_plain_model_is_the_papers(dataset, task):

@@ -9,11 +9,10 @@ import optuna
 import tomli_w
 
 from fmgnn_fast.experiments.lab import CONTROL, EQUAL, Lab
-from fmgnn_fast.training.settings import SHARED, Settings
-
-SEARCH = "search"  # the entry with the budgets, and with the start of FMGNN's further search
+from fmgnn_fast.training.settings import SEARCH, SHARED, Settings
 
 _FINALISTS, _FINAL_SEEDS = 2, 3
+_USUAL_SEARCH: dict[str, Any] = {"trials": 3, "fmgnn_trials": 3, "fmgnn": {}}
 _RANDOM_TRIALS = 5
 # A search this short does best near a good start, so its ranges are relative to that.
 _FACTORS = {"lr": 2, "weight_decay": 4, "temperature": 2, "hops": 2, "consistency": 2}
@@ -41,20 +40,24 @@ def tune(lab: Lab, names: Iterable[str], trials: int | None = None) -> None:
     """Writes each model's best settings to `lab.own_settings` as soon as it has them."""
     entries = lab.entries()
     chosen = entries[lab.task]
-    budget = chosen[SEARCH]
+    budget = chosen[SEARCH] = _USUAL_SEARCH | chosen.get(SEARCH, {})
     if trials:
         budget["trials"] = budget["fmgnn_trials"] = trials
     for name in names:
         shared = Settings.from_entries({SHARED: chosen[SHARED]}, name)
+        start = dataclasses.replace(shared, **_own_start(budget, name))
         if name == "fmgnn":
-            start = dataclasses.replace(shared, **budget["fmgnn"])
             best = _further_search(lab, start, budget["fmgnn_trials"])
         else:
-            extras = budget["fmgnn"].keys() & _EXTRAS if name == CONTROL else ()
-            start = dataclasses.replace(shared, **{key: budget["fmgnn"][key] for key in extras})
             best = _search(lab, name, start, budget["trials"])[0]
         chosen[name] = dict(sorted(best.changes_from(shared).items()))
         _write(lab, entries)
+
+
+def _own_start(budget: dict[str, Any], name: str) -> dict[str, Any]:
+    if name == CONTROL:
+        return {key: value for key, value in budget["fmgnn"].items() if key in _EXTRAS}
+    return budget.get(name, {})
 
 
 def _further_search(lab: Lab, start: Settings, trials: int) -> Settings:

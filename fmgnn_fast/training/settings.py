@@ -13,7 +13,8 @@ from fmgnn_fast.training.features import SCALINGS
 
 TUNED = Path(__file__).parent / "tuned"
 SHARED = "all"  # the entry of a task that holds for every model
-# Where a model departs from that entry on every graph.
+SEARCH = "search"  # the entry with the budgets, and with the starts that are not the shared one
+# Where a model departs from the shared entry on every graph.
 _PRESETS: dict[str, dict[str, Any]] = {
     "fmgnn-plain": {"layers": 2, "hops": 1, "self_weight": 0.0, "attention": "paper"},
     "fmgnn-equal": {"hops": 2, "self_weight": 0.2},
@@ -80,7 +81,8 @@ class Settings:
 
     @classmethod
     def from_entries(cls, entries: dict[str, dict[str, Any]], model: str) -> "Settings":
-        chosen = entries[SHARED] | _PRESETS.get(model, {}) | entries.get(model, {})
+        own = entries.get(model, entries.get(SEARCH, {}).get(model, {}))
+        chosen = entries[SHARED] | _PRESETS.get(model, {}) | own
         if unknown := chosen.keys() - asdict(cls()).keys():
             raise ValueError(f"unknown settings for {model}: {', '.join(sorted(unknown))}")
         for name, value in chosen.items():
