@@ -47,7 +47,6 @@ def delta(plan: Plan) -> Report:
             axes.semilogy(deltas, shares, marker="o", label=lab.dataset)
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     axes.set(xlabel="δ", ylabel="share of the quadruples")
-    figure.set_figwidth(6)
     return Report([report.table("", columns)], figure)
 
 

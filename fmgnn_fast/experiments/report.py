@@ -16,7 +16,7 @@ from fmgnn_fast.experiments.lab import Record
 Scores = Mapping[str, Sequence[float]]  # by row, the test scores of the seeds in %; none if not run
 
 TASK_TITLES = {"node": "nodes", "link": "links"}
-_PANELS_ACROSS, _PANEL_WIDTH = 4, 2.4
+_PANELS_ACROSS, _PANEL_WIDTH, _LEAST_WIDTH = 4, 2.4, 6.0
 
 
 class Report(NamedTuple):
@@ -60,7 +60,8 @@ def score_table(corner: str, columns: Mapping[str, Scores]) -> str:
 def panels(titles: Sequence[str], height: float, sharey: bool = False) -> tuple[Figure, list[Axes]]:
     across = min(len(titles), _PANELS_ACROSS) or 1
     down = math.ceil(len(titles) / across) or 1
-    figure = Figure(figsize=(_PANEL_WIDTH * across + 1.5, height * down), layout="constrained")
+    width = max(_PANEL_WIDTH * across + 1.5, _LEAST_WIDTH)
+    figure = Figure(figsize=(width, height * down), layout="constrained")
     grid = list(figure.subplots(down, across, squeeze=False, sharey=sharey).flat)
     for axes, title in zip(grid, titles, strict=False):
         axes.set_title(title, fontsize="medium")
