@@ -7,6 +7,9 @@ option(FMGNN_SANITIZE "Build with AddressSanitizer and UBSan" ON)
 set(CMAKE_CXX_STANDARD 20)
 if(FMGNN_SANITIZE)
   add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Inlined checks and a scope for each temporary of the unrolled code would double the build time.
+  add_compile_options(-fno-sanitize-address-use-after-scope
+    $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
