@@ -29,9 +29,7 @@ Curves = dict[str, dict[int, float]]  # seconds, by contender and number of node
 
 def main(
     device: Annotated[str, typer.Option(help="cpu, cuda or auto.")] = "auto",
-    nodes: Annotated[
-        str, typer.Option(help="The sizes.")
-    ] = "3000,10000,30000,100000,300000,1000000",
+    nodes: Annotated[str, typer.Option(help="The sizes.")] = "3000,10000,30000,100000,300000",
     out: Annotated[Path, typer.Option(help="The figures go beside it, as JSON.")] = _DEFAULT_OUT,
 ) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
