@@ -21,7 +21,8 @@ EXAMPLES = [
 def test_example_trains(code):
     torch.manual_seed(0)
     names = {}
-    exec(code, names)
+    # PyG's Sequential imports its caller, and failing that runs the last Sequential's forward.
+    exec(compile(code, __file__, "exec"), names)
     modules = [value for value in names.values() if isinstance(value, torch.nn.Module)]
     trained = [p for module in modules for p in module.parameters() if p.requires_grad]
     trained += [value for value in names.values() if isinstance(value, torch.nn.Parameter)]
