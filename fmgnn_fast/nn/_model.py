@@ -98,7 +98,10 @@ class FMGNN(torch.nn.Module):
         if not (self.training and self.dropout):
             return x
         if x.layout == torch.sparse_csr:
-            return with_values(x, F.dropout(x.values(), self.dropout))
+            return with_values(x, self._drop_entries(x.values()))
         if x.dim() == 2:
-            return F.dropout(x, self.dropout)
-        return x * F.dropout(x.new_ones(x.shape[0], 1, x.shape[2]), self.dropout)
+            return self._drop_entries(x)
+        return x * self._drop_entries(x.new_ones(x.shape[0], 1, x.shape[2]))
+
+    def _drop_entries(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout)

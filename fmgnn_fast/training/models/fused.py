@@ -11,12 +11,8 @@ from fmgnn_fast.training.settings import Settings
 class _FMGNN(nn.FMGNN):
     """With the dropout that its rivals have."""
 
-    def _drop(self, x: Tensor) -> Tensor:
-        if not (self.training and self.dropout):
-            return x
-        if x.dim() == 2:
-            return dropout(x, self.dropout)
-        return x * dropout(x.new_ones(x.shape[0], 1, x.shape[2]), self.dropout)
+    def _drop_entries(self, x: Tensor) -> Tensor:
+        return dropout(x, self.dropout)
 
 
 def fmgnn(in_channels: int, out_channels: int | None, settings: Settings) -> nn.FMGNN:
