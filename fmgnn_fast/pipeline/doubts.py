@@ -18,7 +18,7 @@ _PLAIN = "nfc_normalize(trim({}))"  # SQL for a text as it looks
 def check_delimiter(table: Table) -> None:
     """`a, b` may hold the id ` b`, and `a|x,b|y` may be two cells or three."""
     rows = [row.cells for row in table.head if len(row.filled) > 1]
-    if table.dialect.delimiter or not rows:
+    if not table.is_text or table.dialect.delimiter or not rows:
         return
     if all(cells[1].startswith(" ") for cells in rows):
         raise ValueError(

@@ -25,8 +25,7 @@ class EdgeFile:
     ) -> None:
         self._table = table = Table(database, path, dialect)
         self._database, self._ids_from = database, ids_from
-        if table.is_text:
-            doubts.check_delimiter(table)
+        doubts.check_delimiter(table)
         if all(row.filled in ([], [0]) for row in table.head):
             raise ValueError(
                 f"{path} has one column, as in {table.head[-1].cells[0]!r}, and edges need two. "

@@ -39,8 +39,7 @@ class NodeFile:
         known: pa.Array | None = None,
     ) -> None:
         table = Table(database, path, dialect)
-        if table.is_text:
-            doubts.check_delimiter(table)
+        doubts.check_delimiter(table)
         names = names_among([layout.id, layout.label, *(layout.features or ())], layout.node_header)
 
         def is_known(text: str) -> bool:
