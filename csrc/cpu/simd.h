@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "calls.h"
-#include "math/lanes.h"
+#include "cpu/partial.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -94,8 +94,8 @@ FMGNN_INLINE Words narrow(Floats x, Float16) {
 template <class S, class E>
 FMGNN_INLINE Vec<S> load(const E* from, int64_t count = kLanes<S>) {
   constexpr int n = kLanes<S>;
-  VectorOf<std::conditional_t<std::is_enum_v<E>, uint16_t, E>, n> raw{};
-  memcpy(&raw, from, count * sizeof(E));
+  using Raw = VectorOf<std::conditional_t<std::is_enum_v<E>, uint16_t, E>, n>;
+  const Raw raw = load_first<Raw>(from, count);
   if constexpr (std::is_enum_v<E>) {
     const auto words = __builtin_convertvector(raw, VectorOf<uint32_t, n>);
     return __builtin_convertvector(widen<VectorOf<float, n>>(words, E{}), Vec<S>);
@@ -110,11 +110,9 @@ FMGNN_INLINE void store(E* to, V value, int64_t count = kLanes<Scalar<V>>) {
   if constexpr (std::is_enum_v<E>) {
     const auto floats = __builtin_convertvector(value, VectorOf<float, n>);
     const auto words = narrow<VectorOf<uint32_t, n>>(floats, E{});
-    const auto raw = __builtin_convertvector(words, VectorOf<uint16_t, n>);
-    memcpy(to, &raw, count * sizeof(E));
+    store_first(to, __builtin_convertvector(words, VectorOf<uint16_t, n>), count);
   } else {
-    const auto raw = __builtin_convertvector(value, VectorOf<E, n>);
-    memcpy(to, &raw, count * sizeof(E));
+    store_first(to, __builtin_convertvector(value, VectorOf<E, n>), count);
   }
 }
 
