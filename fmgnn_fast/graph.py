@@ -119,6 +119,10 @@ class Graph:
     def _with_weights(self, edge_weight: Tensor) -> Graph:
         return Graph(self._incoming, self._outgoing, edge_weight)
 
+    def _scaled(self, factor: float, dtype: torch.dtype) -> Graph:
+        incoming, outgoing = (factor * part.to(dtype) for part in self._ordered_weights())
+        return Graph(self._incoming, self._outgoing, (incoming, outgoing))
+
     def _ordered_weights(self, edge_weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """These weights or the graph's own, in incoming and (detached) in outgoing order."""
         weights = self._weights if edge_weight is None else edge_weight

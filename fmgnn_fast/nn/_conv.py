@@ -90,12 +90,20 @@ class FMGNNConv(TangentConv):
             graph = self.attention(fused, k, graph)
         graph = self._explained(graph)
         # Â is linear, so the mean can be taken first, at a fraction of the traffic.
-        out = start = fused.mean(1) if self.output == "mean" else fused
+        out = self._spread(fused.mean(1) if self.output == "mean" else fused, graph)
+        return out.flatten(1) if self.output == "concat" else out
+
+    def _spread(self, start: Tensor, graph: Graph) -> Tensor:
+        """The hops. `1 - self_weight` scales the edges, and so costs no pass over the states."""
+        out, kept = start.flatten(1), None
+        if self.self_weight:
+            dtype = torch.promote_types(start.dtype, torch.float32)
+            graph, kept = graph._scaled(1 - self.self_weight, dtype), self.self_weight * out
         for _ in range(self.hops):
             out = ops.aggregate(out, graph)
-            if self.self_weight:
-                out = torch.lerp(out, start, self.self_weight)
-        return out.flatten(1) if self.output == "concat" else out
+            if kept is not None:
+                out += kept
+        return out.unflatten(1, start.shape[1:])
 
     def _check_bipartite(self) -> None:
         if self.hops != 1 or self.self_weight or self.attention is not None:

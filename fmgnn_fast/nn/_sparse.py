@@ -19,9 +19,15 @@ class SparseProduct:
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         columns, values = x.col_indices(), x.values()
         graph = self._graph(x.crow_indices(), columns, x.shape[1])
-        if not _checks.is_readable(columns):
+        readable = _checks.is_readable(columns)
+        if not readable:
             values = values.masked_fill((columns < 0) | (columns >= x.shape[1]), torch.nan)
-        return ops.aggregate(weight.t().contiguous(), self._weighted(graph, values))
+        if readable and not torch.is_grad_enabled():  # only a gradient reads the outgoing order
+            values = values.contiguous()
+            graph = Graph(graph._incoming, graph._outgoing, (values, values))
+        else:
+            graph = self._weighted(graph, values)
+        return ops.aggregate(weight.t().contiguous(), graph)
 
 
 def with_values(x: Tensor, values: Tensor) -> Tensor:
