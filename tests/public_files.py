@@ -1,5 +1,8 @@
 """Small files in the formats of the public data sets."""
 
+import pickle
+from collections import defaultdict
+
 import numpy as np
 import scipy.sparse
 
@@ -19,6 +22,20 @@ def write_disease(root, kind):
     scipy.sparse.save_npz(raw / f"{stem}.feats.npz", scipy.sparse.csr_matrix(x))
     np.save(raw / f"{stem}.labels.npy", y)
     return x, y
+
+
+def write_cora(root):
+    """A path of 520 nodes: 10 for training, 500 for validation and 10 for the test."""
+    raw = root / "Cora" / "raw"
+    raw.mkdir(parents=True)
+    x, y = np.random.RandomState(0).rand(520, 4), np.eye(2)[np.arange(520) % 2]
+    graph = defaultdict(list, {n: [m for m in (n - 1, n + 1) if 0 <= m < 520] for n in range(520)})
+    (raw / "ind.cora.graph").write_bytes(pickle.dumps(graph))
+    for prefix, rows in {"": slice(10), "all": slice(510), "t": slice(510, 520)}.items():
+        (raw / f"ind.cora.{prefix}x").write_bytes(pickle.dumps(scipy.sparse.csr_matrix(x[rows])))
+        (raw / f"ind.cora.{prefix}y").write_bytes(pickle.dumps(y[rows]))
+    np.savetxt(raw / "ind.cora.test.index", range(510, 520), "%d")
+    return x
 
 
 def write_photo(root):

@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from public_files import NODES, write_disease, write_photo
+from public_files import NODES, write_cora, write_disease, write_photo
 from torch_geometric.io import read_npz
 
 from fmgnn_fast.training import datasets, sources
@@ -92,14 +92,29 @@ def test_airport_is_read_without_networkx_and_its_label_is_no_feature(tmp_path, 
     assert data.edge_index.tolist() == [[0, 1, 1, 3], [1, 0, 3, 1]]
 
 
-def test_airports_pickle_cannot_run_code(tmp_path):
+def test_cora_has_unit_rows_and_its_public_split(tmp_path):
+    x = torch.from_numpy(write_cora(tmp_path)).float()
+    data = datasets.load("Cora", tmp_path)
+    torch.testing.assert_close(data.x.to_dense(), F.normalize(x))
+    assert [len(nodes) for nodes in NodeTask(data).nodes.values()] == [10, 500, 10]
+    assert data.num_edges == 2 * 519
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("Airport", "airport.p")]
+    + [("Cora", f"ind.cora.{part}") for part in ("x", "tx", "allx", "y", "ty", "ally", "graph")],
+)
+def test_a_pickle_cannot_run_code(tmp_path, name, file):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    write_airport(tmp_path, MakesAFolder())
+    write_airport(tmp_path, None)
+    write_cora(tmp_path)
+    (tmp_path / name / "raw" / file).write_bytes(pickle.dumps(MakesAFolder()))
     with pytest.raises(DataError, match="mkdir, which is no part of a graph"):
-        datasets.load("Airport", tmp_path)
+        datasets.load(name, tmp_path)
     assert not (tmp_path / "made").exists()
 
 

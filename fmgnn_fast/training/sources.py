@@ -1,6 +1,5 @@
 """The public files of the data sets: where they come from, and how they are read."""
 
-import pickle
 import tempfile
 import urllib.request
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torch_geometric.io import read_planetoid_data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 from fmgnn_fast.training.features import csr_tensor, scaled
+from fmgnn_fast.training.pickles import load_inert
 from fmgnn_fast.training.splits import PerClass, Shares
 
 GITHUB = "https://github.com"
@@ -51,8 +51,11 @@ class Source(NamedTuple):
 
 
 def _planetoid(name: str) -> Source:
-    def read(first: Path, *others: Path) -> Data:
-        data = read_planetoid_data(str(first.parent), name)
+    def read(*paths: Path) -> Data:
+        *pickles, test_index = paths
+        for path in pickles:  # PyG's reader would call whatever they name
+            load_inert(path)
+        data = read_planetoid_data(str(test_index.parent), name)
         data.x = scaled(data.x.to_sparse_csr(), "unit")
         return data
 
@@ -94,24 +97,8 @@ def _read_tree(edges: Path, features: Path, labels: Path) -> Data:
     return data
 
 
-class _Inert:
-    """Stands in for networkx's classes, and only holds the attributes that a pickle sets."""
-
-
-class _GraphUnpickler(pickle.Unpickler):
-    """A pickle can call whatever it can name. Here it can name nothing that acts."""
-
-    def find_class(self, module: str, name: str) -> type:
-        if (module, name) == ("builtins", "dict"):
-            return dict
-        if module.startswith("networkx.classes.") and name in ("Graph", "NodeView"):
-            return type(name, (_Inert,), {})
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a graph")
-
-
 def _read_airport(path: Path) -> Data:
-    with path.open("rb") as file:
-        graph: dict[str, Any] = vars(_GraphUnpickler(file).load())
+    graph: dict[str, Any] = load_inert(path).state
     row_of = {node: row for row, node in enumerate(graph["_node"])}
     values = np.array([node["feat"] for node in graph["_node"].values()])
     ends = [(row_of[u], row_of[v]) for u, others in graph["_adj"].items() for v in others]
