@@ -23,7 +23,7 @@ SETTINGS = "".join(
     f"""
 [{task}]
 all = {{ hidden = 4, coreset_size = 4, epochs = 2, score_every = 2, lr = 0.1, dropout = 0.2 }}
-search = {{ trials = 3, fmgnn_trials = 3, fmgnn = {{ hops = 2, consistency = 1.0 }} }}
+search = {{ trials = 3, seeds = 1, fmgnn = {{ hops = 2, consistency = 1.0 }} }}
 """
     for task in ("node", "link")
 )
@@ -152,8 +152,8 @@ def test_delta_of_a_tree_is_zero():
     assert rows(reproduce("delta").stdout)["largest δ"] == ["0.0"]
 
 
-def tuned(out):
-    return tomllib.loads((out / "settings" / "Disease.toml").read_text("utf-8"))["node"]
+def tuned(out, task="node"):
+    return tomllib.loads((out / "settings" / "Disease.toml").read_text("utf-8"))[task]
 
 
 def test_tuning_gives_each_model_its_trials_and_keeps_the_best_on_validation(folder, fits):
@@ -165,6 +165,42 @@ def test_tuning_gives_each_model_its_trials_and_keeps_the_best_on_validation(fol
     assert table["gcn"] == [f"{100 * best[-1].test:.1f} ± 0.0"]
     reproduce("tune --task node --model gcn,sgcn")
     assert len(fits) == 8
+
+
+@pytest.mark.parametrize("model", ["gcn", "fmgnn"])
+def test_the_two_best_trials_of_any_model_meet_again_on_more_seeds(folder, fits, model):
+    (folder / "Disease.toml").write_text(SETTINGS.replace("seeds = 1", "seeds = 2"))
+    reproduce(f"tune --task link --model {model}")
+    assert [seed for _, seed, *_ in fits] == [0, 0, 0, 1, 1]
+    first = {chosen: run.best.val for _, _, chosen, run in fits[:3]}
+    totals = {chosen: first[chosen] + run.best.val for _, _, chosen, run in fits[3:]}
+    assert list(totals) == sorted(first, key=first.get, reverse=True)[:2]
+    chosen = settings.Settings.from_entries(tuned(folder / "results", "link"), model)
+    assert chosen == max(totals, key=totals.get)
+
+
+def test_a_search_keeps_what_another_wrote_in_the_meantime(folder, monkeypatch):
+    fit = lab.fit
+
+    def after_another_search(*args, **options):
+        monkeypatch.setattr(lab, "fit", fit)
+        reproduce("tune --task link --model mlp --trials 1")
+        return fit(*args, **options)
+
+    monkeypatch.setattr(lab, "fit", after_another_search)
+    reproduce("tune --task node --model gcn --trials 1")
+    assert "gcn" in tuned(folder / "results")
+    assert "mlp" in tuned(folder / "results", "link")
+
+
+def test_features_are_scaled_once_and_as_train_scales_them(folder, fits):
+    (folder / "Disease.toml").write_text(SETTINGS.replace("lr = 0.1", "scaling = 'rank'"))
+    reproduce("scores --task link --model gcn --seeds 2")
+    first, second = (run for *_, run in fits)
+    assert first.inputs[0] is second.inputs[0]
+    words = "train --dataset Disease --task link --model gcn --seeds 2 --device cpu --json"
+    result = json.loads(CliRunner().invoke(app, words).stdout)
+    assert result["test_runs"] == pytest.approx([first.test, second.test], abs=1e-6)
 
 
 def test_tuning_never_reads_a_test_score(folder, monkeypatch):

@@ -103,6 +103,32 @@ def test_the_rival_gcn_is_pygs_two_layer_model(data):
     torch.testing.assert_close(model(data.x, data.edge_index), expected)
 
 
+@pytest.mark.parametrize(("size", "width"), [(160, 128), (16, 16), (3, 8), (5, 1), (1, 4)])
+def test_an_even_coreset_has_one_length_and_favours_no_direction(size, width):
+    settings = Settings(width, coreset_size=size, even_coreset=True)
+    coreset = models.build("fmgnn", settings, WIDTH, None).readout.coreset
+    torch.testing.assert_close(coreset.norm(dim=1), torch.full((size,), 0.5))
+    spread = torch.linalg.svdvals(coreset)[: max(size - 1, 1)]
+    assert spread[-1] > 0.9 * spread[0]
+
+
+def test_an_even_and_orthogonal_fmgnn_starts_with_the_angles_of_the_features():
+    settings = Settings(32, 1, coreset_size=40, hops=0, even_coreset=True, orthogonal=True)
+    x = torch.nn.functional.normalize(torch.randn(50, 32))
+    e = models.build("fmgnn", settings, 32, None)(x, torch.zeros(2, 0, dtype=torch.long))
+    e = torch.nn.functional.normalize(e.detach())
+    torch.testing.assert_close(e @ e.T, x @ x.T, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in models.NAMES if name != models.HYBRID])
+def test_orthogonal_reaches_every_layer(name):
+    model = models.build(name, Settings(8, coreset_size=4, orthogonal=True), WIDTH, None)
+    weights = [p.detach() for key, p in model.named_parameters() if key.endswith("weight")]
+    assert len(weights) >= 2
+    for weight in weights:
+        torch.testing.assert_close(weight @ weight.T, torch.eye(8))
+
+
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 1])
 def test_dropout_drops_its_share_and_keeps_the_mean(share):
     torch.manual_seed(0)

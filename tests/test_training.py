@@ -118,6 +118,29 @@ def test_masked_links_carry_no_message_and_are_what_the_loss_asks_for():
     assert unordered(task.draw_edges()) != kept
 
 
+@pytest.mark.parametrize(("most", "asked"), [(0, None), (7, 7), (10**6, None)])
+def test_a_step_asks_for_at_most_so_many_training_links(most, asked):
+    task, seen = LinkTask(small_graph(), Settings(links_per_step=most)), []
+    task._decoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    for _ in range(2):
+        task.loss(torch.randn(300, 4))
+    train = unordered(task.edge_index)
+    first, second = (pairs.chunk(2, 1)[0] for pairs in seen)
+    assert first.shape[1] == (asked or len(train))
+    assert unordered(first) <= train
+    assert torch.equal(first, second) == (asked is None)
+
+
+def test_the_consistency_loss_is_the_distance_from_the_sharpened_running_mean():
+    data = small_graph()
+    plain, task = NodeTask(data), NodeTask(data, Settings(consistency=3))
+    before, out = torch.randn(2, 300, 3)
+    task.loss(before)
+    sharp = (0.8 * before.softmax(1) + 0.2 * out.softmax(1)) ** 2
+    distances = (out.softmax(1) - sharp / sharp.sum(1, keepdim=True)).square().sum(1)
+    torch.testing.assert_close(task.loss(out), plain.loss(out) + 3 * distances.mean())
+
+
 def test_degree_features_count_training_links_only():
     data, settings = small_graph(), Settings(4, coreset_size=4, epochs=1, degree_features=True)
     x, edges = fit(data, "link", settings).inputs
@@ -129,6 +152,7 @@ def test_degree_features_count_training_links_only():
     ("scaling", "expected"),
     [
         ("unit", [[0.6, 0.8], [1, 0], [1, 0]]),
+        ("binary", [[0.707, 0.707], [1, 0], [1, 0]]),
         ("idf", [[0.405, 0.914], [1, 0], [1, 0]]),
         ("standard", [[-0.162, 1.414], [-1.136, -0.707], [1.298, -0.707]]),
         ("rank", [[0, 1.414], [-1.225, -0.707], [1.225, -0.707]]),
@@ -193,7 +217,7 @@ def test_the_plain_model_is_the_papers(dataset, task):
     plain = Settings.tuned(dataset, task, models.PLAIN)
     assert (plain.layers, plain.hops, plain.self_weight, plain.attention) == (2, 1, 0, "paper")
     assert plain.link_embeddings == "plain"
-    extras = ("consistency", "mask_links", "learn_curvature", "edge_attention")
+    extras = ("consistency", "mask_links", "learn_curvature", "edge_attention", "even_coreset")
     assert not [name for name in extras if getattr(plain, name)]
 
 

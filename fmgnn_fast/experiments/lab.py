@@ -1,5 +1,6 @@
 """Runs on one graph and task. Each is made once, and read from the journal after that."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
@@ -13,12 +14,12 @@ from torch_geometric.data import Data
 
 from fmgnn_fast.experiments.centroids import centroid_and_scale
 from fmgnn_fast.experiments.journal import Journal
-from fmgnn_fast.training import datasets, hybrid, models
+from fmgnn_fast.training import datasets, features, hybrid, models
 from fmgnn_fast.training.loop import Run, fit
 from fmgnn_fast.training.settings import TUNED, Settings, read_entries
 
-EQUAL = "fmgnn-equal"  # FMGNN after a search as short as its rivals'
-CONTROL = "gcn-extras"  # GCN with the losses, features and decoder that FMGNN's further search has
+EQUAL = "fmgnn-equal"  # FMGNN with its own layers' options, but its rivals' start and loss
+CONTROL = "gcn-extras"  # GCN with the losses, features and decoder of FMGNN's start
 _ARCHITECTURES = {EQUAL: "fmgnn", models.PLAIN: "fmgnn", CONTROL: "gcn"}
 
 
@@ -59,6 +60,7 @@ class Lab:
     def __post_init__(self) -> None:
         self._journal = Journal(self.out / "runs.sqlite")
         self._embeddings: dict[Job, Tensor] = {}
+        self._scaled: dict[str, Data] = {}
 
     @cached_property
     def data(self) -> Data:
@@ -115,12 +117,22 @@ class Lab:
         return Record(run.best.val, run.test, centroid.tolist(), scale)
 
     def _fit(self, job: Job) -> Run:
-        data = self.data
+        data, settings = self.data, job.settings
         if job.parts:
             for part in set(job.parts) - set(self._embeddings):
                 self._measure(part)
             data = hybrid.joined(data, (self._embeddings[part] for part in job.parts))
+        elif settings.scaling != "none":
+            data = self._with_scaling(settings.scaling)
+            settings = dataclasses.replace(settings, scaling="none")
         self.on_run(f"{self.dataset} {self.task}, {job.model}, seed {job.seed}")
         return fit(
-            data, self.task, job.settings, job.seed, model_name=job.model, split_seed=job.split_seed
+            data, self.task, settings, job.seed, model_name=job.model, split_seed=job.split_seed
         )
+
+    def _with_scaling(self, scaling: str) -> Data:
+        """Made once for all runs, since a PCA can take longer than a run."""
+        if scaling not in self._scaled:
+            x = features.scaled(self.data.x, scaling)
+            self._scaled[scaling] = copy.copy(self.data).update({"x": x})
+        return self._scaled[scaling]

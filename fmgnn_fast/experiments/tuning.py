@@ -1,6 +1,7 @@
 """The search for settings. It reads validation scores, and never a test score."""
 
 import dataclasses
+import os
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -9,10 +10,11 @@ import optuna
 import tomli_w
 
 from fmgnn_fast.experiments.lab import CONTROL, EQUAL, Lab
+from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training.settings import SEARCH, SHARED, Settings
 
-_FINALISTS, _FINAL_SEEDS = 2, 3
-_USUAL_SEARCH: dict[str, Any] = {"trials": 3, "fmgnn_trials": 3, "fmgnn": {}}
+_FINALISTS = 2
+_USUAL_SEARCH: dict[str, Any] = {"trials": 3, "seeds": 1}
 _RANDOM_TRIALS = 5
 # A search this short does best near a good start, so its ranges are relative to that.
 _FACTORS = {"lr": 2, "weight_decay": 4, "temperature": 2, "hops": 2, "consistency": 2}
@@ -24,51 +26,35 @@ _OWN: dict[str, tuple[str, ...]] = {
     "sgc": ("hops",),
 }
 _EXTRAS = (
-    *(
-        "scaling",
-        "degree_features",
-        "mean_aggregation",
-        "consistency",
-        "mask_links",
-        "link_embeddings",
-    ),
-    *("radius", "temperature", "epochs", "patience"),
+    *("scaling", "degree_features", "mean_aggregation", "orthogonal"),
+    *("consistency", "mask_links", "link_embeddings", "radius", "temperature"),
+    *("epochs", "patience", "score_every"),
 )
 
 
 def tune(lab: Lab, names: Iterable[str], trials: int | None = None) -> None:
-    """Writes each model's best settings to `lab.own_settings` as soon as it has them."""
-    entries = lab.entries()
-    chosen = entries[lab.task]
-    budget = chosen[SEARCH] = _USUAL_SEARCH | chosen.get(SEARCH, {})
-    if trials:
-        budget["trials"] = budget["fmgnn_trials"] = trials
+    """Gives each model the same search, and writes its best settings to `lab.own_settings`."""
     for name in names:
+        chosen = lab.entries()[lab.task]
+        search = _USUAL_SEARCH | chosen.get(SEARCH, {}) | ({"trials": trials} if trials else {})
+        count, seeds = (as_count(f"search.{key}", search[key]) for key in ("trials", "seeds"))
         shared = Settings.from_entries({SHARED: chosen[SHARED]}, name)
-        start = dataclasses.replace(shared, **_own_start(budget, name))
-        if name == "fmgnn":
-            best = _further_search(lab, start, budget["fmgnn_trials"])
-        else:
-            best = _search(lab, name, start, budget["trials"])[0]
-        chosen[name] = dict(sorted(best.changes_from(shared).items()))
-        _write(lab, entries)
+        start = dataclasses.replace(shared, **_own_start(search, name))
+        best = _final(lab, name, _search(lab, name, start, count)[:_FINALISTS], seeds)
+        _write(lab, {SEARCH: search, name: dict(sorted(best.changes_from(shared).items()))})
 
 
-def _own_start(budget: dict[str, Any], name: str) -> dict[str, Any]:
+def _own_start(search: dict[str, Any], name: str) -> dict[str, Any]:
     if name == CONTROL:
-        return {key: value for key, value in budget["fmgnn"].items() if key in _EXTRAS}
-    return budget.get(name, {})
+        return {key: value for key, value in search.get("fmgnn", {}).items() if key in _EXTRAS}
+    return search.get(name, {})
 
 
-def _further_search(lab: Lab, start: Settings, trials: int) -> Settings:
+def _final(lab: Lab, name: str, finalists: list[Settings], seeds: int) -> Settings:
     """The best few of a search meet again on several seeds."""
-    finalists = _search(lab, "fmgnn", start, trials)[:_FINALISTS]
-    if len(finalists) == 1:
-        return start
 
     def mean_validation(settings: Settings) -> float:
-        seeds = range(_FINAL_SEEDS)
-        return statistics.fmean(_validation(lab, "fmgnn", settings, seed) for seed in seeds)
+        return statistics.fmean(_validation(lab, name, settings, seed) for seed in range(seeds))
 
     return max(finalists, key=mean_validation)
 
@@ -111,9 +97,12 @@ def _validation(lab: Lab, name: str, settings: Settings, seed: int) -> float:
         return 0.0
 
 
-def _write(lab: Lab, entries: dict[str, Any]) -> None:
+def _write(lab: Lab, tables: dict[str, Any]) -> None:
+    """Into the file as it is now: another process may have tuned other models in the meantime."""
+    entries = lab.entries()
+    entries[lab.task] |= tables
     note = "# Written by `fmgnn-fast reproduce tune`. docs/training.md explains the entries.\n\n"
     lab.own_settings.parent.mkdir(exist_ok=True)
-    scratch = lab.own_settings.with_suffix(".part")
+    scratch = lab.own_settings.with_suffix(f".{os.getpid()}.part")
     scratch.write_text(note + tomli_w.dumps(entries), "utf-8")
     scratch.replace(lab.own_settings)

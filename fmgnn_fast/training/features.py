@@ -29,9 +29,10 @@ def _topics(x: Any) -> Any:
     return preprocessing.normalize(PCA(count, random_state=0).fit_transform(weighted))
 
 
-# The first two keep sparse features sparse.
+# The first three keep sparse features sparse.
 SCALINGS: dict[str, Callable[[Any], Any]] = {
     "unit": preprocessing.normalize,
+    "binary": lambda x: preprocessing.normalize((x != 0).astype(x.dtype)),
     "idf": lambda x: TfidfTransformer().fit_transform(x),
     "lsa": _topics,
     "standard": lambda x: preprocessing.scale(_dense(x)),
@@ -60,7 +61,8 @@ def with_degrees(x: Tensor, edge_index: Tensor) -> Tensor:
 
 def csr_tensor(matrix: Any) -> Tensor:
     matrix = matrix.tocsr().sorted_indices()
-    offsets, columns = (torch.from_numpy(part).long() for part in (matrix.indptr, matrix.indices))
+    # int32 halves what a layer compares at each step, to see that the features' pattern stands.
+    offsets, columns = (torch.from_numpy(part).int() for part in (matrix.indptr, matrix.indices))
     values = torch.from_numpy(matrix.data).double()
     return torch.sparse_csr_tensor(offsets, columns, values, matrix.shape, check_invariants=True)
 

@@ -45,6 +45,8 @@ class Settings:
     fusion: bool = True  # without it, λ is held at 0
     learn_curvature: bool = False
     edge_attention: bool = False
+    even_coreset: bool = False  # landmarks of one length, that favour no direction
+    orthogonal: bool = False  # the layers' weights start so, and keep the angles between nodes
     mean_aggregation: bool = False  # in place of gcn_norm
     scaling: str = "none"  # of the features
     degree_features: bool = False
@@ -53,11 +55,13 @@ class Settings:
     radius: float = 2.0  # links: Fermi-Dirac's r
     link_embeddings: str = "plain"  # or of length 1: "unit", or "centered" on their mean first
     mask_links: float = 0.0  # links: the share that a step hides from the model, and asks for
+    links_per_step: int = 0  # links: the most that a step's loss asks for, or 0 for all
 
     def __post_init__(self) -> None:
         for name in ("hidden", "layers", "coreset_size", "epochs", "patience", "score_every"):
             as_count(name, getattr(self, name))
-        as_count("hops", self.hops, least=0)
+        for name in ("hops", "links_per_step"):
+            as_count(name, getattr(self, name), least=0)
         for name in ("self_weight", "dropout", "mask_links"):
             as_fraction(name, getattr(self, name))
         for name in ("lr", "weight_decay", "consistency", "radius"):

@@ -66,7 +66,9 @@ class NodeTask:
         nodes, logits = self.nodes["train"], out / self._settings.temperature
         loss = F.cross_entropy(logits.index_select(0, nodes), self._labels[nodes])
         if self._settings.consistency:
-            loss = loss + self._settings.consistency * self._inconsistency(logits.softmax(1))
+            # Classes first: torch's sums over a short last dimension are not vectorised.
+            prediction = logits.t().contiguous().softmax(0)
+            loss = loss + self._settings.consistency * self._inconsistency(prediction)
         return loss
 
     def _inconsistency(self, prediction: Tensor) -> Tensor:
@@ -75,7 +77,8 @@ class NodeTask:
         if self._mean_prediction is not None:
             mean = self._mean_prediction.lerp(mean, _NEWEST_SHARE)
         self._mean_prediction = mean
-        return (prediction - F.normalize(mean.square(), p=1)).square().sum(1).mean()
+        sharp = mean.square()
+        return F.mse_loss(prediction, sharp / sharp.sum(0), reduction="sum") / mean.shape[1]
 
     def score(self, out: Tensor, split: Split) -> float:
         nodes = self.nodes[split]
@@ -100,7 +103,7 @@ class LinkTask:
         self.out_channels: int | None = None
         self._nodes = nodes = data.num_nodes
         self._decoder = LinkDecoder(settings, curvature)
-        self._masked_share = settings.mask_links
+        self._masked_share, self._links_per_step = settings.mask_links, settings.links_per_step
         ends = data.edge_index.cpu().sort(0).values
         links = coalesce(ends[:, ends[0] != ends[1]], num_nodes=nodes)
         count = links.shape[1]
@@ -131,9 +134,12 @@ class LinkTask:
         return _both_ways(self._train[:, order[masked:]])
 
     def loss(self, out: Tensor) -> Tensor:
-        count = self._wanted.shape[1]
+        wanted, most = self._wanted, self._links_per_step
+        if 0 < most < wanted.shape[1]:
+            wanted = wanted[:, torch.randint(wanted.shape[1], (most,), device=wanted.device)]
+        count = wanted.shape[1]
         drawn, absent = _draw_pairs(self._train, self._nodes, count)
-        present, other = self._decoder(out, torch.cat([self._wanted, drawn], 1)).split(count)
+        present, other = self._decoder(out, torch.cat([wanted, drawn], 1)).split(count)
         # Masking the few draws that hit a link, and not dropping them, spares a GPU the wait.
         return (F.softplus(-present).mean() + (F.softplus(other) * absent).mean()) / 2
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric import nn as pyg
 
 from fmgnn_fast.training.models import curved, flat, fused
 from fmgnn_fast.training.models.stack import Stack
@@ -36,6 +37,7 @@ CURVATURES = dict.fromkeys(("hnn", "hgcn", "hgnn"), curved.BALL) | {"sgcn": curv
 # The settings that only some baselines have. FMGNN has them all.
 _READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("curvatures", "attention", "self_weight", "fusion", "edge_attention"), ()),
+    "even_coreset": (),
     "mean_aggregation": ("gcn", "sgc", "hgcn", "hgnn", "sgcn", HYBRID),
     "hops": ("sgc",),
     "coreset_size": ("hgnn",),
@@ -59,8 +61,17 @@ def _check_name(name: str) -> None:
 def build(name: str, settings: Settings, in_channels: int, out_channels: int | None) -> Module:
     """Without `out_channels` there is no head, and the result is the embedding."""
     _check_name(name)
-    if name not in BASELINES:
-        return fused.fmgnn(in_channels, out_channels, settings)
+    if name in BASELINES:
+        model: Module = _baseline(name, settings, in_channels, out_channels)
+    else:
+        model = fused.fmgnn(in_channels, out_channels, settings)
+    for module in model.modules() if settings.orthogonal else ():
+        if isinstance(module, pyg.Linear):
+            torch.nn.init.orthogonal_(module.weight)
+    return model
+
+
+def _baseline(name: str, settings: Settings, in_channels: int, out_channels: int | None) -> Stack:
     layer = flat.mlp if name == HYBRID and out_channels is None else _LAYERS[name]
     widths = [in_channels] + [settings.hidden] * settings.layers
     # As in their papers, the last layer itself gives the classes. HGNN alone adds a head.
