@@ -258,3 +258,12 @@ def test_a_bad_setting_is_named(name, value):
 def test_a_bad_input_is_named(x, edges, spoil, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         FMGNN(WIDTH, 4, 2)(*spoil(x.float(), edges))
+
+
+def test_hops_with_a_self_weight_give_trained_edge_weights_their_gradient():
+    torch.manual_seed(0)
+    conv = FMGNNConv(3, 2, hops=3, self_weight=0.3).double()
+    edges = torch.tensor([[0, 1, 2, 3, 1], [1, 2, 3, 0, 0]])
+    x, weights = torch.randn(4, 3).double() / 3, torch.rand(5).double() + 0.5
+    inputs = x.requires_grad_(), weights.requires_grad_()
+    assert torch.autograd.gradcheck(lambda x, weights: conv(x, edges, weights), inputs)

@@ -96,7 +96,7 @@ class FMGNNConv(TangentConv):
     def _spread(self, start: Tensor, graph: Graph) -> Tensor:
         """The hops. `1 - self_weight` scales the edges, and so costs no pass over the states."""
         out, kept = start.flatten(1), None
-        if self.self_weight:
+        if self.self_weight and self.hops:
             dtype = torch.promote_types(start.dtype, torch.float32)
             graph, kept = graph._scaled(1 - self.self_weight, dtype), self.self_weight * out
         for _ in range(self.hops):
