@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from fmgnn_fast._replacing import replacing
 from fmgnn_fast.cli import _common, _files
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ def predict(
             vectors = {f"e{i}": column for i, column in enumerate(model.embed(data).numpy().T)}
             writing.write_table(embeddings, {"id": data.ids} | vectors)
         if plot:
-            with writing.replacing(plot) as partial:
+            with replacing(plot) as partial:
                 model.plot(data, partial)
     for path in filter(None, (out, embeddings, plot)):
         typer.echo(f"Wrote {path}")

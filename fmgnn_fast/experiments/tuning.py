@@ -1,7 +1,6 @@
 """The search for settings. It reads validation scores, and never a test score."""
 
 import dataclasses
-import os
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import optuna
 import tomli_w
 
+from fmgnn_fast._replacing import replacing
 from fmgnn_fast.experiments.lab import CONTROL, EQUAL, Lab
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training.settings import SEARCH, SHARED, Settings
@@ -102,7 +102,5 @@ def _write(lab: Lab, tables: dict[str, Any]) -> None:
     entries = lab.entries()
     entries[lab.task] |= tables
     note = "# Written by `fmgnn-fast reproduce tune`. docs/training.md explains the entries.\n\n"
-    lab.own_settings.parent.mkdir(exist_ok=True)
-    scratch = lab.own_settings.with_suffix(f".{os.getpid()}.part")
-    scratch.write_text(note + tomli_w.dumps(entries), "utf-8")
-    scratch.replace(lab.own_settings)
+    with replacing(lab.own_settings) as partial:
+        partial.write_text(note + tomli_w.dumps(entries), "utf-8")

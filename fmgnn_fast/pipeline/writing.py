@@ -1,8 +1,6 @@
 """Results as CSV, TSV or Parquet, written whole or not at all."""
 
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import duckdb
@@ -10,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fmgnn_fast._replacing import replacing
 from fmgnn_fast.pipeline.tables import connect, is_parquet, literal
 
 # A spreadsheet runs a cell that begins so. Text that already has apostrophes before such a start
@@ -40,16 +39,6 @@ def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> Non
             database.execute(f"COPY results TO {literal(partial)} ({chosen})")
         except duckdb.IOException as error:
             raise OSError(f"cannot write {path}: {error}") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file of the same name to write, which takes this one's place if all goes well."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(path)
 
 
 def _as_text(cells: pa.Array) -> pa.Array:

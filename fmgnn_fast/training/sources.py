@@ -1,6 +1,5 @@
 """The public files of the data sets: where they come from, and how they are read."""
 
-import tempfile
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch_geometric.data import Data
 from torch_geometric.io import read_planetoid_data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
+from fmgnn_fast._replacing import replacing
 from fmgnn_fast.training.features import csr_tensor, scaled
 from fmgnn_fast.training.pickles import load_inert
 from fmgnn_fast.training.splits import PerClass, Shares
@@ -41,10 +41,8 @@ class Source(NamedTuple):
                 continue
             with urllib.request.urlopen(f"{self.url}/{name}", timeout=_TIMEOUT_SECONDS) as reply:
                 content = reply.read()
-            raw.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=raw) as scratch:
-                Path(scratch, name).write_bytes(content)
-                Path(scratch, name).replace(raw / name)
+            with replacing(raw / name) as partial:
+                partial.write_bytes(content)
 
     def read(self, raw: Path) -> Data:
         return self.reader(*(raw / name for name in self.files))
