@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 
 from fmgnn_fast import ops
+from fmgnn_fast.io.reading import read_graph
 from fmgnn_fast.pipeline.fitting import prepare
 from fmgnn_fast.pipeline.learner import Learner
 from fmgnn_fast.pipeline.loop import Loop
 from fmgnn_fast.pipeline.network import Network
-from fmgnn_fast.pipeline.reading import read_graph
 from fmgnn_fast.pipeline.settings import Settings
 
 

@@ -15,8 +15,9 @@ from pathlib import Path
 import duckdb
 
 from fmgnn_fast import cli
-from fmgnn_fast.pipeline import fitting, learner, model, reading, writing
-from fmgnn_fast.pipeline.tables import literal
+from fmgnn_fast.io import reading, writing
+from fmgnn_fast.io.tables import literal
+from fmgnn_fast.pipeline import fitting, learner, model
 
 CLASSES, FEATURES = 16, 32
 TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"

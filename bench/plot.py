@@ -18,7 +18,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter
 
-from fmgnn_fast.training.measure import select_device
+from fmgnn_fast.diagnostics.measure import select_device
 
 _DEFAULT_OUT = Path(__file__).parent.parent / "docs" / "scaling.svg"
 _DEGREE = 10

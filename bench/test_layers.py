@@ -8,7 +8,7 @@ from harness import graphs, models
 from harness.comparison import Comparison, Contender, on_backends
 from torch_geometric.nn import GCNConv
 
-from fmgnn_fast import _baselines
+from fmgnn_fast.diagnostics import baselines
 from fmgnn_fast.nn import FMGNNConv
 
 
@@ -28,8 +28,8 @@ def test_conv(compare, plan, layer):
         return lambda: (out := module(x, edges), *torch.autograd.grad(out, wrt, incoming))
 
     def eager():
-        _, matrix = _baselines.inputs(x, data.edge_index)
-        return both_passes(_baselines.FMGNNConv(conv), x, matrix, states)
+        _, matrix = baselines.inputs(x, data.edge_index)
+        return both_passes(baselines.FMGNNConv(conv), x, matrix, states)
 
     def gcn():
         one = x if layer == "first" else x[:, 0].detach().contiguous().requires_grad_()

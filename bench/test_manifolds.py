@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from harness import graphs
 from harness.comparison import Comparison, Contender, copies, faster, memory_within, on_backends
 
-from fmgnn_fast import parity
 from fmgnn_fast.backends import METHODS
+from fmgnn_fast.diagnostics import parity
 
 # The arguments: points x and y, tangents u and v at x and o at the origin, a number, a matrix.
 SIGNATURES = {

@@ -9,8 +9,8 @@ from harness import graphs
 from harness.comparison import Contender, bandwidth, faster, time_within
 from harness.op_cases import aggregate_case, row_case
 
-from fmgnn_fast import _baselines
 from fmgnn_fast.backends import OPS
+from fmgnn_fast.diagnostics import baselines
 
 SMALL_OPS = ("expmap0", "logmap0", "project", "mobius_add", "dist", "pair_sqdist", "fuse")
 
@@ -102,7 +102,7 @@ def test_few_rows(compare, plan, op):
 
 def graph_case(plan, variant, graph):
     data, about = graphs.load(graph, plan, variant.dtype)
-    matrix = _baselines.adjacency(data.edge_index, data.num_nodes, variant.dtype)
+    matrix = baselines.adjacency(data.edge_index, data.num_nodes, variant.dtype)
     return aggregate_case(plan, variant, matrix, about), matrix
 
 
@@ -110,11 +110,11 @@ def sparse_products(matrix, x):
     """All of torch's ways to the same product. On a GPU the CSR ones are cuSPARSE."""
 
     def csr(dtype):
-        offsets, columns, values = _baselines.Sparse.of(matrix).rows
+        offsets, columns, values = baselines.Sparse.of(matrix).rows
         return torch.sparse_csr_tensor(offsets.to(dtype), columns.to(dtype), values, matrix.shape)
 
     def bags():
-        offsets, columns, values = _baselines.Sparse.of(matrix).rows
+        offsets, columns, values = baselines.Sparse.of(matrix).rows
         options = {"mode": "sum", "per_sample_weights": values, "include_last_offset": True}
         return partial(F.embedding_bag, columns, x, offsets, **options)
 

@@ -10,13 +10,18 @@ from fmgnn_fast.ops._debug import debug
 
 __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 
-_PIPELINE = {"fit": "fitting", "load": "model", "Model": "model", "NeighborLoader": "sampling"}
+_MODULE_OF = {
+    "fit": "pipeline.fitting",
+    "load": "pipeline.model",
+    "Model": "pipeline.model",
+    "NeighborLoader": "data.sampling",
+}
 
 
 def __getattr__(name: str) -> Any:
     # The layers load PyG and scikit-learn, which users of the ops alone should not wait for.
     if name in ("nn", "geoopt"):
         return importlib.import_module(f"fmgnn_fast.{name}")
-    if name in _PIPELINE:
-        return getattr(importlib.import_module(f"fmgnn_fast.pipeline.{_PIPELINE[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"fmgnn_fast.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -70,7 +70,7 @@ def _instruction_sets():
 
 @pytest.fixture(autouse=True)
 def no_download(monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.training.sources.GITHUB", "file:///no-network")
+    monkeypatch.setattr("fmgnn_fast.data.sources.GITHUB", "file:///no-network")
 
 
 @pytest.fixture(params=_cells())

@@ -30,7 +30,9 @@ def emulated():
     _module()  # built here, and not inside a traced op
     with mock.patch.multiple(
         cuda,
-        obstacle=lambda device: None if device.type == "cpu" else "it is emulated on the CPU",
+        unavailable_reason=lambda device: (
+            None if device.type == "cpu" else "it is emulated on the CPU"
+        ),
         _extension=_module,
         _queue=lambda device: contextlib.nullcontext((0, 0)),
         _workspace=lambda size, device: torch.full((size,), 0xFF, dtype=torch.uint8),  # NaN

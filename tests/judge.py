@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fmgnn_fast import parity, use_backend
+from fmgnn_fast import use_backend
 from fmgnn_fast.backends import METHODS, OPS
+from fmgnn_fast.diagnostics import parity
 
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float64, torch.float32, *HALVES)

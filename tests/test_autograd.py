@@ -5,9 +5,10 @@ import torch
 from judge import GEOMETRIC_OPS, each_dtype, every_op, every_op_and_sampled_method, heavy
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
-from fmgnn_fast import ops, parity, use_backend
+from fmgnn_fast import ops, use_backend
 from fmgnn_fast.backends import OPS
-from fmgnn_fast.parity import MANIFOLD_OPS, build
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, build
 
 
 def as_function(case):

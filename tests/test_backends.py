@@ -8,7 +8,8 @@ import pytest
 import torch
 from judge import every_op
 
-from fmgnn_fast import backend_for, backends, ops, parity, use_backend
+from fmgnn_fast import backend_for, backends, ops, use_backend
+from fmgnn_fast.diagnostics import parity
 
 X = torch.full((2, 3), 0.1)
 

@@ -8,7 +8,7 @@ from judge import GEOMETRIC_OPS, every_op
 
 from fmgnn_fast import ops
 from fmgnn_fast.backends import OPS
-from fmgnn_fast.parity import MANIFOLD_OPS, build
+from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, build
 
 BAD_INDICES = [-1, 19, 2**32, -(2**62)]
 FLOAT_ARGUMENTS = [(op, name) for op in OPS for name in build(op, rows=1).floats if name != "k"]

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fmgnn_fast import _baselines, ops, parity, use_backend
+from fmgnn_fast import ops, use_backend
 from fmgnn_fast.backends import OPS
+from fmgnn_fast.data.generated import generate
+from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.training.generated import generate
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -25,7 +26,7 @@ def test_op(op, k, monkeypatch):
     if op == "pair_sqdist":
         case = case.replace(pairs=torch.arange(60).view(2, 30))
     expected = parity.expect(case)
-    monkeypatch.setattr(ops, op, getattr(_baselines, op))
+    monkeypatch.setattr(ops, op, getattr(baselines, op))
     assert max(parity.errors(parity.evaluate(case), expected).values()) < 1e-10
 
 
@@ -42,7 +43,7 @@ def test_model(words, settings):
     x = generate(30, 0, features=8, words=words).x.double()
     edges = torch.randint(30, (2, 90))
     model = FMGNN(8, 5, 2, coreset_size=7, **settings).double()
-    plain = _baselines.FMGNN(model)
+    plain = baselines.FMGNN(model)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     plain.load_state_dict(model.state_dict())
@@ -54,20 +55,20 @@ def test_model(words, settings):
 
     with use_backend("reference"):
         expected = results(model, x, edges)
-    assert_close(results(plain, *_baselines.inputs(x, edges)), expected)
+    assert_close(results(plain, *baselines.inputs(x, edges)), expected)
 
 
 def test_sparse_dropout_has_one_mask_in_both_directions():
-    matrix = _baselines.Sparse.of(torch.rand(5, 4).to_sparse_csr()).dropout(0.5)
+    matrix = baselines.Sparse.of(torch.rand(5, 4).to_sparse_csr()).dropout(0.5)
     identity, incoming = torch.eye(4, requires_grad=True), torch.randn(5, 4)
-    dropped = _baselines.aggregate(identity, matrix)
+    dropped = baselines.aggregate(identity, matrix)
     assert_close(torch.autograd.grad(dropped, identity, incoming)[0], dropped.T @ incoming)
 
 
 def test_the_model_traces_as_one_graph():
     data = generate(30, 90, features=8, words=3)
-    plain = _baselines.FMGNN(FMGNN(8, 5, 2, 3, curvatures=(-1,), coreset_size=7, dropout=0.5))
-    inputs = _baselines.inputs(data.x, data.edge_index)
+    plain = baselines.FMGNN(FMGNN(8, 5, 2, 3, curvatures=(-1,), coreset_size=7, dropout=0.5))
+    inputs = baselines.inputs(data.x, data.edge_index)
     results = []
     for module in (plain, torch.compile(plain, fullgraph=True, backend="eager")):
         torch.manual_seed(0)

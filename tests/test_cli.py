@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from fmgnn_fast import parity
 from fmgnn_fast.backends import OPS
 from fmgnn_fast.cli import app
-from fmgnn_fast.training.generated import generate
+from fmgnn_fast.data.generated import generate
+from fmgnn_fast.diagnostics import parity
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -89,7 +89,9 @@ def test_the_module_runs_from_another_folder(root):
 def test_the_variables_alone_train_on_triton_as_on_the_reference():
     script = """
 import json, fmgnn_fast, torch
-from fmgnn_fast.training import generated, settings, steps
+from fmgnn_fast.data import generated
+from fmgnn_fast.training import settings
+from fmgnn_fast.diagnostics import steps
 data = generated.generate(16, 60, features=6, classes=3)
 def losses():
     step = steps.fused_step(data, settings.Settings(4, coreset_size=5, lr=0.05))
@@ -152,7 +154,9 @@ def test_demo():
 @pytest.fixture
 def no_triton(monkeypatch):
     """Its interpreter is slow, and the parity suite has it."""
-    monkeypatch.setattr("fmgnn_fast.backends.triton.obstacle", lambda device: "it is switched off")
+    monkeypatch.setattr(
+        "fmgnn_fast.backends.triton.unavailable_reason", lambda device: "it is switched off"
+    )
 
 
 @pytest.mark.usefixtures("no_triton")

@@ -10,8 +10,9 @@ import pytest
 import torch
 from judge import assert_parity, each_dtype
 
-from fmgnn_fast import backend_for, backends, parity
+from fmgnn_fast import backend_for, backends
 from fmgnn_fast.backends import cuda
+from fmgnn_fast.diagnostics import parity
 
 pytestmark = pytest.mark.only("cuda")
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -22,15 +23,15 @@ OPS_IN_TRITON = ("aggregate", "pair_sqdist", "coreset_readout")
 @needs_nvcc
 @pytest.mark.cuda
 def test_the_module_imports_and_says_why_it_cannot_run():
-    reason = backends.obstacle("cuda", torch.device("cuda"))
+    reason = backends.unavailable_reason("cuda", torch.device("cuda"))
     assert reason is None if torch.cuda.is_available() else "GPU and a driver" in reason
-    assert backends.obstacle("cuda", torch.device("cpu")) == "it takes CUDA tensors only"
+    assert backends.unavailable_reason("cuda", torch.device("cpu")) == "it takes CUDA tensors only"
 
 
 @pytest.mark.cuda
 def test_an_install_without_nvcc_says_so(monkeypatch):
     monkeypatch.setattr(cuda, "_extension", lambda: None)
-    assert "did not find nvcc" in backends.obstacle("cuda", torch.device("cuda"))
+    assert "did not find nvcc" in backends.unavailable_reason("cuda", torch.device("cuda"))
 
 
 @pytest.mark.parametrize("name", backends.OPS)

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from judge import every_op
 
-from fmgnn_fast import Graph, ops, parity, use_backend
+from fmgnn_fast import Graph, ops, use_backend
+from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.nn import FMGNN
 
 pytestmark = pytest.mark.only("triton", "cuda")

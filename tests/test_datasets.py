@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from public_files import NODES, write_cora, write_disease, write_photo
 from torch_geometric.io import read_npz
 
-from fmgnn_fast.training import datasets, sources
-from fmgnn_fast.training.datasets import DataError
+from fmgnn_fast.data import datasets, sources
+from fmgnn_fast.data.datasets import DataError
 from fmgnn_fast.training.tasks import NodeTask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

@@ -15,8 +15,9 @@ from judge import (
 )
 from torch.nn.functional import normalize
 
-from fmgnn_fast import ops, parity
-from fmgnn_fast.parity import MANIFOLD_OPS, PROJECTED_OPS, Case, build
+from fmgnn_fast import ops
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, PROJECTED_OPS, Case, build
 
 F32 = torch.float32
 geometric_ops = pytest.mark.parametrize("op", GEOMETRIC_OPS)

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fmgnn_fast.pipeline import reading, spill, tables, writing
-from fmgnn_fast.pipeline.layout import Layout
-from fmgnn_fast.pipeline.tables import Dialect
+from fmgnn_fast.data import spill
+from fmgnn_fast.io import reading, tables, writing
+from fmgnn_fast.io.layout import Layout
+from fmgnn_fast.io.tables import Dialect
 
 BODY = "007,7\n7,NA\nNA,C#\nC#,Zoë\n"
 EDGES = "source,target\n" + BODY

@@ -7,7 +7,8 @@ import torch
 from judge import GEOMETRIC_OPS, heavy
 from torch.nn.functional import normalize
 
-from fmgnn_fast import Graph, ops, parity
+from fmgnn_fast import Graph, ops
+from fmgnn_fast.diagnostics import parity
 
 each_curvature = pytest.mark.parametrize("k", [-1.0, 1.0, *map(heavy, [-10.0, -1e-4, 0.0, 0.3])])
 

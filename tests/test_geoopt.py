@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from fmgnn_fast import backends
-from fmgnn_fast.training.measure import track_memory
+from fmgnn_fast.diagnostics.measure import track_memory
 
 geoopt = pytest.importorskip("geoopt", reason="geoopt is an extra")
 from fmgnn_fast import geoopt as fast  # noqa: E402

@@ -10,8 +10,8 @@ import pytest
 import torch
 from judge import DISTANCE_OPS, each_dtype, heavy
 
-from fmgnn_fast import parity
-from fmgnn_fast.parity import Case
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.parity import Case
 
 CASES = json.loads(Path(__file__).with_name("hard_cases.json").read_text())["cases"]
 BARS = {torch.float32: (1e-4, 1e-3), torch.float64: (1e-9, 1e-8)}  # values, gradients

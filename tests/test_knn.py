@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fmgnn_fast import ops, parity
-from fmgnn_fast.training.measure import track_memory
+from fmgnn_fast import ops
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.measure import track_memory
 
 
 @pytest.mark.parametrize("k", [None, -1.0])

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fmgnn_fast import Graph, ops, parity
+from fmgnn_fast import Graph, ops
+from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.ops._linear import linear
 
 on_cpu = pytest.mark.only("cpu")

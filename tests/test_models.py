@@ -6,14 +6,14 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import to_undirected
 
 from fmgnn_fast import ops
+from fmgnn_fast.data.generated import generate
+from fmgnn_fast.data.splits import Shares
 from fmgnn_fast.training import hybrid, models
-from fmgnn_fast.training.generated import generate
 from fmgnn_fast.training.loop import fit
 from fmgnn_fast.training.models import curved, flat
 from fmgnn_fast.training.models.decoder import LinkDecoder
 from fmgnn_fast.training.models.dropout import dropout
 from fmgnn_fast.training.settings import Settings
-from fmgnn_fast.training.splits import Shares
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

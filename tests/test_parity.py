@@ -12,9 +12,10 @@ from judge import (
     heavy,
 )
 
-from fmgnn_fast import Graph, parity
+from fmgnn_fast import Graph
 from fmgnn_fast.backends import METHODS, OPS
-from fmgnn_fast.parity import MANIFOLD_OPS, Case, build
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, Case, build
 
 F32 = torch.float32
 wide_dtypes = each_dtype(torch.float64, F32)

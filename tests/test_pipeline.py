@@ -17,9 +17,11 @@ from torch_geometric.utils import to_dense_adj, to_undirected
 
 import fmgnn_fast
 from fmgnn_fast import fit, load, ops
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.dataset import as_dataset
+from fmgnn_fast.io import folder
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.pipeline import fitting, folder, inference, memory, picture, spill
-from fmgnn_fast.pipeline.dataset import as_dataset
+from fmgnn_fast.pipeline import fitting, inference, memory, picture
 from fmgnn_fast.pipeline.learner import Learner
 from fmgnn_fast.pipeline.settings import Settings
 

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 
 import fmgnn_fast
-from fmgnn_fast import Graph, backends, ops, parity
+from fmgnn_fast import Graph, backends, ops
 from fmgnn_fast.backends.kernel import Kernel
+from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.nn import FMGNN, FMGNNConv, HGCNConv
 
 MODULES = {

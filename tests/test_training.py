@@ -8,8 +8,10 @@ from judge import heavy
 from torch_geometric.data import Data
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.training import datasets, features, measure, models, profiling
-from fmgnn_fast.training.generated import generate
+from fmgnn_fast.data import datasets, features
+from fmgnn_fast.data.generated import generate
+from fmgnn_fast.diagnostics import measure, profiling
+from fmgnn_fast.training import models
 from fmgnn_fast.training.loop import fit
 from fmgnn_fast.training.settings import Settings
 from fmgnn_fast.training.tasks import TASKS, LinkTask, NodeTask

@@ -6,8 +6,9 @@ import pytest
 import torch
 from judge import assert_parity, every_op
 
-from fmgnn_fast import Graph, backends, parity
-from fmgnn_fast.parity import Case, build
+from fmgnn_fast import Graph, backends
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.parity import Case, build
 
 pytestmark = pytest.mark.only("triton")
 F32 = torch.float32

@@ -17,7 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fmgnn_fast import parity, use_backend
+from fmgnn_fast import use_backend
+from fmgnn_fast.diagnostics import parity
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -65,7 +66,7 @@ def main(target, calls):
     driver.get_current_target.return_value = TARGETS[target]
     driver.get_current_device.return_value = 0
     triton.runtime.driver.set_active(driver)
-    with mock.patch("fmgnn_fast.backends.triton.obstacle", return_value=None):
+    with mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None):
         json.dump([compile_call(**call) for call in json.loads(calls)], sys.stdout)
 
 

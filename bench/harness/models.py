@@ -13,8 +13,8 @@ from torch_geometric.nn import GCNConv
 from torch_geometric.utils import to_torch_csr_tensor
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.training import steps
-from fmgnn_fast.training.generated import generate
+from fmgnn_fast.data.generated import generate
+from fmgnn_fast.diagnostics import steps
 from fmgnn_fast.training.settings import Settings
 from harness.comparison import Call, Contender, on_backends
 from harness.plan import Plan, Variant

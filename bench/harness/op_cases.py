@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmgnn_fast import Graph, _baselines, ops, parity
+from fmgnn_fast import Graph, ops
+from fmgnn_fast.diagnostics import baselines, parity
 from harness.comparison import Call, Comparison, Contender, Target, copies, on_backends
 from harness.plan import Plan, Variant
 
@@ -53,7 +54,7 @@ class OpCase:
         call = partial(_call, passes=passes, incoming=incoming)
 
         def baseline(wrap: Callable[..., Any] = lambda function: function) -> Call:
-            return call(wrap(getattr(_baselines, self.op)), self.arguments | self.for_baseline())
+            return call(wrap(getattr(baselines, self.op)), self.arguments | self.for_baseline())
 
         # A rehearsal traces the baseline, and spares itself the minutes of code generation.
         backend = "eager" if self.plan.tiny else "inductor"
@@ -156,7 +157,7 @@ def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> 
         f"width {width}, {about}",
         {"x": x, "graph": graph},
         x.shape,
-        lambda: {"graph": _baselines.Sparse.of(matrix)},
+        lambda: {"graph": baselines.Sparse.of(matrix)},
     )
 
 

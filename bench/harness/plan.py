@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from fmgnn_fast import backend_for, backends, use_backend
-from fmgnn_fast.training.measure import select_device
+from fmgnn_fast.diagnostics.measure import select_device
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Plan:
         probe = torch.empty(0, device=self.device)
 
         def runs(name: str) -> bool:
-            if backends.obstacle(name, self.device):
+            if backends.unavailable_reason(name, self.device):
                 return False
             with use_backend(name):
                 return backend_for(probe, op) == name

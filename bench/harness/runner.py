@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import backends, use_backend
-from fmgnn_fast.training.measure import seconds_per_call, track_memory
+from fmgnn_fast.diagnostics.measure import seconds_per_call, track_memory
 from harness.comparison import Call, Comparison, Contender, Row
 from harness.plan import Plan
 

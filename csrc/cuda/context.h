@@ -22,7 +22,7 @@ struct Context {
 };
 
 // Why the kernels cannot run on this device; empty if they can.
-std::string obstacle(int device);
+std::string unavailable_reason(int device);
 
 void row_op(const RowCall& call, const Context& context);
 void cdist(const CdistCall& call, const Context& context);

@@ -24,5 +24,5 @@ NB_MODULE(_cuda, module) {
   using namespace fmgnn;
   bind_row_op(module, run<gpu::row_op, RowCall>);
   bind_cdist(module, run<gpu::cdist, CdistCall>);
-  module.def("obstacle", gpu::obstacle);
+  module.def("unavailable_reason", gpu::unavailable_reason);
 }

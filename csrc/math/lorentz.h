@@ -157,7 +157,7 @@ struct Transp : Shape<Second::difference, 1, true> {
     out[0] = scale * there;
     out[1] = scale * back;
     out[2] = 1;
-    out[3] = scale * (there - back) / floored(pair.q, kRoomFloor);
+    out[3] = scale * (there - back) / floored(pair.q, kConformalDenomFloor);
     combine_times(g, out);
   }
 };

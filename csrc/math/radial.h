@@ -66,7 +66,7 @@ FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
   return {select(near, ratio.value, value), select(near, ratio.slope, (secant2 - value) / (2 * z))};
 }
 
-inline constexpr double kRoomFloor = 0x1p-54;  // below all that 1 + z > 0 can round to
+inline constexpr double kConformalDenomFloor = 0x1p-54;  // below all that 1 + z > 0 can round to
 
 // 1/(1 + z), which is half the conformal factor. A point on or outside the ball gets a large
 // constant, so its `log_slope`, the derivative of log(1 + z), is 0.
@@ -74,10 +74,11 @@ template <class T>
 struct Conformal {
   T inverse, log_slope;
 
-  FMGNN_INLINE explicit Conformal(T z) : Conformal(1 + z, kRoomFloor) {}
-  // From a `room` = 1 + z that is known better than z.
-  FMGNN_INLINE Conformal(T room, Scalar<T> floor)
-      : inverse(1 / at_least(room, floor)), log_slope(select(room < floor, T{}, inverse)) {}
+  FMGNN_INLINE explicit Conformal(T z) : Conformal(1 + z, kConformalDenomFloor) {}
+  // From a `conformal_denom` = 1 + z that is known better than z.
+  FMGNN_INLINE Conformal(T conformal_denom, Scalar<T> floor)
+      : inverse(1 / at_least(conformal_denom, floor)),
+        log_slope(select(conformal_denom < floor, T{}, inverse)) {}
 };
 
 // log_k. Only the sign of `k` is used.

@@ -9,8 +9,8 @@ namespace fmgnn::FMGNN_TARGET::stereographic {
 
 // 1 + k‖vector i‖², which is 2/λ.
 template <class D, int B>
-FMGNN_INLINE D room(const Given<D, B>& g, int i) {
-  return floored(1 + g.k * g.gram[i][i], kRoomFloor);
+FMGNN_INLINE D conformal_denom(const Given<D, B>& g, int i) {
+  return floored(1 + g.k * g.gram[i][i], kConformalDenomFloor);
 }
 
 // The factor that keeps a result with k‖result‖² = z inside the rim.
@@ -27,20 +27,21 @@ FMGNN_INLINE D long_exp(const Given<D, B>& g, const D& z) {
 
 // The denominator of (-x) ⊕ y, in the form that does not cancel; `gap` is k‖x - y‖².
 template <class D, int B>
-FMGNN_INLINE D denominator(const Given<D, B>& g, const D& rooms, const D& gap) {
+FMGNN_INLINE D denominator(const Given<D, B>& g, const D& both_denoms, const D& gap) {
   const D expanded = 1 + g.k * (2 * g.gram[0][1] + g.k * g.gram[0][0] * g.gram[1][1]);
-  return choose(2 * gap.value < rooms.value, rooms - gap, floored(expanded, kRoomFloor));
+  return choose(2 * gap.value < both_denoms.value, both_denoms - gap,
+                floored(expanded, kConformalDenomFloor));
 }
 
 // Basis: x, u.
 struct Expmap : RowShape<1, Second::vector, 1, 1> {
   template <class D>
   static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
-    const D inverse = D(1) / room(g, 0), zu = g.k * g.gram[1][1];
+    const D inverse = D(1) / conformal_denom(g, 0), zu = g.k * g.gram[1][1];
     const D step = long_exp(g, zu * inverse * inverse) * inverse;
     const Products<D> z{g.k * g.gram[0][0], g.k * g.gram[0][1] * step, zu * step * step};
     const MobiusTerms<D> terms(z);
-    const D below = floored(terms.below, kRoomFloor);
+    const D below = floored(terms.below, kConformalDenomFloor);
     const D scale = projection(g, (z.xx + 2 * z.xy + z.yy) / below) / below;
     out[0] = scale * terms.of_x;
     out[1] = scale * terms.of_y * step;
@@ -51,11 +52,12 @@ struct Expmap : RowShape<1, Second::vector, 1, 1> {
 struct Logmap : RowShape<1, Second::difference, 1, 1> {
   template <class D>
   static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
-    const D c = room(g, 0), rooms = c * room(g, 1), gap = g.k * g.gram[2][2];
-    const D inverse = D(1) / denominator(g, rooms, gap), sum_room = rooms * inverse;
+    const D c = conformal_denom(g, 0), both_denoms = c * conformal_denom(g, 1),
+            gap = g.k * g.gram[2][2];
+    const D inverse = D(1) / denominator(g, both_denoms, gap), sum_denom = both_denoms * inverse;
     const auto log =
-        log_ratio(gap.value * inverse.value, Conformal(sum_room.value, 0), g.fixed.k[0]);
-    const D scale = c * sum_room.into(log) * inverse;
+        log_ratio(gap.value * inverse.value, Conformal(sum_denom.value, 0), g.fixed.k[0]);
+    const D scale = c * sum_denom.into(log) * inverse;
     out[0] = scale * gap;
     out[2] = -(scale * c);
   }
@@ -68,10 +70,11 @@ struct Transp : RowShape<1, Second::difference, 1, 1, true> {
   }
   template <class D>
   static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
-    const D x_room = room(g, 0), y_room = room(g, 1), xv = g.k * g.gram[0][2];
+    const D x_denom = conformal_denom(g, 0), y_denom = conformal_denom(g, 1),
+            xv = g.k * g.gram[0][2];
     const D yv = g.k * g.gram[1][2];
-    out[2] = y_room / x_room;
-    const D scale = 2 * out[2] / denominator(g, x_room * y_room, g.k * g.gram[3][3]);
+    out[2] = y_denom / x_denom;
+    const D scale = 2 * out[2] / denominator(g, x_denom * y_denom, g.k * g.gram[3][3]);
     out[0] = -(scale * (yv + xv * g.k * g.gram[1][1]));
     out[1] = scale * (xv + g.k * (2 * xv * g.gram[0][1] - yv * g.gram[0][0]));
   }
@@ -83,7 +86,7 @@ struct Rescale : RowShape<1, Second::vector, 1, 1> {
   static FMGNN_INLINE constexpr bool uses(int, int j) { return j == 0; }
   template <class D>
   static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
-    const D c = room(g, 0);
+    const D c = conformal_denom(g, 0);
     out[1] = Power == 1 ? c : 0.25 * c * c;
   }
 };
@@ -93,7 +96,7 @@ struct Inner : RowShape<1, Second::vector, 0, 1, true> {
   static FMGNN_INLINE constexpr bool uses(int i, int j) { return j == 0 || (i == 1 && j == 2); }
   template <class D>
   static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
-    const D c = room(g, 0);
+    const D c = conformal_denom(g, 0);
     out[0] = 4 * g.gram[1][2] / (c * c);
   }
 };

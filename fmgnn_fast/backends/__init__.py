@@ -1,7 +1,7 @@
 """The choice of back end.
 
 A kernel back end is a module with `KERNELS`, a `Kernel` for each op that it has, and
-`obstacle(device)`, which says why it cannot run there, or returns None.
+`unavailable_reason(device)`, which says why it cannot run there, or returns None.
 """
 
 import contextlib
@@ -70,12 +70,12 @@ def backend_for(tensor: Tensor, op: str | None = None) -> str:
     return _choose(tensor.device, op, _choice.name)
 
 
-def obstacle(name: str, device: torch.device) -> str | None:
+def unavailable_reason(name: str, device: torch.device) -> str | None:
     """Why a back end cannot run on this device, or None if it can."""
     if name == "reference":
         return None
     module = _load(name)
-    return module if isinstance(module, str) else module.obstacle(device)
+    return module if isinstance(module, str) else module.unavailable_reason(device)
 
 
 def kernel(name: str, op: str) -> Kernel:
@@ -86,11 +86,11 @@ def _choose(device: torch.device, op: str | None, name: str | None) -> str:
     name = name or os.environ.get("FMGNN_BACKEND")
     if not name:
         name = _DEFAULTS.get(device.type, "reference")
-        if reason := obstacle(name, device):
+        if reason := unavailable_reason(name, device):
             _warn_once(f"fmgnn-fast runs on the slow reference, since {name!r} cannot: {reason}")
         return "reference" if reason else name
     _check_name("FMGNN_BACKEND", name)
-    if reason := obstacle(name, device):
+    if reason := unavailable_reason(name, device):
         raise RuntimeError(f"the back end {name!r} cannot run on {device}: {reason}")
     if name == "cuda" and op is not None and op not in _kernels(name):
         return _choose(device, op, "triton")

@@ -21,7 +21,7 @@ if instruction_set not in _SUPPORTED:
     )
 
 
-def obstacle(device: torch.device) -> str | None:
+def unavailable_reason(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it takes CPU tensors only"
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fmgnn_fast.backends import native
 
 
-def obstacle(device: torch.device) -> str | None:
+def unavailable_reason(device: torch.device) -> str | None:
     if _extension() is None:
         return "it was not built, since the install did not find nvcc 12 or later"
     if torch.version.hip:
@@ -20,8 +20,8 @@ def obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "it takes CUDA tensors only"
     if device.index is None and torch.cuda.is_available():
-        return _device_obstacle(torch.cuda.current_device())
-    return _device_obstacle(device.index or 0)
+        return _device_reason(torch.cuda.current_device())
+    return _device_reason(device.index or 0)
 
 
 @functools.cache
@@ -33,8 +33,8 @@ def _extension() -> ModuleType | None:
 
 
 @functools.cache
-def _device_obstacle(index: int) -> str | None:
-    return _call("obstacle", index) or None
+def _device_reason(index: int) -> str | None:
+    return _call("unavailable_reason", index) or None
 
 
 def _call(name: str, *arguments: object) -> str | None:

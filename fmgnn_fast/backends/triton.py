@@ -13,7 +13,7 @@ from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.rows import RowCall
 
 
-def obstacle(device: torch.device) -> str | None:
+def unavailable_reason(device: torch.device) -> str | None:
     if device.type == "cpu" and not INTERPRETED:
         return "CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 before Python starts"
     if device.type not in ("cpu", "cuda"):

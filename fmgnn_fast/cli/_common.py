@@ -9,7 +9,7 @@ import torch
 import typer
 
 from fmgnn_fast import backend_for
-from fmgnn_fast.training.measure import select_device
+from fmgnn_fast.diagnostics.measure import select_device
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 Root = Annotated[Path, typer.Option(help="The folder of the data sets. A missing one is fetched.")]
@@ -24,7 +24,7 @@ def fail(message: object) -> NoReturn:
 @contextmanager
 def user_errors() -> Iterator[None]:
     """Ends the command with one line, for the errors that data and settings can cause."""
-    from fmgnn_fast.training.datasets import DataError
+    from fmgnn_fast.data.datasets import DataError
 
     try:
         yield

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 if TYPE_CHECKING:
-    from fmgnn_fast.pipeline.tables import Dialect
+    from fmgnn_fast.io.tables import Dialect
 
 Nodes = Annotated[Path | None, Option(help="A table with a row for each node.")]
 Source = Annotated[str | None, Option(help="The column of the sources; by default the first.")]
@@ -29,6 +29,6 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 def dialect(delimiter: str | None = None, **others: Any) -> Dialect:
-    from fmgnn_fast.pipeline.tables import Dialect
+    from fmgnn_fast.io.tables import Dialect
 
     return Dialect(_DELIMITER_NAMES.get(delimiter or "", delimiter), **others)

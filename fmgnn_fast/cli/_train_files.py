@@ -44,8 +44,9 @@ def given_options(context: typer.Context) -> dict[str, Any]:
 
 
 def train_on_files(options: dict[str, Any], device: torch.device, backend: str) -> None:
-    from fmgnn_fast.pipeline import fitting, ranks, reading
-    from fmgnn_fast.pipeline.layout import Layout
+    from fmgnn_fast.io import reading
+    from fmgnn_fast.io.layout import Layout
+    from fmgnn_fast.pipeline import fitting, ranks
     from fmgnn_fast.pipeline.settings import Settings
 
     names = [field.name for field in dataclasses.fields(Settings)]

@@ -3,8 +3,9 @@
 import torch
 import typer
 
-from fmgnn_fast import backends, parity
+from fmgnn_fast import backends
 from fmgnn_fast.cli import _common
+from fmgnn_fast.diagnostics import parity
 
 
 def check(device: _common.Device = "auto") -> None:
@@ -27,7 +28,7 @@ def check(device: _common.Device = "auto") -> None:
 
 def _check_backend(name: str, device: torch.device) -> bool:
     """Print the back end's state. False if it is there and fails."""
-    if reason := backends.obstacle(name, device):
+    if reason := backends.unavailable_reason(name, device):
         typer.echo(f"\n{name}: not available on {device}: {reason}")
         return True
     try:

@@ -17,7 +17,8 @@ def demo(
     """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
     target = _common.find_device(device)
     backend = _common.find_backend(target)
-    from fmgnn_fast.training import datasets, measure, steps
+    from fmgnn_fast.data import datasets
+    from fmgnn_fast.diagnostics import measure, steps
     from fmgnn_fast.training.settings import Settings
 
     data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT).to(target)

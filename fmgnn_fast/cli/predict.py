@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from fmgnn_fast._replacing import replacing
 from fmgnn_fast.cli import _common, _files
+from fmgnn_fast.io.replacing import replacing
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from fmgnn_fast.pipeline.layout import Layout
+    from fmgnn_fast.io.layout import Layout
     from fmgnn_fast.pipeline.model import Model
 
 _DEFAULT_TOP = 10
@@ -60,8 +60,8 @@ def predict(
     _common.find_backend(place)
     import pyarrow as pa
 
-    from fmgnn_fast.pipeline import reading, writing
-    from fmgnn_fast.pipeline.layout import Layout
+    from fmgnn_fast.io import reading, writing
+    from fmgnn_fast.io.layout import Layout
     from fmgnn_fast.pipeline.model import load
 
     dialect = _files.dialect(
@@ -127,7 +127,7 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
 
 
 def _layout(model: Model, **given: str | None) -> Layout:
-    from fmgnn_fast.pipeline.layout import Layout
+    from fmgnn_fast.io.layout import Layout
 
     return Layout(**model._columns | {key: name for key, name in given.items() if name is not None})
 

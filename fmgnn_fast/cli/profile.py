@@ -15,7 +15,7 @@ from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
-    from fmgnn_fast.training.profiling import OpCost
+    from fmgnn_fast.diagnostics.profiling import OpCost
 
 _DEFAULT_NODES = 100_000
 _DEFAULT_DEGREE = 10
@@ -48,14 +48,14 @@ def profile(
         _common.fail("give one graph: a file or name, or --dataset, or --nodes and --edges")
     target = _common.find_device(device)
     backend = _common.find_backend(target)
-    from fmgnn_fast.training import measure, profiling
+    from fmgnn_fast.diagnostics import measure, profiling
+    from fmgnn_fast.diagnostics.steps import fused_step
     from fmgnn_fast.training.settings import Settings
-    from fmgnn_fast.training.steps import fused_step
 
     with _common.user_errors():
         settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
         if source is not None and Path(source).is_file():
-            from fmgnn_fast.pipeline.reading import read_for_timing
+            from fmgnn_fast.io.reading import read_for_timing
 
             dialect = _files.dialect(delimiter, header=header)
             data = read_for_timing(Path(source), dialect).to(target)
@@ -94,8 +94,8 @@ def _graph(
     edges: int | None,
     device: torch.device,
 ) -> Data:
-    from fmgnn_fast.training import datasets
-    from fmgnn_fast.training.generated import generate
+    from fmgnn_fast.data import datasets
+    from fmgnn_fast.data.generated import generate
 
     if source is not None:
         try:
@@ -109,7 +109,7 @@ def _graph(
 
 
 def _print_costs(costs: dict[str, OpCost]) -> None:
-    from fmgnn_fast.training.profiling import OpCost
+    from fmgnn_fast.diagnostics.profiling import OpCost
 
     total = sum(costs.values(), OpCost())
     minor = [

@@ -43,11 +43,11 @@ def reproduce(
         _common.fail(f"{experiment} takes no --seeds")
     place = _common.find_device(device)
     _common.find_backend(place)
+    from fmgnn_fast.data.datasets import canonical_name
     from fmgnn_fast.experiments import tuning
     from fmgnn_fast.experiments.catalog import EXPERIMENTS
     from fmgnn_fast.experiments.lab import Lab
     from fmgnn_fast.experiments.plan import Plan
-    from fmgnn_fast.training.datasets import canonical_name
 
     usual = EXPERIMENTS["scores" if experiment == "tune" else experiment]
     failures: list[str] = []

@@ -84,7 +84,8 @@ def train(
                 given["curvatures"] = _parse_curvatures(curvatures)
         return _train_files.train_on_files(given, place, backend)
     task = task or "node"
-    from fmgnn_fast.training import datasets, hybrid, models
+    from fmgnn_fast.data import datasets
+    from fmgnn_fast.training import hybrid, models
     from fmgnn_fast.training.settings import Settings
 
     with _common.user_errors(), redirect_stdout(sys.stderr):

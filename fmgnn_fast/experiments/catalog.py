@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fmgnn_fast.data.datasets import PUBLIC
 from fmgnn_fast.experiments import gromov, scores, stability
 from fmgnn_fast.experiments.lab import CONTROL, EQUAL
 from fmgnn_fast.experiments.plan import Plan
 from fmgnn_fast.experiments.report import Report
-from fmgnn_fast.training.datasets import PUBLIC
 from fmgnn_fast.training.models import BASELINES, HYBRID, HYBRID_PARTS, PLAIN
 
 _CITATIONS = ("Cora", "CiteSeer", "PubMed")

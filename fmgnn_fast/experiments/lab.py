@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from fmgnn_fast.data import datasets, features
 from fmgnn_fast.experiments.centroids import centroid_and_scale
 from fmgnn_fast.experiments.journal import Journal
-from fmgnn_fast.training import datasets, features, hybrid, models
+from fmgnn_fast.training import hybrid, models
 from fmgnn_fast.training.loop import Run, fit
 from fmgnn_fast.training.settings import TUNED, Settings, read_entries
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fmgnn_fast.data.datasets import DataError
 from fmgnn_fast.experiments.lab import Job, Lab, NotRun, Record
-from fmgnn_fast.training.datasets import DataError
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any
 import optuna
 import tomli_w
 
-from fmgnn_fast._replacing import replacing
 from fmgnn_fast.experiments.lab import CONTROL, EQUAL, Lab
+from fmgnn_fast.io.replacing import replacing
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training.settings import SEARCH, SHARED, Settings
 

@@ -10,9 +10,9 @@ import torch
 from torch_geometric.data import Data
 from tqdm import tqdm
 
+from fmgnn_fast.data.dataset import Dataset, as_dataset
+from fmgnn_fast.io.folder import Slot
 from fmgnn_fast.pipeline import memory, ranks
-from fmgnn_fast.pipeline.dataset import Dataset, as_dataset
-from fmgnn_fast.pipeline.folder import Slot
 from fmgnn_fast.pipeline.learner import Learner
 from fmgnn_fast.pipeline.loop import Loop
 from fmgnn_fast.pipeline.model import Model, choose_device, unpack

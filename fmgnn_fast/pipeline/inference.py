@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmgnn_fast.pipeline import spill
-from fmgnn_fast.pipeline.dataset import Dataset
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.dataset import Dataset
+from fmgnn_fast.data.topology import Topology
 from fmgnn_fast.pipeline.network import Network
-from fmgnn_fast.pipeline.topology import Topology
 
 _ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch_geometric.data import Data
 
+from fmgnn_fast.data.sampling import Sampler, WeightedLoader, blocks
 from fmgnn_fast.pipeline import inference, ranks
 from fmgnn_fast.pipeline.network import Network
-from fmgnn_fast.pipeline.sampling import Sampler, WeightedLoader, blocks
 from fmgnn_fast.pipeline.tasks import Examples, Task
 
 # The default weight decay is a fixed Gaussian prior, so it counts for less the more data there is.

@@ -5,8 +5,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from fmgnn_fast.data.dataset import Dataset
 from fmgnn_fast.pipeline import ranks
-from fmgnn_fast.pipeline.dataset import Dataset
 from fmgnn_fast.pipeline.settings import Settings
 
 _FLOAT_BYTES = 4

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.dataset import Dataset, as_dataset
+from fmgnn_fast.io.folder import Slot
 from fmgnn_fast.nn import FermiDiracDecoder
 from fmgnn_fast.nn._settings import as_count
-from fmgnn_fast.pipeline import inference, spill
-from fmgnn_fast.pipeline.dataset import Dataset, as_dataset
-from fmgnn_fast.pipeline.folder import Slot
+from fmgnn_fast.pipeline import inference
 from fmgnn_fast.pipeline.learner import distinct
 from fmgnn_fast.pipeline.network import Network
 from fmgnn_fast.pipeline.new_links import nearest_unlinked

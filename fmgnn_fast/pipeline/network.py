@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.data.spill import in_slices
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn import FMGNN
 from fmgnn_fast.pipeline.settings import Settings
-from fmgnn_fast.pipeline.spill import in_slices
 
 _EMBEDDING_NORM = 0.1
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fmgnn_fast import ops
-from fmgnn_fast.pipeline import spill
-from fmgnn_fast.pipeline.topology import Topology
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.topology import Topology
 
 
 def nearest_unlinked(

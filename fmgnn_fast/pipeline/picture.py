@@ -13,9 +13,9 @@ from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.backends.reference import formulas
+from fmgnn_fast.data.dataset import Dataset
 from fmgnn_fast.nn import CoresetReadout
 from fmgnn_fast.pipeline import inference
-from fmgnn_fast.pipeline.dataset import Dataset
 from fmgnn_fast.pipeline.network import Network
 
 _MOST_POINTS = 5000

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
+from fmgnn_fast.data.dataset import SPLITS, Dataset
 from fmgnn_fast.nn import FermiDiracDecoder
-from fmgnn_fast.pipeline.dataset import SPLITS, Dataset
 
 _LEAST_TO_SPLIT = 20  # labels or links; with fewer, all go to training
 _MOST_VAL, _MOST_TEST = 50_000, 100_000

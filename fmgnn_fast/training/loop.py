@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from fmgnn_fast.training import features, models
+from fmgnn_fast.data import features
+from fmgnn_fast.training import models
 from fmgnn_fast.training.settings import Settings
 from fmgnn_fast.training.tasks import TASKS
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fmgnn_fast.data.features import SCALINGS
 from fmgnn_fast.nn import FMGNN, ManifoldFusion
 from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_fraction
-from fmgnn_fast.training.features import SCALINGS
 
 TUNED = Path(__file__).parent / "tuned"
 SHARED = "all"  # the entry of a task that holds for every model

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce
 
-from fmgnn_fast.training.datasets import DataError
+from fmgnn_fast.data.datasets import DataError
 from fmgnn_fast.training.models.decoder import LinkDecoder
 from fmgnn_fast.training.settings import Settings
 

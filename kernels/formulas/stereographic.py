@@ -11,7 +11,7 @@ from .radial import CONFORMAL_FLOOR, free_exp, log_ratio, log_ratio_given, short
 
 
 @inline
-def _room(square: tl.tuple, k: tl.tuple) -> tl.tuple:
+def _conformal_denom(square: tl.tuple, k: tl.tuple) -> tl.tuple:
     """1 + k‖x‖², which is 2/λ."""
     return floored(affine(mul(k, square), 1, 1), CONFORMAL_FLOOR)
 
@@ -28,18 +28,20 @@ def _long_exp(z: tl.tuple, k: tl.tuple) -> tl.tuple:
 
 
 @inline
-def _denominator(g: tl.tuple, k: tl.tuple, rooms: tl.tuple, gap: tl.tuple) -> tl.tuple:
+def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, gap: tl.tuple) -> tl.tuple:
     """Of (-x) ⊕ y, in the form that does not cancel; `gap` is k‖x - y‖²."""
     expanded = affine(mul(k, add(affine(g[0][1], 2), mul(mul(k, g[0][0]), g[1][1]))), 1, 1)
-    return choose(2 * gap[0] < rooms[0], sub(rooms, gap), floored(expanded, CONFORMAL_FLOOR))
+    return choose(
+        2 * gap[0] < both_denoms[0], sub(both_denoms, gap), floored(expanded, CONFORMAL_FLOOR)
+    )
 
 
 @inline
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u."""
     k = params[0]
-    room, uu = _room(g[0][0], k), mul(k, g[1][1])
-    step = div(_long_exp(div(uu, squared(room)), k), room)
+    conformal_denom, uu = _conformal_denom(g[0][0], k), mul(k, g[1][1])
+    step = div(_long_exp(div(uu, squared(conformal_denom)), k), conformal_denom)
     xx, xy, yy = mul(k, g[0][0]), mul(mul(k, g[0][1]), step), mul(uu, squared(step))
     common = affine(xy, -2, 1)
     below = floored(add(common, mul(xx, yy)), CONFORMAL_FLOOR)
@@ -51,13 +53,13 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. With c = 1 + k‖x‖², (-x) ⊕ y = (k‖x - y‖² x - c (x - y)) / below."""
     k = params[0]
-    c, gap = _room(g[0][0], k), mul(k, g[2][2])
-    rooms = mul(c, _room(g[1][1], k))
-    below = _denominator(g, k, rooms, gap)
-    sum_room = div(rooms, below)
-    inverse = 1 / sum_room[0]
+    c, gap = _conformal_denom(g[0][0], k), mul(k, g[2][2])
+    both_denoms = mul(c, _conformal_denom(g[1][1], k))
+    below = _denominator(g, k, both_denoms, gap)
+    sum_denom = div(both_denoms, below)
+    inverse = 1 / sum_denom[0]
     log = log_ratio_given(gap[0] / below[0], (inverse, inverse), k[0])
-    scale = div(mul(c, through(sum_room, log)), below)
+    scale = div(mul(c, through(sum_denom, log)), below)
     return mul(scale, gap), fixed(0, c), affine(mul(scale, c), -1)
 
 
@@ -65,9 +67,9 @@ def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y."""
     k = params[0]
-    x_room, y_room = _room(g[0][0], k), _room(g[1][1], k)
-    xv, yv, ratio = mul(k, g[0][2]), mul(k, g[1][2]), div(y_room, x_room)
-    scale = div(affine(ratio, 2), _denominator(g, k, mul(x_room, y_room), mul(k, g[3][3])))
+    x_denom, y_denom = _conformal_denom(g[0][0], k), _conformal_denom(g[1][1], k)
+    xv, yv, ratio = mul(k, g[0][2]), mul(k, g[1][2]), div(y_denom, x_denom)
+    scale = div(affine(ratio, 2), _denominator(g, k, mul(x_denom, y_denom), mul(k, g[3][3])))
     of_x = affine(add(yv, mul(mul(xv, k), g[1][1])), -1)
     of_y = add(xv, mul(k, sub(affine(mul(xv, g[0][1]), 2), mul(yv, g[0][0]))))
     return mul(scale, of_x), mul(scale, of_y), ratio, fixed(0, ratio)
@@ -75,18 +77,18 @@ def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 
 @inline
 def transp0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    return fixed(0, g[0][0]), _room(g[0][0], params[0])
+    return fixed(0, g[0][0]), _conformal_denom(g[0][0], params[0])
 
 
 @inline
 def egrad2rgrad(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    return fixed(0, g[0][0]), affine(squared(_room(g[0][0], params[0])), 0.25)
+    return fixed(0, g[0][0]), affine(squared(_conformal_denom(g[0][0], params[0])), 0.25)
 
 
 @inline
 def inner(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u, v."""
-    return (div(affine(g[1][2], 4), squared(_room(g[0][0], params[0]))),)
+    return (div(affine(g[1][2], 4), squared(_conformal_denom(g[0][0], params[0]))),)
 
 
 @inline

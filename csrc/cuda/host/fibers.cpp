@@ -163,6 +163,6 @@ void __syncwarp() { wait_at(warp_barriers[threadIdx.x / kWarp], kWarp, false); }
 
 bool __syncthreads_or(bool vote) { return wait_at(block_barrier, block_threads, vote); }
 
-std::string obstacle(int) { return ""; }
+std::string unavailable_reason(int) { return ""; }
 
 }  // namespace fmgnn::gpu

@@ -45,7 +45,7 @@ def exp(v: Tensor, k: Tensor) -> Tensor:
 
 
 def log(x: Tensor, k: Tensor) -> Tensor:
-    return artan_ratio(k * square(x), room(x, k)) * x
+    return artan_ratio(k * square(x), conformal_denom(x, k)) * x
 
 
 def project(x: Tensor, k: Tensor, stored_as: torch.dtype) -> Tensor:
@@ -54,11 +54,11 @@ def project(x: Tensor, k: Tensor, stored_as: torch.dtype) -> Tensor:
 
 
 def mobius_add(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    total, x_room = x + y, room(x, k)
+    total, x_denom = x + y, conformal_denom(x, k)
     total_square, y_square = square(total), square(y)
-    numerator = (1 - 2 * k * dot(x, y) - k * y_square) * x + x_room * y
+    numerator = (1 - 2 * k * dot(x, y) - k * y_square) * x + x_denom * y
     # The same, regrouped for y near -x, where the two terms above cancel.
-    regrouped = x_room * total - k * total_square * x
+    regrouped = x_denom * total - k * total_square * x
     numerator = torch.where(total_square < y_square, regrouped, numerator)
     return numerator / denominator(x, y, k, total_square)
 
@@ -80,8 +80,8 @@ def sqdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
         return gap_square
     below = denominator(-x, y, k, gap_square)
     w_square = gap_square / below
-    w_room = room(x, k) * room(y, k) / below
-    return 4 * w_square * artan_ratio(k * w_square, w_room).square()
+    w_denom = conformal_denom(x, k) * conformal_denom(y, k) / below
+    return 4 * w_square * artan_ratio(k * w_square, w_denom).square()
 
 
 def shorten(v: Tensor, k: Tensor, limit: Limit) -> Tensor:
@@ -145,19 +145,19 @@ def square(x: Tensor) -> Tensor:
     return dot(x, x)
 
 
-def room(x: Tensor, k: Tensor) -> Tensor:
+def conformal_denom(x: Tensor, k: Tensor) -> Tensor:
     """`1 + k‖x‖²`. The floor is below every positive value that this sum can round to."""
     return (1 + k * square(x)).clamp_min(torch.finfo(x.dtype).eps / 4)
 
 
 def denominator(x: Tensor, y: Tensor, k: Tensor, total_square: Tensor) -> Tensor:
     """`1 - 2k⟨x,y⟩ + k²‖x‖²‖y‖²`, as a sum of positive terms for either sign of `k`."""
-    x_room, y_room = room(x, k), room(y, k)
-    in_ball = x_room * y_room - k * total_square
+    x_denom, y_denom = conformal_denom(x, k), conformal_denom(y, k)
+    in_ball = x_denom * y_denom - k * total_square
     # Half the chord from y to the antipode of -x, on the unit sphere that the coordinates chart.
-    height = 1 / x_room - k * square(y) / y_room
-    chord_square = k * square(x / x_room - y / y_room) + height.square()
-    on_sphere = x_room * y_room * chord_square.clamp_min(torch.finfo(x.dtype).eps ** 2)
+    height = 1 / x_denom - k * square(y) / y_denom
+    chord_square = k * square(x / x_denom - y / y_denom) + height.square()
+    on_sphere = x_denom * y_denom * chord_square.clamp_min(torch.finfo(x.dtype).eps ** 2)
     return torch.where(k > 0, on_sphere, in_ball)
 
 
@@ -168,10 +168,10 @@ def tan_ratio(z: Tensor) -> Tensor:
     return torch.where(small, _series(z.where(small, 0), _TAN_SERIES), closed)
 
 
-def artan_ratio(z: Tensor, room: Tensor) -> Tensor:
-    """`artan_k(r) / r` at `z = k r²`. `room` is `1 + z`, which z cannot give near the boundary."""
+def artan_ratio(z: Tensor, conformal_denom: Tensor) -> Tensor:
+    """`artan_k(r) / r` at `z = k r²`. `conformal_denom` is `1 + z`, which z cannot give near the boundary."""
     small, root = _split(z)
-    closed = torch.where(z > 0, root.atan(), root.log1p() - room.log() / 2) / root
+    closed = torch.where(z > 0, root.atan(), root.log1p() - conformal_denom.log() / 2) / root
     return torch.where(small, _series(z.where(small, 0), _ARTAN_SERIES), closed)
 
 

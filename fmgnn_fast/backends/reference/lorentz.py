@@ -65,8 +65,8 @@ def _excess(x: Tensor, y: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 
 def _arc_ratio(q: Tensor) -> Tensor:
     """`a / sinh a` at `q = cosh a - 1`, through `tanh²(a/2) = q/(q + 2)`."""
-    room = 2 / (q + 2)
-    return room * artan_ratio(-q / (q + 2), room)
+    conformal_denom = 2 / (q + 2)
+    return conformal_denom * artan_ratio(-q / (q + 2), conformal_denom)
 
 
 def _heading(x: Tensor, y: Tensor, k: Tensor, q: Tensor, close: Tensor) -> Tensor:

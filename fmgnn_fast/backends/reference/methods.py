@@ -6,33 +6,44 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fmgnn_fast.backends.reference import formulas, lorentz
-from fmgnn_fast.backends.reference.formulas import dot, exp, log, mobius_add, room, square
+from fmgnn_fast.backends.reference.formulas import (
+    conformal_denom,
+    dot,
+    exp,
+    log,
+    mobius_add,
+    square,
+)
 
 
 def expmap(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
-    return mobius_add(x, exp(u / room(x, k), k), k)
+    return mobius_add(x, exp(u / conformal_denom(x, k), k), k)
 
 
 def logmap(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     w = mobius_add(-x, y, k)
-    w_room = room(x, k) * room(y, k) / formulas.denominator(-x, y, k, square(y - x))
-    return room(x, k) * formulas.artan_ratio(k * square(w), w_room) * w
+    w_denom = (
+        conformal_denom(x, k)
+        * conformal_denom(y, k)
+        / formulas.denominator(-x, y, k, square(y - x))
+    )
+    return conformal_denom(x, k) * formulas.artan_ratio(k * square(w), w_denom) * w
 
 
 def transp(x: Tensor, y: Tensor, v: Tensor, k: Tensor) -> Tensor:
-    return _gyration(y, -x, v, k) * room(y, k) / room(x, k)
+    return _gyration(y, -x, v, k) * conformal_denom(y, k) / conformal_denom(x, k)
 
 
 def transp0(y: Tensor, v: Tensor, k: Tensor) -> Tensor:
-    return v * room(y, k)
+    return v * conformal_denom(y, k)
 
 
 def egrad2rgrad(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
-    return u * (room(x, k) / 2).square()
+    return u * (conformal_denom(x, k) / 2).square()
 
 
 def inner(x: Tensor, u: Tensor, v: Tensor, k: Tensor) -> Tensor:
-    return (2 / room(x, k)).square() * dot(u, v)
+    return (2 / conformal_denom(x, k)).square() * dot(u, v)
 
 
 def retr(x: Tensor, u: Tensor, k: Tensor) -> Tensor:

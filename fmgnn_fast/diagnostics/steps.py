@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
 
-from fmgnn_fast import _baselines
+from fmgnn_fast.diagnostics import baselines
 from fmgnn_fast.nn import FMGNN
 from fmgnn_fast.training.loop import make_step
 from fmgnn_fast.training.settings import Settings
@@ -31,7 +31,7 @@ def fused_step(data: Data, settings: Settings) -> Callable[[], Tensor]:
 
 def plain_step(data: Data, settings: Settings, compiler: str | None = None) -> Callable[[], Tensor]:
     """The same step from the same weights, in plain PyTorch, or under a back end of compile."""
-    model = _baselines.FMGNN(seeded_model(data, settings))
+    model = baselines.FMGNN(seeded_model(data, settings))
     if compiler:
         model.compile(fullgraph=True, dynamic=False, backend=compiler)
-    return classification_step(model, _baselines.inputs(data.x, data.edge_index), data.y, settings)
+    return classification_step(model, baselines.inputs(data.x, data.edge_index), data.y, settings)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fmgnn_fast.pipeline.tables import COMMENT, Table, is_parquet
+from fmgnn_fast.io.tables import COMMENT, Table, is_parquet
 
 _log = logging.getLogger("fmgnn_fast")
 _PLAIN = "nfc_normalize(trim({}))"  # SQL for a text as it looks

@@ -6,10 +6,10 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from fmgnn_fast.pipeline import doubts, headers
-from fmgnn_fast.pipeline.columns import Columns, first_row
-from fmgnn_fast.pipeline.layout import Layout, names_among
-from fmgnn_fast.pipeline.tables import Dialect, Row, Table, literal
+from fmgnn_fast.io import doubts, headers
+from fmgnn_fast.io.columns import Columns, first_row
+from fmgnn_fast.io.layout import Layout, names_among
+from fmgnn_fast.io.tables import Dialect, Row, Table, literal
 
 
 class EdgeFile:

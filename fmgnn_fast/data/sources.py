@@ -13,10 +13,10 @@ from torch_geometric.data import Data
 from torch_geometric.io import read_planetoid_data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
-from fmgnn_fast._replacing import replacing
-from fmgnn_fast.training.features import csr_tensor, scaled
-from fmgnn_fast.training.pickles import load_inert
-from fmgnn_fast.training.splits import PerClass, Shares
+from fmgnn_fast.data.features import csr_tensor, scaled
+from fmgnn_fast.data.pickles import load_inert
+from fmgnn_fast.data.splits import PerClass, Shares
+from fmgnn_fast.io.replacing import replacing
 
 GITHUB = "https://github.com"
 _TIMEOUT_SECONDS = 30  # of silence, not of the whole download

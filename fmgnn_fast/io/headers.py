@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 
-from fmgnn_fast.pipeline.tables import Row, Table
+from fmgnn_fast.io.tables import Row, Table
 
 _log = logging.getLogger("fmgnn_fast")
 _MOST_TITLES = 10

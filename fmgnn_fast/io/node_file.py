@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
-from fmgnn_fast.pipeline import doubts, headers, spill
-from fmgnn_fast.pipeline.columns import Columns, first_row
-from fmgnn_fast.pipeline.dataset import NO_LABEL
-from fmgnn_fast.pipeline.layout import Layout, names_among
-from fmgnn_fast.pipeline.tables import Dialect, Table
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.dataset import NO_LABEL
+from fmgnn_fast.io import doubts, headers
+from fmgnn_fast.io.columns import Columns, first_row
+from fmgnn_fast.io.layout import Layout, names_among
+from fmgnn_fast.io.tables import Dialect, Table
 
 _FEATURE_ADVICE = ". Every column but the id and --label is a feature, unless --features names them"
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fmgnn_fast._replacing import replacing
-from fmgnn_fast.pipeline.tables import connect, is_parquet, literal
+from fmgnn_fast.io.replacing import replacing
+from fmgnn_fast.io.tables import connect, is_parquet, literal
 
 # A spreadsheet runs a cell that begins so. Text that already has apostrophes before such a start
 # gets one more, so that no two ids become one.

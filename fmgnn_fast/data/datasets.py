@@ -7,8 +7,8 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
-from fmgnn_fast.training.generated import generate
-from fmgnn_fast.training.sources import LINK_SOURCES, SOURCES
+from fmgnn_fast.data.generated import generate
+from fmgnn_fast.data.sources import LINK_SOURCES, SOURCES
 
 PUBLIC = tuple(SOURCES)
 GENERATED = "generated"

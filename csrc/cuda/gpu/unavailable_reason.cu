@@ -2,7 +2,7 @@
 
 namespace fmgnn::gpu {
 
-std::string obstacle(int device) {
+std::string unavailable_reason(int device) {
   int major = 0;
   const cudaError_t status =
       cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);

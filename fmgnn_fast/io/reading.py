@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from fmgnn_fast.pipeline import doubts
-from fmgnn_fast.pipeline.dataset import NO_LABEL, Dataset
-from fmgnn_fast.pipeline.edge_file import EdgeFile, unknown_id
-from fmgnn_fast.pipeline.layout import Layout
-from fmgnn_fast.pipeline.node_file import NodeFile, Nodes
-from fmgnn_fast.pipeline.tables import Dialect, connect
-from fmgnn_fast.pipeline.topology import Topology
+from fmgnn_fast.data.dataset import NO_LABEL, Dataset
+from fmgnn_fast.data.topology import Topology
+from fmgnn_fast.io import doubts
+from fmgnn_fast.io.edge_file import EdgeFile, unknown_id
+from fmgnn_fast.io.layout import Layout
+from fmgnn_fast.io.node_file import NodeFile, Nodes
+from fmgnn_fast.io.tables import Dialect, connect
 
 _DEFAULT_LAYOUT, _OPEN = Layout(), Dialect()
 _NO_IDS = pa.array([], pa.large_string())

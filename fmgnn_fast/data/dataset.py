@@ -12,8 +12,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
-from fmgnn_fast.pipeline.spill import in_slices
-from fmgnn_fast.pipeline.topology import Topology
+from fmgnn_fast.data.spill import in_slices
+from fmgnn_fast.data.topology import Topology
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from fmgnn_fast.pipeline.headers import fold
-from fmgnn_fast.pipeline.tables import Row, Table, is_blank
+from fmgnn_fast.io.headers import fold
+from fmgnn_fast.io.tables import Row, Table, is_blank
 
 
 class Columns:

@@ -13,7 +13,7 @@ from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fmgnn_fast.training.measure import Stopwatch
+from fmgnn_fast.diagnostics.measure import Stopwatch
 
 # Both passes of `aggregate` are handed the graph in both directions, and read one.
 _UNREAD = {

@@ -10,10 +10,10 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NodeLoader
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
 
+from fmgnn_fast.data.dataset import topology_of
+from fmgnn_fast.data.topology import Topology
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._settings import as_count
-from fmgnn_fast.pipeline.dataset import topology_of
-from fmgnn_fast.pipeline.topology import Topology
 
 _UNSEEN = -1
 

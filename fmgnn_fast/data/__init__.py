@@ -1,0 +1,1 @@
+"""Data sets, splits, features, topology and sampling."""

@@ -1,0 +1,1 @@
+"""Parity with the reference, profiling, and the plain PyTorch baseline."""
