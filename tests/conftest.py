@@ -1,7 +1,9 @@
-"""The `cell` fixture, which runs a test on every back end.
+"""The `cell` fixture, which runs a test on every back end, and the choice of tests to run.
 
 Without a GPU, `triton` runs in Triton's interpreter and `cuda` in its host build, both on CPU
-tensors. `-m "triton or cuda"` selects the cells that use a GPU where there is one.
+tensors. `-m "triton or cuda"` selects the cells that use a GPU where there is one. A process cannot
+both interpret and compile Triton's kernels, so `--compiled` is a run of its own, in which the one
+cell is `triton` as compiled, on the executor of tests/ptx.
 """
 
 import contextlib
@@ -9,18 +11,25 @@ import math
 import os
 from typing import NamedTuple
 
+import matrix
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
-
-from fmgnn_fast import backends, use_backend  # noqa: E402
+from fmgnn_fast import backends, use_backend
 
 pytest.register_assert_rewrite("judge")
 
+HAS_GPU = torch.cuda.is_available()
 OPS_WITHOUT_CUDA = ("aggregate", "pair_sqdist", "coreset_readout", *backends.METHODS)
+MARKERS = [
+    *(f"{name}: runs on the {name} back end" for name in backends.NAMES),
+    "op(name): the op under test, if that is no parameter",
+    "only(*backends): the back ends that the test is about",
+    "heavy: too much work for Triton's interpreter or the PTX executor",
+    "compiled: runs under --compiled; with a cell, it also runs on the other back ends",
+    "slow: left out of the quick matrix",
+    "pairwise: even the quick matrix covers each pair of its parameters' values",
+]
 
 
 class Cell(NamedTuple):
@@ -28,35 +37,72 @@ class Cell(NamedTuple):
     device: torch.device
 
 
+def pytest_addoption(parser):
+    add = parser.getgroup("fmgnn-fast tests").addoption
+    meanings = "; ".join(f"{name}: {meaning}" for name, meaning in matrix.MATRICES.items())
+    default = "The default is quick, or full where a test is named with ::"
+    add("--matrix", choices=matrix.MATRICES, help=f"{meanings}. {default}")
+    add("--compiled", action="store_true", help="test Triton's compiled PTX, with no GPU")
+
+
 def pytest_configure(config):
-    for name in backends.NAMES:
-        config.addinivalue_line("markers", f"{name}: runs on the {name} back end")
-    config.addinivalue_line("markers", "op(name): the op under test, if that is no parameter")
-    config.addinivalue_line("markers", "only(*backends): the back ends that the test is about")
-    config.addinivalue_line("markers", "heavy: too much work for Triton's interpreter")
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    if not config.option.matrix:
+        config.option.matrix = "full" if any("::" in arg for arg in config.args) else "quick"
+    # Triton reads this when the kernels are imported.
+    if config.option.compiled:
+        os.environ.pop("TRITON_INTERPRET", None)
+    elif not HAS_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = filter(_exists, items)
+def pytest_report_header(config):
+    return f"--matrix={config.option.matrix}: {matrix.MATRICES[config.option.matrix]}"
+
+
+def pytest_generate_tests(metafunc):
+    if "cell" in metafunc.fixturenames:
+        metafunc.parametrize("cell", _cells(metafunc.config), indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("benchmark", False):
+        return (yield)
+    _keep(config, items, list(filter(_exists, items)))
+    yield  # -k and -m choose first, so the matrix covers what they leave
+    _keep(config, items, matrix.select(items, config.option.matrix))
+
+
+def _keep(config, items, chosen):
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = chosen
 
 
 def _exists(item):
     """Whether this combination of a test and a back end means anything."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    compiled = bool(item.get_closest_marker("compiled"))
     if "cell" not in parameters:
-        return True
+        return compiled == item.config.option.compiled
+    if item.config.option.compiled and not compiled:
+        return False
     backend = parameters["cell"].partition("-")[0]
     if (only := item.get_closest_marker("only")) and backend not in only.args:
         return False
-    if backend == "triton" and not HAS_GPU and item.get_closest_marker("heavy"):
+    emulated = item.config.option.compiled or not HAS_GPU
+    if backend == "triton" and emulated and item.get_closest_marker("heavy"):
         return False
     marker = item.get_closest_marker("op")
     op = marker.args[0] if marker else parameters.get("op")
     return backend != "cuda" or op not in OPS_WITHOUT_CUDA
 
 
-def _cells():
+def _cells(config):
     names = ["reference", *(f"cpu-{name}" for name in _instruction_sets()), "triton", "cuda"]
+    if config.option.compiled:
+        names = ["triton-ptx"]
     return [pytest.param(n, marks=getattr(pytest.mark, n.partition("-")[0])) for n in names]
 
 
@@ -73,16 +119,20 @@ def no_download(monkeypatch):
     monkeypatch.setattr("fmgnn_fast.data.sources.GITHUB", "file:///no-network")
 
 
-@pytest.fixture(params=_cells())
+@pytest.fixture
 def cell(request, monkeypatch):
     """Makes a back end the current one, and says which device its tensors belong on."""
-    backend, _, instruction_set = request.param.partition("-")
-    on_gpu = HAS_GPU and backend in ("triton", "cuda")
+    backend, _, variant = request.param.partition("-")
+    on_gpu = HAS_GPU and request.param in ("triton", "cuda")
     with contextlib.ExitStack() as stack:
-        if instruction_set:
-            monkeypatch.setattr("fmgnn_fast.backends.cpu.instruction_set", instruction_set)
+        if backend == "cpu":
+            monkeypatch.setattr("fmgnn_fast.backends.cpu.instruction_set", variant)
         if backend == "triton":
             pytest.importorskip("triton", reason="Triton has no wheel for this platform")
+        if variant == "ptx":
+            import ptx
+
+            stack.enter_context(ptx.executed())
         if backend == "cuda" and not HAS_GPU:
             import cuda_host
 
