@@ -7,14 +7,17 @@ tensor. So a constant stands to the right of a tensor, or goes through `constant
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
 # mypy: disable-error-code="assignment"
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
+from triton.runtime.jit import ConstexprFunction
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+TRITON_3_6 = triton.__version__.startswith("3.6.")  # the oldest that we allow
 _ADD = tl.standard._sum_combine
 
 # For `while condition(c, disable_licm=True)`: invariants hoisted out of a long loop hold their
@@ -23,13 +26,42 @@ condition: Any = (lambda value, disable_licm: value) if INTERPRETED else tl.cond
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """`triton.jit` for a device function.
-
-    The interpreter would patch the whole language again at each call, which takes far longer than
-    most of these functions. The kernel's launch has done that already.
-    """
+    """Declares a device function. Use it for every one: `triton.jit` is for kernels alone."""
     jitted = triton.jit(function)
-    return jitted.rewrite() if INTERPRETED else jitted
+    if INTERPRETED:
+        # Called as it is, it would make the interpreter patch the whole language again, which
+        # takes far longer than most of these functions. The kernel's launch has done that already.
+        return jitted.rewrite()
+    return _CompiledPerNesting(jitted) if TRITON_3_6 else jitted
+
+
+class _CompiledPerNesting(ConstexprFunction):
+    """A device function that is compiled anew for each nesting of its tuple arguments.
+
+    Triton 3.6 names each compiled copy of a function after its flattened arguments. It would reuse
+    the copy for a 4 × 3 tuple on a 3 × 4 one, and silently compute the wrong thing. So the nesting
+    goes into the name. The base class is what makes the compiler hand us each call.
+    """
+
+    def __init__(self, jitted: Any) -> None:
+        super().__init__(jitted.fn)
+        self.jitted = jitted
+
+    @property
+    def cache_key(self) -> str:
+        return f"{super().cache_key}-per-nesting"
+
+    def __call__(self, *args: Any, _generator: Any, **kwargs: Any) -> Any:
+        arguments = self.signature.bind(*args, **kwargs)
+        arguments.apply_defaults()
+        renamed = copy.copy(self.jitted)
+        renamed.__qualname__ += "".join(map(_nesting, arguments.arguments.values()))
+        return _generator.call_JitFunction(renamed, args, kwargs)
+
+
+def _nesting(value: Any) -> str:
+    """`((a, b), c)` gives "((__)_)"."""
+    return f"({''.join(map(_nesting, value))})" if isinstance(value, tuple | tl.tuple) else "_"
 
 
 @dataclass(frozen=True)
