@@ -31,6 +31,9 @@ class Dataset:
     ids: pa.LargeStringArray | None = None
     labels: list[str] | None = None  # the name of each class
     columns: dict[str, Any] = field(default_factory=dict)  # where all this was in the files
+    # float64 [F], if `x` holds differences from it: float32 would round a column that lies far
+    # from 0 for its spread.
+    x_origin: Tensor | None = None
 
     @property
     def num_nodes(self) -> int:
