@@ -1,0 +1,188 @@
+"""The table that declares every op, once.
+
+An op's schema, checks, C++ bindings, test inputs, sanitizer case and benchmark row follow from its
+entry. The C++ build reads the table too, so this package imports only the standard library.
+Released names and schemas never change, since exported programs hold them.
+"""
+
+from .declaration import (
+    Absent,
+    Argument,
+    Choice,
+    Curvatures,
+    EdgeWeights,
+    Flag,
+    Floats,
+    Indices,
+    Offsets,
+    Op,
+    Vectors,
+)
+
+ATTENTIONS = ("centered", "paper", "mean")
+
+_WITH_CUDA = ("cpu", "triton", "cuda")
+
+_VECTOR, _NUMBER, _STATE = "rows width", "rows", "rows manifolds width"
+_ROWS = Vectors(_VECTOR)
+_LORENTZ_POINTS = Vectors(_VECTOR, on_hyperboloid=True)
+_LAM = Floats("manifolds manifolds")
+_K = Curvatures("1")
+_K_OR_EUCLIDEAN = Curvatures("1", optional=True)
+_EACH_K = Curvatures("manifolds")
+_LORENTZ_K = Curvatures("1", squared_radius=True)
+
+_PUBLIC = [
+    Op(
+        "expmap0",
+        {"v": Vectors(_VECTOR, extent=(4.0, 1.3)), "k": _K},
+        _VECTOR,
+        "point_ops.expmap0",
+        backends=_WITH_CUDA,
+        projected=True,
+    ),
+    Op("logmap0", {"x": _ROWS, "k": _K}, _VECTOR, "point_ops.logmap0", backends=_WITH_CUDA),
+    Op(
+        "project",
+        {"x": Vectors(_VECTOR, extent=(1.5, 1.5)), "k": _K},
+        _VECTOR,
+        "point_ops.project",
+        backends=_WITH_CUDA,
+        projected=True,
+    ),
+    Op(
+        "mobius_add",
+        {"x": _ROWS, "y": _ROWS, "k": _K},
+        _VECTOR,
+        "point_ops.mobius_add",
+        backends=_WITH_CUDA,
+        projected=True,
+    ),
+    Op(
+        "dist",
+        {"x": _ROWS, "y": _ROWS, "k": _K_OR_EUCLIDEAN},
+        _NUMBER,
+        "point_ops.dist",
+        backends=_WITH_CUDA,
+    ),
+    Op(
+        "cdist",
+        {
+            "x": Vectors("batches rows width"),
+            "y": Vectors("batches columns width"),
+            "k": _K_OR_EUCLIDEAN,
+        },
+        "batches rows columns",
+        backends=_WITH_CUDA,
+    ),
+    Op(
+        "pair_sqdist",
+        {"x": _ROWS, "pairs": Indices("2 count", "int64", into="rows"), "k": _K_OR_EUCLIDEAN},
+        "count",
+    ),
+    Op(
+        "fuse",
+        {"x": Vectors(_STATE, extent=(0.99, 2.5)), "lam": _LAM, "k": _EACH_K},
+        _STATE,
+        "fuse.fuse",
+        backends=_WITH_CUDA,
+    ),
+    Op(
+        "fuse_tangent",
+        {
+            "v": Vectors("rows manifolds|1 width", extent=(3.0, 3.0)),
+            "lam": _LAM,
+            "k": _EACH_K,
+            "bias": Vectors("width", extent=(1.0, 1.0), optional=True),
+        },
+        _STATE,
+        "fuse.fuse_tangent",
+        backends=_WITH_CUDA,
+    ),
+    Op(
+        "aggregate",
+        {
+            "x": Floats("sources features"),
+            # The CSR of incoming edges, then that of outgoing ones for the gradient in x.
+            "weights": EdgeWeights("edges"),
+            "offsets": Offsets("rows+1", "int64", into="edges"),
+            "neighbors": Indices("edges", "int32", into="sources"),
+            "out_weights": EdgeWeights("edges", differentiable=False),
+            "out_offsets": Offsets("sources+1", "int64", into="edges"),
+            "out_neighbors": Indices("edges", "int32", into="rows"),
+        },
+        "rows features",
+        bilinear=True,
+    ),
+    Op(
+        "coreset_readout",
+        {
+            "v": Vectors(_STATE, extent=(3.0, 3.0)),
+            "coreset": Vectors("landmarks width", extent=(0.5, 0.5)),
+            "k": _EACH_K,
+            "attention": Choice(ATTENTIONS),
+        },
+        "rows landmarks",
+    ),
+]
+
+
+def _of_geoopt(
+    name: str,
+    vectors: list[Vectors],
+    result: str,
+    formula: str,
+    k: Curvatures = _K,
+    *,
+    projected: bool = False,
+) -> Op:
+    """These were released with one schema for all. A new op declares just what it takes."""
+    schema = "Tensor x, Tensor? y, Tensor? z, Tensor k, bool project, bool to_tangent"
+    arguments: dict[str, Argument] = {"x": Absent(), "y": Absent(), "z": Absent()}
+    arguments.update(zip("xyz", vectors, strict=False))
+    arguments |= {"k": k, "project": Flag(True), "to_tangent": Flag(False)}
+    return Op(name, arguments, result, formula, api="geoopt", projected=projected, schema=schema)
+
+
+_SHORT_STEPS = Vectors(_VECTOR, extent=(0.45, 0.45))  # they end short of the sphere's antipode
+_K_AND_R = Curvatures("2", followed_by={"r": -1.7})
+_X, _V = _LORENTZ_POINTS, _ROWS
+
+_GEOOPT = [
+    _of_geoopt("mobius_sum", [_ROWS] * 2, _VECTOR, "point_ops.mobius_add", projected=True),
+    _of_geoopt("expmap", [_ROWS, _SHORT_STEPS], _VECTOR, "stereographic.expmap", projected=True),
+    _of_geoopt("logmap", [_ROWS] * 2, _VECTOR, "stereographic.logmap"),
+    _of_geoopt("transp", [_ROWS] * 3, _VECTOR, "stereographic.transp"),
+    _of_geoopt("transp0", [_ROWS] * 2, _VECTOR, "stereographic.transp0"),
+    _of_geoopt("egrad2rgrad", [_ROWS] * 2, _VECTOR, "stereographic.egrad2rgrad"),
+    _of_geoopt("inner", [_ROWS] * 3, _NUMBER, "stereographic.inner"),
+    _of_geoopt("retr", [_ROWS] * 2, _VECTOR, "stereographic.retr", projected=True),
+    _of_geoopt(
+        "mobius_scalar_mul",
+        [_ROWS],
+        _VECTOR,
+        "stereographic.mobius_scalar_mul",
+        _K_AND_R,
+        projected=True,
+    ),
+    _of_geoopt("lorentz_inner", [_X, _V], _NUMBER, "lorentz.inner", _LORENTZ_K),
+    _of_geoopt("lorentz_project", [_X], _VECTOR, "lorentz.project", _LORENTZ_K),
+    _of_geoopt("lorentz_egrad2rgrad", [_X, _V], _VECTOR, "lorentz.egrad2rgrad", _LORENTZ_K),
+    _of_geoopt("lorentz_expmap", [_X, _V], _VECTOR, "lorentz.expmap", _LORENTZ_K),
+    _of_geoopt("lorentz_dist", [_X, _X], _NUMBER, "lorentz.dist", _LORENTZ_K),
+    _of_geoopt("lorentz_logmap", [_X, _X], _VECTOR, "lorentz.logmap", _LORENTZ_K),
+    _of_geoopt("lorentz_transp", [_X, _X, _V], _VECTOR, "lorentz.transp", _LORENTZ_K),
+]
+
+_OF_LAYERS = [
+    Op(
+        "linear",
+        {"x": Floats("rows width"), "weight": Floats("outputs width"), "relu": Flag(False)},
+        "rows outputs",
+        backends=("cpu",),
+        api="nn",
+        float32_only=True,
+    ),
+]
+
+TABLE = {op.name: op for op in (*_PUBLIC, *_GEOOPT, *_OF_LAYERS)}

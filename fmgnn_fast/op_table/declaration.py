@@ -1,0 +1,182 @@
+"""The terms in which the table declares an op: its arguments, their shapes and its result.
+
+A shape names its axes, as in `"rows manifolds width"`, and axes of one name have one size. An axis
+may also be a number, `rows+1`, or `manifolds|1` (that size, or 1 for a vector that all share).
+"""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
+
+# The least and the largest size of an axis. docs/formulas.md states them for users.
+LIMITS = {
+    "manifolds": (1, 4),
+    "width": (1, 2**20),
+    "landmarks": (1, 2**16),
+    "features": (0, 2**24),
+}
+OTHER_LIMITS = (0, 2**36)  # far above any memory, and no product of sizes overflows 64 bits
+
+
+class Axis(NamedTuple):
+    """Its length is the size called `name`, if any, plus `extra`."""
+
+    name: str | None
+    extra: int
+    may_be_one: bool = False
+
+
+def parse_shape(shape: str) -> tuple[Axis, ...]:
+    def parse(word: str) -> Axis:
+        if word.isdigit():
+            return Axis(None, int(word))
+        name, _, extra = word.removesuffix("|1").partition("+")
+        return Axis(name, int(extra or 0), word.endswith("|1"))
+
+    return tuple(map(parse, shape.split()))
+
+
+@dataclass
+class Operand:
+    """A tensor argument. All but `Floats` reach a kernel contiguous."""
+
+    shape: str
+    _: KW_ONLY
+    optional: bool = False  # it may be None
+    differentiable: bool = True
+    axes: tuple[Axis, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.axes = parse_shape(self.shape)
+
+
+@dataclass
+class Floats(Operand):
+    """Of any floating dtype, and with any strides. Test inputs are drawn from [-1, 1]."""
+
+
+@dataclass
+class Vectors(Floats):
+    """Points or tangent vectors, along the last axis.
+
+    Test inputs have `√|k| ‖v‖` up to `extent`, in a ball and elsewhere. Choose it past every limit
+    that the op applies, and short of the boundary and the poles.
+    """
+
+    extent: tuple[float, float] = (0.9, 0.9)
+    on_hyperboloid: bool = False
+
+
+@dataclass
+class Curvatures(Operand):
+    """In float64, since rounding a curvature would move the boundary of its ball."""
+
+    squared_radius: bool = False  # Lorentz's k, which is positive
+    followed_by: Mapping[str, float] = field(default_factory=dict)  # more scalars, and test values
+
+
+@dataclass
+class EdgeWeights(Operand):
+    """In float64 if the first argument is, else in float32."""
+
+
+@dataclass
+class Indices(Operand):
+    """Positions along the axis called `into`."""
+
+    dtype: str
+    into: str
+    differentiable: bool = field(default=False, kw_only=True)
+
+
+@dataclass
+class Offsets(Indices):
+    """The starts of a CSR's segments: they ascend from 0 to the size of `into`."""
+
+
+@dataclass
+class Absent:
+    """A tensor that a released schema has and the op does not take. It must be None."""
+
+
+@dataclass
+class Flag:
+    default: bool
+
+
+@dataclass
+class Choice:
+    """One of several names. The first is the default."""
+
+    values: tuple[str, ...]
+
+
+Argument = Operand | Absent | Flag | Choice
+
+
+class Op:
+    """All that is known of an op but its formulas.
+
+    Args:
+        name: in `torch.ops.fmgnn_fast`.
+        arguments: by name, in the order of the schema, tensors first.
+        result: the shape of the result, whose dtype is that of the first argument.
+        formula: for a row op, `"module.function"`. That names its formula in backends/reference
+            and kernels/formulas, and as `module::Function` in csrc/math. Any other op has a
+            function of its own name in the reference, and a kernel of its own in each back end.
+        backends: those with a kernel for it. The reference has every op.
+        api: the module of fmgnn_fast that offers it.
+        projected: a result in a ball is shortened to `1 - ε` of the radius, unless the op has
+            a flag `project` that is off.
+        bilinear: in its first two arguments. Backward then keeps the first only if the second
+            needs a gradient.
+        float32_only: its kernels take no other dtype.
+        schema: only where a released schema is looser than the arguments.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Mapping[str, Argument],
+        result: str,
+        formula: str | None = None,
+        *,
+        backends: tuple[str, ...] = ("cpu", "triton"),
+        api: str = "ops",
+        projected: bool = False,
+        bilinear: bool = False,
+        float32_only: bool = False,
+        schema: str | None = None,
+    ) -> None:
+        self.name, self.arguments, self.formula = name, dict(arguments), formula
+        self.result, self.result_axes = result, parse_shape(result)
+        self.backends, self.api = backends, api
+        self.projected, self.bilinear, self.float32_only = projected, bilinear, float32_only
+
+        self.operands = {n: a for n, a in arguments.items() if isinstance(a, Operand)}
+        self.vectors = tuple(n for n, a in arguments.items() if isinstance(a, Vectors))
+        self.options = {n: a for n, a in arguments.items() if isinstance(a, Flag | Choice)}
+        self.schema = schema or ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())
+        # What a kernel calls each argument. The row kernel's vectors are always x, y and z.
+        renamed = dict(zip(self.vectors, "xyz", strict=False)) if formula else {}
+        self.fields = {n: renamed.get(n, n) for n in (*self.operands, *self.options)}
+
+        # Where each size is read, as (argument, axis, extra). The curvatures have the first word.
+        self.sizes: dict[str, tuple[int, int, int]] = {}
+        positions = {n: i for i, n in enumerate(arguments)}
+        for n, operand in sorted(self.operands.items(), key=lambda item: item[0] != "k"):
+            for index, axis in enumerate(operand.axes):
+                if axis.name and not (axis.may_be_one or operand.optional):
+                    self.sizes.setdefault(axis.name, (positions[n], index, axis.extra))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.schema})"
+
+    def result_shape(self, sizes: Mapping[str, int]) -> list[int]:
+        return [sizes[axis.name] if axis.name else axis.extra for axis in self.result_axes]
+
+
+def _schema_type(argument: Argument) -> str:
+    if isinstance(argument, Operand):
+        return "Tensor?" if argument.optional else "Tensor"
+    return "bool" if isinstance(argument, Flag) else "str"
