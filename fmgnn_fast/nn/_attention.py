@@ -24,9 +24,19 @@ class EdgeAttention(torch.nn.Module):
     def reset_parameters(self) -> None:
         torch.nn.init.zeros_(self.tau)
 
-    def forward(self, tangents: Tensor, k: Sequence[float] | Tensor, graph: Graph) -> Graph:
+    def forward(
+        self,
+        tangents: Tensor,
+        k: Sequence[float] | Tensor,
+        graph: Graph,
+        target_rows: Tensor | None = None,
+    ) -> Graph:
+        """`tangents` has a row for each source. The targets are its `target_rows`, or the first."""
         pairs, weights = graph._edge_index(), graph._edge_weight()
         targets, count = pairs[1], graph.num_dst
+        if target_rows is not None:  # a slice of a large graph: map only the rows that it touches
+            rows, pairs = torch.stack([pairs[0], target_rows[targets]]).unique(return_inverse=True)
+            tangents = tangents[rows]
         logits = torch.zeros_like(weights)
         for m, v in enumerate(tangents.to(weights.dtype).unbind(1)):
             logits = logits - self.tau[m] * ops.pair_sqdist(ops.expmap0(v, k[m]), pairs, k[m])

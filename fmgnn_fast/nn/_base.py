@@ -1,28 +1,36 @@
-"""What the convs share: PyG's forms of input, the product `W x`, and `Explainer`'s edge mask."""
+"""What the convs share: PyG's forms of input, the product `W x`, and the hops along the edges."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import Linear, MessagePassing
-from torch_geometric.typing import Adj, OptPairTensor, Size
+from torch_geometric.typing import OptPairTensor, Size
 
-from fmgnn_fast import _checks
+from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._normalize import Normalizer, count_targets
-from fmgnn_fast.nn._settings import as_count
+from fmgnn_fast.nn._normalize import Edges, Normalizer, count_targets
+from fmgnn_fast.nn._settings import as_size
 from fmgnn_fast.nn._sparse import SparseProduct, with_values
 from fmgnn_fast.ops._linear import linear
 
 
 class TangentConv(MessagePassing):
-    """A layer `Â f(W x, b)`. PyG's tools know it as a conv, though it never calls `propagate`."""
+    """A layer in two halves: `transform` acts on each node alone, and `diffuse` along the edges.
+
+    PyG's tools know it as a conv, though it never calls `propagate`.
+    """
+
+    hops: int = 1
+    self_weight: float = 0.0
 
     def __init__(
         self, in_channels: int | tuple[int, int], out_channels: int, bias: bool, cached: bool
     ) -> None:
         super().__init__(aggr="sum", node_dim=0)
         width = in_channels[0] if isinstance(in_channels, tuple | list) else in_channels
-        self.in_channels = -1 if width == -1 else as_count("in_channels", width)
-        self.out_channels = as_count("out_channels", out_channels)
+        self.in_channels = -1 if width == -1 else as_size("in_channels", width, "features")
+        self.out_channels = as_size("out_channels", out_channels, "width")
         self.cached = cached
         self.lin = Linear(
             self.in_channels, self.out_channels, bias=False, weight_initializer="glorot"
@@ -37,9 +45,68 @@ class TangentConv(MessagePassing):
         self._normalizer = Normalizer()
         self._sparse_product = SparseProduct()
 
+    def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
+        """All that the layer does to each node alone. The result is what `diffuse` starts from."""
+        raise NotImplementedError
+
+    def diffuse(
+        self, start: Tensor, graph: Graph | Sequence[Graph | Callable[[Tensor], Tensor]]
+    ) -> Tensor:
+        """The layer's output, from the result `start` of `transform`.
+
+        Args:
+            start: a row for each source node of the first hop.
+            graph: a `Graph` for all hops, or a block for each. A block is a `Graph` whose targets
+                are its first sources, as neighbour sampling gives it. A function from the states
+                to the next states may stand in its place, to call `hop` on a slice at a time.
+        """
+        blocks = [graph] * self.hops if isinstance(graph, Graph) else graph
+        if len(blocks) != self.hops:
+            raise ValueError(f"hops={self.hops} needs a block for each hop, got {len(blocks)}")
+        state = own = self._as_rows(start)
+        hop: Callable[[Tensor], Tensor]
+        for index, block in enumerate(blocks):
+            if index == 0 or block is not blocks[index - 1]:
+                hop = self._hop_along(block, start, own) if isinstance(block, Graph) else block
+            state = hop(state)
+        return self._as_output(state)
+
+    def hop(
+        self, state: Tensor, start: Tensor, graph: Graph, targets: Tensor | None = None
+    ) -> Tensor:
+        """One step of `diffuse`: `(1 - self_weight) Â state + self_weight start[targets]`.
+
+        `targets` says which source node each target of the graph is. By default they are the first.
+        """
+        own = self._as_rows(start[: graph.num_dst] if targets is None else start[targets])
+        return self._hop_along(graph, start, own, targets)(state)
+
+    def _hop_along(
+        self, graph: Graph, start: Tensor, own: Tensor, targets: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """Does the work that all hops on one graph share. `own` starts with the targets' rows."""
+        graph = self._explained(self._attended(graph, start, targets))
+        if not self.self_weight:
+            return lambda state: ops.aggregate(state, graph)
+        # Scaling the edges saves a pass over the states.
+        graph = graph._scaled(1 - self.self_weight, torch.promote_types(own.dtype, torch.float32))
+        kept = self.self_weight * (own if own.shape[0] == graph.num_dst else own[: graph.num_dst])
+        return lambda state: ops.aggregate(state, graph).add_(kept)
+
+    def _attended(self, graph: Graph, start: Tensor, targets: Tensor | None) -> Graph:
+        """The graph with the weights that this layer gives to its edges."""
+        return graph
+
+    def _as_rows(self, start: Tensor) -> Tensor:
+        """The states in the form `[N, F]` in which they travel along the edges."""
+        return start
+
+    def _as_output(self, rows: Tensor) -> Tensor:
+        return rows
+
     def _sources_and_graph(
-        self, x: Tensor | OptPairTensor, edges: Adj | Graph, weight: Tensor | None, size: Size
-    ) -> tuple[Tensor, Graph]:
+        self, x: Tensor | OptPairTensor, edges: Edges, weight: Tensor | None, size: Size
+    ) -> tuple[Tensor, Graph | Sequence[Graph]]:
         bipartite = isinstance(x, tuple | list)
         sources, of_targets = x if isinstance(x, tuple | list) else (x, None)
         check_features(sources)
@@ -60,8 +127,9 @@ class TangentConv(MessagePassing):
         mask = torch.nn.functional.pad(mask, (0, graph.num_edges - len(mask)), value=1)
         return graph._with_weights(graph._edge_weight() * mask)
 
-    def _transform(self, x: Tensor, manifolds: int | None, relu: bool = False) -> Tensor:
+    def _product(self, x: Tensor, manifolds: int | None, relu: bool = False) -> Tensor:
         """`W x`, for `x [N, in]` or, with a number of manifolds, `[N, M, in]`."""
+        check_features(x)
         if isinstance(self.lin.weight, torch.nn.UninitializedParameter):
             self.lin(torch.empty(0, x.shape[-1], dtype=x.dtype, device=x.device))
         width = self.lin.weight.shape[1]

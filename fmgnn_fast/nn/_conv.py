@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
-from torch_geometric.typing import Adj, OptPairTensor, Size
+from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._attention import EdgeAttention
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._fusion import ManifoldFusion
-from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_fraction
+from fmgnn_fast.nn._normalize import Edges
+from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_fraction, as_size
 
 _OUTPUTS = ("stack", "concat", "mean")
 
@@ -50,7 +50,7 @@ class FMGNNConv(TangentConv):
         if output not in _OUTPUTS:
             raise ValueError(f"output must be one of {', '.join(_OUTPUTS)}, got {output!r}")
         self.output = output
-        self.hops = as_count("hops", hops, least=0)
+        self.hops = as_size("hops", hops, "hops", least=0)
         self.self_weight = as_fraction("self_weight", self_weight)
         self.fusion = ManifoldFusion(curvatures, learn_curvature=learn_curvature)
         self.attention = EdgeAttention(len(self.curvatures)) if edge_attention else None
@@ -69,7 +69,7 @@ class FMGNNConv(TangentConv):
     def forward(
         self,
         x: Tensor | OptPairTensor,
-        edge_index: Adj | Graph,
+        edge_index: Edges,
         edge_weight: Tensor | None = None,
         size: Size = None,
         *,
@@ -77,33 +77,35 @@ class FMGNNConv(TangentConv):
     ) -> Tensor:
         """`x` is `[N, in]` (dense or sparse CSR), `[N, M, in]`, or a pair `(x_src, x_dst)`.
 
-        A `Graph` is used as it is. With `relu_first` the input is `relu(x)`, which then takes no
-        memory of its own.
+        A `Graph` is used as it is, and so is a list with a block for each hop (see `diffuse`).
         """
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
-        if sources is not x or graph.num_src != graph.num_dst:
+        if isinstance(graph, Graph) and (sources is not x or graph.num_src != graph.num_dst):
             self._check_bipartite()
-        k = self.fusion.k
-        v = self._transform(sources, len(k), relu_first)
-        fused = ops.fuse_tangent(v if v.dim() == 3 else v[:, None], self.fusion.lam, k, self.bias)
-        if self.attention is not None:
-            graph = self.attention(fused, k, graph)
-        graph = self._explained(graph)
-        # Â is linear, so the mean can be taken first, at a fraction of the traffic.
-        out = self._spread(fused.mean(1) if self.output == "mean" else fused, graph)
-        return out.flatten(1) if self.output == "concat" else out
+        return self.diffuse(self.transform(sources, relu_first=relu_first), graph)
 
-    def _spread(self, start: Tensor, graph: Graph) -> Tensor:
-        """The hops. `1 - self_weight` scales the edges, and so costs no pass over the states."""
-        out, kept = start.flatten(1), None
-        if self.self_weight and self.hops:
-            dtype = torch.promote_types(start.dtype, torch.float32)
-            graph, kept = graph._scaled(1 - self.self_weight, dtype), self.self_weight * out
-        for _ in range(self.hops):
-            out = ops.aggregate(out, graph)
-            if kept is not None:
-                out += kept
-        return out.unflatten(1, start.shape[1:])
+    def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
+        """`fuse_tangent(W x, λ, k, b)`, of shape `[N, M, d]`.
+
+        With `relu_first` the input is `relu(x)`, which then takes no memory of its own.
+        """
+        k = self.fusion.k
+        v = self._product(x, len(k), relu_first)
+        return ops.fuse_tangent(v if v.dim() == 3 else v[:, None], self.fusion.lam, k, self.bias)
+
+    def _attended(self, graph: Graph, start: Tensor, targets: Tensor | None) -> Graph:
+        if self.attention is None:
+            return graph
+        return self.attention(start, self.fusion.k, graph, targets)
+
+    def _as_rows(self, start: Tensor) -> Tensor:
+        # Â is linear, so the mean can be taken first, at a fraction of the traffic.
+        return start.mean(1) if self.output == "mean" else start.flatten(1)
+
+    def _as_output(self, rows: Tensor) -> Tensor:
+        if self.output != "stack":
+            return rows
+        return rows.unflatten(1, (len(self.curvatures), self.out_channels))
 
     def _check_bipartite(self) -> None:
         if self.hops != 1 or self.self_weight or self.attention is not None:

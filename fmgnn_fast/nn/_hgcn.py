@@ -1,11 +1,11 @@
 """The layer of Chami et al., "Hyperbolic Graph Convolutional Neural Networks" (2019)."""
 
 from torch import Tensor
-from torch_geometric.typing import Adj, OptPairTensor, Size
+from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import ops
-from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import TangentConv
+from fmgnn_fast.nn._normalize import Edges
 from fmgnn_fast.nn._settings import held_curvature, reset_curvature
 from fmgnn_fast.ops._arguments import curvature as checked_curvature
 
@@ -49,13 +49,17 @@ class HGCNConv(TangentConv):
     def forward(
         self,
         x: Tensor | OptPairTensor,
-        edge_index: Adj | Graph,
+        edge_index: Edges,
         edge_weight: Tensor | None = None,
         size: Size = None,
     ) -> Tensor:
         """`x` is `[N, in]` (dense or sparse CSR) or a pair `(x_src, x_dst)`."""
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
-        points = ops.expmap0(self._transform(sources, None), self.k)
+        return self.diffuse(self.transform(sources), graph)
+
+    def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
+        """`log(exp(W x) ⊕ exp(b))`, the layer of Ganea et al. (2018), of `x` or of `relu(x)`."""
+        points = ops.expmap0(self._product(x, None, relu_first), self.k)
         if self.bias is not None:
             points = ops.mobius_add(points, ops.expmap0(self.bias, self.k), self.k)
-        return ops.aggregate(ops.logmap0(points, self.k), self._explained(graph))
+        return ops.logmap0(points, self.k)

@@ -1,18 +1,24 @@
 """The whole model of Deng et al., "FMGNN: Fused Manifold Graph Neural Network" (2023)."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.typing import Adj
 
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import check_features
 from fmgnn_fast.nn._conv import FMGNNConv
-from fmgnn_fast.nn._normalize import Normalizer
+from fmgnn_fast.nn._normalize import Edges, Normalizer
 from fmgnn_fast.nn._readout import CoresetReadout
-from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_count, as_curvatures, as_fraction
+from fmgnn_fast.nn._settings import (
+    DEFAULT_CURVATURES,
+    as_curvatures,
+    as_fraction,
+    as_size,
+    check_landmarks,
+)
 from fmgnn_fast.nn._sparse import with_values
 from fmgnn_fast.ops._linear import linear
 
@@ -45,9 +51,12 @@ class FMGNN(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels = in_channels
-        self.hidden_channels = as_count("hidden_channels", hidden_channels)
-        self.num_layers = as_count("num_layers", num_layers)
-        self.out_channels = None if out_channels is None else as_count("out_channels", out_channels)
+        self.hidden_channels = as_size("hidden_channels", hidden_channels, "width")
+        self.num_layers = as_size("num_layers", num_layers, "layers")
+        if out_channels is not None:
+            out_channels = as_size("out_channels", out_channels, "classes")
+        self.out_channels = out_channels
+        check_landmarks(coreset_size, hidden_channels)
         self.curvatures = as_curvatures(curvatures)
         self.dropout = as_fraction("dropout", dropout)
         self.cached = cached
@@ -79,20 +88,33 @@ class FMGNN(torch.nn.Module):
                 module.reset_parameters()
         self._normalizer = Normalizer()
 
-    def forward(
-        self, x: Tensor, edge_index: Adj | Graph, edge_weight: Tensor | None = None
-    ) -> Tensor:
-        """`x` is `[N, in_channels]`, dense or sparse CSR. A `Graph` is used as it is."""
+    def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
+        """`x` is `[N, in_channels]`, dense or sparse CSR.
+
+        A `Graph` is used as it is. So is a list with a sampled block for each hop of each layer,
+        outermost first, and the result then has a row for each target of the last block.
+        """
         check_features(x)
         graph = self._normalizer(x, edge_index, edge_weight, self.cached)
-        for depth, conv in enumerate(self.convs):
+        for depth, (conv, edges) in enumerate(zip(self.convs, self._by_layer(graph), strict=True)):
             x = self._drop(x)  # it scales by 0 or more, so it may come before the ReLU
-            x = conv(x, graph, relu_first=depth > 0)
-        embedding = self.readout(x)
+            x = conv(x, edges, relu_first=depth > 0)
+        return self.classify(self.readout(x))
+
+    def classify(self, embedding: Tensor) -> Tensor:
+        """The head's logits or, without a head, the embedding itself."""
         if self.head is None:
             return embedding
         logits = linear(embedding, self.head.weight)
         return logits + self.head.bias.to(logits.dtype)
+
+    def _by_layer(self, graph: Graph | Sequence[Graph]) -> list[Graph | Sequence[Graph]]:
+        if isinstance(graph, Graph):
+            return [graph] * len(self.convs)
+        ends = list(itertools.accumulate([conv.hops for conv in self.convs], initial=0))
+        if len(graph) != ends[-1]:
+            raise ValueError(f"the layers' {ends[-1]} hops need a block each, got {len(graph)}")
+        return [graph[first:last] for first, last in itertools.pairwise(ends)]
 
     def _drop(self, x: Tensor) -> Tensor:
         if not (self.training and self.dropout):

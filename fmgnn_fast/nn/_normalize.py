@@ -1,5 +1,6 @@
 """From PyG's forms of a graph to the `Graph` of Â = D^-½ (A + I) D^-½."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from torch_geometric.utils import to_edge_index
 from fmgnn_fast import _checks
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._memo import GraphMemo, is_constant
+
+# PyG's forms of a graph, a `Graph`, or a sampled block for each hop.
+Edges = Adj | Graph | Sequence[Graph]
 
 
 class Layout(NamedTuple):
@@ -63,15 +67,18 @@ class Normalizer:
     def __call__(
         self,
         x: Tensor,
-        edges: Adj | Graph,
+        edges: Edges,
         edge_weight: Tensor | None,
         cached: bool,
         targets: int | None = None,
-    ) -> Graph:
+    ) -> Graph | Sequence[Graph]:
         """`x` has a row for each source. A number of `targets` makes the graph bipartite."""
         nodes = x.shape[0]
         if isinstance(edges, Graph):
             _check_graph(x, edges, edge_weight, targets)
+            return edges
+        if isinstance(edges, list | tuple) and edges and all(isinstance(e, Graph) for e in edges):
+            _check_graph(x, edges[0], edge_weight, None)
             return edges
         layout = Layout(nodes, nodes, "missing")
         if targets is not None:
@@ -101,7 +108,7 @@ class Normalizer:
         return self._cache[0]
 
 
-def count_targets(edges: Adj | Graph, default: int) -> int:
+def count_targets(edges: Edges, default: int) -> int:
     """The number of target nodes, if this form of a graph knows it."""
     if isinstance(edges, Graph):
         return edges.num_dst

@@ -10,8 +10,9 @@ from torch import Tensor
 from fmgnn_fast import ops
 from fmgnn_fast.nn._settings import (
     DEFAULT_CURVATURES,
-    as_count,
     as_curvatures,
+    as_size,
+    check_landmarks,
     held_curvature,
     reset_curvature,
 )
@@ -42,8 +43,9 @@ class CoresetReadout(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_attention(attention)
-        self.channels = as_count("channels", channels)
-        self.coreset_size = as_count("coreset_size", coreset_size)
+        self.channels = as_size("channels", channels, "width")
+        self.coreset_size = as_size("coreset_size", coreset_size, "landmarks")
+        check_landmarks(coreset_size, channels)
         self.curvatures = as_curvatures(curvatures)
         self.k = held_curvature(curvatures, self.curvatures, learn_curvature)
         self.attention = attention

@@ -1,5 +1,6 @@
 """Checks of the layers' settings, made when a layer is built and not at its first use."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import TypeVar
@@ -10,6 +11,19 @@ from torch import Tensor
 from fmgnn_fast.ops._arguments import curvatures
 
 DEFAULT_CURVATURES = (0.0, -1.0, 1.0)
+
+# The largest sizes of a model. They turn a slip of the keyboard into an error, where it would
+# otherwise use up the memory or never end. docs/limits.md lists them.
+LIMITS = {
+    "features": 100_000_000,
+    "width": 16_384,
+    "layers": 1_000,
+    "hops": 10_000,
+    "landmarks": 4_096,
+    "classes": 1_000_000,
+}
+# k-means takes time in proportion to landmarks² times width: at this limit, about a minute.
+_LANDMARK_WORK_LIMIT = 2**31
 
 Floats = TypeVar("Floats", float, tuple[float, ...])
 
@@ -49,6 +63,26 @@ def as_count(name: str, value: int, least: int = 1) -> int:
     if count < least:
         raise ValueError(f"{name} must be at least {least}, got {count}")
     return count
+
+
+def as_size(name: str, value: int, limit: str, least: int = 1) -> int:
+    """A count that is at most `LIMITS[limit]`. `name` is the caller's word for it."""
+    size = as_count(name, value, least)
+    if size > LIMITS[limit]:
+        raise ValueError(
+            f"{name} must be at most {LIMITS[limit]:,} (the limit on {limit}), got {size:,}"
+        )
+    return size
+
+
+def check_landmarks(coreset_size: int, width: int) -> None:
+    """Refuses a coreset that k-means would take too long to place."""
+    most = math.isqrt(_LANDMARK_WORK_LIMIT // width)
+    if as_size("coreset_size", coreset_size, "landmarks") > most:
+        raise ValueError(
+            f"coreset_size must be at most {most:,} (the limit on landmarks at a width of "
+            f"{width:,}), got {coreset_size:,}"
+        )
 
 
 def as_fraction(name: str, value: float) -> float:
