@@ -3,18 +3,58 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that the tests and the figures use. The package itself takes any from 2.11 on.
 TORCH ?= torch==2.13.0
+# The `cuda` back end takes minutes to compile, so it is built only where a GPU can run it.
+CUDA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo ON || echo OFF)
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find CMakeLists.txt csrc -type f)
 CXX_FILES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+OLDEST_TRITON := $(shell sed -nE 's/.*"triton>=([0-9.]+).*/\1/p' pyproject.toml)
+OLD_TRITON_DIR := $(abspath $(VENV))/triton-$(OLDEST_TRITON)
+FLOORS := build/floors-venv
+FLOORS_INSTALL := $(BIN)/uv pip install --quiet --python $(FLOORS)
 
-.PHONY: demo test lint format sanitize test-arm bench gpu-check
+.PHONY: demo test test-rest test-all test-wheel test-floors test-arm
+.PHONY: lint format sanitize bench gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/fmgnn-fast demo
 
+# Every op, back end and command, in about five minutes. tests/matrix.py chooses the cases.
 test: $(VENV)/installed $(VENV)/tools
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(PYTEST) --matrix=quick
+	$(PYTEST) --matrix=quick --compiled
+
+# What CI adds to `test`: the slow tests, all pairs of parameters, and the oldest Triton's compiler.
+test-rest: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
+	$(PYTEST) --matrix=rest
+	$(PYTEST) --matrix=rest --compiled
+	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=pairs --compiled
+
+test-all: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
+	$(PYTEST) --matrix=full
+	$(PYTEST) --matrix=full --compiled
+	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=full --compiled
+
+# Builds a wheel from the source archive as `pip install` would, so with `cuda` if there is an nvcc,
+# and runs it in a fresh environment outside the checkout.
+test-wheel: $(VENV)/tools
+	set -e; outside=$$(mktemp -d); trap 'rm -rf "$$outside"' EXIT; \
+	$(BIN)/python -m build --outdir "$$outside"; \
+	$(PYTHON) -m venv "$$outside/venv"; \
+	cd "$$outside"; \
+	venv/bin/pip install --quiet --no-compile "$(TORCH)" ./*.whl; \
+	FMGNN_BACKEND=cpu venv/bin/fmgnn-fast check --device cpu; \
+	FMGNN_BACKEND=cpu venv/bin/fmgnn-fast demo --device cpu
+
+# The quick tests on the oldest version of every dependency and build tool in pyproject.toml.
+test-floors: $(VENV)/tools
+	$(BIN)/uv venv --clear --python $(PYTHON) $(FLOORS)
+	$(FLOORS_INSTALL) --resolution lowest-direct -r pyproject.toml --all-extras --group test
+	$(FLOORS_INSTALL) --no-deps --no-build-isolation --editable . \
+	  -C build-dir=build/floors -C cmake.define.FMGNN_CUDA=$(CUDA)
+	$(FLOORS)/bin/pytest -n 2 --dist loadgroup --matrix=quick
 
 lint: $(VENV)/installed $(VENV)/tools
 	$(BIN)/ruff check .
@@ -61,5 +101,8 @@ $(VENV)/tools: $(VENV)/base pyproject.toml
 	touch $@
 
 $(VENV)/installed: $(VENV)/base pyproject.toml $(NATIVE)
-	$(BIN)/pip install --editable . --config-settings=build-dir=build/editable
+	$(BIN)/pip install --editable . -C build-dir=build/editable -C cmake.define.FMGNN_CUDA=$(CUDA)
 	touch $@
+
+$(OLD_TRITON_DIR): | $(VENV)/base
+	$(BIN)/pip install --quiet --no-deps --target $@ "triton==$(OLDEST_TRITON)"
