@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 CUDA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo ON || echo OFF)
 
 BIN := $(VENV)/bin
-NATIVE := $(shell find CMakeLists.txt csrc -type f)
+NATIVE := $(shell find CMakeLists.txt csrc -type f -not -name "*.pyc") $(wildcard fmgnn_fast/op_table/*.py)
 CXX_FILES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 OLDEST_TRITON := $(shell sed -nE 's/.*"triton>=([0-9.]+).*/\1/p' pyproject.toml)
@@ -85,7 +85,7 @@ gpu-check:
 	$(PYTHON) bench/gpu_check.py $(STAGE)
 
 define cpp_tests
-	$(BIN)/cmake -S csrc/tests -B $(1) $(2)
+	$(BIN)/cmake -S csrc/tests -B $(1) -DPython_EXECUTABLE=$(abspath $(BIN))/python $(2)
 	$(BIN)/cmake --build $(1) --parallel $(shell getconf _NPROCESSORS_ONLN)
 	$(BIN)/ctest --test-dir $(1) --output-on-failure
 endef
