@@ -1,16 +1,89 @@
-"""Files that are written whole or not at all."""
+"""Files that are written whole or not at all, and streams that are only ever added to."""
 
+import os
+import re
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+SAVED_FILE = re.compile(r"(model|checkpoint)(\.json|-[0-9a-f]{16}\.safetensors)")
+_MOST_LINKS = 40  # as in Linux
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file of the same name to write, which takes this one's place if all goes well."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(path)
+    """A file of the same name to write, which takes this one's place if all goes well.
+
+    A symbolic link stays, and the file that it leads to is replaced. A stream gets a copy.
+    """
+    target = None if is_stream(path) else Path(os.path.realpath(path))
+    check_not_saved(path)
+    with naming_write_errors(path):
+        if target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=target and target.parent) as folder:
+            yield (partial := Path(folder, path.name))
+            if target:
+                keep_permissions(partial, [target] if target.exists() else [])
+                partial.replace(target)
+                return
+            # Opened by its name, a descriptor would lose its position in the file behind it.
+            descriptor = _descriptor(path)
+            with (
+                partial.open("rb") as content,
+                open(path if descriptor is None else os.dup(descriptor), "ab") as stream,
+            ):
+                shutil.copyfileobj(content, stream)
+
+
+def check_not_saved(path: Path) -> None:
+    """Refuses a path that leads to a file of any model folder. Only a new model replaces those."""
+    for name in (path, Path(os.path.realpath(path))):
+        beside = [name.with_name(f"{slot}.json") for slot in ("model", "checkpoint") if name.name]
+        if SAVED_FILE.fullmatch(name.name) and any(map(Path.exists, beside)):
+            raise ValueError(f"{path} belongs to a saved model, and would be overwritten")
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this is a device, a pipe, or an open descriptor such as /dev/stdout."""
+    return _descriptor(path) is not None or (
+        path.exists() and not (path.is_file() or path.is_dir())
+    )
+
+
+def keep_permissions(new: Path, replaced: Sequence[Path]) -> None:
+    """Allows nobody more on the new file than on any of those that it stands in for."""
+    if not replaced:
+        return
+    mode = 0o777
+    for old in map(Path.stat, replaced):
+        mode &= old.st_mode
+    if old.st_gid != new.stat().st_gid:
+        try:
+            os.chown(new, -1, old.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG
+    new.chmod(mode)
+
+
+@contextmanager
+def naming_write_errors(path: Path) -> Iterator[None]:
+    """The system's message names a temporary file or none, so this names the user's path."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _descriptor(path: Path) -> int | None:
+    """The number of this process's open file that the path leads to, by way of /dev/fd."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not path.is_symlink():
+            return None
+        path = path.parent / path.readlink()
+    raise OSError(f"{path} is a loop of symbolic links")
