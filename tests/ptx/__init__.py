@@ -1,0 +1,32 @@
+"""Runs the PTX that Triton compiles, on CPU tensors. docs/ptx.md says what that shows."""
+
+import contextlib
+from unittest import mock
+
+from .faults import Divergence, Fault, Misaligned, OutOfBounds, Race, UnknownInstruction
+
+__all__ = [
+    "Divergence",
+    "Fault",
+    "Misaligned",
+    "OutOfBounds",
+    "Race",
+    "UnknownInstruction",
+    "executed",
+]
+
+
+@contextlib.contextmanager
+def executed(architecture=90, *, assemble=False):
+    """Inside, Triton compiles for sm_90 or sm_80, and each launch runs in the executor.
+
+    Yields a list, which gains a `launch.Report` for each launch. A kernel's `cubin_file` is empty
+    unless `assemble` is set.
+    """
+    from .driver import executing  # imports Triton, which some platforms lack
+
+    with (
+        executing(architecture, assemble) as reports,
+        mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None),
+    ):
+        yield reports
