@@ -7,13 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formulas.row_op import RowShape
+from .formulas.skeleton import RowShape
+from .language import is_index, or_nan
 from .launch import blocks, dense, launch
-from .row_pass import GATHER_WARPS, RowTile, inner_products
+from .row_tile import GATHER_WARPS, RowTile, inner_products
 from .segments import segment_sums
 
 
-@triton.jit(do_not_specialize=["edges"])
+@triton.jit(do_not_specialize=["edges", "x_rows", "grad_rows"])
 def edge_products_kernel(
     x: tl.tensor,
     grad: tl.tensor,
@@ -21,6 +22,8 @@ def edge_products_kernel(
     targets: tl.tensor,
     out: tl.tensor,
     edges: tl.int64,
+    x_rows: tl.int64,
+    grad_rows: tl.int64,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -29,7 +32,8 @@ def edge_products_kernel(
     source = tl.load(sources + edge, live, other=0).to(tl.int64)
     target = tl.load(targets + edge, live, other=0).to(tl.int64)
     rows = (x + source * TILE.width, grad + target * TILE.width)
-    tl.store(out + edge, inner_products(rows, live, (), SHAPE, TILE)[1], live)
+    valid = live & is_index(source, x_rows) & is_index(target, grad_rows)
+    tl.store(out + edge, or_nan(valid, inner_products(rows, valid, (), SHAPE, TILE)[1]), live)
 
 
 def forward(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *_: Tensor) -> Tensor:
@@ -57,20 +61,12 @@ def backward(
 def _edge_products(
     x: Tensor, grad: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor
 ) -> Tensor:
-    """<x[source], grad[target]> for each edge."""
+    """<x[source], grad[target]> for each edge, or NaN where either lies outside its tensor."""
     edges, out = len(neighbors), weights.new_empty(weights.shape)
     positions = torch.arange(edges, device=x.device)
     targets = torch.searchsorted(offsets[1:], positions, right=True, out_int32=True)
     shape = RowShape(from_x=2)
     tile = RowTile.for_gathers(shape, x, edges, double=x.dtype == torch.float64)
-    tensors = (x, grad, dense(neighbors), targets, out)
-    launch(
-        edge_products_kernel,
-        blocks(edges, tile.rows),
-        *tensors,
-        edges,
-        shape,
-        tile,
-        warps=GATHER_WARPS,
-    )
+    arguments = (x, grad, dense(neighbors), targets, out, edges, len(x), len(grad), shape, tile)
+    launch(edge_products_kernel, blocks(edges, tile.rows), *arguments, warps=GATHER_WARPS)
     return out

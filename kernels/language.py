@@ -105,6 +105,12 @@ def or_nan(keep: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @inline
+def is_index(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """0 <= index < size, in one comparison: without its sign, a negative number is a huge one."""
+    return index.to(tl.int64).to(tl.uint64) < size.to(tl.uint64)
+
+
+@inline
 def store(
     pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr = None
 ) -> None:

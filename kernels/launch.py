@@ -15,14 +15,26 @@ VECTOR_BYTES = 16  # the widest load of a thread
 GROW_TILES = bool(INTERPRETED)
 
 
-def launch(kernel: Any, programs: int, *args: Any, warps: int) -> None:
-    """Run on the device of the first tensor, in torch's current stream there."""
+def launch(
+    kernel: Any, programs: int, *args: Any, warps: int, registers: int | None = None, **named: Any
+) -> None:
+    """Run on the device of the first tensor, in torch's current stream there.
+
+    `registers` caps those of a thread, on NVIDIA's cards only.
+    """
     if programs == 0:
         return
-    first = next(arg for arg in args if isinstance(arg, Tensor))
+    first = next(arg for arg in (*args, *named.values()) if isinstance(arg, Tensor))
+    named = {name: static(arg) for name, arg in named.items()}
     # Like a GPU, the interpreter should say nothing of the NaNs that `tl.where` discards.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(first):
-        kernel[(programs,)](*map(static, args), num_warps=warps, enable_fp_fusion=True)
+        if registers and not INTERPRETED and _target() == "cuda":
+            named["maxnreg"] = registers
+        kernel[(programs,)](*map(static, args), **named, num_warps=warps, enable_fp_fusion=True)
+
+
+def _target() -> str:
+    return triton.runtime.driver.active.get_current_target().backend
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -37,7 +49,7 @@ def tile_size(on_gpu: int, extent: int, largest: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least that is at least `n`."""
+    """The least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
 
 
@@ -64,6 +76,6 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 def dot_precision() -> str:
     """How `tl.dot` reaches float32 accuracy: three TF32 products, or AMD's float32 matrix cores."""
-    if INTERPRETED or triton.runtime.driver.active.get_current_target().backend == "cuda":
+    if INTERPRETED or _target() == "cuda":
         return "tf32x3"
     return "ieee"

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from .formulas.distance import distance, distance_back
 from .formulas.radial import load_curvature
-from .language import or_nan, store
+from .formulas.skeleton import RowShape
+from .language import is_index, or_nan, store
 from .launch import blocks, dense, launch
-from .row_ops import distance_shape
-from .row_pass import GATHER_WARPS, RowTile, inner_products
+from .row_kernel import distance_unit
+from .row_tile import GATHER_WARPS, RowTile, inner_products
 from .segments import segment_sums
 
 
@@ -26,7 +27,7 @@ def pair_kernel(
     pairs: tl.tensor,
     k: tl.tensor,
     result: tl.tensor,  # forward's output, backward's incoming gradient
-    terms: tl.tensor,  # backward: [4, count], the factors of both ends and of their gap, and d_k
+    terms: tl.tensor,  # backward: [4, count], the factors of x[u], x[v] and x[u] - x[v], and d_k
     rows: tl.int64,
     count: tl.int64,
     SHAPE: tl.constexpr,
@@ -35,7 +36,7 @@ def pair_kernel(
     pair = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
     live = pair < count
     u, v = tl.load(pairs + pair, live, other=-1), tl.load(pairs + count + pair, live, other=-1)
-    valid = (u >= 0) & (u < rows) & (v >= 0) & (v < rows)
+    valid = is_index(u, rows) & is_index(v, rows)
     products = inner_products((x + u * TILE.width, x + v * TILE.width), valid, (), SHAPE, TILE)
     curvature = load_curvature(k)
     length = or_nan(valid, distance(products, curvature, SHAPE.unit))
@@ -62,14 +63,14 @@ def backward(
     _launch(x, pairs, k, dense(grad), terms)
     d_x = None
     if needs[0]:
-        # A bad end sorts past the last row. As a neighbour it reads row 0, with the weight NaN.
+        # A bad end sorts past the last row. As a neighbour it gives NaN.
         valid = (pairs >= 0) & (pairs < rows)
         index_dtype = torch.int32 if rows < 2**31 - 1 else torch.int64  # which sorts twice as fast
         ends, order = pairs.where(valid, rows).to(index_dtype).flatten().sort(stable=True)
         offsets = torch.searchsorted(
             ends, torch.arange(rows + 1, device=x.device, dtype=index_dtype)
         )
-        neighbors = pairs.where(valid, 0).flip(0).flatten()[order]
+        neighbors = pairs.flip(0).flatten()[order]
         d_x = segment_sums(
             x, offsets, neighbors, terms[2].repeat(2)[order], terms[:2].flatten()[order]
         )
@@ -79,7 +80,8 @@ def backward(
 def _launch(
     x: Tensor, pairs: Tensor, k: Tensor | None, result: Tensor, terms: Tensor | None
 ) -> None:
-    count, shape = pairs.shape[1], distance_shape(k)
+    count = pairs.shape[1]
+    shape = RowShape(outputs=0, after_x=1, y_sign=-1, unit=distance_unit(k))
     tile = RowTile.for_gathers(shape, x, count, double=True)
     arguments = (x, dense(pairs), k, result, terms, x.shape[0], count, shape, tile)
     launch(pair_kernel, blocks(count, tile.rows), *arguments, warps=GATHER_WARPS)

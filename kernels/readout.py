@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import row_ops
 from .distance_plan import (
     WARPS,
     DistanceTile,
@@ -26,12 +25,13 @@ from .distance_plan import (
 from .distance_tile import measure
 from .distance_tile_back import pull
 from .formulas.attention import attend, attend_back
-from .formulas.point_ops import lift, lift_back
+from .formulas.point_ops import LIFT, lift, lift_back
 from .formulas.radial import load_curvature
-from .formulas.row_op import RowShape
+from .formulas.skeleton import RowShape
 from .language import accumulate, condition, inline
 from .launch import blocks, dense, launch, working_dtype
-from .row_pass import RowTile, row_pass, vectors_of
+from .row_kernel import RowCall
+from .row_tile import RowTile, row_pass, vectors_of
 
 
 @dataclass(frozen=True)
@@ -153,12 +153,12 @@ def backward(
     sums = _run(dense(v), lifted.forward(), k, attention, dense(grad), d_v, wanted)
     if sums is None:
         return d_v, None, None
-    of_coreset = lifted.backward(sums[0].transpose(0, 1))
-    return d_v, of_coreset.x[:, 0], sums[1] + of_coreset.k
+    of_coreset = lifted.backward(sums[0].transpose(0, 1), ("x", "k"))
+    return d_v, of_coreset["x"][:, 0], sums[1] + of_coreset["k"]
 
 
-def _lifted(v: Tensor, coreset: Tensor, k: Tensor) -> row_ops.RowCall:
-    return row_ops.lift(coreset.to(working_dtype(v))[:, None], k)
+def _lifted(v: Tensor, coreset: Tensor, k: Tensor) -> RowCall:
+    return RowCall(op=LIFT, result_dims=3, x=coreset.to(working_dtype(v))[:, None], k=k)
 
 
 def _run(

@@ -3,16 +3,21 @@
 The edges are cut into shares of `SHARE`. A first launch sums each share that lies inside one row.
 The second gives each row its loose edges, fewer than 2 `SHARE`, and then those sums in order.
 Gathered rows are `[edges, rows, columns]`, with `edges` in registers: that many loads in flight.
+
+The host cannot check a CSR that lies on a GPU. So a row whose offsets are out of order or out of
+range, or which has a neighbour outside x, reads nothing there and gets NaN. Offsets out of order
+can also hide a share from the first launch, and then its row gets NaN too.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .language import inline, store, total
+from .language import inline, is_index, or_nan, store, total
 from .launch import VECTOR_BYTES, blocks, dense, launch, power_of_two, tile_size
 
 SHARE = 256
@@ -38,6 +43,7 @@ def _gather(
 @inline
 def _sum_edges(
     x: tl.tensor,
+    x_rows: tl.tensor,
     graph: tl.tuple,
     own: tl.tensor,
     row: tl.tensor,
@@ -45,7 +51,7 @@ def _sum_edges(
     column: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """`span` is (first, head, skipped, count): `count` edges, with a gap after the first `head`."""
+    """Sums `count` edges from `first` on, and jumps over `skipped` after the first `head`."""
     neighbors, weights = graph
     first, head, skipped, count = span
     sums = tl.full((TILE.rows, TILE.columns), 0, weights.dtype.element_ty)
@@ -56,8 +62,10 @@ def _sum_edges(
         position = done + tl.arange(0, TILE.edges)[:, None]
         live = position < count[None, :]
         edge = first[None, :] + position + tl.where(position < head[None, :], 0, skipped[None, :])
-        others = _gather(x, tl.load(neighbors + edge, live, other=0), live, column, TILE)
-        weight = tl.load(weights + edge, live, other=0)[:, :, None]
+        neighbor = tl.load(neighbors + edge, live, other=0)
+        valid = is_index(neighbor, x_rows)
+        others = _gather(x, neighbor, live & valid, column, TILE)
+        weight = or_nan(valid | ~live, tl.load(weights + edge, live, other=0))[:, :, None]
         if own is None:
             sums += total(weight * others.to(sums.dtype), 0)
         else:
@@ -89,7 +97,7 @@ def _store_rows(
     store(out + row[:, None] * TILE.width + column[None, :], sums, mask)
 
 
-@triton.jit(do_not_specialize=["rows", "shares"])
+@triton.jit(do_not_specialize=["x_rows", "rows", "shares"])
 def shares_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
@@ -97,6 +105,7 @@ def shares_kernel(
     own: tl.tensor,
     owners: tl.tensor,  # [shares]: 1 + the row of each share's first edge
     partial: tl.tensor,
+    x_rows: tl.int64,
     rows: tl.int64,
     shares: tl.int64,
     TILE: tl.constexpr,
@@ -104,13 +113,13 @@ def shares_kernel(
     share, column = _place(TILE)
     row = tl.load(owners + share, share < shares, other=0) - 1
     first = share * TILE.share
-    inside = tl.load(offsets + row + 1, (row >= 0) & (row < rows), other=0) >= first + TILE.share
+    inside = tl.load(offsets + row + 1, is_index(row, rows), other=0) >= first + TILE.share
     count = tl.where(inside, TILE.share, 0)
-    sums = _sum_edges(x, graph, own, row, (first, count, count, count), column, TILE)
-    _store_rows(partial, share, inside, column, sums, TILE)
+    sums = _sum_edges(x, x_rows, graph, own, row, (first, count, count, count), column, TILE)
+    _store_rows(partial, share, share < shares, column, or_nan(inside[:, None], sums), TILE)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["x_rows", "rows", "edges"])
 def segments_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
@@ -118,24 +127,28 @@ def segments_kernel(
     own: tl.tensor,
     partial: tl.tensor,
     out: tl.tensor,
+    x_rows: tl.int64,
     rows: tl.int64,
+    edges: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
     row, column = _place(TILE)
     first = tl.load(offsets + row, row < rows, other=0)
     end = tl.load(offsets + row + 1, row < rows, other=0)
+    ordered = (first >= 0) & (first <= end) & (end <= edges)
+    first, end = tl.where(ordered, first, 0), tl.where(ordered, end, 0)
     first_share = (first + TILE.share - 1) // TILE.share
     shares = tl.maximum(end // TILE.share - first_share, 0)
     head, skipped = (first_share * TILE.share - first).to(tl.int32), shares * TILE.share
     span = (first, head, skipped, (end - first - skipped).to(tl.int32))
-    sums = _sum_edges(x, graph, own, row, span, column, TILE)
+    sums = _sum_edges(x, x_rows, graph, own, row, span, column, TILE)
     done, most = 0, tl.max(shares.to(tl.int32), 0)
     while done < most:
         position = done + tl.arange(0, TILE.edges)[:, None]
         live = position < shares[None, :]
         sums += total(_gather(partial, first_share[None, :] + position, live, column, TILE), 0)
         done += TILE.edges
-    _store_rows(out, row, row < rows, column, sums, TILE)
+    _store_rows(out, row, row < rows, column, or_nan(ordered[:, None], sums), TILE)
 
 
 def segment_sums(
@@ -161,9 +174,10 @@ def segment_sums(
     partial, out = weights.new_empty(shares, width), x.new_empty(rows, width)
     starts = torch.arange(0, shares * SHARE, SHARE, device=x.device)
     owners = torch.searchsorted(offsets, starts, right=True)
-    operands = (x, offsets, graph, own)
+    common: dict[str, Any] = {"x": x, "offsets": offsets, "graph": graph, "own": own}
+    common |= {"partial": partial, "x_rows": len(x), "rows": rows, "TILE": tile, "warps": 1}
     programs = blocks(shares, tile.rows) * across
-    launch(shares_kernel, programs, *operands, owners, partial, rows, shares, tile, warps=1)
+    launch(shares_kernel, programs, owners=owners, shares=shares, **common)
     programs = blocks(rows, tile.rows) * across
-    launch(segments_kernel, programs, *operands, partial, out, rows, tile, warps=1)
+    launch(segments_kernel, programs, out=out, edges=len(neighbors), **common)
     return out

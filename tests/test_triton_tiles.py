@@ -27,7 +27,7 @@ def test_several_tiles_in_every_direction(cell, op):
 
 
 def test_a_program_sums_the_parameters_gradients_over_its_tiles(cell, monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.kernels.rows._CACHE_BYTES", 0)
+    monkeypatch.setattr("fmgnn_fast.kernels.row_kernel._CACHE_BYTES", 0)
     assert_parity(build("fuse_tangent", rows=170, k=(-1.0, 1.0)).rounded(F32), cell)
 
 

@@ -17,26 +17,26 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.kernel import Kernel
-from fmgnn_fast.backends.reference import methods
+from fmgnn_fast.op_table import TABLE
 
 __all__ = ["backend_for", "use_backend"]
 
 NAMES = ("reference", "cpu", "triton", "cuda")
-OPS = (
-    "expmap0",
-    "logmap0",
-    "project",
-    "mobius_add",
-    "dist",
-    "cdist",
-    "pair_sqdist",
-    "fuse",
-    "fuse_tangent",
-    "aggregate",
-    "coreset_readout",
-)
-METHODS = tuple(methods.FORMULAS)  # the ops behind fmgnn_fast.geoopt
-_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # by device type
+OPS = tuple(name for name, op in TABLE.items() if op.api == "ops")
+METHODS = tuple(name for name, op in TABLE.items() if op.api == "geoopt")
+
+# The default on a GPU, for the ops that have two kernels there. It is `triton` until timings say
+# otherwise, and `make gpu-check` ends with the entries that its timings suggest.
+GPU_DEFAULTS = {
+    "expmap0": "triton",
+    "logmap0": "triton",
+    "project": "triton",
+    "mobius_add": "triton",
+    "dist": "triton",
+    "cdist": "triton",
+    "fuse": "triton",
+    "fuse_tangent": "triton",
+}
 
 
 class _Choice(threading.local):
@@ -65,7 +65,7 @@ def backend_for(tensor: Tensor, op: str | None = None) -> str:
     """The name of the back end that would run `op` on this tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, got {type(tensor).__name__}")
-    if op is not None and op not in OPS and op not in METHODS:
+    if op is not None and op not in TABLE:
         raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
     return _choose(tensor.device, op, _choice.name)
 
@@ -84,16 +84,26 @@ def kernel(name: str, op: str) -> Kernel:
 
 def _choose(device: torch.device, op: str | None, name: str | None) -> str:
     name = name or os.environ.get("FMGNN_BACKEND")
-    if not name:
-        name = _DEFAULTS.get(device.type, "reference")
+    if name:
+        _check_name("FMGNN_BACKEND", name)
         if reason := unavailable_reason(name, device):
-            _warn_once(f"fmgnn-fast runs on the slow reference, since {name!r} cannot: {reason}")
-        return "reference" if reason else name
-    _check_name("FMGNN_BACKEND", name)
+            raise RuntimeError(f"the back end {name!r} cannot run on {device}: {reason}")
+    else:
+        name = _default(device, op)
+    if op is None or name == "reference" or name in TABLE[op].backends:
+        return name
+    return _choose(device, op, "triton") if name == "cuda" else "reference"
+
+
+def _default(device: torch.device, op: str | None) -> str:
+    name = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
+    if name == "triton" and op in GPU_DEFAULTS:
+        preferred = GPU_DEFAULTS[op]
+        if preferred != name and not unavailable_reason(preferred, device):
+            return preferred
     if reason := unavailable_reason(name, device):
-        raise RuntimeError(f"the back end {name!r} cannot run on {device}: {reason}")
-    if name == "cuda" and op is not None and op not in _kernels(name):
-        return _choose(device, op, "triton")
+        _warn_once(f"fmgnn-fast runs on the slow reference, since {name!r} cannot: {reason}")
+        return "reference"
     return name
 
 
@@ -113,13 +123,16 @@ def _load(name: str) -> ModuleType | str:
     """The back end's module, or why it does not load."""
     try:
         return importlib.import_module(f"{__name__}.{name}")
-    except ImportError as error:
+    # A Triton that is too old, or half installed, can raise anything.
+    except Exception as error:
         if name in ("cpu", "cuda") and importlib.util.find_spec("fmgnn_fast._C") is None:
             return (
                 "the install found no C++ compiler. Get GCC 12 or Clang 14 or later "
                 "(apt install g++, xcode-select --install, winget install LLVM), "
                 "then reinstall fmgnn-fast with --no-cache-dir --force-reinstall --no-deps"
             )
+        if name == "triton":
+            return f"it needs Triton 3.6 or later, and does not load ({error})"
         return f"it does not load ({error})"
 
 

@@ -1,16 +1,21 @@
 """The Triton kernels: on NVIDIA and AMD GPUs, and on the CPU under Triton's interpreter."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import dataclasses
+import functools
+import importlib
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.kernel import Gradients, Kernel
-from fmgnn_fast.kernels import aggregate, cdist, methods, pair_sqdist, readout, row_ops
+from fmgnn_fast.kernels import aggregate, cdist, pair_sqdist, readout
 from fmgnn_fast.kernels.language import INTERPRETED
-from fmgnn_fast.kernels.rows import RowCall
+from fmgnn_fast.kernels.probe import probe
+from fmgnn_fast.kernels.row_kernel import RowCall
+from fmgnn_fast.op_table import TABLE, Op
 
 
 def unavailable_reason(device: torch.device) -> str | None:
@@ -20,32 +25,51 @@ def unavailable_reason(device: torch.device) -> str | None:
         return "it needs an NVIDIA or AMD GPU"
     if device.type == "cuda" and not torch.cuda.is_available():
         return "torch finds no GPU"
+    if INTERPRETED:
+        return None
+    return _card_reason(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _card_reason(index: int) -> str | None:
+    major, minor = torch.cuda.get_device_capability(index)
+    if major < 8 and not torch.version.hip:
+        return f"it needs compute capability 8.0 or later, and this card has {major}.{minor}"
+    try:
+        probe(index)
+    # No C compiler or Python headers, a card that Triton does not know, a cache that is read-only.
+    except Exception as error:
+        return f"Triton cannot launch a kernel here ({type(error).__name__}: {error})"
     return None
 
 
-def _row_op(call: Callable[..., RowCall], *operands: str) -> Kernel:
-    """`operands` names the fields of `RowGradients`, in the order of the op's arguments."""
+def _row_kernel(op: Op, formula: str) -> Kernel:
+    module, name = formula.split(".")
+    row_op = getattr(importlib.import_module(f"fmgnn_fast.kernels.formulas.{module}"), name)
+    options_type = dataclasses.make_dataclass("Options", op.options, frozen=True)
+    fields = [op.fields.get(argument, "") for argument in op.arguments]
+
+    def bind(args: Sequence[Any]) -> RowCall:
+        given = dict(zip(op.arguments, args, strict=True))
+        return RowCall(
+            op=row_op,
+            result_dims=len(op.result_axes),
+            projected=op.projected and given.get("project", True),
+            options=options_type(**{name: given[name] for name in op.options}),
+            **{op.fields[name]: given[name] for name in op.operands},
+        )
 
     def backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        gradients = call(*args).backward(grad)
-        return [getattr(gradients, operand) for operand in operands]
+        gradients = bind(args).backward(grad, set(compress(fields, needs)))
+        return [gradients.get(field) for field in fields]
 
-    return Kernel(lambda *args: call(*args).forward(), backward)
+    return Kernel(lambda *args: bind(args).forward(), backward)
 
 
 KERNELS = {
-    "expmap0": _row_op(row_ops.expmap0, "x", "k"),
-    "logmap0": _row_op(row_ops.logmap0, "x", "k"),
-    "project": _row_op(row_ops.project, "x", "k"),
-    "mobius_add": _row_op(row_ops.mobius_add, "x", "y", "k"),
-    "dist": _row_op(row_ops.dist, "x", "y", "k"),
-    "fuse": _row_op(row_ops.fuse, "x", "lam", "k"),
-    "fuse_tangent": _row_op(row_ops.fuse_tangent, "x", "lam", "k", "y"),
+    **{name: _row_kernel(op, op.formula) for name, op in TABLE.items() if op.formula},
     "cdist": Kernel(cdist.forward, cdist.backward),
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
     "aggregate": Kernel(aggregate.forward, aggregate.backward),
     "coreset_readout": Kernel(readout.forward, readout.backward),
-    **{
-        name: _row_op(partial(methods.method, name), "x", "y", "z", "k") for name in methods.METHODS
-    },
 }

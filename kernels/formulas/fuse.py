@@ -3,7 +3,8 @@
     entry   the point h_m = own v_m + of_bias b that each manifold starts from
     walk    f_m = Σ share[n] h_n, after one move towards each of the other manifolds
 
-The basis is the vectors v (M, or one for all manifolds), then the bias b if there is one.
+The basis is the vectors v (M, or one for all manifolds), then the bias b if there is one. The step
+towards manifold n is step_factor h_n. A *tape* holds what the adjoint needs of the forward pass.
 """
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
@@ -15,6 +16,7 @@ import triton.language as tl
 from ..language import added, constant, inline, inner, plus_scaled, repeated, replaced, scaled
 from .mobius import move, move_back
 from .radial import CAP, REACH, limited_exp, log_ratio, shorten, shorten_back
+from .skeleton import RowOp
 
 
 @triton.constexpr_function
@@ -129,11 +131,13 @@ def _walk(M: tl.constexpr, start: tl.tuple, params: tl.tuple, SHAPE: tl.constexp
     for n in tl.static_range(SHAPE.manifolds):
         if n != M:
             toward = inner(share, dot[n])
-            pull = params[_lam(SHAPE.manifolds, n, M)] * logs[n][0]
-            k_pull = params[M] * pull
-            keep, add, z, moved = move(z, k_pull * toward, k_pull * pull * dot[n][n])
-            steps += ((share, toward, pull, keep, add, moved),)
-            share = replaced(scaled(share, keep), n, add * pull)
+            step_factor = params[_lam(SHAPE.manifolds, n, M)] * logs[n][0]
+            k_step_factor = params[M] * step_factor
+            keep, add, z, moved = move(
+                z, k_step_factor * toward, k_step_factor * step_factor * dot[n][n]
+            )
+            steps += ((share, toward, step_factor, keep, add, moved),)
+            share = replaced(scaled(share, keep), n, add * step_factor)
     finish = log_ratio(z, params[M]) if SHAPE.tangent else (constant(1, z), constant(0, z))
     return share, finish, steps
 
@@ -153,22 +157,28 @@ def _walk_back(
     d_zs, d_dot, d_params = sums
     for n in tl.static_range(len(dot) - 1, -1, -1):
         if n != M:
-            share, toward, pull, keep, add, moved = steps[n - 1 if n > M else n]
-            k_pull = params[M] * pull
-            d_z, d_xv, d_vv = move_back(moved, inner(d_share, share), d_share[n] * pull, d_z)
-            along, square, d_toward = d_xv * toward, d_vv * pull * dot[n][n], d_xv * k_pull
-            d_pull = d_share[n] * add + params[M] * (along + 2 * square)
+            share, toward, step_factor, keep, add, moved = steps[n - 1 if n > M else n]
+            k_step_factor = params[M] * step_factor
+            d_z, d_xv, d_vv = move_back(moved, inner(d_share, share), d_share[n] * step_factor, d_z)
+            along, square, d_toward = (
+                d_xv * toward,
+                d_vv * step_factor * dot[n][n],
+                d_xv * k_step_factor,
+            )
+            d_step_factor = d_share[n] * add + params[M] * (along + 2 * square)
             d_share = plus_scaled(scaled(d_share, keep), dot[n], d_toward)
-            d_row = added(plus_scaled(d_dot[n], share, d_toward), n, d_vv * k_pull * pull)
+            d_row = added(
+                plus_scaled(d_dot[n], share, d_toward), n, d_vv * k_step_factor * step_factor
+            )
             d_dot = replaced(d_dot, n, d_row)
-            d_zs = added(d_zs, n, d_pull * params[_lam(len(dot), n, M)] * logs[n][1])
-            d_params = added(d_params, M, pull * (along + square))
-            d_params = replaced(d_params, _lam(len(dot), n, M), d_pull * logs[n][0])
+            d_zs = added(d_zs, n, d_step_factor * params[_lam(len(dot), n, M)] * logs[n][1])
+            d_params = added(d_params, M, step_factor * (along + square))
+            d_params = replaced(d_params, _lam(len(dot), n, M), d_step_factor * logs[n][0])
     return added(d_zs, M, d_z), d_dot, d_params
 
 
 @inline
-def fuse(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+def _fuse(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     start = _start(gram, params, SHAPE)
     out = ()
     for m in tl.static_range(SHAPE.manifolds):
@@ -178,7 +188,7 @@ def fuse(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @inline
-def fuse_back(gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+def _fuse_back(gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     B: tl.constexpr = SHAPE.basis - 1
     start = _start(gram, params, SHAPE)
     entries, with_basis = start[0], start[2]
@@ -214,3 +224,7 @@ def fuse_back(gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.const
             d_gram = replaced(d_gram, B, last)
         d_gram = replaced(d_gram, _own(SHAPE.from_x, m), row)
     return out, d_gram, d_params
+
+
+fuse = RowOp(_fuse, _fuse_back, limited=True)
+fuse_tangent = RowOp(_fuse, _fuse_back, limited=True, tangent=True)

@@ -10,6 +10,7 @@ from ..language import inline
 from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
 from .elementary import at_most, tan_ratio
 from .radial import CONFORMAL_FLOOR, log_ratio_given
+from .skeleton import row_op
 
 
 @inline
@@ -47,8 +48,8 @@ def _boost(z: tl.tensor) -> tl.tuple:
 @inline
 def _arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
     """a / sinh a at q = cosh a - 1."""
-    inverse, conformal = 1 / (q[0] + 2), (q[0] + 2) * 0.5
-    log, log_slope = log_ratio_given(-q[0] * inverse, (conformal, conformal), -k[0])
+    inverse, inverse_denom = 1 / (q[0] + 2), (q[0] + 2) * 0.5
+    log, log_slope = log_ratio_given(-q[0] * inverse, (inverse_denom, inverse_denom), -k[0])
     value = 2 * inverse * log
     return through(q, (value, -inverse * (value + 4 * inverse * inverse * log_slope)))
 
@@ -59,12 +60,12 @@ def _pair(g: tl.tuple, k: tl.tuple) -> tl.tuple:
 
     The rounding of close points swamps q in <x, y>, but not in <x - y, x - y>.
     """
-    GAP: tl.constexpr = len(g) - 2
+    DIFFERENCE: tl.constexpr = len(g) - 2
     by_product = affine(div(_minkowski(g, 0, 1), k), -1, -1)
-    times, lag = _time(g, 0)[0] * _time(g, 1)[0], _time(g, GAP)[0]
-    close = (by_product[0] * k[0] < times / 1024) & (lag * lag < times)
-    by_gap = affine(div(_minkowski(g, GAP, GAP), k), 0.5)
-    return floored(choose(close, by_gap, by_product), 0), close
+    times, time_difference = _time(g, 0)[0] * _time(g, 1)[0], _time(g, DIFFERENCE)[0]
+    close = (by_product[0] * k[0] < times / 1024) & (time_difference * time_difference < times)
+    by_difference = affine(div(_minkowski(g, DIFFERENCE, DIFFERENCE), k), 0.5)
+    return floored(choose(close, by_difference, by_product), 0), close
 
 
 @inline
@@ -86,28 +87,28 @@ def _stretch(
     return choose(~close & (tl.abs(ratio[0] - 1) < 1 / 256), square_root(ratio), fixed(1, q))
 
 
-@inline
+@row_op(has_time=True)
 def inner(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return (_minkowski(g, 0, 1),)
 
 
-@inline
+@row_op(has_time=True)
 def project(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return fixed(1, g[0][0]), square_root(add(params[0], g[0][0]))
 
 
-@inline
+@row_op(has_time=True)
 def egrad2rgrad(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u. The gradient with its time negated, projected to the tangent space."""
     along = div(add(g[0][1], mul(_time(g, 0), _time(g, 1))), params[0])
     return along, fixed(1, along), sub(mul(along, _time(g, 0)), _time(g, 1))
 
 
-@inline
+@row_op(has_time=True)
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u. The step is u + along x."""
     k, xu = params[0], _minkowski(g, 0, 1)
-    along = div(xu, k) if SHAPE.tangent else fixed(0, xu)
+    along = div(xu, k) if SHAPE.options.to_tangent else fixed(0, xu)
     square = add(
         _minkowski(g, 1, 1), mul(along, add(affine(xu, 2), mul(along, _minkowski(g, 0, 0))))
     )
@@ -115,7 +116,7 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     cosh, sinh = _boost(z[0])
     of_u = through(z, sinh)
     of_x = add(through(z, cosh), mul(of_u, along))
-    if SHAPE.project:
+    if SHAPE.options.project:
         mixed = add(mul(of_x, g[0][0]), affine(mul(of_u, g[0][1]), 2))
         space = add(mul(of_x, mixed), mul(squared(of_u), g[1][1]))
         out = of_x, of_u, square_root(add(k, floored(space, 0)))
@@ -124,7 +125,7 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return out
 
 
-@inline
+@row_op(y_sign=-1, has_time=True)
 def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y."""
     k = params[0]
@@ -132,16 +133,16 @@ def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return (mul(_arc_ratio(q, k), square_root(_sinh_square(q, k))),)
 
 
-@inline
+@row_op(y_sign=-1, has_time=True)
 def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The direction is y - (1 + q) x."""
     k = params[0]
     pair = _pair(g, k)
-    of_gap = affine(mul(_arc_ratio(pair[0], k), _stretch(g, k, pair, 0, 1)), -1)
-    return _with_time(g, (mul(of_gap, pair[0]), fixed(0, of_gap), of_gap))
+    of_difference = affine(mul(_arc_ratio(pair[0], k), _stretch(g, k, pair, 0, 1)), -1)
+    return _with_time(g, (mul(of_difference, pair[0]), fixed(0, of_difference), of_difference))
 
 
-@inline
+@row_op(y_sign=-1, has_time=True)
 def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, v, x - y. On the hyperboloid: v + <y - (1 + q) x, v> (x + y) / (k (2 + q))."""
     k = params[0]
@@ -149,5 +150,5 @@ def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     q, there, back = pair[0], _stretch(g, k, pair, 0, 1), _stretch(g, k, pair, 1, 0)
     along = sub(_minkowski(g, 1, 2), mul(affine(q, 1, 1), _minkowski(g, 0, 2)))
     scale = div(mul(there, along), mul(k, affine(q, 1, 2)))
-    of_gap = div(mul(scale, sub(there, back)), floored(q, CONFORMAL_FLOOR))
-    return _with_time(g, (mul(scale, there), mul(scale, back), fixed(1, q), of_gap))
+    of_difference = div(mul(scale, sub(there, back)), floored(q, CONFORMAL_FLOOR))
+    return _with_time(g, (mul(scale, there), mul(scale, back), fixed(1, q), of_difference))

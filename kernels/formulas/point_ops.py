@@ -1,8 +1,4 @@
-"""Row ops on one manifold.
-
-Those with no limits meet the boundary, where 1 + k‖x‖² cancels, so they run in float64 whatever
-the dtype. Only `lift` does not.
-"""
+"""Row ops on one manifold, with adjoints derived by hand."""
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
 # mypy: disable-error-code="assignment"
@@ -13,11 +9,12 @@ from ..language import constant, inline
 from .distance import distance, distance_back
 from .mobius import mobius_terms, mobius_terms_back
 from .radial import REACH, free_exp, limited_exp, log_ratio, shorten
+from .skeleton import RowOp, row_op
 
 
 @inline
 def _radial_back(factor: tl.tuple, gram: tl.tuple, params: tl.tuple, d_out: tl.tuple) -> tl.tuple:
-    """Of v -> factor(k‖v‖²) v."""
+    """The adjoint of v -> factor(k‖v‖²) v."""
     d_z = d_out[0][0] * factor[1]
     return ((factor[0],),), ((d_z * params[0],),), (d_z * gram[0][0],)
 
@@ -29,12 +26,12 @@ def _projected_exp(z: tl.tensor, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
     return rim * exp, tl.where(rim == 1, slope, rim * exp * -0.5 / z)
 
 
-@inline
+@row_op()
 def expmap0(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return ((_projected_exp(params[0] * gram[0][0], params[0], SHAPE.rim)[0],),)
 
 
-@inline
+@expmap0.with_adjoint
 def expmap0_back(
     gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
@@ -42,24 +39,24 @@ def expmap0_back(
     return _radial_back(factor, gram, params, d_out)
 
 
-@inline
+@row_op()
 def logmap0(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return ((log_ratio(params[0] * gram[0][0], params[0])[0],),)
 
 
-@inline
+@logmap0.with_adjoint
 def logmap0_back(
     gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
     return _radial_back(log_ratio(params[0] * gram[0][0], params[0]), gram, params, d_out)
 
 
-@inline
+@row_op()
 def project(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return ((shorten(params[0] * gram[0][0], SHAPE.rim)[0],),)
 
 
-@inline
+@project.with_adjoint
 def project_back(
     gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
@@ -87,6 +84,9 @@ def lift_back(gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.const
     return out, ((d_square,),), d_params
 
 
+LIFT = RowOp(lift, lift_back, limited=True)
+
+
 @inline
 def _mobius_sum(gram: tl.tuple, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
     """In the basis x, y, s = x + y. Where y is near -x the usual terms cancel, and the sum is
@@ -109,12 +109,12 @@ def _mobius_sum(gram: tl.tuple, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
     return out, (xx, yy, ss, opposed, of_x, of_y, floored, inverse, rim[1], scale)
 
 
-@inline
+@row_op(y_sign=1)
 def mobius_add(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return _mobius_sum(gram, params[0], SHAPE.rim)[0]
 
 
-@inline
+@mobius_add.with_adjoint
 def mobius_add_back(
     gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
@@ -141,14 +141,14 @@ def _pair_gram(xx: tl.tensor, xy: tl.tensor, yy: tl.tensor, ss: tl.tensor) -> tl
     return (xx, xy, zero), (zero, yy, zero), (zero, zero, ss)
 
 
-@inline
+@row_op(y_sign=-1)
 def dist(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """In the basis x, y, x - y."""
     return ((distance((gram[0][0], gram[0][1], gram[1][1], gram[2][2]), params[0], SHAPE.unit),),)
 
 
-@inline
+@dist.with_adjoint
 def dist_back(gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     products = (gram[0][0], gram[0][1], gram[1][1], gram[2][2])
-    d_xx, d_yy, d_gap2, d_k = distance_back(products, params[0], d_out[0][0], SHAPE.unit)
-    return (), _pair_gram(d_xx, constant(0, d_xx), d_yy, d_gap2), (d_k,)
+    d_xx, d_yy, d_sqdist, d_k = distance_back(products, params[0], d_out[0][0], SHAPE.unit)
+    return (), _pair_gram(d_xx, constant(0, d_xx), d_yy, d_sqdist), (d_k,)

@@ -25,7 +25,7 @@ CONFORMAL_FLOOR = tl.constexpr(2.0**-54)
 
 @inline
 def load_curvature(k: tl.tensor) -> tl.tensor:
-    """One that is not finite becomes NaN, as do all results. None is the Euclidean 0."""
+    """A curvature that is not finite becomes NaN, and so do all results. None gives 0."""
     if k is None:
         value = tl.full((), 0, tl.float64)
     else:

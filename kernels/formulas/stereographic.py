@@ -8,6 +8,7 @@ import triton.language as tl
 from ..language import inline
 from .dual import add, affine, choose, div, fixed, floored, mul, squared, sub, through
 from .radial import CONFORMAL_FLOOR, free_exp, log_ratio, log_ratio_given, shorten
+from .skeleton import row_op
 
 
 @inline
@@ -28,15 +29,17 @@ def _long_exp(z: tl.tuple, k: tl.tuple) -> tl.tuple:
 
 
 @inline
-def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, gap: tl.tuple) -> tl.tuple:
-    """Of (-x) ⊕ y, in the form that does not cancel; `gap` is k‖x - y‖²."""
+def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, k_sqdist: tl.tuple) -> tl.tuple:
+    """Of (-x) ⊕ y, in the form that does not cancel; `k_sqdist` is k‖x - y‖²."""
     expanded = affine(mul(k, add(affine(g[0][1], 2), mul(mul(k, g[0][0]), g[1][1]))), 1, 1)
     return choose(
-        2 * gap[0] < both_denoms[0], sub(both_denoms, gap), floored(expanded, CONFORMAL_FLOOR)
+        2 * k_sqdist[0] < both_denoms[0],
+        sub(both_denoms, k_sqdist),
+        floored(expanded, CONFORMAL_FLOOR),
     )
 
 
-@inline
+@row_op()
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u."""
     k = params[0]
@@ -49,21 +52,21 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return mul(scale, sub(common, yy)), mul(mul(scale, affine(xx, 1, 1)), step)
 
 
-@inline
+@row_op(y_sign=-1)
 def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. With c = 1 + k‖x‖², (-x) ⊕ y = (k‖x - y‖² x - c (x - y)) / below."""
     k = params[0]
-    c, gap = _conformal_denom(g[0][0], k), mul(k, g[2][2])
+    c, k_sqdist = _conformal_denom(g[0][0], k), mul(k, g[2][2])
     both_denoms = mul(c, _conformal_denom(g[1][1], k))
-    below = _denominator(g, k, both_denoms, gap)
+    below = _denominator(g, k, both_denoms, k_sqdist)
     sum_denom = div(both_denoms, below)
     inverse = 1 / sum_denom[0]
-    log = log_ratio_given(gap[0] / below[0], (inverse, inverse), k[0])
+    log = log_ratio_given(k_sqdist[0] / below[0], (inverse, inverse), k[0])
     scale = div(mul(c, through(sum_denom, log)), below)
-    return mul(scale, gap), fixed(0, c), affine(mul(scale, c), -1)
+    return mul(scale, k_sqdist), fixed(0, c), affine(mul(scale, c), -1)
 
 
-@inline
+@row_op(y_sign=-1)
 def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y."""
     k = params[0]
@@ -75,30 +78,30 @@ def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return mul(scale, of_x), mul(scale, of_y), ratio, fixed(0, ratio)
 
 
-@inline
+@row_op()
 def transp0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return fixed(0, g[0][0]), _conformal_denom(g[0][0], params[0])
 
 
-@inline
+@row_op()
 def egrad2rgrad(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return fixed(0, g[0][0]), affine(squared(_conformal_denom(g[0][0], params[0])), 0.25)
 
 
-@inline
+@row_op()
 def inner(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u, v."""
     return (div(affine(g[1][2], 4), squared(_conformal_denom(g[0][0], params[0]))),)
 
 
-@inline
+@row_op(y_sign=1)
 def retr(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u, x + u."""
     zero = fixed(0, g[0][0])
     return zero, zero, _projection(mul(params[0], g[2][2]), SHAPE)
 
 
-@inline
+@row_op()
 def mobius_scalar_mul(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """exp(r log x)"""
     k, r = params

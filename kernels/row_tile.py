@@ -1,4 +1,4 @@
-"""The one skeleton of all row ops: inner products, the op's scalar stage, linear combinations.
+"""A row op's pass over one tile of rows: inner products, the scalar stage, linear combinations.
 
 A program takes its rows in `steps` batches of `groups`. A batch is loaded as
 `[repeats, groups, lanes, vector]`: a thread has `vector` adjacent elements, `lanes` threads share a
@@ -15,12 +15,21 @@ An operand is a tuple of vectors, each as (pointer to the program's first row, r
 import math
 from dataclasses import dataclass
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formulas.row_op import RowShape, uses, weigh_backward, weigh_forward
-from .language import accumulate, constant, inline, inner, repeated, store, total
+from .formulas.skeleton import RowShape, backward_coefficients, forward_coefficients, uses
+from .language import (
+    INTERPRETED,
+    TRITON_3_6,
+    accumulate,
+    constant,
+    inline,
+    inner,
+    repeated,
+    store,
+    total,
+)
 from .launch import VECTOR_BYTES, blocks, power_of_two, tile_size
 
 LANES = 4  # 64 adjacent bytes of each row in one load
@@ -29,9 +38,10 @@ _REGISTERS = 96  # of a thread, for the elements in flight
 
 # Triton deals out threads from the last axis to the first, but up to 3.6 from the first to the
 # last. There `lanes` and `repeats` change places, as do `groups` and `steps` in the scalar stage.
-_LANES_FIRST = tl.constexpr(triton.__version__.startswith("3.6."))
+_LANES_FIRST = tl.constexpr(TRITON_3_6)
 _STEP_AXIS = tl.constexpr(0 if _LANES_FIRST else 1)
 _GROUP_AXIS = tl.constexpr(1 if _LANES_FIRST else 0)
+_ALIGNED_STEP = tl.constexpr(VECTOR_BYTES)  # moves a pointer and keeps its alignment
 
 
 @dataclass(frozen=True)
@@ -51,8 +61,8 @@ class RowTile:
         vector = math.gcd(width, VECTOR_BYTES // itemsize)
         needed = blocks(width, LANES * vector)
         # A narrow load also needs an address and a mask for fewer elements.
-        room = _REGISTERS // (shape.sources * max(vector, 4) * (2 if double else 1))
-        repeats = min(power_of_two(needed), power_of_two(max(room, 1) + 1) // 2)
+        fitting = _REGISTERS // (shape.sources * max(vector, 4) * (2 if double else 1))
+        repeats = min(power_of_two(needed), power_of_two(max(fitting, 1) + 1) // 2)
         repeats = tile_size(repeats, needed, 256 // vector)
         return cls(width, tl.float64 if double else tl.float32, groups, steps, repeats, vector)
 
@@ -107,6 +117,36 @@ def _row_sums(x: tl.tensor) -> tl.tensor:
 
 
 @inline
+def _once() -> tl.tensor:
+    """A trip count of 1, in a form that the compiler folds only after its coalescing pass.
+
+    For each load or store, that pass takes time quadratic in the size of the scalar stage, unless
+    the pointer is carried by a loop. So the accesses below stand in loops of one trip, which leave
+    no trace in the machine code. It takes two fifths off the time to compile fuse_tangent.
+    """
+    trips = 1 if INTERPRETED else 0
+    for i in tl.range(0 if INTERPRETED else 2, loop_unroll_factor=2):
+        trips += i
+    return trips
+
+
+@inline
+def _read(pointer: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr) -> tl.tensor:
+    value = tl.full(pointer.shape, 0, pointer.dtype.element_ty)
+    for _ in range(_once()):
+        value = tl.load(pointer, mask, other=0, eviction_policy=POLICY)
+        pointer += _ALIGNED_STEP
+    return value
+
+
+@inline
+def _write(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr) -> None:
+    for _ in range(_once()):
+        store(pointer, value, mask, POLICY)
+        pointer += _ALIGNED_STEP
+
+
+@inline
 def _load(
     rows: tl.tuple,
     live: tl.tensor,
@@ -121,13 +161,13 @@ def _load(
     sources = ()
     for i in tl.static_range(len(rows)):
         pointer = rows[i][None, :, None, None] + column
-        source = tl.load(pointer, mask, other=0, eviction_policy=POLICY).to(TILE.dtype)
+        source = _read(pointer, mask, POLICY).to(TILE.dtype)
         if len(means) > 0:
             source = tl.where(mask, source - means[i][None, :, None, None], 0.0)
         sources += (source,)
         if SHAPE.y_sign != 0 and i == SHAPE.inputs - 1:
             sources += (sources[0] + sources[1] * SHAPE.y_sign,)
-        if SHAPE.timed and i == SHAPE.inputs - 1:
+        if SHAPE.has_time and i == SHAPE.inputs - 1:
             sources += (tl.where(column == 0, constant(1, source), 0.0),)
     return sources
 
@@ -158,7 +198,7 @@ def inner_products(
             for i in tl.static_range(j + 1):
                 if uses(SHAPE, i, j):
                     terms = sources[i] * sources[j]
-                    if SHAPE.timed:
+                    if SHAPE.has_time:
                         of_time = i == SHAPE.time or j == SHAPE.time
                         terms = tl.where((column == 0) == of_time, terms, 0.0)
                     sums += (dots[len(sums)] + _row_sums(terms),)
@@ -191,7 +231,7 @@ def _fetch(kept: tl.tuple, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 @inline
 def _combine(
-    weights: tl.tuple,
+    coefficients: tl.tuple,
     sources: tl.tuple,
     means: tl.tuple,
     targets: tl.tuple,
@@ -213,14 +253,14 @@ def _combine(
             chunks = _load(_at_rows(sources, row), live, column, batch_means, SHAPE, TILE, POLICY)
             mask = live[None, :, None, None] & (column < TILE.width)
             for t in tl.static_range(len(targets)):
-                factors = [w[None, :, None, None] for w in _fetch(weights[t], step, TILE)]
+                factors = [w[None, :, None, None] for w in _fetch(coefficients[t], step, TILE)]
                 result = inner(factors, chunks)
-                if SHAPE.timed:
+                if SHAPE.has_time:
                     result = tl.where(column == 0, factors[SHAPE.time], result)
                 if SUMS_BIAS and t == SHAPE.from_x:
                     d_bias += tl.where(mask, result, 0.0)
                 else:
-                    store(pointers[t][None, :, None, None] + column, result, mask, POLICY)
+                    _write(pointers[t][None, :, None, None] + column, result, mask, POLICY)
         if SUMS_BIAS:
             sums = targets[SHAPE.from_x][0] + column
             accumulate(sums, total(d_bias, 1)[:, None, :, :], column < TILE.width)
@@ -262,13 +302,13 @@ def row_pass(
         d_number = zero
         if SHAPE.outputs == 0:
             d_number = tl.load(numbers + row, row < count, other=0).to(TILE.dtype)
-        weights, d_params = weigh_backward(OP, dots, params, d_number, SHAPE)
+        coefficients, d_params = backward_coefficients(OP, dots, params, d_number, SHAPE)
         for i in tl.static_range(len(d_params)):
             sums += (total(total(tl.where(row < count, d_params[i], 0.0), 1), 0),)
     else:
-        weights = weigh_forward(OP, dots, params, SHAPE)
+        coefficients = forward_coefficients(OP, dots, params, SHAPE)
     if len(targets) == 0:
-        store(numbers + row, weights[0][0], row < count)
+        store(numbers + row, coefficients[0][0], row < count)
     else:
-        _combine(weights, sources, means, targets, count, SHAPE, TILE, POLICY)
+        _combine(coefficients, sources, means, targets, count, SHAPE, TILE, POLICY)
     return sums

@@ -1,20 +1,24 @@
-"""A row op returns linear combinations of a row's vectors, with coefficients that depend only on
-their inner products. So does its backward pass. Both are given here as a *pass*:
+"""What a row op is: it returns linear combinations of a row's vectors, with coefficients that
+depend only on their inner products. So does its backward pass. Both are given here as a *pass*:
 
-    inner products of the sources  ->  weigh  ->  targets = weights · sources
+    inner products of the sources  ->  coefficients  ->  targets = coefficients · sources
 
-An op is a `RowShape` and two functions, with matrices as tuples of rows:
+The *basis* is the row's input vectors, and whatever the op adds to them (see `RowOp`). Matrices
+are tuples of rows, and `params` holds the curvatures, then lam row by row. An op has either
 
-    forward(gram, params, SHAPE)          ->  out[output][basis vector]
-    backward(gram, params, d_out, SHAPE)  ->  out, d_gram, d_params
+    formula(gram, params, SHAPE)         ->  out[output][basis vector]
+    adjoint(gram, params, d_out, SHAPE)  ->  out, d_gram, d_params
 
-`params` holds the curvatures, then lam row by row.
+or just a formula on the numbers of dual.py, which returns out[0]. An op whose result is one number
+gives it as the only coefficient.
 """
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
 # mypy: disable-error-code="assignment, misc, var-annotated"
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -23,21 +27,45 @@ from ..language import constant, inline, plus_scaled, repeated, replaced
 from .radial import Limit
 
 
+@dataclass
+class RowOp:
+    """A row op's device functions, and what they ask of the kernel."""
+
+    formula: Any
+    adjoint: Any = None  # without one, the formula works on dual numbers
+    y_sign: int = 0  # if set, x + y_sign y follows the inputs in the basis
+    has_time: bool = False  # the basis ends with the first coordinate's axis, which the rest lose
+    tangent: bool = False  # fuse: from and to tangent vectors
+    # An op that keeps points away from the boundary computes in float32. Near the boundary
+    # 1 + k‖x‖² cancels, so all others compute in float64, whatever the dtype.
+    limited: bool = False
+
+    def with_adjoint(self, adjoint: Callable[..., Any]) -> Any:
+        """Decorates the adjoint."""
+        self.adjoint = inline(adjoint)
+        return self.adjoint
+
+
+def row_op(**traits: Any) -> Callable[[Callable[..., Any]], RowOp]:
+    """Decorates the formula that the op table names. `traits` are fields of `RowOp`."""
+    return lambda formula: RowOp(inline(formula), **traits)
+
+
 @dataclass(frozen=True)
 class RowShape:
-    """What is known of a pass when it is compiled."""
+    """What is known of a pass when it is compiled. The op and its arguments determine it."""
 
     from_x: int = 1  # vectors in a row of operand x
-    outputs: int = 1  # 0: the result is one number, out[0][0]
-    manifolds: int = 1
+    outputs: int = 1  # vectors in a row of the result; 0 if that is one number
+    manifolds: int = 1  # the length of k
     has_bias: bool = False  # y is the same for all rows, and its gradient is summed over them
-    y_sign: int = 0  # if set, x + y_sign y follows the inputs in the basis
-    further: int = 0  # operands after x with a vector for each row: y, then z
-    timed: bool = False  # the basis ends with the first coordinate's axis, which the others lose
-    dual: bool = False  # the op is one function on dual numbers, giving out[0]
-    project: bool = False
+    after_x: int = 0  # how many of y and z have a vector for each row
     backward: bool = False
-    tangent: bool = False  # fuse: from and to tangent vectors; Lorentz's expmap: make u one
+    dual: bool = False  # the formula works on dual numbers
+    y_sign: int = 0  # these three as in `RowOp`
+    has_time: bool = False
+    tangent: bool = False
+    options: Any = None  # the op's flags, as attributes under their names in the op table
     rim: Limit | None = None  # where results in a ball are shortened
     unit: float = 1.0  # of distances
     centered: bool = False  # each source first loses the mean of its elements
@@ -45,15 +73,15 @@ class RowShape:
 
     @property
     def inputs(self) -> int:
-        return self.from_x + self.has_bias + self.further
+        return self.from_x + self.has_bias + self.after_x
 
     @property
     def basis(self) -> int:
-        return self.inputs + (self.y_sign != 0) + self.timed
+        return self.inputs + (self.y_sign != 0) + self.has_time
 
     @property
     def time(self) -> int:
-        return self.basis - 1 if self.timed else -1
+        return self.basis - 1 if self.has_time else -1
 
     @property
     def gram_products(self) -> int:
@@ -71,7 +99,10 @@ class RowShape:
 
 @triton.constexpr_function
 def uses(shape: RowShape, i: int, j: int) -> bool:
-    """Whether a pass needs <source i, source j>, for i <= j. Of x ± y: the norm and time."""
+    """Whether a pass needs <source i, source j>, for i <= j.
+
+    Within the basis, x ± y is multiplied only by itself and by the time axis.
+    """
     if j == shape.time:
         return i < j
     return i < shape.basis if j >= shape.basis else j < shape.inputs or i == j
@@ -93,6 +124,7 @@ def _position(shape: RowShape, i: int, j: int) -> int:
 def _with_basis(
     dots: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tuple:
+    """The products with the basis of `COUNT` sources, one row each."""
     rows = ()
     for source in tl.static_range(FIRST, FIRST + COUNT):
         row = ()
@@ -120,10 +152,10 @@ def _on_duals(
 def _dual_forward(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    weights = _on_duals(OP, dots, params, tl.full((), -1, tl.int32), SHAPE)
+    coefficients = _on_duals(OP, dots, params, tl.full((), -1, tl.int32), SHAPE)
     out = ()
-    for i in tl.static_range(len(weights)):
-        out += (weights[i][0],)
+    for i in tl.static_range(len(coefficients)):
+        out += (coefficients[i][0],)
     return (out,)
 
 
@@ -135,10 +167,10 @@ def _dual_backward(
     zero = constant(0, dots[0])
     sums = repeated(zero, DIRECTIONS)
     for direction in range(DIRECTIONS):
-        weights = _on_duals(OP, dots, params, direction, SHAPE)
+        coefficients = _on_duals(OP, dots, params, direction, SHAPE)
         slope, kept = zero, ()
-        for i in tl.static_range(len(weights)):
-            slope += d_out[0][i] * weights[i][1]
+        for i in tl.static_range(len(coefficients)):
+            slope += d_out[0][i] * coefficients[i][1]
         for i in tl.static_range(DIRECTIONS):
             kept += (tl.where(direction == i, slope, sums[i]),)
         sums = kept
@@ -154,22 +186,22 @@ def _dual_backward(
 
 
 @inline
-def weigh_forward(
+def forward_coefficients(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """weights[output][source]"""
+    """Indexed by output, then by source."""
     if SHAPE.dual:
-        weights = _dual_forward(OP, dots, params, SHAPE)
+        coefficients = _dual_forward(OP, dots, params, SHAPE)
     else:
-        weights = OP(_with_basis(dots, 0, SHAPE.basis, SHAPE), params, SHAPE)
-    return weights
+        coefficients = OP(_with_basis(dots, 0, SHAPE.basis, SHAPE), params, SHAPE)
+    return coefficients
 
 
 @inline
-def weigh_backward(
+def backward_coefficients(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, d_number: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """weights[input][source], which give the inputs' gradients, and the gradients of `params`."""
+    """Those of the inputs' gradients, by input and then source, and the gradients of `params`."""
     if SHAPE.outputs == 0:
         d_out = ((d_number,),)
     else:
@@ -178,16 +210,18 @@ def weigh_backward(
         out, d_gram, d_params = _dual_backward(OP, dots, params, d_out, SHAPE)
     else:
         out, d_gram, d_params = OP(_with_basis(dots, 0, SHAPE.basis, SHAPE), params, d_out, SHAPE)
-    weights = ()
+    coefficients = ()
     for i in tl.static_range(SHAPE.basis):
         row = ()
         for j in tl.static_range(SHAPE.basis):
             row += (d_gram[i][j] + d_gram[j][i],)
         for output in tl.static_range(SHAPE.outputs):
             row += (out[output][i],)
-        weights += (row,)
+        coefficients += (row,)
     if SHAPE.y_sign != 0:
-        of_both = weights[SHAPE.inputs]
-        weights = replaced(weights, 0, plus_scaled(weights[0], of_both, 1))
-        weights = replaced(weights, 1, plus_scaled(weights[1], of_both, SHAPE.y_sign))
-    return weights, d_params
+        of_both = coefficients[SHAPE.inputs]
+        coefficients = replaced(coefficients, 0, plus_scaled(coefficients[0], of_both, 1))
+        coefficients = replaced(
+            coefficients, 1, plus_scaled(coefficients[1], of_both, SHAPE.y_sign)
+        )
+    return coefficients, d_params

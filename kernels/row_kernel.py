@@ -1,0 +1,203 @@
+"""The one kernel of all row ops, and its launcher."""
+
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .formulas.radial import Limit, load_curvature
+from .formulas.skeleton import RowOp, RowShape
+from .launch import blocks, dense, dense_rows, launch, multiprocessors, tile_size
+from .row_tile import LANES, RowTile, row_pass, vectors_of
+
+_SLOTS = tl.constexpr(32)  # enough for the gradients of k and lam
+# What a multiprocessor may have read and not yet read again: about its L1, and its share of the L2.
+_CACHE_BYTES = 256 * 1024
+
+
+@triton.jit(do_not_specialize=["rows"])
+def row_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    k: tl.tensor,
+    lam: tl.tensor,
+    result: tl.tensor,  # forward's output, backward's incoming gradient
+    d_x: tl.tensor,
+    d_y: tl.tensor,  # of a bias: [programs, width], zeros
+    d_z: tl.tensor,
+    d_params: tl.tensor,  # [programs, _SLOTS]
+    rows: tl.int64,
+    X_STRIDE: tl.constexpr,
+    Y_STRIDE: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    RESULT_STRIDE: tl.constexpr,
+    OP: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    params = ()
+    for m in tl.static_range(SHAPE.manifolds):
+        params += (load_curvature(k if m == 0 else k + m).to(TILE.dtype),)
+    if lam is not None:
+        for i in tl.static_range(SHAPE.manifolds * SHAPE.manifolds):
+            params += (tl.load(lam + i).to(TILE.dtype),)
+    slot = tl.arange(0, _SLOTS)
+    sums = tl.full((_SLOTS,), 0, tl.float64)
+
+    program = tl.program_id(0).to(tl.int64)
+    first = program * TILE.rows
+    while first < rows:
+        sources = vectors_of(x + first * X_STRIDE, X_STRIDE, SHAPE.from_x, TILE.width)
+        if y is not None:
+            sources += ((y + first * Y_STRIDE, Y_STRIDE),)
+        if z is not None:
+            sources += ((z + first * Z_STRIDE, Z_STRIDE),)
+        numbers = result + first * RESULT_STRIDE
+        targets = vectors_of(numbers, RESULT_STRIDE, SHAPE.outputs, TILE.width)
+        if SHAPE.backward:
+            sources += targets
+            size = SHAPE.from_x * TILE.width
+            targets = vectors_of(d_x + first * size, size, SHAPE.from_x, TILE.width)
+            if y is not None:
+                targets += (
+                    (d_y + (program if SHAPE.has_bias else first) * TILE.width, TILE.width),
+                )
+            if z is not None:
+                targets += ((d_z + first * TILE.width, TILE.width),)
+        count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
+        d = row_pass(OP, params, sources, targets, numbers, count, SHAPE, TILE, "evict_first")
+        for p in tl.static_range(len(d)):
+            sums += tl.where(slot == p, d[p], 0.0).to(tl.float64)
+        if SHAPE.backward and SHAPE.has_bias:
+            tl.debug_barrier()
+        first += tl.num_programs(0) * TILE.rows
+    if SHAPE.backward:
+        tl.store(d_params + program * _SLOTS + slot, sums)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowCall:
+    """A row op on its operands, which have the names of the kernel's arguments."""
+
+    op: RowOp
+    result_dims: int  # 1, 2 or 3, for a result `[N]`, `[N, d]` or `[N, M, d]`
+    x: Tensor  # [N, d], [N, M, d] or [N, 1, d]
+    y: Tensor | None = None  # [N, d], or a bias [d]
+    z: Tensor | None = None  # [N, d]
+    k: Tensor | None = None  # [M]
+    lam: Tensor | None = None  # [M, M]
+    projected: bool = False  # a result in a ball is kept off its boundary
+    options: Any = None  # a frozen dataclass of the op's flags
+
+    def forward(self) -> Tensor:
+        x, shape = self.x, self._shape()
+        row = {1: (), 2: (x.shape[-1],), 3: (shape.outputs, x.shape[-1])}[self.result_dims]
+        out = x.new_empty(x.shape[0], *row)
+        self._launch(shape, *self._plan(shape), result=out, result_stride=math.prod(row))
+        return out
+
+    def backward(self, grad: Tensor, needed: Container[str]) -> dict[str, Tensor]:
+        """The gradients of the `needed` operands, by name."""
+        shape = replace(self._shape(), backward=True)
+        tile, programs = self._plan(shape)
+        vectors = {"x": self.x, "y": self.y, "z": self.z}
+        d = {name: v.new_empty(v.shape) for name, v in vectors.items() if v is not None}
+        if shape.has_bias:
+            d["y"] = self.x.new_zeros(programs, tile.width, dtype=torch.float64)
+        d_params = self.x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
+        result, stride = dense_rows(grad) if shape.outputs else (dense(grad), 1)
+        targets = {"d_x": d["x"], "d_y": d.get("y"), "d_z": d.get("z"), "d_params": d_params}
+        self._launch(shape, tile, programs, result=result, result_stride=stride, **targets)
+
+        m = shape.manifolds
+        if shape.has_bias and "y" in needed:
+            d["y"] = d["y"].sum(0)
+        if "k" in needed:
+            d["k"] = d_params[:, :m].sum(0)
+        if "lam" in needed:
+            d["lam"] = d_params[:, m : m + m * m].sum(0).view(m, m)
+        return {name: gradient for name, gradient in d.items() if name in needed}
+
+    def _shape(self) -> RowShape:
+        op, x = self.op, self.x
+        manifolds = 1 if self.k is None else len(self.k)
+        has_bias = self.y is not None and self.y.dim() == 1
+        radius = 1 - (1e-5 if x.dtype == torch.float64 else 4e-3)
+        return RowShape(
+            from_x=x.shape[1] if x.dim() == 3 else 1,
+            outputs={1: 0, 2: 1, 3: manifolds}[self.result_dims],
+            manifolds=manifolds,
+            has_bias=has_bias,
+            after_x=(self.y is not None) + (self.z is not None) - has_bias,
+            dual=op.adjoint is None,
+            y_sign=op.y_sign,
+            has_time=op.has_time,
+            tangent=op.tangent,
+            options=self.options,
+            rim=Limit(-radius * radius if self.projected else -math.inf, math.inf),
+            unit=distance_unit(self.k),
+        )
+
+    def _plan(self, shape: RowShape) -> tuple[RowTile, int]:
+        """The tile of one warp, and the number of programs."""
+        x = self.x
+        rows, width, itemsize = x.shape[0], x.shape[-1], x.element_size()
+        singular = width == 1 and self.lam is not None  # fusion's Gram matrix has rank 1
+        double = not self.op.limited or x.dtype == torch.float64 or singular
+        groups = tile_size(32 // LANES, blocks(rows, LANES), 256)
+        tile = RowTile.plan(shape, width, itemsize, double=double, groups=groups, steps=LANES)
+        fitting = _CACHE_BYTES // (tile.rows * (shape.sources - shape.has_bias) * width * itemsize)
+        # A multiprocessor holds 8 warps whatever their registers. With more, the programs take
+        # turns, which evens out their ends. But no more may run than have their rows in the cache.
+        resident = 64 if fitting >= 16 else 8 if fitting >= 8 else 4
+        return tile, min(blocks(rows, tile.rows), resident * multiprocessors(x.device))
+
+    def _launch(
+        self,
+        shape: RowShape,
+        tile: RowTile,
+        programs: int,
+        *,
+        result: Tensor,
+        result_stride: int,
+        **gradients: Any,
+    ) -> None:
+        x, x_stride = dense_rows(self.x)
+        y, y_stride = self.y, 0
+        if y is not None:
+            y, y_stride = (dense(y), 0) if shape.has_bias else dense_rows(y)
+        z, z_stride = (None, 0) if self.z is None else dense_rows(self.z)
+        launch(
+            row_kernel,
+            programs,
+            x=x,
+            y=y,
+            z=z,
+            k=self.k,
+            lam=None if self.lam is None else self.lam.contiguous(),
+            result=result,
+            **(gradients or dict.fromkeys(("d_x", "d_y", "d_z", "d_params"))),
+            rows=self.x.shape[0],
+            X_STRIDE=x_stride,
+            Y_STRIDE=y_stride,
+            Z_STRIDE=z_stride,
+            RESULT_STRIDE=result_stride,
+            OP=self.op.adjoint if shape.backward and not shape.dual else self.op.formula,
+            SHAPE=shape,
+            TILE=tile,
+            warps=1,
+        )
+
+
+def distance_unit(k: Tensor | None) -> float:
+    """With no curvature a distance is Euclidean, which is half of d_0 = 2‖x - y‖."""
+    return 0.5 if k is None else 1.0
