@@ -14,10 +14,19 @@ def is_transformed() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether the ops are being recorded: by the compiler, `torch.jit.trace` or `make_fx`."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether the values can be looked at, without a wait for a device or a break in a trace."""
     return (
-        not torch.compiler.is_compiling()
+        not is_traced()
         and tensor.is_cpu
         and not torch._C._are_functorch_transforms_active()
         and not isinstance(tensor, torch._subclasses.FakeTensor)
@@ -63,6 +72,11 @@ def check_floats(**tensors: Tensor) -> None:
             )
 
 
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
 def check_index_pairs(name: str, index: Tensor, count_name: str) -> None:
     check_dense(name, index)
     if index.dtype not in (torch.int64, torch.int32):
@@ -80,7 +94,7 @@ def check_index_range(name: str, index: Tensor, size: int) -> None:
 
 def in_range(name: str, index: Tensor, size: int) -> Tensor:
     """The checked index. In a traced program the check is an op, whose result must be used."""
-    if torch.compiler.is_compiling():
+    if is_traced():
         return torch.ops.fmgnn_fast.checked_index(name, index, size)
     check_index_range(name, index, size)
     return index

@@ -79,6 +79,20 @@ class Graph:
         incoming = Adjacency.group(targets, sources, num_dst)
         return cls(incoming, Adjacency.group(sources, targets, num_src), edge_weight)
 
+    @classmethod
+    def _forward_only(
+        cls, offsets: Tensor, neighbors: Tensor, weights: Tensor, num_src: int
+    ) -> Graph:
+        """From a CSR of incoming edges, for inference: it spares the sort by source.
+
+        The outgoing side is zeros that take no memory, so it serves no backward pass.
+        """
+        count, zero = neighbors.shape[0], offsets.new_zeros((), dtype=torch.int64)
+        edges = torch.arange(count, device=offsets.device)
+        incoming = Adjacency(offsets.long(), neighbors.int(), edges)
+        outgoing = Adjacency(zero.expand(num_src + 1), zero.int().expand(count), zero.expand(count))
+        return cls(incoming, outgoing, (weights, weights))
+
     @property
     def num_src(self) -> int:
         return self._outgoing.offsets.shape[0] - 1
@@ -109,8 +123,11 @@ class Graph:
         return f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges})"
 
     def _edge_index(self) -> Tensor:
-        sides = self._incoming, self._outgoing
-        return torch.stack([side.in_edge_order(side.neighbors).long() for side in sides])
+        incoming = self._incoming
+        targets = torch.repeat_interleave(incoming.offsets.diff(), output_size=self.num_edges)
+        return torch.stack(
+            [incoming.in_edge_order(e) for e in (incoming.neighbors.long(), targets)]
+        )
 
     def _edge_weight(self) -> Tensor:
         own = self._weights

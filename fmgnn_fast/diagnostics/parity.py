@@ -11,28 +11,20 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.backends import METHODS, OPS, use_backend
-from fmgnn_fast.backends.reference import formulas, lorentz, methods
+from fmgnn_fast.backends import use_backend
+from fmgnn_fast.backends.reference import formulas, lorentz
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.ops._methods import method
+from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table.declaration import Curvatures, Flag, Floats, Indices, Operand, Vectors
+from fmgnn_fast.ops._rows import row_op
 
 # In float32, relative to the largest entry; for the gradient in k, to 1 if that is larger.
 VALUE_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
 
-MANIFOLD_OPS = ("fuse", "fuse_tangent", "coreset_readout")
-PROJECTED_OPS = ("expmap0", "project", "mobius_add", *methods.GIVE_POINTS)
-
-# The largest √|k| ‖v‖ of an op's first argument, in the ball and elsewhere: past every limit that
-# the op applies, and short of the boundary and the poles.
-_EXTENTS = {
-    "expmap0": (4.0, 1.3),
-    "project": (1.5, 1.5),
-    "fuse": (0.99, 2.5),
-    "fuse_tangent": (3.0, 3.0),
-    "coreset_readout": (3.0, 3.0),
-}
-_POINT_EXTENTS = (0.9, 0.9)
+COMPARED_OPS = tuple(name for name, op in TABLE.items() if not op.float32_only)
+MANIFOLD_OPS = tuple(name for name, op in TABLE.items() if op.has_manifolds)
+PROJECTED_OPS = tuple(name for name, op in TABLE.items() if op.projected)
 
 Result = dict[str, Tensor]  # "value", and each gradient under its argument's name
 
@@ -69,16 +61,18 @@ class Case:
         return self.replace(**{name: x.to(device) for name, x in movable.items()})
 
     def call(self) -> Tensor:
-        if self.op in METHODS:
-            return method(self.op, **self.arguments)
-        return getattr(ops, self.op)(**self.arguments)
+        op, rest = TABLE[self.op], dict(self.arguments)
+        if op.api == "ops":
+            return getattr(ops, self.op)(**rest)
+        vectors = [rest.pop(name) for name in op.vectors]
+        return row_op(self.op, *vectors, **rest)
 
 
 def worst_errors(backend: str, device: torch.device) -> dict[str, tuple[float, float]]:
     """For each op, the largest error in float32 of its values and of its gradients."""
     worst = {}
-    for op in (*OPS, *METHODS):
-        single = op not in (*MANIFOLD_OPS, "aggregate", *METHODS)
+    for op in COMPARED_OPS:
+        single = TABLE[op].api == "ops" and op not in (*MANIFOLD_OPS, "aggregate")
         cases = [build(op, k=k) for k in (-1.0, 0.0, 1.0)] if single else [build(op)]
         # k as well, since MPS holds no float64.
         rounded = [c.replace(**{n: x.float() for n, x in c.floats.items()}) for c in cases]
@@ -99,14 +93,16 @@ def build(
     seed: int = 0,
 ) -> Case:
     """Seeded float64 inputs of ordinary size. `columns` counts the landmarks, or `cdist`'s y."""
-    generator = torch.Generator().manual_seed(seed)
+    declared, generator = TABLE[op], torch.Generator().manual_seed(seed)
     if isinstance(k, str):
-        k = (0.0, -1.0, 1.0) if op in MANIFOLD_OPS else -1.0
-    k_tensor = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
-    in_ball, elsewhere = _EXTENTS.get(op, _POINT_EXTENTS)
-    unit = k_tensor.abs().clamp_min(0.25).rsqrt()
-    extent = (unit * torch.where(k_tensor < 0, in_ball, elsewhere))[..., None]
-    manifolds = k_tensor.numel()
+        k = (0.0, -1.0, 1.0) if declared.has_manifolds else -1.0
+    curvature = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
+    radius_square = 1 / curvature.abs().clamp_min(0.25)
+    sizes = {"rows": rows, "width": width, "manifolds": curvature.numel(), "count": 3 * rows}
+    sizes |= {"columns": columns, "landmarks": columns}
+
+    def shape_of(operand: Operand) -> list[int]:
+        return [sizes[a.name] if a.name else a.extra for a in operand.axes if a.name != "batches"]
 
     def uniform(*shape: int) -> Tensor:
         return torch.rand(shape, generator=generator, dtype=torch.float64)
@@ -116,45 +112,34 @@ def build(
         normal = torch.randn(*leading, width, generator=generator, dtype=torch.float64)
         return torch.nn.functional.normalize(normal, dim=-1) * uniform(*leading, 1)
 
-    def index_pairs() -> Tensor:
-        return torch.randint(max(rows, 1), (2, 3 * rows), generator=generator)
+    def points(operand: Vectors) -> Tensor:
+        extent = radius_square.sqrt() * torch.where(curvature < 0, *operand.extent)
+        # A vector that all manifolds share is sized for the smallest.
+        scale = extent[:, None] if "manifolds" in operand.shape else extent.min()
+        x = vectors(*shape_of(operand)[:-1]) * scale
+        return lorentz.project(3 * x, radius_square) if operand.on_hyperboloid else x
 
-    first = vectors(rows, *k_tensor.shape) * extent
-    if op in METHODS:
-        others = (vectors(rows) * extent for _ in range(methods.arity(op) - 1))
-        return _method_case(op, [first, *others], k_tensor)
-    if op == "aggregate":
-        graph = Graph.from_edge_index(index_pairs(), rows)
-        return Case(op, {"x": first, "graph": graph, "edge_weight": 2 * uniform(3 * rows) - 1})
-    arguments: dict[str, Any] = {
-        "v" if op in ("expmap0", "fuse_tangent", "coreset_readout") else "x": first,
-        "k": None if k is None else k_tensor,
-    }
-    if op in ("mobius_add", "dist", "cdist"):
-        arguments["y"] = vectors(columns if op == "cdist" else rows) * extent
-    if op == "pair_sqdist":
-        arguments["pairs"] = index_pairs()
-    if op in ("fuse", "fuse_tangent"):
-        arguments["lam"] = 2 * uniform(manifolds, manifolds) - 1
-    if op == "fuse_tangent":
-        arguments["bias"] = vectors()
-    if op == "coreset_readout":
-        arguments["coreset"] = vectors(columns) * unit.min() / 2
-    return Case(op, arguments)
-
-
-def _method_case(op: str, vectors: list[Tensor], k: Tensor) -> Case:
-    if op.startswith("lorentz"):  # of the radius that a ball with this k has
-        k = 1 / k.abs().clamp_min(0.25)
-        points = 2 if op in ("lorentz_dist", "lorentz_logmap", "lorentz_transp") else 1
-        vectors[:points] = (lorentz.project(3 * x, k) for x in vectors[:points])
-    arguments: dict[str, Any] = {**dict(zip("xyz", vectors, strict=False)), "k": k}
-    if op == "expmap":  # short of the sphere's antipode
-        arguments["y"] = vectors[1] / 2
-    if op == "mobius_scalar_mul":
-        arguments["r"] = torch.tensor(-1.7, dtype=torch.float64)
-    if op == "lorentz_expmap":
-        arguments["to_tangent"] = True
+    if op == "aggregate":  # whose public function takes a Graph in place of the declared arrays
+        x = 0.9 * vectors(rows)
+        edges = torch.randint(max(rows, 1), (2, 3 * rows), generator=generator)
+        graph = Graph.from_edge_index(edges, rows)
+        return Case(op, {"x": x, "graph": graph, "edge_weight": 2 * uniform(3 * rows) - 1})
+    arguments: dict[str, Any] = {}
+    for name, argument in declared.arguments.items():
+        match argument:
+            case Vectors():
+                arguments[name] = points(argument)
+            case Floats():
+                arguments[name] = 2 * uniform(*shape_of(argument)) - 1
+            case Indices():
+                size = max(sizes[argument.into], 1)
+                arguments[name] = torch.randint(size, shape_of(argument), generator=generator)
+            case Curvatures():
+                given = radius_square if argument.squared_radius else curvature
+                arguments[name] = None if k is None else given
+                arguments |= {n: curvature.new_tensor(x) for n, x in argument.followed_by.items()}
+            case Flag():  # a flag turns on a further step, which should be compared too
+                arguments[name] = True
     return Case(op, arguments)
 
 

@@ -4,9 +4,9 @@ A shape names its axes, as in `"rows manifolds width"`, and axes of one name hav
 may also be a number, `rows+1`, or `manifolds|1` (that size, or 1 for a vector that all share).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The least and the largest size of an axis. docs/formulas.md states them for users.
 LIMITS = {
@@ -44,6 +44,7 @@ class Operand:
     _: KW_ONLY
     optional: bool = False  # it may be None
     differentiable: bool = True
+    backward_only: bool = False  # the forward pass does not read it
     axes: tuple[Axis, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -123,7 +124,7 @@ class Op:
         result: the shape of the result, whose dtype is that of the first argument.
         formula: for a row op, `"module.function"`. That names its formula in backends/reference
             and kernels/formulas, and as `module::Function` in csrc/math. Any other op has a
-            function of its own name in the reference, and a kernel of its own in each back end.
+            kernel of its own in each back end, and a function of its name in reference/ops.py.
         backends: those with a kernel for it. The reference has every op.
         api: the module of fmgnn_fast that offers it.
         projected: a result in a ball is shortened to `1 - ε` of the radius, unless the op has
@@ -155,22 +156,34 @@ class Op:
 
         self.operands = {n: a for n, a in arguments.items() if isinstance(a, Operand)}
         self.vectors = tuple(n for n, a in arguments.items() if isinstance(a, Vectors))
+        self.has_manifolds = "k" in self.operands and self.operands["k"].shape == "manifolds"
         self.options = {n: a for n, a in arguments.items() if isinstance(a, Flag | Choice)}
         self.schema = schema or ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())
         # What a kernel calls each argument. The row kernel's vectors are always x, y and z.
         renamed = dict(zip(self.vectors, "xyz", strict=False)) if formula else {}
         self.fields = {n: renamed.get(n, n) for n in (*self.operands, *self.options)}
 
-        # Where each size is read, as (argument, axis, extra). The curvatures have the first word.
-        self.sizes: dict[str, tuple[int, int, int]] = {}
-        positions = {n: i for i, n in enumerate(arguments)}
-        for n, operand in sorted(self.operands.items(), key=lambda item: item[0] != "k"):
-            for index, axis in enumerate(operand.axes):
-                if axis.name and not (axis.may_be_one or operand.optional):
-                    self.sizes.setdefault(axis.name, (positions[n], index, axis.extra))
+        # Each size is that of the first axis of its name, with the curvatures read first.
+        self.sizing_order = sorted(self.operands, key=lambda n: n != "k")
+        self._size_sources: dict[str, tuple[int, int, int]] = {}
+        for n in self.sizing_order:
+            for index, axis in enumerate(self.operands[n].axes):
+                if axis.name:
+                    source = list(arguments).index(n), index, axis.extra
+                    self._size_sources.setdefault(axis.name + "_or_1" * axis.may_be_one, source)
 
     def __repr__(self) -> str:
         return f"{self.name}({self.schema})"
+
+    def sizes_of(self, args: Sequence[Any]) -> dict[str, int]:
+        """The size of each named axis, in a call whose shapes are right.
+
+        That of an axis `manifolds|1` is called `manifolds_or_1`.
+        """
+        return {
+            name: args[position].shape[axis] - extra
+            for name, (position, axis, extra) in self._size_sources.items()
+        }
 
     def result_shape(self, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[axis.name] if axis.name else axis.extra for axis in self.result_axes]

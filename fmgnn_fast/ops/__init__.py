@@ -1,6 +1,5 @@
 """Differentiable ops on the κ-stereographic manifolds: a ball (k < 0), flat space, a sphere."""
 
-from fmgnn_fast.ops import _linear, _methods  # noqa: F401 (exported programs need their ops)
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._distances import cdist, dist, pair_sqdist
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent

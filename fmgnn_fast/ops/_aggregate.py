@@ -8,17 +8,7 @@ from torch import Tensor
 from fmgnn_fast._checks import check_device, check_floats, check_shape
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.ops._arguments import with_shape
-from fmgnn_fast.ops._registry import define_op
-
-# x: [N_src, F]. Then the CSR of incoming edges, and of outgoing ones for the gradient in x.
-# Weights are float64 if x is, else float32; only the first gets a gradient.
-_aggregate = define_op(
-    "aggregate",
-    "Tensor x, Tensor weights, Tensor offsets, Tensor neighbors, "
-    "Tensor out_weights, Tensor out_offsets, Tensor out_neighbors",
-    lambda x, weights, offsets, *_: (offsets.shape[0] - 1, x.shape[1]),
-    bilinear=True,
-)
+from fmgnn_fast.ops._registry import RUN
 
 
 def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Tensor:
@@ -37,5 +27,5 @@ def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Ten
     dtype = torch.promote_types(x.dtype, torch.float32)
     weights, out_weights = (part.to(dtype) for part in graph._ordered_weights(edge_weight))
     rows = x.reshape(sources, math.prod(x.shape[1:]))
-    out = _aggregate(rows, weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2])
+    out = RUN["aggregate"](rows, weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2])
     return with_shape(out, (graph.num_dst, *x.shape[1:]))

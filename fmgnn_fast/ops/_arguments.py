@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast.op_table.declaration import LIMITS
 
-MAX_MANIFOLDS = 4
+MAX_MANIFOLDS = LIMITS["manifolds"][1]
 
 Curvature = float | Tensor
 Curvatures = Sequence[Curvature] | Tensor
 
 
-def curvature(k: Curvature, like: Tensor) -> Tensor:
+def curvature(k: Curvature | None, like: Tensor) -> Tensor:
     """`k` as float64 `[1]` on the device of `like`: rounding it would move the ball's boundary."""
     if isinstance(k, Tensor):
         _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
@@ -47,19 +48,6 @@ def check_points(name: str, x: Tensor) -> None:
     _checks.check_shape(name, x, x.dim() >= 1 and x.shape[-1] >= 1, "[..., d] with d >= 1")
 
 
-def check_states(name: str, x: Tensor, manifolds: int, *, may_share: bool = False) -> None:
-    _checks.check_shape(
-        name,
-        x,
-        x.dim() == 3
-        and (x.shape[1] == manifolds or (may_share and x.shape[1] == 1))
-        and x.shape[2] >= 1,
-        "[N, M, d]{} with d >= 1 and M = len(k) = {}",
-        " or [N, 1, d]" * may_share,
-        manifolds,
-    )
-
-
 def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
@@ -68,21 +56,25 @@ def with_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x if x.shape == shape else x.view(shape)
 
 
-def broadcast_leading(x: Tensor, y: Tensor, kept: int) -> tuple[Tensor, Tensor]:
-    """Expand both to the same leading dimensions, all but the last `kept`."""
-    check_points("x", x)
-    width = x.shape[-1]
-    _checks.check_shape("y", y, y.shape[-1:] == (width,), "[..., {}], as wide as x", width)
-    if x.shape[:-kept] == y.shape[:-kept]:
-        return x, y
+def broadcast_leading(vectors: dict[str, Tensor], kept: int) -> tuple[Tensor, ...]:
+    """Expand vectors of one width to the same leading dimensions, all but the last `kept`."""
+    (first_name, first), *others = vectors.items()
+    check_points(first_name, first)
+    width = first.shape[-1]
+    for name, x in others:
+        fits = x.shape[-1:] == (width,)
+        _checks.check_shape(name, x, fits, "[..., {}], as wide as {}", width, first_name)
+    if all(x.shape[:-kept] == first.shape[:-kept] for _, x in others):
+        return tuple(vectors.values())
     try:
-        leading = torch.broadcast_shapes(x.shape[:-kept], y.shape[:-kept])
+        leading = torch.broadcast_shapes(*(x.shape[:-kept] for x in vectors.values()))
     except RuntimeError:
+        shapes = " and ".join(str(list(x.shape)) for x in vectors.values())
         raise ValueError(
-            "x and y must have leading dimensions that broadcast, "
-            f"got shapes {list(x.shape)} and {list(y.shape)}"
+            f"{' and '.join(vectors)} must have leading dimensions that broadcast, "
+            f"got shapes {shapes}"
         ) from None
-    return x.expand(*leading, *x.shape[-kept:]), y.expand(*leading, *y.shape[-kept:])
+    return tuple(x.expand(*leading, *x.shape[-kept:]) for x in vectors.values())
 
 
 def _finite(k: object) -> float:

@@ -2,17 +2,9 @@
 
 from torch import Tensor
 
-from fmgnn_fast._checks import check_floats, check_shape
-from fmgnn_fast.ops._arguments import Curvatures, check_states, curvatures
-from fmgnn_fast.ops._registry import define_op
-
-# x: [N, M, d]; v: that or [N, 1, d]; lam: [M, M]; k: [M]; bias: [d]
-_fuse = define_op("fuse", "Tensor x, Tensor lam, Tensor k", lambda x, lam, k: x.shape)
-_fuse_tangent = define_op(
-    "fuse_tangent",
-    "Tensor v, Tensor lam, Tensor k, Tensor? bias",
-    lambda v, lam, k, bias: (v.shape[0], k.shape[0], v.shape[2]),
-)
+from fmgnn_fast._checks import check_floats
+from fmgnn_fast.ops._arguments import Curvatures, curvatures
+from fmgnn_fast.ops._registry import RUN
 
 
 def fuse(x: Tensor, lam: Tensor, k: Curvatures) -> Tensor:
@@ -22,10 +14,7 @@ def fuse(x: Tensor, lam: Tensor, k: Curvatures) -> Tensor:
     `lam` is `[M, M]`, its diagonal unused; `k` holds the M curvatures.
     """
     check_floats(x=x, lam=lam)
-    k = curvatures(k, x)
-    check_states("x", x, len(k))
-    _check_lam(lam, len(k))
-    return _fuse(x, lam, k)
+    return RUN["fuse"](x, lam, curvatures(k, x))
 
 
 def fuse_tangent(v: Tensor, lam: Tensor, k: Curvatures, bias: Tensor | None = None) -> Tensor:
@@ -34,13 +23,4 @@ def fuse_tangent(v: Tensor, lam: Tensor, k: Curvatures, bias: Tensor | None = No
     `v` is `[N, M, d]`, or `[N, 1, d]` if all manifolds share it; `bias` is `[d]`.
     """
     check_floats(v=v, lam=lam, **({} if bias is None else {"bias": bias}))
-    k = curvatures(k, v)
-    check_states("v", v, len(k), may_share=True)
-    _check_lam(lam, len(k))
-    if bias is not None:
-        check_shape("bias", bias, bias.shape == v.shape[2:], "[d] = [{}]", v.shape[2])
-    return _fuse_tangent(v, lam, k, bias)
-
-
-def _check_lam(lam: Tensor, count: int) -> None:
-    check_shape("lam", lam, lam.shape == (count, count), "[M, M] = [{0}, {0}]", count)
+    return RUN["fuse_tangent"](v, lam, curvatures(k, v), bias)

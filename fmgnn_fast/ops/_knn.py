@@ -34,16 +34,21 @@ def knn(x: Tensor, y: Tensor, count: int, k: Curvature | None = None) -> Neighbo
         raise ValueError(f"count must be from 0 to the {len(y)} rows of y, got {count}")
     count, k, points = int(count), optional_curvature(k, x), as_rows(x)
     rows, columns = _CPU_BLOCK if x.is_cpu else _GPU_BLOCK
+    if not x.is_cpu:  # few points take wider blocks, so that a launch still fills the card
+        columns = max(columns, rows * columns // max(1, len(points)))
     columns = max(columns, 4 * count)
     with torch.no_grad():
         blocks = points.split(rows * max(1, columns // max(1, len(y))))
         nearest = torch.cat([_search(some, y.split(columns), count, k) for some in blocks])
+    # The gradients of a point's pairs are summed before they are rounded to a half.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    points, y = points.to(wide), y.to(wide)
     # One gather for all rows if y needs a gradient, since each gather's is as large as y.
     step = len(points) if y.requires_grad and torch.is_grad_enabled() else rows
     parts = zip(points.split(step or 1), nearest.split(step or 1), strict=True)
     distances = [dist(some[:, None], y[chosen], k) for some, chosen in parts]
     shape = *x.shape[:-1], count
-    return Neighbors(nearest.view(shape), torch.cat(distances).view(shape))
+    return Neighbors(nearest.view(shape), torch.cat(distances).to(x.dtype).view(shape))
 
 
 def _search(x: Tensor, blocks: tuple[Tensor, ...], count: int, k: Tensor | None) -> Tensor:

@@ -5,17 +5,10 @@ from torch import Tensor
 
 from fmgnn_fast import backends
 from fmgnn_fast.backends import reference
-from fmgnn_fast.ops._registry import define_op
+from fmgnn_fast.ops._registry import RUN
 
 # Past this the weight leaves the cache, and BLAS, which blocks it, is faster.
 _MOST_WEIGHTS = 128 * 256
-
-# x: [N, in]; weight: [out, in]; both float32. Only `cpu` has a kernel.
-_linear = define_op(
-    "linear",
-    "Tensor x, Tensor weight, bool relu",
-    lambda x, weight, relu: (x.shape[0], weight.shape[0]),
-)
 
 
 def linear(x: Tensor, weight: Tensor, relu: bool = False) -> Tensor:
@@ -29,4 +22,4 @@ def linear(x: Tensor, weight: Tensor, relu: bool = False) -> Tensor:
     )
     if not (fits and backends.backend_for(x) == "cpu"):
         return reference.linear(x, weight, relu)
-    return _linear(x.flatten(0, -2), weight, relu).unflatten(0, x.shape[:-1])
+    return RUN["linear"](x.flatten(0, -2), weight, relu).unflatten(0, x.shape[:-1])

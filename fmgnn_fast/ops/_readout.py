@@ -2,18 +2,10 @@
 
 from torch import Tensor
 
-from fmgnn_fast._checks import check_floats, check_shape
-from fmgnn_fast.ops._arguments import Curvatures, check_states, curvatures
-from fmgnn_fast.ops._registry import define_op
-
-ATTENTIONS = ("centered", "paper", "mean")
-
-# v: [N, M, d]; coreset: [K, d] with K >= 1; k: [M]
-_coreset_readout = define_op(
-    "coreset_readout",
-    "Tensor v, Tensor coreset, Tensor k, str attention",
-    lambda v, coreset, *_: (v.shape[0], coreset.shape[0]),
-)
+from fmgnn_fast._checks import check_choice, check_floats
+from fmgnn_fast.op_table import ATTENTIONS
+from fmgnn_fast.ops._arguments import Curvatures, curvatures
+from fmgnn_fast.ops._registry import RUN
 
 
 def coreset_readout(
@@ -26,15 +18,9 @@ def coreset_readout(
     of D its mean, which keeps the softmax from saturating; `"mean"` averages the rows of D.
     """
     check_floats(v=v, coreset=coreset)
-    k = curvatures(k, v)
-    check_states("v", v, len(k))
-    width = v.shape[2]
-    fits = coreset.shape[1:] == (width,) and coreset.shape[0] >= 1
-    check_shape("coreset", coreset, fits, "[K, d] = [K, {}] with K >= 1", width)
     check_attention(attention)
-    return _coreset_readout(v, coreset, k, attention)
+    return RUN["coreset_readout"](v, coreset, curvatures(k, v), attention)
 
 
 def check_attention(attention: str) -> None:
-    if attention not in ATTENTIONS:
-        raise ValueError(f"attention must be one of {', '.join(ATTENTIONS)}, got {attention!r}")
+    check_choice("attention", attention, ATTENTIONS)

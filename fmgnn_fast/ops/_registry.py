@@ -1,4 +1,4 @@
-"""Joins an op's back ends to the dispatcher and to autograd, in the same way for every op."""
+"""Joins each op of the table to the dispatcher and to autograd."""
 
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -7,38 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmgnn_fast import backends
+from fmgnn_fast import _checks, backends
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends import reference
+from fmgnn_fast.backends.reference.ops import function_of
+from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table.declaration import Op
 from fmgnn_fast.ops import _debug
+from fmgnn_fast.ops._validation import check_arguments, check_indices, checked_for_kernel
 
 _library = torch.library.Library("fmgnn_fast", "DEF")
 
 
-def define_op(
-    name: str,
-    arguments: str,
-    result_shape: Callable[..., Sequence[int]],
-    *,
-    bilinear: bool = False,
-    formula: Callable[..., Tensor] | None = None,
-) -> Callable[..., Tensor]:
-    """Register an op, and return the function that runs it on checked arguments.
+def define_op(op: Op) -> Callable[..., Tensor]:
+    """Register an op, and return the function that runs it on the arguments of its schema.
 
-    `arguments` is its schema, tensors first. The kernels give first derivatives in reverse mode;
-    every other derivative is taken through the reference, so that none is silently wrong.
-    An op that is `bilinear` in its first two arguments keeps the first only if the second needs
-    a gradient. `formula` is its reference, by default the function of that name.
+    The kernels give first derivatives in reverse mode. Every other derivative is taken through
+    the reference, so that none is silently wrong.
     """
-    formula = formula or getattr(reference, name)
-    forward_op, backward_op = _register(name, arguments, result_shape)
-    tensor_count = arguments.count("Tensor")
-    labels = [argument.split()[-1] for argument in arguments.split(",")]
-    public_name = name if name in (*backends.OPS, *backends.METHODS) else None
+    name, formula, bilinear = op.name, function_of(op), op.bilinear
+    forward_op, backward_op = _register(op)
+    tensor_count = len(op.arguments) - len(op.options)
 
-    def below_autograd(*args: Any) -> Tensor:
+    def on_reference(*args: Any) -> Tensor:
+        check_arguments(op, args)
+        check_indices(op, args)
+        return formula(*args)
+
+    def on_kernel(backend: str, *args: Any) -> Tensor:
         with torch._C._AutoDispatchBelowAutograd():
-            return forward_op(*args)
+            out = forward_op(backend, *args)
+        if _debug.enabled and not torch.compiler.is_compiling():
+            with torch.no_grad():
+                _debug.compare(f"the result of {name} on {backend}", out, formula(*args))
+        return out
 
     def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
         ctx.backend, ctx.options = backend, args[tensor_count:]
@@ -48,20 +49,18 @@ def define_op(
         ctx.save_for_backward(first, *others)
         if torch.compiler.is_compiling():
             return forward_op(backend, *args)
-        out = below_autograd(backend, *args)
-        if _debug.enabled:
-            _debug.compare(f"the result of {name} on {backend}", out, formula(*args))
-        return out
+        return on_kernel(backend, *args)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]
         if torch.is_grad_enabled() or is_transformed():
-            found = _differentiate(formula, grad, needs, args)
+            found = _differentiate(on_reference, grad, needs, args)
         else:
             found = backward_op(ctx.backend, grad, needs, *args)
             if _debug.enabled and not torch.compiler.is_compiling():
                 expected = _differentiate(formula, grad, needs, args)
-                for label, *pair in zip(compress(labels, needs), found, expected, strict=True):
+                labels = compress(op.arguments, needs)
+                for label, *pair in zip(labels, found, expected, strict=True):
                     what = f"the gradient of {name}'s {label} on {ctx.backend}"
                     _debug.compare(what, pair[0], pair[1], grad)
         grads = iter(found)
@@ -75,38 +74,44 @@ def define_op(
     )
 
     def with_autograd(backend: str, *args: Any) -> Tensor:
-        """For an exported program, which calls the op without the Function around it."""
+        """An exported program enters here, since it calls the op without the Function."""
         if is_transformed():
-            return formula(*args)
-        if torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in args):
+            return on_reference(*args)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return function.apply(backend, *args)
-        return below_autograd(backend, *args)
+        return on_kernel(backend, *args)
 
     _library.impl(name, with_autograd, "Autograd")
 
     def run(*args: Any) -> Tensor:
-        backend = backends.backend_for(args[0], public_name)
+        backend = backends.backend_for(args[0], name)
         if backend == "reference" or is_transformed():
-            return formula(*args)
-        return function.apply(backend, *args)
+            return on_reference(*args)
+        # A trace must record the same call whether or not a gradient is needed.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return function.apply(backend, *args)
+        return with_autograd(backend, *args)
 
     return run
 
 
-def _register(
-    name: str, arguments: str, result_shape: Callable[..., Sequence[int]]
-) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]]]:
+def _register(op: Op) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]]]:
     def forward(backend: str, *args: Any) -> Tensor:
-        return backends.kernel(backend, name).forward(*args)
+        checked = checked_for_kernel(op, backend, args)
+        return backends.kernel(backend, op.name).forward(*checked)
 
     def backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
-        grads: Any = backends.kernel(backend, name).backward(grad, needs, *args)
+        _checks.check_dense("grad", grad)
+        checked = checked_for_kernel(op, backend, args, grad, needs)
+        grads: Any = backends.kernel(backend, op.name).backward(grad, needs, *checked)
         return [grads[i].to(args[i].dtype) for i, need in enumerate(needs) if need]
 
     def fake_forward(backend: str, *args: Any) -> Tensor:
-        return args[0].new_empty(result_shape(*args))
+        _check_one_device(op, args)
+        return args[0].new_empty(op.result_shape(op.sizes_of(args)))
 
     def fake_backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
+        _check_one_device(op, (*args, grad))
         return [arg.new_empty(arg.shape) for arg, need in zip(args, needs, strict=True) if need]
 
     def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -115,11 +120,19 @@ def _register(
         torch.library.register_fake(f"fmgnn_fast::{op_name}", fake, lib=_library)
         return getattr(torch.ops.fmgnn_fast, op_name).default
 
-    backward_schema = f"{name}_backward(str backend, Tensor grad, bool[] needs, {arguments})"
+    backward_schema = f"{op.name}_backward(str backend, Tensor grad, bool[] needs, {op.schema})"
     return (
-        register(f"{name}(str backend, {arguments}) -> Tensor", forward, fake_forward),
+        register(f"{op.name}(str backend, {op.schema}) -> Tensor", forward, fake_forward),
         register(f"{backward_schema} -> Tensor[]", backward, fake_backward),
     )
+
+
+def _check_one_device(op: Op, args: Sequence[Any]) -> None:
+    """One meta tensor sends a call to the fake kernel, whose result would be unwritten memory."""
+    names = (*op.arguments, "grad")
+    for name, value in zip(names, args, strict=False):
+        if isinstance(value, Tensor):
+            _checks.check_device(name, value.device, names[0], args[0])
 
 
 def _differentiate(
@@ -133,3 +146,6 @@ def _differentiate(
 
     needed = (arg for arg, need in zip(args, needs, strict=True) if need)
     return torch.func.vjp(of_needed, *needed)[1](grad)
+
+
+RUN = {name: define_op(op) for name, op in TABLE.items()}

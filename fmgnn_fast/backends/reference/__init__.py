@@ -3,8 +3,8 @@
 It shares no code with the kernels, and has derivatives of every order and mode.
 """
 
-from fmgnn_fast.backends.reference.methods import GIVE_NUMBERS
 from fmgnn_fast.backends.reference.ops import (
+    GIVE_NUMBERS,
     aggregate,
     cdist,
     coreset_readout,

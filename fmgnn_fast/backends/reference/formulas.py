@@ -75,11 +75,11 @@ def root(x: Tensor) -> Tensor:
 
 def sqdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
     """`(2 artan_k ‖w‖)²` for `w = (-x) ⊕ y`. It takes no root, so it is smooth at `x = y`."""
-    gap_square = square(y - x)
+    difference_square = square(y - x)
     if k is None:
-        return gap_square
-    below = denominator(-x, y, k, gap_square)
-    w_square = gap_square / below
+        return difference_square
+    below = denominator(-x, y, k, difference_square)
+    w_square = difference_square / below
     w_denom = conformal_denom(x, k) * conformal_denom(y, k) / below
     return 4 * w_square * artan_ratio(k * w_square, w_denom).square()
 
@@ -169,7 +169,7 @@ def tan_ratio(z: Tensor) -> Tensor:
 
 
 def artan_ratio(z: Tensor, conformal_denom: Tensor) -> Tensor:
-    """`artan_k(r) / r` at `z = k r²`. `conformal_denom` is `1 + z`, which z cannot give near the boundary."""
+    """`artan_k(r) / r` at `z = k r²`. Near the boundary z cannot give `conformal_denom = 1 + z`."""
     small, root = _split(z)
     closed = torch.where(z > 0, root.atan(), root.log1p() - conformal_denom.log() / 2) / root
     return torch.where(small, _series(z.where(small, 0), _ARTAN_SERIES), closed)

@@ -13,24 +13,25 @@ def inner(u: Tensor, v: Tensor, k: Tensor) -> Tensor:
 
 
 def project(x: Tensor, k: Tensor) -> Tensor:
-    space = x[..., 1:]
-    return torch.cat([(k + square(space)).sqrt(), space], -1)
+    return _on_hyperboloid(x, k)
 
 
-def to_tangent(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
+def _to_tangent(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
     return u + _minkowski(x, u) / k * x
 
 
 def egrad2rgrad(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
-    return to_tangent(x, torch.cat([-u[..., :1], u[..., 1:]], -1), k)
+    return _to_tangent(x, torch.cat([-u[..., :1], u[..., 1:]], -1), k)
 
 
-def expmap(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
+def expmap(x: Tensor, u: Tensor, k: Tensor, *, project: bool, to_tangent: bool) -> Tensor:
+    u = _to_tangent(x, u, k) if to_tangent else u
     z = (_minkowski(u, u) / k).clamp(0, LONGEST_STEP**2)
     near = z < 1
     tanh_ratio, length = tan_ratio(-z.where(near, 0)), z.masked_fill(near, 1).sqrt()
     cosh = torch.where(near, (1 - z.where(near, 0) * tanh_ratio.square()).rsqrt(), length.cosh())
-    return cosh * x + tanh_ratio.where(near, length.tanh() / length) * cosh * u
+    end = cosh * x + tanh_ratio.where(near, length.tanh() / length) * cosh * u
+    return _on_hyperboloid(end, k) if project else end
 
 
 def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
@@ -52,15 +53,21 @@ def transp(x: Tensor, y: Tensor, v: Tensor, k: Tensor) -> Tensor:
     return v + _minkowski(there, v) / (k * (q + 2)) * turn
 
 
+def _on_hyperboloid(x: Tensor, k: Tensor) -> Tensor:
+    space = x[..., 1:]
+    return torch.cat([(k + square(space)).sqrt(), space], -1)
+
+
 def _minkowski(u: Tensor, v: Tensor) -> Tensor:
     return dot(u[..., 1:], v[..., 1:]) - u[..., :1] * v[..., :1]
 
 
 def _excess(x: Tensor, y: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """`q = cosh(distance/√k) - 1`, and whether the points are so close that `⟨x,y⟩` loses it."""
-    by_product, gap, times = -_minkowski(x, y) / k - 1, x - y, x[..., :1] * y[..., :1]
-    close = (k * by_product < times / 1024) & (gap[..., :1].square() < times)
-    return torch.where(close, _minkowski(gap, gap) / (2 * k), by_product).clamp_min(0), close
+    by_product, difference, times = -_minkowski(x, y) / k - 1, x - y, x[..., :1] * y[..., :1]
+    close = (k * by_product < times / 1024) & (difference[..., :1].square() < times)
+    by_difference = _minkowski(difference, difference) / (2 * k)
+    return torch.where(close, by_difference, by_product).clamp_min(0), close
 
 
 def _arc_ratio(q: Tensor) -> Tensor:

@@ -1,37 +1,72 @@
 """The formulas on the arguments of the ops' schemas: precision, layout and memory."""
 
+import importlib
+import inspect
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends.reference import formulas, lorentz, methods
+from fmgnn_fast.backends.reference import formulas
+from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table.declaration import Op
 
 # The most elements of a [N, K, d], [P, d] or [E, F] intermediate that exist at once.
 CHUNK_ELEMENTS = 2**21
+GIVE_NUMBERS = tuple(n for n, op in TABLE.items() if op.api == "geoopt" and op.result == "rows")
+
+
+def function_of(op: Op) -> Callable[..., Tensor]:
+    """The reference of an op: the function of its name in this file, or else its row formula."""
+    return globals().get(op.name) or _ROW_OPS[op.name]
+
+
+def _row_op(op: Op) -> Callable[..., Tensor]:
+    """A row op on one manifold, computed in float64.
+
+    Its formula takes the vectors, `k`, the scalars that follow `k`, and the flags that it names.
+    """
+    module, _, function = str(op.formula).partition(".")
+    formula = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    flags = [name for name in op.options if name in inspect.signature(formula).parameters]
+
+    def run(*args: Any) -> Tensor:
+        given = dict(zip(op.arguments, args, strict=True))
+        scalars = [None] if given["k"] is None else _finite_or_nan(given["k"]).split(1)
+        vectors = [_wide(given[name]) for name in op.vectors]
+        out = formula(*vectors, *scalars, **{name: given[name] for name in flags})
+        if op.projected and given.get("project", True):
+            out = formulas.project(out, scalars[0], args[0].dtype)
+        return _like(args[0], out.squeeze(-1) if op.result == "rows" else out)
+
+    return run
+
+
+_ROW_OPS = {n: _row_op(op) for n, op in TABLE.items() if op.formula and not op.has_manifolds}
 
 
 def expmap0(v: Tensor, k: Tensor) -> Tensor:
-    return _like(v, formulas.project(formulas.exp(_wide(v), k), k, v.dtype))
+    return _ROW_OPS["expmap0"](v, k)
 
 
 def logmap0(x: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.log(_wide(x), _finite_or_nan(k)))
+    return _ROW_OPS["logmap0"](x, k)
 
 
 def project(x: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.project(_wide(x), _finite_or_nan(k), x.dtype))
+    return _ROW_OPS["project"](x, k)
 
 
 def mobius_add(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    return _like(x, formulas.project(formulas.mobius_add(_wide(x), _wide(y), k), k, x.dtype))
+    return _ROW_OPS["mobius_add"](x, y, k)
 
 
 def dist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
-    return _like(x, formulas.dist(_wide(x), _wide(y), k).squeeze(-1))
+    return _ROW_OPS["dist"](x, y, k)
 
 
 def cdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
@@ -104,16 +139,7 @@ def method(
     project: bool,
     to_tangent: bool,
 ) -> Tensor:
-    vectors = [_wide(v) for v in (x, y, z) if v is not None]
-    k, *r = _finite_or_nan(params).split(1)
-    if to_tangent:
-        vectors[1] = lorentz.to_tangent(vectors[0], vectors[1], k)
-    out = methods.FORMULAS[name](*vectors, k, *r)
-    if project and name in methods.GIVE_POINTS:
-        out = formulas.project(out, k, x.dtype)
-    if project and name == "lorentz_expmap":
-        out = lorentz.project(out, k)
-    return _like(x, out.squeeze(-1) if name in methods.GIVE_NUMBERS else out)
+    return _ROW_OPS[name](x, y, z, params, project, to_tangent)
 
 
 def _in_chunks(

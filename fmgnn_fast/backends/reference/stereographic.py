@@ -1,11 +1,8 @@
-"""The methods of geoopt's manifolds, as docs/geoopt.md gives them. Conventions as in `formulas`."""
-
-import inspect
-from collections.abc import Callable
+"""geoopt's methods of the κ-stereographic model (docs/geoopt.md). Conventions as in `formulas`."""
 
 from torch import Tensor
 
-from fmgnn_fast.backends.reference import formulas, lorentz
+from fmgnn_fast.backends.reference import formulas
 from fmgnn_fast.backends.reference.formulas import (
     conformal_denom,
     dot,
@@ -60,30 +57,3 @@ def _gyration(a: Tensor, b: Tensor, v: Tensor, k: Tensor) -> Tensor:
     of_a = 2 * k * dot(a, b) * bv - k * square(b) * av - bv
     of_b = av - k * square(a) * bv
     return v + 2 * (of_a * a + of_b * b) / formulas.denominator(a, b, k, square(a + b))
-
-
-FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "mobius_sum": mobius_add,
-    "expmap": expmap,
-    "logmap": logmap,
-    "transp": transp,
-    "transp0": transp0,
-    "egrad2rgrad": egrad2rgrad,
-    "inner": inner,
-    "retr": retr,
-    "mobius_scalar_mul": mobius_scalar_mul,
-    "lorentz_inner": lorentz.inner,
-    "lorentz_project": lorentz.project,
-    "lorentz_egrad2rgrad": lorentz.egrad2rgrad,
-    "lorentz_expmap": lorentz.expmap,
-    "lorentz_dist": lorentz.dist,
-    "lorentz_logmap": lorentz.logmap,
-    "lorentz_transp": lorentz.transp,
-}
-GIVE_POINTS = ("mobius_sum", "expmap", "retr", "mobius_scalar_mul")  # of the stereographic model
-GIVE_NUMBERS = ("inner", "lorentz_inner", "lorentz_dist")
-
-
-def arity(name: str) -> int:
-    """The number of vectors that a method takes."""
-    return list(inspect.signature(FORMULAS[name]).parameters).index("k")

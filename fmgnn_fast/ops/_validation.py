@@ -1,0 +1,185 @@
+"""The checks that follow from an op's declaration.
+
+A native kernel trusts its arguments, and a call can reach it without the public function: from an
+exported program, through `torch.ops`, or in a backward pass whose inputs have since been replaced.
+So `checked_for_kernel` stands before every launch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks, backends
+from fmgnn_fast.op_table.declaration import (
+    LIMITS,
+    OTHER_LIMITS,
+    Absent,
+    Choice,
+    Curvatures,
+    EdgeWeights,
+    Floats,
+    Indices,
+    Offsets,
+    Op,
+    Operand,
+)
+
+# Calls that differ only in their addresses and values pass or fail alike, so one check serves all.
+_passed: set[tuple[Any, ...]] = set()
+_MOST_REMEMBERED = 4096
+
+
+def checked_for_kernel(
+    op: Op,
+    backend: str,
+    args: Sequence[Any],
+    grad: Tensor | None = None,
+    needs: Sequence[bool] = (),
+) -> list[Any]:
+    """The arguments as a `Kernel` takes them. `grad` and `needs` are those of a backward pass."""
+    described = [
+        (a.shape, a.dtype, a.device, a.layout) if isinstance(a, Tensor) else a
+        for a in (*args, grad)
+    ]
+    signature = (op, backend, *needs, *described)
+    if signature not in _passed:
+        _check_signature(op, backend, args, grad, needs)
+        if len(_passed) >= _MOST_REMEMBERED:
+            _passed.clear()
+        _passed.add(signature)
+    if reason := backends.unavailable_reason(backend, device := args[0].device):
+        raise RuntimeError(f"the back end {backend!r} cannot run on {device}: {reason}")
+
+    checked, backward = list(args), grad is not None
+    for position, (name, declared) in enumerate(op.arguments.items()):
+        if isinstance(declared, Operand) and (tensor := args[position]) is not None:
+            _check_storage(name, tensor)
+            if not isinstance(declared, Floats) and (backward or not declared.backward_only):
+                checked[position] = tensor.contiguous()
+    if grad is not None:
+        _check_storage("grad", grad)
+    if backend != "cpu":  # whose kernels check the indices as they read them
+        check_indices(op, args, backward=backward)
+    return checked
+
+
+def check_arguments(op: Op, args: Sequence[Any]) -> None:
+    """Shapes, limits and choices: what the reference needs too. The compiler can trace it."""
+    given = dict(zip(op.arguments, args, strict=True))
+    sizes: dict[str, int] = {}
+    for name in op.sizing_order:
+        if given[name] is not None:
+            _check_shape(name, op.operands[name], given[name], sizes)
+    for name, option in op.options.items():
+        if isinstance(option, Choice):
+            _checks.check_choice(name, given[name], option.values)
+
+
+def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> None:
+    """Those that can be read without a wait. On a GPU a kernel gives NaN for a bad one instead."""
+    for (name, declared), index in zip(op.arguments.items(), args, strict=True):
+        if not (isinstance(declared, Indices) and _checks.is_readable(index)):
+            continue
+        if declared.backward_only and not backward:
+            continue
+        size = op.sizes_of(args)[declared.into]
+        if not isinstance(declared, Offsets):
+            _checks.check_index_range(name, index, size)
+        elif index[0] != 0 or index[-1] != size or (index[1:] < index[:-1]).any():
+            raise IndexError(f"{name} must ascend from 0 to the number of {declared.into}, {size}")
+
+
+def _check_signature(
+    op: Op, backend: str, args: Sequence[Any], grad: Tensor | None, needs: Sequence[bool]
+) -> None:
+    if backend not in op.backends:
+        raise ValueError(
+            f"backend must be one with a kernel for {op.name} ({', '.join(op.backends)}), "
+            f"got {backend!r}"
+        )
+    given = dict(zip(op.arguments, args, strict=True))
+    first_name, first = next(iter(given.items()))
+    for name, declared in op.arguments.items():
+        tensor = given[name]
+        if isinstance(declared, Absent) and tensor is not None:
+            raise TypeError(f"{name} must be None, since {op.name} does not take it")
+        if not isinstance(declared, Operand) or (tensor is None and declared.optional):
+            continue
+        _checks.check_dense(name, tensor)
+        _checks.check_device(name, tensor.device, first_name, first)
+        if dtype := _fixed_dtype(op, declared, first):
+            _check_dtype(name, tensor, dtype)
+        else:
+            _checks.check_floats(**{first_name: first, name: tensor})
+    check_arguments(op, args)
+    if grad is not None:
+        _checks.check_device("grad", grad.device, first_name, first)
+        _check_dtype("grad", grad, first.dtype)
+        shape = op.result_shape(op.sizes_of(args))
+        _checks.check_shape("grad", grad, list(grad.shape) == shape, "{}, the result's", shape)
+        _check_needs(op, given, needs)
+
+
+def _check_needs(op: Op, given: dict[str, Any], needs: Sequence[bool]) -> None:
+    if len(needs) != len(given):
+        raise ValueError(f"needs must have an entry for each of {', '.join(given)}, got {needs}")
+    for (name, value), need in zip(given.items(), needs, strict=True):
+        if need and not (isinstance(value, Tensor) and op.operands[name].differentiable):
+            raise ValueError(f"needs asks for the gradient of {op.name}'s {name}, which has none")
+
+
+def _fixed_dtype(op: Op, operand: Operand, first: Tensor) -> torch.dtype | None:
+    if isinstance(operand, Curvatures):
+        return torch.float64
+    if isinstance(operand, EdgeWeights):
+        return torch.promote_types(first.dtype, torch.float32)
+    if isinstance(operand, Indices):
+        return getattr(torch, operand.dtype)
+    return torch.float32 if op.float32_only else None
+
+
+def _check_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
+
+
+def _check_shape(name: str, operand: Operand, tensor: Tensor, sizes: dict[str, int]) -> None:
+    """`sizes` holds those that earlier arguments have fixed, and gains this one's."""
+    if tensor.dim() != len(operand.axes):
+        raise _shape_error(name, operand, tensor, "")
+    for axis, length in zip(operand.axes, tensor.shape, strict=True):
+        size = length - axis.extra
+        if axis.name is None:
+            if size != 0:
+                raise _shape_error(name, operand, tensor, "")
+        elif axis.name in sizes:
+            if not (size == sizes[axis.name] or (axis.may_be_one and size == 1)):
+                raise _shape_error(name, operand, tensor, f" with {axis.name} = {sizes[axis.name]}")
+        else:
+            least, most = LIMITS.get(axis.name, OTHER_LIMITS)
+            # An upper bound would narrow the sizes that an exported program may be given.
+            if size < least or (not torch.compiler.is_compiling() and size > most):
+                within = f" with {axis.name} from {least} to the limit of {most:,}"
+                raise _shape_error(name, operand, tensor, within)
+            sizes[axis.name] = size
+
+
+def _shape_error(name: str, operand: Operand, tensor: Tensor, detail: str) -> ValueError:
+    axes = ", ".join(operand.shape.split()).replace("|", " or ")
+    return ValueError(f"{name} must have shape [{axes}]{detail}, got {list(tensor.shape)}")
+
+
+def _check_storage(name: str, tensor: Tensor) -> None:
+    """A storage can shrink or be freed under a tensor that keeps its shape, as sharding does."""
+    span = tensor.numel()
+    if span and not tensor.is_contiguous():
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    if span and needed > (held := tensor.untyped_storage().nbytes()):
+        raise RuntimeError(
+            f"{name} needs {needed} bytes of storage, but has {held}: it was resized or freed"
+        )
