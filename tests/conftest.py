@@ -16,17 +16,16 @@ import pytest
 import torch
 
 from fmgnn_fast import backends, use_backend
+from fmgnn_fast.op_table import TABLE
 
 pytest.register_assert_rewrite("judge")
 
-HAS_GPU = torch.cuda.is_available()
-OPS_WITHOUT_CUDA = ("aggregate", "pair_sqdist", "coreset_readout", *backends.METHODS)
 MARKERS = [
     *(f"{name}: runs on the {name} back end" for name in backends.NAMES),
     "op(name): the op under test, if that is no parameter",
-    "only(*backends): the back ends that the test is about",
+    "only(*backends): the back ends, or cells, that the test is about",
     "heavy: too much work for Triton's interpreter or the PTX executor",
-    "compiled: runs under --compiled; with a cell, it also runs on the other back ends",
+    "compiled(slow=False): runs under --compiled; with a cell, on the other back ends too",
     "slow: left out of the quick matrix",
     "pairwise: even the quick matrix covers each pair of its parameters' values",
 ]
@@ -53,7 +52,8 @@ def pytest_configure(config):
     # Triton reads this when the kernels are imported.
     if config.option.compiled:
         os.environ.pop("TRITON_INTERPRET", None)
-    elif not HAS_GPU:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the executor stands in for the driver
+    elif not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 
 
@@ -63,7 +63,7 @@ def pytest_report_header(config):
 
 def pytest_generate_tests(metafunc):
     if "cell" in metafunc.fixturenames:
-        metafunc.parametrize("cell", _cells(metafunc.config), indirect=True)
+        metafunc.parametrize("cell", _cells(metafunc), indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,20 +89,22 @@ def _exists(item):
     if item.config.option.compiled and not compiled:
         return False
     backend = parameters["cell"].partition("-")[0]
-    if (only := item.get_closest_marker("only")) and backend not in only.args:
+    only = item.get_closest_marker("only")
+    if only and backend not in only.args and parameters["cell"] not in only.args:
         return False
-    emulated = item.config.option.compiled or not HAS_GPU
-    if backend == "triton" and emulated and item.get_closest_marker("heavy"):
+    if backend == "triton" and not torch.cuda.is_available() and item.get_closest_marker("heavy"):
         return False
     marker = item.get_closest_marker("op")
     op = marker.args[0] if marker else parameters.get("op")
-    return backend != "cuda" or op not in OPS_WITHOUT_CUDA
+    return op not in TABLE or backend in ("reference", *TABLE[op].backends)
 
 
-def _cells(config):
+def _cells(metafunc):
+    if metafunc.config.option.compiled:
+        marker = metafunc.definition.get_closest_marker("compiled")
+        slow = [pytest.mark.slow] if marker and marker.kwargs.get("slow") else []
+        return [pytest.param("triton-ptx", marks=[pytest.mark.triton, *slow])]
     names = ["reference", *(f"cpu-{name}" for name in _instruction_sets()), "triton", "cuda"]
-    if config.option.compiled:
-        names = ["triton-ptx"]
     return [pytest.param(n, marks=getattr(pytest.mark, n.partition("-")[0])) for n in names]
 
 
@@ -123,7 +125,7 @@ def no_download(monkeypatch):
 def cell(request, monkeypatch):
     """Makes a back end the current one, and says which device its tensors belong on."""
     backend, _, variant = request.param.partition("-")
-    on_gpu = HAS_GPU and request.param in ("triton", "cuda")
+    on_gpu = torch.cuda.is_available() and backend in ("triton", "cuda")
     with contextlib.ExitStack() as stack:
         if backend == "cpu":
             monkeypatch.setattr("fmgnn_fast.backends.cpu.instruction_set", variant)
@@ -133,7 +135,7 @@ def cell(request, monkeypatch):
             import ptx
 
             stack.enter_context(ptx.executed())
-        if backend == "cuda" and not HAS_GPU:
+        if backend == "cuda" and not torch.cuda.is_available():
             import cuda_host
 
             stack.enter_context(cuda_host.emulated())
