@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fmgnn_fast import backends
@@ -66,11 +67,11 @@ def draw(manifold, letters, *leading):
     return [drawn[letter] for letter in letters]
 
 
-def results(manifold, method, inputs, **options):
+def results(manifold, method, inputs, loss=lambda out: out.sin().sum(), **options):
     leaves = [x.clone().requires_grad_() for x in inputs]
     out = getattr(manifold, method)(*(x.clone() for x in leaves), **options)
     wrt = [*leaves, *manifold.parameters()]
-    return out, torch.autograd.grad(out.sin().sum(), wrt, materialize_grads=True)
+    return out, torch.autograd.grad(loss(out), wrt, materialize_grads=True)
 
 
 def assert_agree(manifolds, method, inputs, **options):
@@ -120,16 +121,102 @@ def test_broadcast_distances(name, k, shapes):
     assert_agree(manifolds, "dist2", inputs, keepdim=True)
 
 
-@pytest.mark.parametrize("name", ["PoincareBall", "Lorentz"])
-def test_all_pairs_never_build_their_differences(name):
+@pytest.mark.parametrize(
+    ("name", "spread"), [("PoincareBall", 0.05), ("Lorentz", 0.05), ("Lorentz", 1e7)]
+)
+def test_all_pairs_never_build_their_differences(name, spread):
     manifold = getattr(fast, name)()
-    x = manifold.projx(torch.randn(300, 256) / 20).requires_grad_()
+    x = manifold.projx(torch.randn(1500, 64) * spread).requires_grad_()
     with track_memory(x.device) as memory:
         distances = manifold.dist(x[:, None], x[None])
         distances.sum().backward()
-    assert memory.peak < 300 * 300 * 256 * 4 / 16
+    assert memory.peak < 1500 * 1500 * 64 * 4 / 16
     assert not distances.diagonal().any()
     assert x.grad.isfinite().all()
+
+
+def on_hyperboloid(manifold, directions, radii):
+    directions, radii = F.normalize(directions.double(), dim=-1), radii.double()[..., None]
+    points = torch.cat([radii.cosh(), radii.sinh() * directions], -1)
+    return (manifold.k.detach().double().sqrt() * points).to(manifold.k.dtype)
+
+
+def assert_all_pairs_equal_rows(manifold, x, y):
+    pairs = x[..., None, :], y[..., None, :, :]
+    found, gradients = results(manifold, "dist", pairs, loss=torch.sum)
+    expected, of_rows = results(manifold, "dist", torch.broadcast_tensors(*pairs), loss=torch.sum)
+    assert_close(found, expected, rtol=1e-4, atol=0)
+    for gradient, terms in zip(gradients, of_rows, strict=True):
+        # The gradient in k is 0 for close pairs, so it is held to a share of the distances.
+        scale = (
+            terms.abs().sum_to_size(gradient.shape).amax(-1, True) if terms.dim() else found.sum()
+        )
+        assert ((gradient - terms.sum_to_size(gradient.shape)).abs() <= 1e-4 * scale).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "radius"),
+    [(torch.float32, radius) for radius in (1e-3, 0.1, 1, 3, 5, 8, 20, 60)]
+    + [(torch.float64, radius) for radius in (1, 13, 20, 100)],
+    ids=str,
+)
+def test_lorentz_all_pairs_equal_the_rows_at_any_radius(dtype, radius, monkeypatch):
+    monkeypatch.setattr("fmgnn_fast.geoopt._lorentz_pairs._CPU_BLOCK", 400)
+    torch.manual_seed(0)
+    manifold = fast.Lorentz(1.6, learnable=True).to(dtype)
+    for width in (2, 32):
+        directions, radii = torch.randn(2, 40, width), radius * (1 - 0.2 * torch.rand(2, 40))
+        # Five points of y equal points of x, and five lie at a small angle to some.
+        directions[:, 20:30], radii[:, 20:30] = directions[:, :10], radii[:, :10]
+        directions[:, 25:30] += 1e-3 * torch.randn(2, 5, width)
+        x, y = on_hyperboloid(manifold, directions, radii).split(20, 1)
+        assert_all_pairs_equal_rows(manifold, x, y)
+
+
+def test_lorentz_all_pairs_read_the_time_of_points_off_the_hyperboloid():
+    manifold = fast.Lorentz(1.6, learnable=True).double()
+    x, y = draw(manifold, "xy", 6)
+    assert_all_pairs_equal_rows(manifold, 1.1 * x, y)
+
+
+def test_ordinary_lorentz_points_take_the_one_kernel(monkeypatch):
+    monkeypatch.setattr("fmgnn_fast.geoopt._lorentz_pairs._directly", None)
+    manifold = fast.Lorentz()
+    for spread in (1e-3, 0.1, 3):
+        x = manifold.projx(spread * torch.randn(200, 33)).requires_grad_()
+        manifold.dist(x[:, None], x[None]).fill_diagonal_(0).sum().backward()
+        assert x.grad.any()
+
+
+@pytest.mark.parametrize("radius", [1, 20])
+def test_lorentz_all_pairs_under_transforms(radius):
+    torch.manual_seed(0)
+    manifold = fast.Lorentz(1.6).double()
+    x, y = on_hyperboloid(manifold, torch.randn(2, 4, 3), radius * (1 + torch.rand(2, 4)))
+
+    def total(x, rows=False):
+        pairs = x[:, None], y[None]
+        return manifold.dist(*torch.broadcast_tensors(*pairs) if rows else pairs).sum()
+
+    def by_rows(x):
+        return total(x, rows=True)
+
+    hessian, exact = torch.autograd.functional.hessian, {"atol": 0, "rtol": 1e-6}
+    assert_close(hessian(total, x), hessian(by_rows, x), **exact)
+    assert_close(torch.func.jacfwd(total)(x), torch.func.grad(by_rows)(x), **exact)
+    assert_close(torch.compile(total, fullgraph=True, backend="eager")(x), by_rows(x))
+    assert manifold.dist(x[:0, None], y[None]).shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("PoincareBall", 1 - 1e-6), ("SphereProjection", 1e4)]
+)
+def test_stereographic_all_pairs_equal_the_rows_far_out(name, length):
+    torch.manual_seed(0)
+    directions = torch.randn(20, 3)
+    near = directions + 1e-3 * torch.randn(20, 3)
+    x, y = (length * F.normalize(part) for part in (directions, near))
+    assert_all_pairs_equal_rows(getattr(fast, name)(learnable=True), x, y)
 
 
 def test_scalars_and_matrices_for_each_row():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.geoopt._adapt import distances, to_numbers, to_vectors, with_one_curvature
-from fmgnn_fast.ops._methods import method
+from fmgnn_fast.ops._rows import row_op
 
 
 @with_one_curvature
@@ -22,16 +22,16 @@ class Stereographic(geoopt.Stereographic):
         return to_vectors(partial(ops.logmap0, k=self.k), x, dim=dim)
 
     def expmap(self, x: Tensor, u: Tensor, *, project: bool = True, dim: int = -1) -> Tensor:
-        return to_vectors(partial(method, "expmap", k=self.k, project=project), x, u, dim=dim)
+        return to_vectors(partial(row_op, "expmap", k=self.k, project=project), x, u, dim=dim)
 
     def logmap(self, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(method, "logmap", k=self.k), x, y, dim=dim)
+        return to_vectors(partial(row_op, "logmap", k=self.k), x, y, dim=dim)
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
         return to_vectors(partial(ops.project, k=self.k), x, dim=dim)
 
     def retr(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(method, "retr", k=self.k), x, u, dim=dim)
+        return to_vectors(partial(row_op, "retr", k=self.k), x, u, dim=dim)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
         return to_numbers(partial(_dist, k=self.k), x, y, dim=dim, keepdim=keepdim)
@@ -44,22 +44,22 @@ class Stereographic(geoopt.Stereographic):
         return to_numbers(from_origin, x, dim=dim, keepdim=keepdim)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(method, "transp", k=self.k), x, y, v, dim=dim)
+        return to_vectors(partial(row_op, "transp", k=self.k), x, y, v, dim=dim)
 
     def transp0(self, y: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(method, "transp0", k=self.k), y, u, dim=dim)
+        return to_vectors(partial(row_op, "transp0", k=self.k), y, u, dim=dim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(method, "egrad2rgrad", k=self.k), x, u, dim=dim)
+        return to_vectors(partial(row_op, "egrad2rgrad", k=self.k), x, u, dim=dim)
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False, dim: int = -1
     ) -> Tensor:
-        inner = partial(method, "inner", k=self.k)
+        inner = partial(row_op, "inner", k=self.k)
         return to_numbers(inner, x, u, u if v is None else v, dim=dim, keepdim=keepdim)
 
     def mobius_add(self, x: Tensor, y: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
-        return to_vectors(partial(method, "mobius_sum", k=self.k, project=project), x, y, dim=dim)
+        return to_vectors(partial(row_op, "mobius_sum", k=self.k, project=project), x, y, dim=dim)
 
     def mobius_scalar_mul(
         self, r: Tensor, x: Tensor, *, dim: int = -1, project: bool = True
@@ -67,7 +67,7 @@ class Stereographic(geoopt.Stereographic):
         if not isinstance(r, Tensor):
             r = torch.tensor(r, dtype=torch.float64)
         if r.dim() <= x.dim() and r.numel() == 1:
-            scale = partial(method, "mobius_scalar_mul", k=self.k, r=r, project=project)
+            scale = partial(row_op, "mobius_scalar_mul", k=self.k, r=r, project=project)
             return to_vectors(scale, x, dim=dim)
         return self.expmap0(r * self.logmap0(x, dim=dim), dim=dim, project=project)
 
@@ -90,7 +90,7 @@ class SphereProjection(Stereographic, geoopt.SphereProjection):
 def _expmap0(u: Tensor, k: Tensor, project: bool) -> Tensor:
     if project:
         return ops.expmap0(u, k)
-    return method("expmap", u.new_zeros(u.shape[-1]), u, k=k, project=False)
+    return row_op("expmap", u.new_zeros(u.shape[-1]), u, k=k, project=False)
 
 
 def _dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:

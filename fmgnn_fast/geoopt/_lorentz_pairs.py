@@ -1,0 +1,199 @@
+"""All distances between two sets of points on the hyperboloid, equal to the row-wise `dist`.
+
+There are two routes. The fast one maps the points to the Poincaré ball of the same radius, where
+one `cdist` kernel does the rest. But the ball squeezes far points against its boundary, so rounding
+there moves a distance by about `eps x₀`. The direct route is the row kernel's own formula, as
+matrix products in float64. It takes the far points, and the rows that hold a very close pair.
+
+Shapes: x is `[B, N, 1 + d]`, y is `[B, K, 1 + d]`, and k, the squared radius, is `[]`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fmgnn_fast import _checks, backends, ops
+
+# The row kernel takes `q = cosh(distance/√k) - 1` from x - y where `k q < _CLOSE x₀ y₀`.
+_CLOSE = 1 / 1024
+# The ball may move a distance by this share of itself.
+_TOLERANCE = 2e-5
+# The pairs that one step takes. On the CPU they stay in cache; a GPU wants few launches.
+_CPU_BLOCK, _GPU_BLOCK = 2**17, 2**23
+
+
+def all_pairs(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """The distances `[B, N, K]`."""
+    _checks.check_floats(x=x, y=y)
+    k = k.reshape(()).to(x.device)
+    if not _can_branch(x):
+        return _directly(x, y, k)
+    return _AllPairs.apply(x, y, k)
+
+
+class _AllPairs(torch.autograd.Function):
+    """Chooses each row's route. Backward computes the distances again, so it keeps no `[N, K]`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+        ctx.save_for_backward(x, y, k)
+        ctx.backend = backends.backend_for(x, "cdist")
+        ctx.uses_ball = x.numel() > 0 and y.numel() > 0 and _fit_ball(x, k) and _fit_ball(y, k)
+        if ctx.uses_ball:
+            out = _through_ball(x, y, k)
+            ctx.direct_rows = _rows_with_close_pairs(out, x, y, k)
+            out = out.to(x.dtype).detach()  # a view could not be changed in place by the caller
+        else:
+            out = x.new_empty(*x.shape[:2], y.shape[1])
+            ctx.direct_rows = torch.arange(x.shape[1], device=x.device)
+        for rows, columns in _tiles(ctx.direct_rows, y):
+            out[:, rows, columns] = _directly(x[:, rows], y[:, columns], k)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        with backends.use_backend(ctx.backend):
+            if torch.is_grad_enabled() or _checks.is_transformed():
+                return torch.func.vjp(_directly, *inputs)[1](grad)
+            # The tiles' gradients are summed before they are rounded to a half.
+            x, y, k = leaves = [
+                given.detach().to(_at_least_float32(given)).requires_grad_(needed)
+                for given, needed in zip(inputs, ctx.needs_input_grad, strict=True)
+            ]
+            for leaf in leaves:
+                leaf.grad = torch.zeros_like(leaf) if leaf.requires_grad else None
+            grad, rows = grad.to(x.dtype), ctx.direct_rows
+            if ctx.uses_ball:
+                _back_through_ball(x, y, k, grad.index_fill(1, rows, 0) if len(rows) else grad)
+            _back_directly(x, y, k, grad, rows)
+        return x.grad, y.grad, k.grad
+
+
+def _directly(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    dtype, wide = x.dtype, torch.float32 if x.is_mps else torch.float64
+    x, y, k = x.to(wide), y.to(wide), k.to(wide)
+    x_time, y_time = x[..., :1], y[..., :1].mT
+    times, lag = x_time * y_time, x_time - y_time
+    kq = times - x[..., 1:] @ y[..., 1:].mT - k
+    close = (kq < _CLOSE * times) & (lag.square() < times)
+    if not _can_branch(x) or close.any():
+        apart = ops.cdist(x[..., 1:], y[..., 1:])
+        kq = torch.where(close, (apart - lag) * (apart + lag) / 2, kq)
+    equal = kq <= 0  # distance 0, with gradient 0
+    q = kq.masked_fill(equal, 1) / k
+    return (k.sqrt() * (q + q.sqrt() * (q + 2).sqrt()).log1p()).masked_fill(equal, 0).to(dtype)
+
+
+def _back_directly(x: Tensor, y: Tensor, k: Tensor, grad: Tensor, chosen: Tensor) -> None:
+    """Adds the share of the chosen rows to the leaves' `grad`."""
+    for rows, columns in _tiles(chosen, y):
+        some_x = x.detach()[:, rows].requires_grad_(x.requires_grad)
+        some_y = y.detach()[:, columns].requires_grad_(y.requires_grad)
+        with torch.enable_grad():
+            _directly(some_x, some_y, k).backward(grad[:, rows, columns])
+        if x.grad is not None:
+            x.grad[:, rows] += some_x.grad
+        if y.grad is not None:
+            y.grad[:, columns] += some_y.grad
+
+
+def _through_ball(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """From the space coordinates alone."""
+    k = k.to(_at_least_float32(x))
+    radius = k.sqrt()
+    x, y = (p[..., 1:] * (radius / (_time_of(p, k) + radius)) for p in (x, y))
+    return ops.cdist(x, y, -1 / k)
+
+
+@torch.enable_grad()
+def _back_through_ball(x: Tensor, y: Tensor, k: Tensor, grad: Tensor) -> None:
+    """Adds to the leaves' `grad`, with the part that leads off the hyperboloid.
+
+    The ball does not see how far a time x₀ is from the one that belongs to its space coordinates.
+    The row kernel's slope in that offset is `(y₀ - x₀ [if close]) / (√k sinh(distance/√k))`.
+    """
+    out = _through_ball(x, y, k)
+    with torch.no_grad():
+        radius = k.sqrt().to(x.dtype)
+        x_time, y_time = x[..., :1], y[..., :1].mT
+        d_x_offset, d_y_offset = [], torch.zeros_like(y_time)
+        blocks = (part.split(_block_rows(y), 1) for part in (out, grad, x_time))
+        for distances, incoming, own_time in zip(*blocks, strict=True):
+            rise = (distances / radius).expm1()  # cosh - 1 and sinh from one call
+            q = rise.square() / (2 * rise + 2)
+            slope = incoming / F.threshold(rise - q, 0, math.inf)
+            close = (q < (_CLOSE / k * own_time) * y_time).to(x.dtype)
+            by_x = slope * y_time.addcmul(close, own_time, value=-1)
+            by_y = slope * own_time.addcmul(close, y_time, value=-1)
+            d_x_offset.append(by_x.sum(2, keepdim=True) / radius)
+            d_y_offset += by_y.sum(1, keepdim=True) / radius
+    offsets = [p[..., :1] - _time_of(p, k.to(x.dtype)) for p in (x, y)]
+    pairs = zip([out, *offsets], [grad, torch.cat(d_x_offset, 1), d_y_offset.mT], strict=True)
+    torch.autograd.backward(*zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True))
+
+
+def _fit_ball(points: Tensor, k: Tensor) -> bool:
+    """Whether all points lie on the hyperboloid, up to rounding, and near enough to its origin."""
+    time = _time_of(points, k.to(_at_least_float32(points)))
+    on_surface = (points[..., :1] - time).abs() <= 4 * torch.finfo(points.dtype).eps * time
+    # That is 5.8 radii in float32. In float64 it is 14, which leaves it ten digits.
+    longest = min(_TOLERANCE / torch.finfo(time.dtype).eps, 2**19)
+    return bool((on_surface & (time <= longest * k.sqrt())).all())
+
+
+def _rows_with_close_pairs(distances: Tensor, x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """The rows in which two different points are too close for the ball to tell their distance."""
+    k, eps = k.to(distances.dtype), torch.finfo(distances.dtype).eps
+    x_sinh2, y_sinh2 = (_space_norm(p).square()[..., 0] / k for p in (x, y))
+    sinh2 = torch.maximum(x_sinh2, y_sinh2.amax(1, keepdim=True))
+    times = ((1 + x_sinh2) * (1 + y_sinh2.amax(1, keepdim=True))).sqrt()
+    close = (1 + 1.01 * _CLOSE * times).acosh()
+    # Rounding a time moves the row kernel's distance of a close pair by eps x₀ ‖xₛ‖. From 256 on,
+    # that kernel's rule for close pairs is no longer the one that `_back_through_ball` follows.
+    rounded = eps / _TOLERANCE * (sinh2 * (1 + sinh2)).sqrt()
+    least = k.sqrt() * torch.where(times < 256, torch.minimum(rounded, close), close)
+    blocks = distances.split(_block_rows(y), 1)
+    nearest = torch.cat([F.threshold(block, 0, math.inf).amin(2) for block in blocks], 1)
+    return (nearest < least).any(0).nonzero()[:, 0]
+
+
+def _time_of(points: Tensor, k: Tensor) -> Tensor:
+    return (k + _space_norm(points).square()).sqrt()
+
+
+def _space_norm(points: Tensor) -> Tensor:
+    space = points[..., 1:]
+    return torch.linalg.vector_norm(space, dim=-1, keepdim=True, dtype=_at_least_float32(points))
+
+
+def _at_least_float32(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _block_rows(y: Tensor) -> int:
+    return max(1, (_CPU_BLOCK if y.is_cpu else _GPU_BLOCK) // max(1, y.shape[0] * y.shape[1]))
+
+
+def _tiles(rows: Tensor, y: Tensor) -> Iterable[tuple[Tensor, slice]]:
+    """The pairs of these rows, in tiles that are about square if the sizes allow it."""
+    if not len(rows):
+        return ()
+    most = _block_rows(y[:, :1])
+    width = max(math.isqrt(most), most // len(rows))
+    columns = [slice(first, first + width) for first in range(0, y.shape[1], width)]
+    return itertools.product(rows.split(_block_rows(y[:, :width])), columns)
+
+
+def _can_branch(x: Tensor) -> bool:
+    """Whether the values may choose the route. On a GPU that waits for the device."""
+    if _checks.is_traced() or _checks.is_transformed():
+        return False
+    if x.is_meta or isinstance(x, torch._subclasses.FakeTensor):
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
