@@ -47,3 +47,10 @@ def test_knn_of_no_points():
 def test_bad_input_to_knn_is_named(y, count, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ops.knn(torch.ones(2, 2), torch.ones(y), count)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_knn_sums_a_half_gradient_before_it_rounds(dtype):
+    x, y = torch.ones(3000, 1, dtype=dtype), torch.zeros(1, 1, dtype=dtype, requires_grad=True)
+    ops.knn(x, y, 1).distances.sum().backward()
+    assert y.grad == torch.tensor(-3000, dtype=dtype)  # a sum in float16 would stall at -2048

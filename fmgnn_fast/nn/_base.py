@@ -9,6 +9,7 @@ from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.nn._dense import is_plain_linear
 from fmgnn_fast.nn._normalize import Edges, Normalizer, count_targets
 from fmgnn_fast.nn._settings import as_size
 from fmgnn_fast.nn._sparse import SparseProduct, with_values
@@ -130,19 +131,23 @@ class TangentConv(MessagePassing):
     def _product(self, x: Tensor, manifolds: int | None, relu: bool = False) -> Tensor:
         """`W x`, for `x [N, in]` or, with a number of manifolds, `[N, M, in]`."""
         check_features(x)
-        if isinstance(self.lin.weight, torch.nn.UninitializedParameter):
-            self.lin(torch.empty(0, x.shape[-1], dtype=x.dtype, device=x.device))
-        width = self.lin.weight.shape[1]
+        lin = self.lin
+        if isinstance(lin, Linear) and lin.in_channels == -1:
+            lin.initialize_parameters(lin, (x,))
+        plain = is_plain_linear(lin) and lin.bias is None
+        # Reading the weight of any other module could run its parametrization a second time.
+        width = lin.weight.shape[1] if plain else getattr(lin, "in_channels", x.shape[-1])
         if x.shape[-1] != width or (
             x.dim() == 3 and x.shape[1] not in (manifolds, manifolds and 1)
         ):
             stacked = f" or [N, {manifolds}, {width}]" if manifolds else ""
             _checks.check_shape("x", x, False, f"[N, in_channels] = [N, {width}]{stacked}")
-        if x.layout == torch.strided:
-            return linear(x, self.lin.weight, relu)
+        dense = x.layout == torch.strided
+        if plain and dense:
+            return linear(x, lin.weight, relu)
         if relu:
-            x = with_values(x, x.values().relu())
-        return self._sparse_product(x, self.lin.weight)
+            x = x.relu() if dense else with_values(x, x.values().relu())
+        return self._sparse_product(x, lin.weight) if plain else lin(x)
 
 
 def check_features(x: Tensor) -> None:

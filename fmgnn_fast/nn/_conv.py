@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch_geometric.typing import OptPairTensor, Size
 
-from fmgnn_fast import ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._attention import EdgeAttention
 from fmgnn_fast.nn._base import TangentConv
@@ -89,9 +88,8 @@ class FMGNNConv(TangentConv):
 
         With `relu_first` the input is `relu(x)`, which then takes no memory of its own.
         """
-        k = self.fusion.k
-        v = self._product(x, len(k), relu_first)
-        return ops.fuse_tangent(v if v.dim() == 3 else v[:, None], self.fusion.lam, k, self.bias)
+        v = self._product(x, len(self.curvatures), relu_first)
+        return self.fusion(v if v.dim() == 3 else v[:, None], tangent=True, bias=self.bias)
 
     def _attended(self, graph: Graph, start: Tensor, targets: Tensor | None) -> Graph:
         if self.attention is None:

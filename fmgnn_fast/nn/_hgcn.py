@@ -5,12 +5,12 @@ from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import ops
 from fmgnn_fast.nn._base import TangentConv
+from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._normalize import Edges
-from fmgnn_fast.nn._settings import held_curvature, reset_curvature
-from fmgnn_fast.ops._arguments import curvature as checked_curvature
+from fmgnn_fast.nn._settings import as_curvature
 
 
-class HGCNConv(TangentConv):
+class HGCNConv(TangentConv, Curved):
     """`Â log(exp(W x) ⊕ exp(b))`: tangent vectors at the origin in and out, no activation.
 
     At curvature 0 and with b = 0 it is PyG's `GCNConv`. A positive curvature gives the sphere.
@@ -35,16 +35,13 @@ class HGCNConv(TangentConv):
         cached: bool = False,
     ) -> None:
         super().__init__(in_channels, out_channels, bias, cached)
-        try:
-            self.curvature = checked_curvature(curvature, Tensor()).item()
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"bad curvature: {error}") from None
-        self.k = held_curvature(curvature, self.curvature, learn_curvature)
+        self.curvature = as_curvature(curvature)
+        self._hold_curvature(curvature, self.curvature, learn_curvature)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        reset_curvature(self.k, self.curvature)
+        self._reset_curvature(self.curvature)
 
     def forward(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmgnn_fast._checks import is_readable, is_transformed
+from fmgnn_fast._checks import is_readable, is_traced, is_transformed
 from fmgnn_fast.graph import Graph
 
 
@@ -39,6 +39,14 @@ class GraphMemo:
 def is_constant(tensor: Tensor) -> bool:
     """Whether no derivative can flow through what is made from this tensor."""
     return not tensor.requires_grad and not is_transformed()
+
+
+def is_recorded() -> bool:
+    """Whether `jit.trace`, `make_fx` or `export` is recording a program for other inputs.
+
+    `torch.compile` does not count, since it notices when a module's attributes change.
+    """
+    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else is_traced()
 
 
 def _is_comparable(tensor: Tensor) -> bool:

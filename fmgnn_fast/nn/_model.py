@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.nn.inits import reset
 
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import check_features
 from fmgnn_fast.nn._conv import FMGNNConv
+from fmgnn_fast.nn._dense import is_plain_linear
 from fmgnn_fast.nn._normalize import Edges, Normalizer
 from fmgnn_fast.nn._readout import CoresetReadout
 from fmgnn_fast.nn._settings import (
@@ -84,8 +86,7 @@ class FMGNN(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         for module in (*self.convs, self.readout, self.head):
-            if isinstance(module, FMGNNConv | CoresetReadout | torch.nn.Linear):
-                module.reset_parameters()
+            reset(module)
         self._normalizer = Normalizer()
 
     def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
@@ -105,6 +106,8 @@ class FMGNN(torch.nn.Module):
         """The head's logits or, without a head, the embedding itself."""
         if self.head is None:
             return embedding
+        if not is_plain_linear(self.head) or self.head.bias is None:
+            return self.head(embedding)
         logits = linear(embedding, self.head.weight)
         return logits + self.head.bias.to(logits.dtype)
 

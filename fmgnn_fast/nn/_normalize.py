@@ -11,7 +11,7 @@ from torch_geometric.utils import to_edge_index
 
 from fmgnn_fast import _checks
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._memo import GraphMemo, is_constant
+from fmgnn_fast.nn._memo import GraphMemo, is_constant, is_recorded
 
 # PyG's forms of a graph, a `Graph`, or a sampled block for each hop.
 Edges = Adj | Graph | Sequence[Graph]
@@ -48,6 +48,8 @@ def normalized_graph(
 
     def inverse_root_degree(ends: Tensor, count: int) -> Tensor:
         degree = weights.new_zeros(count).index_add(0, ends, weights)
+        if edge_weight is not None and _checks.is_readable(degree):
+            _check_degrees(degree.detach())
         return degree.masked_fill(degree == 0, torch.inf).rsqrt()
 
     of_source = of_target = inverse_root_degree(targets, layout.targets)
@@ -90,7 +92,8 @@ class Normalizer:
         _check_edges(x, edges, edge_weight)
         dtype = torch.promote_types(x.dtype, torch.float32)
         args = _checks.unwrapped(edges), edge_weight, layout, dtype
-        if not cached:
+        # A trace would take a kept graph for a constant, and ignore the edges that it is given.
+        if not cached or is_recorded():
             return self._memo(*args)
 
         size = nodes, layout.targets, edges.shape[1]
@@ -101,7 +104,7 @@ class Normalizer:
             _check_size(size, cached_size)
             if fixed and (cached_dtype, graph.device) == (dtype, x.device):
                 return graph
-        if not fixed or _checks.is_transformed() or torch.compiler.is_exporting():
+        if not fixed or _checks.is_transformed():
             return normalized_graph(*args)
         with torch.inference_mode(False):
             self._cache = normalized_graph(*args), size, dtype
@@ -140,6 +143,18 @@ def _matrix_entries(
     else:
         index, values = to_edge_index(transposed)
     return index.flip(0), values if values.is_floating_point() else values.float()
+
+
+def _check_degrees(degree: Tensor) -> None:
+    """As in PyG, single weights may be negative. It is their sums whose root is taken."""
+    bad = ~(degree.isfinite() & (degree >= 0))
+    if bad.any():
+        node = int(bad.nonzero()[0])
+        raise ValueError(
+            f"edge_weight must be finite and must not make a node's degree negative, but the "
+            f"weights at node {node} add up to {float(degree[node]):g}. To use signed weights "
+            "without normalisation, pass a Graph"
+        )
 
 
 def _check_size(size: tuple[int, int, int], cached_size: tuple[int, int, int]) -> None:

@@ -8,14 +8,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.nn._settings import (
-    DEFAULT_CURVATURES,
-    as_curvatures,
-    as_size,
-    check_landmarks,
-    held_curvature,
-    reset_curvature,
-)
+from fmgnn_fast.nn._curvature import Curved
+from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_curvatures, as_size, check_landmarks
 from fmgnn_fast.ops._readout import check_attention
 
 _MEAN_NORM = 0.5
@@ -23,11 +17,12 @@ _POINTS_PER_CENTER = 20
 _LEAST_POINTS = 2000
 
 
-class CoresetReadout(torch.nn.Module):
+class CoresetReadout(Curved):
     """`ops.coreset_readout`, from tangent states `[N, M, channels]` to `[N, coreset_size]`.
 
     The buffer `coreset` holds k-means centres of seeded Gaussian points, at mean norm 0.5. It
     depends on its shape alone, is not trained, and is saved in the state dict.
+    `reset_parameters` puts those centres back.
     """
 
     coreset: Tensor
@@ -47,13 +42,22 @@ class CoresetReadout(torch.nn.Module):
         self.coreset_size = as_size("coreset_size", coreset_size, "landmarks")
         check_landmarks(coreset_size, channels)
         self.curvatures = as_curvatures(curvatures)
-        self.k = held_curvature(curvatures, self.curvatures, learn_curvature)
+        self._hold_curvature(curvatures, self.curvatures, learn_curvature)
         self.attention = attention
-        centers = _gaussian_centers(self.coreset_size, self.channels)
-        self.register_buffer("coreset", torch.tensor(centers, dtype=torch.get_default_dtype()))
+        self.register_buffer("coreset", torch.empty(self.coreset_size, self.channels))
+        self._place_landmarks()
 
     def reset_parameters(self) -> None:
-        reset_curvature(self.k, self.curvatures)
+        self._reset_curvature(self.curvatures)
+        self._place_landmarks()
+
+    @torch.no_grad()
+    def _place_landmarks(self) -> None:
+        if self.coreset.is_meta:
+            return
+        centers = _gaussian_centers(*self.coreset.shape)
+        # Through the default dtype, so that a reset after `double()` changes no bit.
+        self.coreset.copy_(torch.tensor(centers, dtype=torch.get_default_dtype(), device="cpu"))
 
     def forward(self, v: Tensor) -> Tensor:
         return ops.coreset_readout(v, self.coreset, self.k, self.attention)

@@ -2,13 +2,12 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fmgnn_fast.ops._arguments import curvatures
+from fmgnn_fast.ops._arguments import curvature, curvatures
 
 DEFAULT_CURVATURES = (0.0, -1.0, 1.0)
 
@@ -25,34 +24,24 @@ LIMITS = {
 # k-means takes time in proportion to landmarks² times width: at this limit, about a minute.
 _LANDMARK_WORK_LIMIT = 2**31
 
-Floats = TypeVar("Floats", float, tuple[float, ...])
-
 
 def as_curvatures(values: Sequence[float] | Tensor) -> tuple[float, ...]:
     """Python floats, which `Module.half()` cannot round."""
-    try:
-        return tuple(curvatures(values, torch.empty(0, device="cpu")).tolist())
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"bad curvatures: {error}") from None
+    return _as_floats("curvatures", curvatures, values)
 
 
-def held_curvature(given: object, values: Floats, learn: bool) -> Floats | Tensor:
-    """What a module keeps as `k`. A `Parameter` is kept itself, so that layers can share one."""
-    if isinstance(given, torch.nn.Parameter):
-        return given
+def as_curvature(value: float | Tensor) -> float:
+    return _as_floats("curvature", curvature, value)[0]
+
+
+def _as_floats(name: str, checked: Callable[..., Tensor], given: object) -> tuple[float, ...]:
     parts = given if isinstance(given, Sequence) else [given]
-    if any(isinstance(part, Tensor) and part.requires_grad for part in parts):
-        raise TypeError(
-            "to train curvature, pass learn_curvature=True or one Parameter: "
-            "a gradient would not reach this tensor"
-        )
-    return torch.nn.Parameter(torch.tensor(values)) if learn else values
-
-
-@torch.no_grad()
-def reset_curvature(k: Floats | Tensor, values: Floats) -> None:
-    if isinstance(k, Tensor):
-        k.copy_(k.new_tensor(values))
+    if any(isinstance(part, Tensor) and part.is_meta for part in parts):
+        raise ValueError(f"bad {name}: a tensor on the meta device has no values, so give numbers")
+    try:
+        return tuple(checked(given, torch.empty(0, device="cpu")).tolist())
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"bad {name}: {error}") from None
 
 
 def as_count(name: str, value: int, least: int = 1) -> int:
