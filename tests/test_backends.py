@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from judge import every_op
 
 from fmgnn_fast import backend_for, backends, ops, use_backend
 from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.op_table import TABLE
 
 X = torch.full((2, 3), 0.1)
 
@@ -72,6 +75,56 @@ def test_a_named_back_end_that_cannot_run_raises(name, device):
         pytest.raises(RuntimeError, match=f"'{name}' cannot run on {device}: ."),
     ):
         ops.expmap0(X.to(device), -1.0)
+
+
+@pytest.fixture
+def on_a_card(monkeypatch):
+    """Stands for a tensor on an A100, as far as the choice of back end looks."""
+    pytest.importorskip("triton", reason="Triton has no wheel for this platform")
+    from fmgnn_fast.backends import triton
+
+    monkeypatch.setattr(triton, "INTERPRETED", False)
+    monkeypatch.setattr(triton, "probe", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 0))
+    monkeypatch.setattr(torch.version, "hip", None)
+    caches = triton._card_reason, backends._warn_once, backends._load
+    for cache in caches:
+        cache.cache_clear()
+    yield mock.Mock(torch.Tensor, device=torch.device("cuda", 0))
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "reason"),
+    [
+        ("torch.cuda.get_device_capability", lambda index: (7, 5), "this card has 7.5"),
+        ("fmgnn_fast.backends.triton.probe", OSError("no C compiler"), "no C compiler"),
+        ("importlib.import_module", ModuleNotFoundError("no triton"), "needs Triton 3.6"),
+        ("importlib.import_module", AttributeError("an old triton"), "needs Triton 3.6"),
+    ],
+)
+def test_a_card_that_triton_cannot_serve_gets_the_reference(on_a_card, target, fault, reason):
+    with mock.patch(target, side_effect=fault), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert {backend_for(on_a_card, op) for op in (None, *TABLE)} == {"reference"}
+        with use_backend("triton"), pytest.raises(RuntimeError, match=reason):
+            backend_for(on_a_card)
+    assert [reason in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("reason", "chosen"), [(None, "cuda"), ("it was not built", "triton")])
+def test_each_op_has_its_own_default_on_a_gpu(on_a_card, monkeypatch, reason, chosen):
+    monkeypatch.setattr("fmgnn_fast.backends.cuda.unavailable_reason", lambda device: reason)
+    monkeypatch.setattr(backends, "GPU_DEFAULTS", {"cdist": "cuda", "dist": "triton"})
+    found = [backend_for(on_a_card, op) for op in ("cdist", "dist", "aggregate", None)]
+    assert found == [chosen, "triton", "triton", "triton"]
+
+
+def test_a_default_names_a_back_end_that_has_the_op():
+    assert all(name in TABLE[op].backends for op, name in backends.GPU_DEFAULTS.items())
 
 
 @every_op

@@ -11,6 +11,7 @@ triton = pytest.importorskip("triton", reason="Triton has no wheel for this plat
 import triton.language as tl  # noqa: E402
 
 from fmgnn_fast.kernels.language import inline  # noqa: E402
+from fmgnn_fast.kernels.probe import probe_kernel  # noqa: E402
 
 
 @inline
@@ -34,6 +35,12 @@ def test_tuples_that_flatten_alike_are_told_apart(cell):
     out = torch.empty_like(x)
     nestings_kernel[(1,)](x, out)
     assert out.tolist() == [1, 2, 3, 0]
+
+
+@pytest.mark.compiled
+@pytest.mark.only("triton-ptx")
+def test_the_probe_of_a_card_compiles(cell):
+    assert ".entry probe_kernel" in probe_kernel[(1,)](0).asm["ptx"]
 
 
 def test_only_kernels_are_declared_without_inline():
