@@ -1,86 +1,164 @@
-"""`make gpu-check`: builds with no network, then checks parity and times the ops and a step.
+"""Checks and times the GPU back ends in under 8 minutes, with no network (`make gpu-check`).
 
 It installs into build/gpu-check, and leaves the Python that runs it as it is. With no GPU it is a
 rehearsal at tiny sizes, which shows that every command works and nothing about a GPU.
 """
 
 import argparse
+import json
 import os
 import platform
+import re
 import shutil
-import signal
+import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from importlib import metadata, util
 from pathlib import Path
 
 import torch
+from harness.supervisor import Phase, Step, Supervisor
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
-OUT = Path(os.environ.get("OUT") or BUILD).resolve()
+TIMINGS = BUILD / "timings"
 HAS_GPU = torch.cuda.is_available()
+CORES = len(os.sched_getaffinity(0))
 TITLE = "GPU check" if HAS_GPU else "Rehearsal with no GPU: nothing here is a GPU result"
 
-STAGE_SECONDS = 450  # with the build, which leaves time to stop a step within 8 minutes
-RESERVED_SECONDS = 30  # for each step that is still to come
-ENVIRONMENT = {
-    **({} if HAS_GPU else {"TRITON_INTERPRET": "1"}),
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(BUILD / "site"), os.getenv("PYTHONPATH")])),
-    "PYTHONSAFEPATH": "1",  # or the source tree, which has no extension, would come first
-    "PYTHONUNBUFFERED": "1",
-}
-
-# Python's arguments by the step's name. Each is a process of its own, since one bad access on a
-# GPU fails all that follows it in the same process.
-Steps = dict[str, list[str]]
-
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider"]
+FIRST_TESTS = "tests/test_on_a_gpu.py"
+HUGE = "2_to_the_31"  # in the names of tests that need the card's memory to themselves
+LEAST_GAIN = 1.05  # `triton` serves more cards and needs no build, so it wins a near tie
 
 
-def build_steps() -> Steps:
-    offline = ["--no-build-isolation", "--no-deps", "--no-index", "--upgrade"]
-    places = [f"--target={BUILD / 'site'}", f"--config-settings=build-dir={BUILD / 'cmake'}"]
-    return {"build": ["-m", "pip", "install", *offline, *places, "."]}
-
-
-def parity_steps() -> Steps:
-    huge = "2_to_the_31"  # these need the card's memory to themselves
-    chosen = f"not {huge}" if HAS_GPU else "both_passes or test_cuda_streams"
-    # Most of the time goes into Triton's compiler, which takes one core.
-    workers = min(12, len(os.sched_getaffinity(0)) - 1)
-    spread = ["-n", str(workers), "--dist=worksteal"] if util.find_spec("xdist") else []
+def environment(package: Path) -> dict[str, str]:
     return {
-        "cuda": [*PYTEST, *spread, "tests", "-m", "cuda", "-k", chosen],
-        "over 2³¹ elements": [*PYTEST, "tests", "-m", "triton or cuda", "-k", huge],
-        "triton": [*PYTEST, *spread, "tests", "-m", "triton", "-k", chosen],
+        **({} if HAS_GPU else {"TRITON_INTERPRET": "1"}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(package), os.getenv("PYTHONPATH")])),
+        "PYTHONSAFEPATH": "1",  # or the working directory would come first
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": "2",  # many processes share the cores
     }
 
 
-def ops_steps() -> Steps:
-    groups = ("fuse_tangent", "cdist", "coreset_readout", "aggregate", "small_op", "few_rows")
-    return {name: benchmark("test_ops.py", name) for name in groups}
+# `triton` needs no build, so it runs from the source tree while `cuda` is being built.
+SOURCE, BUILT = environment(ROOT), environment(BUILD / "site")
+INSTALL = Step(
+    "the build",
+    [
+        *["-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-index", "--upgrade"],
+        f"--target={BUILD / 'site'}",
+        f"--config-settings=build-dir={BUILD / 'cmake'}",
+        f"--config-settings=cmake.define.FMGNN_CUDA={'ON' if HAS_GPU else 'OFF'}",
+        ".",
+    ],
+    {"CMAKE_BUILD_PARALLEL_LEVEL": str(CORES)},
+)
 
 
-def step_steps() -> Steps:
-    groups = ("two_million", "largest_for_baseline", "citations", "dblp")
-    return {name: benchmark("test_step.py", name) for name in groups}
+def suite(backend: str, what: str, *selection: str, workers: int = 1) -> Step:
+    """Triton's compiler takes one core, so the workers also fill its cache in parallel."""
+    workers = min(workers, CORES - 1) if util.find_spec("xdist") else 1
+    spread = ["-n", str(workers), "--dist=worksteal"] if workers > 1 else []
+    step = Step(f"{backend}, {what}", [*PYTEST, *spread, "-m", backend, *selection], SOURCE)
+    return step if backend == "triton" else after_the_build(step)
 
 
-def benchmark(file: str, name: str) -> list[str]:
+def timings(name: str, file: str, keywords: str, contenders: str | None = None) -> Step:
+    report = TIMINGS / re.sub(r"\W+", "-", name)
     options = ["--device=cuda", "--size=default"] if HAS_GPU else ["--device=cpu", "--size=tiny"]
-    report = f"--report={BUILD / name}.json"
-    return [*PYTEST, "--benchmark", f"bench/{file}::test_{name}", *options, report]
+    options += [f"--report={report}.json", *([f"--contenders={contenders}"] if contenders else [])]
+    arguments = [*PYTEST, "--benchmark", f"bench/{file}", "-k", keywords, *options]
+    return Step(f"timing {name}", arguments, SOURCE, report.with_suffix(".md"))
 
 
-STAGES = {"parity": parity_steps, "ops": ops_steps, "step": step_steps}
+def after_the_build(step: Step) -> Step:
+    return step._replace(environment=BUILT, needs=INSTALL.name)
 
 
-def write(text: str) -> None:
-    print(text, flush=True)
-    with (OUT / "report.md").open("a", encoding="utf-8") as report:
-        print(text, file=report)
+def warm_up(name: str, file: str, keywords: str, dtype: str) -> Step:
+    """A benchmark whose figures are dropped. It leaves the caches of Triton and Inductor full."""
+    step = timings(name, file, f"{keywords} and {dtype}", "triton,compiled")
+    dropped = ["--rounds=1", f"--report={BUILD / 'warm-up' / name}-{dtype}.json"]
+    return Step(f"compiling {name} in {dtype}", [*step.arguments, *dropped], SOURCE, judged=False)
+
+
+def quick_stage() -> list[Phase]:
+    """The answers in order of worth. The shares are about the seconds that each may take."""
+    usual = "not d128 and not sphere and not flat"
+    headlines = {
+        op: ("test_ops.py", f"test_{op} and {usual}")
+        for op in ("fuse_tangent", "cdist", "coreset_readout", "aggregate")
+    }
+    headlines["a training step"] = "test_step.py", f"test_two_million and {usual}"
+    on_triton = [
+        suite("triton", "each op", f"{FIRST_TESTS}::test_the_usual_shapes", workers=11),
+        suite("triton", "training", f"{FIRST_TESTS}::test_training", workers=4),
+    ]
+    # They share the card. One that runs out of memory only leaves its compiling for later.
+    warm_ups = [
+        warm_up(name, *where, dtype)
+        for name, where in headlines.items()
+        for dtype in ("float32", "bfloat16")
+        if name != "aggregate"  # its kernels are compiled by then, and it has no compiled rival
+    ]
+    with_two_kernels = "fuse_tangent or cdist or small_op and not pair_sqdist"
+    both_back_ends = timings(
+        "cuda against triton",
+        "test_ops.py",
+        f"({with_two_kernels}) and both and {usual}",
+        "triton,cuda",
+    )
+    rivals = "triton,floor,compiled,torch,pyg"
+    return [
+        Phase(130, on_triton),
+        Phase(90, warm_ups),
+        *(Phase(30, [timings(name, *where, rivals)]) for name, where in headlines.items()),
+        Phase(10, [INSTALL]),
+        Phase(40, [suite("cuda", "each op and training", FIRST_TESTS, "--matrix=full", workers=6)]),
+        Phase(30, [after_the_build(both_back_ends)]),
+    ]
+
+
+def parity_stage(matrix: str) -> list[Phase]:
+    # Other files hold no test of a GPU, and some import packages that a rented machine lacks.
+    files = [
+        str(path.relative_to(ROOT))
+        for path in sorted(ROOT.glob("tests/test_*.py"))
+        if re.search(r"def test\w*\([^)]*\bcell\b", path.read_text("utf-8"))
+    ]
+    chosen = f"not {HUGE}" if HAS_GPU else "both_passes or test_cuda_streams"
+    usual, huge = ([*files, f"--matrix={matrix}", "-k", keywords] for keywords in (chosen, HUGE))
+    return [
+        Phase(300, [suite("triton", "parity", *usual, workers=14)]),
+        Phase(35, [suite("triton", "over 2³¹ elements", *huge, "--matrix=full")]),
+        Phase(10, [INSTALL]),
+        Phase(80, [suite("cuda", "parity", *usual, workers=14)]),
+        Phase(25, [suite("cuda", "over 2³¹ elements", *huge, "--matrix=full")]),
+    ]
+
+
+def benchmark_stage(file: str, *groups: str) -> list[Phase]:
+    """Every contender and variant. If the build fails, `triton` is timed from the source tree."""
+    paths = os.pathsep.join([str(BUILD / "site"), SOURCE["PYTHONPATH"]])
+    steps = [timings(group, file, f"test_{group}") for group in groups]
+    either = [step._replace(environment=SOURCE | {"PYTHONPATH": paths}) for step in steps]
+    return [Phase(len(groups) / 2, [INSTALL]), *(Phase(1, [step]) for step in either)]
+
+
+def stages(matrix: str) -> dict[str, list[Phase]]:
+    ops = "fuse_tangent", "cdist", "coreset_readout", "aggregate", "small_op", "few_rows"
+    steps = "two_million", "largest_for_baseline", "citations", "dblp"
+    return {
+        "quick": quick_stage(),
+        "parity": parity_stage(matrix),
+        "ops": benchmark_stage("test_ops.py", *ops),
+        "step": benchmark_stage("test_step.py", *steps),
+    }
 
 
 def describe_machine() -> str:
@@ -91,85 +169,54 @@ def describe_machine() -> str:
     for name, command in {"nvcc": ["nvcc", "--version"], "GPU": ["nvidia-smi", *query]}.items():
         found = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True)
         facts[name] = found.stdout.strip().rpartition("\n")[2] if found else None
-    if HAS_GPU:
-        facts["in use"] = torch.cuda.get_device_name()
+    facts["cores"] = str(CORES)
     return "\n".join(f"- {name}: {fact or 'none'}" for name, fact in facts.items())
 
 
-def run(arguments: list[str], seconds: float) -> str:
-    """Runs Python with its output added to the log, and returns how it ended."""
-    with (OUT / "log.txt").open("a") as log:
-        print("\n$ python", *arguments, file=log, flush=True)
-        process = subprocess.Popen(
-            [sys.executable, *arguments],
-            cwd=ROOT,
-            env=os.environ | ENVIRONMENT,
-            stdout=log,
-            stderr=log,
-            process_group=0,
-        )
-    try:
-        return "passed" if process.wait(seconds) == 0 else "FAILED"
-    except subprocess.TimeoutExpired:
-        return "OUT OF TIME"
-    finally:
-        stop(process)
-
-
-def stop(process: subprocess.Popen[bytes]) -> None:
-    """An interrupt comes first, after which pytest still prints what it has found."""
-    for ending in (signal.SIGINT, signal.SIGKILL):
-        if process.poll() is not None:
-            return
-        os.killpg(process.pid, ending)
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            continue
-
-
-def run_steps(stage: str, steps: Steps, seconds: float) -> list[str]:
-    """Reports each step as it ends, and returns the names of those that did not pass."""
-    deadline, failed = time.monotonic() + seconds, []
-    for index, (name, arguments) in enumerate(steps.items(), 1):
-        table, start = BUILD / f"{name}.md", time.monotonic()
-        table.unlink(missing_ok=True)
-        outcome = run(arguments, deadline - start - RESERVED_SECONDS * (len(steps) - index))
-        output = (OUT / "log.txt").read_text(errors="replace").rpartition("\n$ python")[2]
-        lines = output.splitlines()
-        if outcome != "passed":
-            failed.append(name)
-        elif "skipped" in lines[-1] and "passed" not in lines[-1]:
-            outcome = "skipped"
-        write(f"\n## {stage}, {name}: {outcome} after {time.monotonic() - start:.0f} s\n")
-        if table.exists():
-            write(table.read_text("utf-8"))
-        write("\n".join(["```", *lines[-1 if outcome == "passed" else -30 :], "```"]))
-    return failed
+def suggest_defaults(reports: Iterable[Path]) -> str:
+    """For each op that both back ends ran forward and backward at full size, the faster one."""
+    gains = defaultdict(list)
+    for report in reports:
+        for comparison in json.loads(report.read_text("utf-8"))["comparisons"]:
+            seconds = {result["name"]: result["seconds"] for result in comparison["results"]}
+            op = re.match(r"`(\w+)` forward and backward", comparison["about"])
+            full_size = not comparison["name"].startswith("few_rows")
+            if op and full_size and seconds.get("triton") and seconds.get("cuda"):
+                gains[op[1]].append(seconds["triton"] / seconds["cuda"])
+    if not gains:
+        return "No op was timed on both back ends, so the defaults stay."
+    rows = [
+        f"| {op} | {gain:.2f} | {'cuda' if gain > LEAST_GAIN else 'triton'} |"
+        for op, gain in zip(gains, map(statistics.geometric_mean, gains.values()), strict=True)
+    ]
+    header = "| op | time of triton / cuda | default |\n|---|---|---|"
+    return "\n".join(["For `GPU_DEFAULTS` in fmgnn_fast/backends/__init__.py:\n", header, *rows])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", nargs="?", choices=STAGES, help="by default, all three")
-    chosen = parser.parse_args().stage
-    for folder in (OUT, BUILD):
-        folder.mkdir(parents=True, exist_ok=True)
-    for name in ("report.md", "log.txt"):
-        (OUT / name).unlink(missing_ok=True)
-    write(f"# {TITLE}\n\n{describe_machine()}")
+    add = parser.add_argument
+    add("stage", nargs="?", choices=stages(""), default="quick", help="docs/gpu.md describes them")
+    add("--matrix", choices=("quick", "pairs", "full"), default="pairs", help="of the parity stage")
+    # That leaves half a minute to start Python and to end the report.
+    minutes = 7.5 if HAS_GPU else 30
+    add("--minutes", type=float, default=minutes, help=f"the time limit; by default {minutes}")
+    options = parser.parse_args()
+    deadline = time.monotonic() + 60 * options.minutes
 
-    start = time.monotonic()
-    failed = run_steps("install", build_steps(), STAGE_SECONDS)
-    if failed:
-        # The `triton` back end needs no extension, so the source tree can still be checked.
-        write("\nGoing on with the source tree, in which `cuda` may be missing.")
-        shutil.rmtree(BUILD / "site", ignore_errors=True)
-        ENVIRONMENT["PYTHONPATH"] += os.pathsep + str(ROOT)
-    seconds = STAGE_SECONDS - (time.monotonic() - start)
-    for stage in [chosen] if chosen else STAGES:
-        failed += run_steps(stage, STAGES[stage](), seconds)
-    write(f"\n{TITLE}. {'Did not pass: ' + ', '.join(failed) if failed else 'No step failed'}.")
-    print(f"The report and the whole log are in {OUT}")
+    for folder in (TIMINGS, BUILD / "site"):  # nothing of an earlier run may pass for this one's
+        shutil.rmtree(folder, ignore_errors=True)
+    supervisor = Supervisor(Path(os.environ.get("OUT") or BUILD).resolve(), ROOT, CORES)
+    supervisor.write(f"# {TITLE}\n\n{describe_machine()}")
+    supervisor.start(INSTALL, background=True)
+    supervisor.run(stages(options.matrix)[options.stage], deadline)
+
+    supervisor.write(f"\n## Default back ends\n\n{suggest_defaults(TIMINGS.glob('*.json'))}")
+    outcomes = supervisor.outcomes.items()
+    failed = [name for name, outcome in outcomes if outcome not in ("passed", "skipped")]
+    verdict = f"Did not pass: {'; '.join(failed)}" if failed else "No step failed"
+    supervisor.write(f"\n{TITLE}. {verdict}.")
+    print(f"The report and the whole log are in {supervisor.out}")
     return bool(failed)
 
 
