@@ -131,14 +131,15 @@ def parity_stage(matrix: str) -> list[Phase]:
         for path in sorted(ROOT.glob("tests/test_*.py"))
         if re.search(r"def test\w*\([^)]*\bcell\b", path.read_text("utf-8"))
     ]
+    before_the_build = [file for file in files if file != "tests/test_cuda.py"]
     chosen = f"not {HUGE}" if HAS_GPU else "both_passes or test_cuda_streams"
-    usual, huge = ([*files, f"--matrix={matrix}", "-k", keywords] for keywords in (chosen, HUGE))
+    usual, huge = [f"--matrix={matrix}", "-k", chosen], ["--matrix=full", "-k", HUGE]
     return [
-        Phase(300, [suite("triton", "parity", *usual, workers=14)]),
-        Phase(35, [suite("triton", "over 2³¹ elements", *huge, "--matrix=full")]),
+        Phase(300, [suite("triton", "parity", *before_the_build, *usual, workers=14)]),
+        Phase(35, [suite("triton", "over 2³¹ elements", *before_the_build, *huge)]),
         Phase(10, [INSTALL]),
-        Phase(80, [suite("cuda", "parity", *usual, workers=14)]),
-        Phase(25, [suite("cuda", "over 2³¹ elements", *huge, "--matrix=full")]),
+        Phase(80, [suite("cuda", "parity", *files, *usual, workers=14)]),
+        Phase(25, [suite("cuda", "over 2³¹ elements", *files, *huge)]),
     ]
 
 
