@@ -22,6 +22,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
+include(csrc/generate.cmake)
 add_subdirectory(csrc/cpu)
 nanobind_add_module(_C STABLE_ABI csrc/cpu/module.cpp)
 target_link_libraries(_C PRIVATE fmgnn_cpu)

@@ -1,5 +1,5 @@
 // Python's way into the calls of calls.h, shared by the CPU and CUDA modules. A function takes its
-// back end's context, then the call's fields in order. Memory arrives as plain addresses, so the
+// back end's context and a dict of the call's fields. Memory arrives as plain addresses, so the
 // modules need no torch to build and serve every version of it.
 #pragma once
 
@@ -7,94 +7,49 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include <stdexcept>
+#include <algorithm>
 #include <string>
 
 #include "calls.h"
+#include "generated/row_op_names.h"
 
 namespace fmgnn {
 
 namespace nb = nanobind;
 
-// How each kind of field comes from Python.
+// Rows come as (address, dtype, stride), a pointer as an address, and an enumerator by its name.
 template <class Field>
-struct FromPython {
-  using Type = Field;
-  static Field convert(Type value) { return value; }
-};
-
-template <class T>
-struct FromPython<T*> {
-  using Type = uintptr_t;
-  static T* convert(Type address) { return reinterpret_cast<T*>(address); }
-};
-
-template <>
-struct FromPython<Rows> {
-  using Type = std::tuple<uintptr_t, int, int64_t>;
-  static Rows convert(const Type& rows) {
-    const auto [address, dtype, stride] = rows;
-    return {reinterpret_cast<void*>(address), DType(dtype), stride};
+Field from_python(nb::handle value) {
+  if constexpr (std::is_same_v<Field, Rows>) {
+    const auto [address, dtype, stride] = nb::cast<std::tuple<uintptr_t, int, int64_t>>(value);
+    return {.data = reinterpret_cast<void*>(address), .dtype = DType(dtype), .stride = stride};
+  } else if constexpr (std::is_pointer_v<Field>) {
+    return reinterpret_cast<Field>(nb::cast<uintptr_t>(value));
+  } else if constexpr (std::is_enum_v<Field>) {
+    static constexpr auto names = names_of(Field{});
+    const auto name = nb::cast<std::string_view>(value);
+    const auto found = std::find(names.begin(), names.end(), name);
+    if (found == names.end()) throw std::invalid_argument("unknown name: " + std::string(name));
+    return Field(found - names.begin());
+  } else {
+    return nb::cast<Field>(value);
   }
-};
-
-// An enumerator by its name; `names` is in the order of the enum.
-template <class Enum>
-Enum named(std::string_view name, std::initializer_list<std::string_view> names) {
-  for (const auto& candidate : names) {
-    if (candidate == name) return Enum(&candidate - names.begin());
-  }
-  throw std::invalid_argument("unknown name: " + std::string(name));
 }
 
-template <>
-struct FromPython<RowOp> {
-  using Type = std::string_view;
-  static RowOp convert(Type name) {
-    return named<RowOp>(name, {"expmap0", "logmap0", "project", "mobius_add", "dist", "fuse",
-                               "fuse_tangent", "fuse_shared_tangent"});
-  }
-};
-
-template <>
-struct FromPython<Method> {
-  using Type = std::string_view;
-  static Method convert(Type name) {
-    return named<Method>(
-        name,
-        {"mobius_sum", "expmap", "logmap", "transp", "transp0", "egrad2rgrad", "inner", "retr",
-         "mobius_scalar_mul", "lorentz_inner", "lorentz_project", "lorentz_egrad2rgrad",
-         "lorentz_expmap", "lorentz_dist", "lorentz_logmap", "lorentz_transp"});
-  }
-};
-
-template <>
-struct FromPython<Attention> {
-  using Type = std::string_view;
-  static Attention convert(Type name) {
-    return named<Attention>(name, {"centered", "paper", "mean"});
-  }
-};
-
-template <class... Fields, class Call, class Context>
+template <class Call, class Context>
 void bind_call(nb::module_& module, const char* name, void (*run)(const Call&, Context)) {
-  module.def(name, [run](Context context, typename FromPython<Fields>::Type... fields) {
-    const Call call{FromPython<Fields>::convert(fields)...};
+  module.def(name, [run](Context context, const nb::dict& fields) {
+    Call call;
+    for (const auto& field : fields) {
+      const auto key = nb::cast<std::string_view>(field.first);
+      const auto assign = [&]<class Field>(Field& to) { to = from_python<Field>(field.second); };
+      if (!call.with_field(key, assign)) {
+        throw std::invalid_argument("unknown field: " + std::string(key));
+      }
+    }
     nb::gil_scoped_release release;
     run(call, context);
   });
-}
-
-template <class Context>
-void bind_row_op(nb::module_& module, void (*run)(const RowCall&, Context)) {
-  bind_call<RowOp, int64_t, int64_t, int, Rows, Rows, double*, Rows, Rows, Rows, Rows, Rows,
-            double*>(module, "row_op", run);
-}
-
-template <class Context>
-void bind_cdist(nb::module_& module, void (*run)(const CdistCall&, Context)) {
-  bind_call<int64_t, int64_t, int64_t, int64_t, Rows, Rows, double*, Rows, Rows, Rows, Rows,
-            double*>(module, "cdist", run);
 }
 
 }  // namespace fmgnn

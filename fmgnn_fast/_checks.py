@@ -94,6 +94,8 @@ def check_index_range(name: str, index: Tensor, size: int) -> None:
 
 def in_range(name: str, index: Tensor, size: int) -> Tensor:
     """The checked index. In a traced program the check is an op, whose result must be used."""
+    if torch.jit.is_tracing():  # it would freeze `size` in checked_index; index_select checks too
+        return torch.arange(size, device=index.device).index_select(0, index)
     if is_traced():
         return torch.ops.fmgnn_fast.checked_index(name, index, size)
     check_index_range(name, index, size)

@@ -5,14 +5,14 @@ if(NOT OpenMP_CXX_FOUND)
 endif()
 
 add_library(fmgnn_cpu STATIC dispatch.cpp)
-target_include_directories(fmgnn_cpu PUBLIC ..)
+target_include_directories(fmgnn_cpu PUBLIC ${FMGNN_INCLUDES})
 target_link_libraries(fmgnn_cpu PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 function(add_instruction_set name)
-  add_library(fmgnn_${name} OBJECT
-    row_op.cpp method.cpp coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp linear.cpp)
-  target_include_directories(fmgnn_${name} PRIVATE ..)
-  target_compile_definitions(fmgnn_${name} PRIVATE FMGNN_TARGET=${name})
+  add_library(fmgnn_${name} OBJECT ${FMGNN_CPU_UNITS}
+    coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp linear.cpp)
+  target_include_directories(fmgnn_${name} PRIVATE ${FMGNN_INCLUDES})
+  target_compile_definitions(fmgnn_${name} PRIVATE FMGNN_TARGET=${name} FMGNN_TARGET_NAME="${name}")
   # The loops are vectorised and unrolled by hand; -O3 would only multiply the build time.
   target_compile_options(fmgnn_${name} PRIVATE
     $<$<CONFIG:Release>:-O2> -fno-math-errno -ffp-contract=fast -Wall -Wno-psabi ${ARGN})

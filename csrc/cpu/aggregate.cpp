@@ -8,6 +8,17 @@ namespace {
 constexpr int64_t kRunEdges = 256;  // summed apart, so that a hub's rounding error stays small
 constexpr int64_t kPrefetchBytes = 4096;
 
+// With `out`: out[i] = Σ weights[e] x[neighbors[e]] over offsets[i] <= e < offsets[i + 1].
+// With `grad`: grad_weights[e] = <grad[i], x[neighbors[e]]>.
+struct SparseProduct {
+  int64_t rows, width;
+  const int64_t* offsets;
+  const int32_t* neighbors;
+  const void* weights;
+  void* grad_weights;
+  Rows x, out, grad;
+};
+
 template <class E>
 struct Gather {
   using S = std::conditional_t<std::is_same_v<E, double>, double, float>;
@@ -17,16 +28,18 @@ struct Gather {
   const E* x;
   int64_t stride, width, last_edge, lead;
   const int32_t* neighbors;
-  S* weights;
+  const S* weights;
+  S* grad_weights;
 
-  explicit Gather(const AggregateCall& call)
+  explicit Gather(const SparseProduct& call)
       : x(static_cast<const E*>(call.x.data)),
         stride(call.x.stride),
         width(call.width),
         last_edge(call.offsets[call.rows] - 1),
         lead(smaller(16, ceil_div(kPrefetchBytes, width * sizeof(E)))),
         neighbors(call.neighbors),
-        weights(static_cast<S*>(call.weights)) {}
+        weights(static_cast<const S*>(call.weights)),
+        grad_weights(static_cast<S*>(call.grad_weights)) {}
 
   FMGNN_INLINE const E* row_of(int64_t edge) const { return x + neighbors[edge] * stride; }
   FMGNN_INLINE const E* row_ahead_of(int64_t edge) const {
@@ -87,13 +100,13 @@ struct Gather {
       int64_t c = 0;
       for (; c + lanes <= width; c += lanes) dot += load<S>(grad + c) * load<S>(from + c);
       if (c < width) dot += load<S>(grad + c) * load<S>(from + c, width - c);
-      weights[edge] = S(lane_sum(dot));
+      grad_weights[edge] = S(lane_sum(dot));
     }
   }
 };
 
-// The first node at which nodes + edges reach `work`: tasks then weigh the same, hubs or not.
-int64_t node_at(const AggregateCall& call, int64_t work) {
+// The first node at which nodes + edges reach `work`: tasks are then equally long, hubs or not.
+int64_t node_at(const SparseProduct& call, int64_t work) {
   int64_t low = 0, high = call.rows;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
@@ -103,7 +116,7 @@ int64_t node_at(const AggregateCall& call, int64_t work) {
 }
 
 template <class E>
-void run(const AggregateCall& call, int threads) {
+void run(const SparseProduct& call, int threads) {
   using S = typename Gather<E>::S;
   const bool backward = call.grad.data;
   const Split split(call.rows + call.offsets[call.rows], call.width);
@@ -130,10 +143,35 @@ void run(const AggregateCall& call, int threads) {
   });
 }
 
+void multiply(const SparseProduct& product, int threads) {
+  with_element(product.x.dtype, [&]<class E>() { run<E>(product, threads); });
+}
+
 }  // namespace
 
 void aggregate(const AggregateCall& call, int threads) {
-  with_element(call.x.dtype, [&]<class E>() { run<E>(call, threads); });
+  if (call.out.data || call.grad_weights) {
+    multiply({.rows = call.rows,
+              .width = call.features,
+              .offsets = call.offsets,
+              .neighbors = call.neighbors,
+              .weights = call.weights,
+              .grad_weights = call.grad_weights,
+              .x = call.x,
+              .out = call.out,
+              .grad = call.grad},
+             threads);
+  }
+  if (call.grad_x.data) {  // the forward pass, on the reversed graph
+    multiply({.rows = call.sources,
+              .width = call.features,
+              .offsets = call.out_offsets,
+              .neighbors = call.out_neighbors,
+              .weights = call.out_weights,
+              .x = call.grad,
+              .out = call.grad_x},
+             threads);
+  }
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -7,17 +7,17 @@
 
 #include "cpu/kernels.h"
 
-FMGNN_DECLARE_KERNELS(avx512)
-FMGNN_DECLARE_KERNELS(avx2)
-FMGNN_DECLARE_KERNELS(baseline)
-
-#define FMGNN_KERNELS_OF(t)                                                               \
-  CpuKernels {                                                                            \
-    #t, t::row_op, t::method, t::pair_sqdist, t::cdist, t::coreset_readout, t::aggregate, \
-        t::linear                                                                         \
-  }
-
 namespace fmgnn {
+
+namespace avx512 {
+extern const CpuKernels kKernels;
+}
+namespace avx2 {
+extern const CpuKernels kKernels;
+}
+namespace baseline {
+extern const CpuKernels kKernels;
+}
 
 const std::vector<CpuKernels>& supported_kernels() {
   static const std::vector<CpuKernels> supported = [] {
@@ -26,12 +26,12 @@ const std::vector<CpuKernels>& supported_kernels() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-        found.push_back(FMGNN_KERNELS_OF(avx512));
+        found.push_back(avx512::kKernels);
       }
-      found.push_back(FMGNN_KERNELS_OF(avx2));
+      found.push_back(avx2::kKernels);
     }
 #endif
-    found.push_back(FMGNN_KERNELS_OF(baseline));
+    found.push_back(baseline::kKernels);
     return found;
   }();
   return supported;

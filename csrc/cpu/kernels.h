@@ -10,13 +10,9 @@ namespace fmgnn {
 
 struct CpuKernels {
   const char* name;
-  void (*row_op)(const RowCall&, int threads);
-  void (*method)(const MethodCall&, int threads);
-  void (*pair_sqdist)(const PairCall&, int threads);
-  void (*cdist)(const CdistCall&, int threads);
-  void (*coreset_readout)(const ReadoutCall&, int threads);
-  void (*aggregate)(const AggregateCall&, int threads);
-  void (*linear)(const LinearCall&, int threads);
+#define FMGNN_POINTER(kernel, Call) void (*kernel)(const Call&, int threads);
+  FMGNN_CPU_KERNELS(FMGNN_POINTER)
+#undef FMGNN_POINTER
 };
 
 // Those that this processor runs, best first.
@@ -30,13 +26,4 @@ void advise_huge_pages(void* start, int64_t bytes);
 
 }  // namespace fmgnn
 
-#define FMGNN_DECLARE_KERNELS(target)                    \
-  namespace fmgnn::target {                              \
-  void row_op(const RowCall&, int threads);              \
-  void method(const MethodCall&, int threads);           \
-  void pair_sqdist(const PairCall&, int threads);        \
-  void cdist(const CdistCall&, int threads);             \
-  void coreset_readout(const ReadoutCall&, int threads); \
-  void linear(const LinearCall&, int threads);           \
-  void aggregate(const AggregateCall&, int threads);     \
-  }
+#define FMGNN_DECLARE_CPU_KERNEL(kernel, Call) void kernel(const Call&, int threads);

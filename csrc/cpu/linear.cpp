@@ -24,7 +24,7 @@ void gate(const Block<float>& x, const Block<float>& from, const Block<float>& t
 }  // namespace
 
 void linear(const LinearCall& call, int threads) {
-  const int64_t in = call.in, out = call.out_width;
+  const int64_t in = call.width, out = call.outputs;
   const int64_t in_pitch = padded<float>(in), out_pitch = padded<float>(out);
   const bool backward = call.grad.data;
   Buffer<float> weight(out * in_pitch), transposed(backward ? 0 : in * out_pitch);

@@ -13,18 +13,8 @@ void run(const Call& call, Context context) {
 }
 
 void bind(nb::module_& module) {
-  bind_row_op(module, run<&CpuKernels::row_op, RowCall>);
-  bind_call<Method, int64_t, int64_t, Rows, Rows, Rows, double*, bool, bool, Rows, Rows, Rows, Rows,
-            Rows, double*>(module, "method", run<&CpuKernels::method, MethodCall>);
-  bind_cdist(module, run<&CpuKernels::cdist, CdistCall>);
-  bind_call<int64_t, int64_t, int64_t, Rows, int64_t*, double*, Rows, Rows, Rows, double*>(
-      module, "pair_sqdist", run<&CpuKernels::pair_sqdist, PairCall>);
-  bind_call<int64_t, int64_t, int64_t, int, Attention, Rows, Rows, double*, Rows, Rows, Rows, Rows,
-            double*>(module, "coreset_readout", run<&CpuKernels::coreset_readout, ReadoutCall>);
-  bind_call<int64_t, int64_t, int64_t*, int32_t*, void*, Rows, Rows, Rows>(
-      module, "aggregate", run<&CpuKernels::aggregate, AggregateCall>);
-  bind_call<int64_t, int64_t, int64_t, bool, Rows, Rows, Rows, Rows, Rows, Rows>(
-      module, "linear", run<&CpuKernels::linear, LinearCall>);
+#define FMGNN_BIND(kernel, Call) bind_call(module, #kernel, run<&CpuKernels::kernel, Call>);
+  FMGNN_CPU_KERNELS(FMGNN_BIND)
 
   module.def("instruction_sets", [] {
     nb::list names;

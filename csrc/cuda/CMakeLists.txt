@@ -9,8 +9,9 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # as in Debian 12: it does not know that 
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 endif()
 
-nanobind_add_module(_cuda STABLE_ABI module.cpp row_op.cu cdist.cu partials.cu gpu/unavailable_reason.cu)
-target_include_directories(_cuda PRIVATE .. gpu)
+nanobind_add_module(_cuda STABLE_ABI module.cpp ${FMGNN_CUDA_UNITS}
+  cdist.cu partials.cu gpu/unavailable_reason.cu)
+target_include_directories(_cuda PRIVATE ${FMGNN_INCLUDES} gpu)
 target_compile_definitions(_cuda PRIVATE FMGNN_TARGET=gpu)
 set_target_properties(_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)

@@ -24,7 +24,8 @@ struct Context {
 // Why the kernels cannot run on this device; empty if they can.
 std::string unavailable_reason(int device);
 
-void row_op(const RowCall& call, const Context& context);
-void cdist(const CdistCall& call, const Context& context);
+#define FMGNN_DECLARE(kernel, Call) void kernel(const Call& call, const Context& context);
+FMGNN_CUDA_KERNELS(FMGNN_DECLARE)
+#undef FMGNN_DECLARE
 
 }  // namespace fmgnn::gpu

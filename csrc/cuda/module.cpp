@@ -22,7 +22,7 @@ void run(const Call& call, const Fields& fields) {
 
 NB_MODULE(_cuda, module) {
   using namespace fmgnn;
-  bind_row_op(module, run<gpu::row_op, RowCall>);
-  bind_cdist(module, run<gpu::cdist, CdistCall>);
+#define FMGNN_BIND(kernel, Call) bind_call(module, #kernel, run<gpu::kernel, Call>);
+  FMGNN_CUDA_KERNELS(FMGNN_BIND)
   module.def("unavailable_reason", gpu::unavailable_reason);
 }

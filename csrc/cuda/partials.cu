@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) partials_kernel(const Partials 
   for (int64_t first = int64_t{blockIdx.x} * kWarp; first < size; first += gridDim.x * kWarp) {
     const int64_t at = first + lane;
     double sum = 0;
-    for (int64_t i = warp; at < size && i < p.count; i += kWarps) sum += p.data[i * size + at];
+    for (int64_t i = warp; at < size && i < p.count; i += kWarps) sum += p.data[i * p.pitch + at];
     of_warps[threadIdx.x] = sum;
     __syncthreads();
     if (warp == 0 && at < size) {

@@ -9,7 +9,8 @@ namespace fmgnn::gpu {
 struct Partials {
   const double* data;  // [count, rows, width]
   int64_t count, rows, width;
-  Rows total;  // [rows, width]; zeros if `count` is 0
+  Rows total;                    // [rows, width]; zeros if `count` is 0
+  int64_t pitch = rows * width;  // from one partial sum to the next
 };
 
 void sum_partials(const Partials& partials, const Context& context);

@@ -2,12 +2,12 @@
 // result is the mean of the rows of softmax(temperature D Dᵀ) D.
 #pragma once
 
-#include "math/row_op.h"
+#include "math/skeleton.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
 template <int M>
-struct Attend : RowShape<M, Second::none, 1, 0> {
+struct Attend : RowShape<Signature{.from_x = M, .k_count = 0}> {
   // One row of the softmax, divided by M.
   template <class T>
   static FMGNN_INLINE void softmax(const T (&logits)[M], Scalar<T> temperature, T (&weights)[M]) {

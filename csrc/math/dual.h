@@ -2,7 +2,7 @@
 // That costs N times the arithmetic, which a short formula hides behind the memory traffic.
 #pragma once
 
-#include "math/row_op.h"
+#include "math/skeleton.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -74,7 +74,14 @@ struct Given {
   const Params<double>& fixed;
 };
 
-// The row op of a Formula, which derives from RowShape and supplies `weigh(given, out)`.
+// The base of a formula that has just `coefficients(given, out)`. `out` starts as zeros, and takes
+// the coefficient of each basis vector, or at [0] a result that is one number.
+template <Signature Of>
+struct DualShape : RowShape<Of> {
+  static constexpr bool on_duals = true;
+};
+
+// The row op of such a formula.
 template <class Formula>
 struct Differentiated : Formula {
   static constexpr bool needs_double = true;
@@ -86,10 +93,10 @@ struct Differentiated : Formula {
 
   template <class T>
   static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<double>& p, Out<T>& out) {
-    Dual<T, 0> weights[basis];
-    evaluate(gram, p, weights);
+    Dual<T, 0> results[basis];
+    evaluate(gram, p, results);
     FMGNN_UNROLL
-    for (int i = 0; i < basis; ++i) out[0][i] = weights[i].value;
+    for (int i = 0; i < basis; ++i) out[0][i] = results[i].value;
   }
 
   template <class T>
@@ -97,14 +104,14 @@ struct Differentiated : Formula {
                                     const Out<T>& d_out, Out<T>& out, Gram<T>& d_gram,
                                     T* d_params) {
     constexpr int directions = direction(basis - 1, basis);
-    Dual<T, directions> weights[basis];
-    evaluate(gram, p, weights);
+    Dual<T, directions> results[basis];
+    evaluate(gram, p, results);
     T sums[directions] = {};
     FMGNN_UNROLL
     for (int i = 0; i < (Formula::outputs ? basis : 1); ++i) {
-      out[0][i] = weights[i].value;
+      out[0][i] = results[i].value;
       FMGNN_UNROLL
-      for (int d = 0; d < directions; ++d) sums[d] += d_out[0][i] * weights[i].slopes[d];
+      for (int d = 0; d < directions; ++d) sums[d] += d_out[0][i] * results[i].slopes[d];
     }
     FMGNN_UNROLL
     for (int i = 0; i < Formula::params; ++i) d_params[i] += sums[i];
@@ -136,7 +143,7 @@ struct Differentiated : Formula {
         [&]<int I, int J>() { given.gram[I][J] = D::variable(gram[I][J], direction(I, J)); });
     FMGNN_UNROLL
     for (int i = 0; i < basis; ++i) out[i] = 0;
-    Formula::weigh(given, out);
+    Formula::coefficients(given, out);
   }
 };
 

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "math/mobius.h"
-#include "math/row_op.h"
+#include "math/skeleton.h"
 
-namespace fmgnn::FMGNN_TARGET {
+namespace fmgnn::FMGNN_TARGET::fuse {
 
 // h = move(lift(v), b)
 template <class T>
@@ -79,11 +79,11 @@ struct Walk {
     s.dot = T{};
     FMGNN_UNROLL
     for (int j = 0; j < M; ++j) s.dot += (s.share[j] = share[j]) * h.dot[j][n];
-    const T pull = p.lam[n][m] * h.log[n], k_pull = p.k[m] * pull;
-    s.move = Move<T>({z, k_pull * s.dot, k_pull * pull * h.dot[n][n]});
+    const T step_factor = p.lam[n][m] * h.log[n], k_step_factor = p.k[m] * step_factor;
+    s.move = Move<T>({z, k_step_factor * s.dot, k_step_factor * step_factor * h.dot[n][n]});
     FMGNN_UNROLL
     for (int j = 0; j < M; ++j) share[j] *= s.move.keep;
-    share[n] = s.move.add * pull;
+    share[n] = s.move.add * step_factor;
     z = s.move.z;
   }
 
@@ -94,22 +94,24 @@ struct Walk {
     for (int step = M - 2; step >= 0; --step) {
       const int n = source(m, step);
       const Step& s = steps_[step];
-      const T pull = p.lam[n][m] * h.log[n], k_pull = p.k[m] * pull, d_new = d_share[n];
+      const T step_factor = p.lam[n][m] * h.log[n], k_step_factor = p.k[m] * step_factor,
+              d_new = d_share[n];
       T d_keep{};
       FMGNN_UNROLL
       for (int j = 0; j < M; ++j) d_keep += d_share[j] * s.share[j];
-      const Products<T> d = s.move.back(d_keep, d_new * pull, d_z);
-      const T along = d.xy * s.dot, square = d.yy * pull * h.dot[n][n], d_dot = d.xy * k_pull;
-      const T d_pull = d_new * s.move.add + p.k[m] * (along + 2 * square);
+      const Products<T> d = s.move.back(d_keep, d_new * step_factor, d_z);
+      const T along = d.xy * s.dot, square = d.yy * step_factor * h.dot[n][n],
+              d_dot = d.xy * k_step_factor;
+      const T d_step_factor = d_new * s.move.add + p.k[m] * (along + 2 * square);
       FMGNN_UNROLL
       for (int j = 0; j < M; ++j) {
         d_share[j] = d_share[j] * s.move.keep + d_dot * h.dot[j][n];
         d_h.dot[j][n] += d_dot * s.share[j];
       }
-      d_h.dot[n][n] += d.yy * k_pull * pull;
-      d_h.log[n] += d_pull * p.lam[n][m];
-      d_params[m] += pull * (along + square);
-      d_params[M + n * M + m] += d_pull * h.log[n];
+      d_h.dot[n][n] += d.yy * k_step_factor * step_factor;
+      d_h.log[n] += d_step_factor * p.lam[n][m];
+      d_params[m] += step_factor * (along + square);
+      d_params[M + n * M + m] += d_step_factor * h.log[n];
       d_z = d.xx;
     }
     d_h.z[m] += d_z;
@@ -124,7 +126,11 @@ struct Walk {
 
 // Basis: the `FromX` vectors v (M, or one for all manifolds) and, if `Tangent`, the bias.
 template <int M, int FromX, bool Tangent>
-struct Fuse : RowShape<FromX, Tangent ? Second::bias : Second::none, M, M + M * M> {
+struct Fusion : RowShape<Signature{.from_x = FromX,
+                                   .second = Tangent ? Second::bias : Second::none,
+                                   .outputs = M,
+                                   .k_count = M,
+                                   .has_lam = true}> {
   static constexpr int B = FromX + Tangent, bias = B - 1;
   static FMGNN_INLINE int own(int m) { return FromX == 1 ? 0 : m; }
 
@@ -250,4 +256,9 @@ struct Fuse : RowShape<FromX, Tangent ? Second::bias : Second::none, M, M + M * 
   }
 };
 
-}  // namespace fmgnn::FMGNN_TARGET
+template <int M>
+using Fuse = Fusion<M, M, false>;
+template <int M, int FromX>
+using FuseTangent = Fusion<M, FromX, true>;
+
+}  // namespace fmgnn::FMGNN_TARGET::fuse

@@ -21,6 +21,11 @@
 #define FMGNN_INLINE __host__ __device__ __forceinline__
 #define FMGNN_UNROLL _Pragma("unroll")
 #define FMGNN_UNROLL_ON_GPU _Pragma("unroll")
+#elif defined( \
+    FMGNN_QUICK_BUILD)  // for tests, where the compiler's time counts and the code's does not
+#define FMGNN_INLINE inline
+#define FMGNN_UNROLL
+#define FMGNN_UNROLL_ON_GPU
 #else
 #define FMGNN_INLINE inline __attribute__((always_inline))
 #define FMGNN_UNROLL _Pragma("GCC unroll 32")

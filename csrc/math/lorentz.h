@@ -7,9 +7,6 @@
 
 namespace fmgnn::FMGNN_TARGET::lorentz {
 
-template <Second Y, int Outputs, bool Third = false>
-using Shape = RowShape<1, Y, Outputs, 1, Third, true>;
-
 template <class D, int B>
 FMGNN_INLINE const D& time_of(const Given<D, B>& g, int i) {
   return g.gram[i][B - 1];
@@ -79,27 +76,27 @@ struct Pair {
 };
 
 // Basis: u, v.
-struct Inner : Shape<Second::vector, 0> {
+struct Inner : DualShape<Signature{.second = Second::vector, .has_time = true, .outputs = 0}> {
   static FMGNN_INLINE constexpr bool uses(int i, int j) { return i < j; }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     out[0] = minkowski(g, 0, 1);
   }
 };
 
-struct Project : Shape<Second::none, 1> {
+struct Project : DualShape<Signature{.has_time = true}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     out[0] = 1;
     out[1] = square_root(g.k + g.gram[0][0]);
   }
 };
 
 // Basis: x, u. The gradient with its time negated, projected to the tangent space.
-struct Egrad2rgrad : Shape<Second::vector, 1> {
+struct Egrad2rgrad : DualShape<Signature{.second = Second::vector, .has_time = true}> {
   static FMGNN_INLINE constexpr bool uses(int i, int j) { return i < j; }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     out[0] = (g.gram[0][1] + time_of(g, 0) * time_of(g, 1)) / g.k;
     out[1] = 1;
     out[2] = out[0] * time_of(g, 0) - time_of(g, 1);
@@ -107,16 +104,16 @@ struct Egrad2rgrad : Shape<Second::vector, 1> {
 };
 
 // Basis: x, u. The step is u + along x.
-struct Expmap : Shape<Second::vector, 1> {
+struct Expmap : DualShape<Signature{.second = Second::vector, .has_time = true}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
-    const D xu = minkowski(g, 0, 1), along = g.fixed.to_tangent ? xu / g.k : D(0);
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D xu = minkowski(g, 0, 1), along = g.fixed.options.to_tangent ? xu / g.k : D(0);
     const D square = minkowski(g, 1, 1) + along * (2 * xu + along * minkowski(g, 0, 0));
     const D z = -floored(-floored(square / g.k, 0), -300.0 * 300.0);
     const Boost boost(z.value);
     out[1] = z.into(boost.sinh);
     out[0] = z.into(boost.cosh) + out[1] * along;
-    if (!g.fixed.project) return combine_times(g, out);
+    if (!g.fixed.options.project) return combine_times(g, out);
     const D space = out[0] * (out[0] * g.gram[0][0] + 2 * out[1] * g.gram[0][1]) +
                     out[1] * out[1] * g.gram[1][1];
     out[2] = square_root(g.k + floored(space, 0));
@@ -124,18 +121,18 @@ struct Expmap : Shape<Second::vector, 1> {
 };
 
 // Basis: x, y, x - y.
-struct Dist : Shape<Second::difference, 0> {
+struct Dist : DualShape<Signature{.second = Second::difference, .has_time = true, .outputs = 0}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D q = Pair(g).q;
     out[0] = q.into(arc_ratio(q.value)) * square_root(g.k * q * (2 + q));
   }
 };
 
 // Basis: x, y, x - y. The direction is y - (1 + q) x.
-struct Logmap : Shape<Second::difference, 1> {
+struct Logmap : DualShape<Signature{.second = Second::difference, .has_time = true}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const Pair pair(g);
     out[2] = -(pair.q.into(arc_ratio(pair.q.value)) * pair.stretch(0, 1));
     out[0] = out[2] * pair.q;
@@ -144,12 +141,13 @@ struct Logmap : Shape<Second::difference, 1> {
 };
 
 // Basis: x, y, v, x - y. On the hyperboloid it is v + <y - (1 + q) x, v> (x + y) / (k (2 + q)).
-struct Transp : Shape<Second::difference, 1, true> {
+struct Transp
+    : DualShape<Signature{.second = Second::difference, .has_z = true, .has_time = true}> {
   static FMGNN_INLINE constexpr bool uses(int i, int j) {
     return RowShape::uses(i, j) && !(i == 2 && j == 2);
   }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const Pair pair(g);
     const D there = pair.stretch(0, 1), back = pair.stretch(1, 0);
     const D along = minkowski(g, 1, 2) - (1 + pair.q) * minkowski(g, 0, 2);

@@ -3,13 +3,14 @@
 #pragma once
 
 #include "math/mobius.h"
-#include "math/row_op.h"
+#include "math/skeleton.h"
 
 namespace fmgnn::FMGNN_TARGET {
+inline namespace point_ops {
 
 // v -> Map::factor(k‖v‖²) v
 template <class Map>
-struct Radial : RowShape<1, Second::none, 1, 1> {
+struct Radial : RowShape<Signature{}> {
   static constexpr bool needs_double = Map::needs_double;
 
   template <class T>
@@ -63,9 +64,13 @@ struct LiftMap {
   }
 };
 
+using Expmap0 = Radial<ExpMap>;
+using Logmap0 = Radial<LogMap>;
+using Project = Radial<ProjectMap>;
+
 // Basis: x, y, s = x + y. Where y is near -x the usual terms cancel, and the same sum is taken as
 //     ((1 + k‖x‖²) s - k‖s‖² x) / ((1 + k‖x‖²)(1 + k‖y‖²) - k‖s‖²).
-struct MobiusAdd : RowShape<1, Second::sum, 1, 1> {
+struct MobiusAdd : RowShape<Signature{.second = Second::sum}> {
   static constexpr bool needs_double = true;
 
   template <class T>
@@ -127,7 +132,7 @@ struct MobiusAdd : RowShape<1, Second::sum, 1, 1> {
 };
 
 // Basis: x, y, x - y.
-struct Dist : RowShape<1, Second::difference, 0, 1> {
+struct Dist : RowShape<Signature{.second = Second::difference, .outputs = 0}> {
   static constexpr bool needs_double = true;
 
   template <class T>
@@ -151,4 +156,5 @@ struct Dist : RowShape<1, Second::difference, 0, 1> {
   }
 };
 
+}  // namespace point_ops
 }  // namespace fmgnn::FMGNN_TARGET

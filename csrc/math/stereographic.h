@@ -1,5 +1,5 @@
 // geoopt's methods of the κ-stereographic model that point_ops.h lacks. docs/geoopt.md has the
-// formulas. Each `weigh` sets the coefficients of the basis, which start at 0.
+// formulas.
 #pragma once
 
 #include "math/dual.h"
@@ -25,18 +25,18 @@ FMGNN_INLINE D long_exp(const Given<D, B>& g, const D& z) {
   return z.into(free_exp<3>(z.value, g.fixed.k[0] < 0));
 }
 
-// The denominator of (-x) ⊕ y, in the form that does not cancel; `gap` is k‖x - y‖².
+// The denominator of (-x) ⊕ y, in the form that does not cancel; `k_difference2` is k‖x - y‖².
 template <class D, int B>
-FMGNN_INLINE D denominator(const Given<D, B>& g, const D& both_denoms, const D& gap) {
+FMGNN_INLINE D denominator(const Given<D, B>& g, const D& both_denoms, const D& k_difference2) {
   const D expanded = 1 + g.k * (2 * g.gram[0][1] + g.k * g.gram[0][0] * g.gram[1][1]);
-  return choose(2 * gap.value < both_denoms.value, both_denoms - gap,
+  return choose(2 * k_difference2.value < both_denoms.value, both_denoms - k_difference2,
                 floored(expanded, kConformalDenomFloor));
 }
 
 // Basis: x, u.
-struct Expmap : RowShape<1, Second::vector, 1, 1> {
+struct Expmap : DualShape<Signature{.second = Second::vector}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D inverse = D(1) / conformal_denom(g, 0), zu = g.k * g.gram[1][1];
     const D step = long_exp(g, zu * inverse * inverse) * inverse;
     const Products<D> z{g.k * g.gram[0][0], g.k * g.gram[0][1] * step, zu * step * step};
@@ -49,27 +49,28 @@ struct Expmap : RowShape<1, Second::vector, 1, 1> {
 };
 
 // Basis: x, y, x - y. With c = 1 + k‖x‖², (-x) ⊕ y = (k‖x - y‖² x - c (x - y)) / denominator.
-struct Logmap : RowShape<1, Second::difference, 1, 1> {
+struct Logmap : DualShape<Signature{.second = Second::difference}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D c = conformal_denom(g, 0), both_denoms = c * conformal_denom(g, 1),
-            gap = g.k * g.gram[2][2];
-    const D inverse = D(1) / denominator(g, both_denoms, gap), sum_denom = both_denoms * inverse;
+            k_difference2 = g.k * g.gram[2][2];
+    const D inverse = D(1) / denominator(g, both_denoms, k_difference2),
+            sum_denom = both_denoms * inverse;
     const auto log =
-        log_ratio(gap.value * inverse.value, Conformal(sum_denom.value, 0), g.fixed.k[0]);
+        log_ratio(k_difference2.value * inverse.value, Conformal(sum_denom.value, 0), g.fixed.k[0]);
     const D scale = c * sum_denom.into(log) * inverse;
-    out[0] = scale * gap;
+    out[0] = scale * k_difference2;
     out[2] = -(scale * c);
   }
 };
 
 // Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y.
-struct Transp : RowShape<1, Second::difference, 1, 1, true> {
+struct Transp : DualShape<Signature{.second = Second::difference, .has_z = true}> {
   static FMGNN_INLINE constexpr bool uses(int i, int j) {
     return RowShape::uses(i, j) && !(i == 2 && j == 2);
   }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D x_denom = conformal_denom(g, 0), y_denom = conformal_denom(g, 1),
             xv = g.k * g.gram[0][2];
     const D yv = g.k * g.gram[1][2];
@@ -82,38 +83,41 @@ struct Transp : RowShape<1, Second::difference, 1, 1, true> {
 
 // Basis: x, v. The result is v (1 + k‖x‖²) for Power 1, and v/λ² for Power 2.
 template <int Power>
-struct Rescale : RowShape<1, Second::vector, 1, 1> {
+struct Rescale : DualShape<Signature{.second = Second::vector}> {
   static FMGNN_INLINE constexpr bool uses(int, int j) { return j == 0; }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D c = conformal_denom(g, 0);
     out[1] = Power == 1 ? c : 0.25 * c * c;
   }
 };
 
+using Transp0 = Rescale<1>;
+using Egrad2rgrad = Rescale<2>;
+
 // Basis: x, u, v.
-struct Inner : RowShape<1, Second::vector, 0, 1, true> {
+struct Inner : DualShape<Signature{.second = Second::vector, .has_z = true, .outputs = 0}> {
   static FMGNN_INLINE constexpr bool uses(int i, int j) { return j == 0 || (i == 1 && j == 2); }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D c = conformal_denom(g, 0);
     out[0] = 4 * g.gram[1][2] / (c * c);
   }
 };
 
 // Basis: x, u, x + u.
-struct Retr : RowShape<1, Second::sum, 1, 1> {
+struct Retr : DualShape<Signature{.second = Second::sum}> {
   static FMGNN_INLINE constexpr bool uses(int i, int) { return i == 2; }
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     out[2] = projection(g, g.k * g.gram[2][2]);
   }
 };
 
 // exp(r log x)
-struct ScalarMul : RowShape<1, Second::none, 1, 2> {
+struct MobiusScalarMul : DualShape<Signature{.k_count = 2}> {
   template <class D>
-  static FMGNN_INLINE void weigh(const Given<D, basis>& g, D* out) {
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D z = g.k * g.gram[0][0], tangent = g.r * z.into(log_ratio(z.value, g.fixed.k[0]));
     const D point = tangent * long_exp(g, z * tangent * tangent);
     out[0] = point * projection(g, z * point * point);

@@ -1,4 +1,4 @@
-# The C++ tests, as a project of their own: they need neither Python nor nanobind.
+# The C++ tests, as a project of their own: they need neither torch nor nanobind.
 cmake_minimum_required(VERSION 3.24)
 project(fmgnn_tests LANGUAGES CXX)
 
@@ -10,9 +10,11 @@ if(FMGNN_SANITIZE)
   # Inlined checks and a scope for each temporary of the unrolled code would double the build time.
   add_compile_options(-fno-sanitize-address-use-after-scope
     $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+  add_compile_definitions(FMGNN_QUICK_BUILD)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+include(../generate.cmake)
 add_subdirectory(../cpu cpu)
 add_executable(cpu_test cpu_test.cpp)
 target_compile_definitions(cpu_test PRIVATE FMGNN_TARGET=tests)

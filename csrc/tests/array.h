@@ -1,4 +1,5 @@
-// A matrix in a heap block of exactly its size, so that AddressSanitizer sees any stray access.
+// A matrix in a heap block that ends with its last element, so that AddressSanitizer sees any
+// stray access.
 #pragma once
 
 #include <memory>
@@ -8,33 +9,42 @@
 
 namespace fmgnn::tests {
 
+using Values = std::vector<double>;
+
 class Array {
  public:
-  Array(const std::vector<double>& values, int64_t width, DType dtype)
+  // It starts `misalignment` elements after an aligned address.
+  Array(const Values& values, DType dtype, int misalignment = 0)
       : size_(values.size()),
-        width_(width),
-        dtype_(dtype),
-        bytes_(new char[size_ * element_size(dtype)]) {
-    std::vector<double> whole = values;
+        bytes_(new char[(misalignment + size_) * element_size(dtype)]),
+        rows_{.data = bytes_.get() + misalignment * element_size(dtype), .dtype = dtype} {
+    Values whole = values;
     whole.resize(padded<double>(size_));
-    write_row(rows(), 0, 0, size_, whole.data());
+    write_row(rows_, 0, 0, size_, whole.data());
   }
 
-  Rows rows() const { return {bytes_.get(), dtype_, width_}; }
-  Rows repeated_row() const { return {bytes_.get(), dtype_, 0}; }
-  double* doubles() const { return reinterpret_cast<double*>(bytes_.get()); }
+  template <class Index>
+  static Array of_indices(const Values& values) {
+    Array array(Values(values.size()), sizeof(Index) == 8 ? DType::float64 : DType::float32);
+    std::copy(values.begin(), values.end(), static_cast<Index*>(array.rows_.data));
+    return array;
+  }
 
-  std::vector<double> values() const {
-    std::vector<double> whole(padded<double>(size_));
-    read_row(rows(), 0, 0, size_, whole.data());
+  Rows rows(int64_t stride) const {
+    return {.data = rows_.data, .dtype = rows_.dtype, .stride = stride};
+  }
+
+  Values values() const {
+    Values whole(padded<double>(size_));
+    read_row(rows_, 0, 0, size_, whole.data());
     whole.resize(size_);
     return whole;
   }
 
  private:
-  int64_t size_, width_;
-  DType dtype_;
+  int64_t size_;
   std::unique_ptr<char[]> bytes_;
+  Rows rows_;
 };
 
 }  // namespace fmgnn::tests

@@ -1,208 +1,276 @@
-// A call of each kernel, in a form that one checker can run forward and backward.
+// A case for each op of the table, its random inputs, and the way to run it on any back end.
 #pragma once
 
+#include <algorithm>
+#include <cstdio>
 #include <functional>
+#include <random>
 #include <string>
+#include <variant>
 
 #include "cpu/kernels.h"
 #include "tests/array.h"
 
 namespace fmgnn::tests {
 
+struct Sizes {
+  int64_t rows, width, manifolds, columns;
+  bool shared = false;  // one vector serves all manifolds, where an op allows that
+  int option = 0;       // chooses among the values of each option
+
+  static constexpr int64_t kHubEdges = 300;
+
+  // By the name of an axis in the op table.
+  int64_t operator[](std::string_view name) const {
+    if (name == "rows") return rows;
+    if (name == "width" || name == "features") return width;
+    if (name == "manifolds") return manifolds;
+    if (name == "manifolds_or_1") return shared ? 1 : manifolds;
+    if (name == "batches") return 1 + manifolds % 2;
+    if (name == "count") return 3 * rows;
+    if (name == "edges") return kHubEdges + rows;
+    return columns;
+  }
+};
+
+enum class Kind {
+  floats,
+  vectors,
+  hyperboloid_points,
+  curvatures,
+  squared_radius,
+  edge_weights,
+  int32,
+  int64,
+  offsets
+};
+
 struct Operand {
+  std::string field;
+  Kind kind;
   int64_t rows, width;
-  double scale = 0;  // of the random entries; 0 keeps every row inside the unit ball
-  enum { stored, computed, in_double } type = stored;
-  double first = 0;  // is added to the first entry of each row
+  bool repeated;  // its one row serves all
+  bool differentiable = false;
+  int64_t into = 0;  // the size that indices point into
 };
 
-// Forward, `grads` is empty and `result` is written. Backward, `result` is the incoming gradient.
-struct Buffers {
-  std::vector<Array> inputs, grads;
-  Array result;
+}  // namespace fmgnn::tests
 
-  Rows in(int i) const { return inputs[i].rows(); }
-  Rows out() const { return grads.empty() ? result.rows() : Rows{}; }
-  Rows grad() const { return grads.empty() ? Rows{} : result.rows(); }
-  Rows d(int i) const { return grads.empty() ? Rows{} : grads[i].rows(); }
-  double* d_doubles(int i) const { return static_cast<double*>(d(i).data); }
-};
+#include "generated/test_cases.h"
+
+namespace fmgnn::tests {
 
 struct Case {
   std::string name;
-  std::vector<Operand> inputs;
+  AnyCall call;
+  std::vector<std::string> sizes, options;
+  std::vector<Operand> operands;
   Operand result;
-  std::function<void(const CpuKernels&, const Buffers&, int threads)> run;
-  bool float32_only = false;  // then compared with its own portable build, and with nothing wider
+  bool on_cuda, float32_only;
 };
 
-inline Operand curvatures(int count) { return {1, count, 1, Operand::in_double}; }
-
-inline Case point_case(RowOp op, int64_t n, int64_t d) {
-  const bool binary = op == RowOp::mobius_add || op == RowOp::dist;
-  std::vector<Operand> inputs{curvatures(1), {n, d}};
-  if (binary) inputs.push_back({n, d});
-  return {"row op " + std::to_string(int(op)),
-          inputs,
-          {n, op == RowOp::dist ? 1 : d},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            cpu.row_op({op,
-                        n,
-                        d,
-                        1,
-                        b.in(1),
-                        binary ? b.in(2) : Rows{},
-                        b.inputs[0].doubles(),
-                        {},
-                        b.out(),
-                        b.grad(),
-                        b.d(1),
-                        binary ? b.d(2) : Rows{},
-                        b.d_doubles(0)},
-                       threads);
-          }};
-}
-
-// Lorentz's formulas hold off the hyperboloid too, so their points need only a large time.
-inline Case method_case(Method method, int64_t n, int64_t d) {
-  using enum Method;
-  const bool three = method == transp || method == inner || method == lorentz_transp;
-  const int count = method == mobius_scalar_mul || method == lorentz_project ? 1 : 2 + three;
-  const bool number = method == inner || method == lorentz_inner || method == lorentz_dist;
-  std::vector<Operand> inputs(1 + count, {n, d, 0.5 / std::sqrt(d)});
-  inputs[0] = curvatures(1 + (method == mobius_scalar_mul));
-  if (method >= lorentz_inner) inputs[0].scale = 0.1, inputs[0].first = inputs[1].first = 1;
-  if (method >= lorentz_dist) inputs[2].first = 2;
-  return {"method " + std::to_string(int(method)),
-          inputs,
-          {n, number ? 1 : d},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            const auto in = [&](int i) { return i <= count ? b.in(i) : Rows{}; };
-            const auto to = [&](int i) { return i <= count ? b.d(i) : Rows{}; };
-            cpu.method({method, n, d, in(1), in(2), in(3), b.inputs[0].doubles(), true, true,
-                        b.out(), b.grad(), to(1), to(2), to(3), b.d_doubles(0)},
-                       threads);
-          }};
-}
-
-inline Case fuse_case(RowOp op, int64_t n, int64_t d, int m) {
-  const bool tangent = op != RowOp::fuse;
-  const int own = op == RowOp::fuse_shared_tangent ? 1 : m;
-  std::vector<Operand> inputs{curvatures(m), {m, m, 0.5}, {n, own * d}};
-  if (tangent) inputs.push_back({1, d});
-  return {"fuse " + std::to_string(int(op)),
-          inputs,
-          {n, m * d},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            std::vector<double> sums(m + m * m + tangent * d);
-            cpu.row_op({op,
-                        n,
-                        d,
-                        m,
-                        b.in(2),
-                        tangent ? b.inputs[3].repeated_row() : Rows{},
-                        b.inputs[0].doubles(),
-                        b.in(1),
-                        b.out(),
-                        b.grad(),
-                        b.d(2),
-                        {},
-                        b.grads.empty() ? nullptr : sums.data()},
-                       threads);
-            if (b.grads.empty()) return;
-            sums.resize(sums.size() + kLanes<double>);
-            write_row(b.d(0), 0, 0, m, &sums[0]);
-            write_row(b.d(1), 0, 0, m * m, &sums[m]);
-            if (tangent) write_row(b.d(3), 0, 0, d, &sums[m + m * m]);
-          }};
-}
-
-inline Case cdist_case(int64_t batches, int64_t n, int64_t count, int64_t d) {
-  return {"cdist",
-          {curvatures(1), {batches * n, d}, {batches * count, d}},
-          {batches * n, count},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            cpu.cdist({batches, n, count, d, b.in(1), b.in(2), b.inputs[0].doubles(), b.out(),
-                       b.grad(), b.d(1), b.d(2), b.d_doubles(0)},
-                      threads);
-          }};
-}
-
-inline Case readout_case(Attention attention, int64_t n, int64_t count, int64_t d, int m) {
-  return {"coreset_readout",
-          {curvatures(m), {n, m * d}, {count, d}},
-          {n, count},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            cpu.coreset_readout({n, count, d, m, attention, b.in(1), b.in(2), b.inputs[0].doubles(),
-                                 b.out(), b.grad(), b.d(1), b.d(2), b.d_doubles(0)},
-                                threads);
-          }};
-}
-
-inline Case pair_case(int64_t n, int64_t d) {
-  const int64_t count = 3 * n;
-  std::vector<int64_t> pairs(2 * count);
-  for (int64_t i = 0; i < 2 * count; ++i) pairs[i] = (i * i + i / count) % n;
-  return {"pair_sqdist",
-          {curvatures(1), {n, d}},
-          {count, 1},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            cpu.pair_sqdist({n, d, count, b.in(1), pairs.data(), b.inputs[0].doubles(), b.out(),
-                             b.grad(), b.d(1), b.d_doubles(0)},
-                            threads);
-          }};
-}
-
-inline Case linear_case(int64_t n, int64_t in, int64_t out, bool relu) {
-  return {"linear",
-          {{n, in}, {out, in}},
-          {n, out},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            cpu.linear({n, in, out, relu, b.in(0), b.in(1), b.out(), b.grad(), b.d(0), b.d(1)},
-                       threads);
-          },
-          true};
-}
-
-// Node 0 is a hub, the last node has no incoming edge, and the others have one.
-inline Case aggregate_case(int64_t n, int64_t d) {
-  const int64_t hub = 300, edges = hub + n - 1;
-  std::vector<int64_t> offsets{0};
-  for (int64_t i = 0; i < n; ++i) offsets.push_back(hub + i);
-  offsets.push_back(edges);
-  std::vector<int32_t> neighbors(edges);
-  for (int64_t e = 0; e < edges; ++e) neighbors[e] = e * 7 % n;
-  std::vector<double> x(n * d);
-  for (int64_t i = 0; i < n * d; ++i) x[i] = (i * 5 % 17 - 8) / 8.0;
-  return {"aggregate",
-          {{1, edges, 1, Operand::computed}},
-          {n + 1, d},
-          [=](const CpuKernels& cpu, const Buffers& b, int threads) {
-            const Array rows(x, d, b.result.rows().dtype);
-            cpu.aggregate(
-                {n + 1, d, offsets.data(), neighbors.data(),
-                 b.grads.empty() ? b.in(0).data : b.d(0).data, rows.rows(), b.out(), b.grad()},
-                threads);
-          }};
-}
-
-inline std::vector<Case> cases_of_shape(int64_t n, int64_t d, int manifolds, int64_t landmarks) {
-  std::vector<Case> cases{cdist_case(1 + manifolds % 2, n, landmarks, d), pair_case(n, d),
-                          aggregate_case(n, d), linear_case(n, d, landmarks, manifolds % 2)};
-  for (RowOp op :
-       {RowOp::expmap0, RowOp::logmap0, RowOp::project, RowOp::mobius_add, RowOp::dist}) {
-    cases.push_back(point_case(op, n, d));
+// Sets the call's field of this name to `make(field)`, if `make` takes a field of its type.
+template <class Make>
+void set_field(AnyCall& any, const std::string& name, Make make) {
+  const auto assign = [&](auto& field) {
+    if constexpr (requires { field = make(field); }) return void(field = make(field));
+    throw std::logic_error("the field " + name + " has another type");
+  };
+  if (!std::visit([&](auto& call) { return call.with_field(name, assign); }, any)) {
+    throw std::logic_error("no field is called " + name);
   }
-  for (RowOp op : {RowOp::fuse, RowOp::fuse_tangent, RowOp::fuse_shared_tangent}) {
-    cases.push_back(fuse_case(op, n, d, manifolds));
+}
+
+struct AsOption {
+  int choice;
+
+  bool operator()(std::same_as<bool> auto) const { return choice % 2 == 0; }
+  template <class Enum>
+    requires std::is_enum_v<Enum>
+  Enum operator()(Enum value) const {
+    return Enum(choice % names_of(value).size());
   }
-  for (int method = 0; method <= int(Method::lorentz_transp); ++method) {
-    cases.push_back(method_case(Method(method), n, d));
+};
+
+struct AsMemory {
+  Rows rows;
+
+  Rows operator()(Rows) const { return rows; }
+  template <class T>
+  T* operator()(T*) const {
+    return static_cast<T*>(rows.data);
   }
-  for (Attention attention : {Attention::centered, Attention::paper, Attention::mean}) {
-    cases.push_back(readout_case(attention, n, landmarks, d, manifolds));
+};
+
+inline std::vector<Case> cases_of(const Sizes& sizes) {
+  std::vector<Case> cases = declared_cases<Case>(sizes);
+  if (sizes.shared) {
+    std::erase_if(cases, [](const Case& test) {
+      return !std::count(test.sizes.begin(), test.sizes.end(), "manifolds_or_1");
+    });
+  }
+  for (Case& test : cases) {
+    for (const std::string& name : test.sizes) {
+      set_field(test.call, name, [&](std::same_as<int64_t> auto) { return sizes[name]; });
+    }
+    for (const std::string& name : test.options) set_field(test.call, name, AsOption{sizes.option});
   }
   return cases;
+}
+
+inline std::mt19937 generator(0);
+
+// Exact in every dtype.
+inline Values random_values(int64_t count, double scale) {
+  Values values(count);
+  for (double& x : values) x = scale * std::uniform_real_distribution<double>(-1, 1)(generator);
+  return Array(Array(values, DType::bfloat16).values(), DType::float16).values();
+}
+
+// `position` is the operand's, among the op's.
+inline Values random_operand(const Operand& operand, int position) {
+  const int64_t count = operand.rows * operand.width;
+  Values values = random_values(count, 0.6 / std::sqrt(operand.width));
+  switch (operand.kind) {
+    case Kind::floats:
+    case Kind::vectors:
+      return values;
+    case Kind::hyperboloid_points:  // the formulas hold off it too, so a large time is enough
+      for (int64_t row = 0; row < operand.rows; ++row) values[row * operand.width] = 1 + position;
+      return values;
+    case Kind::curvatures:
+    case Kind::edge_weights:
+      return random_values(count, 1);
+    case Kind::squared_radius:
+      return {0.875};
+    case Kind::int32:
+    case Kind::int64:
+      for (double& index : values) index = generator() % operand.into;
+      return values;
+    case Kind::offsets:  // a hub, then short segments, then empty ones
+      for (int64_t i = 0; i < count; ++i)
+        values[i] = std::min(operand.into, Sizes::kHubEdges + 2 * i);
+      values.front() = 0, values.back() = operand.into;
+      return values;
+  }
+  throw std::logic_error("unknown kind of operand");
+}
+
+// aggregate's last three operands must be its graph again, grouped by source.
+inline void reverse_graph(std::vector<Values>& inputs) {
+  const Values &weights = inputs[1], &offsets = inputs[2], &sources = inputs[3];
+  Values &out_weights = inputs[4], &out_offsets = inputs[5], &targets = inputs[6];
+  size_t next = 0;
+  for (size_t source = 0; source + 1 < out_offsets.size(); ++source) {
+    for (size_t edge = 0; edge < sources.size(); ++edge) {
+      if (sources[edge] != source) continue;
+      out_weights[next] = weights[edge];
+      targets[next++] =
+          std::upper_bound(offsets.begin(), offsets.end(), edge) - offsets.begin() - 1;
+    }
+    out_offsets[source + 1] = next;
+  }
+}
+
+inline std::vector<Values> random_inputs(const Case& test) {
+  std::vector<Values> inputs;
+  for (const Operand& operand : test.operands)
+    inputs.push_back(random_operand(operand, inputs.size()));
+  if (test.name == "aggregate") reverse_graph(inputs);
+  return inputs;
+}
+
+inline Values random_gradient(const Case& test) {
+  return random_values(test.result.rows * test.result.width, 1);
+}
+
+struct Storage {
+  DType dtype;
+  DType other_dtype = dtype;  // of the floating operands after the first
+  int misalignment = 0;
+};
+
+using Runner = std::function<void(const AnyCall&)>;
+
+inline Runner on_cpu(const CpuKernels& cpu, int threads) {
+  return [&cpu, threads](const AnyCall& any) {
+#define FMGNN_RUN(kernel, Call) \
+  if (const Call* call = std::get_if<Call>(&any)) cpu.kernel(*call, threads);
+    FMGNN_CPU_KERNELS(FMGNN_RUN)
+#undef FMGNN_RUN
+  };
+}
+
+// The result; then, if `grad` is given, each operand's gradient, which is empty if it has none.
+inline std::vector<Values> evaluate(const Case& test, const Runner& run, const Storage& storage,
+                                    const std::vector<Values>& inputs, const Values* grad) {
+  AnyCall call = test.call;
+  std::vector<Array> arrays;
+  // Stores an array for the field, and returns its place in `arrays`. An output starts as NaN.
+  const auto attach = [&](const std::string& field, const Operand& operand, const Values* values) {
+    const Values given = values ? *values : Values(operand.rows * operand.width, NAN);
+    const bool is_first = &operand == &test.operands[0] || &operand == &test.result;
+    const Kind kind = operand.kind;
+    if (kind == Kind::int32) {
+      arrays.push_back(Array::of_indices<int32_t>(given));
+    } else if (kind == Kind::int64 || kind == Kind::offsets) {
+      arrays.push_back(Array::of_indices<int64_t>(given));
+    } else if (kind == Kind::curvatures || kind == Kind::squared_radius) {
+      arrays.emplace_back(given, DType::float64);
+    } else if (kind == Kind::edge_weights) {
+      arrays.emplace_back(given, storage.dtype == DType::float64 ? DType::float64 : DType::float32);
+    } else {
+      arrays.emplace_back(given, is_first ? storage.dtype : storage.other_dtype,
+                          storage.misalignment);
+    }
+    set_field(call, field, AsMemory{arrays.back().rows(operand.repeated ? 0 : operand.width)});
+    return arrays.size() - 1;
+  };
+
+  for (size_t i = 0; i < inputs.size(); ++i)
+    attach(test.operands[i].field, test.operands[i], &inputs[i]);
+  const size_t out = attach("out", test.result, nullptr);
+  run(call);
+  std::vector<Values> results{arrays[out].values()};
+  if (!grad) return results;
+
+  set_field(call, "out", AsMemory{});
+  size_t next = attach("grad", test.result, grad) + 1;
+  for (const Operand& operand : test.operands) {
+    if (operand.differentiable) attach("grad_" + operand.field, operand, nullptr);
+  }
+  run(call);
+  for (const Operand& operand : test.operands) {
+    results.push_back(operand.differentiable ? arrays[next++].values() : Values{});
+  }
+  return results;
+}
+
+// Relative to the largest entry, or to 1. A NaN is never close.
+inline bool close(const Values& got, const Values& want, double tolerance) {
+  double largest = 1;
+  for (double x : want) largest = std::max(largest, std::abs(x));
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (!(std::abs(got[i] - want[i]) <= tolerance * largest)) return false;
+  }
+  return true;
+}
+
+inline int passed = 0, failed = 0;
+
+inline void expect(bool holds, const std::string& what) {
+  ++(holds ? passed : failed);
+  if (!holds) std::printf("FAILED %s\n", what.c_str());
+}
+
+// The program's exit status.
+inline int report() {
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}
+
+inline std::string describe(const Case& test, const Sizes& sizes) {
+  return test.name + " [" + std::to_string(sizes.rows) + ", " + std::to_string(sizes.width) + "]";
 }
 
 }  // namespace fmgnn::tests

@@ -5,6 +5,7 @@ import functools
 import importlib
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fmgnn_fast.backends import native
 
 def unavailable_reason(device: torch.device) -> str | None:
     if _extension() is None:
-        return "it was not built, since the install did not find nvcc 12 or later"
+        return "it was not built: the install did not find nvcc 12 or later, or had FMGNN_CUDA=OFF"
     if torch.version.hip:
         return "it needs an NVIDIA GPU"
     if device.type != "cuda":
@@ -52,7 +53,7 @@ def _workspace(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _launch(name: str, device: torch.device, *fields: object) -> None:
+def _launch(kernel: str, device: torch.device, call: dict[str, Any]) -> None:
     # Torch reuses freed memory in stream order, so a workspace need only outlive the launches.
     held = []
 
@@ -61,7 +62,7 @@ def _launch(name: str, device: torch.device, *fields: object) -> None:
         return held[-1].data_ptr()
 
     with _queue(device) as queue:
-        _call(name, (*queue, allocate), *fields)
+        _call(kernel, (*queue, allocate), call)
 
 
-KERNELS = {**native.row_kernels(_launch), "cdist": native.cdist_kernel(_launch)}
+KERNELS = native.kernels("cuda", _launch)

@@ -1,22 +1,111 @@
-"""From tensors to the calls of csrc/calls.h, for the kernels that `cpu` and `cuda` both have."""
+"""From an op's arguments to the call of csrc/calls.h: the one launcher of `cpu` and `cuda`."""
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast import _C
 from fmgnn_fast.backends.kernel import Gradients, Kernel
+from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table.declaration import Floats, Op, Vectors, row_axes
 
-# launch(function name, device, *fields of the call)
-Launch = Callable[..., None]
+# launch(name of the kernel, device, fields of its call)
+Launch = Callable[[str, torch.device, dict[str, Any]], None]
 
 _DTYPES = {torch.float64: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 _HUGE_BYTES = 4 << 20
 
 
-def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
+def kernels(backend: str, launch: Launch) -> dict[str, Kernel]:
+    """For each op that the table says the back end has."""
+    launchers = {
+        name: (_CdistLauncher if name == "cdist" else _Launcher)(op, launch)
+        for name, op in TABLE.items()
+        if backend in op.backends
+    }
+    return {name: Kernel(one.forward, one.backward) for name, one in launchers.items()}
+
+
+class _Launcher:
+    def __init__(self, op: Op, launch: Launch) -> None:
+        self._op, self._launch = op, launch
+        positions = {name: position for position, name in enumerate(op.arguments)}
+        self._options = [(positions[name], name) for name in op.options]
+        self._operands = [(positions[n], op.fields[n], a) for n, a in op.operands.items()]
+        # For each field that is `Rows`, the number of leading axes that count its rows.
+        self._row_axes = dict.fromkeys(("out", "grad"), row_axes(op.result_axes))
+        for _, field, operand in self._operands:
+            if isinstance(operand, Floats):
+                self._row_axes[field] = self._row_axes[f"grad_{field}"] = row_axes(operand.axes)
+
+    def forward(self, *args: Any, like: Tensor | None = None) -> Tensor:
+        sizes = self._op.sizes_of(args)
+        out = _fresh(args[0] if like is None else like, self._op.result_shape(sizes))
+        if out.numel():
+            self._run(sizes, args, {"out": out})
+        return out
+
+    def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
+        if not grad.numel():
+            return [x.new_zeros(x.shape) if n else None for x, n in zip(args, needs, strict=True)]
+        gradients: list[Tensor | None] = [None] * len(args)
+        tensors = {"grad": grad}
+        for position, field, _ in self._operands:
+            if needs[position]:
+                x = args[position]
+                tensors[f"grad_{field}"] = gradients[position] = _fresh(x, x.shape)
+        self._run(self._op.sizes_of(args), args, tensors)
+        return gradients
+
+    def _run(self, sizes: dict[str, int], args: Sequence[Any], tensors: dict[str, Tensor]) -> None:
+        """`tensors` gains the operands, and keeps any copy of one alive through the call."""
+        op = self._op
+        call: dict[str, Any] = {"op": op.name, **sizes} if op.formula else dict(sizes)
+        for position, name in self._options:
+            call[name] = args[position]
+        for position, field, operand in self._operands:
+            if args[position] is not None:
+                tensors[field] = args[position]
+            elif isinstance(operand, Vectors):  # a move by zero is the same as no bias
+                tensors[field] = args[0].new_zeros(sizes["width"])
+        for field, x in tensors.items():
+            leading = self._row_axes.get(field)
+            if leading is None:
+                call[field] = x.data_ptr()
+                continue
+            if x.is_contiguous():
+                stride = x.shape[leading:].numel() if leading else 0
+            else:
+                x = tensors[field] = _as_dense_rows(x, leading)
+                stride = x.stride(0) if leading else 0
+            call[field] = x.data_ptr(), _DTYPES[x.dtype], stride
+        self._launch(op.kernel, args[0].device, call)
+
+
+class _CdistLauncher(_Launcher):
+    """Each task of cdist holds a copy of y, so a far longer y changes places with x."""
+
+    def forward(self, *args: Any, like: Tensor | None = None) -> Tensor:
+        x, y, k = args
+        if _is_far_longer(y, x):
+            return super().forward(y, x, k, like=x).mT.contiguous()
+        return super().forward(x, y, k)
+
+    def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
+        x, y, k = args
+        if not _is_far_longer(y, x):
+            return super().backward(grad, needs, x, y, k)
+        grad_y, grad_x, grad_k = super().backward(grad.mT, (needs[1], needs[0], needs[2]), y, x, k)
+        return grad_x, grad_y, grad_k
+
+
+def _is_far_longer(y: Tensor, x: Tensor) -> bool:
+    return y.shape[1] > max(4 * x.shape[1], 4096)
+
+
+def _fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
     """An uninitialised result, on huge pages if it is large."""
     tensor = like.new_empty(shape)
     if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu:
@@ -24,150 +113,11 @@ def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
-def fresh_if(need: bool, like: Tensor | None) -> Tensor | None:
-    return fresh(like, like.shape) if need and like is not None else None
-
-
-def zero_gradients(*inputs: Tensor | None) -> Gradients:
-    """For an empty result, which no kernel is launched for."""
-    return [None if x is None else x.new_zeros(x.shape) for x in inputs]
-
-
-def call(launch: Launch, name: str, device: torch.device, *fields: object) -> None:
-    """Launch with each tensor or None as `Rows`, which span all but the first dimension."""
-    held = [_with_dense_rows(field) if isinstance(field, Tensor) else field for field in fields]
-    launch(name, device, *map(_as_field, held))
-
-
-def address(tensor: Tensor | None) -> int:
-    """For a field that is a pointer: the tensor is contiguous, and outlives the call."""
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _with_dense_rows(x: Tensor) -> Tensor:
-    if x.is_contiguous() or x[0].is_contiguous():
+def _as_dense_rows(x: Tensor, leading: int) -> Tensor:
+    """With one axis for the `leading` ones, and each row contiguous. It copies only if it must."""
+    if leading == 0:
+        return x.contiguous()
+    x = x.flatten(0, leading - 1)
+    if x[0].is_contiguous():
         return x
     return x[0].contiguous().expand(x.shape) if x.stride(0) == 0 else x.contiguous()
-
-
-def _as_field(field: object) -> object:
-    if isinstance(field, Tensor):
-        return field.data_ptr(), _DTYPES[field.dtype], field.stride(0)
-    return (0, 0, 0) if field is None else field
-
-
-def row_kernels(launch: Launch) -> dict[str, Kernel]:
-    """The ops that run on the row skeleton."""
-
-    def run(
-        op: str, x: Tensor, y: Tensor | None, k: Tensor | None, lam: Tensor | None, *rest: object
-    ) -> None:
-        sizes = x.shape[0], x.shape[-1], 1 if k is None else k.shape[0]
-        call(launch, "row_op", x.device, op, *sizes, x, y, address(k), lam, *rest)
-
-    def forward(
-        op: str, x: Tensor, y: Tensor | None, k: Tensor | None, lam: Tensor | None = None
-    ) -> Tensor:
-        shape = x.shape if lam is None else (x.shape[0], lam.shape[0], x.shape[2])
-        out = fresh(x, shape[:1] if op == "dist" else shape)
-        if out.numel():
-            run(op, x, y, k, lam, out, None, None, None, 0)
-        return out
-
-    def pair_backward(
-        op: str, grad: Tensor, needs: Sequence[bool], x: Tensor, y: Tensor | None, k: Tensor | None
-    ) -> Gradients:
-        if not grad.numel():
-            return zero_gradients(x, y, k)
-        grad_x, grad_y, grad_k = map(fresh_if, needs, (x, y, k))
-        run(op, x, y, k, None, None, grad, grad_x, grad_y, address(grad_k))
-        return grad_x, grad_y, grad_k
-
-    def radial_backward(
-        op: str, grad: Tensor, needs: Sequence[bool], x: Tensor, k: Tensor
-    ) -> Gradients:
-        return pair_backward(op, grad, (needs[0], False, needs[1]), x, None, k)[::2]
-
-    def fuse_backward(
-        op: str,
-        grad: Tensor,
-        needs: Sequence[bool],
-        x: Tensor,
-        lam: Tensor,
-        k: Tensor,
-        bias: Tensor | None = None,
-    ) -> Gradients:
-        if not grad.numel():
-            return zero_gradients(x, lam, k, bias)
-        count = k.shape[0]
-        sizes = [count, count * count, x.shape[2] * (op == "fuse_tangent")]
-        grad_x, sums = fresh_if(needs[0], x), k.new_empty(sum(sizes))
-        op, y = _fuse_operands(op, x, k, bias)
-        run(op, x, y, k, lam, None, grad, grad_x, None, address(sums))
-        grad_k, grad_lam, grad_bias = (part.clone() for part in sums.split_with_sizes(sizes))
-        return grad_x, grad_lam.view(count, count), grad_k, grad_bias
-
-    def fuse_forward(
-        op: str, x: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        op, y = _fuse_operands(op, x, k, bias)
-        return forward(op, x, y, k, lam)
-
-    def radial_forward(op: str, x: Tensor, k: Tensor) -> Tensor:
-        return forward(op, x, None, k)
-
-    families: list[tuple[Sequence[str], Callable[..., Tensor], Callable[..., Gradients]]] = [
-        (("expmap0", "logmap0", "project"), radial_forward, radial_backward),
-        (("mobius_add", "dist"), forward, pair_backward),
-        (("fuse", "fuse_tangent"), fuse_forward, fuse_backward),
-    ]
-    return {
-        op: Kernel(functools.partial(there, op), functools.partial(back, op))
-        for ops, there, back in families
-        for op in ops
-    }
-
-
-def _fuse_operands(op: str, x: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, Tensor | None]:
-    """The row op's name and its operand y. A move by zero changes nothing, so it is the no bias."""
-    if op == "fuse":
-        return op, None
-    bias = x.new_zeros(x.shape[2]) if bias is None else bias
-    shared = x.shape[1] != k.shape[0]
-    return "fuse_shared_tangent" if shared else op, bias.expand(x.shape[0], -1)
-
-
-def _is_far_longer(y: Tensor, x: Tensor) -> bool:
-    """Each task of cdist holds a copy of y, so a far longer y changes places with x."""
-    return y.shape[1] > max(4 * x.shape[1], 4096)
-
-
-def cdist_kernel(launch: Launch) -> Kernel:
-    def run(
-        x: Tensor, y: Tensor, k: Tensor | None, *rest: Tensor | None, grad_k: Tensor | None = None
-    ) -> None:
-        sizes = *x.shape[:2], *y.shape[1:]
-        x_rows, y_rows, *others = (None if t is None else t.flatten(0, 1) for t in (x, y, *rest))
-        call(
-            launch, "cdist", x.device, *sizes, x_rows, y_rows, address(k), *others, address(grad_k)
-        )
-
-    def forward(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
-        swap = _is_far_longer(y, x)
-        first, second = (y, x) if swap else (x, y)
-        out = fresh(x, (*first.shape[:2], second.shape[1]))
-        if out.numel():
-            run(first, second, k, out, None, None, None)
-        return out.mT.contiguous() if swap else out
-
-    def backward(grad: Tensor, needs: Sequence[bool], x: Tensor, y: Tensor, k: Tensor) -> Gradients:
-        if not grad.numel():
-            return zero_gradients(x, y, k)
-        grad_x, grad_y, grad_k = map(fresh_if, needs, (x, y, k))
-        if _is_far_longer(y, x):
-            run(y, x, k, None, grad.mT, grad_y, grad_x, grad_k=grad_k)
-        else:
-            run(x, y, k, None, grad, grad_x, grad_y, grad_k=grad_k)
-        return grad_x, grad_y, grad_k
-
-    return Kernel(forward, backward)

@@ -25,6 +25,11 @@ class Axis(NamedTuple):
     extra: int
     may_be_one: bool = False
 
+    @property
+    def size_name(self) -> str:
+        """An axis `manifolds|1` has a size of its own, called `manifolds_or_1`."""
+        return f"{self.name}_or_1" if self.may_be_one else str(self.name)
+
 
 def parse_shape(shape: str) -> tuple[Axis, ...]:
     def parse(word: str) -> Axis:
@@ -34,6 +39,11 @@ def parse_shape(shape: str) -> tuple[Axis, ...]:
         return Axis(name, int(extra or 0), word.endswith("|1"))
 
     return tuple(map(parse, shape.split()))
+
+
+def row_axes(axes: tuple[Axis, ...]) -> int:
+    """How many leading axes count the rows for a C++ kernel. A bias has none: it is one row."""
+    return {"batches": 2, "width": 0}.get(str(axes[0].name), 1)
 
 
 @dataclass
@@ -151,6 +161,7 @@ class Op:
     ) -> None:
         self.name, self.arguments, self.formula = name, dict(arguments), formula
         self.result, self.result_axes = result, parse_shape(result)
+        self.kernel = "row_op" if formula else name  # its entry point in csrc
         self.backends, self.api = backends, api
         self.projected, self.bilinear, self.float32_only = projected, bilinear, float32_only
 
@@ -170,16 +181,14 @@ class Op:
             for index, axis in enumerate(self.operands[n].axes):
                 if axis.name:
                     source = list(arguments).index(n), index, axis.extra
-                    self._size_sources.setdefault(axis.name + "_or_1" * axis.may_be_one, source)
+                    self._size_sources.setdefault(axis.size_name, source)
+        self.size_names = tuple(self._size_sources)
 
     def __repr__(self) -> str:
         return f"{self.name}({self.schema})"
 
     def sizes_of(self, args: Sequence[Any]) -> dict[str, int]:
-        """The size of each named axis, in a call whose shapes are right.
-
-        That of an axis `manifolds|1` is called `manifolds_or_1`.
-        """
+        """The size of each named axis, in a call whose shapes are right."""
         return {
             name: args[position].shape[axis] - extra
             for name, (position, axis, extra) in self._size_sources.items()

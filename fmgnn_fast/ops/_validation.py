@@ -88,7 +88,7 @@ def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> Non
         if not isinstance(declared, Offsets):
             _checks.check_index_range(name, index, size)
         elif index[0] != 0 or index[-1] != size or (index[1:] < index[:-1]).any():
-            raise IndexError(f"{name} must ascend from 0 to the number of {declared.into}, {size}")
+            raise IndexError(f"{name} must ascend from 0 to {size}")
 
 
 def _check_signature(

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/staging.h"
-#include "math/row_op.h"
+#include "math/skeleton.h"
 
 namespace fmgnn::gpu {
 
@@ -12,7 +12,7 @@ namespace fmgnn::gpu {
 template <class Pass>
 struct RowLayout {
   using Op = typename Pass::Op;
-  static constexpr bool has_bias = Op::second == Second::bias, has_y = Op::y_sign != 0;
+  static constexpr bool has_bias = Op::has_bias, has_y = Op::y_sign != 0;
   static constexpr bool sums_bias = has_bias && Pass::backward;
   static constexpr int grads = Pass::backward ? Op::outputs : 0;
   static constexpr int results = Pass::backward ? Op::from_x : Op::outputs;

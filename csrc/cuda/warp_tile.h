@@ -1,22 +1,22 @@
-// The skeleton of every row op (see math/row_op.h), for one warp and a tile of up to 32 rows.
+// The skeleton of every row op (see math/skeleton.h), for one warp and a tile of up to 32 rows.
 //
 // Lane l owns row l % tile_rows. In a shorter tile several lanes share a row: each takes every
 // (32 / tile_rows)th chunk, and a warp reduction hands all of them the row's inner products.
-// So the scalar stage runs once for the tile, and its weights stay in the lanes that use them.
+// So the scalar stage runs once for the tile, and its coefficients stay in the lanes that use them.
 #pragma once
 
-#include "cuda/row_plan.h"
+#include "cuda/tile_plan.h"
 
 namespace fmgnn::gpu {
 
 template <class Pass, class S>
-class RowTile {
+class WarpTile {
   using Op = typename Pass::Op;
   using Layout = RowLayout<Pass>;
   static constexpr int chunk = kChunk<S>, sources = Pass::sources;
 
  public:
-  FMGNN_DEVICE RowTile(const RowPlan& plan, int64_t first_row)
+  FMGNN_DEVICE WarpTile(const RowPlan& plan, int64_t first_row)
       : plan_(plan),
         call_(plan.call),
         first_row_(first_row),
@@ -43,7 +43,7 @@ class RowTile {
       });
     }
 
-    Pass::weigh(params, state);
+    Pass::coefficients(params, state);
 
     if constexpr (Pass::backward) {
       if (sums) add_params(state.d_params, sums);
@@ -153,7 +153,8 @@ class RowTile {
           FMGNN_UNROLL
           for (int s = 0; s < sources; ++s) {
             FMGNN_UNROLL
-            for (int c = 0; c < chunk; ++c) targets[t][c] += state.weights[t][s] * values[s][c];
+            for (int c = 0; c < chunk; ++c)
+              targets[t][c] += state.coefficients[t][s] * values[s][c];
           }
         }
         write_targets(column, targets);

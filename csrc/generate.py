@@ -1,0 +1,309 @@
+"""Writes the C++ that follows from the op table: call structs, dispatch and test declarations.
+
+    python generate.py FOLDER
+
+CMake runs it (generate.cmake). It writes only plumbing, never a formula, and leaves a file alone
+if its text is the same, so that a changed op rebuilds only its own unit.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+# As a top-level package, since fmgnn_fast itself imports torch.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "fmgnn_fast"))
+from op_table import TABLE
+from op_table import declaration as d
+
+ROW_OPS = [op for op in TABLE.values() if op.formula]
+MAX_MANIFOLDS = d.LIMITS["manifolds"][1]
+
+
+class Backend(NamedTuple):
+    name: str
+    suffix: str  # of its source files
+    context: str  # the type of a kernel's second parameter
+
+
+CPU, CUDA = Backend("cpu", "cpp", "int"), Backend("cuda", "cu", "const Context&")
+
+
+def camel(name: str) -> str:
+    return "".join(word.capitalize() for word in name.split("_"))
+
+
+def call_type(op: d.Op) -> str:
+    return "RowCall" if op.formula else f"{camel(op.name)}Call"
+
+
+def kernels(backend: Backend) -> dict[str, str]:
+    """The back end's entry points, each with the type of its call."""
+    return {op.kernel: call_type(op) for op in TABLE.values() if backend.name in op.backends}
+
+
+def source(includes: Iterable[str], namespace: str, body: Iterable[str]) -> list[str]:
+    head = [f'#include "{path}"' for path in includes]
+    return [*head, f"namespace {namespace} {{", *body, f"}}  // namespace {namespace}"]
+
+
+# The call structs.
+
+
+def operand_types(operand: d.Operand) -> tuple[str, str]:
+    """Of the operand's field, and of its gradient's."""
+    if isinstance(operand, d.Floats):
+        return "Rows", "Rows"
+    if isinstance(operand, d.Indices):
+        return f"const {operand.dtype}_t*", ""
+    element = "double" if isinstance(operand, d.Curvatures) else "void"
+    return f"const {element}*", f"{element}*"
+
+
+def option_fields(ops: Iterable[d.Op]) -> dict[str, str]:
+    return {
+        name: f"bool {name} = {str(option.default).lower()}"
+        if isinstance(option, d.Flag)
+        else f"{camel(name)} {name}{{}}"
+        for op in ops
+        for name, option in op.options.items()
+    }
+
+
+def fields(op: d.Op) -> dict[str, str]:
+    """The C++ declaration of each field of the op's call."""
+    found = {"op": "RowOp op{}"} if op.formula else {}
+    found |= {size: f"int64_t {size} = 0" for size in op.size_names}
+    found |= {"options": "RowOptions options{}"} if op.formula else option_fields([op])
+    for name, operand in op.operands.items():
+        field, (own_type, grad_type) = op.fields[name], operand_types(operand)
+        found[field] = f"{own_type} {field}{{}}"
+        if operand.differentiable:
+            found[f"grad_{field}"] = f"{grad_type} grad_{field}{{}}"
+    return found | {"out": "Rows out{}", "grad": "Rows grad{}"}
+
+
+def enum(name: str, values: Iterable[str]) -> Iterator[str]:
+    values = list(values)
+    yield f"enum class {name} : int {{ {', '.join(values)} }};"
+    names = ", ".join(f'"{value}"' for value in values)
+    yield f"constexpr std::array<std::string_view, {len(values)}> names_of({name}) {{"
+    yield f"  return {{{names}}};\n}}"
+
+
+def calls_header() -> Iterator[str]:
+    yield f"inline constexpr int kMaxManifolds = {MAX_MANIFOLDS};"
+    yield "enum class RowOp : int;  // in row_op_names.h, which few units need"
+    options = {name: option for op in TABLE.values() for name, option in op.options.items()}
+    for name, option in options.items():
+        if isinstance(option, d.Choice):
+            yield from enum(camel(name), option.values)
+    row_options = option_fields(ROW_OPS)
+    yield f"struct RowOptions {{ {'; '.join(row_options.values())}; }};"
+    structs: dict[str, dict[str, str]] = defaultdict(dict)
+    for op in TABLE.values():
+        for name, declared in fields(op).items():
+            if structs[call_type(op)].setdefault(name, declared) != declared:
+                raise ValueError(f"{op.name} declares {name} unlike the other row ops")
+    for struct, members in structs.items():
+        yield f"struct {struct} {{"
+        yield from (f"  {member};" for member in members.values())
+        yield "  template <class Visit>\n  bool with_field(std::string_view name, Visit visit) {"
+        places = {name: name for name in members if name != "options"}
+        places |= {name: f"options.{name}" for name in row_options if "options" in members}
+        yield from (f'    if (name == "{n}") return visit({at}), true;' for n, at in places.items())
+        yield "    return false;\n  }\n};"
+    for backend in CPU, CUDA:
+        entries = " ".join(f"X({name}, {call})" for name, call in kernels(backend).items())
+        yield f"#define FMGNN_{backend.name.upper()}_KERNELS(X) {entries}"
+
+
+# The row ops' units, and the dispatch to them.
+
+
+class Instance(NamedTuple):
+    """A row op at one number of manifolds, which the C++ needs to know when it is compiled."""
+
+    op: d.Op
+    manifolds: int = 1
+    shared: bool = False  # its first argument has one vector for all manifolds
+
+    @property
+    def function(self) -> str:
+        return f"run_{self.op.name}_{self.manifolds}{'_shared' * self.shared}"
+
+    @property
+    def condition(self) -> str:
+        tests = [f"call.op == RowOp::{self.op.name}"]
+        tests += [f"call.manifolds == {self.manifolds}"] * self.op.has_manifolds
+        return " && ".join(tests + ["call.manifolds_or_1 == 1"] * self.shared)
+
+    def definition(self, backend: Backend) -> Iterator[str]:
+        op, from_x = self.op, 1 if self.shared else self.manifolds
+        module, function = str(op.formula).split(".")
+        sizes = [self.manifolds] * op.has_manifolds + [from_x] * may_share(op)
+        arguments = f"<{', '.join(map(str, sizes))}>" if sizes else ""
+        k_count = self.manifolds if op.has_manifolds else op.operands["k"].axes[0].extra
+        shape = {
+            "from_x": from_x,
+            "inputs": from_x + len(op.vectors) - 1,
+            "has_bias": int(any(op.operands[name].shape == "width" for name in op.vectors)),
+            "outputs": 0 if op.result == "rows" else self.manifolds,
+            "k_count": k_count,
+            "params": k_count + self.manifolds**2 * ("lam" in op.operands),
+        }
+        yield f"void {self.function}(const RowCall& call, {backend.context} context) {{"
+        yield f"  using Op = RowOpOf<{module}::{camel(function)}{arguments}>;"
+        for name, value in shape.items():
+            yield f'  static_assert(Op::{name} == {value}, "the op table says otherwise");'
+        yield "  run_row_op<Op>(call, context);\n}"
+
+
+def may_share(op: d.Op) -> bool:
+    return "manifolds_or_1" in op.size_names
+
+
+def instances(backend: Backend) -> Iterator[Instance]:
+    for op in ROW_OPS:
+        if backend.name in op.backends:
+            for manifolds in range(1, MAX_MANIFOLDS + 1) if op.has_manifolds else [1]:
+                if may_share(op) and manifolds > 1:
+                    yield Instance(op, manifolds, shared=True)
+                yield Instance(op, manifolds)
+
+
+def row_units(backend: Backend) -> dict[str, list[str]]:
+    """One for each file of formulas. nvcc is slow on fusion, so there each instance has one."""
+    units = defaultdict(list)
+    for one in instances(backend):
+        module = str(one.op.formula).split(".")[0]
+        alone = backend is CUDA and one.op.has_manifolds
+        units[one.function.removeprefix("run_") if alone else module, module].append(one)
+    return {
+        name: source(
+            [f"{backend.name}/row_kernel.h", f"math/{module}.h"],
+            "fmgnn::FMGNN_TARGET",
+            (line for one in members for line in one.definition(backend)),
+        )
+        for (name, module), members in units.items()
+    }
+
+
+def row_dispatch(backend: Backend) -> Iterator[str]:
+    for one in instances(backend):
+        yield f"void {one.function}(const RowCall&, {backend.context});"
+    yield f"void row_op(const RowCall& call, {backend.context} context) {{"
+    for one in instances(backend):
+        yield f"  if ({one.condition}) return {one.function}(call, context);"
+    yield f'  throw std::invalid_argument("the {backend.name} back end has no such row op");\n}}'
+
+
+def product(axes: Iterable[d.Axis], size: str) -> str:
+    """A C++ expression. `size` says how to look up a named size, at `{}`."""
+    lengths = []
+    for axis in axes:
+        terms = [size.format(axis.size_name)] * bool(axis.name) + [str(axis.extra)] * bool(
+            axis.extra
+        )
+        lengths.append(f"({' + '.join(terms)})")
+    return " * ".join(lengths) or "1"
+
+
+def cpu_entries() -> Iterator[str]:
+    """Each kernel behind the check of its indices, and the list of them for one instruction set."""
+    yield "FMGNN_CPU_KERNELS(FMGNN_DECLARE_CPU_KERNEL)"
+    yield from row_dispatch(CPU)
+    for kernel, call in kernels(CPU).items():
+        yield f"static void checked_{kernel}(const {call}& call, int threads) {{"
+        for name, index in TABLE[kernel].operands.items() if kernel in TABLE else ():
+            if isinstance(index, d.Indices):
+                when = "if (call.grad.data) " * index.backward_only
+                check = "check_offsets" if isinstance(index, d.Offsets) else "check_indices"
+                sizes = f"{product(index.axes, 'call.{}')}, call.{index.into}"
+                yield f'  {when}{check}("{name}", call.{name}, {sizes}, threads);'
+        yield f"  {kernel}(call, threads);\n}}"
+    entries = ", ".join(f".{kernel} = checked_{kernel}" for kernel in kernels(CPU))
+    yield f"extern const CpuKernels kKernels{{.name = FMGNN_TARGET_NAME, {entries}}};"
+
+
+# The ops as csrc/tests sees them.
+
+
+def test_kind(operand: d.Operand) -> str:
+    if isinstance(operand, d.Vectors):
+        return "hyperboloid_points" if operand.on_hyperboloid else "vectors"
+    if isinstance(operand, d.Curvatures):
+        return "squared_radius" if operand.squared_radius else "curvatures"
+    if isinstance(operand, d.Indices):
+        return "offsets" if isinstance(operand, d.Offsets) else operand.dtype
+    return "edge_weights" if isinstance(operand, d.EdgeWeights) else "floats"
+
+
+def test_operand(field: str, kind: str, axes: tuple[d.Axis, ...], *more: str) -> str:
+    leading, size = d.row_axes(axes), 'sizes["{}"]'
+    parts = [f'.field = "{field}"', f".kind = Kind::{kind}"]
+    parts += [f".rows = {product(axes[:leading], size)}"]
+    parts += [f".width = {product(axes[leading:], size)}", f".repeated = {int(not leading)}"]
+    return f"{{{', '.join([*parts, *more])}}}"
+
+
+def test_cases() -> Iterator[str]:
+    yield f"using AnyCall = std::variant<{', '.join(kernels(CPU).values())}>;"
+    yield "template <class Case>\nstd::vector<Case> declared_cases(const Sizes& sizes) {"
+    yield "  return {"
+    for op in TABLE.values():
+        operands = [
+            test_operand(
+                op.fields[name],
+                test_kind(operand),
+                operand.axes,
+                f".differentiable = {int(operand.differentiable)}",
+                *([f'.into = sizes["{operand.into}"]'] if isinstance(operand, d.Indices) else []),
+            )
+            for name, operand in op.operands.items()
+        ]
+        call = f"{call_type(op)}{{{f'.op = RowOp::{op.name}' if op.formula else ''}}}"
+        names = [", ".join(f'"{name}"' for name in part) for part in (op.size_names, op.options)]
+        yield f'    {{.name = "{op.name}", .call = {call},'
+        yield f"     .sizes = {{{names[0]}}}, .options = {{{names[1]}}},"
+        yield f"     .operands = {{{', '.join(operands)}}},"
+        yield f"     .result = {test_operand('out', 'floats', op.result_axes)},"
+        yield f"     .on_cuda = {int('cuda' in op.backends)},"
+        yield f"     .float32_only = {int(op.float32_only)}}},"
+    yield "  };\n}"
+
+
+def files() -> dict[str, list[str]]:
+    target, names = "fmgnn::FMGNN_TARGET", "generated/row_op_names.h"
+    found = {
+        "calls.h": source([], "fmgnn", calls_header()),
+        "row_op_names.h": source([], "fmgnn", enum("RowOp", (op.name for op in ROW_OPS))),
+        "test_cases.h": source([names], "fmgnn::tests", test_cases()),
+        "cpu/entries.cpp": source(["cpu/indices.h", "cpu/kernels.h", names], target, cpu_entries()),
+        "cuda/entries.cpp": source(["cuda/context.h", names], target, row_dispatch(CUDA)),
+    }
+    for backend in CPU, CUDA:
+        units = row_units(backend)
+        found |= {f"{backend.name}/{name}.{backend.suffix}": units[name] for name in units}
+    return found
+
+
+def main(folder: Path) -> None:
+    wanted = {folder / name: lines for name, lines in files().items()}
+    for path, lines in wanted.items():
+        head = [
+            "// Written by csrc/generate.py from the op table.",
+            *["#pragma once"] * (path.suffix == ".h"),
+        ]
+        text = "\n".join([*head, *lines, ""])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+    for backend in CPU, CUDA:  # CMake compiles whatever lies there
+        for stale in set((folder / backend.name).iterdir()) - set(wanted):
+            stale.unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,211 @@
+// A row op returns linear combinations of a row's vectors, with coefficients that depend only on
+// their inner products. So does its backward pass. Both are given here as a *pass*:
+//
+//     inner products of the sources  ->  Pass::coefficients  ->  targets = coefficients · sources
+//
+// Each back end implements that skeleton once. An op's formula either derives from RowShape and has
+//
+//     forward(gram, params, out)
+//     backward(gram, params, d_out, out, d_gram, d_params)      adding to the last two
+//
+// or derives from DualShape (dual.h), and needs no backward.
+#pragma once
+
+#include "calls.h"
+#include "math/distance.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+// What is the same for all rows.
+template <class S>
+struct Params {
+  S k[kMaxManifolds];
+  S lam[kMaxManifolds][kMaxManifolds];
+  Metric<S> metric;          // of k[0]
+  Limit rim;                 // where results in a ball are shortened
+  S temperature;             // multiplies the attention's logits
+  RowOptions options;
+};
+
+// `k` may be null (Euclidean). A curvature that is not finite becomes NaN, as do all results.
+template <class S>
+FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result) {
+  Params<S> params{};
+  FMGNN_UNROLL_ON_GPU
+  for (int m = 0; m < kMaxManifolds; ++m) {
+    if (k && m < manifolds) params.k[m] = S(k[m] + (k[m] - k[m]));
+  }
+  params.metric = Metric<S>(params.k[0], k == nullptr);
+  const double radius = 1 - (result == DType::float64 ? 1e-5 : 4e-3);
+  params.rim = {-radius * radius, INFINITY};
+  return params;
+}
+
+// All but lam, which each back end reads in its own way.
+template <class Op, class S>
+FMGNN_INLINE Params<S> params_of(const RowCall& call) {
+  Params<S> params = make_params<S>(call.k, Op::k_count, call.x.dtype);
+  if (!call.options.project) params.rim.ball = -INFINITY;
+  params.options = call.options;
+  return params;
+}
+
+// What follows the vectors of operand x in an op's basis.
+enum class Second {
+  none,
+  bias,        // y, the same for all rows; its gradient is summed over them
+  vector,      // y
+  sum,         // y, then x + y
+  difference,  // y, then x - y
+};
+
+// What an op takes and gives in a row. The build checks it against the op table.
+struct Signature {
+  int from_x = 1;  // the vectors of operand x
+  Second second = Second::none;
+  bool has_z = false;  // a third operand, which comes right after y
+  // The basis ends with the axis of the first coordinate, which all other vectors lose. So an op
+  // can use Minkowski's product.
+  bool has_time = false;
+  int outputs = 1;  // 0: the result is one number, out[0][0]
+  int k_count = 1;  // the curvatures, and any scalars that follow them
+  bool has_lam = false;
+};
+
+template <Signature Of>
+struct RowShape {
+  static constexpr int from_x = Of.from_x, outputs = Of.outputs, k_count = Of.k_count;
+  static constexpr Second second = Of.second;
+  static constexpr bool has_z = Of.has_z, has_time = Of.has_time, has_lam = Of.has_lam;
+  static constexpr bool has_bias = second == Second::bias;
+  static constexpr int inputs = from_x + (second != Second::none) + has_z;
+  static constexpr int y_sign = second == Second::sum ? 1 : second == Second::difference ? -1 : 0;
+  static constexpr int basis = inputs + (y_sign != 0) + has_time;
+  static constexpr int time = has_time ? basis - 1 : -1;
+  static constexpr int params = k_count + has_lam * k_count * k_count;  // k[m], then lam[n][m]
+  static constexpr bool needs_double = false, on_duals = false;
+
+  template <class T>
+  using Gram = T[basis][basis];
+  template <class T>
+  using Out = T[outputs ? outputs : 1][basis];
+
+  // Of the derived vector x ± y, only the norm and the time are used.
+  static FMGNN_INLINE constexpr bool uses(int i, int j) {
+    return j == time ? i < j : j < inputs || i == j;
+  }
+};
+
+template <class Formula>
+struct Differentiated;  // dual.h
+
+template <class Formula>
+using RowOpOf = std::conditional_t<Formula::on_duals, Differentiated<Formula>, Formula>;
+
+// What a pass reads and writes for one row, besides the vectors.
+template <class Pass, class T>
+struct RowState {
+  T dots[Pass::sources][Pass::sources];  // set where i <= j and Pass::uses(i, j)
+  T coefficients[Pass::targets ? Pass::targets : 1][Pass::sources];
+  T number;  // of an op that returns one: forward's result, backward's incoming gradient
+  T d_params[Pass::Op::params ? Pass::Op::params : 1];
+};
+
+template <class Op, class T, int Sources>
+FMGNN_INLINE void unpack_gram(const T (&dots)[Sources][Sources], T (&gram)[Op::basis][Op::basis]) {
+  FMGNN_UNROLL
+  for (int i = 0; i < Op::basis; ++i) {
+    FMGNN_UNROLL
+    for (int j = i; j < Op::basis; ++j) gram[i][j] = gram[j][i] = Op::uses(i, j) ? dots[i][j] : T{};
+  }
+}
+
+// Sources: the basis. Targets: the outputs.
+template <class TheOp>
+struct Forward {
+  using Op = TheOp;
+  static constexpr bool backward = false;
+  static constexpr int sources = Op::basis, targets = Op::outputs;
+
+  static FMGNN_INLINE constexpr bool uses(int i, int j) { return Op::uses(i, j); }
+
+  template <class T>
+  static FMGNN_INLINE void coefficients(const Params<Scalar<T>>& params,
+                                        RowState<Forward, T>& row) {
+    T gram[Op::basis][Op::basis];
+    unpack_gram<Op>(row.dots, gram);
+    Op::forward(gram, params, row.coefficients);
+    if constexpr (targets == 0) row.number = row.coefficients[0][0];
+  }
+};
+
+// Sources: the basis, then the outputs' gradients. Targets: the inputs' gradients.
+template <class TheOp>
+struct Backward {
+  using Op = TheOp;
+  static constexpr bool backward = true;
+  static constexpr int sources = Op::basis + Op::outputs, targets = Op::inputs;
+
+  static FMGNN_INLINE constexpr bool uses(int i, int j) {
+    return j < Op::basis ? Op::uses(i, j) : i < Op::basis;
+  }
+
+  template <class T>
+  static FMGNN_INLINE void coefficients(const Params<Scalar<T>>& params,
+                                        RowState<Backward, T>& row) {
+    constexpr int basis = Op::basis;
+    T gram[basis][basis], d_gram[basis][basis] = {};
+    typename Op::template Out<T> out, d_out;
+    unpack_gram<Op>(row.dots, gram);
+    if constexpr (Op::outputs == 0) d_out[0][0] = row.number;
+    FMGNN_UNROLL
+    for (int o = 0; o < Op::outputs; ++o) {
+      FMGNN_UNROLL
+      for (int i = 0; i < basis; ++i) d_out[o][i] = row.dots[i][basis + o];
+    }
+    FMGNN_UNROLL
+    for (int p = 0; p < Op::params; ++p) row.d_params[p] = T{};
+    Op::backward(gram, params, d_out, out, d_gram, row.d_params);
+
+    FMGNN_UNROLL
+    for (int s = 0; s < sources; ++s) {
+      T of_basis[basis];
+      FMGNN_UNROLL
+      for (int i = 0; i < basis; ++i) {
+        of_basis[i] = s < basis ? d_gram[i][s] + d_gram[s][i] : out[s - basis][i];
+      }
+      if constexpr (Op::y_sign != 0) {
+        of_basis[0] += of_basis[Op::inputs];
+        of_basis[1] += Scalar<T>(Op::y_sign) * of_basis[Op::inputs];
+      }
+      FMGNN_UNROLL
+      for (int i = 0; i < targets; ++i) row.coefficients[i][s] = of_basis[i];
+    }
+  }
+};
+
+// Calls `run.template operator()<Pass, S>()`, with S the type that the call is computed in.
+template <class Op, class Run>
+void with_pass(const RowCall& call, Run run) {
+  const auto in_type = [&]<class S>() {
+    if (call.grad.data) return run.template operator()<Backward<Op>, S>();
+    run.template operator()<Forward<Op>, S>();
+  };
+  if constexpr (!Op::needs_double) {
+    // On a line, opposed points cancel in the Gram matrix far more often than in a plane.
+    if (call.x.dtype != DType::float64 && call.width > 1) {
+      return in_type.template operator()<float>();
+    }
+  }
+  in_type.template operator()<double>();
+}
+
+// Calls `run.template operator()<M>()`, with M the number of manifolds.
+template <int M = 1, class Run>
+void with_manifolds(int64_t manifolds, Run run) {
+  if (manifolds == M) return run.template operator()<M>();
+  if constexpr (M < kMaxManifolds) return with_manifolds<M + 1>(manifolds, run);
+  throw std::invalid_argument("the number of manifolds is past the limit");
+}
+
+}  // namespace fmgnn::FMGNN_TARGET
