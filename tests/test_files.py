@@ -1,19 +1,24 @@
-"""Graphs from files as people save them, and results back into files."""
+"""Graphs from files as people save them."""
 
 import csv
 import gzip
+import io
+import logging
+import random
 import re
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
+pytest.importorskip("duckdb")
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from fmgnn_fast.data import spill
-from fmgnn_fast.io import reading, tables, writing
-from fmgnn_fast.io.layout import Layout
-from fmgnn_fast.io.tables import Dialect
+from fmgnn_fast.io import reading, tables, text_file, writing
+from fmgnn_fast.io.layout import Dialect, Layout
 
 BODY = "007,7\n7,NA\nNA,C#\nC#,Zoë\n"
 EDGES = "source,target\n" + BODY
@@ -32,6 +37,17 @@ SAVED = {
     "title of two cells": lambda text: "Exported,2024\n" + text,
     "capitals": lambda text: text.split("\n")[0].upper() + text[text.index("\n") :],
     "trailing delimiters": lambda text: text.replace("\n", ",\n"),
+    "spaces": lambda text: text.replace(",", " "),
+    "aligned": lambda text: re.sub("([^,\n]+)(,?)", lambda m: f"{m[1]:>8}", text),
+    "Excel's hint": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "mixed line ends": lambda text: text.replace("\n", "\r\n", 2).replace("\nNA", "\rNA"),
+    "two exports": lambda text: text.replace("\nNA", "\n\ufeff" + text.split("\n")[0] + "\nNA"),
+    "row numbers": lambda text: "".join(
+        f"{i - 1 if i else ''},{line}\n" for i, line in enumerate(text.splitlines())
+    ),
+    "row numbers twice": lambda text: "".join(
+        (f"{i},{i}," if i else ",Unnamed: 0,") + f"{line}\n" for i, line in enumerate(text.split())
+    ),
     "quotes": lambda text: re.sub("[^,\n]+", r'"\g<0>"', text),
 }
 
@@ -64,6 +80,17 @@ def check_nodes(data):
     assert set(links(data)) == LINKS
 
 
+def parquet(name, **columns):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), name)
+    return Path(name)
+
+
+def nodes_of(text, ids, kind="pairs", **dialect):
+    path, dialect = file("p.csv", text), Dialect(**dialect).of(kind)
+    return reading.read_nodes_of(path, pa.array(ids, pa.large_string()), Layout(), dialect).tolist()
+
+
 @pytest.mark.parametrize("saved", SAVED)
 def test_a_file_as_people_save_it_reads_as_the_clean_one(saved):
     assert set(links(read(SAVED[saved](EDGES)))) == LINKS
@@ -87,8 +114,7 @@ def test_a_header_of_other_names_is_no_edge(text, nodes):
     "text", ["name\n7\n", "id\nname\n7\n", "\ufeffname,x\r\n7,y\r\n", "My list\n\nID\nname\n7\n"]
 )
 def test_a_list_of_ids_keeps_its_first_row_if_that_is_a_node(text):
-    ids = read("7,name\nname,8\n").ids
-    assert reading.read_ids(file("some.csv", text), ids, Layout(), Dialect()).tolist() == [2, 0]
+    assert nodes_of(text, ["7", "8", "name"], "only") == [[2, 0]]
 
 
 def test_gzip_parquet_and_an_odd_file_name():
@@ -107,7 +133,13 @@ def test_gzip_parquet_and_an_odd_file_name():
         ("x,y\na,b\n", "--no-header", {"header": False}, {"xy", "ab"}),
         ("1,2\n#3,4\n", "--comments", {"comments": True}, {"12"}),
         ("1,2\n#3,4\n", "--no-comments", {"comments": False}, {"12", "#34"}),
-        ("1 2\n2 3\n", "--delimiter space", {"delimiter": " "}, {"12", "23"}),
+        ('1,"\n2,3\n4,"\n', "--no-quotes", {"quotes": False}, {'1"', "23", '4"'}),
+        ('1,"\n2,3\n4,"\n', "--quotes", {"quotes": True, "header": False}, {"1\n2,3\n4,"}),
+        ('1\t2\t"a\n2\t3\tb"\n', "--no-quotes", {"quotes": False}, {"12", "23"}),
+        ('1,2\n"3,4\n', "--no-quotes", {"quotes": False}, {"12", '"34'}),
+        ("1,€\n€,3\n".encode("cp1252"), "cp1252", {"encoding": "cp1252"}, {"1€", "€3"}),
+        ("1,€\n€,3\n".encode("cp1252"), "--encoding", {"encoding": "latin-1"}, {"1€", "€3"}),
+        ("1,日\n日,3\n".encode("sjis"), "--encoding", {"encoding": "sjis"}, {"1日", "日3"}),
         ("1, 2\n2, 3\n", "--delimiter ', '", {"delimiter": ", "}, {"12", "23"}),
         ("a|1,b|2\nb|2,c|3\n", "--delimiter", {"delimiter": ","}, {"a|1b|2", "b|2c|3"}),
         ("1,é\né,3\n".encode("latin-1"), "--encoding", {"encoding": "latin-1"}, {"1é", "é3"}),
@@ -154,8 +186,10 @@ def test_a_first_row_of_unknown_ids_is_not_dropped_unsaid(caplog):
 def test_a_late_quote_may_hold_a_line_break_but_must_be_closed():
     many = "1,2\n" * 30_000  # more rows than DuckDB looks at for the dialect
     assert set(links(read(many + '"3\n",4\n'))) == {("1", "2"), ("3\n", "4")}
-    with pytest.raises(ValueError, match="row 30001, a cell begins with a quote"):
+    with pytest.raises(ValueError, match="row 30001: a cell begins with a quote"):
         read(many + '"3,4\n5,6\n')
+    with pytest.raises(ValueError, match="row 3: a cell begins with a quote"):
+        read('"1\n",2\n"3,4\n5,6\n')
 
 
 def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
@@ -183,7 +217,35 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         (EDGES, "\r\n" + NODES.replace("\n", "\r\n\r\n") + "7,1,1", KIND, "row 14: the id '7' is"),
         (EDGES + "7,Zoe\u0308\n", NODES, KIND, r"'Zoe\u0308', and only looks like 'Zo\xeb'"),
         ("My graph\n1,2\n", None, None, "row 1: the id in column 2 is empty. If that row is a"),
-        ("1,2\r\n2,3\n3,4\r\n", None, None, "mixed line ends"),
+        ("source,target\n1,2.0\n2,3.0\n3,1.0\n", None, None, "the ids '1' and '1.0', of which"),
+        ("100000,1\n1,1e+05\n", None, None, "the ids '100000' and '1e+05'"),
+        ("1,2\n", "id,kind\n1.0,a\n2,b\n", KIND, "the ids '1' and '1.0'"),
+        ("1,2.0\n", "id,x\n1,5\n2,6\n", None, "'2.0', and only looks like '2'"),
+        ("source,target\na,b\nTarget,Source\nc,b\n", None, None, "has a second header"),
+        ("p,q\na,b\np,q\nb,c\n", None, None, "'p' and 'q' could be a header or an edge"),
+        ("%%MatrixMarket matrix coordinate\n3 3 2\n1 2\n2 3\n", None, None, "Matrix Market"),
+        ("0,1,2,3,4\n1,2,3,4,0\n", None, None, "an edge_index"),
+        (",0,1,2\n0,0,1,2\n1,1,2,0\n", None, None, "an edge_index"),
+        ("0,1,2\n0,1,2\n1,2,0\n", None, None, "an edge_index"),
+        ("0,1,2,3\n0,1,2,3\n1,2,3,0\n", None, None, "an edge_index"),
+        ("a,b,c,d\nb,c,d,a\n", None, None, "an edge_index"),
+        ("0," * 3000 + "1\n" + "1," * 3000 + "0\n", None, None, "3,001 columns, and the limit is"),
+        ("0 1 1\n1 0 1\n1 1 0\n", None, None, "an adjacency matrix"),
+        (",a,b,c\na,0,1,1\nb,1,0,0.5\nc,1,1,0\n", None, None, "an adjacency matrix"),
+        ("a,b,c\n0,1,1\n1,0,1\n1,1,0\n", None, None, "an adjacency matrix"),
+        ("1,2,3,4\n2,3\n3,4,1\n4,1\n5,1\n6,1\n", None, None, "each node's neighbours"),
+        ("Rome Bern\nNew York Rome\nBern Oslo\n", None, None, "names with spaces"),
+        ("a,likes,b\nb,knows,c\nc,likes,a\n", None, None, "ends are the columns 1 and 3"),
+        ("0,a,b\n1,a,c\n2,c,a\n0,b,a\n", None, None, "ends are the columns 2 and 3"),
+        ("0,1\n", ",paper,x\n0,2,5\n1,0,6\n2,1,7\n", None, "--id 1 or --id 2"),
+        (
+            "a,b\nb,c\n",
+            "id,kind\n1,x\n",
+            KIND,
+            "none of the ids in n.csv, such as '1', is in e.csv",
+        ),
+        ("1,2\n", "id,x\n1,1e39\n2,0\n", None, "row 2: column x is '1e39'"),
+        ("1,2\n".encode("utf-16-le"), None, None, "--encoding"),
         ("source,target\n", None, None, "e.csv has no rows below its header"),
         ("", None, None, "e.csv is empty"),
         (b"\xff\xfe\x00", None, None, "cannot read e.csv"),
@@ -201,9 +263,8 @@ def test_many_batches_keep_their_order_and_large_features_are_mapped(monkeypatch
     edges = "".join(f"n{s},n{t}\n" for s, t in pairs.T)
     data = read(edges, "".join(f"n{i},{i}\n" for i in range(3000)))
     assert data.x.flatten().tolist() == list(range(3000))
-    found = reading.read_pairs(file("p.csv", edges), data.ids, Layout(), Dialect())
-    assert found.tolist() == pairs.tolist()
-    with pytest.raises(ValueError, match=r"row 30001: it has more cells|Line: 30001"):
+    assert nodes_of(edges, data.ids) == pairs.tolist()
+    with pytest.raises(ValueError, match=r"row 30001: it has more cells"):
         read("source,target\n" + edges.partition("\n")[2] + "a,b,c\n")
 
 
@@ -213,12 +274,226 @@ def test_the_database_fetches_no_extension():
         assert database.execute(query).fetchall() == [("false",), ("false",)]
 
 
-def test_written_text_is_exact_unless_a_spreadsheet_would_run_it():
-    exact = ["007", "NA", "-5", " a ", 'say "hi", twice', "two\nlines", "'tis"]
-    formulas = ["=1+1", "+a", "-a", "@a", "\t=1", "'=1+1"]
-    for name in ("out.csv", "out.tsv.gz", "out.parquet"):
-        writing.write_table(Path(name), {"id": pa.array(exact + formulas)})
-    expected = [[cell] for cell in ["id", *exact, *("'" + cell for cell in formulas)]]
-    with open("out.csv", newline="") as plain, gzip.open("out.tsv.gz", "rt", newline="") as packed:
-        assert list(csv.reader(plain)) == list(csv.reader(packed, delimiter="\t")) == expected
-    assert pq.read_table("out.parquet")["id"].to_pylist() == exact + formulas
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",src,dst\n0,a,b\n1,b,c\n",
+        ",citing,cited\n5,a,b\n0,b,c\n",
+        '"","from","to"\n"1","a","b"\n"2","b","c"\n',
+        "index,u,v,note\n0,a,b,x\n1,b,c,y\n",
+        "weight,dst,src\n1,b,a\n1,c,b\n",
+        ",0,1\n0,a,b\n1,b,c\n",
+        ",next\na,b\nb,c\n",
+        "user,item,from,to\na,b,2001,2002\nb,c,2003,2004\n",
+        "sep=,\na,b\nb,c\n",
+        "# made today\n  a\t b\n b      c  \n",
+        "a,b,1\nb,c,2\n",
+        "u,v,w\na,b,1\nb,c,0\n",
+        "a,b\n" * 30_000 + "# a, b, c, d\nb,c\n",
+        "a b\n" * 30_000 + "# a, b, c, d\nb c\n",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_the_ends_are_found(text):
+    assert set(links(read(text))) == {("a", "b"), ("b", "c")}
+
+
+@pytest.mark.parametrize("name", ["node_id", "ID", "paper id"])
+def test_row_numbers_are_neither_ids_nor_features(name):
+    data = read("0,1\n", f",{name},f,kind\n0,2,1.5,a\n1,0,2.5,b\n2,1,3.5,a\n", KIND)
+    assert (data.ids.to_pylist(), data.x.tolist()) == (["2", "0", "1"], [[1.5], [2.5], [3.5]])
+
+
+def test_a_nameless_first_column_holds_the_ids_if_no_other_does():
+    data = read("0,1\n", ",age,kind\n0,31,a\n1,45,b\n", KIND)
+    assert (data.ids.to_pylist(), data.x.tolist()) == (["0", "1"], [[31], [45]])
+    assert read("1,2\n", "paper,0,1\n1,5,6\n2,7,8\n").x.tolist() == [[5, 6], [7, 8]]
+
+
+def test_parquet_types_settle_ids_and_missing_labels():
+    edges = parquet("e.parquet", source=[1, 2, 3], target=[2.0, 3.0, 1.0])
+    columns = {"paper": [1.0, 2.0, 3.0], "f": [4, 5, 6], "kind": [0.5, float("nan"), 0.5]}
+    nodes = parquet("n.parquet", **columns, __index_level_0__=[9, 8, 7])
+    assert reading.read_graph(edges).ids.to_pylist() == ["1", "2", "3"]
+    data = reading.read_graph(edges, nodes, KIND)
+    assert (data.x.tolist(), data.labels, data.y.tolist()) == ([[4], [5], [6]], ["0.5"], [0, -1, 0])
+
+
+def test_a_model_that_knows_its_ids_as_floats_still_finds_them():
+    edges, ids = parquet("e.parquet", a=[1.0], b=[2.0]), pa.array(["1.0", "2.0"], pa.large_string())
+    assert set(links(reading.read_graph(edges, only_ids=ids, directed=True))) == {("1.0", "2.0")}
+
+
+def test_a_folder_of_parquet_parts():
+    parquet("e/part-0.parquet", source=["a"], target=["b"], w=[1])
+    parquet("e/part-1.parquet", w=[0.5], target=["c"], source=["b"])
+    for junk in ("e/_SUCCESS", "e/.part-0.parquet"):
+        file(junk, "")
+    parquet("n/kind=01/0.parquet", id=["a", "c"])
+    parquet("n/kind=2/0.parquet", id=["b"])
+    data = reading.read_graph(Path("e"), Path("n"), Layout(weight="w", label="kind"), directed=True)
+    assert links(data) == {("a", "b"): 1, ("b", "c"): 0.5}
+    assert (data.labels, data.y.tolist()) == (["01", "2"], [0, 0, 1])
+
+
+def test_a_bare_na_is_no_label_where_text_is_quoted_and_else_gets_a_warning(caplog):
+    data = read("1,2\n2,3\n", '"id","kind"\n1,"a"\n2,NA\n3,"NA"\n', KIND)
+    assert (data.labels, data.y.tolist()) == (["NA", "a"], [1, -1, 0])
+    assert read("1,2\n", "id,kind\n1,a\n2,nan\n", KIND).labels == ["a", "nan"]
+    assert "the label 'nan' is a class" in caplog.text
+
+
+def test_each_file_has_its_own_dialect():
+    for given in ({}, {"delimiter": " "}, {"delimiter": ","}):
+        check_nodes(read(EDGES.replace(",", " "), NODES, KIND, **given))
+    nodes = NODES.replace(",", ";").replace(".", ",").encode("cp1252")
+    with pytest.raises(ValueError, match=r"--dialect nodes\.encoding"):
+        read(EDGES, nodes, KIND)
+    own = {"nodes": {"encoding": "cp1252", "decimal_comma": True}}
+    check_nodes(read(EDGES, nodes, KIND, per_file=own))
+
+
+def test_spaces_split_a_table_but_not_a_list_of_names():
+    assert read("a b,c\nc,a b\n", "a b\nd e\n").ids.to_pylist() == ["a b", "d e", "c"]
+    assert read("a b\n", "a 1\nb 2\n").x.tolist() == [[1], [2]]
+    assert read("a b\n", "id kind x\na  1\nb k 2\n", KIND).y.tolist() == [-1, 0]
+    assert set(links(read('"a b"   c\nc    "d ""e"""\n'))) == {("a b", "c"), ("c", 'd "e"')}
+
+
+@pytest.mark.parametrize("damage", ["checksum", "cut"])
+def test_a_damaged_gzip_is_refused(damage):
+    """DuckDB alone takes a wrong checksum in silence, and before 2.0 a cut file too."""
+    packed = gzip.compress(b"1,2\n3,4\n" * 10_000, compresslevel=0)
+    packed = (
+        packed[:-400] if damage == "cut" else packed[:-400] + packed[-400:].replace(b"4", b"5", 1)
+    )
+    with pytest.raises(ValueError, match=r"e\.csv\.gz: the gzip file is damaged or cut short"):
+        reading.read_graph(file("e.csv.gz", packed))
+
+
+def test_a_line_past_the_limit_is_refused(monkeypatch):
+    assert read("1," + "x" * 3_000_000 + "\n1,2\n").num_nodes == 3
+    monkeypatch.setattr(text_file, "MOST_LINE_BYTES", 1000)
+    with pytest.raises(ValueError, match=r"a line of more than .* bytes, which is the limit"):
+        read("1," + "x" * 3_000_000 + "\n1,2\n")
+
+
+def test_a_column_far_from_zero_keeps_its_digits_in_float32():
+    rows = "".join(f"{i},{1_760_000_000 + i},{i / 4},1\n" for i in range(56))
+    data = read("0,1\n", "id,time,near,flag\n" + rows)
+    assert data.x.element_size() == 4
+    assert data.x_origin.tolist() == [1_760_000_000, 0, 0]
+    assert data.x.tolist() == [[i, i / 4, 1] for i in range(56)]
+    assert read(EDGES, NODES, KIND).x_origin is None
+
+
+def test_a_run_says_what_it_read(caplog):
+    with caplog.at_level(logging.INFO, "fmgnn_fast"):
+        read("1;2;x\n", "\n,id,age,kind\n0,1,5,a\n1,2,6,b\n", KIND)
+    assert caplog.messages == [
+        "Reading n.csv (delimiter ',', header in row 2): id = 'id'; label = 'kind'; "
+        "features = 'age'; left out = column 1",
+        "Reading e.csv (delimiter ';', no header): source = column 1; target = column 2; "
+        "left out = column 3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "later"),
+    [
+        (Layout(), "cited,w,citing\nb,7,a\n"),
+        (Layout("1", "2", "3"), "W,Cited,citing\n7,b,a\n"),
+        (Layout(), "from,to\na,b\n"),
+        (Layout(weight="w"), "a,b,7\n"),
+    ],
+)
+def test_columns_are_remembered_by_name(given, later):
+    first = read("citing,cited,w\na,b,7\n", "key,x,y\na,1,2\nb,3,4\n", given)
+    again = read(later, "y,x,key\n2,1,a\n4,3,b\n", Layout.saved(first.columns))
+    assert (links(again), again.x.tolist()) == (links(first), first.x.tolist())
+
+
+def test_a_remembered_column_is_not_taken_for_another():
+    saved = Layout.saved(read("citing,cited,w\na,b,1\n", "id,1,2\na,1,2\nb,3,4\n").columns)
+    with pytest.raises(ValueError, match="must be different columns"):
+        read("cited,other\nb,a\n", "id,1,2\na,1,2\nb,3,4\n", saved)
+    with pytest.raises(ValueError, match="has no column '2'"):
+        read("a,b\n", "id,1\na,1\nb,3\n", saved)
+
+
+def test_written_links_are_read_back_as_pairs():
+    ids = ["@u1", "'@u1", "=1", "-5", "plain", "# tag", "a,b"]
+    columns = (pa.array(ids), pa.array(ids[::-1]), np.ones(7))
+    writing.write_table(Path("links.csv"), dict(zip(writing.LINK_COLUMNS, columns, strict=True)))
+    assert nodes_of(Path("links.csv").read_bytes(), ids) == [[*range(7)], [*range(7)][::-1]]
+    assert nodes_of("'@u1\n'=1\n@u1\n", ids, "only") == [[1, 2, 0]]
+
+
+ODD_IDS = [
+    "007",
+    "NA",
+    "C#",
+    "Zoë",
+    "it’s",
+    "a,b",
+    "x;y",
+    'say "hi"',
+    "New York",
+    "a|b",
+    "a\\",
+    "-1",
+]
+
+
+def saved_in_a_random_dialect(name, header, rows, rng):
+    """The path, and the options that a user would have to give."""
+    if rng.random() < 0.15:
+        columns = {key: [row[i] for row in rows] for i, key in enumerate(header)}
+        return parquet(f"{name}.parquet", **columns), {}
+    delimiter, end = rng.choice(",;\t| "), rng.choice(["\n", "\r\n", "\r"])
+    if rng.random() < 0.3 and delimiter != " ":
+        header, rows = ["", *header], [[i, *row] for i, row in enumerate(rows)]
+    text, quoting = (
+        io.StringIO(),
+        rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+    )
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=end, quoting=quoting)
+    text.write(rng.choice(["", "", f"# saved, at last; by me{end}", end, f"Title{end}"]))
+    for row in [header, *rows]:
+        writer.writerow(row)
+        if rng.random() < 0.1:
+            text.write(rng.choice([end, f"# a, b; c{end}", f"% note{end}"]))
+        if rng.random() < 0.05:
+            writer.writerow(header)
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+    content = text.getvalue().removesuffix(rng.choice(["", end])).encode(encoding)
+    path = file(f"{name}.gz", gzip.compress(content)) if rng.random() < 0.3 else file(name, content)
+    return path, {"encoding": encoding.removesuffix("-sig")}
+
+
+@pytest.mark.parametrize("first_seed", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_random_graph_in_a_random_dialect_reads_back(first_seed):
+    for seed in range(first_seed, first_seed + (200 if first_seed else 25)):
+        rng = random.Random(seed)
+        ids = rng.sample([*ODD_IDS, *map(str, range(100, 160))], rng.randint(3, 70))
+        weights = {
+            tuple(rng.sample(ids, 2)): rng.randint(1, 99) / 4 for _ in range(rng.randint(1, 99))
+        }
+        x = [[rng.randint(-99, 99) / 8, rng.randint(0, 1)] for _ in ids]
+        labels = [rng.choice([None, "01", "two words", "é;,"]) for _ in ids]
+        order = rng.sample(range(3), 3)
+        names = [*rng.choice([("source", "target"), ("Src", "Dst")]), "w"]
+        header, rows = (
+            [names[i] for i in order],
+            [[(*k, w)[i] for i in order] for k, w in weights.items()],
+        )
+        edges, of_edges = saved_in_a_random_dialect("e", header, rows, rng)
+        rows = [[name, *values, label] for name, values, label in zip(ids, x, labels, strict=True)]
+        nodes, of_nodes = saved_in_a_random_dialect("n", ["id", "f", "g", "kind"], rows, rng)
+
+        dialect = Dialect(per_file={"edges": of_edges, "nodes": of_nodes})
+        data = reading.read_graph(
+            edges, nodes, Layout(weight="w", label="kind"), dialect, directed=True
+        )
+        assert (data.ids.to_pylist(), data.x.tolist(), links(data)) == (ids, x, weights), seed
+        assert [[*data.labels, None][y] for y in data.y] == labels, seed

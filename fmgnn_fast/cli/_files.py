@@ -6,6 +6,7 @@ import functools
 import inspect
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -13,10 +14,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fmgnn_fast.io.layout import ALIGNED, Dialect, Layout
+
 if TYPE_CHECKING:
     from fmgnn_fast.data.dataset import Dataset
-    from fmgnn_fast.io.layout import Layout
-    from fmgnn_fast.io.tables import Dialect
 
 _column = functools.partial(typer.Option, rich_help_panel="Columns, by name or by number from 1")
 _text = functools.partial(typer.Option, rich_help_panel="How text files are written")
@@ -43,8 +44,8 @@ Id = Annotated[
 Delimiter = Annotated[
     str | None,
     _text(
-        help="What separates the cells, such as ';', tab or space. By default it is found for "
-        "each file."
+        help="What separates the cells, such as ';', tab, space, or spaces for aligned columns. "
+        "By default, and in a file that lacks this one, it is found from the first rows."
     ),
 ]
 Header = Annotated[
@@ -104,28 +105,37 @@ class FileOptions:
 
     def given(self) -> list[str]:
         """The flags that the user set to something other than their default."""
-        names = [f.name for f in fields(self) if (getattr(self, f.name), f.default) != ([], None)]
         flags = {"id_column": "id", "per_file": "dialect", "decimal_comma": "decimal-comma"}
-        return [
-            f"--{flags.get(k, k)}" for k in names if getattr(self, k) != getattr(FileOptions, k)
-        ]
+        changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [])]
+        return [f"--{flags.get(name, name)}" for name in changed]
 
-    def layout(self, remembered: Layout) -> Layout:
-        """These columns, with those that the user named in their place."""
-        given: dict[str, Any] = {
-            name: getattr(self, name) for name in ("source", "target", "weight")
+    def layout(self, saved: Layout) -> Layout:
+        """A model's columns, with those that the user named in their place."""
+        named = {
+            "source": self.source,
+            "target": self.target,
+            "weight": self.weight,
+            "id": self.id_column,
         }
-        given["id"] = self.id_column
-        return replace(remembered, **{k: name for k, name in given.items() if name is not None})
+        given: dict[str, Any] = {key: name for key, name in named.items() if name is not None}
+        remembered = {key: name for key, name in saved.remembered.items() if key not in given}
+        return replace(saved, **given, remembered=remembered)
 
     def dialect(self) -> Dialect:
-        return dialect(
-            self.delimiter,
-            header=self.header,
-            comments=self.comments,
-            decimal_comma=self.decimal_comma,
-            encoding=self.encoding,
-        )
+        per_file: dict[str, dict[str, Any]] = {}
+        for setting in self.per_file or ():
+            if not (match := _PER_FILE.fullmatch(setting)):
+                raise ValueError(
+                    f"--dialect takes FILE.OPTION=VALUE, got {setting!r}. FILE is edges, nodes, "
+                    "pairs or only. OPTION is delimiter or encoding, or one of header, comments, "
+                    "quotes and decimal-comma, which are yes or no"
+                )
+            file, option, text, switch, answer = match.groups()
+            value = _checked(option, text) if option else answer in ("yes", "true")
+            per_file.setdefault(file, {})[option or switch.replace("-", "_")] = value
+        switches = {k: getattr(self, k) for k in ("header", "comments", "quotes", "decimal_comma")}
+        encoding = _checked("encoding", self.encoding)
+        return dialect(self.delimiter, **switches, encoding=encoding, per_file=per_file)
 
     def read_graph(
         self,
@@ -137,7 +147,6 @@ class FileOptions:
         directed: bool = False,
     ) -> Dataset:
         """A graph to train on. `features` is a list of columns as typed, with commas."""
-        from fmgnn_fast.io.layout import Layout
         from fmgnn_fast.io.reading import read_graph
 
         names = None if features is None else [*filter(None, map(str.strip, features.split(",")))]
@@ -180,10 +189,28 @@ class _StandardError(logging.Handler):
 
 
 _log, _TO_STDERR = logging.getLogger("fmgnn_fast"), _StandardError()
+_PER_FILE = re.compile(
+    r"(edges|nodes|pairs|only)\.(?:(delimiter|encoding)=(.+)"
+    r"|(header|comments|quotes|decimal-comma)=(yes|no|true|false))"
+)
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 def dialect(delimiter: str | None = None, **others: Any) -> Dialect:
-    from fmgnn_fast.io.tables import Dialect
+    return Dialect(_checked("delimiter", delimiter) if delimiter else None, **others)
 
-    return Dialect(_DELIMITER_NAMES.get(delimiter or "", delimiter), **others)
+
+def _checked(option: str, value: str) -> str:
+    """A delimiter or an encoding, as the readers take it."""
+    if option == "encoding":
+        try:
+            "".encode(value)
+        except (LookupError, UnicodeError):
+            raise ValueError(
+                f"there is no encoding {value!r}: try utf-8, utf-16 or cp1252"
+            ) from None
+        return value
+    value = _DELIMITER_NAMES.get(value, value)
+    if value != ALIGNED and (len(value.encode(errors="replace")) > 4 or set(value) & set('"\r\n')):
+        raise ValueError(f"a delimiter is tab, space, spaces or up to 4 characters, got {value!r}")
+    return value

@@ -2,54 +2,74 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
 
 from fmgnn_fast.cli import _common, _files
-from fmgnn_fast.io.replacing import replacing
+from fmgnn_fast.io.layout import Layout
+from fmgnn_fast.io.replacing import check_not_saved, is_stream, replacing
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from fmgnn_fast.io.layout import Layout
+    from fmgnn_fast.data.dataset import Dataset
     from fmgnn_fast.pipeline.model import Model
 
+MOST_LINKS = 100_000_000
 _DEFAULT_TOP = 10
 _PICTURES = (".png", ".svg", ".pdf")
 
+_output = partial(typer.Option, rich_help_panel="What to write")
+_links = partial(typer.Option, rich_help_panel="Which links to write, with a model of links")
 
+
+@_files.with_file_options
 def predict(
-    folder: Annotated[Path, typer.Argument(help="What `train --out` wrote.")],
-    edges: Annotated[Path, Option(help="The graph's edges: CSV, TSV or Parquet.")],
+    folder: Annotated[Path, typer.Argument(help="The model folder that `train --out` wrote.")],
+    *,
+    edges: Annotated[
+        Path, typer.Option(help="A table with a row for each edge, as CSV, TSV or Parquet.")
+    ],
     nodes: _files.Nodes = None,
-    out: Annotated[Path | None, Option(help="Write classes or links here.")] = None,
-    pairs: Annotated[Path | None, Option(help="Score the pairs of ids in this file.")] = None,
-    top: Annotated[
-        int | None, Option(min=1, help="New links for each node; by default 10.")
+    out: Annotated[
+        Path | None,
+        _output(
+            help="Write each node's class, or the links, to this file. Its name picks the format: "
+            ".parquet, .tsv, or else CSV."
+        ),
     ] = None,
-    only: Annotated[Path | None, Option(help="Find new links for the ids in this file.")] = None,
-    embeddings: Annotated[Path | None, Option(help="Write each node's embedding here.")] = None,
-    plot: Annotated[Path | None, Option(help="Draw each geometry here: PNG, SVG or PDF.")] = None,
-    source: _files.Source = None,
-    target: _files.Target = None,
-    weight: _files.Weight = None,
-    id_column: _files.Id = None,
-    delimiter: _files.Delimiter = None,
-    header: _files.Header = None,
-    comments: _files.Comments = None,
-    decimal_comma: _files.DecimalComma = False,
-    encoding: _files.Encoding = "utf-8",
+    embeddings: Annotated[
+        Path | None, _output(help="Write each node's embedding to this file.")
+    ] = None,
+    plot: Annotated[
+        Path | None, _output(help="Draw the nodes in each geometry, in this PNG, SVG or PDF file.")
+    ] = None,
+    top: Annotated[
+        int | None,
+        _links(
+            min=1, help=f"Suggest this many new links for each node. By default, {_DEFAULT_TOP}."
+        ),
+    ] = None,
+    only: Annotated[
+        Path | None, _links(help="Suggest links only for the ids that this file lists.")
+    ] = None,
+    pairs: Annotated[
+        Path | None, _links(help="Score the pairs of ids in this file, and suggest no others.")
+    ] = None,
+    files: _files.FileOptions,
     device: _common.Device = "auto",
 ) -> None:
     """Write a model's classes, links, embeddings or picture for a graph.
 
-    The columns are those of training, unless they are named again.
+    The model finds the columns that it was trained on by their names, unless you name others.
     """
-    _check_outputs([out, embeddings, plot], [edges, nodes, pairs, only, folder / "model.json"])
+    outputs = [path for path in (out, embeddings, plot) if path]
+    if not outputs:
+        _common.fail("say what to write: --out, --embeddings or --plot")
     if plot and plot.suffix.lower() not in _PICTURES:
         _common.fail(f"--plot must end in one of {', '.join(_PICTURES)}, got {plot}")
     if pairs and (top or only):
@@ -58,78 +78,105 @@ def predict(
         _common.fail("--pairs, --top and --only need --out")
     place = _common.find_device(device)
     _common.find_backend(place)
-    import pyarrow as pa
-
-    from fmgnn_fast.io import reading, writing
-    from fmgnn_fast.io.layout import Layout
+    from fmgnn_fast.io import writing
+    from fmgnn_fast.io.folder import Slot
     from fmgnn_fast.pipeline.model import load
 
-    dialect = _files.dialect(
-        delimiter, header=header, comments=comments, decimal_comma=decimal_comma, encoding=encoding
-    )
     with _common.user_errors():
+        _check_outputs(outputs, [path for path in (edges, nodes, pairs, only) if path])
         model = load(folder, place)
         if model.task == "node" and (pairs or top or only):
             _common.fail("--pairs, --top and --only need a model trained with --task link")
-        layout = _layout(model, source=source, target=target, weight=weight, id=id_column)
-        features = model._network.features
-        if features and nodes is None:
-            _common.fail(f"the model takes {features} features for each node: pass --nodes")
-        ids = None if features else model._ids
-        if not features and ids is None:
-            ids = _numbers(model._network.nodes)
-        data = reading.read_graph(
-            edges, nodes, layout, dialect, directed=model._directed, only_ids=ids
-        )
-        assert data.ids is not None
-        if not features and nodes:
-            reading.read_ids(nodes, data.ids, layout, dialect)
-
+        with Slot(folder, "model").parsing("model.json does not describe its columns"):
+            saved = Layout.saved(model._columns)
+        data = _read(model, edges, nodes, files.layout(saved), files)
         if out and model.task == "node":
-            classes, confidence = model.predict(data)
-            names = (
-                pa.array(model.labels) if model.labels else _numbers(model._network.classes or 0)
-            )
-            labels = names.take(classes.numpy())
-            table = {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
-            writing.write_table(out, table)
+            writing.write_table(out, _classes(model, data))
         elif out:
-            plain = replace(dialect, header=None)
-            if pairs:
-                found = reading.read_pairs(pairs, data.ids, Layout(), plain)
-                scores = model.score(data, found)
-            else:
-                chosen = reading.read_ids(only, data.ids, Layout(), plain) if only else None
-                found, scores = model.new_links(data, top or _DEFAULT_TOP, chosen)
-            sources, targets = (data.ids.take(ends) for ends in found.numpy())
-            table = {"source": sources, "target": targets, "score": scores.numpy()}
-            writing.write_table(out, table)
+            layout = Layout(remembered=saved.remembered)
+            found = _found_links(model, data, top or _DEFAULT_TOP, only, pairs, layout, files)
+            writing.write_table(out, dict(zip(writing.LINK_COLUMNS, found, strict=True)))
         if embeddings:
             vectors = {f"e{i}": column for i, column in enumerate(model.embed(data).numpy().T)}
             writing.write_table(embeddings, {"id": data.ids} | vectors)
         if plot:
-            with replacing(plot) as partial:
-                model.plot(data, partial)
-    for path in filter(None, (out, embeddings, plot)):
-        typer.echo(f"Wrote {path}")
+            with replacing(plot) as picture:
+                model.plot(data, picture)
+    for path in outputs:  # beside a table that is sent to standard output, and not into it
+        typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))
 
 
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    if not any(outputs):
-        _common.fail("say what to write: --out, --embeddings or --plot")
-    taken = [path.resolve() for path in inputs if path]
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            _common.fail(f"{path} is named twice, and would be overwritten")
-        if path.exists() and not path.is_file():
-            _common.fail(f"{path} is not a file")
-        taken.append(path.resolve())
+def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+    """No output may be, or lead by a link to, an input, another output or a model's file."""
+    for number, path in enumerate(outputs):
+        check_not_saved(path)
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder, and not a file")
+        if path.exists() and not path.is_file():  # a pipe or a device loses nothing
+            continue
+        real = Path(os.path.realpath(path))
+        for other in (*inputs, *([] if is_stream(path) else outputs[:number])):
+            is_same = path.exists() and other.exists() and path.samefile(other)
+            if is_same or real == Path(os.path.realpath(other)):
+                raise ValueError(f"{path} is also given as {other}, and would be overwritten")
+            if other.is_dir() and real.is_relative_to(other.resolve()):
+                raise ValueError(f"{path} would be written among the parts of the input {other}")
 
 
-def _layout(model: Model, **given: str | None) -> Layout:
-    from fmgnn_fast.io.layout import Layout
+def _read(
+    model: Model, edges: Path, nodes: Path | None, layout: Layout, files: _files.FileOptions
+) -> Dataset:
+    from fmgnn_fast.io import reading
 
-    return Layout(**model._columns | {key: name for key, name in given.items() if name is not None})
+    features, dialect, ids = model._network.features, files.dialect(), None
+    if features and nodes is None:
+        raise ValueError(f"the model takes {features} features for each node: pass --nodes")
+    if not features:
+        ids = _numbers(model._network.nodes) if model._ids is None else model._ids
+        if nodes:
+            reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
+    return reading.read_graph(edges, nodes, layout, dialect, directed=model._directed, only_ids=ids)
+
+
+def _classes(model: Model, data: Dataset) -> dict[str, pa.Array]:
+    import pyarrow as pa
+
+    classes, confidence = model.predict(data)
+    names = pa.array(model.labels) if model.labels else _numbers(model._network.classes or 0)
+    labels = pa.DictionaryArray.from_arrays(classes.numpy(), names)
+    return {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
+
+
+def _found_links(
+    model: Model,
+    data: Dataset,
+    top: int,
+    only: Path | None,
+    pairs: Path | None,
+    layout: Layout,
+    files: _files.FileOptions,
+) -> list[pa.Array]:
+    """The columns of sources, targets and scores."""
+    import pyarrow as pa
+
+    from fmgnn_fast.io.reading import read_nodes_of
+
+    if pairs:
+        found = read_nodes_of(pairs, data.ids, layout, files.dialect().of("pairs"))
+        scores = model.score(data, found)
+    else:
+        chosen = (
+            read_nodes_of(only, data.ids, layout, files.dialect().of("only"))[0] if only else None
+        )
+        top = min(top, max(1, data.num_nodes - 1))
+        if (rows := top * (data.num_nodes if chosen is None else len(chosen))) > MOST_LINKS:
+            raise ValueError(
+                f"that would be up to {rows:,} rows of output, and the limit is {MOST_LINKS:,}: "
+                "lower --top, or list fewer nodes with --only"
+            )
+        found, scores = model.new_links(data, top, chosen)
+    ends = [pa.DictionaryArray.from_arrays(side, data.ids) for side in found.numpy()]
+    return [*ends, scores.numpy()]
 
 
 def _numbers(count: int) -> pa.LargeStringArray:

@@ -1,114 +1,94 @@
-"""A table of edges or pairs, as numbers of the nodes in the database's table `nodes`."""
+"""A table of edges or pairs: which of its columns are the two ends, and the weight."""
 
+from itertools import combinations
 from pathlib import Path
 
-import duckdb
-import numpy as np
-import pyarrow as pa
-
-from fmgnn_fast.io import doubts, headers
-from fmgnn_fast.io.columns import Columns, first_row
-from fmgnn_fast.io.layout import Layout, names_among
-from fmgnn_fast.io.tables import Dialect, Row, Table, literal
+from fmgnn_fast.io.headers import END_NAMES, find_header, index_columns, is_number
+from fmgnn_fast.io.layout import Dialect, Layout, names_among
+from fmgnn_fast.io.tables import Database, Row, Table, literal
 
 
-class EdgeFile:
-    """`ids_from` names where the ids are listed, if every one must be there."""
+def open_edges(
+    database: Database, path: Path, layout: Layout, dialect: Dialect, knows_all_ids: bool
+) -> tuple[Table, list[int], int | None]:
+    """The table, the columns of its source and target, and that of its weight."""
+    table = Table(database, path, dialect, needs_columns=True)
+    if all(row.filled in ([], [0]) for row in table.head):
+        cause = f"{path} has one column, as in {table.head[-1].cells[0]!r}, and edges need two"
+        raise ValueError(f"{cause}. Say what separates them with --delimiter")
 
-    def __init__(
-        self,
-        database: duckdb.DuckDBPyConnection,
-        path: Path,
-        layout: Layout,
-        dialect: Dialect,
-        ids_from: str | None,
-    ) -> None:
-        self._table = table = Table(database, path, dialect)
-        self._database, self._ids_from = database, ids_from
-        doubts.check_delimiter(table)
-        if all(row.filled in ([], [0]) for row in table.head):
-            raise ValueError(
-                f"{path} has one column, as in {table.head[-1].cells[0]!r}, and edges need two. "
-                "If spaces part them, pass --delimiter space"
-            )
-        names = names_among([layout.source, layout.target, layout.weight], layout.edge_header)
-        header = None
-        if table.is_text:
-            header = headers.find_edge_header(
-                table, names, layout.edge_header, self._has_id, ids_from is not None
-            )
-        self.columns = columns = Columns(table, header, layout.edge_header)
-        ends = layout.source, layout.target
-        if ends == (None, None) and columns.has("source", "target"):
-            ends = "source", "target"
-        self._ends = columns.find(ends[0], 0), columns.find(ends[1], 1)
-        self._weight = None if layout.weight is None else columns.find(layout.weight)
-        if len({*self._ends, self._weight}) < 3:
-            raise ValueError(f"in {path}, source, target and weight must be different columns")
+    def is_edge(row: Row) -> bool:
+        """Whether both ends are numbers, or one occurs elsewhere than in a copy of this row."""
+        cells = ", ".join(literal(cell.strip()) for cell in row.cells[:2])
+        query = f"SELECT 1 FROM nodes WHERE trim(id) IN ({cells})"
+        if not knows_all_ids:
+            query += f""" UNION ALL SELECT 1 FROM {table.rows} WHERE row > {row.number}
+                AND (trim(c0) IN ({cells}) OR trim(c1) IN ({cells}))
+                AND (trim(c0), trim(c1)) != ({cells})"""
+        return all(map(is_number, row.cells[:2])) or bool(table.fetch(f"{query} LIMIT 1"))
 
-    def unlisted(self) -> pa.LargeStringArray:
-        """The ids that `nodes` lacks. Sorted by length first, whole numbers are in their order."""
-        ends = ", ".join(map(self.columns.text, self._ends))
-        query = f"""
-            SELECT id FROM (SELECT DISTINCT unnest([{ends}]) AS id FROM {self._table.rows})
-            ANTI JOIN nodes USING (id) WHERE id IS NOT NULL ORDER BY length(id), id"""
-        parts = [batch["id"].cast(pa.large_string()) for batch in self._table.batches(query, 1)]
-        return pa.chunked_array(parts, pa.large_string()).combine_chunks()
+    given, known = (layout.source, layout.target), [*map(layout.remembered.get, END_NAMES[0])]
+    names = names_among([*given, layout.weight], layout.edge_header)
+    expected = [names, layout.edge_header, names_among(known, ()), *END_NAMES]
+    table.use_header(find_header(table, 2, expected, is_edge, knows_all_ids), layout.edge_header)
+    weight = table.find(layout.weight, layout.remembered.get("weight"))
+    found = [*map(table.find, given, known)]
+    ends = [default if column is None else column for default, column in enumerate(found)]
+    if found == [None, None] or (not any(given) and None in found and _named_ends(table)):
+        ends = _named_ends(table) or _first_ends(table, weight)
+    if len({*ends, weight}) < 3:
+        raise ValueError(f"in {path}, --source, --target and --weight must be different columns")
+    table.report(source=ends[:1], target=ends[1:], weight=[weight])
+    return table, ends, weight
 
-    def read(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The ends `[2, E]`, in the file's order, and the weights."""
-        columns, rows, ends, weights = self.columns, [], [], []
-        weight = "1::FLOAT" if self._weight is None else columns.number(self._weight)
-        joins = " ".join(
-            f"LEFT JOIN nodes {name} ON {name}.id = {columns.text(column)}"
-            for name, column in zip("st", self._ends, strict=True)
+
+def _named_ends(table: Table) -> list[int] | None:
+    for names in END_NAMES:
+        ends = [column for name in names for column in table.named(name)]
+        if len(ends) == 2 and (names[0] != "from" or min(ends) < 2):  # later ones may be dates
+            return ends
+    return None
+
+
+def _first_ends(table: Table, weight: int | None) -> list[int]:
+    """The first two columns after a data frame's row numbers."""
+    counters = [i for i in index_columns(table) if table.head[0].cells[i].isdecimal()]
+    free = [i for i in range(table.count) if i not in (weight, *counters)]
+    if len(free) > 2 and (other := _other_reading(table, free)):
+        raise ValueError(
+            f"{table.path} may be {other}. It must have a row for each edge. If it does, say which "
+            "columns are the two ends, as in --source 1 --target 2, or head them source and target"
         )
-        for batch in columns.scan(f"s.place AS s, t.place AS t, {weight} AS weight", joins):
-            unknown = [
-                (first_row(batch, batch[name].is_null()), column)
-                for name, column in zip("st", self._ends, strict=True)
-                if batch[name].null_count
-            ]
-            if unknown:
-                raise unknown_id(self._database, columns, *min(unknown), self._ids_from)
-            rows.append(batch["row"].to_numpy().copy())
-            ends.append(np.stack([batch["s"].to_numpy(), batch["t"].to_numpy()]))
-            if self._weight is not None:
-                weights.append(batch["weight"].to_numpy(zero_copy_only=False).copy())
-                bad = ~np.isfinite(weights[-1]) | (weights[-1] < 0)
-                if bad.any():
-                    row = first_row(batch, bad)
-                    raise columns.not_a_number(row, self._weight, "a number of 0 or more")
-        # A join keeps no promise of order, but nearly keeps the order, which this sort is fast on.
-        order = np.argsort(np.concatenate(rows), kind="stable")
-        del rows
-        in_order = np.concatenate(ends, 1).take(order, 1)
-        return in_order, np.concatenate(weights)[order] if weights else None
-
-    def _has_id(self, row: Row) -> bool:
-        cells = ", ".join(literal(cell.strip().replace("\0", "")) for cell in row.cells[:2])
-        queries = [f"FROM nodes WHERE trim(id) IN ({cells})"]
-        if self._ids_from is None:
-            found = f"trim(c0) IN ({cells}) OR trim(c1) IN ({cells})"
-            queries.append(f"FROM {self._table.rows} WHERE row > {row.number} AND ({found})")
-        return any(self._table.fetch(f"{query} LIMIT 1") for query in queries)
+    return free[:2] if len(free) > 1 else [0, 1]
 
 
-def unknown_id(
-    database: duckdb.DuckDBPyConnection,
-    columns: Columns,
-    row: int,
-    column: int,
-    ids_from: str | None,
-) -> ValueError:
-    table, advice = columns.table, ""
-    value = table.cell(row, column)
-    if not value.strip():
-        if row == table.head[0].number:
-            advice = ". If that row is a title, begin it with '# '"
-        return table.error(row, f"the id in column {columns.name(column)} is empty{advice}")
-    if alike := doubts.alike_id(database, value):
-        advice = f". It is written {value!a}, and only looks like {alike!a}"
-    elif value.startswith("#"):
-        advice = ". --comments or --no-comments says what # means"
-    return table.error(row, f"the id {value!r} is not in {ids_from}{advice}")
+def _other_reading(table: Table, columns: list[int]) -> str | None:
+    """What else a table of three or more columns may be, if nothing names its ends."""
+    rows = table.fetch(f"SELECT count(*) FROM (FROM {table.rows} LIMIT {table.count + 2})")[0][0]
+    first, last = ([row.cells[i] for i in columns] for row in (table.head[0], table.head[-1]))
+    rows -= first == [*map(str, range(len(columns)))] and rows > 2  # a data frame's header
+    kinds = {(is_number(cell), cell.isdecimal()) for cell in last}
+    if (
+        rows == 2
+        and len(kinds) == 1
+        and all(table.names[i].isdecimal() for i in columns if table.names)
+    ):
+        return "an edge_index, with a column for each edge"
+    # Three or four weighted edges are square too, but seldom end in a diagonal's 0.
+    is_square = table.count - rows in (0, 1) and all(map(is_number, last[1:]))
+    if (
+        is_square
+        and (rows > 4 or not last[-1].strip("0.e+") or set(last) <= {"0", "1"})
+        and rows > 2
+    ):
+        return "an adjacency matrix"
+    has_spaces = table.file and table.file.delimiter == " " and not table.dialect.delimiter
+    if not table.names and len({row.filled[-1] for row in table.head}) > (1 if has_spaces else 2):
+        return "a list of each node's neighbours, or of names with spaces: its rows vary in length"
+    words = {
+        i: {r.cells[i] for r in table.head if not is_number(r.cells[i] or "0")} for i in columns[:3]
+    }
+    sharing = [pair for pair in combinations(words, 2) if words[pair[0]] & words[pair[1]]]
+    if sharing and sharing[0] != tuple(columns[:2]):
+        return f"a table whose ends are the columns {' and '.join(map(table.name, sharing[0]))}"
+    return None

@@ -1,14 +1,15 @@
 """Which row of a table names its columns. Ids are any text, so only the graph can tell."""
 
-import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from fmgnn_fast.io.tables import Row, Table
+from fmgnn_fast.io.layout import fold
+from fmgnn_fast.io.tables import Row, Table, log
 
-_log = logging.getLogger("fmgnn_fast")
+END_NAMES = (("source", "target"), ("src", "dst"), ("from", "to"))
+# What pandas and R call the row numbers that they save with a data frame.
+_INDEX_NAME = re.compile(r"|unnamed: \d+|__index_level_\d+__|level_0|\.\.\.1")
 _MOST_TITLES = 10
-_SURE_ENDS = ({"source", "target"}, {"src", "dst"}, {"from", "to"})
 # As in `source_id`, `FromNodeId` or `user_b`.
 _USUAL_NAME = re.compile(
     "((source|target|src|dst|dest|from|to|start|end|head|tail|parent|child|node|vertex|id|index|"
@@ -16,83 +17,63 @@ _USUAL_NAME = re.compile(
 )
 
 
-def find_edge_header(
+def find_header(
     table: Table,
-    names: Sequence[str],
-    in_training: Sequence[str],
-    has_id: Callable[[Row], bool],
-    knows_all_ids: bool,
+    id_columns: int,
+    expected: Iterable[Sequence[str]],
+    is_data: Callable[[Row], bool],
+    knows_all_ids: bool = False,
 ) -> Row | None:
-    """`has_id` tells whether either end of a row is a node elsewhere."""
-    if table.dialect.header is False:
+    """A row with any `expected` set of names, or else a first row that is unlike the others."""
+    if not table.file or table.dialect.header is False:
         return None
-
-    def is_edge(row: Row) -> bool:
-        return all(map(_is_number, row.cells[:2])) or has_id(row)
-
-    rows = [row for row in table.head[:_MOST_TITLES] if len(row.filled) > 1] or table.head
-    for row in rows:
-        if any(_holds(row, wanted) for wanted in (names, in_training, *_SURE_ENDS)):
-            return row
-        if is_edge(row):
+    rows = table.head[:_MOST_TITLES]
+    full = [row for row in rows if row.filled[-1]] or rows
+    wanted = [set(map(fold, names)) for names in expected if names]
+    for row in full if id_columns > 1 else rows:
+        if id_columns == 1 and is_data(row):
             break
-    first = rows[0]
-    if table.dialect.header:
+        if any(names <= set(map(fold, row.cells)) for names in wanted):
+            return row
+        if is_data(row):
+            break
+    first, ids = full[0], full[0].cells[:id_columns]
+    if table.dialect.header or not fold(ids[0]):
         return first
-    is_usual = all(_USUAL_NAME.fullmatch(fold(cell)) for cell in first.cells[:2])
-    source, target = first.cells[:2]
-    if is_edge(first):
+    is_usual = all(_USUAL_NAME.fullmatch(fold(cell)) for cell in ids)
+    if id_columns == 1:  # `node1` is an id here, and a first column's name among edges
+        is_header = (is_usual and not ids[0][-1].isdigit()) or _is_above_numbers(first, table)
+        return first if is_header and not is_data(first) else None
+    if is_data(first):
         if not is_usual:
             return None
-    elif is_usual or _is_above_numbers(first, table, first.filled):
+    elif is_usual or _is_above_numbers(first, table):
         return first
     elif knows_all_ids:
-        _log.warning(
-            f"Warning: in {table.path}, {source!r} and {target!r} are no nodes, "
-            "so their row is taken as the header"
-        )
+        log.warning(f"Warning: {ids[0]!r} and {ids[1]!r} are no nodes, so they head {table.path}")
         return first
+    choice = table.dialect.advice("--header or --no-header", "header=yes or no")
     raise table.error(
-        first.number,
-        f"{source!r} and {target!r} could be a header or an edge: pass --header or --no-header",
+        first.number, f"{ids[0]!r} and {ids[1]!r} could be a header or an edge: {choice}"
     )
 
 
-def find_node_header(
-    table: Table, names: Sequence[str], in_training: Sequence[str], is_known: Callable[[str], bool]
-) -> Row | None:
-    """`is_known` tells whether a text is a node's id, above which any header must lie."""
-    for row in table.head[:_MOST_TITLES]:
-        if is_known(row.cells[0]):
-            if row is table.head[0]:
-                return None
-            break
-        is_plain_list = table.width == 1 and fold(row.cells[0]) == "id"
-        if _holds(row, names) or _holds(row, in_training) or is_plain_list:
-            return row
-    first = next((row for row in table.head if len(row.filled) > 1), table.head[0])
-    name = fold(first.cells[0])
-    is_usual = not name or (_USUAL_NAME.fullmatch(name) and not name[-1].isdigit())
-    features = [column for column in first.filled if column]
-    return first if is_usual or _is_above_numbers(first, table, features) else None
+def index_columns(table: Table) -> list[int]:
+    """The columns that are named as a data frame's row numbers."""
+    names = enumerate(map(fold, table.names))
+    return [i for i, name in names if _INDEX_NAME.fullmatch(name) or (i, name) == (0, "index")]
 
 
-def fold(name: str) -> str:
-    """A column's name, less what people do not mean by it."""
-    return name.lstrip("#% ").strip().casefold()
-
-
-def _holds(row: Row, names: Sequence[str] | set[str]) -> bool:
-    return bool(names) and set(map(fold, names)) <= set(map(fold, row.cells))
-
-
-def _is_above_numbers(row: Row, table: Table, columns: list[int]) -> bool:
-    """Whether this row is all text, and one of these columns below it all numbers."""
-    below = [other for other in table.head if other.number > row.number]
-    return not any(map(_is_number, row.cells)) and any(
-        below and all(_is_number(other.cells[column]) for other in below) for column in columns
-    )
-
-
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell))
+
+
+def _is_above_numbers(row: Row, table: Table) -> bool:
+    """Whether this row has text above a column of numbers, and no numbers but 0, 1, 2, ..."""
+    below = [other for other in table.head if other.number > row.number]
+    numbers = list(filter(is_number, row.cells))
+    is_named = len(numbers) != 1 and numbers == list(map(str, range(len(numbers))))
+    return bool(below and is_named) and any(
+        not is_number(row.cells[i]) and all(is_number(other.cells[i]) for other in below)
+        for i in row.filled
+    )

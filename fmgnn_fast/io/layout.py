@@ -1,12 +1,38 @@
-"""Where a graph is in its files. A model keeps this, so that `predict` reads as `train` did."""
+"""What a user can say about the files: how their text is written, and which column is which."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """None leaves a matter to the file. `header` is about the edges, unless `per_file` sets it."""
+
+    delimiter: str | None = None
+    header: bool | None = None
+    comments: bool | None = None
+    quotes: bool | None = None
+    decimal_comma: bool = False
+    encoding: str = "utf-8"
+    per_file: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    file: str = "edges"  # or nodes, pairs or only
+
+    def of(self, file: str) -> Dialect:
+        shared = self if file == "edges" else replace(self, header=None)
+        return replace(shared, file=file, **self.per_file.get(file, {}))
+
+    def advice(self, flag: str, setting: str) -> str:
+        return f"pass {flag} (for this file alone, --dialect {self.file}.{setting})"
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Columns by name or by number from 1. None is the default."""
+    """Columns by name or by number from 1. None is the default. A model keeps its layout."""
 
     source: str | None = None
     target: str | None = None
@@ -17,8 +43,39 @@ class Layout:
     # The headers in training, which stand in for those that a later file lacks.
     edge_header: Sequence[str] = ()
     node_header: Sequence[str] = ()
+    # The names of source, target, weight and id in training. They hold wherever a file has them.
+    remembered: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def saved(cls, columns: Mapping[str, Any]) -> Layout:
+        """From what `read_graph` gave a model to keep."""
+        layout, names = cls(**columns), {}
+        defaults = dict(
+            zip(("source", "target", "id"), (*cls.plain_ends(layout.edge_header), 0), strict=True)
+        )
+        for key in ("source", "target", "weight", "id"):
+            header = layout.node_header if key == "id" else layout.edge_header
+            if header and (column := columns.get(key) or str(defaults.get(key, -1) + 1)) != "0":
+                is_number = column.isdecimal() and column not in header
+                names[key] = header[int(column) - 1] if is_number else column
+        return replace(layout, remembered=names)
+
+    @staticmethod
+    def plain_ends(header: Sequence[str]) -> list[int]:
+        """The columns that a saved layout means if it names neither end."""
+        names = list(map(fold, header))
+        return (
+            [*map(names.index, ("source", "target"))]
+            if {"source", "target"} <= {*names}
+            else [0, 1]
+        )
 
 
 def names_among(columns: Iterable[str | None], header: Sequence[str]) -> list[str]:
     """The columns that are given by name, which must thus be in the file's header."""
     return [name for name in columns if name and (name in header or not name.isdecimal())]
+
+
+def fold(name: str) -> str:
+    """A column's name without its letter case, outer spaces, or the # that begins a header."""
+    return name.lstrip("#% ").strip().casefold()

@@ -1,31 +1,34 @@
 """The table of nodes: their ids, labels and features."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from torch import Tensor
 
 from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import NO_LABEL
-from fmgnn_fast.io import doubts, headers
-from fmgnn_fast.io.columns import Columns, first_row
-from fmgnn_fast.io.layout import Layout, names_among
-from fmgnn_fast.io.tables import Dialect, Table
+from fmgnn_fast.io.headers import find_header, index_columns
+from fmgnn_fast.io.layout import Dialect, Layout, fold, names_among
+from fmgnn_fast.io.tables import Database, Row, Table, first_row
 
-_FEATURE_ADVICE = ". Every column but the id and --label is a feature, unless --features names them"
+_ID_NAME = re.compile(r"(.*[ _.-])?id|node(id)?|vertex")
+_FEATURE_ADVICE = ". Every column but --id and --label is a feature, unless --features names them"
+# A column whose values are this many times its range loses 8 of float32's 24 bits to its offset.
+_FAR_FROM_ZERO = 256
 
 
 class Nodes(NamedTuple):
     ids: pa.LargeStringArray
-    rows: np.ndarray  # where each is in the file
-    x: Tensor | None
-    y: np.ndarray | None
-    labels: list[str] | None
+    x: Tensor | None = None
+    x_origin: Tensor | None = None
+    y: np.ndarray | None = None
+    labels: list[str] | None = None
 
 
 class NodeFile:
@@ -33,66 +36,86 @@ class NodeFile:
 
     def __init__(
         self,
-        database: duckdb.DuckDBPyConnection,
+        database: Database,
         path: Path,
         layout: Layout,
         dialect: Dialect,
         known: pa.Array | None = None,
     ) -> None:
-        table = Table(database, path, dialect)
-        doubts.check_delimiter(table)
-        names = names_among([layout.id, layout.label, *(layout.features or ())], layout.node_header)
+        trained, remembered = layout.node_header, layout.remembered.get("id")
+        needs_columns = bool(layout.label or layout.features or trained[1:])
+        self.table = table = Table(database, path, dialect, needs_columns)
 
-        def is_known(text: str) -> bool:
-            return known is not None and pc.index(known, text).as_py() >= 0
+        def is_node(row: Row) -> bool:
+            return known is not None and pc.index(known, row.cells[0]).as_py() >= 0
 
-        header = None
-        if table.is_text:
-            header = headers.find_node_header(table, names, layout.node_header, is_known)
-        self.columns = columns = Columns(table, header, layout.node_header)
-        self._label = None if layout.label is None else columns.find(layout.label)
-        self.id = columns.find(layout.id)
-        others = [self.id, self._label]
-        # A first column with no name, before one named id, holds a data frame's row numbers.
-        if layout.id is None and columns.has("id") and (self._label == 0 or not columns.names[0]):
-            self.id = columns.find("id")
-        self.features = [i for i in range(columns.count) if i not in (self.id, *others)]
-        if layout.features is not None:
-            self.features = [columns.find(name) for name in layout.features]
+        names = names_among([layout.id, layout.label, *(layout.features or ())], trained)
+        plain_list = ["id"] if table.file and table.file.width == 1 else []
+        expected = [names, trained, names_among([remembered], ()), plain_list]
+        table.use_header(find_header(table, 1, expected, is_node), trained)
+        self._label, found = table.find(layout.label), table.find(layout.id, remembered)
+        self.id = self._default_id() if found is None else found
+        others = {self.id, self._label, *index_columns(table)}
+        self.features = [i for i in range(table.count) if i not in others]
+        if layout.features is not None:  # a name in training's header is never a number
+            self.features = [table.column(name, name not in trained) for name in layout.features]
         if self._label in (self.id, *self.features):
             raise ValueError(
                 f"in {path}, column {layout.label} cannot be the label and also the id or a "
                 "feature: see --id and --features"
             )
+        table.report(id=[self.id], label=[self._label], features=self.features)
 
     def read(self) -> Nodes:
-        texts: list[pa.RecordBatch] = []
-        x = spill.collect(self._features(texts))
-        table = pa.Table.from_batches(texts)
-        ids = table["id"].cast(pa.large_string()).combine_chunks()
-        y, labels = (None, None) if self._label is None else _classes(table["label"])
-        return Nodes(ids, table["row"].to_numpy(), x if self.features else None, y, labels)
+        table, texts, origin = self.table, list[pa.RecordBatch](), np.zeros(len(self.features))
+        x = spill.collect(self._features(texts, origin))
+        cells = pa.Table.from_batches(texts)
+        nodes = Nodes(cells["id"].cast(pa.large_string()).combine_chunks())
+        if len(nodes.ids.unique()) < len(nodes.ids):
+            query = f"SELECT {table.id(self.id)}, min(row), max(row) FROM {table.rows} GROUP BY 1"
+            name, first, last = table.fetch(f"{query} HAVING count(*) > 1 ORDER BY 2 LIMIT 1")[0]
+            raise table.error(last, f"the id {name!r} is also in row {table.line_of(first)}")
+        if self.features:
+            nodes = nodes._replace(x=x, x_origin=torch.from_numpy(origin) if origin.any() else None)
+        if self._label is not None:
+            labels = sorted(cells["label"].unique().drop_null().to_pylist())
+            y = pc.index_in(cells["label"], pa.array(labels, pa.string())).fill_null(NO_LABEL)
+            nodes = nodes._replace(y=y.to_numpy().astype(np.int64), labels=labels)
+        return nodes
 
-    def _features(self, texts: list[pa.RecordBatch]) -> Iterator[np.ndarray]:
-        """Yields the features a batch at a time, and adds the batch's other columns to `texts`."""
-        columns, features = self.columns, self.features
-        label = "NULL" if self._label is None else columns.text(self._label)
-        numbers = ", ".join(map(columns.number, features)) or "0::FLOAT"
-        fields = f"{columns.text(self.id)} AS id, {label} AS label, [{numbers}] AS x"
-        for batch in columns.scan(fields, cells=2 + len(features)):
+    def _default_id(self) -> int:
+        """The first column, unless that is the label or row numbers and another is named as ids."""
+        table, names = self.table, enumerate(map(fold, self.table.names))
+        named = table.named("id") or [i for i, name in names if _ID_NAME.fullmatch(name)]
+        if named and 0 in (*index_columns(table), self._label, *named):
+            return 0 if 0 in named else named[0]
+        pairs = [row.cells[:2] for row in table.head if table.count > 1 and self._label != 1]
+        if all(second.isdecimal() for _, second in pairs) and any(a != b for a, b in pairs):
+            columns = (f"SELECT c{i}::TEXT FROM {table.rows}" for i in (0, 1))
+            if not table.fetch(" EXCEPT ".join(columns) + " LIMIT 1"):
+                raise ValueError(
+                    f"in {table.path}, the first two columns hold the same ids in two orders, so "
+                    "one may be row numbers: say which is the id, with --id 1 or --id 2"
+                )
+        return 0
+
+    def _features(self, texts: list[pa.RecordBatch], origin: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields batches of the features less `origin`, which it sets. `texts` gets the rest."""
+        table, features = self.table, self.features
+        label = "NULL" if self._label is None else table.text(self._label)
+        numbers = ", ".join(map(table.number, features)) or "0::DOUBLE"
+        fields = f"{table.id(self.id)} AS id, {label} AS label, [{numbers}] AS x"
+        for batch in table.scan(fields, cells=2 + len(features)):
             if batch["id"].null_count:
                 row = first_row(batch, batch["id"].is_null())
-                raise columns.table.error(row, f"the id in column {columns.name(self.id)} is empty")
+                raise table.error(row, f"the id in column {table.name(self.id)} is empty")
             x = batch["x"].flatten().to_numpy(zero_copy_only=False).reshape(len(batch), -1)
-            if not np.isfinite(x).all():
-                place, column = np.argwhere(~np.isfinite(x))[0]
+            if not (fits := np.abs(x) <= np.finfo(np.float32).max).all():
+                place, column = np.argwhere(~fits)[0]
                 row = batch["row"][place].as_py()
-                raise columns.not_a_number(row, features[column], "a number", _FEATURE_ADVICE)
-            texts.append(batch.select(["row", "id", "label"]))
-            yield x
-
-
-def _classes(cells: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
-    labels: Sequence[str] = sorted(cells.unique().drop_null().to_pylist())
-    places = pc.index_in(cells, pa.array(labels, cells.type)).fill_null(NO_LABEL)
-    return places.to_numpy().astype(np.int64), list(labels)
+                raise table.not_a_number(row, features[column], "a number", _FEATURE_ADVICE)
+            if features and not texts:
+                is_far = (_FAR_FROM_ZERO * np.ptp(x, axis=0) < np.abs(x[0])) & (x[0] != 1)
+                origin[is_far] = x[0, is_far]
+            texts.append(batch.select(["id", "label"]))
+            yield (x - origin if origin.any() else x).astype(np.float32)

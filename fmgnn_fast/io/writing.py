@@ -15,33 +15,37 @@ from fmgnn_fast.io.tables import connect, is_parquet, literal
 # gets one more, so that no two ids become one.
 _FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^-\d+(\.\d+)?$"
-_BATCH_ROWS = 2**16
+_BATCH_CELLS = 2**20
+LINK_COLUMNS = ("source", "target", "score")
 
 
 def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> None:
-    """The format follows from the name: `.parquet`, `.tsv`, or else CSV; `.gz` compresses text."""
+    """The format follows from the name: `.parquet`, `.tsv`, or else CSV; `.gz` compresses text.
+
+    It is written in slices, so the texts of a `DictionaryArray` are never all spelled out at once.
+    """
     delimiter = "\t" if ".tsv" in path.name.lower() else ","
     compression = "gzip" if path.suffix.lower() == ".gz" else "none"
     options = f"FORMAT csv, DELIMITER '{delimiter}', COMPRESSION {compression}"
-    count = len(next(iter(columns.values())))
+    count, rows = len(next(iter(columns.values()))), max(1, _BATCH_CELLS // len(columns))
 
     def batch(first: int) -> pa.RecordBatch:
-        part = pa.record_batch(
-            {k: cells[first : first + _BATCH_ROWS] for k, cells in columns.items()}
-        )
-        return part if is_parquet(path) else pa.record_batch([*map(_as_text, part)], part.schema)
+        parts = [pa.array(cells[first : first + rows]) for cells in columns.values()]
+        parts = [p.dictionary_decode() if isinstance(p, pa.DictionaryArray) else p for p in parts]
+        return pa.record_batch(parts if is_parquet(path) else [*map(as_text, parts)], [*columns])
 
-    batches = map(batch, range(0, count, _BATCH_ROWS))
+    batches = map(batch, range(0, count, rows))
     with replacing(path) as partial, connect() as database:
         database.register("results", pa.RecordBatchReader.from_batches(batch(0).schema, batches))
         try:
             chosen = "FORMAT parquet" if is_parquet(path) else options
             database.execute(f"COPY results TO {literal(partial)} ({chosen})")
         except duckdb.IOException as error:
-            raise OSError(f"cannot write {path}: {error}") from error
+            raise OSError(str(error).rpartition(": ")[2]) from error
 
 
-def _as_text(cells: pa.Array) -> pa.Array:
+def as_text(cells: pa.Array) -> pa.Array:
+    """The cells as a CSV file holds them."""
     if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
         return cells
     is_formula = pc.and_not(

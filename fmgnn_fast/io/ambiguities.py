@@ -1,0 +1,77 @@
+"""Ids and labels that are readable, but may not be what their author meant."""
+
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fmgnn_fast.io.headers import END_NAMES
+from fmgnn_fast.io.tables import Table, is_parquet, log
+from fmgnn_fast.io.text_file import COMMENT
+
+# SQL for a text as it looks: 2.0 and 1e+05 as whole numbers, and without outer spaces, loose
+# accents, or the apostrophe that keeps a spreadsheet from running it.
+_IS_FLOAT = r"regexp_matches({0}, '^-?\d+(\.0+|(\.\d+)?[eE]\+\d+)$')"
+LOOKS = f"""CASE WHEN {_IS_FLOAT} THEN coalesce(try_cast({{0}}::DOUBLE AS BIGINT)::TEXT, {{0}})
+    ELSE nfc_normalize(trim({{0}}, ' ''' || chr(160))) END"""
+_MISSING = {"na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n", "?", "-"}
+
+
+def check_ids(
+    edges: Table, ids: pa.LargeStringArray, listed: int, ends: np.ndarray, nodes: Path | None
+) -> None:
+    """The first `listed` ids come from the table of nodes, and the others from the edges."""
+    looks = LOOKS.format("id")
+    query = f"""
+        SELECT min(id), max(id), max(place) >= {listed} AND bool_or({_IS_FLOAT.format("id")})
+        FROM nodes WHERE {looks} IN (SELECT {looks} FROM nodes WHERE id != {looks})
+        GROUP BY {looks} HAVING count(*) > 1 ORDER BY 3 DESC, 1 LIMIT 1"""
+    for one, other, is_one_number in edges.fetch(query):
+        if is_one_number:
+            raise ValueError(
+                f"the ids {one!r} and {other!r}, of which {edges.path} has one or both, are the "
+                "same number. Write it in one way or, for two nodes, list both in --nodes"
+            )
+        log.warning(f"Warning: the ids {one!a} and {other!a} look alike, and are two nodes")
+
+    def matching(pattern: str) -> np.ndarray:
+        return np.flatnonzero(pc.match_substring_regex(ids, pattern, ignore_case=True))
+
+    names = [name for name in (*edges.names[:20], *sum(END_NAMES, ())) if name.isidentifier()]
+    if len(named := matching(f"^({'|'.join(names)})$")) > 1 and named[0] >= listed:
+        is_source, is_target = np.isin(ends, named)
+        if is_source.any() and (is_source == is_target).all() and edges.dialect.header is not False:
+            raise ValueError(
+                f"{edges.path} has a second header, {', '.join(ids.take(named).to_pylist())}, "
+                "unlike its first. Give joined files the same columns, and delete that row"
+            )
+    # `#3,4` may be an edge that was commented out, unless the id `#3` is met elsewhere too.
+    if edges.dialect.comments is None and len(marked := matching("^[#%]")):
+        is_source, is_target = (np.isin(marked, side) for side in ends)
+        is_met_twice = is_target | (is_source & (marked < listed))
+        for node in marked[~is_met_twice | np.isin(marked, matching(COMMENT))]:
+            if not is_parquet(path := nodes if nodes and node < listed else edges.path):
+                raise ValueError(
+                    f"in {path}, a row that begins with {ids[node].as_py()!r} could be a comment "
+                    "or data: pass --comments or --no-comments"
+                )
+
+
+def warn_of_labels(labels: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in (label for label in labels if label.strip().casefold() in _MISSING):
+        log.warning(f"Warning: the label {label!r} is a class. For no label, leave the cell empty")
+    for label in labels:
+        looks = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0").strip(" .")
+        if (first := seen.setdefault(looks, label)) != label:
+            log.warning(
+                f"Warning: the labels {first!a} and {label!a} look alike, and are two classes"
+            )
+            return
+
+
+def warn_of_some(ids: pa.Array, where: str) -> None:
+    if len(ids):
+        log.warning(f"Warning: ids {where}: {len(ids):,}, such as {ids[-1].as_py()!r}")

@@ -1,0 +1,163 @@
+"""A text file made ready for DuckDB: decoded, checked to its end, and with its delimiter found."""
+
+import csv
+import io
+import re
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from fmgnn_fast.io.layout import ALIGNED, Dialect
+
+# A row that begins so is a comment. `#tag,b` could also be an edge; see `ambiguities`.
+COMMENT = r"^\s*[#%]+\s"
+HEAD_ROWS = 50
+MOST_LINE_BYTES = 32_000_000
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+# As in browsers, latin-1 means Windows-1252, which has quotes where latin-1 has control codes.
+_CODECS = {"utf-8": "utf-8-sig", "latin-1": "cp1252"}
+
+
+class TextFile:
+    """DuckDB reads `readable`: the file itself, or a plain copy in the folder `scratch`."""
+
+    def __init__(self, path: Path, dialect: Dialect, scratch: Path, needs_columns: bool) -> None:
+        self.path, self.dialect, self.readable = path, dialect, path
+        self._codec = _CODECS.get(dialect.encoding.lower(), dialect.encoding)
+        with self._open() as text:
+            first = text.readline(MOST_LINE_BYTES)
+            text_lines = iter(lambda: text.readline(MOST_LINE_BYTES), "")
+            data = (line for line in text_lines if line.lstrip()[:1] not in "#%")
+            lines = [line.rstrip("\n") for line in (first, *islice(data, HEAD_ROWS))]
+        if "\0" in first:
+            raise UnicodeError
+        if first.lower().startswith("%%matrixmarket"):
+            raise ValueError(
+                f"{path} is a Matrix Market file, and not a table with a row for each edge. Delete "
+                "its first line and its line of sizes, or convert it with scipy.io.mmread"
+            )
+        hint = re.fullmatch(r'"?sep=(.)"?\W*', first)  # Excel's
+        self.first_row = 2 if hint else 1
+        if lines[1:] and (hint or first.lstrip()[:1] in "#%"):
+            del lines[0]
+        self.delimiter = hint[1] if hint else self._find_delimiter(lines, needs_columns)
+        self.is_aligned = self.delimiter == ALIGNED
+        self.delimiter = " " if self.is_aligned else self.delimiter
+        self._prepare(scratch)
+        widths = (
+            len(cells) for _, cells in self._records() if not re.match(COMMENT, cells[0] + " ")
+        )
+        self.width = max(islice(widths, HEAD_ROWS), default=2)
+        # Only a program that quotes all text, as R does, quotes a plain word.
+        tops = [line.split(self.delimiter) for line in lines if self.delimiter in line][:1]
+        self.quotes_words = any(re.fullmatch(r'"\w+"', cell) for top in tops for cell in top)
+
+    def line_of(self, row: int) -> int:
+        """The row's number in an editor, where empty lines count too."""
+        return next(islice(self._records(), row - 1, None), (row,))[0]
+
+    def check_quotes(self) -> None:
+        """A stray quote joins the rows up to the next one into a single cell."""
+        advice = self.dialect.advice("--no-quotes", "quotes=no")
+        for line, cells in self._records(strict=True):
+            parts = self.delimiter.join(cells).split("\n") if "\n" in "".join(cells) else []
+            counts = {part.count(self.delimiter) for part in parts if part.strip()}
+            if (
+                self.dialect.quotes is None
+                and len(counts) == 1
+                and min(counts) >= len(cells) - 1 > 0
+            ):
+                raise ValueError(
+                    f"{self.path}, row {line}: quotes join {len(parts)} lines that each look like "
+                    f'a row. If they are one row, pass --quotes. If " is just a character, {advice}'
+                )
+
+    def _find_delimiter(self, lines: list[str], needs_columns: bool) -> str:
+        """The mark that is in the most lines. One that the user gave wins a tie."""
+        given, file = self.dialect.delimiter, self.dialect.file
+        if self.dialect.quotes is not False:
+            lines = [re.sub(r'"[^"]*"', "x", line) for line in lines]
+        marks = [given] * (given not in (None, ALIGNED)) + [",", ";", "\t", "|"]
+        counts = {str(mark): sum(str(mark) in line for line in lines) for mark in marks}
+        best, *rivals = (mark for mark in counts if counts[mark] == max(counts.values()))
+        is_common = 2 * counts[best] > len(lines) or (counts[best] and len(lines[-1].split()) < 2)
+        if (given and (file == "only" or "delimiter" in self.dialect.per_file.get(file, {}))) or (
+            given == ALIGNED and (best == "\t" or not is_common)
+        ):
+            best = given
+        elif not is_common:
+            # A list of ids may hold names with spaces. A table of features ends in numbers.
+            is_table = all(" " in line for line in lines) and re.search(
+                r" [-.\d]\S*\s*$", lines[-1]
+            )
+            best = " " if needs_columns or (is_table and file == "nodes") else given or ","
+        elif best != given and (rivals or all(f"{best} " in line for line in lines)):
+            other = rivals[0] if rivals else f"{best} "
+            advice = self.dialect.advice(f"--delimiter {other!r}", f"delimiter={other!r}")
+            raise ValueError(
+                f"in {self.path}, the cells could be separated by {best!r} or by {other!r}: "
+                f"say which. For the second, {advice}"
+            )
+        # Two spaces enclose an empty cell only if each line has as many spaces as the header.
+        runs = [bool(re.search(r"^ |  |\t", line)) for line in lines]
+        is_even = not runs[0] and len({line.count(" ") for line in lines}) == 1
+        return ALIGNED if best == " " and any(runs) and not is_even else best
+
+    def _prepare(self, scratch: Path) -> None:
+        """Reads to the end, where a compressed file's checksum is, which DuckDB does not check."""
+        self.has_quotes = is_joined = False
+        with self._open() as text:
+            for block in self._blocks(text):
+                self.has_quotes |= self.dialect.quotes is not False and '"' in block
+                is_joined |= "\ufeff" in block  # the byte-order mark of a second file
+            has_mixed_ends = isinstance(text.newlines, tuple)
+        is_plain = self._codec == "utf-8-sig" and self.path.suffix.lower() not in (".bz2", ".zst")
+        if is_plain and not (is_joined or has_mixed_ends or self.is_aligned):
+            return
+        copy = Path(tempfile.mkdtemp(dir=scratch), "copy.csv")
+        cell = re.compile(r'(?:"[^"]*")+|[^ \t]+' if self.has_quotes else r"[^ \t]+")
+        with self._open() as text, copy.open("w", encoding="utf-8") as plain:
+            for block in self._blocks(text):
+                lines = block.removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
+                if self.is_aligned:
+                    lines = [" ".join(cell.findall(line)) for line in lines]
+                plain.write("\n".join(lines))
+        self.readable, self._codec = copy, "utf-8-sig"
+
+    def _open(self) -> io.TextIOWrapper:
+        compression = _COMPRESSIONS.get(self.readable.suffix.lower())
+        return io.TextIOWrapper(pa.input_stream(self.readable.absolute(), compression), self._codec)
+
+    def _blocks(self, text: io.TextIOWrapper) -> Iterator[str]:
+        while block := text.read(2**20):
+            if len(end := text.readline(MOST_LINE_BYTES)) == MOST_LINE_BYTES:
+                raise OSError("Maximum line size")
+            yield block + end
+
+    def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each row that is not empty, with the line that it begins on."""
+        csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
+        advice = self.dialect.advice("--no-quotes", "quotes=no")
+        quoting, line = csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE, 1
+        with self._open() as text:
+            padded = self.delimiter != " "
+            rows = csv.reader(
+                text,
+                delimiter=self.delimiter[0],
+                quoting=quoting,
+                strict=strict,
+                skipinitialspace=padded,
+            )
+            try:
+                for cells in rows:
+                    if cells:
+                        yield line, cells
+                    line = rows.line_num + 1
+            except csv.Error:
+                raise ValueError(
+                    f"{self.path}, row {line}: a cell begins with a quote and does not end with "
+                    f'one. If " is just a character, {advice}'
+                ) from None
