@@ -1,6 +1,7 @@
 """The edges of the domain: the origin, the boundary, huge norms, NaN, and 64-bit offsets."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -15,12 +16,13 @@ from judge import (
 )
 from torch.nn.functional import normalize
 
-from fmgnn_fast import ops
+from fmgnn_fast import Graph, ops
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, PROJECTED_OPS, Case, build
 
 F32 = torch.float32
 geometric_ops = pytest.mark.parametrize("op", GEOMETRIC_OPS)
+compiled = pytest.mark.compiled(slow=True)
 VECTORS = ("x", "y", "v", "bias", "coreset")
 
 
@@ -32,12 +34,14 @@ def assert_finite(result):
     assert [name for name, tensor in result.items() if not tensor.isfinite().all()] == []
 
 
+@compiled
 @geometric_ops
 @pytest.mark.parametrize("scale", [0.0, heavy(1e-12), heavy(1e-4)])
 def test_at_the_origin(cell, op, scale):
     assert_parity(with_vectors(build(op), lambda x: scale * x).rounded(F32), cell)
 
 
+@compiled
 @geometric_ops
 def test_one_row_at_the_origin(cell, op):
     case = build(op).rounded(F32)
@@ -59,10 +63,11 @@ def test_equal_points_give_exact_zeros(cell, op, dtype, k):
         assert not tensor.any(), name
 
 
+@compiled
 @pytest.mark.op("cdist")
 @pytest.mark.parametrize("k", [-1.0, *map(heavy, [None, 1.0])])
 @pytest.mark.parametrize("width", [17, heavy(200)])
-def test_each_gap_keeps_its_digits_on_both_sides_of_the_matmul_form(cell, k, width):
+def test_each_distance_keeps_its_digits_on_both_sides_of_the_matmul_form(cell, k, width):
     """Rows go from twice the norm away from the first landmark down to 1e-4 of it."""
     case = build("cdist", k=k, rows=50, columns=70, width=width)
     landmark = case.arguments["y"][0] = 0.3 * normalize(case.arguments["y"][0], dim=0)
@@ -70,9 +75,12 @@ def test_each_gap_keeps_its_digits_on_both_sides_of_the_matmul_form(cell, k, wid
     case = case.replace(x=landmark + steps).rounded(F32)
     assert_parity(case, cell)
     found, right = case.on(cell.device).call().cpu(), parity.expect(case)["value"]
-    assert (found / right - 1).abs().max() < 3e-6
+    # Tensor cores truncate their sums. Triton's interpreter computes the products exactly.
+    on_tensor_cores = cell.backend == "triton" and "TRITON_INTERPRET" not in os.environ
+    assert (found / right - 1).abs().max() < (parity.VALUE_TOLERANCE if on_tensor_cores else 3e-6)
 
 
+@compiled
 @pytest.mark.op("coreset_readout")
 @pytest.mark.parametrize("width", [13, heavy(40)])
 def test_a_node_on_a_landmark(cell, width):
@@ -108,6 +116,7 @@ def test_project_leaves_other_points_as_they_are(cell, dtype, k, norm):
     assert torch.equal(ops.project(x, k), x)
 
 
+@compiled
 @pytest.mark.parametrize("op", ["logmap0", *DISTANCE_OPS])
 @each_dtype(F32, *map(heavy, HALVES))
 def test_the_last_point_inside_the_ball_is_not_moved(cell, op, dtype):
@@ -118,6 +127,7 @@ def test_the_last_point_inside_the_ball_is_not_moved(cell, op, dtype):
     assert_parity(case.rounded(dtype), cell)
 
 
+@compiled
 @geometric_ops
 @each_dtype(F32, *map(heavy, [torch.float64, *HALVES]))
 @pytest.mark.parametrize("norm", [1.0, heavy(1.001), heavy(3.0)])
@@ -135,6 +145,7 @@ def test_on_and_outside_the_ball_results_are_finite(cell, op, dtype, norm):
     assert_finite({"value": result["value"]} if dtype == torch.float16 else result)
 
 
+@compiled
 @geometric_ops
 @each_dtype(F32, heavy(torch.float64), heavy(torch.bfloat16))
 @pytest.mark.parametrize("k", [-1.0, heavy(0.0), 1.0])
@@ -178,6 +189,7 @@ def rows_that_read(case, row):
     return marked
 
 
+@compiled
 @every_op
 @each_dtype(F32, heavy(torch.float64), heavy(torch.bfloat16))
 @pytest.mark.parametrize("k", [-1.0, heavy(0.0), heavy(1.0)])
@@ -192,6 +204,7 @@ def test_a_nan_reaches_what_depends_on_its_row_and_nothing_else(cell, op, dtype,
     torch.testing.assert_close(found[~reached], clean[~reached])
 
 
+@compiled
 @pytest.mark.parametrize("op", ["mobius_add", "dist", "cdist"])
 @pytest.mark.parametrize("k", [-1.0, heavy(0.0), heavy(1.0)])
 def test_a_nan_in_the_second_argument(cell, op, k):
@@ -203,6 +216,7 @@ def test_a_nan_in_the_second_argument(cell, op, k):
     assert torch.equal(found.isnan(), expected)
 
 
+@compiled
 @pytest.mark.parametrize("op", ["fuse", "fuse_tangent"])
 def test_the_diagonal_of_lam_is_unused(cell, op):
     case = build(op).rounded(F32)
@@ -211,13 +225,38 @@ def test_the_diagonal_of_lam_is_unused(cell, op):
 
 
 @every_op
+@pytest.mark.only("reference", "cpu", "cuda")
 def test_offsets_past_32_bits(cell, op):
-    """Three rows, 2³⁰ + 1 elements apart. On the CPU the memory between them is never touched."""
+    """Three rows, 2³⁰ + 1 elements apart. On the CPU the memory between them is never touched.
+
+    Triton's launchers would copy them together. The next test reaches its gathers, and one in
+    test_parity_ptx.py its other kernels.
+    """
     case = build(op, rows=3).rounded(torch.bfloat16).on(cell.device)
     near = case.first
     strides = (2**30 + 1, *near.stride()[1:])
     far = torch.empty_strided(near.shape, strides, dtype=near.dtype, device=cell.device)
     assert_parity(case.replace(**{next(iter(case.arguments)): far.copy_(near)}), cell)
+
+
+@compiled
+@pytest.mark.only("triton")
+@pytest.mark.parametrize("op", ["aggregate", "pair_sqdist"])
+def test_gathers_past_32_bits(cell, op):
+    """The first row and the last two of a contiguous tensor, whose others are never touched."""
+    width, rows = 1024, 2**21 + 2
+    case = build(op, rows=3, width=width).rounded(torch.bfloat16).on(cell.device)
+    x = torch.empty_strided((rows, width), (width, 1), dtype=torch.bfloat16, device=cell.device)
+    places = torch.tensor([0, rows - 2, rows - 1], device=cell.device)
+    x[places] = case.first
+    pairs = torch.tensor([[0, 1, 2, 2], [1, 2, 0, 1]], device=cell.device)
+    if op == "aggregate":
+        near = ops.aggregate(case.first, Graph.from_edge_index(pairs, 3))
+        edges = torch.stack([places[pairs[0]], pairs[1]])
+        far = ops.aggregate(x, Graph.from_edge_index(edges, (rows, 3)))
+    else:
+        near, far = case.replace(pairs=pairs).call(), case.replace(x=x, pairs=places[pairs]).call()
+    assert torch.equal(far, near)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -17,16 +17,16 @@ __all__ = [
 
 
 @contextlib.contextmanager
-def executed(architecture=90, *, assemble=False):
+def executed(architecture=90, *, assemble=False, last_programs=None):
     """Inside, Triton compiles for sm_90 or sm_80, and each launch runs in the executor.
 
     Yields a list, which gains a `launch.Report` for each launch. A kernel's `cubin_file` is empty
-    unless `assemble` is set.
+    unless `assemble` is set. With `last_programs`, only that many at the end of each grid run.
     """
     from .driver import executing  # imports Triton, which some platforms lack
 
     with (
-        executing(architecture, assemble) as reports,
+        executing(architecture, assemble, last_programs) as reports,
         mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None),
     ):
         yield reports

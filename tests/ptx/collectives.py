@@ -28,28 +28,33 @@ def _shuffle(opcode):
 
     def run(threads, destination, source, step, limits, members):
         _require_whole_warp(threads, members)
-        lane, step = threads.index % WARP, threads.read(step, U32.dtype) % WARP
-        limits = threads.read(limits, U32.dtype)
-        segment_bits = limits >> 8 & 31
-        first = lane & segment_bits
-        limit = first | limits & 31 & ~segment_bits
-        if mode == "up":
-            partner = lane - step
-            exists = partner >= limit
-        else:
-            indexed = first | step & (31 ^ segment_bits)
-            partner = {"bfly": lane ^ step, "down": lane + step, "idx": indexed}[mode]
-            exists = partner <= limit
-        origin = threads.index + np.where(exists, partner - lane, 0)
+        origins, exists = shuffle_origins(threads, mode, step, limits)
         if isinstance(destination, tuple):
             destination, flag = destination
             threads.write(flag, exists)
-        threads.write(destination, threads.read(source, U32.dtype)[origin])
+        threads.write(destination, threads.read(source, U32.dtype)[origins])
 
     return run
 
 
-REDUCTIONS = {
+def shuffle_origins(threads, mode, step, limits):
+    """The thread that each thread reads from, and whether its partner is in range."""
+    lane, step = threads.index % WARP, threads.read(step, U32.dtype) % WARP
+    limits = threads.read(limits, U32.dtype)
+    segment_bits = limits >> 8 & 31
+    first = lane & segment_bits
+    limit = first | limits & 31 & ~segment_bits
+    if mode == "up":
+        partner = lane - step
+        exists = partner >= limit
+    else:
+        indexed = first | step & (31 ^ segment_bits)
+        partner = {"bfly": lane ^ step, "down": lane + step, "idx": indexed}[mode]
+        exists = partner <= limit
+    return threads.index + np.where(exists, partner - lane, 0), exists
+
+
+_REDUCTIONS = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -66,7 +71,7 @@ _VOTES = {
 
 @decodes("redux.sync", effect=Effect.OTHER, together=WARP)
 def _reduce(opcode):
-    function, dtype = REDUCTIONS[opcode.require(*REDUCTIONS)], opcode.format.dtype
+    function, dtype = _REDUCTIONS[opcode.require(*_REDUCTIONS)], opcode.format.dtype
     return _across_warps(lambda x: function.reduce(x, 1, dtype), dtype)
 
 

@@ -80,7 +80,8 @@ class _Launcher(nvidia_driver.CudaLauncher):
         handler.value = ctypes.cast(record, ctypes.c_void_p).value
         super().__call__(x, y, z, stream, function, *arguments)
         for launch in launches:  # outside the callback, which could not raise
-            driver.reports.append(Launch(kernel, *launch, _tensors(arguments)).run())
+            report = Launch(kernel, *launch, _tensors(arguments)).run(driver.last_programs)
+            driver.reports.append(report)
 
 
 @functools.cache
@@ -112,7 +113,7 @@ class _Driver(nvidia_driver.CudaDriver):
         self.utils.get_device_properties = lambda device: {
             "max_shared_mem": _SHARED_BYTES[device.architecture]
         }
-        self.device, self.reports, self.files = None, [], {}
+        self.device, self.last_programs, self.reports, self.files = None, None, [], {}
         triton.knobs.runtime.kernel_load_end_hook.add(self._note_files)
 
     def get_current_device(self):
@@ -145,7 +146,7 @@ def _driver():
 
 
 @contextlib.contextmanager
-def executing(architecture, assemble):
+def executing(architecture, assemble, last_programs):
     driver = _driver()
     # Nothing here runs machine code, so ptxas can be spared. Another hash keeps such kernels
     # apart from whole ones in Triton's cache.
@@ -154,8 +155,9 @@ def executing(architecture, assemble):
         make_cubin=lambda *arguments: b"",
         hash=lambda backend: f"ptx-only-{backend.target.arch}",
     )
+    device = _Device(architecture, assemble)
     with (
-        mock.patch.multiple(driver, device=_Device(architecture, assemble), reports=[]),
+        mock.patch.multiple(driver, device=device, last_programs=last_programs, reports=[]),
         contextlib.nullcontext() if assemble else without_ptxas,
     ):
         yield driver.reports

@@ -45,7 +45,7 @@ class Kernel:
         operands, target = statement.operands, None
         if run is None:
             target = listing.labels[operands[0]] if operands else len(listing.statements)
-        # Whatever else an instruction does to its first operand, it is safe to say that it reads it.
+        # The results of the other instructions count as inputs, which only keeps them longer.
         results = effect is not Effect.OTHER
         inputs, outputs = registers_in(operands[results:]), registers_in(operands[:results])
         return Instruction(statement, run, effect, together, target, inputs, outputs)

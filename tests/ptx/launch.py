@@ -10,7 +10,8 @@ from .decoding import WARP
 from .faults import Divergence, Fault, UnknownInstruction
 from .kernel import Kernel
 from .memory import GlobalMemory
-from .races import Poison, racy_reads
+from .poison import Poison
+from .races import racy_reads
 from .threads import Threads
 
 BATCH_THREADS = 4096  # more would outgrow the processor's cache
@@ -24,7 +25,7 @@ class Report:
     programs: int
     block_size: int
     warps_by_statement: Counter  # keyed by `parsing.Statement`
-    unused_racy_reads: frozenset[str]  # the races that were shown to change nothing
+    harmless_races: frozenset[str]  # the racy reads that were shown to change nothing
 
     @property
     def instructions(self):
@@ -51,13 +52,13 @@ class Launch:
         """`arguments` holds the bits of each parameter, and `tensors` all the memory they reach."""
         self.kernel, self.grid = kernel, grid
         self.block_size, self.shared_bytes = block_size, shared_bytes
-        self.threads = math.prod(grid) * block_size
         self.parameters = dict(zip(kernel.parameters, arguments, strict=True))
         self.memory = GlobalMemory(tensors)
         self.racy_reads, self.poison = [], None
 
-    def run(self):
-        self._run_grid()
+    def run(self, last_blocks=None):
+        blocks = range(math.prod(self.grid))[-last_blocks if last_blocks else 0 :]
+        self._run_blocks(blocks)
         try:
             for log in self.memory.logs.values():
                 self.racy_reads += racy_reads(log)
@@ -67,14 +68,14 @@ class Launch:
             # A read is known to race only once the write has been seen, which may be later.
             self.memory.undo_writes()
             self.poison = Poison(self.racy_reads)
-            self._run_grid()
-        return self._report()
+            self._run_blocks(blocks)
+        return self._report(len(blocks))
 
-    def _run_grid(self):
+    def _run_blocks(self, blocks):
         self.step, self._reached = 0, [0] * len(self.kernel.instructions)
-        blocks, per_batch = range(math.prod(self.grid)), max(BATCH_THREADS // self.block_size, 1)
+        per_batch = max(BATCH_THREADS // self.block_size, 1)
         with np.errstate(all="ignore"):
-            for first in blocks[::per_batch]:
+            for first in range(0, len(blocks), per_batch):
                 self._run_batch(Threads(self, blocks[first : first + per_batch]))
 
     def _run_batch(self, threads):
@@ -124,7 +125,7 @@ class Launch:
             if mask is not threads.mask:
                 threads.select(mask)
             if poison:
-                poison.follow(instruction, self.step, mask)
+                poison.follow(instruction, threads)
             if len(threads.running):
                 instruction.run(threads, *statement.operands)
             for name in instruction.last_uses:
@@ -140,8 +141,8 @@ class Launch:
             raise Divergence("a guard parts threads that must run this together")
         return threads.everyone if mask.all() else mask
 
-    def _report(self):
+    def _report(self, programs):
         reached = zip(self.kernel.instructions, self._reached, strict=True)
         warps = Counter({instruction.statement: n for instruction, n in reached if n})
-        unused = frozenset(read.description for read in self.racy_reads)
-        return Report(self.kernel, math.prod(self.grid), self.block_size, warps, unused)
+        harmless = frozenset(read.description for read in self.racy_reads)
+        return Report(self.kernel, programs, self.block_size, warps, harmless)

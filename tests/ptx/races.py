@@ -3,15 +3,13 @@
 Two accesses to one place are unordered if they come from different blocks, from different warps
 with no barrier between, or from different threads of a warp with no barrier of either kind between.
 Unordered writes of different values are a fault at once. A read that is unordered with a write is
-a fault only if its value is used: where a tile has fewer entries than threads, Triton has spare
-threads repeat a load and then drop the result. `Poison` tells the two apart.
+a fault only if its value matters, which `poison` finds out.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from .decoding import Effect
 from .faults import Race
 from .formats import UNSIGNED
 
@@ -39,7 +37,13 @@ class Access(NamedTuple):
 class RacyRead(NamedTuple):
     step: int
     who: np.ndarray
+    offsets: range  # the bytes of each thread's access
+    writes: np.ndarray  # the number of the write that each races with; negated if there are more
     description: str
+
+
+def access_number(step, thread):
+    return step << 32 | thread
 
 
 def racy_reads(log):
@@ -64,19 +68,28 @@ def racy_reads(log):
     places, writes = places[entries], writes[entries]
     accesses = np.repeat(np.arange(len(log)), counts)[entries]
     values = column(lambda access: _values(access, unit))
-    found = []
+    numbers = access_number(
+        np.array([access.step for access in log])[accesses], of_threads("thread")
+    )
+    firsts, found = np.cumsum([0, *counts]), []
     for scope, phase in (("block", None), ("warp", "block_phase"), ("thread", "warp_phase")):
         phases = of_threads(phase) if phase else np.zeros_like(places)
-        rivals, differ = _rival_writes(places, phases, of_threads(scope), writes, values)
-        for index in np.unique(accesses[(rivals >= 0) & (differ | ~writes)]):
-            access, racing = log[index], (rivals >= 0) & (differ | ~writes) & (accesses == index)
-            rival = f"a write by another {scope} at {log[accesses[rivals[racing][0]]].line}"
+        rivals, writers, differ = _rival_writes(places, phases, of_threads(scope), writes, values)
+        racing = np.flatnonzero((rivals >= 0) & (differ | ~writes))
+        for index in np.unique(accesses[racing]):
+            access, own = log[index], racing[accesses[racing] == index]
+            rival = f"a write by another {scope} at {log[accesses[rivals[own[0]]]].line}"
             if access.written is not None:
                 raise Race(f"the write at {access.line} races with {rival}")
-            who = access.who[(entries[racing] - sum(counts[:index])) // (access.size // unit)]
-            found.append(
-                RacyRead(access.step, who, f"the read at {access.line} races with {rival}")
-            )
+            description = f"the read at {access.line} races with {rival}"
+            tags = numbers[rivals[own]] * np.where(writers[own] == 1, 1, -1)
+            readers, parts = divmod(entries[own] - firsts[index], access.size // unit)
+            for part in np.unique(parts):
+                who, offsets = (
+                    access.who[readers[parts == part]],
+                    range(part * unit, (part + 1) * unit),
+                )
+                found.append(RacyRead(access.step, who, offsets, tags[parts == part], description))
     return found
 
 
@@ -102,7 +115,7 @@ def _contested(places, writes):
 
 def _rival_writes(places, phases, actors, writes, values):
     """For each entry: a write by another actor to its place in its phase, or -1 if there is none;
-    and whether the writes there differ in value."""
+    how many writes there are; and whether they differ in value."""
     order = np.lexsort((actors, ~writes, phases, places))  # in each group, writers come first
     opens = np.r_[True, (np.diff(places[order]) != 0) | (np.diff(phases[order]) != 0)]
     starts, groups = np.flatnonzero(opens), np.empty_like(order)
@@ -111,50 +124,4 @@ def _rival_writes(places, phases, actors, writes, values):
     first, last = order[starts][groups], order[starts + writers - 1][groups]
     rivals = np.where(actors[first] != actors, first, np.where(actors[last] != actors, last, -1))
     disagreeing = np.bincount(groups[writes & (values != values[first])], minlength=len(starts))
-    return np.where(writers[groups] > 0, rivals, -1), disagreeing[groups] > 0
-
-
-class Poison:
-    """Follows the values of racy reads through each thread's registers, on a second run.
-
-    It raises when one of them reaches a store, an address, a guard or another thread.
-    """
-
-    def __init__(self, reads):
-        self._reads = [None, *reads]  # a register holds, for each thread, an index of this list
-        self._by_step = {}
-        for number, read in enumerate(reads, 1):
-            self._by_step.setdefault(read.step, []).append(number)
-        self._registers = {}
-
-    def start_batch(self):
-        self._registers.clear()
-
-    def check_guard(self, guard, arrived):
-        origins = self._registers.get(guard.lstrip("!"))
-        if origins is not None:
-            self._refuse(origins * arrived)
-
-    def follow(self, instruction, step, mask):
-        """Call before the threads of `mask` run the instruction."""
-        if not self._registers and step not in self._by_step:
-            return
-        origins = np.zeros(len(mask), np.int32)
-        for name in self._registers.keys() & instruction.inputs:
-            np.maximum(origins, self._registers[name], out=origins)
-        if instruction.effect is not Effect.COMPUTES:
-            self._refuse(origins * mask)
-        for number in self._by_step.get(step, ()):
-            origins[self._reads[number].who] = number
-        if instruction.effect is Effect.OTHER:
-            self._refuse(origins * mask)
-        for name in instruction.outputs:
-            merged = np.where(mask, origins, self._registers.pop(name, 0))
-            if merged.any():
-                self._registers[name] = merged
-        for name in instruction.last_uses:
-            self._registers.pop(name, None)
-
-    def _refuse(self, origins):
-        if origins.any():
-            raise Race(f"{self._reads[origins.max()].description}, and its value is used")
+    return np.where(writers[groups] > 0, rivals, -1), writers[groups], disagreeing[groups] > 0

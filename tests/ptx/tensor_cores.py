@@ -144,7 +144,7 @@ def _shared_operand(threads, descriptor, form, rows, transposed):
     addresses ^= (addresses >> 7) % chunks_per_line * _CHUNK
 
     # The whole group reads. Two threads of different warps stand for it: any writer differs from
-    # one of them. The read lasts until the wait, so it is recorded there again.
+    # one of them. The read lasts until the wait, so each barrier before that records it again.
     who = np.concatenate([leaders, leaders + WARP_GROUP - 1]).repeat(line.size * chunk.size)
     addresses = np.tile(addresses.ravel(), 2)
     data = threads.load("shared", who, addresses, _CHUNK)[: len(who) // 2]

@@ -27,7 +27,7 @@ class Threads:
         self._block_in_batch, in_block = divmod(self.index, launch.block_size)
         thread = blocks.start * launch.block_size + self.index
         block, warp = thread // launch.block_size, thread // WARP
-        self._identity = Identity(block, warp, thread, block_phase=block, warp_phase=warp)
+        self.identity = Identity(block, warp, thread, block_phase=block, warp_phase=warp)
         self._shared = SharedMemory(len(blocks), launch.shared_bytes)
         self._constants = {}
         self.registers = {"%laneid": in_block % WARP, "%warpid": in_block // WARP}
@@ -116,24 +116,25 @@ class Threads:
         positions, regions = memory.locate(self._block_in_batch[who], addresses, size)
         if not self.launch.poison:
             step, line = self.launch.step, self.statement.line
-            access = Access(step, line, self._identity, who, positions, size, data)
+            access = Access(step, line, self.identity, who, positions, size, data)
             for region in regions:
                 memory.logs[region].append(access)
         return memory, positions
 
     def synchronize_warps(self):
-        self._start_phase("warp_phase", self._identity.warp)
+        self._start_phase("warp_phase", self.identity.warp)
 
     def synchronize_blocks(self):
-        self._start_phase("block_phase", self._identity.block)
+        self._start_phase("block_phase", self.identity.block)
         self.synchronize_warps()
         if self.mask is self.everyone:
             self.check_shared_memory()
+        self.products.repeat(self.mask)
 
     def _start_phase(self, field, group):
-        fresh = group + self.launch.step * self.launch.threads
-        phase = np.where(self.mask, fresh, getattr(self._identity, field))
-        self._identity = self._identity._replace(**{field: phase})
+        fresh = self.launch.step << 32 | group
+        phase = np.where(self.mask, fresh, getattr(self.identity, field))
+        self.identity = self.identity._replace(**{field: phase})
 
     def check_shared_memory(self):
         """Call when nothing that has happened can race with what is to come."""
@@ -153,6 +154,12 @@ class InFlight:
 
     def commit(self, who):
         self._committed[who] += 1
+
+    def repeat(self, mask):
+        """Call `finish` for what these threads still have in flight, and leave it in flight."""
+        for owners, _, unfinished, finish in self._operations:
+            if (due := unfinished & mask[owners]).any():
+                finish(due)
 
     def wait(self, who, newest):
         """Finish all of these threads' committed groups but the `newest` few."""

@@ -56,9 +56,22 @@ def _store(opcode):
 
     def run(threads, address, sources, cache_policy=None):
         data, who = threads.read_vector(as_vector(sources), dtype), threads.running
-        threads.store(space, who, threads.address(address)[who], data[who].view(np.uint8))
+        addresses = threads.address(address)[who]
+        sources = _last_lanes(who, addresses) if space == "shared" else who
+        threads.store(space, who, addresses, data[sources].view(np.uint8))
 
     return run
+
+
+def _last_lanes(who, addresses):
+    """For each thread, the last lane of its warp that stores to the same address.
+
+    One of those lanes wins, and that is no race. Triton relies on it where several lanes hold one
+    sum: their copies can differ by a rounding, since each fuses its own product into the sum.
+    """
+    places = who // WARP << 32 | addresses
+    order = places.argsort(kind="stable")
+    return who[order[places[order].searchsorted(places, "right") - 1]]
 
 
 @decodes("ldmatrix.sync.aligned", "stmatrix.sync.aligned", effect=Effect.OTHER, together=WARP)
