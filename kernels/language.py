@@ -66,6 +66,8 @@ def _nesting(value: Any) -> str:
 
 @dataclass(frozen=True)
 class _Static:
+    """A dataclass whose attributes reach the compiler as constants."""
+
     settings: Any
 
     def __getattr__(self, name: str) -> tl.constexpr:
@@ -80,12 +82,13 @@ def static(value: Any) -> Any:
 
 
 def static_global(value: Any) -> Any:
+    """`static` for a module's constant that device functions read."""
     return value if INTERPRETED else tl.constexpr(static(value))
 
 
 @inline
 def total(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """`tl.sum`, without that same cost in the interpreter."""
+    """`tl.sum`, which as a jitted function is slow to call in the interpreter (see `inline`)."""
     return tl.reduce(x, AXIS, _ADD)
 
 

@@ -14,6 +14,7 @@ An operand is a tuple of vectors, each as (pointer to the program's first row, r
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import triton.language as tl
 from torch import Tensor
@@ -46,6 +47,8 @@ _ALIGNED_STEP = tl.constexpr(VECTOR_BYTES)  # moves a pointer and keeps its alig
 
 @dataclass(frozen=True)
 class RowTile:
+    """The sizes of a program's tile, which the head of this file explains."""
+
     width: int
     dtype: tl.dtype  # of the arithmetic
     groups: int
@@ -117,17 +120,20 @@ def _row_sums(x: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _once() -> tl.tensor:
+def _late_one() -> tl.tensor:
     """A trip count of 1, in a form that the compiler folds only after its coalescing pass.
 
     For each load or store, that pass takes time quadratic in the size of the scalar stage, unless
     the pointer is carried by a loop. So the accesses below stand in loops of one trip, which leave
-    no trace in the machine code. It takes two fifths off the time to compile fuse_tangent.
+    no trace in the machine code. That saves two fifths of the time to compile fuse_tangent.
     """
-    trips = 1 if INTERPRETED else 0
-    for i in tl.range(0 if INTERPRETED else 2, loop_unroll_factor=2):
+    trips = 0
+    for i in tl.range(2, loop_unroll_factor=2):
         trips += i
     return trips
+
+
+_once: Any = (lambda: 1) if INTERPRETED else _late_one
 
 
 @inline
@@ -240,6 +246,7 @@ def _combine(
     TILE: tl.constexpr,
     POLICY: tl.constexpr,
 ) -> None:
+    """Writes each target as a linear combination of the sources, or adds it to a bias's sums."""
     SUMS_BIAS: tl.constexpr = SHAPE.backward and SHAPE.has_bias
     for start in range(0, TILE.width, TILE.chunk):
         column = _columns(start, TILE)

@@ -1,7 +1,7 @@
 """Weighted sums over the segments of a CSR, balanced on hubs and with no atomics.
 
 The edges are cut into shares of `SHARE`. A first launch sums each share that lies inside one row.
-The second gives each row its loose edges, fewer than 2 `SHARE`, and then those sums in order.
+The second sums each row's other edges, fewer than 2 `SHARE`, and then adds its shares in order.
 Gathered rows are `[edges, rows, columns]`, with `edges` in registers: that many loads in flight.
 
 The host cannot check a CSR that lies on a GPU. So a row whose offsets are out of order or out of
@@ -25,9 +25,9 @@ SHARE = 256
 
 @dataclass(frozen=True)
 class _Tile:
-    width: int
+    width: int  # of x
     share: int
-    edges: int
+    edges: int  # of each row, gathered at once
     rows: int
     columns: int
 
@@ -45,7 +45,7 @@ def _sum_edges(
     x: tl.tensor,
     x_rows: tl.tensor,
     graph: tl.tuple,
-    own: tl.tensor,
+    own_weights: tl.tensor,
     row: tl.tensor,
     span: tl.tuple,
     column: tl.tensor,
@@ -55,7 +55,7 @@ def _sum_edges(
     neighbors, weights = graph
     first, head, skipped, count = span
     sums = tl.full((TILE.rows, TILE.columns), 0, weights.dtype.element_ty)
-    if own is not None:
+    if own_weights is not None:
         center = _gather(x, row[None, :], count[None, :] > 0, column, TILE).to(sums.dtype)
     done, most = 0, tl.max(count, 0)
     while done < most:
@@ -66,10 +66,10 @@ def _sum_edges(
         valid = is_index(neighbor, x_rows)
         others = _gather(x, neighbor, live & valid, column, TILE)
         weight = or_nan(valid | ~live, tl.load(weights + edge, live, other=0))[:, :, None]
-        if own is None:
+        if own_weights is None:
             sums += total(weight * others.to(sums.dtype), 0)
         else:
-            of_center = tl.load(own + edge, live, other=0)[:, :, None]
+            of_center = tl.load(own_weights + edge, live, other=0)[:, :, None]
             sums += total(weight * (center - others.to(sums.dtype)) + of_center * center, 0)
         done += TILE.edges
     return sums
@@ -102,7 +102,7 @@ def shares_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
     graph: tl.tuple,
-    own: tl.tensor,
+    own_weights: tl.tensor,
     owners: tl.tensor,  # [shares]: 1 + the row of each share's first edge
     partial: tl.tensor,
     x_rows: tl.int64,
@@ -115,7 +115,9 @@ def shares_kernel(
     first = share * TILE.share
     inside = tl.load(offsets + row + 1, is_index(row, rows), other=0) >= first + TILE.share
     count = tl.where(inside, TILE.share, 0)
-    sums = _sum_edges(x, x_rows, graph, own, row, (first, count, count, count), column, TILE)
+    sums = _sum_edges(
+        x, x_rows, graph, own_weights, row, (first, count, count, count), column, TILE
+    )
     _store_rows(partial, share, share < shares, column, or_nan(inside[:, None], sums), TILE)
 
 
@@ -124,7 +126,7 @@ def segments_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
     graph: tl.tuple,
-    own: tl.tensor,
+    own_weights: tl.tensor,
     partial: tl.tensor,
     out: tl.tensor,
     x_rows: tl.int64,
@@ -141,7 +143,7 @@ def segments_kernel(
     shares = tl.maximum(end // TILE.share - first_share, 0)
     head, skipped = (first_share * TILE.share - first).to(tl.int32), shares * TILE.share
     span = (first, head, skipped, (end - first - skipped).to(tl.int32))
-    sums = _sum_edges(x, x_rows, graph, own, row, span, column, TILE)
+    sums = _sum_edges(x, x_rows, graph, own_weights, row, span, column, TILE)
     done, most = 0, tl.max(shares.to(tl.int32), 0)
     while done < most:
         position = done + tl.arange(0, TILE.edges)[:, None]
@@ -152,11 +154,15 @@ def segments_kernel(
 
 
 def segment_sums(
-    x: Tensor, offsets: Tensor, neighbors: Tensor, weights: Tensor, own: Tensor | None = None
+    x: Tensor,
+    offsets: Tensor,
+    neighbors: Tensor,
+    weights: Tensor,
+    own_weights: Tensor | None = None,
 ) -> Tensor:
     """Row i sums `weights[e] x[neighbors[e]]` over its edges, in the dtype of `weights`.
 
-    With `own` it sums `weights[e] (x[i] - x[neighbors[e]]) + own[e] x[i]`.
+    With `own_weights` it sums `weights[e] (x[i] - x[neighbors[e]]) + own_weights[e] x[i]`.
     """
     x, offsets, graph = dense(x), dense(offsets), (dense(neighbors), dense(weights))
     rows, width, shares = len(offsets) - 1, x.shape[1], len(neighbors) // SHARE
@@ -166,7 +172,7 @@ def segment_sums(
     tile = _Tile(
         width,
         SHARE,
-        tile_size(8 if own is None else 4, len(neighbors) // max(rows, 1), 32),
+        tile_size(8 if own_weights is None else 4, len(neighbors) // max(rows, 1), 32),
         tile_size(max(32 * vector // columns, 1), rows, 128),
         tile_size(columns, width, 256),
     )
@@ -174,10 +180,10 @@ def segment_sums(
     partial, out = weights.new_empty(shares, width), x.new_empty(rows, width)
     starts = torch.arange(0, shares * SHARE, SHARE, device=x.device)
     owners = torch.searchsorted(offsets, starts, right=True)
-    common: dict[str, Any] = {"x": x, "offsets": offsets, "graph": graph, "own": own}
-    common |= {"partial": partial, "x_rows": len(x), "rows": rows, "TILE": tile, "warps": 1}
+    operands = (x, offsets, graph, own_weights)
+    common: dict[str, Any] = {"partial": partial, "x_rows": len(x), "rows": rows, "TILE": tile}
     programs = blocks(shares, tile.rows) * across
-    launch(shares_kernel, programs, owners=owners, shares=shares, **common)
+    launch(shares_kernel, programs, *operands, owners=owners, shares=shares, **common, warps=1)
     programs = blocks(rows, tile.rows) * across
-    launch(segments_kernel, programs, out=out, edges=len(neighbors), **common)
+    launch(segments_kernel, programs, *operands, out=out, edges=len(neighbors), **common, warps=1)
     return out

@@ -133,9 +133,8 @@ def _walk(M: tl.constexpr, start: tl.tuple, params: tl.tuple, SHAPE: tl.constexp
             toward = inner(share, dot[n])
             step_factor = params[_lam(SHAPE.manifolds, n, M)] * logs[n][0]
             k_step_factor = params[M] * step_factor
-            keep, add, z, moved = move(
-                z, k_step_factor * toward, k_step_factor * step_factor * dot[n][n]
-            )
+            xv, vv = k_step_factor * toward, k_step_factor * step_factor * dot[n][n]
+            keep, add, z, moved = move(z, xv, vv)
             steps += ((share, toward, step_factor, keep, add, moved),)
             share = replaced(scaled(share, keep), n, add * step_factor)
     finish = log_ratio(z, params[M]) if SHAPE.tangent else (constant(1, z), constant(0, z))
@@ -160,16 +159,12 @@ def _walk_back(
             share, toward, step_factor, keep, add, moved = steps[n - 1 if n > M else n]
             k_step_factor = params[M] * step_factor
             d_z, d_xv, d_vv = move_back(moved, inner(d_share, share), d_share[n] * step_factor, d_z)
-            along, square, d_toward = (
-                d_xv * toward,
-                d_vv * step_factor * dot[n][n],
-                d_xv * k_step_factor,
-            )
+            along, square = d_xv * toward, d_vv * step_factor * dot[n][n]
+            d_toward = d_xv * k_step_factor
             d_step_factor = d_share[n] * add + params[M] * (along + 2 * square)
             d_share = plus_scaled(scaled(d_share, keep), dot[n], d_toward)
-            d_row = added(
-                plus_scaled(d_dot[n], share, d_toward), n, d_vv * k_step_factor * step_factor
-            )
+            d_row = plus_scaled(d_dot[n], share, d_toward)
+            d_row = added(d_row, n, d_vv * k_step_factor * step_factor)
             d_dot = replaced(d_dot, n, d_row)
             d_zs = added(d_zs, n, d_step_factor * params[_lam(len(dot), n, M)] * logs[n][1])
             d_params = added(d_params, M, step_factor * (along + square))
