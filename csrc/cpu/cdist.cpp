@@ -1,77 +1,9 @@
-// All distances between the rows of x and of y, batch by batch. A task is a run of rows of x.
-#include "cpu/distance_tile.h"
-#include "cpu/parallel.h"
+// All distances between the rows of x and of y.
+#include "cpu/all_pairs.h"
+#include "math/distance.h"
 
 namespace fmgnn::FMGNN_TARGET {
-namespace {
 
-template <class S>
-void run(const CdistCall& call, int threads) {
-  const int64_t width = call.width, columns = call.columns, pitch = padded<S>(width);
-  const bool backward = call.grad.data;
-  const int64_t y_size = call.grad_y.data ? columns * pitch : 0;
-  const int64_t max_tasks = ceil_div(max_tasks_keeping(y_size * sizeof(S)), call.batches);
-  const Split split(call.rows, columns * (width + 16) / 64, max_tasks);
-  const int64_t tasks = call.batches * split.tasks;
-  const TaskSums<S> y_sums(tasks, y_size);
-  const TaskSums<double> k_sums(tasks, call.grad_k ? 1 : 0);
-
-  in_parallel(threads, tasks, [&](TaskQueue& queue) {
-    Stage<S> x(call.x, 1, width), grad_x(call.grad_x, backward, width);
-    Stage<S> distances(backward ? call.grad : call.out, 1, columns);
-    DistanceTile<S> tile(columns, width, call.k);
-    int64_t packed_batch = -1;
-
-    for (int64_t task; queue.next(task);) {
-      const int64_t batch = task / split.tasks;
-      if (batch != packed_batch) {
-        for (int64_t j = 0; j < columns; ++j) {
-          read_row<S>(call.y, batch * columns + j, 0, width, tile.y.rows + j * pitch);
-        }
-        tile.pack();
-        packed_batch = batch;
-      }
-      S* const d_y = y_size ? y_sums.of(task) : nullptr;
-      double* const d_k = call.grad_k ? k_sums.of(task) : nullptr;
-      split.for_blocks<S>(task % split.tasks, [&](int64_t first, int count) {
-        first += batch * call.rows;
-        const int64_t total = call.batches * call.rows;
-        Prefetcher ahead(x.range(first + count, total), distances.range(first, total),
-                         grad_x.range(first, total));
-        tile.measure(x.read(first, count), ahead);
-        if (backward) {
-          tile.backward(distances.read(first, count), grad_x.target(first, count), d_y, d_k, ahead);
-          grad_x.flush(first, count);
-        } else {
-          tile.write_distances(distances.target(first, count));
-          distances.flush(first, count);
-        }
-      });
-      if (backward) tile.settle(d_y, d_k);
-    }
-  });
-
-  if (call.grad_k) k_sums.total(0, 1, call.grad_k);
-  if (!y_size) return;
-  const Split rows_of_y(call.batches * columns, split.tasks * width);
-  in_parallel(threads, rows_of_y.tasks, [&](TaskQueue& queue) {
-    Buffer<double> total(pitch);
-    for (int64_t task; queue.next(task);) {
-      rows_of_y.for_blocks<S>(task, [&](int64_t first, int count) {
-        for (int64_t row = first; row < first + count; ++row) {
-          y_sums.total(row % columns * pitch, width, total, row / columns * split.tasks,
-                       split.tasks);
-          write_row<double>(call.grad_y, row, 0, width, total);
-        }
-      });
-    }
-  });
-}
-
-}  // namespace
-
-void cdist(const CdistCall& call, int threads) {
-  call.x.dtype == DType::float64 ? run<double>(call, threads) : run<float>(call, threads);
-}
+void cdist(const CdistCall& call, int threads) { all_pairs<Geodesic>(call, threads); }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -2,7 +2,7 @@
 // never exists. Backward recomputes the block.
 #include <optional>
 
-#include "cpu/distance_tile.h"
+#include "cpu/pair_tile.h"
 #include "cpu/parallel.h"
 #include "cpu/row_block.h"
 #include "math/attention.h"
@@ -22,7 +22,7 @@ class Manifold {
         tile_(call.landmarks, call.width, call.k + index),
         coreset_(call.coreset, 1, call.width),
         lift_(call.width),
-        unlift_(call.width),
+        lift_adjoint_(call.width),
         points_(kLanes<S> * lift_.pitch),
         d_points_(kLanes<S> * lift_.pitch) {
     // Landmarks and nodes share this code, so a node on a landmark is at distance exactly 0.
@@ -38,8 +38,8 @@ class Manifold {
     const Block<S> points = Block<S>::strided(points_, lift_.pitch, v.count);
     lift_.x = v;
     lift_.run(params_, points);
-    tile_.measure(points, ahead);
-    tile_.write_distances(distances);
+    tile_.multiply(points, ahead);
+    tile_.write_values(distances);
   }
 
   // For the block of the last `forward`. `d_landmarks` and `d_k` may be null.
@@ -47,40 +47,40 @@ class Manifold {
                 Prefetcher& ahead) {
     const Block<S> d_points = Block<S>::strided(d_points_, lift_.pitch, d_v.count);
     tile_.backward(d_distances, d_points, d_landmarks, d_k, ahead);
-    unlift(lift_.x, d_points, d_v, d_k);
+    lift_back(lift_.x, d_points, d_v, d_k);
   }
 
-  // Ends a task: takes `d_landmarks` back through the lift, in place.
-  void settle(S* d_landmarks, double* d_k) {
+  // Completes the task's gradients, and takes `d_landmarks` back through the lift, in place.
+  void finish_task(S* d_landmarks, double* d_k) {
     if (!d_landmarks) return;
-    tile_.settle(d_landmarks, d_k);
+    tile_.finish_task(d_landmarks, d_k);
     for (int64_t index = 0; index < tile_.y.blocks; ++index) {
       const int64_t first = index * kLanes<S>;
       const int count = tile_.y.block(index).count;
       const auto grad = Block<S>::strided(d_landmarks + first * lift_.pitch, lift_.pitch, count);
-      unlift(coreset_.read(first, count), grad, grad, d_k);
+      lift_back(coreset_.read(first, count), grad, grad, d_k);
     }
   }
 
  private:
-  void unlift(const Block<S>& tangent, const Block<S>& grad, const Block<S>& to, double* d_k) {
-    unlift_.x = tangent;
-    unlift_.grad = grad;
-    unlift_.run(params_, to);
-    if (d_k) *d_k += lane_sum(unlift_.d_param(0));
+  void lift_back(const Block<S>& tangent, const Block<S>& grad, const Block<S>& to, double* d_k) {
+    lift_adjoint_.x = tangent;
+    lift_adjoint_.grad = grad;
+    lift_adjoint_.run(params_, to);
+    if (d_k) *d_k += lane_sum(lift_adjoint_.d_param(0));
   }
 
   Params<S> params_;
-  DistanceTile<S> tile_;
+  PairTile<Geodesic, S> tile_;
   Stage<S> coreset_;
   RowBlock<Forward<Lift>, S> lift_;
-  RowBlock<Backward<Lift>, S> unlift_;
+  RowBlock<Backward<Lift>, S> lift_adjoint_;
   Buffer<S> points_, d_points_;
 };
 
 // Zeroes the padding of rows of `size` numbers, and subtracts each row's mean if `centered`.
 template <class S>
-void trim(const Block<S>& rows, int64_t size, bool centered) {
+void center_and_pad(const Block<S>& rows, int64_t size, bool centered) {
   using V = Vec<S>;
   const int64_t last = padded<S>(size) - kLanes<S>;
   const auto inside = lane_numbers<S>() < S(size - last);
@@ -126,7 +126,7 @@ void run(const ReadoutCall& call, int threads) {
     for (int m = 0; m < M; ++m) manifolds[m].emplace(call, m);
     Buffer<S> buffer(kLanes<S> * M * columns);
     RowBlock<Forward<Attend<M>>, S> attend(size);
-    RowBlock<Backward<Attend<M>>, S> unattend(size);
+    RowBlock<Backward<Attend<M>>, S> attend_back(size);
 
     for (int64_t task; queue.next(task);) {
       const auto d_landmarks = [&](int m) {
@@ -140,26 +140,26 @@ void run(const ReadoutCall& call, int threads) {
         const Block<S> distances = Block<S>::strided(buffer, M * columns, count);
         for (int m = 0; m < M; ++m) {
           manifolds[m]->forward(tangent.shifted(m * pitch), distances.shifted(m * columns), ahead);
-          trim(distances.shifted(m * columns), size, centered);
+          center_and_pad(distances.shifted(m * columns), size, centered);
         }
         if (!backward) {
           attend.x = distances;
           attend.run(params, result.target(first, count));
           return result.flush(first, count);
         }
-        unattend.x = distances;
-        unattend.grad = result.read(first, count);
-        unattend.run(params, distances);
+        attend_back.x = distances;
+        attend_back.grad = result.read(first, count);
+        attend_back.run(params, distances);
         const Block<S> d_v = grad_v.target(first, count);
         for (int m = 0; m < M; ++m) {
           const Block<S> d_distances = distances.shifted(m * columns);
-          trim(d_distances, size, centered);  // centering is its own transpose
+          center_and_pad(d_distances, size, centered);  // centering is its own transpose
           manifolds[m]->backward(d_distances, d_v.shifted(m * pitch), d_landmarks(m), d_k(m),
                                  ahead);
         }
         grad_v.flush(first, count);
       });
-      for (int m = 0; m < M; ++m) manifolds[m]->settle(d_landmarks(m), d_k(m));
+      for (int m = 0; m < M; ++m) manifolds[m]->finish_task(d_landmarks(m), d_k(m));
     }
   });
 

@@ -1,18 +1,19 @@
-// The two products of PairGrid with x - y formed first. That takes twice the instructions of the
-// matrix products, and close points lose nothing.
+// ‖x - y‖² and its gradient with x - y formed first. That takes twice the instructions of
+// PairGrid's matrix products, and close points lose no digits.
 #pragma once
 
 #include "cpu/landmarks.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
-// Columns summed apart. This bounds the rounding error, and gives a staged row a constant address.
+// Sums go over this many columns at a time. That bounds the rounding error, and gives the copy of
+// a row a constant address.
 inline constexpr int kRun = 64;
 
 // ‖x_r - y_j‖² for the blocks of landmarks from `first` to `end`.
 template <class S>
 __attribute__((noinline)) void square_differences(const Block<S>& x, const Landmarks<S>& y,
-                                                  int64_t first, int64_t end, Matrix<S> gaps,
+                                                  int64_t first, int64_t end, Matrix<S> out,
                                                   Prefetcher& ahead) {
   constexpr int lanes = kLanes<S>;
   alignas(kCacheLine) S run[lanes][kRun];
@@ -29,23 +30,23 @@ __attribute__((noinline)) void square_differences(const Block<S>& x, const Landm
         ahead.step();
         FMGNN_UNROLL
         for (int r = 0; r < lanes; ++r) {
-          const Vec<S> gap = load<S>(column) - run[r][c];
-          sums[r] += gap * gap;
+          const Vec<S> difference = load<S>(column) - run[r][c];
+          sums[r] += difference * difference;
         }
       }
-      S* to = gaps.data + (block - first) * lanes;
+      S* to = out.data + (block - first) * lanes;
       FMGNN_UNROLL
-      for (int r = 0; r < lanes; ++r, to += gaps.row_stride) {
+      for (int r = 0; r < lanes; ++r, to += out.row_stride) {
         start ? add_to(to, sums[r]) : store(to, sums[r]);
       }
     }
   }
 }
 
-// d_x_r = scale_r x_r + Σ_j w_rj (y_j - x_r), and unless `d_y` is null, d_y_j -= Σ_r w_rj (y_j -
-// x_r).
+// d_x_r  = scale_r x_r + Σ_j w_rj (y_j - x_r)
+// d_y_j -= Σ_r w_rj (y_j - x_r), unless `d_y` is null
 template <class S>
-struct DifferencePull {
+struct DifferenceSums {
   const Block<S>&x, &d_x;
   const Landmarks<S>& y;
   Matrix<S> weights;  // 0 in the rows past x's count
@@ -94,9 +95,9 @@ struct DifferencePull {
         FMGNN_UNROLL
         for (int i = 0; i < Rows * Vectors; ++i) {
           const int r = i / Vectors, v = i % Vectors;
-          const V gap = point[v] - own[r][v];
-          sums[r][v] += of_row[r][j] * gap;
-          if (WithY) d_point[v] -= of_row[r][j] * gap;
+          const V difference = point[v] - own[r][v];
+          sums[r][v] += of_row[r][j] * difference;
+          if (WithY) d_point[v] -= of_row[r][j] * difference;
         }
         FMGNN_UNROLL
         for (int v = 0; v < Vectors * WithY; ++v) store(d_points + place + v * lanes, d_point[v]);

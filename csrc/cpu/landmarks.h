@@ -1,12 +1,12 @@
-// The points y that every row is measured against, laid out for DistanceTile.
+// The points y that every row is paired with, laid out for PairTile.
 #pragma once
 
 #include "cpu/product.h"
-#include "math/row_op.h"
+#include "math/pair_function.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
-// ‖x‖² in double, since 1 + k‖x‖² cancels near the boundary.
+// Lanes that add up to ‖x‖². They are doubles, since 1 + k‖x‖² cancels near the boundary.
 template <class S>
 FMGNN_INLINE Vec<double> norm_parts(const S* x, int64_t pitch) {
   Vec<double> sum{};
@@ -17,36 +17,36 @@ FMGNN_INLINE Vec<double> norm_parts(const S* x, int64_t pitch) {
   return sum;
 }
 
-// What the distances need of each point in a block, in the type of the tile.
+// ‖x‖² and the PointTerms of each point in a block, in the type of the tile.
 template <class S>
-struct PointFactors {
-  S norm2[kLanes<S>];
-  S inverse[kLanes<S>];  // tile_inverse
-  S by_norm[kLanes<S>];  // ∂ log(1 + k‖x‖²) / ∂‖x‖²
-  S by_k[kLanes<S>];     // ∂ log(1 + k‖x‖²) / ∂k
+struct BlockTerms {
+  S norm2[kLanes<S>], term[kLanes<S>], by_norm2[kLanes<S>], by_k[kLanes<S>];
 
-  void measure(const Block<S>& points, int64_t pitch, double k) {
+  template <class Function>
+  void measure(const Block<S>& points, int64_t pitch, const Function& function) {
     using W = Vec<double>;
     for (int first = 0; first < kLanes<S>; first += kLanes<double>) {
       W parts[kLanes<double>];
       for (int r = 0; r < kLanes<double>; ++r) parts[r] = norm_parts(points.row[first + r], pitch);
-      const W squares = lane_sums(parts), z = k * squares, log_slope = Conformal<W>(z).log_slope;
+      const W squares = lane_sums(parts);
+      const PointTerms<W> terms = function.terms(squares);
       store(norm2 + first, squares);
-      store(inverse + first, tile_inverse<W>(z));
-      store(by_norm + first, k * log_slope);
-      store(by_k + first, squares * log_slope);
+      store(term + first, terms.term);
+      store(by_norm2 + first, terms.by_norm2);
+      store(by_k + first, terms.by_k);
     }
   }
 };
 
+// The points come in blocks, each with as many points as a vector has lanes.
 template <class S>
 struct Landmarks {
   static constexpr int64_t kPanel = kTileVectors * kLanes<S>;
 
   int64_t count, width, pitch, blocks;
-  Buffer<S> rows;    // [count][pitch], for backward
-  Buffer<S> panels;  // [count / kPanel][width][kPanel], for forward
-  Buffer<PointFactors<S>> factors;
+  Buffer<S> rows;               // [count][pitch], for backward
+  Buffer<S> panels;             // [count / kPanel][width][kPanel], for forward
+  Buffer<BlockTerms<S>> terms;  // [blocks]
 
   Landmarks(int64_t count, int64_t width)
       : count(count),
@@ -55,7 +55,7 @@ struct Landmarks {
         blocks(ceil_div(count, kLanes<S>)),
         rows(count * pitch),
         panels(ceil_div(count, kPanel) * width * kPanel),
-        factors(blocks) {}
+        terms(blocks) {}
 
   Block<S> block(int64_t index) const {
     const int64_t first = index * kLanes<S>;
@@ -67,11 +67,12 @@ struct Landmarks {
     return panels + index / kTileVectors * width * kPanel + index % kTileVectors * kLanes<S>;
   }
 
-  // Completes the rest from `rows`. The last block is filled up with the last point.
-  void pack(double k) {
+  // Fills `panels` and `terms` from `rows`. The last block is filled up with the last point.
+  template <class Function>
+  void pack(const Function& function) {
     for (int64_t index = 0; index < blocks; ++index) {
       const Block<S> points = block(index);
-      factors[index].measure(points, pitch, k);
+      terms[index].measure(points, pitch, function);
       S* const panel = column(index);
       for (int r = 0; r < kLanes<S>; ++r) {
         for (int64_t c = 0; c < width; ++c) panel[c * kPanel + r] = points.row[r][c];

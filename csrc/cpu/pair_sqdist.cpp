@@ -11,14 +11,15 @@ namespace {
 
 using V = Vec<double>;
 
-// A pair (u, v) adds `of_gap` (x_u - x_v) + `of_self[0]` x_u to the gradient of x_u, and the
+// A pair (u, v) adds `of_difference` (x_u - x_v) + `of_self[0]` x_u to the gradient of x_u, and the
 // mirror image to that of x_v.
-struct Pull {
-  double of_gap, of_self[2];
+struct Coefficients {
+  double of_difference, of_self[2];
 };
 
-// The gradient in k is summed here, since it belongs to no node.
-void measure_pairs(const PairCall& call, int threads, Pull* pulls) {
+// Writes the squared distances or, in backward, the `coefficients`. The gradient in k is summed
+// here, since it belongs to no node.
+void measure_pairs(const PairCall& call, int threads, Coefficients* coefficients) {
   const Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
   const Split split(call.count, 3 * (call.width + 16));
   const TaskSums<double> d_k(split.tasks, 1);
@@ -39,10 +40,10 @@ void measure_pairs(const PairCall& call, int threads, Pull* pulls) {
         block.multiply(nothing);
         const Distance<V> distance = Dist::of(block.state.dots, params);
         const V d = distance.value();
-        if (!pulls) return write_column(call.out, first, count, d * d);
+        if (!coefficients) return write_column(call.out, first, count, d * d);
         const auto by = distance.back(2 * d * read_column<double>(call.grad, first, count));
         for (int r = 0; r < count; ++r) {
-          pulls[first + r] = {2 * by.gap2[r], {2 * by.xx[r], 2 * by.yy[r]}};
+          coefficients[first + r] = {2 * by.difference2[r], {2 * by.xx[r], 2 * by.yy[r]}};
           *d_k.of(task) += by.k[r];
         }
       });
@@ -51,7 +52,7 @@ void measure_pairs(const PairCall& call, int threads, Pull* pulls) {
   if (call.grad_k) d_k.total(0, 1, call.grad_k);
 }
 
-void collect_pulls(const PairCall& call, int threads, const Pull* pulls) {
+void collect_gradients(const PairCall& call, int threads, const Coefficients* coefficients) {
   // A counting sort of the pairs' ends, which are the positions in `pairs`, by node.
   const int64_t ends = 2 * call.count, pitch = padded<double>(call.width);
   Buffer<int64_t> offsets(call.rows + 2), sorted(ends);
@@ -72,12 +73,12 @@ void collect_pulls(const PairCall& call, int threads, const Pull* pulls) {
       for (int64_t i = offsets[node]; i < offsets[node + 1]; ++i) {
         x.prefetch_row(partner(sorted[smaller(i + 8, ends - 1)]));
         const bool second = sorted[i] >= call.count;
-        const Pull& pull = pulls[sorted[i] - second * call.count];
-        const double of_gap = pull.of_gap, of_self = pull.of_self[second];
+        const Coefficients& pair = coefficients[sorted[i] - second * call.count];
+        const double of_difference = pair.of_difference, of_self = pair.of_self[second];
         read_row<double>(call.x, partner(sorted[i]), 0, call.width, other);
         for (int64_t c = 0; c < pitch; c += kLanes<double>) {
           const V own = load<double>(self + c);
-          add_to(sum + c, of_gap * (own - load<double>(other + c)) + of_self * own);
+          add_to(sum + c, of_difference * (own - load<double>(other + c)) + of_self * own);
         }
       }
       write_row<double>(call.grad_x, node, 0, call.width, sum);
@@ -100,9 +101,9 @@ void pair_sqdist(const PairCall& call, int threads) {
     }
   }
   if (!call.grad.data) return measure_pairs(call, threads, nullptr);
-  Buffer<Pull> pulls(call.count);
-  measure_pairs(call, threads, pulls);
-  if (call.grad_x.data) collect_pulls(call, threads, pulls);
+  Buffer<Coefficients> coefficients(call.count);
+  measure_pairs(call, threads, coefficients);
+  if (call.grad_x.data) collect_gradients(call, threads, coefficients);
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -1,11 +1,12 @@
 // Geodesic distance, through sin_k(d/2)² = ‖x - y‖² / ((1 + k‖x‖²)(1 + k‖y‖²)).
 #pragma once
 
+#include "math/pair_function.h"
 #include "math/radial.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
-// A curvature with what every pair of points would derive from it.
+// A curvature, with the numbers that follow from it alone.
 template <class S>
 struct Metric {
   S k, root_k, inverse_root_k;
@@ -25,7 +26,7 @@ struct Metric {
 template <class T>
 struct Arc {
   using S = Scalar<T>;
-  T sin2, half_sine;
+  T sin2, half_sine;  // half_sine = sin_k(d)/2
 
   FMGNN_INLINE Arc(T sin2, T cos2) : sin2(sin2), half_sine(root(sin2 * cos2)) {}
 
@@ -49,20 +50,14 @@ struct Arc {
   }
 };
 
-// Inner products of two points and of their difference, which is formed before it is squared.
-template <class T>
-struct PairProducts {
-  T xx, xy, yy, gap2;
-};
-
-// One pair, in double: right for close points, at the boundary and at the antipode.
+// The distance of one pair, in double: right for close points, at the boundary and at the antipode.
 template <class T>
 class Distance {
   static_assert(kIsDouble<T>);
 
  public:
   struct Gradient {
-    T xx, yy, gap2, k;
+    T xx, yy, difference2, k;
   };
 
   FMGNN_INLINE Distance(PairProducts<T> p, const Metric<double>& m)
@@ -80,7 +75,7 @@ class Distance {
  private:
   FMGNN_INLINE Arc<T> make_arc() const {
     const double k = m_.k;
-    const T inverse = x_.inverse * y_.inverse, sin2 = p_.gap2 * inverse, cos2 = 1 - k * sin2;
+    const T inverse = x_.inverse * y_.inverse, sin2 = p_.difference2 * inverse, cos2 = 1 - k * sin2;
     if (k <= 0) return {sin2, cos2};
     // 1 - k sin2 cancels when one point is far out on the sphere; its expansion does not.
     const T expanded = (1 + 2 * k * p_.xy + (k * p_.xx) * (k * p_.yy)) * inverse;
@@ -93,19 +88,64 @@ class Distance {
   Arc<T> arc_;
 };
 
-// cdist works on tiles in the precision of its input, and hands the few pairs for which that is
-// not enough to Distance: those near the antipode, and those whose squares leave the normal range.
-template <class T>
-FMGNN_INLINE auto fits_tile(T sin2, T cos2) {
-  using S = Scalar<T>;
-  return (sin2 > S(1e-30)) & (sin2 * cos2 < S(1e30)) & (cos2 > S(1.0 / 64));
-}
+// The distance as a pair function (see pair_function.h). A point's term is 1/(1 + k‖x‖²), and the
+// adjoint is taken in its logarithm, which saves a product for each pair.
+template <class S>
+class Geodesic {
+ public:
+  static constexpr PairProduct product = PairProduct::difference2;
+  static constexpr bool symmetric = true;
+  static constexpr int variants = 3;
 
-// 1/(1 + z) for a tile. The two terms of the gradient cancel for a point far out on the sphere,
-// so such a point gets 0, and none of its pairs fits.
-template <class T>
-FMGNN_INLINE T tile_inverse(T z) {
-  return select(z > 1024, T{}, Conformal<T>(z).inverse);
-}
+  // A null `k` asks for the Euclidean distance. Adding k - k turns an infinite one into NaN.
+  FMGNN_INLINE explicit Geodesic(const double* k)
+      : exact_(k ? *k + (*k - *k) : 0, !k), metric_(exact_.k, !k) {}
+
+  FMGNN_INLINE int variant() const { return metric_.flat ? 0 : metric_.k < 0 ? 1 : 2; }
+
+  // The two parts of the gradient cancel for a point far out on the sphere. So its term is 0, and
+  // none of its pairs fits.
+  template <class W>
+  FMGNN_INLINE PointTerms<W> terms(W norm2) const {
+    const W z = exact_.k * norm2;
+    const Conformal<W> conformal(z);
+    return {select(z > 1024, W{}, conformal.inverse), -exact_.k * conformal.log_slope,
+            -norm2 * conformal.log_slope};
+  }
+
+  template <class T>
+  FMGNN_INLINE T value(T difference2, T x, T y) const {
+    const T sin2 = difference2 * (x * y);
+    return Arc<T>(sin2, 1 - metric_.k * sin2).value(metric_);
+  }
+
+  template <class T>
+  FMGNN_INLINE PairAdjoint<T> adjoint(T difference2, T x, T y, T grad) const {
+    const T sin2 = difference2 * (x * y);
+    const Arc<T> arc(sin2, 1 - metric_.k * sin2);
+    const T d_sin2 = grad * arc.by_sin2(metric_), d_log = d_sin2 * sin2;
+    return {d_sin2 * (x * y), d_log, d_log, grad * arc.by_k(metric_)};
+  }
+
+  // A pair does not fit near the antipode, or if its squares leave the normal range.
+  template <class T>
+  FMGNN_INLINE auto fits(T difference2, T x, T y) const {
+    const T sin2 = difference2 * (x * y), cos2 = 1 - metric_.k * sin2;
+    return (sin2 > S(1e-30)) & (sin2 * cos2 < S(1e30)) & (cos2 > S(1.0 / 64));
+  }
+
+  FMGNN_INLINE double exact_value(PairProducts<double> products) const {
+    return Distance<double>(products, exact_).value();
+  }
+
+  FMGNN_INLINE ExactAdjoint exact_adjoint(PairProducts<double> products, double grad) const {
+    const auto d = Distance<double>(products, exact_).back(grad);
+    return {d.xx, d.yy, d.difference2, d.k};
+  }
+
+ private:
+  Metric<double> exact_;
+  Metric<S> metric_;
+};
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -151,7 +151,7 @@ struct Dist : RowShape<Signature{.second = Second::difference, .outputs = 0}> {
     const auto d = of(gram, p).back(d_out[0][0]);
     d_gram[0][0] += d.xx;
     d_gram[1][1] += d.yy;
-    d_gram[2][2] += d.gap2;
+    d_gram[2][2] += d.difference2;
     *d_k += d.k;
   }
 };

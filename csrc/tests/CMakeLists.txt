@@ -23,7 +23,16 @@ target_link_libraries(cpu_test PRIVATE fmgnn_cpu)
 enable_testing()
 add_test(NAME cpu COMMAND cpu_test)
 
+add_executable(pair_function_test pair_function_test.cpp)
+target_compile_definitions(pair_function_test PRIVATE FMGNN_TARGET=tests)
+target_link_libraries(pair_function_test PRIVATE fmgnn_cpu)
+add_test(NAME pair_function COMMAND pair_function_test)
+
 # The CUDA kernels, run on the host.
 if(FMGNN_SANITIZE)
   add_subdirectory(../cuda/host cuda)
+  add_executable(cuda_pair_function_test pair_function_test.cpp)
+  target_compile_definitions(cuda_pair_function_test PRIVATE FMGNN_TEST_CUDA)
+  target_link_libraries(cuda_pair_function_test PRIVATE fmgnn_cuda_host)
+  add_test(NAME cuda_pair_function COMMAND cuda_pair_function_test)
 endif()

@@ -1,9 +1,9 @@
-// What the two kernels of cdist share. A block takes a tile of 64 × 64 numbers, and each of its
-// 8 × 16 threads keeps 8 × 4 of them in registers.
+// What the two kernels of an all-pairs op share. A block takes a tile of 64 × 64 numbers, and each
+// of its 8 × 16 threads keeps 8 × 4 of them in registers.
 #pragma once
 
 #include "cuda/elements.h"
-#include "math/row_op.h"
+#include "math/pair_function.h"
 
 namespace fmgnn::gpu {
 
@@ -33,10 +33,6 @@ struct alignas(Wide) PointTile {
   }
 };
 
-FMGNN_DEVICE Metric<double> metric_of(const double* k) {
-  return make_params<double>(k, 1, DType::float64).metric;
-}
-
 // For the rare pair that does not fit a tile: one thread reads both points again, in double.
 FMGNN_DEVICE PairProducts<double> exact_products(const Rows& x, int64_t i, const Rows& y, int64_t j,
                                                  int64_t width) {
@@ -44,7 +40,7 @@ FMGNN_DEVICE PairProducts<double> exact_products(const Rows& x, int64_t i, const
   FMGNN_ROLLED
   for (int64_t column = 0; column < width; ++column) {
     const double a = read_one<double>(x, i, column), b = read_one<double>(y, j, column);
-    sum = {sum.xx + a * a, sum.xy + a * b, sum.yy + b * b, sum.gap2 + (a - b) * (a - b)};
+    sum = {sum.xx + a * a, sum.xy + a * b, sum.yy + b * b, sum.difference2 + (a - b) * (a - b)};
   }
   return sum;
 }

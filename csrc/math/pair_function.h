@@ -1,0 +1,66 @@
+// An all-pairs op is a product of two points, and then a scalar function of it. The tiles in cpu/
+// and cuda/ form the products and take them back; a "pair function" supplies the rest. It is a
+// class template over the tile's number type S, such as Geodesic in distance.h:
+//
+//   product          which product the tile forms
+//   symmetric        whether an adjoint's x and y are always equal
+//   Function(k)      from the call's curvature, a `const double*`
+//   terms(norm2)     a point's PointTerms, in double, from its ‖x‖²
+//
+// For a pair, from its product p and its points' terms, in S or in vectors of S:
+//
+//   value(p, x, y)
+//   adjoint(p, x, y, grad)   a PairAdjoint
+//   fits(p, x, y)            false where S would lose digits
+//
+// A pair that does not fit is computed again from its two points, in double:
+//
+//   exact_value(products)
+//   exact_adjoint(products, grad)   an ExactAdjoint
+//
+// `variant()`, from 0 to `variants - 1`, tells apart the branches of `value` that depend on k
+// alone. The CPU compiles a loop for each.
+#pragma once
+
+#include "math/lanes.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+enum class PairProduct {
+  dot,          // <x, y>
+  difference2,  // ‖x - y‖², right to its last digits for close points too
+};
+
+// Half the slope of the product in a coordinate of one point. The factor 2 is applied once, to the
+// sum.
+template <PairProduct Kind, class T>
+FMGNN_INLINE T half_slope(T own, T other) {
+  if constexpr (Kind == PairProduct::dot) return Scalar<T>(0.5) * other;
+  return own - other;
+}
+
+// `term` is what a point brings to each of its pairs. The other two are the slopes of the number
+// in which `adjoint` differentiates: the term itself, or any function of it that costs less.
+template <class T>
+struct PointTerms {
+  T term, by_norm2, by_k;
+};
+
+// The gradients of a pair's product, of its two points' terms, and of k with all three held fixed.
+template <class T>
+struct PairAdjoint {
+  T product, x, y, k;
+};
+
+// Inner products of two points and of their difference, which is formed before it is squared.
+template <class T>
+struct PairProducts {
+  T xx, xy, yy, difference2;
+};
+
+// The gradients of ‖x‖², of ‖y‖², of the pair's product and of k.
+struct ExactAdjoint {
+  double xx, yy, product, k;
+};
+
+}  // namespace fmgnn::FMGNN_TARGET
