@@ -36,6 +36,7 @@ def to_vectors(function: Callable[..., Tensor], *inputs: Tensor, dim: int) -> Te
 
 
 def to_numbers(function: Callable[..., Tensor], *inputs: Tensor, dim: int, keepdim: bool) -> Tensor:
+    """As `to_vectors`, for a function that gives a number for each vector."""
     out = function(*_vectors_last(inputs, dim))
     return out.unsqueeze(dim) if keepdim else out
 
@@ -46,11 +47,15 @@ def distances(
     x: Tensor,
     y: Tensor,
 ) -> Tensor:
-    """Where broadcasting pairs many x with many y, `of_all_pairs` gets `[B, N, d]`, `[B, K, d]`."""
+    """The distances of points that broadcast.
+
+    If that pairs many x with many y, `of_all_pairs` gets them as `[B, N, d]` and `[B, K, d]`.
+    """
     if x.shape == y.shape:
         return of_rows(x, y)
     x, y = _same_rank((x, y))
     last = x.dim() - 1
+    # The axes along which only x varies, only y varies, and both do.
     own_x = [axis for axis in range(last) if y.shape[axis] == 1 and x.shape[axis] != 1]
     own_y = [axis for axis in range(last) if x.shape[axis] == 1 and y.shape[axis] != 1]
     shared = [axis for axis in range(last) if x.shape[axis] == y.shape[axis]]

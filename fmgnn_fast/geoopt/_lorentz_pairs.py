@@ -11,7 +11,7 @@ Shapes: x is `[B, N, 1 + d]`, y is `[B, K, 1 + d]`, and k, the squared radius, i
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -31,9 +31,27 @@ def all_pairs(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """The distances `[B, N, K]`."""
     _checks.check_floats(x=x, y=y)
     k = k.reshape(()).to(x.device)
-    if not _can_branch(x):
+    if not (_can_branch(x) and x.numel() and y.numel()):
         return _directly(x, y, k)
     return _AllPairs.apply(x, y, k)
+
+
+class _Space(NamedTuple):
+    """What the ball sees of some points. `norm2` and `time` are `[B, N, 1]`."""
+
+    coordinates: Tensor
+    norm2: Tensor
+    time: Tensor  # the one that belongs to the coordinates
+    offset: Tensor  # of the given time from that one
+
+    @staticmethod
+    def of(points: Tensor, k: Tensor) -> "_Space":
+        given_time, space = points.to(_at_least_float32(points)).split(
+            [1, points.shape[-1] - 1], -1
+        )
+        norm2 = torch.linalg.vector_norm(space, dim=-1, keepdim=True).square()
+        time = (k + norm2).sqrt()
+        return _Space(space, norm2, time, given_time - time)
 
 
 class _AllPairs(torch.autograd.Function):
@@ -43,10 +61,11 @@ class _AllPairs(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, y: Tensor, k: Tensor) -> Tensor:
         ctx.save_for_backward(x, y, k)
         ctx.backend = backends.backend_for(x, "cdist")
-        ctx.uses_ball = x.numel() > 0 and y.numel() > 0 and _fit_ball(x, k) and _fit_ball(y, k)
+        spaces = _Space.of(x, k), _Space.of(y, k)
+        ctx.uses_ball = all(_fits_ball(space, k, x.dtype) for space in spaces)
         if ctx.uses_ball:
-            out = _through_ball(x, y, k)
-            ctx.direct_rows = _rows_with_close_pairs(out, x, y, k)
+            out = _through_ball(*spaces, k)
+            ctx.direct_rows = _rows_with_close_pairs(out, *spaces, k)
             out = out.to(x.dtype).detach()  # a view could not be changed in place by the caller
         else:
             out = x.new_empty(*x.shape[:2], y.shape[1])
@@ -66,11 +85,12 @@ class _AllPairs(torch.autograd.Function):
                 given.detach().to(_at_least_float32(given)).requires_grad_(needed)
                 for given, needed in zip(inputs, ctx.needs_input_grad, strict=True)
             ]
-            for leaf in leaves:
-                leaf.grad = torch.zeros_like(leaf) if leaf.requires_grad else None
             grad, rows = grad.to(x.dtype), ctx.direct_rows
             if ctx.uses_ball:
                 _back_through_ball(x, y, k, grad.index_fill(1, rows, 0) if len(rows) else grad)
+            else:
+                for leaf in leaves:
+                    leaf.grad = torch.zeros_like(leaf) if leaf.requires_grad else None
             _back_directly(x, y, k, grad, rows)
         return x.grad, y.grad, k.grad
 
@@ -103,12 +123,11 @@ def _back_directly(x: Tensor, y: Tensor, k: Tensor, grad: Tensor, chosen: Tensor
             y.grad[:, columns] += some_y.grad
 
 
-def _through_ball(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    """From the space coordinates alone."""
-    k = k.to(_at_least_float32(x))
+def _through_ball(x: _Space, y: _Space, k: Tensor) -> Tensor:
+    k = k.to(x.time.dtype)
     radius = k.sqrt()
-    x, y = (p[..., 1:] * (radius / (_time_of(p, k) + radius)) for p in (x, y))
-    return ops.cdist(x, y, -1 / k)
+    p, q = (space.coordinates * (radius / (space.time + radius)) for space in (x, y))
+    return ops.cdist(p, q, -1 / k)
 
 
 @torch.enable_grad()
@@ -118,58 +137,53 @@ def _back_through_ball(x: Tensor, y: Tensor, k: Tensor, grad: Tensor) -> None:
     The ball does not see how far a time x₀ is from the one that belongs to its space coordinates.
     The row kernel's slope in that offset is `(y₀ - x₀ [if close]) / (√k sinh(distance/√k))`.
     """
-    out = _through_ball(x, y, k)
+    spaces = _Space.of(x, k), _Space.of(y, k)
+    out = _through_ball(*spaces, k)
     with torch.no_grad():
         radius = k.sqrt().to(x.dtype)
         x_time, y_time = x[..., :1], y[..., :1].mT
         d_x_offset, d_y_offset = [], torch.zeros_like(y_time)
         blocks = (part.split(_block_rows(y), 1) for part in (out, grad, x_time))
         for distances, incoming, own_time in zip(*blocks, strict=True):
-            rise = (distances / radius).expm1()  # cosh - 1 and sinh from one call
-            q = rise.square() / (2 * rise + 2)
-            slope = incoming / F.threshold(rise - q, 0, math.inf)
-            close = (q < (_CLOSE / k * own_time) * y_time).to(x.dtype)
-            by_x = slope * y_time.addcmul(close, own_time, value=-1)
-            by_y = slope * own_time.addcmul(close, y_time, value=-1)
-            d_x_offset.append(by_x.sum(2, keepdim=True) / radius)
-            d_y_offset += by_y.sum(1, keepdim=True) / radius
-    offsets = [p[..., :1] - _time_of(p, k.to(x.dtype)) for p in (x, y)]
+            sinh = (distances / radius).sinh_()
+            by_x, by_y = y_time, own_time
+            widest = _CLOSE / k * own_time.amax() * y_time.amax()
+            if sinh.amin().square() < widest * (widest + 2):  # sinh² = q (q + 2)
+                bound = (_CLOSE / k * own_time) * y_time
+                close = (sinh.square() < bound * (bound + 2)).to(x.dtype)
+                by_x, by_y = y_time - close * own_time, own_time - close * y_time
+            slope = incoming / F.threshold(sinh, 0, math.inf, inplace=True)
+            d_x_offset.append((slope * by_x).sum(2, keepdim=True) / radius)
+            d_y_offset += (slope * by_y).sum(1, keepdim=True) / radius
+    offsets = [space.offset for space in spaces]
     pairs = zip([out, *offsets], [grad, torch.cat(d_x_offset, 1), d_y_offset.mT], strict=True)
     torch.autograd.backward(*zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True))
 
 
-def _fit_ball(points: Tensor, k: Tensor) -> bool:
+def _fits_ball(points: _Space, k: Tensor, given: torch.dtype) -> bool:
     """Whether all points lie on the hyperboloid, up to rounding, and near enough to its origin."""
-    time = _time_of(points, k.to(_at_least_float32(points)))
-    on_surface = (points[..., :1] - time).abs() <= 4 * torch.finfo(points.dtype).eps * time
-    # That is 5.8 radii in float32. In float64 it is 14, which leaves it ten digits.
-    longest = min(_TOLERANCE / torch.finfo(time.dtype).eps, 2**19)
-    return bool((on_surface & (time <= longest * k.sqrt())).all())
+    on_surface = points.offset.abs() <= 4 * torch.finfo(given).eps * points.time
+    # The bound is 5.8 radii in float32. In float64 it is 14 radii, which leaves ten digits.
+    most_time = min(_TOLERANCE / torch.finfo(points.time.dtype).eps, 2**19) * k.sqrt()
+    return bool((on_surface & (points.time <= most_time)).all())
 
 
-def _rows_with_close_pairs(distances: Tensor, x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+def _rows_with_close_pairs(distances: Tensor, x: _Space, y: _Space, k: Tensor) -> Tensor:
     """The rows in which two different points are too close for the ball to tell their distance."""
-    k, eps = k.to(distances.dtype), torch.finfo(distances.dtype).eps
-    x_sinh2, y_sinh2 = (_space_norm(p).square()[..., 0] / k for p in (x, y))
-    sinh2 = torch.maximum(x_sinh2, y_sinh2.amax(1, keepdim=True))
-    times = ((1 + x_sinh2) * (1 + y_sinh2.amax(1, keepdim=True))).sqrt()
+    eps = torch.finfo(distances.dtype).eps
+    sinh2 = x.norm2[..., 0] / k
+    times = x.time[..., 0] * y.time.amax(1) / k
     close = (1 + 1.01 * _CLOSE * times).acosh()
-    # Rounding a time moves the row kernel's distance of a close pair by eps x₀ ‖xₛ‖. From 256 on,
-    # that kernel's rule for close pairs is no longer the one that `_back_through_ball` follows.
+    # Rounding the time x₀ moves the row kernel's distance of a close pair by eps sinh cosh of the
+    # point's radius. Where x₀ y₀ is large, that kernel has a second condition for a pair to count
+    # as close, which `_back_through_ball` leaves out: there no close pair is left to the ball.
     rounded = eps / _TOLERANCE * (sinh2 * (1 + sinh2)).sqrt()
     least = k.sqrt() * torch.where(times < 256, torch.minimum(rounded, close), close)
-    blocks = distances.split(_block_rows(y), 1)
-    nearest = torch.cat([F.threshold(block, 0, math.inf).amin(2) for block in blocks], 1)
+    nearest = distances.amin(2)
+    if not nearest.all():  # equal points need no second look
+        blocks = distances.split(_block_rows(y.time), 1)
+        nearest = torch.cat([F.threshold(block, 0, math.inf).amin(2) for block in blocks], 1)
     return (nearest < least).any(0).nonzero()[:, 0]
-
-
-def _time_of(points: Tensor, k: Tensor) -> Tensor:
-    return (k + _space_norm(points).square()).sqrt()
-
-
-def _space_norm(points: Tensor) -> Tensor:
-    space = points[..., 1:]
-    return torch.linalg.vector_norm(space, dim=-1, keepdim=True, dtype=_at_least_float32(points))
 
 
 def _at_least_float32(tensor: Tensor) -> torch.dtype:

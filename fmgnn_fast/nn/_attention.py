@@ -11,10 +11,10 @@ from fmgnn_fast.graph import Graph
 
 
 class EdgeAttention(torch.nn.Module):
-    """Multiplies an edge's weight by `exp(-Σ_m τ_m d_m²)`, and restores each node's total.
+    """Multiplies an edge's weight by `exp(-Σ_m τ_m d_m²)`, and keeps each node's sum of weights.
 
-    d_m is the distance between the edge's ends in manifold m. τ is trained, from 0, where the
-    graph is unchanged.
+    d_m is the distance between the edge's ends in manifold m. τ is trained. It starts at 0,
+    which leaves the graph unchanged.
     """
 
     def __init__(self, manifolds: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch_geometric.nn import Linear, MessagePassing
+from torch_geometric.nn.inits import reset
 from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import _checks, ops
@@ -40,7 +41,7 @@ class TangentConv(MessagePassing):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.lin.reset_parameters()
+        reset(self.lin)
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
         self._normalizer = Normalizer()

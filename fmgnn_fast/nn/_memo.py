@@ -1,4 +1,4 @@
-"""Keeps a `Graph` between calls without ever being stale."""
+"""Keeps a `Graph` between calls, for as long as the edges stay the same."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,8 @@ class GraphMemo:
     """Calls `build` again only when its arguments differ, by content, from the last ones.
 
     Addresses and version counters miss writes through NumPy, so it compares with copies. That
-    costs a hundredth of a build on the CPU. On a GPU it would wait for the device: there it builds.
+    costs a hundredth of a build on the CPU. On a GPU a comparison would wait for the device, and a
+    trace cannot record one, so there it builds every time.
     """
 
     def __init__(self, build: Callable[..., Graph]) -> None:

@@ -98,7 +98,7 @@ class FMGNN(torch.nn.Module):
         check_features(x)
         graph = self._normalizer(x, edge_index, edge_weight, self.cached)
         for depth, (conv, edges) in enumerate(zip(self.convs, self._by_layer(graph), strict=True)):
-            x = self._drop(x)  # it scales by 0 or more, so it may come before the ReLU
+            x = self._drop(x)  # dropout keeps signs, so it may come before the ReLU
             x = conv(x, edges, relu_first=depth > 0)
         return self.classify(self.readout(x))
 

@@ -18,6 +18,8 @@ Edges = Adj | Graph | Sequence[Graph]
 
 
 class Layout(NamedTuple):
+    """The numbers of nodes, and which self-loops the graph gets."""
+
     sources: int
     targets: int
     # As in PyG's gcn_norm, an edge_index gets the loops that it lacks and a torch matrix gets one
@@ -60,7 +62,7 @@ def normalized_graph(
 
 
 class Normalizer:
-    """Gives a layer its graph. If `cached`, later edges are taken on trust to be the first ones."""
+    """Gives a layer its graph. With `cached` it keeps the first, and checks only later sizes."""
 
     def __init__(self) -> None:
         self._memo = GraphMemo(normalized_graph)

@@ -12,7 +12,7 @@ class SparseProduct:
     """`x @ weight.T`. Unlike `torch.sparse.mm`, it does not transpose x in each backward pass."""
 
     def __init__(self) -> None:
-        # Two memos, since dropout changes the values and leaves the structure.
+        # Two memos, since dropout changes the values but not their positions.
         self._graph = GraphMemo(_feature_graph)
         self._weighted = GraphMemo(_weighted)
 
@@ -37,7 +37,7 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
 
 
 def _weighted(graph: Graph, values: Tensor) -> Graph:
-    """A CSR matrix's values are in incoming order already."""
+    """The graph with the matrix's values as weights. CSR stores them in incoming order already."""
     transposed = values.detach().index_select(0, graph._outgoing.edges)
     return Graph(graph._incoming, graph._outgoing, (values.contiguous(), transposed))
 
