@@ -113,9 +113,9 @@ def test_a_recorded_layer_follows_its_edges(name, recorder, cached):
     layer, first = LAYERS[name](cached=cached), graph_of(9)
     fresh, before = copy.deepcopy(layer), layer(*first)
     recorded = RECORDERS[recorder](layer, first)
-    x, edges = graph_of(9)
+    x, edges = graph_of(14 if recorder == "jit.trace" else 9)  # the others fix the shapes
     assert_close(recorded(x, edges), fresh(x, edges))
-    with pytest.raises((IndexError, RuntimeError), match="edge_index|out of range"):
+    with pytest.raises((IndexError, RuntimeError), match=r"edge_index|out of range"):
         recorded(x, edges + 100)
     assert torch.equal(layer(*first), before)
 

@@ -25,6 +25,12 @@ MODULES = {
 each_module = pytest.mark.parametrize("name", MODULES)
 
 
+def one_quick(parameter, values, quick):
+    """Tracing takes seconds, so all values but one are marked slow."""
+    cases = [pytest.param(value, marks=[pytest.mark.slow] * (value != quick)) for value in values]
+    return pytest.mark.parametrize(parameter, cases)
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
@@ -57,7 +63,7 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@every_op_and_method
+@one_quick("op", every_op_and_method.args[1], "cdist")
 def test_opcheck(op):
     with Recorder() as recorder:
         parity.evaluate(parity.build(op, rows=5, width=3, columns=4).rounded(torch.float32))
@@ -66,7 +72,7 @@ def test_opcheck(op):
         assert set(torch.library.opcheck(overload, args).values()) == {"SUCCESS"}
 
 
-@every_op_and_method
+@one_quick("op", every_op_and_method.args[1], "cdist")
 def test_an_op_compiles_whole_and_once(op):
     function = torch.compile(parity.Case.call, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows, stance in ((9, "default"), (14, "fail_on_recompile")):
@@ -79,7 +85,13 @@ def test_an_op_compiles_whole_and_once(op):
 
 
 @pytest.mark.parametrize(
-    ("name", "compiler"), [*((name, "aot_eager") for name in MODULES), ("FMGNN", "inductor")]
+    ("name", "compiler"),
+    [
+        ("FMGNNConv", "aot_eager"),
+        pytest.param("HGCNConv", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("FMGNN", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("FMGNN", "inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_a_layer_compiles_whole_and_once(name, compiler):
     module = module_named(name)
@@ -93,6 +105,7 @@ def test_a_layer_compiles_whole_and_once(name, compiler):
         compiled(x, edges + 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["cached", "Graph", "EdgeIndex", "weighted", "attention"])
 def test_other_forms_compile(form):
     module = module_named("FMGNNConv", cached=form == "cached", edge_attention=form == "attention")
@@ -108,13 +121,14 @@ def test_other_forms_compile(form):
         assert_close(*(with_gradients(out, module.parameters()) for out in outs))
 
 
+@pytest.mark.slow
 def test_knn_compiles():
     x, y = torch.rand(9, 3) / 2, torch.rand(20, 3) / 2
     compiled = torch.compile(ops.knn, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_close(compiled(x, y, 4, -1.0), ops.knn(x, y, 4, -1.0))
 
 
-@each_module
+@one_quick("name", MODULES, "FMGNNConv")
 def test_an_exported_layer_takes_any_graph_and_trains(name, tmp_path):
     module, any_size = module_named(name), torch.export.Dim.DYNAMIC
     program = torch.export.export(
@@ -147,7 +161,7 @@ def test_gradient_checkpointing(name, reentrant):
     assert_close([leaf.grad for leaf in (x, *module.parameters())], expected)
 
 
-@each_module
+@one_quick("name", MODULES, "HGCNConv")
 def test_transforms_and_second_derivatives_of_a_layer(name):
     module, (x, edges) = module_named(name).double(), graph_of(6)
     batch = torch.stack([x, x.flip(0)]).double()
@@ -192,6 +206,7 @@ def test_debug_names_the_op_and_the_first_bad_row(wrong, what, error, monkeypatc
         parity.evaluate(parity.build("logmap0"))
 
 
+@pytest.mark.slow
 def test_without_the_extension_the_reference_runs_and_says_so_once():
     program = (
         "import sys, warnings; sys.modules['fmgnn_fast._C'] = None\n"
