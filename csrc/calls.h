@@ -33,8 +33,3 @@ struct Rows {
 }  // namespace fmgnn
 
 #include "generated/calls.h"
-
-namespace fmgnn {
-using PairCall = PairSqdistCall;
-using ReadoutCall = CoresetReadoutCall;
-}  // namespace fmgnn

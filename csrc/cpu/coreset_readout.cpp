@@ -2,11 +2,11 @@
 // never exists. Backward recomputes the block.
 #include <optional>
 
+#include "cpu/lane_block.h"
 #include "cpu/pair_tile.h"
 #include "cpu/parallel.h"
-#include "cpu/row_block.h"
 #include "math/attention.h"
-#include "math/row_ops.h"
+#include "math/point_ops.h"
 
 namespace fmgnn::FMGNN_TARGET {
 namespace {
@@ -17,7 +17,7 @@ using Lift = Radial<LiftMap>;
 template <class S>
 class Manifold {
  public:
-  Manifold(const ReadoutCall& call, int index)
+  Manifold(const CoresetReadoutCall& call, int index)
       : params_(make_params<S>(call.k + index, 1, call.v.dtype)),
         tile_(call.landmarks, call.width, call.k + index),
         coreset_(call.coreset, 1, call.width),
@@ -106,7 +106,7 @@ void center_and_pad(const Block<S>& rows, int64_t size, bool centered) {
 }
 
 template <int M, class S>
-void run(const ReadoutCall& call, int threads) {
+void run(const CoresetReadoutCall& call, int threads) {
   const int64_t width = call.width, size = call.landmarks;
   const int64_t pitch = padded<S>(width), columns = padded<S>(size);
   const bool backward = call.grad.data, centered = call.attention == Attention::centered;
@@ -169,7 +169,7 @@ void run(const ReadoutCall& call, int threads) {
 
 }  // namespace
 
-void coreset_readout(const ReadoutCall& call, int threads) {
+void coreset_readout(const CoresetReadoutCall& call, int threads) {
   // The gradient in k is the small remainder of a sum over all pairs, too small for float32.
   const bool wide = call.v.dtype == DType::float64 || call.grad_k;
   with_manifolds(call.manifolds, [&]<int M>() {

@@ -1,9 +1,7 @@
 // Squared distances of chosen pairs of rows: Dist on gathered blocks. Backward finds each pair's
 // three coefficients, then lets every node collect its own pairs, so that nothing is scattered.
-#include <stdexcept>
-
+#include "cpu/lane_block.h"
 #include "cpu/parallel.h"
-#include "cpu/row_block.h"
 #include "math/point_ops.h"
 
 namespace fmgnn::FMGNN_TARGET {
@@ -19,7 +17,7 @@ struct Coefficients {
 
 // Writes the squared distances or, in backward, the `coefficients`. The gradient in k is summed
 // here, since it belongs to no node.
-void measure_pairs(const PairCall& call, int threads, Coefficients* coefficients) {
+void measure_pairs(const PairSqdistCall& call, int threads, Coefficients* coefficients) {
   const Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
   const Split split(call.count, 3 * (call.width + 16));
   const TaskSums<double> d_k(split.tasks, 1);
@@ -52,7 +50,7 @@ void measure_pairs(const PairCall& call, int threads, Coefficients* coefficients
   if (call.grad_k) d_k.total(0, 1, call.grad_k);
 }
 
-void collect_gradients(const PairCall& call, int threads, const Coefficients* coefficients) {
+void collect_gradients(const PairSqdistCall& call, int threads, const Coefficients* coefficients) {
   // A counting sort of the pairs' ends, which are the positions in `pairs`, by node.
   const int64_t ends = 2 * call.count, pitch = padded<double>(call.width);
   Buffer<int64_t> offsets(call.rows + 2), sorted(ends);
@@ -93,13 +91,7 @@ void collect_gradients(const PairCall& call, int threads, const Coefficients* co
 
 }  // namespace
 
-void pair_sqdist(const PairCall& call, int threads) {
-  // Compiled code reaches this point without the check in Python.
-  for (int64_t end = 0; end < 2 * call.count; ++end) {
-    if (uint64_t(call.pairs[end]) >= uint64_t(call.rows)) {
-      throw std::out_of_range("pairs must hold indices in the range [0, N) of the rows of x");
-    }
-  }
+void pair_sqdist(const PairSqdistCall& call, int threads) {
   if (!call.grad.data) return measure_pairs(call, threads, nullptr);
   Buffer<Coefficients> coefficients(call.count);
   measure_pairs(call, threads, coefficients);

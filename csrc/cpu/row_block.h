@@ -1,2 +1,0 @@
-#pragma once
-#include "cpu/lane_block.h"

@@ -1,2 +1,0 @@
-#pragma once
-#include "math/skeleton.h"

@@ -1,2 +1,0 @@
-#pragma once
-#include "math/point_ops.h"
