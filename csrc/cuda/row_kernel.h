@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kWarp, Pass::backward ? 8 : 16)
   const int lane = threadIdx.x;
 
   Params<S>& params = *shared_memory<Params<S>>();
-  if (lane == 0) params = params_of<Op, S>(call);
+  if (lane == 0) params = params_of<S>(call, Op::k_count);
   __syncwarp();
   if (Op::has_lam && lane < Op::k_count * Op::k_count) {
     const int n = lane / Op::k_count, m = lane % Op::k_count;

@@ -88,8 +88,8 @@ struct Walk {
   }
 
   // Uses up `d_share`, and adds to `d_h` and `d_params`.
-  FMGNN_INLINE void back(int m, const Points<M, T>& h, const Params<Scalar<T>>& p, T (&d_share)[M],
-                         T d_z, Points<M, T>& d_h, T* d_params) const {
+  FMGNN_SHARED_ON_CPU void back(int m, const Points<M, T>& h, const Params<Scalar<T>>& p,
+                                T (&d_share)[M], T d_z, Points<M, T>& d_h, T* d_params) const {
     FMGNN_UNROLL_ON_GPU
     for (int step = M - 2; step >= 0; --step) {
       const int n = source(m, step);
@@ -123,6 +123,19 @@ struct Walk {
     Move<T> move;
   } steps_[M > 1 ? M - 1 : 1];
 };
+
+// The walks take each step together: they are independent, so their latencies overlap.
+template <int M, class T>
+FMGNN_SHARED_ON_CPU void walk_all(const Points<M, T>& h, const Params<Scalar<T>>& p,
+                                  Walk<M, T> (&walks)[M]) {
+  FMGNN_UNROLL
+  for (int m = 0; m < M; ++m) walks[m].start(m, h);
+  FMGNN_UNROLL_ON_GPU
+  for (int step = 0; step < M - 1; ++step) {
+    FMGNN_UNROLL_ON_GPU
+    for (int m = 0; m < M; ++m) walks[m].advance(m, step, h, p);
+  }
+}
 
 // Basis: the `FromX` vectors v (M, or one for all manifolds) and, if `Tangent`, the bias.
 template <int M, int FromX, bool Tangent>
@@ -184,19 +197,6 @@ struct Fusion : RowShape<Signature{.from_x = FromX,
       return log;
     }
   };
-
-  // The walks take each step together: they are independent, so their latencies overlap.
-  template <class T>
-  static FMGNN_INLINE void walk_all(const Points<M, T>& h, const Params<Scalar<T>>& p,
-                                    Walk<M, T> (&walks)[M]) {
-    FMGNN_UNROLL
-    for (int m = 0; m < M; ++m) walks[m].start(m, h);
-    FMGNN_UNROLL_ON_GPU
-    for (int step = 0; step < M - 1; ++step) {
-      FMGNN_UNROLL_ON_GPU
-      for (int m = 0; m < M; ++m) walks[m].advance(m, step, h, p);
-    }
-  }
 
   template <class T>
   static FMGNN_INLINE void forward(const T (&gram)[B][B], const Params<Scalar<T>>& p,

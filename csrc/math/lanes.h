@@ -32,6 +32,13 @@
 #define FMGNN_UNROLL_ON_GPU  // registers need constant indices there; here it only bloats the code
 #endif
 
+// For a long step that many ops share. A CPU calls one copy; a GPU needs it inline, in registers.
+#ifdef __CUDACC__
+#define FMGNN_SHARED_ON_CPU FMGNN_INLINE
+#else
+#define FMGNN_SHARED_ON_CPU __attribute__((noinline))
+#endif
+
 namespace fmgnn::FMGNN_TARGET {
 
 template <class T>

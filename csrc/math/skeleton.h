@@ -21,9 +21,9 @@ template <class S>
 struct Params {
   S k[kMaxManifolds];
   S lam[kMaxManifolds][kMaxManifolds];
-  Metric<S> metric;          // of k[0]
-  Limit rim;                 // where results in a ball are shortened
-  S temperature;             // multiplies the attention's logits
+  Metric<S> metric;  // of k[0]
+  Limit rim;         // where results in a ball are shortened
+  S temperature;     // multiplies the attention's logits
   RowOptions options;
 };
 
@@ -42,9 +42,9 @@ FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result)
 }
 
 // All but lam, which each back end reads in its own way.
-template <class Op, class S>
-FMGNN_INLINE Params<S> params_of(const RowCall& call) {
-  Params<S> params = make_params<S>(call.k, Op::k_count, call.x.dtype);
+template <class S>
+FMGNN_INLINE Params<S> params_of(const RowCall& call, int k_count) {
+  Params<S> params = make_params<S>(call.k, k_count, call.x.dtype);
   if (!call.options.project) params.rim.ball = -INFINITY;
   params.options = call.options;
   return params;
