@@ -9,10 +9,16 @@ from harness import graphs
 from harness.comparison import Contender, bandwidth, faster, time_within
 from harness.op_cases import aggregate_case, row_case
 
+from fmgnn_fast import ops
 from fmgnn_fast.backends import OPS
-from fmgnn_fast.diagnostics import baselines
+from fmgnn_fast.diagnostics import baselines, parity
+from fmgnn_fast.op_table import TABLE
 
-SMALL_OPS = ("expmap0", "logmap0", "project", "mobius_add", "dist", "pair_sqdist", "fuse")
+# Every op has a row: one of its own below, one in test_manifolds.py, or else that of a small op.
+WITH_OWN_ROWS = ("fuse_tangent", "cdist", "coreset_readout", "aggregate")
+SMALL_OPS = [
+    op for op in parity.COMPARED_OPS if op not in WITH_OWN_ROWS and TABLE[op].api != "geoopt"
+]
 
 
 def rows(plan):
@@ -56,8 +62,17 @@ def test_cdist(compare, plan, variant, k, passes):
         return
     x, y = case.arguments["x"], case.arguments["y"]
     matmul = Contender("matmul", "floor", lambda: partial(torch.mm, x, y.T), same=False)
-    targets = {"cpu": [time_within(1, "matmul")] if k else [], "gpu": [bandwidth(0.6)]}
-    compare(against(plan, case, passes, ["eager"], extra=[matmul], **targets))
+    extra, gpu = [matmul], [bandwidth(0.6)]
+    if variant.dtype != torch.float32:  # the arithmetic is the same, on half the bytes
+        wide = Contender(
+            "ours in float32",
+            "torch",
+            lambda: partial(ops.cdist, x.float(), y.float(), k),
+            same=False,
+        )
+        extra, gpu = [matmul, wide], [time_within(1, wide.name)]
+    cpu = [time_within(1, "matmul")] if k else []
+    compare(against(plan, case, passes, ["eager"], cpu=cpu, gpu=gpu, extra=extra))
 
 
 @pytest.mark.parametrize("passes", ["forward", "both"])
@@ -86,7 +101,7 @@ def test_small_op(compare, plan, op, passes):
     case = row_case(op, plan, plan.variants[0], rows(plan))
     # `fuse` would compile for as long as `fuse_tangent`, and a GPU's minutes go to its variants.
     compiled = ["compiled"] if passes == "both" and op != "fuse" and not plan.on_gpu else []
-    compare(against(plan, case, passes, ["eager", "geoopt", *compiled]))
+    compare(against(plan, case, passes, rivals_of(op, "eager", "geoopt", *compiled)))
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -97,7 +112,12 @@ def test_few_rows(compare, plan, op):
         case, _ = graph_case(plan, variant, "Cora")
     else:
         case = row_case(op, plan, variant, count, 5 if plan.tiny else 100)
-    compare(case.comparison("both", ["reference", "eager", "geoopt"]))
+    compare(case.comparison("both", rivals_of(op, "reference", "eager", "geoopt")))
+
+
+def rivals_of(op, *rivals):
+    """An op that has no speed baseline is timed against its reference."""
+    return rivals if hasattr(baselines, op) else ["reference"]
 
 
 def graph_case(plan, variant, graph):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.backends import METHODS, OPS
+from fmgnn_fast.backends import OPS
 from fmgnn_fast.diagnostics import parity
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -19,17 +19,25 @@ ONE_MANIFOLD_OPS = tuple(op for op in GEOMETRIC_OPS if op not in parity.MANIFOLD
 A_FEW = 4
 
 every_op = pytest.mark.parametrize("op", OPS)
-every_op_and_method = pytest.mark.parametrize("op", OPS + METHODS)
-# For a test of what the methods share with the other row ops, the interpreter takes two of them.
-_SAMPLED = ("inner", "lorentz_logmap")
+every_op_and_method = pytest.mark.parametrize("op", parity.COMPARED_OPS)
+# For a test of what the other row ops share with those of `ops`, the interpreter takes two of them.
+_SAMPLED = (*OPS, "inner", "lorentz_logmap")
 every_op_and_sampled_method = pytest.mark.parametrize(
     "op",
-    [*OPS, *(pytest.param(m, marks=[pytest.mark.heavy] * (m not in _SAMPLED)) for m in METHODS)],
+    [
+        pytest.param(op, marks=[pytest.mark.heavy] * (op not in _SAMPLED))
+        for op in parity.COMPARED_OPS
+    ],
 )
 
 
 def each_dtype(*dtypes):
     return pytest.mark.parametrize("dtype", dtypes or DTYPES, ids=lambda d: str(d)[6:])
+
+
+def kernels_only(value, *marks):
+    """The reference in float64 is the judge itself, so comparing it would prove nothing."""
+    return pytest.param(value, marks=[pytest.mark.only("cpu", "triton", "cuda"), *marks])
 
 
 def heavy(*values):

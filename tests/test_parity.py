@@ -8,25 +8,28 @@ from judge import (
     ONE_MANIFOLD_OPS,
     assert_parity,
     each_dtype,
+    every_op_and_method,
     every_op_and_sampled_method,
     heavy,
+    kernels_only,
 )
 
 from fmgnn_fast import Graph
-from fmgnn_fast.backends import METHODS, OPS
+from fmgnn_fast.backends import OPS
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, Case, build
 
 F32 = torch.float32
-wide_dtypes = each_dtype(torch.float64, F32)
+F64, HEAVY_F64 = kernels_only(torch.float64), kernels_only(torch.float64, pytest.mark.heavy)
 
 
 def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(2))
 
 
-@every_op_and_sampled_method
-@each_dtype()
+@pytest.mark.pairwise
+@every_op_and_method
+@each_dtype(F64, F32, *HALVES)
 def test_dtypes(cell, op, dtype):
     assert_parity(build(op).rounded(dtype), cell)
 
@@ -42,7 +45,7 @@ def test_widths(cell, op, width):
 
 @pytest.mark.heavy
 @every_op_and_sampled_method
-@each_dtype(torch.float64, *HALVES)
+@each_dtype(F64, *HALVES)
 @pytest.mark.parametrize("width", [2, 16, 67, 1024])
 def test_widths_in_the_other_dtypes(cell, op, dtype, width):
     assert_parity(build(op, width=width).rounded(dtype), cell)
@@ -55,7 +58,7 @@ def test_row_counts(cell, op, rows):
 
 
 @pytest.mark.parametrize("op", ONE_MANIFOLD_OPS)
-@wide_dtypes
+@each_dtype(F64, F32)
 @pytest.mark.parametrize(
     "k", [0.0, 1.0, *map(heavy, [-100.0, -0.3, -1e-3, -1e-9, 1e-7, 0.02, 30.0])]
 )
@@ -63,10 +66,10 @@ def test_curvatures(cell, op, dtype, k):
     assert_parity(build(op, k=k).rounded(dtype), cell)
 
 
-@pytest.mark.parametrize("op", METHODS)
-@each_dtype(torch.float64, heavy(F32))
+@pytest.mark.parametrize("op", [op for op in parity.COMPARED_OPS if op not in OPS])
+@each_dtype(F64, heavy(F32))
 @pytest.mark.parametrize("k", [-1.3, 0.6, *map(heavy, [-100.0, -1e-3, 0.0, 1e-7, 30.0])])
-def test_method_curvatures(cell, op, dtype, k):
+def test_curvatures_of_the_other_row_ops(cell, op, dtype, k):
     assert_parity(build(op, k=k).rounded(dtype), cell)
 
 
@@ -92,13 +95,13 @@ def test_methods_on_close_points(cell, op):
 
 
 @pytest.mark.parametrize("op", DISTANCE_OPS)
-@each_dtype()
+@each_dtype(F64, F32, *HALVES)
 def test_euclidean_distances(cell, op, dtype):
     assert_parity(build(op, k=None).rounded(dtype), cell)
 
 
 @pytest.mark.parametrize("op", MANIFOLD_OPS)
-@each_dtype(heavy(torch.float64), F32)
+@each_dtype(HEAVY_F64, F32)
 @pytest.mark.parametrize(
     "k",
     [
@@ -160,7 +163,7 @@ def test_cdist_to_no_points(cell):
 
 
 @pytest.mark.op("coreset_readout")
-@each_dtype(heavy(torch.float64), F32, heavy(torch.bfloat16))
+@each_dtype(HEAVY_F64, F32, heavy(torch.bfloat16))
 @pytest.mark.parametrize("attention", ["centered", "paper", "mean"])
 @pytest.mark.parametrize("columns", [20, *map(heavy, [1, 100, 1000])])
 def test_coreset_readout_attention(cell, dtype, attention, columns):
@@ -317,7 +320,7 @@ def test_pair_sqdist_pairs(cell, kind):
 @pytest.mark.only("reference", "cpu", "triton")
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
-    assert tuple(worst) == OPS + METHODS
+    assert tuple(worst) == parity.COMPARED_OPS
     for value_error, gradient_error in worst.values():
         assert 0 < value_error <= parity.VALUE_TOLERANCE
         assert 0 < gradient_error <= parity.GRADIENT_TOLERANCE

@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import Graph, ops
+from fmgnn_fast.backends.reference import lorentz
 from fmgnn_fast.diagnostics import baselines, parity
+from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table.declaration import Axis, Curvatures, Floats, Indices, Vectors
 from harness.comparison import Call, Comparison, Contender, Target, copies, on_backends
 from harness.plan import Plan, Variant
 
 CURVATURES = (0.0, -1.0, 1.0)
 
-_ALL_PAIRS = ("cdist", "coreset_readout")
+# By the argument's name. Tangents have norm near 1, so that half meet the sphere's limit.
+_NORMS, _POINT_NORM = {"v": 1.0, "bias": 0.1, "coreset": 0.5}, 0.4
 _CONSTANTS = ("coreset",)  # the model does not train it
 _HALF_TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
 
@@ -61,7 +65,7 @@ class OpCase:
         compiler = partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
         names = self.plan.backends(self.op) + ["reference"] * ("reference" in rivals)
         contenders = [
-            *on_backends(names, partial(call, getattr(ops, self.op), self.arguments)),
+            *on_backends(names, partial(call, _function(self.op), self.arguments)),
             *copies(moved.get(passes, sum(moved.values())), first.device),
             *extra,
         ]
@@ -76,7 +80,7 @@ class OpCase:
         name = "forward and backward" if passes == "both" else passes
         about = f"`{self.op}` {name}, {self.variant}, {self.about}"
         k = self.arguments.get("k", "default")
-        columns = self.result_shape[-1] if self.op in _ALL_PAIRS else 0
+        columns = self.result_shape[-1] if _has_columns(self.op) else 0
         check = _op_parity(self.op, self.plan, self.variant, columns, k)
         return Comparison(about, check, contenders, inputs, targets)
 
@@ -102,47 +106,34 @@ def _op_parity(op: str, plan: Plan, variant: Variant, columns: int, k: Any) -> C
 def row_case(
     op: str, plan: Plan, variant: Variant, rows: int, columns: int = 100, k: float = -1.0
 ) -> OpCase:
-    """Any op but `aggregate`. Tangents have norm near 1, so half meet the sphere's limit."""
+    """Any op but `aggregate`, on arguments of the shapes that the op table declares."""
     torch.manual_seed(0)
-    dtype, width = variant
-    count = len(CURVATURES)
+    declared, (dtype, width) = TABLE[op], variant
+    sizes = {"rows": rows, "count": rows, "width": width, "manifolds": len(CURVATURES)}
+    sizes |= {"columns": columns, "landmarks": columns}
 
-    def vectors(*leading: int, norm: float = 0.4) -> Tensor:
-        x = torch.empty(*leading, width, dtype=dtype, device=plan.device)
-        # Bounded entries keep every point inside the ball, however many there are.
-        return x.uniform_(-1, 1).mul_(norm * (3 / width) ** 0.5)
+    def shape_of(axes: Sequence[Axis]) -> list[int]:
+        return [sizes[a.name] if a.name else a.extra for a in axes if a.name != "batches"]
 
-    arguments: dict[str, Any]
-    shape: tuple[int, ...]
-    about = f"N = {rows:,}"
-    lam = torch.full((count, count), 0.1, dtype=dtype, device=plan.device)
-    match op:
-        case "expmap0":
-            arguments, shape = {"v": vectors(rows, norm=1), "k": k}, (rows, width)
-        case "logmap0" | "project":
-            arguments, shape = {"x": vectors(rows), "k": k}, (rows, width)
-        case "mobius_add" | "dist":
-            arguments = {"x": vectors(rows), "y": vectors(rows), "k": k}
-            shape = (rows,) if op == "dist" else (rows, width)
-        case "cdist":
-            arguments, shape = {"x": vectors(rows), "y": vectors(columns), "k": k}, (rows, columns)
-        case "pair_sqdist":
-            pairs = torch.randint(rows, (2, rows), device=plan.device)
-            arguments, shape = {"x": vectors(rows), "pairs": pairs, "k": k}, (rows,)
-        case "fuse":
-            arguments = {"x": vectors(rows, count), "lam": lam, "k": CURVATURES}
-            shape = (rows, count, width)
-        case "fuse_tangent":
-            v = vectors(rows, count, norm=1)
-            arguments = {"v": v, "lam": lam, "k": CURVATURES, "bias": vectors(norm=0.1)}
-            shape = (rows, count, width)
-        case "coreset_readout":
-            v = vectors(rows, count, norm=1)
-            arguments = {"v": v, "coreset": vectors(columns, norm=0.5), "k": CURVATURES}
-            shape = (rows, columns)
-    if op in _ALL_PAIRS:
-        about += f", K = {columns}"
-    return OpCase(op, plan, variant, f"{about}, k = {arguments['k']}", arguments, shape)
+    arguments: dict[str, Any] = {}
+    for name, operand in declared.operands.items():
+        shape = shape_of(operand.axes)
+        match operand:
+            case Vectors():
+                # Bounded entries keep every point inside the ball, however many there are.
+                x = torch.empty(shape, dtype=dtype, device=plan.device).uniform_(-1, 1)
+                x.mul_(_NORMS.get(name, _POINT_NORM) * (3 / width) ** 0.5)
+                arguments[name] = lorentz.project(x, 1.0) if operand.on_hyperboloid else x
+            case Floats():
+                arguments[name] = torch.full(shape, 0.1, dtype=dtype, device=plan.device)
+            case Indices():
+                arguments[name] = torch.randint(sizes[operand.into], shape, device=plan.device)
+            case Curvatures(squared_radius=True):
+                arguments[name] = 1.0
+            case Curvatures():
+                arguments[name] = CURVATURES if declared.has_manifolds else k
+    about = f"N = {rows:,}" + f", K = {columns}" * _has_columns(op) + f", k = {arguments['k']}"
+    return OpCase(op, plan, variant, about, arguments, shape_of(declared.result_axes))
 
 
 def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> OpCase:
@@ -159,6 +150,16 @@ def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> 
         x.shape,
         lambda: {"graph": baselines.Sparse.of(matrix)},
     )
+
+
+def _has_columns(op: str) -> bool:
+    return not {"columns", "landmarks"}.isdisjoint(TABLE[op].size_names)
+
+
+def _function(op: str) -> Callable[..., Tensor]:
+    if TABLE[op].api == "ops":
+        return getattr(ops, op)
+    return lambda **arguments: parity.Case(op, arguments).call()
 
 
 def _call(
