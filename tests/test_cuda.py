@@ -1,10 +1,4 @@
-"""What the parity suite does not see of `cuda`: its build, its gaps and the edges of its tiles."""
-
-import functools
-import importlib
-import re
-import shutil
-import subprocess
+"""What the parity suite does not see of `cuda`: its build, the ops it lacks and the edges of its tiles."""
 
 import pytest
 import torch
@@ -15,12 +9,10 @@ from fmgnn_fast.backends import cuda
 from fmgnn_fast.diagnostics import parity
 
 pytestmark = pytest.mark.only("cuda")
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-
-OPS_IN_TRITON = ("aggregate", "pair_sqdist", "coreset_readout")
+OPS_IN_TRITON = ("aggregate", "pair_sqdist", "coreset_readout", "logmap")
 
 
-@needs_nvcc
+@pytest.mark.skipif(cuda._extension() is None, reason="the install did not build `cuda`")
 @pytest.mark.cuda
 def test_the_module_imports_and_says_why_it_cannot_run():
     reason = backends.unavailable_reason("cuda", torch.device("cuda"))
@@ -34,7 +26,7 @@ def test_an_install_without_nvcc_says_so(monkeypatch):
     assert "did not find nvcc" in backends.unavailable_reason("cuda", torch.device("cuda"))
 
 
-@pytest.mark.parametrize("name", backends.OPS)
+@pytest.mark.parametrize("name", [*OPS_IN_TRITON, "dist", "cdist", "fuse"])
 def test_the_ops_that_it_lacks_go_to_triton(cell, name):
     pytest.importorskip("triton")
     case = parity.build(name, rows=3)
@@ -67,44 +59,3 @@ def test_sums_over_many_blocks_are_right_and_repeat_their_bits(cell, op):
     assert_parity(case, cell)
     first, second = (parity.evaluate(case.on(cell.device)) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-def dump(*options):
-    tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
-    module = importlib.import_module("fmgnn_fast._cuda").__file__
-    return subprocess.check_output([tool, *options, module], text=True, stderr=subprocess.DEVNULL)
-
-
-@functools.cache
-def stack_bytes():
-    """Of each sm_90 kernel, by its mangled name. Spilled registers go to the stack."""
-    usage = dump("-res-usage", "-arch", "sm_90")
-    return {name: int(size) for name, size in re.findall(r"(\w+):\s+REG:\d+ STACK:(\d+)", usage)}
-
-
-@needs_nvcc
-@pytest.mark.cuda
-def test_it_holds_machine_code_for_two_generations_and_ptx_for_later_ones():
-    assert set(re.findall(r"sm_\d+", dump("--list-elf"))) >= {"sm_80", "sm_90"}
-    assert "sm_80" in dump("--list-ptx")
-
-
-@needs_nvcc
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("kernel", "wide_load"),
-    [
-        (r"ForwardINS\w*FuseILi3ELi[13]ELb[01]E+fE", "LDGSTS.E.BYPASS.128"),
-        (r"BackwardINS\w*FuseILi3ELi[13]ELb[01]E+fE", "LDGSTS.E.BYPASS.128"),
-        (r"Radial|MobiusAdd|4Dist", "LDGSTS.E.BYPASS.128"),
-        (r"pairs_kernelIf", "LDG.E.128"),
-        (r"pull_kernelIf", "LDG.E.128"),
-    ],
-    ids=["fuse-forward", "fuse-backward", "points", "cdist-pairs", "cdist-pull"],
-)
-def test_the_usual_kernels_load_128_bits_with_no_spills_or_atomics(kernel, wide_load):
-    stacks = {name: size for name, size in stack_bytes().items() if re.search(kernel, name)}
-    assert set(stacks.values()) == {0}
-    code = dump("-sass", "-arch", "sm_90", "-fun", next(iter(stacks)))
-    assert wide_load in code
-    assert not re.search(r"\s(ATOM[GS]?|REDG?)\.", code)

@@ -15,12 +15,12 @@ target_include_directories(_cuda PRIVATE ${FMGNN_INCLUDES} gpu)
 target_compile_definitions(_cuda PRIVATE FMGNN_TARGET=gpu)
 set_target_properties(_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)
+# The options lie in a file, which tests/test_cuda_compile.py reads too.
 # One PTX gives the machine code of both generations, so the front end runs once; later cards
 # compile that PTX when it is loaded. Float division and square root are the hardware's (2 ulp):
 # the exactly rounded ones branch, which keeps the manifolds' chains from overlapping.
 target_compile_options(_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-arch=compute_80;-code=sm_80,sm_90,compute_80;--threads=2;-Xfatbin=-compress-all>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-prec-div=false;-prec-sqrt=false>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--options-file=${CMAKE_CURRENT_SOURCE_DIR}/nvcc.options;-Xfatbin=-compress-all>")
 # Keeps this runtime's symbols apart from those of the one that torch has loaded.
 target_link_options(_cuda PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 install(TARGETS _cuda LIBRARY DESTINATION fmgnn_fast)
