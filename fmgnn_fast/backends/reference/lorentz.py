@@ -26,11 +26,8 @@ def egrad2rgrad(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
 
 def expmap(x: Tensor, u: Tensor, k: Tensor, *, project: bool, to_tangent: bool) -> Tensor:
     u = _to_tangent(x, u, k) if to_tangent else u
-    z = (_minkowski(u, u) / k).clamp(0, LONGEST_STEP**2)
-    near = z < 1
-    tanh_ratio, length = tan_ratio(-z.where(near, 0)), z.masked_fill(near, 1).sqrt()
-    cosh = torch.where(near, (1 - z.where(near, 0) * tanh_ratio.square()).rsqrt(), length.cosh())
-    end = cosh * x + tanh_ratio.where(near, length.tanh() / length) * cosh * u
+    cosh, sinh_ratio = _boost((_minkowski(u, u) / k).clamp(0, LONGEST_STEP**2))
+    end = cosh * x + sinh_ratio * u
     return _on_hyperboloid(end, k) if project else end
 
 
@@ -56,6 +53,14 @@ def transp(x: Tensor, y: Tensor, v: Tensor, k: Tensor) -> Tensor:
 def _on_hyperboloid(x: Tensor, k: Tensor) -> Tensor:
     space = x[..., 1:]
     return torch.cat([(k + square(space)).sqrt(), space], -1)
+
+
+def _boost(z: Tensor) -> tuple[Tensor, Tensor]:
+    """`cosh √z` and `sinh √z / √z`, smooth at 0."""
+    near = z < 1
+    tanh_ratio, length = tan_ratio(-z.where(near, 0)), z.masked_fill(near, 1).sqrt()
+    cosh = torch.where(near, (1 - z.where(near, 0) * tanh_ratio.square()).rsqrt(), length.cosh())
+    return cosh, tanh_ratio.where(near, length.tanh() / length) * cosh
 
 
 def _minkowski(u: Tensor, v: Tensor) -> Tensor:
