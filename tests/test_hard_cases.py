@@ -105,9 +105,9 @@ def test_kind_in_any_direction(cell, op, listed, width):
 )
 def test_close_points_by_decades(cell, op, k, norm):
     radial, across = planes(24).unbind(1)
-    gaps = torch.logspace(-7, -1, DIRECTIONS, dtype=torch.float64)[:, None]
+    steps = torch.logspace(-7, -1, DIRECTIONS, dtype=torch.float64)[:, None]
     x = norm * radial
-    assert_rows_hold(row_by_row(op, x, x + norm * gaps * (across - radial) / 2, k), cell)
+    assert_rows_hold(row_by_row(op, x, x + norm * steps * (across - radial) / 2, k), cell)
 
 
 @pytest.mark.op("mobius_add")

@@ -87,10 +87,10 @@ def _geodesic(squared: Tensor, xx: Tensor, yy: Tensor, k: float) -> Tensor:
 
 
 def dist(x: Tensor, y: Tensor, k: float | None = None) -> Tensor:
-    gap = x - y
+    difference = x - y
     if not k:
-        return _norm(gap).squeeze(-1) * (1 if k is None else 2)
-    return _geodesic(_dot(gap, gap), _dot(x, x), _dot(y, y), k).squeeze(-1)
+        return _norm(difference).squeeze(-1) * (1 if k is None else 2)
+    return _geodesic(_dot(difference, difference), _dot(x, x), _dot(y, y), k).squeeze(-1)
 
 
 def cdist(x: Tensor, y: Tensor, k: float | None = None) -> Tensor:
