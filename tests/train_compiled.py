@@ -55,10 +55,10 @@ def steps_of(train, backend):
     return steps
 
 
-def compare(train):
+def compare(train, *, assemble=False):
     """A `Comparison` for each step of two separate runs, and the executor's reports."""
     expected = steps_of(train, "cpu")
-    with ptx.executed() as reports:
+    with ptx.executed(assemble=assemble) as reports:
         found = steps_of(train, "triton")
     comparisons = [
         Comparison(cpu.loss, ours.loss, max(parity.errors(ours.gradients, cpu.gradients).values()))
@@ -73,7 +73,7 @@ def main(arguments):
     from fmgnn_fast.cli import app
 
     command = ["train", "--device", "cpu", *arguments]
-    comparisons, reports = compare(lambda: app(command, standalone_mode=False))
+    comparisons, reports = compare(lambda: app(command, standalone_mode=False), assemble=True)
     print(f"\nTriton {triton.__version__}, sm_90 PTX on the executor: {len(reports)} launches")
     print("step  loss on cpu  loss compiled  worst gradient error")
     for step, (cpu_loss, compiled_loss, error) in enumerate(comparisons, 1):

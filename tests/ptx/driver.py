@@ -41,12 +41,10 @@ _Handler = ctypes.CFUNCTYPE(None, ctypes.POINTER(_LaunchShape), ctypes.POINTER(c
 
 @functools.cache
 def _libcuda():
-    """Build and load the stand-in. Triton links against it, so its folder lasts as it does."""
+    """Build and load the stand-in, and have Triton link against it."""
     source = Path(__file__).with_name("libcuda.c")
-    triton_sources = Path(nvidia_driver.__file__).parent.glob("driver.*")
-    calls = {
-        n for path in triton_sources for n in re.findall(r"\b(cu[A-Z]\w+)\(", path.read_text())
-    }
+    callers = Path(nvidia_driver.__file__).parent.glob("driver.*")
+    calls = set(re.findall(r"\b(cu[A-Z]\w+)\(", "".join(path.read_text() for path in callers)))
     aliases = [
         f"-Wl,--defsym={name}{version}=succeed"
         for name in sorted(calls)
@@ -58,7 +56,7 @@ def _libcuda():
     link = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path]
     subprocess.run([*link, source, *aliases], check=True)
     library = ctypes.CDLL(str(path))
-    library.folder = folder
+    library.folder = folder  # keeps the folder from being deleted
     triton.knobs.nvidia.libcuda_path = folder.name
     return library
 
@@ -137,6 +135,7 @@ class _Driver(nvidia_driver.CudaDriver):
 
 @functools.cache
 def _driver():
+    """Once made, it stays Triton's driver for the rest of the process."""
     if triton.knobs.runtime.interpret:
         raise RuntimeError("compiled kernels need a process without TRITON_INTERPRET")
     if torch.cuda.is_available():
@@ -148,8 +147,8 @@ def _driver():
 @contextlib.contextmanager
 def executing(architecture, assemble, last_programs):
     driver = _driver()
-    # Nothing here runs machine code, so ptxas can be spared. Another hash keeps such kernels
-    # apart from whole ones in Triton's cache.
+    # Nothing here runs machine code, so ptxas can be skipped. Another hash keeps kernels that have
+    # no machine code apart from the others in Triton's cache.
     without_ptxas = mock.patch.multiple(
         nvidia_compiler.CUDABackend,
         make_cubin=lambda *arguments: b"",

@@ -6,6 +6,7 @@ Unordered writes of different values are a fault at once. A read that is unorder
 a fault only if its value matters, which `poison` finds out.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class RacyRead(NamedTuple):
 
 
 def access_number(step, thread):
+    """Names one thread's access among all those of a launch."""
     return step << 32 | thread
 
 
@@ -50,47 +52,60 @@ def racy_reads(log):
     """The reads that are unordered with a write. Raises if two writes race."""
     if all(access.written is None for access in log):
         return []
-    unit = min(8, *(access.size for access in log))
-    places = [_units(access, unit) for access in log]
-    counts = [len(some) for some in places]
-    places = np.concatenate(places)
-    writes = np.repeat([access.written is not None for access in log], counts)
-    entries = _contested(places, writes)
-    if not len(entries):
+    entries = _Entries(log)
+    if not len(entries.places):
         return []
+    scopes = {"block": None, "warp": "block_phase", "thread": "warp_phase"}
+    return [read for scope, phase in scopes.items() for read in _races(entries, scope, phase)]
 
-    def column(of_access):
-        return np.concatenate([of_access(access) for access in log])[entries]
 
-    def of_threads(field):
-        return column(lambda a: getattr(a.identity, field)[a.who].repeat(a.size // unit))
+class _Entries:
+    """A log cut into units of one size. Only units that could race are kept."""
 
-    places, writes = places[entries], writes[entries]
-    accesses = np.repeat(np.arange(len(log)), counts)[entries]
-    values = column(lambda access: _values(access, unit))
-    numbers = access_number(
-        np.array([access.step for access in log])[accesses], of_threads("thread")
-    )
-    firsts, found = np.cumsum([0, *counts]), []
-    for scope, phase in (("block", None), ("warp", "block_phase"), ("thread", "warp_phase")):
-        phases = of_threads(phase) if phase else np.zeros_like(places)
-        rivals, writers, differ = _rival_writes(places, phases, of_threads(scope), writes, values)
-        racing = np.flatnonzero((rivals >= 0) & (differ | ~writes))
-        for index in np.unique(accesses[racing]):
-            access, own = log[index], racing[accesses[racing] == index]
-            rival = f"a write by another {scope} at {log[accesses[rivals[own[0]]]].line}"
-            if access.written is not None:
-                raise Race(f"the write at {access.line} races with {rival}")
-            description = f"the read at {access.line} races with {rival}"
-            tags = numbers[rivals[own]] * np.where(writers[own] == 1, 1, -1)
-            readers, parts = divmod(entries[own] - firsts[index], access.size // unit)
-            for part in np.unique(parts):
-                who, offsets = (
-                    access.who[readers[parts == part]],
-                    range(part * unit, (part + 1) * unit),
-                )
-                found.append(RacyRead(access.step, who, offsets, tags[parts == part], description))
-    return found
+    def __init__(self, log):
+        self.log, self.unit = log, min(8, *(access.size for access in log))
+        places = [_units(access, self.unit) for access in log]
+        counts = [len(some) for some in places]
+        places = np.concatenate(places)
+        writes = np.repeat([access.written is not None for access in log], counts)
+        self._kept = _contested(places, writes)
+        self.places, self.writes = places[self._kept], writes[self._kept]
+        self.accesses = np.repeat(np.arange(len(log)), counts)[self._kept]
+        self.index_in_access = self._kept - np.cumsum([0, *counts])[self.accesses]
+
+    @functools.cached_property
+    def values(self):
+        return self._column(lambda access: _values(access, self.unit))
+
+    @functools.cached_property
+    def access_numbers(self):
+        steps = np.array([access.step for access in self.log])
+        return access_number(steps[self.accesses], self.identity("thread"))
+
+    def identity(self, field):
+        return self._column(lambda a: getattr(a.identity, field)[a.who].repeat(a.size // self.unit))
+
+    def _column(self, of_access):
+        return np.concatenate([of_access(access) for access in self.log])[self._kept]
+
+
+def _races(entries, scope, phase):
+    """The races between two blocks, warps or threads, within one phase."""
+    phases = entries.identity(phase) if phase else np.zeros_like(entries.places)
+    rivals, writers, differ = _rival_writes(entries, phases, entries.identity(scope))
+    racing = np.flatnonzero((rivals >= 0) & (differ | ~entries.writes))
+    for index in np.unique(entries.accesses[racing]):
+        access, own = entries.log[index], racing[entries.accesses[racing] == index]
+        rival = entries.log[entries.accesses[rivals[own[0]]]]
+        race = f"at {access.line} races with a write by another {scope} at {rival.line}"
+        if access.written is not None:
+            raise Race(f"the write {race}")
+        writes = entries.access_numbers[rivals[own]] * np.where(writers[own] == 1, 1, -1)
+        readers, starts = divmod(entries.index_in_access[own] * entries.unit, access.size)
+        for start in np.unique(starts):
+            some, offsets = starts == start, range(start, start + entries.unit)
+            who = access.who[readers[some]]
+            yield RacyRead(access.step, who, offsets, writes[some], f"the read {race}")
 
 
 def _units(access, unit):
@@ -105,7 +120,7 @@ def _values(access, unit):
 
 def _contested(places, writes):
     """The entries whose place is written, and is met more than once."""
-    if places.max() - places.min() > 64 * len(places):
+    if places.max() - places.min() > 64 * len(places):  # too sparse for a table of counts
         places = np.unique(places, return_inverse=True)[1]
     places = places - places.min()
     met = np.bincount(places)
@@ -113,9 +128,10 @@ def _contested(places, writes):
     return np.flatnonzero(((met > 1) & (written > 0))[places])
 
 
-def _rival_writes(places, phases, actors, writes, values):
+def _rival_writes(entries, phases, actors):
     """For each entry: a write by another actor to its place in its phase, or -1 if there is none;
     how many writes there are; and whether they differ in value."""
+    places, writes, values = entries.places, entries.writes, entries.values
     order = np.lexsort((actors, ~writes, phases, places))  # in each group, writers come first
     opens = np.r_[True, (np.diff(places[order]) != 0) | (np.diff(phases[order]) != 0)]
     starts, groups = np.flatnonzero(opens), np.empty_like(order)
