@@ -17,14 +17,14 @@ import duckdb
 from fmgnn_fast import cli
 from fmgnn_fast.io import reading, writing
 from fmgnn_fast.io.tables import literal
-from fmgnn_fast.pipeline import fitting, learner, model
+from fmgnn_fast.training import fitting, learner, model
 
 CLASSES, FEATURES = 16, 32
 TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"
 PHASES = {
     "read the files, build the graph": (reading, "read_graph"),
-    "split, scale the features": (fitting, "prepare"),
-    "train and validate": (fitting, "_train"),
+    "split, scale the features": (fitting.Trainer, "prepare"),
+    "train and validate": (fitting.Trainer, "_run_loop"),
     "test, exactly": (learner.Learner, "exact_score"),
     "predict every node": (model.Model, "predict"),
     "write the predictions": (writing, "write_table"),
@@ -73,7 +73,7 @@ def report(name: str, start: tuple[float, float]) -> None:
     print(f"{name:32} {wall:7.1f} s {cpu:7.1f} CPU s   peak so far {peak:5.1f} GB", flush=True)
 
 
-def timed(name, function):
+def reporting_time(name, function):
     @functools.wraps(function)
     def call(*args, **kwargs):
         start = clocks()
@@ -87,7 +87,7 @@ def timed(name, function):
 def run(command: str, folder: Path) -> None:
     """The real command, with a clock around each phase."""
     for name, (owner, attribute) in PHASES.items():
-        setattr(owner, attribute, timed(name, getattr(owner, attribute)))
+        setattr(owner, attribute, reporting_time(name, getattr(owner, attribute)))
     words = ["--edges", folder / "edges.csv", "--nodes", folder / "nodes.csv"]
     if command == "train":
         words += [*TRAINING.split(), "--out", folder / "model"]

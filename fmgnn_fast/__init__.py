@@ -11,9 +11,9 @@ from fmgnn_fast.ops._debug import debug
 __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 
 _MODULE_OF = {
-    "fit": "pipeline.fitting",
-    "load": "pipeline.model",
-    "Model": "pipeline.model",
+    "fit": "training.fitting",
+    "load": "training.model",
+    "Model": "training.model",
     "NeighborLoader": "data.sampling",
 }
 

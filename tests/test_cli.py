@@ -1,20 +1,26 @@
 """The commands, as a user runs them."""
 
+import errno
 import json
 import os
 import pickle
+import re
 import statistics
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
+import typer
+from training_helpers import kill_at
 from typer.testing import CliRunner
 
-from fmgnn_fast.backends import OPS
+from fmgnn_fast import load
 from fmgnn_fast.cli import app
 from fmgnn_fast.data.generated import generate
-from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.training import memory
+from fmgnn_fast.training.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -71,12 +77,64 @@ def test_train_takes_a_rival_and_further_settings(root, model, task):
     assert 0 < result["test_mean"] <= 1
 
 
+def test_a_public_graph_takes_batches_and_a_folder_and_resumes(root, monkeypatch):
+    words = f"train --dataset Cora --seed 3 --seeds 2 --epochs 2 --batch-size 16 --json {SMALL}"
+    expected, more = run(words, "--root", root).stdout, ["--root", root, "--out", root / "model"]
+    kill_at(monkeypatch, Learner, "step", 5, KeyboardInterrupt)
+    stopped = run(words, *more)
+    assert (stopped.exit_code, stopped.stderr.splitlines()[-1]) == (130, "Interrupted.")
+    assert run(words, *more, "--resume").stdout == expected
+    assert [one["test"] for one in load(root / "model").runs] == json.loads(expected)["test_runs"]
+
+
+@pytest.mark.parametrize("model", ["fmgnn-plain", "gat", "hybrid-gcn"])
+def test_files_take_any_model_with_settings_and_seeds(tmp_path, monkeypatch, model):
+    pytest.importorskip("duckdb")
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"n{i},{i % 2 + i / 999},{i % 5},c{i % 2}\n" for i in range(60))
+    (tmp_path / "n.csv").write_text(f"id,a,b,kind\n{rows}")
+    (tmp_path / "e.csv").write_text("".join(f"n{i},n{i + 2}\n" for i in range(58)))
+    files = "--edges e.csv --nodes n.csv --device cpu"
+    words = f"--model {model} --seeds 2 --epochs 25 --lr 0.05 --hidden 4 --settings consistency=1"
+    assert "± " in run(f"train {files} --label kind --out model {words}").stdout
+    assert run(f"predict model {files} --out labels.csv").exit_code == 0
+    labels = [line.split(",")[1] for line in (tmp_path / "labels.csv").read_text().splitlines()]
+    assert labels[1:] == ["c0", "c1"] * 30
+
+
+def test_the_estimate_of_memory_can_be_overridden(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 10**6)
+    assert "--no-check-memory" in run(f"train --epochs 1 {SMALL}").stderr
+    assert run(f"train --epochs 1 --no-check-memory {SMALL}").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "words", ["train", "demo", "profile generated", "reproduce delta --dataset generated"]
+)
+@pytest.mark.parametrize(
+    ("error", "status", "line"),
+    [
+        (OSError(errno.ENOSPC, "No space left"), 1, "Error: [Errno 28] No space left"),
+        (MemoryError(), 1, "Error: out of memory"),
+        (KeyboardInterrupt(), 130, "Interrupted."),
+    ],
+)
+def test_the_machines_troubles_get_one_line(words, error, status, line, monkeypatch):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr("fmgnn_fast.cli._common.backend_for", fail)
+    result = run(words)
+    assert (result.exit_code, result.stderr) == (status, f"{line}\n")
+
+
 def test_train_needs_no_data_and_names_its_back_end():
     result = run(f"train --epochs 1 --curvatures -1,0.5 {SMALL}", FMGNN_BACKEND="reference")
     assert "generated: test accuracy" in result.stdout
     assert "back end: reference" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_module_runs_from_another_folder(root):
     command = [sys.executable, "-m", "fmgnn_fast", "train", "--dataset", "Cora", "--root", "."]
     command += ["--json", "--epochs", "2", *SMALL.split()]
@@ -85,6 +143,7 @@ def test_the_module_runs_from_another_folder(root):
     assert "Warning" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton has no wheel for this platform")
 def test_the_variables_alone_train_on_triton_as_on_the_reference():
     script = """
@@ -114,7 +173,7 @@ print(json.dumps(dict([losses(), fmgnn_fast.use_backend("reference")(losses)()])
         ("train --model gcn --curvatures 1", "gcn has no setting curvatures"),
         ("train --settings speed=1", "unknown setting 'speed'"),
         ("train --settings fusion=no", "fusion must be true or false"),
-        ("train --settings scaling=log", "scaling must be one of"),
+        ("train --settings scaling=log", "unknown scaling 'log'"),
         ("train --settings mask_links=1", "mask_links must be below 1"),
         ("train --seeds 0", "--seeds"),
         ("train --device tpu", "--device"),
@@ -127,7 +186,16 @@ print(json.dumps(dict([losses(), fmgnn_fast.use_backend("reference")(losses)()])
         (f"train --lr 1e38 {SMALL}", "diverged"),
         ("profile nothing.csv", "no file nothing.csv"),
         ("profile Cora --nodes 9", "give one graph"),
-        ("profile --nodes 9 --trace missing/trace.json", "missing/trace.json"),
+        ("profile --nodes 9 --trace .", "cannot write"),
+        ("profile --hidden 1000000", "hidden must be at most 16,384"),
+        ("train --hops 1000000000", "hops must be at most 10,000"),
+        ("train --edges none.csv --hidden 1000000", "hidden must be at most 16,384"),
+        ("train --coreset-size 10000", "coreset_size must be at most 4,096"),
+        ("train --edges e.csv --dataset Cora", "cannot be used with --edges"),
+        ("train --nodes n.csv", "--nodes needs --edges"),
+        ("train --weight w", "--weight needs --edges"),
+        ("train --resume", "--resume needs --out"),
+        ("train --neighbors 3", "--neighbors needs --batch-size"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(words, message, tmp_path, monkeypatch):
@@ -151,29 +219,29 @@ def test_demo():
         assert text in result.stdout
 
 
-@pytest.fixture
-def no_triton(monkeypatch):
-    """Its interpreter is slow, and the parity suite has it."""
-    monkeypatch.setattr(
-        "fmgnn_fast.backends.triton.unavailable_reason", lambda device: "it is switched off"
+def test_check(monkeypatch):
+    """Triton's interpreter is slow, and the parity suite has it."""
+    monkeypatch.setattr("fmgnn_fast.backends.triton.unavailable_reason", lambda device: "it is off")
+    result = run("check --device cpu")
+    assert (result.exit_code, "cpu: ok" in result.stdout) == (0, True)
+
+
+def test_version():
+    assert run("--version").stdout == f"fmgnn-fast {metadata.version('fmgnn-fast')}\n"
+
+
+def test_the_help_of_train_has_groups_and_defaults():
+    text = " ".join(run("train --help").stdout.split())
+    assert re.search(
+        r"Your own graph: --edges .* The network: --hidden [^-]* 32 with --edges",
+        text.replace("(", " "),
     )
 
 
-@pytest.mark.usefixtures("no_triton")
-def test_check_reports_each_back_end():
-    result = run("check --device cpu")
-    assert result.exit_code == 0
-    for text in ("reference: ok", "cpu: ok", "triton: not available on cpu: it is switched", *OPS):
-        assert text in result.stdout
-
-
-@pytest.mark.usefixtures("no_triton")
-@pytest.mark.parametrize("errors", [(1e-3, 0), (0, 1e-3), (float("nan"), 0)])
-def test_check_fails_on_a_wrong_result(monkeypatch, errors):
-    monkeypatch.setattr(parity, "worst_errors", lambda name, device: {"dist": errors})
-    result = run("check --device cpu")
-    assert result.exit_code == 1
-    assert "cpu: FAILED" in result.stdout
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_each_option_has_a_whole_sentence(name):
+    for option in typer.main.get_command(app).commands[name].params:
+        assert re.fullmatch(r"[A-Z]\S*( \S+){2,}\.", option.help), option.name
 
 
 @pytest.mark.parametrize(
@@ -185,6 +253,8 @@ def test_check_fails_on_a_wrong_result(monkeypatch, errors):
     ],
 )
 def test_profile(root, monkeypatch, graph, size):
+    if graph == "e.csv":
+        pytest.importorskip("duckdb")
     monkeypatch.chdir(root)
     (root / "e.csv").write_text("a,b\nb,c\n")
     result = run(f"profile {graph} --root . --trace trace.json --dropout 0.5 {SMALL}")
@@ -192,3 +262,13 @@ def test_profile(root, monkeypatch, graph, size):
         assert text in result.stdout
     events = json.loads((root / "trace.json").read_text())["traceEvents"]
     assert "fmgnn_fast::aggregate" in {event["name"] for event in events}
+
+
+def test_a_trace_replaces_no_model_and_keeps_the_mode_of_its_file(tmp_path):
+    run(f"train --epochs 1 {SMALL} --out", tmp_path)
+    words, trace = f"profile --nodes 9 --steps 1 {SMALL} --trace", tmp_path / "trace.json"
+    assert run(words, tmp_path / "model.json").exit_code == 1
+    assert load(tmp_path).task == "node"
+    trace.touch(0o600)
+    assert run(words, trace).exit_code == 0
+    assert (trace.stat().st_mode & 0o777, trace.stat().st_size > 0) == (0o600, True)

@@ -1,5 +1,6 @@
 """The public data sets, from small files of their formats and a local server."""
 
+import hashlib
 import http.server
 import os
 import pickle
@@ -14,7 +15,9 @@ from public_files import NODES, write_cora, write_disease, write_photo
 from torch_geometric.io import read_npz
 
 from fmgnn_fast.data import datasets, sources
-from fmgnn_fast.data.datasets import DataError
+from fmgnn_fast.data.dataset import DataError
+from fmgnn_fast.data.splits import split_nodes
+from fmgnn_fast.training.settings import Settings
 from fmgnn_fast.training.tasks import NodeTask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -32,7 +35,7 @@ def test_photo_is_read_as_pyg_reads_it(tmp_path):
 def test_photo_trains_on_20_and_validates_on_30_nodes_of_each_class(tmp_path):
     write_photo(tmp_path)
     data = datasets.load("Photo", tmp_path)
-    parts = NodeTask(data).nodes.values()
+    parts = split_nodes(datasets.for_training(data), 0)
     assert [data.y[part].bincount().tolist() for part in parts] == [[20, 20], [30, 30], [50, 50]]
     assert sorted(torch.cat(list(parts)).tolist()) == list(range(NODES))
 
@@ -50,15 +53,13 @@ def test_disease_has_a_tree_for_each_task(tmp_path, task, kind):
 def test_disease_is_split_30_10_60_and_scored_by_f1(tmp_path):
     write_disease(tmp_path, "NC")
     data = datasets.load("Disease", tmp_path)
-    task = NodeTask(data)
-    assert [len(part) for part in task.nodes.values()] == [60, 20, 120]
-    assert len(torch.cat(list(task.nodes.values())).unique()) == NODES
-    all_infected, infected = (
-        torch.tensor([0.0, 1]).expand(NODES, 2),
-        data.y[task.nodes["test"]].sum(),
-    )
+    parts = split_nodes(datasets.for_training(data), 0)
+    assert [len(part) for part in parts] == [60, 20, 120]
+    assert len(torch.cat(parts).unique()) == NODES
+    task = NodeTask(datasets.for_training(data), Settings(), 0, torch.device("cpu"))
+    truth, infected = task.test.answers, task.test.answers.sum()
     assert task.metric == "f1"
-    assert task.score(all_infected, "test") == pytest.approx(2 * infected / (infected + 120))
+    assert task.score(truth * 0 + 1, truth) == pytest.approx(2 * infected / (infected + 120))
 
 
 @pytest.mark.filterwarnings("ignore:loadtxt")
@@ -96,7 +97,7 @@ def test_cora_has_unit_rows_and_its_public_split(tmp_path):
     x = torch.from_numpy(write_cora(tmp_path)).float()
     data = datasets.load("Cora", tmp_path)
     torch.testing.assert_close(data.x.to_dense(), F.normalize(x))
-    assert [len(nodes) for nodes in NodeTask(data).nodes.values()] == [10, 500, 10]
+    assert [len(nodes) for nodes in split_nodes(datasets.for_training(data), 0)] == [10, 500, 10]
     assert data.num_edges == 2 * 519
 
 
@@ -123,6 +124,10 @@ def server(tmp_path, monkeypatch):
     """Serves Disease's files. It notes each path, and cuts its replies short while `cut` is set."""
     write_disease(tmp_path / "remote", "LP")
     state = types.SimpleNamespace(paths=[], cut=False)
+    for file in (tmp_path / "remote").glob("*/raw/*"):
+        monkeypatch.setitem(
+            sources.DIGESTS, file.name, hashlib.sha256(file.read_bytes()).hexdigest()
+        )
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -160,6 +165,19 @@ def test_a_download_that_breaks_off_leaves_no_file(tmp_path, server):
     assert not list(tmp_path.glob("DiseaseLP/raw/*"))
     server.cut = False
     assert datasets.load("Disease", tmp_path, "link").num_nodes == NODES
+
+
+@pytest.mark.usefixtures("server")
+def test_a_download_with_another_digest_is_refused(tmp_path):
+    (tmp_path / "remote" / "DiseaseLP" / "raw" / "disease_lp.edges.csv").write_text("0,1\n")
+    with pytest.raises(DataError, match=r"disease_lp\.edges\.csv has the SHA-256 digest"):
+        datasets.load("Disease", tmp_path, "link")
+    assert not list(tmp_path.glob("DiseaseLP/raw/*"))
+
+
+def test_each_digest_belongs_to_a_file_that_is_downloaded():
+    every = (*sources.SOURCES.values(), *sources.LINK_SOURCES.values())
+    assert set(sources.DIGESTS) <= {name for source in every for name in source.files}
 
 
 @pytest.mark.usefixtures("server")

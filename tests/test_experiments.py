@@ -5,17 +5,21 @@ import math
 import sqlite3
 import tomllib
 from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from public_files import write_disease
-from torch_geometric.data import Data
 from typer.testing import CliRunner
 
 from fmgnn_fast.cli import app
-from fmgnn_fast.experiments import centroids, gromov, lab
-from fmgnn_fast.training import settings
+from fmgnn_fast.data.topology import Topology
+from fmgnn_fast.experiments import centroids, gromov, presets
+from fmgnn_fast.experiments.runner import Job
+from fmgnn_fast.training.fitting import Trainer
+from fmgnn_fast.training.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -36,27 +40,38 @@ def folder(tmp_path, monkeypatch):
         write_disease(tmp_path / "data", kind)
     for name in ("Disease", "Airport"):
         (tmp_path / f"{name}.toml").write_text(SETTINGS)
-    for module in (settings, lab):
-        monkeypatch.setattr(module, "TUNED", tmp_path)
+    monkeypatch.setattr(presets, "TUNED", tmp_path)
     return tmp_path
+
+
+class Fit(NamedTuple):
+    name: str
+    seed: int
+    settings: Settings  # with the seed 0
+    val: float
+    test: float
+    network: torch.nn.Module
+    data: object
 
 
 @pytest.fixture
 def fits(monkeypatch):
-    """The model, seed, settings and result of each training."""
-    calls, fit = [], lab.fit
+    """Each training, as it ends."""
+    calls, train = [], Trainer.train
 
-    def noted(data, task, chosen, seed, **options):
-        calls.append(
-            (options["model_name"], seed, chosen, fit(data, task, chosen, seed, **options))
-        )
-        return calls[-1][-1]
+    def noted(trainer, chosen, *args):
+        model, data = train(trainer, chosen, *args)
+        about = chosen.model, chosen.seed, replace(chosen, seed=0)
+        calls.append(Fit(*about, model.scores["val"], model.scores["test"], model._network, data))
+        return model, data
 
-    monkeypatch.setattr(lab, "fit", noted)
+    monkeypatch.setattr(Trainer, "train", noted)
     return calls
 
 
 def reproduce(words, status=0):
+    for package in ("optuna", "tomli_w") if words.startswith("tune") else ():
+        pytest.importorskip(package)
     result = CliRunner().invoke(app, f"reproduce --dataset Disease --device cpu {words}")
     assert result.exit_code == status, (result.stderr, result.exception)
     return result
@@ -81,7 +96,7 @@ def test_scores_are_those_of_train_and_come_with_a_plot(folder, task):
 
 
 def test_a_stopped_experiment_goes_on_and_repeats_no_run(fits, monkeypatch):
-    words, noted = "scores --task link --model mlp,gcn --seeds 2", lab.fit
+    words, noted = "scores --task link --model mlp,gcn --seeds 2", Trainer.train
     expected = rows(reproduce(f"{words} --out whole").stdout)
     fits.clear()
 
@@ -90,10 +105,10 @@ def test_a_stopped_experiment_goes_on_and_repeats_no_run(fits, monkeypatch):
             raise KeyboardInterrupt
         return noted(*args, **options)
 
-    monkeypatch.setattr(lab, "fit", stops_at_the_fourth)
+    monkeypatch.setattr(Trainer, "train", stops_at_the_fourth)
     reproduce(words, status=130)
     assert rows(reproduce(f"{words} --no-compute").stdout) == expected | {"gcn": [""]}
-    monkeypatch.setattr(lab, "fit", noted)
+    monkeypatch.setattr(Trainer, "train", noted)
     assert rows(reproduce(words).stdout) == expected
     assert [call[:2] for call in fits] == [("mlp", 0), ("mlp", 1), ("gcn", 0), ("gcn", 1)]
 
@@ -108,15 +123,15 @@ def test_a_graph_that_cannot_be_had_costs_only_its_cells():
 def test_manifolds_runs_each_subset_and_no_fusion(fits):
     table = rows(reproduce("manifolds --model fmgnn --seeds 1").stdout)
     subsets = [(0,), (-1,), (1,), (0, -1), (0, 1), (-1, 1), (0, -1, 1), (0, -1, 1)]
-    assert [run.model.curvatures for *_, run in fits] == subsets
-    assert [chosen.fusion for _, _, chosen, _ in fits] == [True] * 7 + [False]
-    assert table["H + S"] == [f"{100 * fits[5][-1].test:.1f} ± 0.0"]
+    assert [fit.network.gnn.curvatures for fit in fits] == subsets
+    assert [fit.settings.fusion for fit in fits] == [True] * 7 + [False]
+    assert table["H + S"] == [f"{100 * fits[5].test:.1f} ± 0.0"]
 
 
 def test_coreset_runs_each_size(fits):
     table = rows(reproduce("coreset --seeds 1").stdout)
-    assert [len(run.model.readout.coreset) for *_, run in fits] == list(range(10, 101, 10))
-    assert table["K = 30"] == [f"{100 * fits[2][-1].test:.1f} ± 0.0"]
+    assert [len(fit.network.gnn.readout.coreset) for fit in fits] == list(range(10, 101, 10))
+    assert table["K = 30"] == [f"{100 * fits[2].test:.1f} ± 0.0"]
 
 
 def test_stability_reseeds_one_part_at_a_time(fits):
@@ -124,7 +139,7 @@ def test_stability_reseeds_one_part_at_a_time(fits):
     del offsets["centroid offset"]
     assert len(offsets) == 9
     assert all(float(offset) > 0 for (offset,) in offsets.values())
-    first, _, *reseeded = (run.inputs[0] for name, *_, run in fits if name == "hybrid-gcn")
+    first, _, *reseeded = (fit.data.x for fit in fits if fit.name == "hybrid-gcn")
     changed = [(x != first).any(0).view(3, 4).any(1).tolist() for x in reseeded]
     assert changed == torch.eye(3, dtype=torch.bool).tolist()
 
@@ -144,8 +159,8 @@ def test_the_centroid_offset_of_runs_on_a_line(curvature, unit):
 def test_delta_of_a_ring_is_a_quarter_of_its_length(length):
     """Two more nodes lie apart from the ring."""
     ring = torch.stack([torch.arange(length), torch.arange(length).roll(1)])
-    data = Data(edge_index=ring + 2, num_nodes=length + 2)
-    assert gromov.sampled_deltas(data, nodes=50, quadruples=50_000).max() == length / 4
+    graph = Topology.from_edges(ring.numpy() + 2, None, length + 2, directed=False)
+    assert gromov.sampled_deltas(graph, nodes=50, quadruples=50_000).max() == length / 4
 
 
 def test_delta_of_a_tree_is_zero():
@@ -159,10 +174,10 @@ def tuned(out, task="node"):
 def test_tuning_gives_each_model_its_trials_and_keeps_the_best_on_validation(folder, fits):
     reproduce("tune --task node --model gcn,sgcn --trials 4")
     assert [call[0] for call in fits] == ["gcn"] * 4 + ["sgcn"] * 4
-    best = max(fits[:4], key=lambda call: call[-1].best.val)
-    assert settings.Settings.from_entries(tuned(folder / "results"), "gcn") == best[2]
+    best = max(fits[:4], key=lambda call: call.val)
+    assert presets.from_entries(tuned(folder / "results"), "gcn") == best[2]
     table = rows(reproduce("scores --task node --model gcn --seeds 1").stdout)
-    assert table["gcn"] == [f"{100 * best[-1].test:.1f} ± 0.0"]
+    assert table["gcn"] == [f"{100 * best.test:.1f} ± 0.0"]
     reproduce("tune --task node --model gcn,sgcn")
     assert len(fits) == 8
 
@@ -172,22 +187,22 @@ def test_the_two_best_trials_of_any_model_meet_again_on_more_seeds(folder, fits,
     (folder / "Disease.toml").write_text(SETTINGS.replace("seeds = 1", "seeds = 2"))
     reproduce(f"tune --task link --model {model}")
     assert [seed for _, seed, *_ in fits] == [0, 0, 0, 1, 1]
-    first = {chosen: run.best.val for _, _, chosen, run in fits[:3]}
-    totals = {chosen: first[chosen] + run.best.val for _, _, chosen, run in fits[3:]}
+    first = {fit.settings: fit.val for fit in fits[:3]}
+    totals = {fit.settings: first[fit.settings] + fit.val for fit in fits[3:]}
     assert list(totals) == sorted(first, key=first.get, reverse=True)[:2]
-    chosen = settings.Settings.from_entries(tuned(folder / "results", "link"), model)
+    chosen = presets.from_entries(tuned(folder / "results", "link"), model)
     assert chosen == max(totals, key=totals.get)
 
 
 def test_a_search_keeps_what_another_wrote_in_the_meantime(folder, monkeypatch):
-    fit = lab.fit
+    fit = Trainer.train
 
     def after_another_search(*args, **options):
-        monkeypatch.setattr(lab, "fit", fit)
+        monkeypatch.setattr(Trainer, "train", fit)
         reproduce("tune --task link --model mlp --trials 1")
         return fit(*args, **options)
 
-    monkeypatch.setattr(lab, "fit", after_another_search)
+    monkeypatch.setattr(Trainer, "train", after_another_search)
     reproduce("tune --task node --model gcn --trials 1")
     assert "gcn" in tuned(folder / "results")
     assert "mlp" in tuned(folder / "results", "link")
@@ -196,17 +211,23 @@ def test_a_search_keeps_what_another_wrote_in_the_meantime(folder, monkeypatch):
 def test_features_are_scaled_once_and_as_train_scales_them(folder, fits):
     (folder / "Disease.toml").write_text(SETTINGS.replace("lr = 0.1", "scaling = 'rank'"))
     reproduce("scores --task link --model gcn --seeds 2")
-    first, second = (run for *_, run in fits)
-    assert first.inputs[0] is second.inputs[0]
+    first, second = fits
+    assert first.network.scaling.of_all(first.data) is second.network.scaling.of_all(second.data)
     words = "train --dataset Disease --task link --model gcn --seeds 2 --device cpu --json"
     result = json.loads(CliRunner().invoke(app, words).stdout)
     assert result["test_runs"] == pytest.approx([first.test, second.test], abs=1e-6)
 
 
 def test_tuning_never_reads_a_test_score(folder, monkeypatch):
-    words, fit = "tune --task node --model gcn-extras,fmgnn", lab.fit
+    words, fit = "tune --task node --model gcn-extras,fmgnn", Trainer.train
     reproduce(words)
-    monkeypatch.setattr(lab, "fit", lambda *a, **k: fit(*a, **k)._replace(test=math.nan))
+
+    def without_a_test_score(*args):
+        model, data = fit(*args)
+        model.scores["test"] = math.nan
+        return model, data
+
+    monkeypatch.setattr(Trainer, "train", without_a_test_score)
     reproduce(f"{words} --out blind")
     assert tuned(folder / "blind") == tuned(folder / "results")
     assert tuned(folder / "blind")["gcn-extras"]["consistency"] == 1
@@ -242,6 +263,23 @@ def test_a_mistake_gets_a_message(words, message):
 def test_bad_settings_are_named(folder, text, message):
     (folder / "Disease.toml").write_text(text)
     assert message in reproduce("scores --task link --model gcn", 1).stderr
+
+
+def test_runs_keep_the_keys_that_older_journals_have():
+    settings = replace(presets.from_entries({"all": {"lr": 0.1}}, "fmgnn-plain"), seed=2)
+    about = {"model": "fmgnn", "settings": {"attention": "paper", "lr": 0.1}, "seed": 2}
+    assert Job(settings, 3).described() == about | {"split_seed": 3, "parts": []}
+
+
+def test_results_keep_their_modes(folder):
+    words = "--task link --model mlp"
+    commands = f"tune {words}", f"scores {words} --seeds 1"
+    list(map(reproduce, commands))
+    files = [file for file in (folder / "results").rglob("*") if file.is_file()]
+    for file in files:
+        file.chmod(0o600)
+    list(map(reproduce, commands))
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 4
 
 
 def test_a_journal_that_cannot_be_used_is_named_and_left_alone(folder):

@@ -120,7 +120,6 @@ def test_json_and_resuming_a_finished_run():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train --out model", "--out needs --edges"),
         ("train --edges edges.csv --dataset Cora", "--dataset cannot be used with --edges"),
         ("train --edges edges.csv --task node", "--task node needs --nodes and --label"),
         ("train --edges edges.csv --resume", "--resume needs --out"),

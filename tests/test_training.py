@@ -1,32 +1,50 @@
-"""Data, splits and the training loop."""
+"""Splits, tasks, scalings, the loop and the tuned settings, mostly as a public graph meets them."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from judge import heavy
 from torch_geometric.data import Data
+from training_helpers import CPU, communities, learner_for
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.data import datasets, features
+from fmgnn_fast.data import datasets
+from fmgnn_fast.data.dataset import DataError, as_dataset
+from fmgnn_fast.data.features import Scaling
 from fmgnn_fast.data.generated import generate
 from fmgnn_fast.diagnostics import measure, profiling
-from fmgnn_fast.training import models
-from fmgnn_fast.training.loop import fit
-from fmgnn_fast.training.settings import Settings
-from fmgnn_fast.training.tasks import TASKS, LinkTask, NodeTask
+from fmgnn_fast.experiments import presets
+from fmgnn_fast.training.fitting import Trainer
+from fmgnn_fast.training.learner import Learner, Score
+from fmgnn_fast.training.loop import Loop
+from fmgnn_fast.training.settings import MODELS, PLAIN, Settings, recipe
+from fmgnn_fast.training.tasks import TASKS, LinkTask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
-CPU = torch.device("cpu")
-
 
 def small_graph(nodes=300):
-    data = generate(nodes, 8 * nodes, features=24, classes=3, words=6)
+    data = generate(nodes, 8 * nodes, features=24, classes=3, words=6).coalesce()
     data.train_mask, data.val_mask, data.test_mask = (
         torch.arange(nodes) % 3 == i for i in range(3)
     )
-    return data
+    return datasets.for_training(data)
+
+
+def prepare(task, data=None, split_seed=None, device=CPU, **settings):
+    chosen = Settings(**{"hidden": 4, "coreset_size": 4} | settings)
+    return Trainer(data or small_graph(), task, device).prepare(chosen, split_seed=split_seed)
+
+
+def losses_of(learner):
+    return [float(loss) for loss in Loop(learner).run()]
+
+
+def step_examples(learner):
+    return learner.task.examples(slice(None), learner.generator, np.random.default_rng())
 
 
 def unordered(pairs):
@@ -44,12 +62,11 @@ def test_a_generated_graph_is_seeded_undirected_and_has_hubs():
 
 
 def test_links_are_split_without_a_leak():
-    data = small_graph()
-    links, task = unordered(data.edge_index), LinkTask(data)
+    links, task = unordered(small_graph().edges().ends), prepare("link").task
     (val, val_absent), (test, test_absent) = (
-        map(unordered, task.held_out[split].chunk(2, 1)) for split in ("val", "test")
+        map(unordered, part.nodes.chunk(2, 1)) for part in (task.val, task.test)
     )
-    train = unordered(task.edge_index)
+    train = unordered(task.data.edges().ends)
     assert train | val | test == links
     assert len(train) + len(val) + len(test) == len(links)
     assert len(val) == len(val_absent) == len(links) // 20
@@ -59,100 +76,177 @@ def test_links_are_split_without_a_leak():
     assert all(len(pair) == 2 for pair in val_absent | test_absent)
 
 
-def test_link_negatives_are_drawn_anew_for_training_only():
-    task, e = LinkTask(small_graph()), torch.randn(300, 2)
-    assert task.loss(e) != task.loss(e)
-    assert task.score(e, "val") == task.score(e, "val")
+@pytest.mark.parametrize("directed", [False, True])
+def test_held_out_links_carry_no_message(directed):
+    data = communities()
+    task, whole = learner_for(data, "link", directed).task, as_dataset(data, directed).topology
+    for part in (task.val, task.test):
+        assert whole.are_linked(part.nodes.numpy()).tolist() == (part.answers == 1).tolist()
+        assert not task.data.topology.are_linked(part.nodes.numpy()).any()
+    assert task.train_size + (task.val.size + task.test.size) // 2 == data.num_edges // 2
+
+
+@pytest.mark.parametrize("negatives", ["all", "linked"])
+def test_training_draws_its_unlinked_pairs_anew(negatives):
+    learner = prepare("link", negatives=negatives)
+    train = unordered(learner.task.data.edges().ends)
+    first, second = step_examples(learner), step_examples(learner)
+    assert unordered(first.nodes[:, first.answers > 0]) == train
+    drawn = first.nodes[:, first.answers < 0]
+    assert unordered(drawn) != unordered(second.nodes[:, second.answers < 0])
+    if negatives == "all":
+        assert not unordered(drawn) & train
+    else:
+        assert learner.task.data.topology.degrees[drawn].all()
 
 
 @pytest.mark.parametrize("edges", [torch.tensor([[0], [1]]), torch.triu_indices(9, 9, 1)])
 def test_too_few_links_or_non_links_are_an_error(edges):
-    with pytest.raises(datasets.DataError, match="link prediction needs"):
-        LinkTask(Data(edge_index=edges, num_nodes=9))
+    data = datasets.for_training(Data(edge_index=edges, y=torch.arange(9), num_nodes=9))
+    with pytest.raises(DataError, match="link prediction needs"):
+        LinkTask(data, Settings(), 0, CPU)
 
 
 @pytest.mark.parametrize(("task", "least"), [("node", 0.75), ("link", 0.7)])
-def test_training_learns_and_repeats(task, least):
-    settings = Settings(16, coreset_size=16, dropout=0.2, epochs=60)
-    first, second = (fit(small_graph(), task, settings, seed=3) for _ in range(2))
-    assert first.test > least
-    assert first.history == second.history
+def test_training_learns(task, least):
+    settings = Settings(16, coreset_size=16, dropout=0.2, epochs=60, seed=3)
+    assert Trainer(small_graph(), task, CPU).run([settings]).scores["test"] > least
 
 
-def test_early_stopping_returns_the_model_that_was_best_on_validation():
-    data = small_graph()
-    run = fit(data, "node", Settings(8, coreset_size=8, lr=0.1, patience=5))
-    assert run.best == max(run.history, key=lambda epoch: epoch.val)
-    assert len(run.history) == run.best.number + 5
-    out = run.model(data.x, data.edge_index)
-    assert [NodeTask(data).score(out, split) for split in ("val", "test")] == [
-        run.best.val,
-        run.test,
-    ]
+# Each is the loss of the third step, from the first release. The scores in docs/results.md hold
+# only as long as every run draws what it drew then.
+@pytest.mark.parametrize(
+    ("task", "model", "options", "loss"),
+    [
+        ("node", "fmgnn", {"consistency": 1.0}, 1.134050),
+        ("link", "fmgnn", {"mask_links": 0.2, "links_per_step": 99, "orthogonal": True}, 1.072219),
+        ("node", "mlp", {}, 1.131485),
+        ("link", "hnn", {}, 0.887786),
+        ("node", "gcn", {}, 1.089913),
+        ("link", "gat", {}, 1.061458),
+        ("node", "sage", {}, 1.093620),
+        ("link", "sgc", {}, 1.074930),
+        ("node", "hgnn", {}, 2.628886),
+        ("link", "hgcn", {}, 1.072546),
+        ("node", "sgcn", {}, 1.089347),
+    ],
+)
+def test_the_random_stream_is_that_of_the_published_scores(task, model, options, loss):
+    learner = prepare(task, model=model, hidden=8, dropout=0.3, epochs=3, seed=1, **options)
+    assert losses_of(learner)[-1] == pytest.approx(loss, rel=1e-4)
 
 
-def test_the_last_epoch_is_scored_whatever_the_interval():
-    run = fit(small_graph(), "node", Settings(4, coreset_size=4, epochs=7, score_every=3))
-    assert [epoch.number for epoch in run.history] == [3, 6, 7]
+def scored(monkeypatch, scores, **settings):
+    """The loop's progress if validation gives these scores, and whether it ends on the best."""
+    learner, states = prepare("node", **settings), {}
+    loop, values = Loop(learner), iter(scores)
+    monkeypatch.setattr(Learner, "validate", lambda self: Score(*next(values)))
+    for _ in loop.run():
+        states[loop.progress.epoch] = learner.network.gnn.head.bias.clone()
+    assert torch.equal(learner.network.gnn.head.bias, states[loop.progress.best_epoch])
+    return loop.progress.best_epoch, loop.progress.epoch
+
+
+@pytest.mark.parametrize(
+    ("settings", "best_and_last"),
+    [
+        ({"patience": 2}, (2, 4)),
+        ({"patience": 2, "break_ties": True}, (5, 7)),
+        ({"patience": 4, "score_every": 3}, (6, 12)),
+        ({"epochs": 4, "score_every": 3}, (4, 4)),
+    ],
+)
+def test_a_run_stops_early_and_ends_on_its_best_epoch(monkeypatch, settings, best_and_last):
+    scores = [(0.1, 9), (0.5, 9), (0.5, 8), (0.4, 1), (0.6, 9), (0.6, 9), (0.1, 1)]
+    assert scored(monkeypatch, scores, **settings) == best_and_last
 
 
 def test_without_fusion_lambda_stays_at_zero():
-    run = fit(small_graph(), "node", Settings(4, coreset_size=4, epochs=3, fusion=False))
-    assert not any(conv.fusion.lam.any() for conv in run.model.convs)
+    losses_of(learner := prepare("node", epochs=3, fusion=False))
+    assert not any(conv.fusion.lam.any() for conv in learner.network.gnn.convs)
+
+
+@pytest.mark.parametrize("weight_decay", [None, 0.1])
+def test_lambda_and_curvatures_are_never_decayed(weight_decay):
+    learner = learner_for(communities(), learn_curvature=True, weight_decay=weight_decay)
+    before = {name: value.clone() for name, value in learner.network.named_parameters()}
+    for parameter in learner.network.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    learner.optimizers[0].step()
+    for name, parameter in learner.network.named_parameters():
+        stays = name.endswith((".lam", ".k")) or not before[name].any()
+        assert torch.equal(parameter, before[name]) == stays, name
 
 
 def test_the_split_follows_its_own_seed_and_not_the_model():
-    data, settings = small_graph(), Settings(4, coreset_size=4, epochs=1)
     first, same, other = (
-        fit(data, "link", settings, seed, model_name=name, split_seed=split).inputs[1]
+        prepare("link", model=name, seed=seed, split_seed=split).task.test.nodes
         for name, seed, split in [("fmgnn", 0, None), ("gcn", 5, 0), ("fmgnn", 1, None)]
     )
     assert torch.equal(first, same)
     assert not torch.equal(first, other)
 
 
-def test_masked_links_carry_no_message_and_are_what_the_loss_asks_for():
-    task = LinkTask(small_graph(), Settings(mask_links=0.25))
-    train, kept = unordered(task.edge_index), unordered(task.draw_edges())
+@pytest.mark.parametrize("directed", [False, True])
+def test_masked_links_carry_no_message_and_are_what_the_loss_asks_for(directed):
+    data = communities()
+    data.edge_index = data.edge_index[:, ::2]
+    data.edge_weight = 0.5 + torch.arange(data.num_edges) % 3 if directed else None
+    learner = learner_for(data, "link", directed, mask_links=0.25)
+    task, edges = learner.task, learner.task.begin_epoch(learner.generator)
+    train, kept = unordered(task.data.edges().ends), unordered(edges.ends)
     assert kept < train
     assert len(train - kept) == math.ceil(len(train) / 4)
-    assert unordered(task._wanted) == train - kept
-    assert unordered(task.draw_edges()) != kept
+    asked = step_examples(learner)
+    assert unordered(asked.nodes[:, asked.answers > 0]) == train - kept
+    rest = task.data.topology.without(asked.nodes[:, asked.answers > 0].numpy()).edges()
+    total = [sum(e.weights.tolist()) if directed else e.ends.shape for e in (edges, rest)]
+    assert total[0] == total[1]
+    assert unordered(task.begin_epoch(learner.generator).ends) != kept
 
 
 @pytest.mark.parametrize(("most", "asked"), [(0, None), (7, 7), (10**6, None)])
 def test_a_step_asks_for_at_most_so_many_training_links(most, asked):
-    task, seen = LinkTask(small_graph(), Settings(links_per_step=most)), []
-    task._decoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
-    for _ in range(2):
-        task.loss(torch.randn(300, 4))
-    train = unordered(task.edge_index)
-    first, second = (pairs.chunk(2, 1)[0] for pairs in seen)
+    learner = prepare("link", links_per_step=most)
+    train = unordered(learner.task.data.edges().ends)
+    first, second = (step_examples(learner).nodes.chunk(2, 1)[0] for _ in range(2))
     assert first.shape[1] == (asked or len(train))
     assert unordered(first) <= train
     assert torch.equal(first, second) == (asked is None)
 
 
 def test_the_consistency_loss_is_the_distance_from_the_sharpened_running_mean():
-    data = small_graph()
-    plain, task = NodeTask(data), NodeTask(data, Settings(consistency=3))
-    before, out = torch.randn(2, 300, 3)
-    task.loss(before)
-    sharp = (0.8 * before.softmax(1) + 0.2 * out.softmax(1)) ** 2
-    distances = (out.softmax(1) - sharp / sharp.sum(1, keepdim=True)).square().sum(1)
-    torch.testing.assert_close(task.loss(out), plain.loss(out) + 3 * distances.mean())
+    learner, (before, out) = prepare("node", consistency=1), torch.randn(2, 300, 3)
+    learner._inconsistency(before[:100], torch.arange(100))
+    mean = out.softmax(1)
+    mean[:100] = 0.8 * before[:100].softmax(1) + 0.2 * mean[:100]
+    distances = (out.softmax(1) - mean**2 / (mean**2).sum(1, keepdim=True)).square().sum(1)
+    torch.testing.assert_close(learner._inconsistency(out, slice(None)), distances.mean())
 
 
-def test_degree_features_count_training_links_only():
-    data, settings = small_graph(), Settings(4, coreset_size=4, epochs=1, degree_features=True)
-    x, edges = fit(data, "link", settings).inputs
-    assert torch.equal(x[:, 24:30].argmax(1), edges[0].bincount(minlength=300).clamp_max(5))
-    assert x[:, 30].eq(1).all()
+def test_degree_features_count_the_edges_that_carry_messages():
+    learner = prepare("link", degree_features=True, mask_links=0.5)
+    learner.begin_epoch(0)
+    for x, graph in (learner._all_edges, learner._epoch_edges):
+        degrees = graph._edge_index()[1].bincount() - 1
+        assert torch.equal(x[:, 24:30].argmax(1), degrees.clamp_max(5))
+        assert x[:, 30].eq(1).all()
+
+
+def scaled(x, name, origin=None):
+    data = as_dataset(Data(x, torch.zeros(2, 0, dtype=torch.long)), directed=False)
+    data = replace(data, x_origin=origin)
+    scaling, last = Scaling.fitted(name, data), np.array([len(x) - 1])
+    result = scaling.of_all(data).to_dense()
+    torch.testing.assert_close(scaling.apply(data, last).to_dense(), result[last])
+    return result
 
 
 @pytest.mark.parametrize(
     ("scaling", "expected"),
     [
+        ("none", [[3.0, 4], [1, 0], [6, 0]]),
+        ("balanced", [[-0.115, 1], [-0.803, -0.5], [0.918, -0.5]]),
         ("unit", [[0.6, 0.8], [1, 0], [1, 0]]),
         ("binary", [[0.707, 0.707], [1, 0], [1, 0]]),
         ("idf", [[0.405, 0.914], [1, 0], [1, 0]]),
@@ -160,63 +254,75 @@ def test_degree_features_count_training_links_only():
         ("rank", [[0, 1.414], [-1.225, -0.707], [1.225, -0.707]]),
     ],
 )
-@pytest.mark.parametrize("sparse", [False, True])
-def test_scalings(scaling, expected, sparse):
+@pytest.mark.parametrize("form", ["dense", "sparse", "from an origin"])
+def test_scalings(scaling, expected, form):
     x = torch.tensor([[3.0, 4], [1, 0], [6, 0]])
-    result = features.scaled(x.to_sparse_csr() if sparse else x, scaling).to_dense()
+    origin = x[0].double() if form == "from an origin" else None
+    given = {"dense": x, "sparse": x.to_sparse_csr()}.get(form, x - x[0])
+    result = scaled(given, scaling, origin)
     torch.testing.assert_close(result, torch.tensor(expected), atol=1e-3, rtol=0)
 
 
 def test_lsa_with_all_components_keeps_the_cosines_of_centred_idf():
     x = small_graph(20).x
-    idf, topics = features.scaled(x, "idf").to_dense(), features.scaled(x, "lsa")
+    idf, topics = scaled(x, "idf"), scaled(x, "lsa")
     centred = torch.nn.functional.normalize(idf - idf.mean(0))
     torch.testing.assert_close(topics @ topics.T, centred @ centred.T)
 
 
+def test_a_model_of_a_public_graph_takes_its_words_unscaled_too():
+    data = small_graph()
+    model = Trainer(data, "node", CPU).run([Settings(4, coreset_size=4, epochs=1)])
+    counts = Data((data.x.to_dense() > 0).float(), data.edges().ends)
+    torch.testing.assert_close(model.embed(counts), model.embed(data))
+
+
 @pytest.mark.parametrize("consistency", [0, 1])
 def test_test_labels_do_not_steer_training(consistency):
-    data, settings = small_graph(), Settings(8, coreset_size=8, epochs=10, consistency=consistency)
-    expected = fit(data, "node", settings)
-    data.y = torch.where(data.test_mask, (data.y + 1) % 3, data.y)
-    assert fit(data, "node", settings).history == expected.history
+    data, settings = small_graph(), {"epochs": 10, "patience": 2, "consistency": consistency}
+    expected = losses_of(prepare("node", data, **settings))
+    data.y = np.where(data.masks["test"], (data.y + 1) % 3, data.y)
+    assert losses_of(prepare("node", data, **settings)) == expected
 
 
 @pytest.mark.parametrize("task", [heavy("node"), "link"])
 @pytest.mark.only("cpu", "triton", "cuda")
 def test_losses_follow_the_reference(cell, task):
     """In float32, Adam would scale the rounding noise of a vanishing gradient up to a full step."""
-    data = small_graph(24).to(cell.device)
-    data.x = data.x.double()
-    settings = Settings(4, coreset_size=5, dropout=0.2, lr=0.05, epochs=2)
-    losses = [epoch.loss for epoch in fit(data, task, settings).history]
+
+    def losses_in_float64():
+        settings = {"coreset_size": 5, "dropout": 0.2, "lr": 0.05, "epochs": 2}
+        learner = prepare(task, small_graph(24), device=cell.device, **settings)
+        learner.network.double()
+        x, graph = learner._all_edges
+        learner._all_edges = learner._epoch_edges = x.double(), graph
+        return losses_of(learner)
+
+    losses = losses_in_float64()
     with use_backend("reference"):
-        expected = [epoch.loss for epoch in fit(data, task, settings).history]
-    assert losses == pytest.approx(expected, rel=1e-9)
+        assert losses == pytest.approx(losses_in_float64(), rel=1e-9)
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("dataset", [*datasets.PUBLIC, datasets.GENERATED])
 def test_tuned_settings_are_valid_and_yield_to_overrides(dataset, task):
-    for name in models.NAMES:
-        settings = Settings.tuned(dataset, task, name, dropout=0.0, hidden=None)
-        assert (settings.dropout, settings.hidden) == (
-            0,
-            Settings.tuned(dataset, task, name).hidden,
-        )
+    for name in MODELS:
+        overrides = {"model": name, "dropout": 0.07}
+        chosen = recipe(overrides, lambda model: presets.tuned(dataset, task, model))[-1]
+        assert chosen.changes_from(presets.tuned(dataset, task, name)) == {"dropout": 0.07}
 
 
 def test_a_model_takes_its_best_trial_or_else_its_start():
     starts = {"gcn": {"lr": 0.2}, "gat": {"lr": 0.3}}
     entries = {"all": {"lr": 0.1}, "search": starts, "gcn": {"lr": 0.4}}
-    rates = [Settings.from_entries(entries, name).lr for name in ("mlp", "gat", "gcn")]
+    rates = [presets.from_entries(entries, name).lr for name in ("mlp", "gat", "gcn")]
     assert rates == [0.1, 0.3, 0.4]
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("dataset", datasets.PUBLIC)
 def test_the_plain_model_is_the_papers(dataset, task):
-    plain = Settings.tuned(dataset, task, models.PLAIN)
+    plain = presets.tuned(dataset, task, PLAIN)
     assert (plain.layers, plain.hops, plain.self_weight, plain.attention) == (2, 1, 0, "paper")
     assert plain.link_embeddings == "plain"
     extras = ("consistency", "mask_links", "learn_curvature", "edge_attention", "even_coreset")

@@ -8,6 +8,7 @@ from torch_geometric.data import Data
 
 from fmgnn_fast.data import datasets
 from fmgnn_fast.data.generated import generate
+from fmgnn_fast.diagnostics.steps import read_for_timing
 from harness.plan import Plan
 
 
@@ -58,6 +59,4 @@ def _read(name: str, plan: Plan) -> Data:
     files = sorted(path for path in (plan.root / name).glob("*") if path.is_file())
     if len(files) != 1:
         raise datasets.DataError(f"{plan.root / name} must hold one file, the list of edges")
-    from fmgnn_fast.io.reading import read_for_timing  # loads DuckDB
-
     return read_for_timing(files[0])

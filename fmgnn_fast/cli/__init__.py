@@ -2,9 +2,12 @@
 
 import os
 import warnings
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
+from fmgnn_fast.cli._common import GroupedHelp, user_errors
 from fmgnn_fast.cli.check import check
 from fmgnn_fast.cli.demo import demo
 from fmgnn_fast.cli.predict import predict
@@ -15,14 +18,30 @@ from fmgnn_fast.cli.train import train
 __all__ = ["main"]
 
 app = typer.Typer(
-    help="Graph learning on Euclidean, hyperbolic and spherical manifolds, on fused kernels.",
+    help="Learn on graphs in Euclidean, hyperbolic and spherical space at once, on fused kernels.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for command in (train, predict, reproduce, demo, check, profile):
-    app.command()(command)
+    app.command(cls=GroupedHelp)(user_errors()(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"fmgnn-fast {metadata.version('fmgnn-fast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,35 +1,37 @@
 """`fmgnn-fast demo`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from fmgnn_fast.cli import _common
-from fmgnn_fast.cli.train import fit_with_bar
 
 _TIMED_ROUNDS = 7
 
 
 def demo(
     device: _common.Device = "auto",
-    epochs: Annotated[int, typer.Option(min=1, help="The number of epochs.")] = 100,
+    epochs: Annotated[int, typer.Option(min=1, help="Train for at most this many epochs.")] = 100,
 ) -> None:
     """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
     target = _common.find_device(device)
     backend = _common.find_backend(target)
     from fmgnn_fast.data import datasets
     from fmgnn_fast.diagnostics import measure, steps
-    from fmgnn_fast.training.settings import Settings
+    from fmgnn_fast.experiments.presets import tuned
+    from fmgnn_fast.training.fitting import Trainer
 
-    data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT).to(target)
-    settings = Settings.tuned(datasets.GENERATED, "node", epochs=epochs)
+    data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT)
+    settings = replace(tuned(datasets.GENERATED, "node"), epochs=epochs)
     typer.echo(
         f"FMGNN on a generated graph: {data.num_nodes:,} nodes, {data.num_edges:,} edges, "
         f"{int(data.y.max()) + 1} classes"
     )
-    run = fit_with_bar(data, "node", settings, seed=0)
-    typer.echo(f"Test accuracy: {run.test:.3f}\n")
+    model = Trainer(datasets.for_training(data), "node", target, progress=True).run([settings])
+    typer.echo(f"Test accuracy: {model.scores['test']:.3f}\n")
 
+    data = data.to(target)
     both = steps.fused_step(data, settings), steps.plain_step(data, settings)
     fused, plain = measure.median_seconds(both, target, _TIMED_ROUNDS)
     _common.print_table(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from fmgnn_fast.data.dataset import Dataset
-    from fmgnn_fast.pipeline.model import Model
+    from fmgnn_fast.training.model import Model
 
 MOST_LINKS = 100_000_000
 _DEFAULT_TOP = 10
@@ -80,7 +80,7 @@ def predict(
     _common.find_backend(place)
     from fmgnn_fast.io import writing
     from fmgnn_fast.io.folder import Slot
-    from fmgnn_fast.pipeline.model import load
+    from fmgnn_fast.training.model import load
 
     with _common.user_errors():
         _check_outputs(outputs, [path for path in (edges, nodes, pairs, only) if path])
@@ -128,11 +128,11 @@ def _read(
 ) -> Dataset:
     from fmgnn_fast.io import reading
 
-    features, dialect, ids = model._network.features, files.dialect(), None
+    features, dialect, ids = model._first.features, files.dialect(), None
     if features and nodes is None:
         raise ValueError(f"the model takes {features} features for each node: pass --nodes")
     if not features:
-        ids = _numbers(model._network.nodes) if model._ids is None else model._ids
+        ids = _numbers(model._first.nodes) if model._ids is None else model._ids
         if nodes:
             reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
     return reading.read_graph(edges, nodes, layout, dialect, directed=model._directed, only_ids=ids)
@@ -142,7 +142,7 @@ def _classes(model: Model, data: Dataset) -> dict[str, pa.Array]:
     import pyarrow as pa
 
     classes, confidence = model.predict(data)
-    names = pa.array(model.labels) if model.labels else _numbers(model._network.classes or 0)
+    names = pa.array(model.labels) if model.labels else _numbers(model._first.classes or 0)
     labels = pa.DictionaryArray.from_arrays(classes.numpy(), names)
     return {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
 

@@ -24,17 +24,22 @@ _LEAST_SHARE = 0.005  # of the time; torch's ops below it share one row
 
 def profile(
     source: Annotated[
-        str | None, typer.Argument(help="A data set's name, or a file with two node ids to a line.")
+        str | None,
+        typer.Argument(help="Name a data set, or a file with two node ids to a line."),
     ] = None,
-    dataset: Annotated[str | None, Option(help="Cora, CiteSeer, PubMed or generated.")] = None,
+    dataset: Annotated[str | None, Option(help=f"Use one of {_common.DATASETS}.")] = None,
     root: Root = DEFAULT_ROOT,
-    nodes: Annotated[int | None, Option(min=2, help="Generate a graph of this size.")] = None,
-    edges: Annotated[int | None, Option(min=0, help="Its edges, counting both ways.")] = None,
-    hidden: Annotated[int, Option(help="The width in each manifold.")] = 64,
-    layers: Annotated[int, Option(help="The number of layers.")] = 2,
-    coreset_size: Annotated[int, Option(help="The number of landmarks.")] = 100,
-    dropout: Annotated[float, Option(help="On features and between layers.")] = 0.0,
-    steps: Annotated[int, Option(min=1, help="The number of steps to measure.")] = 3,
+    nodes: Annotated[
+        int | None, Option(min=2, help="Generate a graph with this many nodes.")
+    ] = None,
+    edges: Annotated[
+        int | None, Option(min=0, help="Generate this many edges, counting both directions.")
+    ] = None,
+    hidden: Annotated[int, Option(help="This is the width in each manifold.")] = 64,
+    layers: Annotated[int, Option(help="This is the number of layers.")] = 2,
+    coreset_size: Annotated[int, Option(help="This is the number of landmarks.")] = 100,
+    dropout: Annotated[float, Option(help="Drop this share of each layer's inputs.")] = 0.0,
+    steps: Annotated[int, Option(min=1, help="Measure this many steps.")] = 3,
     trace: Annotated[Path | None, Option(help="Write a trace for Perfetto to this file.")] = None,
     delimiter: _files.Delimiter = None,
     header: _files.Header = None,
@@ -49,41 +54,40 @@ def profile(
     target = _common.find_device(device)
     backend = _common.find_backend(target)
     from fmgnn_fast.diagnostics import measure, profiling
-    from fmgnn_fast.diagnostics.steps import fused_step
+    from fmgnn_fast.diagnostics.steps import fused_step, read_for_timing
     from fmgnn_fast.training.settings import Settings
 
-    with _common.user_errors():
-        settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
-        if source is not None and Path(source).is_file():
-            from fmgnn_fast.io.reading import read_for_timing
-
-            dialect = _files.dialect(delimiter, header=header)
-            data = read_for_timing(Path(source), dialect).to(target)
-        else:
-            data = _graph(source, dataset, root, nodes, edges, target)
-        step = fused_step(data, settings)
-        (seconds,) = measure.median_seconds([step], target, steps)
-        with measure.track_memory(target) as memory:
-            step()
-        costs = profiling.op_costs(step, target, steps)
-        typer.echo(
-            f"{data.num_nodes:,} nodes, {data.num_edges:,} edges, {data.x.shape[1]:,} features; "
-            f"back end {backend} on {target}"
-        )
-        typer.echo(
-            f"One step takes {seconds * 1e3:,.1f} ms and, beyond its inputs, "
-            f"{memory.peak / 1e6:,.1f} MB at its peak.\n"
-        )
-        _print_costs(costs)
-        original = torch.ones(data.num_nodes, len(settings.curvatures), hidden, device=target)
-        (copy,) = measure.median_seconds([original.clone], target, 5)
-        typer.echo(
-            "\nGB/s counts each argument and result once. "
-            f"A copy of one layer's state reaches {2 * original.nbytes / copy / 1e9:,.1f} GB/s."
-        )
-        if trace is not None:
-            profiling.write_trace(step, trace)
-            typer.echo(f"Open {trace} at https://ui.perfetto.dev")
+    if trace and source and trace.resolve() == Path(source).resolve():
+        _common.fail(f"--trace would overwrite {source}")
+    settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
+    if source is not None and Path(source).is_file():
+        dialect = _files.dialect(delimiter, header=header)
+        data = read_for_timing(Path(source), dialect).to(target)
+    else:
+        data = _graph(source, dataset, root, nodes, edges, target)
+    step = fused_step(data, settings)
+    (seconds,) = measure.median_seconds([step], target, steps)
+    with measure.track_memory(target) as memory:
+        step()
+    costs = profiling.op_costs(step, target, steps)
+    typer.echo(
+        f"{data.num_nodes:,} nodes, {data.num_edges:,} edges, {data.x.shape[1]:,} features; "
+        f"back end {backend} on {target}"
+    )
+    typer.echo(
+        f"One step takes {seconds * 1e3:,.1f} ms and, beyond its inputs, "
+        f"{memory.peak / 1e6:,.1f} MB at its peak.\n"
+    )
+    _print_costs(costs)
+    original = torch.ones(data.num_nodes, len(settings.curvatures), hidden, device=target)
+    (copy,) = measure.median_seconds([original.clone], target, 5)
+    typer.echo(
+        "\nGB/s counts each argument and result once. "
+        f"A copy of one layer's state reaches {2 * original.nbytes / copy / 1e9:,.1f} GB/s."
+    )
+    if trace is not None:
+        profiling.write_trace(step, trace)
+        typer.echo(f"Open {trace} at https://ui.perfetto.dev")
 
 
 def _graph(

@@ -16,22 +16,37 @@ Name = Literal["scores", "manifolds", "coreset", "stability", "delta", "tune"]
 
 
 def reproduce(
-    experiment: Annotated[Name, Argument(help="What to run.")],
-    dataset: Annotated[str | None, Option(help="Only these, as in Cora,Airport.")] = None,
-    task: Annotated[Literal["node", "link"] | None, Option(help="Only this task.")] = None,
-    model: Annotated[str | None, Option(help="Only these, as in gcn,fmgnn.")] = None,
-    seeds: Annotated[int | None, Option(min=1, help="Runs for a cell: 5, or 10.")] = None,
-    trials: Annotated[int | None, Option(min=1, help="For tune: trials for each model.")] = None,
+    experiment: Annotated[Name, Argument(help="Name the experiment to run.")],
+    dataset: Annotated[
+        str | None, Option(help="Run only these graphs, as in Cora,Airport.")
+    ] = None,
+    task: Annotated[Literal["node", "link"] | None, Option(help="Run only this task.")] = None,
+    model: Annotated[str | None, Option(help="Run only these models, as in gcn,fmgnn.")] = None,
+    seeds: Annotated[
+        int | None,
+        Option(min=1, help="Make this many runs for each score.", show_default="5; stability 10"),
+    ] = None,
+    trials: Annotated[
+        int | None, Option(min=1, help="With tune, try this many settings for each model.")
+    ] = None,
     root: Root = DEFAULT_ROOT,
-    out: Annotated[Path, Option(help="The folder for runs, tables and plots.")] = Path("results"),
+    out: Annotated[Path, Option(help="Keep the runs, tables and plots in this folder.")] = Path(
+        "results"
+    ),
     device: Device = "auto",
-    compute: Annotated[bool, Option(help="Without it, show only the finished runs.")] = True,
+    compute: Annotated[
+        bool, Option(help="Make the missing runs. --no-compute shows only the finished ones.")
+    ] = True,
 ) -> None:
     """Run an experiment of the paper, and write its table and plot.
 
-    scores: all models on all graphs. manifolds: each alone, each pair, and no fusion. coreset: its
-    size. stability: centroid offsets and the spread of scores. delta: Gromov's hyperbolicity.
-    tune: search the settings on validation, for the other experiments in the same --out.
+    \b
+    scores     compares all models on all graphs.
+    manifolds  trains on each manifold alone, on each pair, and without fusion.
+    coreset    varies the number of landmarks.
+    stability  measures how far embeddings and scores move with the seed.
+    delta      measures how much each graph is like a tree (Gromov's δ).
+    tune       searches for settings, which later experiments in --out then use.
 
     Every finished run is kept in --out, so the same command goes on where it was stopped.
     """
@@ -44,14 +59,13 @@ def reproduce(
     place = _common.find_device(device)
     _common.find_backend(place)
     from fmgnn_fast.data.datasets import canonical_name
-    from fmgnn_fast.experiments import tuning
     from fmgnn_fast.experiments.catalog import EXPERIMENTS
-    from fmgnn_fast.experiments.lab import Lab
     from fmgnn_fast.experiments.plan import Plan
+    from fmgnn_fast.experiments.runner import Runner
 
     usual = EXPERIMENTS["scores" if experiment == "tune" else experiment]
     failures: list[str] = []
-    with _common.user_errors(), tqdm(unit="run", disable=not compute) as bar:
+    with tqdm(unit="run", disable=not compute) as bar:
 
         def show(description: str) -> None:
             bar.set_description(description)
@@ -62,12 +76,14 @@ def reproduce(
             [task] if task else usual.tasks,
             _models(_names(model), usual.allowed_models, experiment) or usual.models,
             seeds or usual.seeds,
-            partial(Lab, root=root, out=out, device=place, compute=compute, on_run=show),
+            partial(Runner, root=root, out=out, device=place, compute=compute, on_run=show),
             failures.append,
         )
         if experiment == "tune":
-            for lab in plan.labs():
-                plan.attempt(lab, partial(tuning.tune, lab, plan.models, trials))
+            from fmgnn_fast.experiments import tuning  # loads Optuna
+
+            for runner in plan.runners():
+                plan.attempt(runner, partial(tuning.tune, runner, plan.models, trials))
             message = f"The settings are in {out / 'settings'}"
         else:
             report = usual.run(plan)

@@ -7,151 +7,215 @@ import json
 import statistics
 import sys
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Literal
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from tqdm import tqdm
-from typer import Option
 
-from fmgnn_fast.cli import _common, _files, _train_files
-from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
+from fmgnn_fast.cli import _common, _files
+from fmgnn_fast.cli._common import DEFAULT_ROOT, Device
+from fmgnn_fast.training.settings import MODELS, OWN_GRAPH, Settings, parse, recipe
 
 if TYPE_CHECKING:
-    from torch_geometric.data import Data
+    from fmgnn_fast.training.model import Model
 
-    from fmgnn_fast.training.loop import Epoch, Run
-    from fmgnn_fast.training.settings import Settings
+_public = partial(typer.Option, rich_help_panel="A public graph")
+_own = partial(typer.Option, rich_help_panel="Your own graph")
+_run = partial(typer.Option, rich_help_panel="Runs and results")
+_large = partial(typer.Option, rich_help_panel="Large graphs")
 
-_DATASETS = "Cora, CiteSeer, PubMed, Photo, Physics, Airport, Disease or generated."
-_MODELS = "fmgnn, fmgnn-plain, mlp, hnn, gcn, gat, sage, sgc, hgcn, hgnn, sgcn or hybrid-gcn."
+
+def _setting(group: str, name: str, help: str) -> Any:
+    """A flag for a setting whose default depends on the graph."""
+    value = OWN_GRAPH.get(name, getattr(Settings, name))
+    words = {"curvatures": "0,-1,1", "weight_decay": "0.5 / training examples"}.get(name, value)
+    default = f"{words} with --edges, else tuned"
+    return typer.Option(help=help, show_default=default, rich_help_panel=group)
 
 
+_network, _training = partial(_setting, "The network"), partial(_setting, "Training")
+
+# The flags that mean nothing without another one.
+_NEEDS = {
+    **dict.fromkeys(("nodes", "directed"), "edges"),
+    **dict.fromkeys(("label", "features"), "nodes"),
+    **dict.fromkeys(("neighbors", "max_batches"), "batch_size"),
+    "resume": "out",
+}
+
+
+@_files.with_file_options
 def train(
-    context: typer.Context,
-    dataset: Annotated[str, Option(help=_DATASETS)] = "generated",
-    root: Root = DEFAULT_ROOT,
     task: Annotated[
-        Literal["node", "link"] | None, Option(help="Predict classes or links.")
+        Literal["node", "link"] | None,
+        typer.Option(
+            help="Learn the classes of nodes, or learn links.",
+            show_default="link for --edges without --label, else node",
+        ),
     ] = None,
-    model: Annotated[str, Option(help=_MODELS)] = "fmgnn",
-    seeds: Annotated[int, Option(min=1, help="The number of runs, seeded 0, 1, ...")] = 1,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    model: Annotated[str, typer.Option(help=f"The model is one of {', '.join(MODELS)}.")] = "fmgnn",
     device: Device = "auto",
-    hidden: Annotated[int | None, Option(help="The width in each manifold.")] = None,
-    layers: Annotated[int | None, Option(help="The number of layers.")] = None,
-    curvatures: Annotated[str | None, Option(help="One to four, as in 0,-1,1.")] = None,
-    coreset_size: Annotated[int | None, Option(help="The number of landmarks.")] = None,
-    attention: Annotated[str | None, Option(help="centered, paper or mean.")] = None,
-    hops: Annotated[int | None, Option(help="Aggregations in a layer.")] = None,
-    self_weight: Annotated[float | None, Option(help="What a node keeps at each hop.")] = None,
-    dropout: Annotated[float | None, Option(help="On features and between layers.")] = None,
-    lr: Annotated[float | None, Option(help="Adam's learning rate.")] = None,
-    weight_decay: Annotated[float | None, Option(help="Adam's weight decay.")] = None,
-    epochs: Annotated[int | None, Option(help="The most epochs of a run.")] = None,
-    patience: Annotated[int | None, Option(help="Stop after this many without gain.")] = None,
-    settings: Annotated[str | None, Option(help="Others, as in edge_attention=true.")] = None,
-    edges: _train_files.Edges = None,
-    nodes: _files.Nodes = None,
-    label: _train_files.Label = None,
-    out: _train_files.Out = None,
-    resume: _train_files.Resume = False,
-    seed: _train_files.Seed = None,
-    batch_size: _train_files.BatchSize = None,
-    neighbors: _train_files.Neighbors = None,
-    max_batches: _train_files.MaxBatches = None,
-    directed: _train_files.Directed = False,
-    source: _files.Source = None,
-    target: _files.Target = None,
-    weight: _files.Weight = None,
-    id_column: _files.Id = None,
-    features: _train_files.Features = None,
-    delimiter: _files.Delimiter = None,
-    header: _files.Header = None,
-    comments: _files.Comments = None,
-    decimal_comma: _files.DecimalComma = False,
-    encoding: _files.Encoding = "utf-8",
+    dataset: Annotated[
+        str, _public(help=f"Train on one of {_common.DATASETS}, which needs no download.")
+    ] = "generated",
+    root: Annotated[Path, _public(help=_common.ROOT_HELP)] = DEFAULT_ROOT,
+    edges: Annotated[
+        Path | None, _own(help="Train on the edges in this CSV, TSV or Parquet file.")
+    ] = None,
+    nodes: Annotated[
+        Path | None, _own(help="This table has a row for each node: its id, features and label.")
+    ] = None,
+    label: Annotated[
+        str | None,
+        _own(help="This column of --nodes holds the classes. An empty cell is no label."),
+    ] = None,
+    features: Annotated[
+        str | None,
+        _own(help="These columns of --nodes are the features.", show_default="all the others"),
+    ] = None,
+    directed: Annotated[
+        bool, _own("--directed", help="Send messages only from an edge's source to its target.")
+    ] = False,
+    files: _files.FileOptions = _files.FileOptions(),  # noqa: B008
+    hidden: Annotated[int | None, _network("hidden", "This is the width in each manifold.")] = None,
+    layers: Annotated[int | None, _network("layers", "This is the number of layers.")] = None,
+    curvatures: Annotated[
+        str | None, _network("curvatures", "List the curvatures of one to four manifolds.")
+    ] = None,
+    coreset_size: Annotated[
+        int | None,
+        _network("coreset_size", "A node is described by its distances to this many landmarks."),
+    ] = None,
+    attention: Annotated[
+        str | None,
+        _network("attention", "The manifolds are weighed by centered, paper or mean attention."),
+    ] = None,
+    hops: Annotated[
+        int | None, _network("hops", "Each layer sums over the neighbours this many times.")
+    ] = None,
+    self_weight: Annotated[
+        float | None,
+        _network("self_weight", "A node keeps this share of its own state at each hop."),
+    ] = None,
+    dropout: Annotated[
+        float | None, _training("dropout", "Drop this share of each layer's inputs in training.")
+    ] = None,
+    lr: Annotated[float | None, _training("lr", "This is Adam's learning rate.")] = None,
+    weight_decay: Annotated[
+        float | None,
+        _training("weight_decay", "Decay the weights by this much, but never λ or a curvature."),
+    ] = None,
+    epochs: Annotated[
+        int | None, _training("epochs", "Train for at most this many epochs.")
+    ] = None,
+    patience: Annotated[
+        int | None,
+        _training("patience", "Stop after this many epochs without a better validation score."),
+    ] = None,
+    settings: Annotated[
+        str,
+        typer.Option(
+            help="Give further settings from docs/training.md, as in scaling=idf,consistency=1.",
+            show_default=False,
+            rich_help_panel="Training",
+        ),
+    ] = "",
+    batch_size: Annotated[
+        int | None,
+        _large(
+            min=1,
+            help="Train on sampled mini-batches of this many labels or links.",
+            show_default="the whole graph",
+        ),
+    ] = None,
+    neighbors: Annotated[
+        int | None,
+        _large(
+            min=1,
+            help="Sample at most this many edges into a node at each hop.",
+            show_default=str(Settings.neighbors),
+        ),
+    ] = None,
+    max_batches: Annotated[
+        int | None,
+        _large(min=1, help="End an epoch after this many mini-batches.", show_default="all"),
+    ] = None,
+    check_memory: Annotated[
+        bool, _large(help="Refuse a run that is estimated not to fit in the free memory.")
+    ] = True,
+    seeds: Annotated[
+        int, _run(min=1, help="Make this many runs, and keep the one that is best on validation.")
+    ] = 1,
+    seed: Annotated[
+        int | None,
+        _run(
+            min=0,
+            help="This seeds the first run and its split. Further runs count up from it.",
+            show_default="0",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, _run(help="Save checkpoints, and then the model, in this folder.")
+    ] = None,
+    resume: Annotated[bool, _run("--resume", help="Go on from the checkpoint in --out.")] = False,
+    as_json: Annotated[bool, _run("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Train, stop early on validation, and print the test score.
+    """Train a model, stop early on validation, and print its test score.
 
-    Settings that are not given take the values tuned for the data set, the task and the model.
+    On a public graph, the defaults are those tuned for that graph, the task and the model.
     """
+    given = {name: value for name, value in locals().items() if value is not None}
+    _check_flags({name for name, value in given.items() if value is not False}, files)
+    if edges and (dataset, root) != ("generated", DEFAULT_ROOT):
+        flag = "--root" if dataset == "generated" else "--dataset"
+        _common.fail(f"{flag} cannot be used with --edges")
+    task = task or ("link" if edges and not label else "node")
+    if edges and task == "node" and not label:
+        _common.fail("--task node needs --nodes and --label, the column of the classes")
     place = _common.find_device(device)
     backend = _common.find_backend(place)
-    given = _train_files.given_options(context)
-    if edges is not None:
-        if curvatures is not None:
-            with _common.user_errors():
-                given["curvatures"] = _parse_curvatures(curvatures)
-        return _train_files.train_on_files(given, place, backend)
-    task = task or "node"
     from fmgnn_fast.data import datasets
-    from fmgnn_fast.training import hybrid, models
-    from fmgnn_fast.training.settings import Settings
+    from fmgnn_fast.experiments.presets import tuned
+    from fmgnn_fast.training import ranks
+    from fmgnn_fast.training.fitting import Trainer
 
-    with _common.user_errors(), redirect_stdout(sys.stderr):
-        dataset = datasets.canonical_name(dataset)
-        overrides = {
-            field.name: given[field.name]
-            for field in dataclasses.fields(Settings)
-            if field.name in given
-        }
-        if curvatures is not None:
-            overrides["curvatures"] = _parse_curvatures(curvatures)
-        overrides |= Settings.parse(settings or "")
-        models.check_overrides(model, overrides)
-        parts = models.HYBRID_PARTS if model == models.HYBRID else ()
-        chosen = {
-            name: Settings.tuned(dataset, task, name, **overrides) for name in (*parts, model)
-        }
-        models.build(model, chosen[model], 1, None)  # rejects a bad setting before any download
-        data = datasets.load(dataset, root, task).to(place)
-
-        def run_with(seed: int) -> Run:
-            trained = [fit_with_bar(data, task, chosen[name], seed, name) for name in parts]
-            graph = hybrid.joined(data, map(hybrid.embedding, trained)) if parts else data
-            return fit_with_bar(graph, task, chosen[model], seed, model)
-
-        runs = list(map(run_with, range(seeds)))
-
-    metric, scores = runs[0].metric, [run.test for run in runs]
-    mean, deviation = statistics.fmean(scores), statistics.pstdev(scores)
-    if as_json:
-        result = {
-            "dataset": dataset,
-            "task": task,
-            "model": model,
-            "metric": metric,
-            "test_mean": mean,
-            "test_std": deviation,
-            "test_runs": scores,
-            "val_mean": statistics.fmean(run.best.val for run in runs),
-            "backend": backend,
-            "device": str(place),
-            "settings": dataclasses.asdict(chosen[model]),
-        }
-        typer.echo(json.dumps(result))
+    overrides = {f.name: given[f.name] for f in dataclasses.fields(Settings) if f.name in given}
+    if curvatures is not None:
+        overrides["curvatures"] = _parse_curvatures(curvatures)
+    overrides |= parse(settings)
+    with redirect_stdout(sys.stderr):
+        if edges:
+            name, chosen = str(edges), recipe(overrides)
+            data = files.read_graph(edges, nodes, label=label, features=features, directed=directed)
+            if ranks.is_first():
+                typer.echo(data.describe(), err=True)
+        else:
+            name = datasets.canonical_name(dataset)
+            chosen = recipe(overrides, partial(tuned, name, task))
+            data = datasets.for_training(datasets.load(name, root, task))
+        trainer = Trainer(data, task, place, progress=True, check_memory=check_memory)
+        best = trainer.run(chosen, seeds, out, resume)
+    if not ranks.is_first():
         return
-    _common.print_table(
-        ("seed", "best epoch", "validation", "test"),
-        (
-            (str(seed), str(run.best.number), f"{run.best.val:.4f}", f"{run.test:.4f}")
-            for seed, run in enumerate(runs)
-        ),
-    )
-    typer.echo(f"{dataset}: test {metric} {mean:.4f} ± {deviation:.4f} (back end: {backend})")
+    about = {"dataset": name, "task": task, "model": chosen[-1].model, "backend": backend}
+    result = about | _summary(best) | {"device": str(place)}
+    if as_json:
+        typer.echo(json.dumps(result | {"settings": dataclasses.asdict(chosen[-1])}))
+        return
+    _print(result, best, chosen[-1].seed, as_table=seeds > 1 or not edges)
+    if out or edges:
+        typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
 
 
-def fit_with_bar(data: Data, task: str, settings: Settings, seed: int, model: str = "fmgnn") -> Run:
-    from fmgnn_fast.training.loop import fit
-
-    label = f"{model}, seed {seed}"
-    with tqdm(total=settings.epochs, desc=label, unit="epoch", mininterval=0.3) as bar:
-
-        def show(epoch: Epoch) -> None:
-            bar.set_postfix(loss=f"{epoch.loss:.3f}", val=f"{epoch.val:.3f}", refresh=False)
-            bar.update(epoch.number - bar.n)
-
-        return fit(data, task, settings, seed, show, model_name=model)
+def _check_flags(given: set[str], files: _files.FileOptions) -> None:
+    if "edges" not in given and files.given():
+        _common.fail(f"{files.given()[0]} needs --edges")
+    if "nodes" not in given and files.id_column is not None:
+        _common.fail("--id needs --nodes")
+    for name, needed in _NEEDS.items():
+        if name in given and needed not in given:
+            _common.fail(f"--{name} needs --{needed}".replace("_", "-"))
 
 
 def _parse_curvatures(text: str) -> tuple[float, ...]:
@@ -159,3 +223,35 @@ def _parse_curvatures(text: str) -> tuple[float, ...]:
         return tuple(map(float, text.split(",")))
     except ValueError:
         raise ValueError(f"--curvatures must be numbers, as in 0,-1,1, got {text!r}") from None
+
+
+def _summary(model: Model) -> dict[str, Any]:
+    """A score is None if the graph is too small to hold anything out for it."""
+    tests, vals = ([run[k] for run in model.runs if run[k] is not None] for k in ("test", "val"))
+    return {
+        "metric": model.scores["metric"],
+        "test_mean": statistics.fmean(tests) if tests else None,
+        "test_std": statistics.pstdev(tests) if tests else None,
+        "test_runs": tests,
+        "val_mean": statistics.fmean(vals) if vals else None,
+    }
+
+
+def _print(result: dict[str, Any], model: Model, first_seed: int, as_table: bool) -> None:
+    name, backend = result["dataset"], f"(back end: {result['backend']})"
+    if any(None in run.values() for run in model.runs):
+        typer.echo(f"{name}: too small to hold out a test, so there is no score")
+        return
+    score = f"{name}: test {result['metric']} {result['test_mean']:.4f}"
+    if not as_table:
+        val, epoch = model.scores["val"], model.scores["epoch"]
+        typer.echo(f"{score}, validation {val:.4f}, epoch {epoch} {backend}")
+        return
+    _common.print_table(
+        ("seed", "best epoch", "validation", "test"),
+        (
+            (str(seed), str(run["epoch"]), f"{run['val']:.4f}", f"{run['test']:.4f}")
+            for seed, run in enumerate(model.runs, first_seed)
+        ),
+    )
+    typer.echo(f"{score} ± {result['test_std']:.4f} {backend}")

@@ -1,10 +1,11 @@
-"""A graph as the pipeline holds it, whether it came from files or from a PyG `Data`."""
+"""A graph as training holds it, whether it came from files or from a PyG `Data`."""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,28 +13,47 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
-from fmgnn_fast.data.spill import in_slices
-from fmgnn_fast.data.topology import Topology
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.sparse import take_rows
+from fmgnn_fast.data.topology import Edges, Topology
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from fmgnn_fast.data.splits import PerClass, Shares
+
 SPLITS = ("train", "val", "test")
 NO_LABEL = -1
+# The entries of `Dataset.columns` that a digest covers. Saved checkpoints depend on this list.
+_DIGESTED = ("source", "target", "weight", "id", "label", "features", "edge_header", "node_header")
+
+
+class DataError(ValueError):
+    """Data that cannot be found, read or used. The message is meant for the user."""
+
+
+class Published(NamedTuple):
+    """What it takes to train on a public data set as its published scores were."""
+
+    edge_index: Tensor  # in the files' order, on which GAT's dropout depends
+    split: PerClass | Shares | None = None  # draws the split of the nodes, if there are no masks
+    metric: str = "accuracy"  # of the classes
 
 
 @dataclass
 class Dataset:
     topology: Topology
-    x: Tensor | None = None  # [N, F] on the CPU, not scaled, perhaps mapped from disk
+    x: Tensor | None = None  # [N, F] on the CPU, not scaled; dense, mapped from disk, or CSR
     y: np.ndarray | None = None  # [N]: a class or NO_LABEL
-    masks: dict[str, np.ndarray] = field(default_factory=dict)  # the user's own split
+    masks: dict[str, np.ndarray] = field(default_factory=dict)  # the split of the nodes, if given
     ids: pa.LargeStringArray | None = None
     labels: list[str] | None = None  # the name of each class
     columns: dict[str, Any] = field(default_factory=dict)  # where all this was in the files
     # float64 [F], if `x` holds differences from it: float32 would round a column that lies far
     # from 0 for its spread.
     x_origin: Tensor | None = None
+    published: Published | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 
     @property
     def num_nodes(self) -> int:
@@ -43,9 +63,20 @@ class Dataset:
     def num_features(self) -> int | None:
         return None if self.x is None else self.x.shape[1]
 
-    def inputs(self, nodes: Tensor) -> Tensor:
-        """What the network takes for these nodes: their features or, with none, their numbers."""
-        return nodes if self.x is None else self.x.index_select(0, nodes).float()
+    @property
+    def has_unit_rows(self) -> bool:
+        return self.published is not None and self.x is not None and self.x.is_sparse_csr
+
+    def edges(self) -> Edges:
+        return Edges(self.published.edge_index) if self.published else self.topology.edges()
+
+    def feature_slices(self) -> Iterator[Tensor]:
+        """Dense copies of `x`, a few rows at a time."""
+        if self.x is not None:
+            rows = spill.rows_per_slice(self.x.shape[1])
+            for first in range(0, self.num_nodes, rows):
+                nodes = np.arange(first, min(first + rows, self.num_nodes))
+                yield take_rows(self.x, nodes).to_dense()
 
     def describe(self) -> str:
         edges = self.topology.matrix.nnz // (1 if self.topology.directed else 2)
@@ -60,11 +91,13 @@ class Dataset:
         matrix = self.topology.matrix
         arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
         buffers = [] if self.ids is None else self.ids.buffers()[1:]
-        digest = hashlib.sha256(repr((self.labels, self.columns, list(self.masks))).encode())
+        columns = {key: value for key, value in self.columns.items() if key in _DIGESTED}
+        digest = hashlib.sha256(repr((self.labels, columns, list(self.masks))).encode())
         for part in (*arrays, *buffers):
             digest.update(b"" if part is None else np.frombuffer(part, np.uint8).data)
-        for rows in () if self.x is None else in_slices(self.x):
-            digest.update(rows.float().contiguous().numpy().data)
+        for rows in self.feature_slices():
+            exact = rows if self.x_origin is None else rows + self.x_origin
+            digest.update(exact.float().contiguous().numpy().data)
         return digest.hexdigest()
 
 
@@ -101,12 +134,18 @@ def topology_of(data: Data, directed: bool) -> Topology:
 def _features(data: Data) -> Tensor | None:
     if data.x is None:
         return None
-    x, nodes = torch.as_tensor(data.x).detach().to_dense().cpu(), data.num_nodes
+    x, nodes = torch.as_tensor(data.x).detach().cpu(), data.num_nodes
     fits = x.dim() == 2 and x.shape[0] == nodes and x.shape[1] > 0
     _checks.check_shape("data.x", x, fits, f"[{nodes}, F]")
-    finite = torch.cat([rows.float().isfinite().all(1) for rows in in_slices(x)])
-    if not finite.all():
-        raise ValueError(f"data.x must be finite, but row {int(finite.byte().argmin())} is not")
+    if x.layout == torch.strided:
+        slices = x.split(spill.rows_per_slice(x.shape[1]))
+        bad = torch.cat([~rows.float().isfinite().all(1) for rows in slices]).nonzero()
+    else:
+        x = x.to_sparse_csr().to(torch.float64 if x.itemsize == 8 else torch.float32)
+        bad_entries = (~x.values().float().isfinite()).nonzero()
+        bad = torch.searchsorted(x.crow_indices().long(), bad_entries, right=True) - 1
+    if len(bad):
+        raise ValueError(f"data.x must be finite, but row {int(bad[0])} is not")
     return x
 
 

@@ -1,4 +1,4 @@
-"""Graphs by name, as PyG `Data`."""
+"""The public graphs, and a generated one, by name."""
 
 from http.client import HTTPException
 from pathlib import Path
@@ -7,16 +7,13 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
+from fmgnn_fast.data.dataset import DataError, Dataset, Published, as_dataset
 from fmgnn_fast.data.generated import generate
 from fmgnn_fast.data.sources import LINK_SOURCES, SOURCES
 
 PUBLIC = tuple(SOURCES)
 GENERATED = "generated"
 WITH_MASKS = ("Cora", "CiteSeer", "PubMed", GENERATED)  # their split of the nodes is fixed
-
-
-class DataError(Exception):
-    """Data that cannot be found, read or used. The message is meant for the user."""
 
 
 def canonical_name(name: str) -> str:
@@ -49,6 +46,14 @@ def load(name: str, root: Path, task: str = "node") -> Data:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise DataError(f"cannot read {name} ({cause}). {remedy}") from error
+
+
+def for_training(data: Data) -> Dataset:
+    """What `load` gave, to be split and scored as in the papers."""
+    dataset = as_dataset(data, directed=False, with_labels=True)
+    metric = data.get("node_metric", "accuracy")
+    dataset.published = Published(data.edge_index, data.get("split"), metric)
+    return dataset
 
 
 def _generated() -> Data:

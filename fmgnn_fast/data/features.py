@@ -1,78 +1,157 @@
 """What is done to the features before a model sees them. None of it looks at a label."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
 import scipy.sparse
 import torch
 import torch.nn.functional as F
-from sklearn import preprocessing
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import QuantileTransformer, normalize
 from torch import Tensor
 
+from fmgnn_fast.data.dataset import Dataset
+from fmgnn_fast.data.sparse import take_rows, to_matrix, to_tensor
+
 _MOST_DEGREE = 5
+DEGREE_COLUMNS = _MOST_DEGREE + 2
 _TOPICS = 128
+_MOST_QUANTILES = 10_000
 
-
-def _ranks(x: Any) -> Any:
-    count = x.shape[0]
-    return preprocessing.scale(
-        preprocessing.quantile_transform(x, n_quantiles=count, subsample=None)
-    )
-
-
-def _topics(x: Any) -> Any:
-    """Latent semantic analysis: the leading principal components of TF-IDF."""
-    weighted = TfidfTransformer().fit_transform(x)
-    count = min(_TOPICS, min(x.shape) - 1)
-    return preprocessing.normalize(PCA(count, random_state=0).fit_transform(weighted))
-
-
-# The first three keep sparse features sparse.
-SCALINGS: dict[str, Callable[[Any], Any]] = {
-    "unit": preprocessing.normalize,
-    "binary": lambda x: preprocessing.normalize((x != 0).astype(x.dtype)),
-    "idf": lambda x: TfidfTransformer().fit_transform(x),
-    "lsa": _topics,
-    "standard": lambda x: preprocessing.scale(_dense(x)),
-    "rank": lambda x: _ranks(_dense(x)),
+# What each scaling learns from the features, with the number of axes of each array.
+_AFFINE = {"mean": 1, "factor": 1}
+_LEARNED = {
+    "balanced": _AFFINE,
+    "standard": _AFFINE,
+    "rank": _AFFINE | {"quantiles": 2},
+    "idf": {"idf": 1},
+    "lsa": {"idf": 1, "mean": 1, "axes": 2},
 }
 
 
-def scaled(x: Tensor, scaling: str) -> Tensor:
-    if scaling == "none":
-        return x
-    result = SCALINGS[scaling](_matrix(x.cpu().double()))
-    tensor = (
-        csr_tensor(result)
-        if scipy.sparse.issparse(result)
-        else torch.from_numpy(result).contiguous()
-    )
-    return tensor.to(x.device, x.dtype)
+class Scaling(NamedTuple):
+    """A scaling of the features, with what it has learned from those that it was fitted to."""
+
+    name: str
+    learned: dict[str, Tensor]  # each has a row for each feature
+    unit_rows: bool = False  # it was fitted to rows of length 1, as a public data set's words are
+
+    @classmethod
+    def fitted(cls, name: str, data: Dataset) -> Scaling:
+        """It is fitted once for all the runs on this data."""
+        if name not in data.cache:
+            data.cache[name] = cls(name, _learn(name, data), data.has_unit_rows)
+        return data.cache[name]
+
+    def of_all(self, data: Dataset) -> Tensor:
+        """The scaled features of all nodes, kept for the other runs on this data."""
+        if (key := (self.name, "all")) not in data.cache:
+            data.cache[key] = self.apply(data)
+        return data.cache[key]
+
+    def apply(self, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
+        """The scaled features of these nodes or of all, in float32."""
+        assert data.x is not None
+        x, origin = data.x if nodes is None else take_rows(data.x, nodes), data.x_origin
+        if self.unit_rows and not data.has_unit_rows:
+            x, origin = to_tensor(normalize(_exact(x, origin))), None
+        if self.name == "none" and origin is None:
+            return x.float()
+        if self.name not in ("balanced", "standard"):
+            x, origin = to_tensor(_transform(self.name, self.learned, _exact(x, origin))), None
+        if "factor" not in self.learned:
+            return x.float()
+        # Wide numbers are centred before they are rounded to float32.
+        is_wide = x.dtype in (torch.float64, torch.int64, torch.int32)
+        dtype = torch.float64 if is_wide else torch.float32
+        mean = self.learned["mean"] - (0 if origin is None else origin)
+        centered = x.to_dense().to(dtype) - mean.to(dtype)
+        return centered.mul_(self.learned["factor"].to(dtype)).float()
+
+    def width(self, features: int) -> int:
+        """The width of the result. Raises if this cannot be a scaling of so many features."""
+        found = {name: array.dim() for name, array in self.learned.items()}
+        fits = (len(array) == features and array.numel() for array in self.learned.values())
+        if found != _LEARNED.get(self.name, {}) or not all(fits):
+            raise ValueError(f"its arrays are not those of {self.name} on {features} features")
+        return self.learned["axes"].shape[1] if self.name == "lsa" else features
 
 
-def with_degrees(x: Tensor, edge_index: Tensor) -> Tensor:
+def with_degrees(x: Tensor, degrees: Tensor) -> Tensor:
     """Appends a one-hot degree, capped, and a constant, as Chami et al. 2019 do on Airport."""
-    degrees = edge_index[1].bincount(minlength=x.shape[0]).clamp_max(_MOST_DEGREE)
-    columns = F.pad(F.one_hot(degrees, _MOST_DEGREE + 1), (0, 1), value=1)
-    return torch.cat([x.to_dense(), columns.to(x.dtype)], 1)
+    one_hot = F.one_hot(degrees.long().clamp_max(_MOST_DEGREE), _MOST_DEGREE + 1)
+    return torch.cat([x.to_dense(), F.pad(one_hot, (0, 1), value=1).to(x.dtype)], 1)
 
 
-def csr_tensor(matrix: Any) -> Tensor:
-    matrix = matrix.tocsr().sorted_indices()
-    # int32 halves what a layer compares at each step, to see that the features' pattern stands.
-    offsets, columns = (torch.from_numpy(part).int() for part in (matrix.indptr, matrix.indices))
-    values = torch.from_numpy(matrix.data).double()
-    return torch.sparse_csr_tensor(offsets, columns, values, matrix.shape, check_invariants=True)
+def _exact(x: Tensor, origin: Tensor | None) -> Any:
+    return to_matrix(x.double() if origin is None else x + origin)
 
 
-def _matrix(x: Tensor) -> Any:
-    if x.layout == torch.strided:
-        return x.numpy()
-    parts = x.values(), x.col_indices(), x.crow_indices()
-    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), tuple(x.shape))
-
-
-def _dense(x: Any) -> Any:
+def _dense(x: Any) -> np.ndarray:
     return x.toarray() if scipy.sparse.issparse(x) else x
+
+
+def _transform(name: str, learned: dict[str, Tensor], x: Any) -> Any:
+    """All but the last step of a scaling, which shifts and stretches each column."""
+    arrays = {key: array.numpy() for key, array in learned.items()}
+    if name == "rank":
+        ranks = QuantileTransformer()
+        ranks.quantiles_ = arrays["quantiles"].T
+        ranks.references_ = np.linspace(0, 1, len(ranks.quantiles_))
+        return ranks.transform(_dense(x))
+    if name == "binary":
+        x = (x != 0).astype(x.dtype)
+    if "idf" in arrays:
+        x = scipy.sparse.csr_array(x).multiply(arrays["idf"]).tocsr()
+    if name == "lsa":
+        x = normalize(x) @ arrays["axes"] - arrays["mean"] @ arrays["axes"]
+    return x if name == "none" else normalize(x)
+
+
+def _learn(name: str, data: Dataset) -> dict[str, Tensor]:
+    assert data.x is not None
+    if name not in _LEARNED:
+        return {}
+    if name in ("balanced", "standard"):
+        origin = 0 if data.x_origin is None else data.x_origin
+        return _affine(lambda: (x.double().add_(origin) for x in data.feature_slices()), name)
+    x = _exact(data.x, data.x_origin)
+    if name == "rank":
+        ranks = QuantileTransformer(n_quantiles=min(x.shape[0], _MOST_QUANTILES), subsample=None)
+        ranked = torch.from_numpy(ranks.fit_transform(_dense(x)))
+        return _affine(lambda: [ranked], "standard") | {"quantiles": to_tensor(ranks.quantiles_.T)}
+    weights = TfidfTransformer().fit(x)
+    learned = {"idf": weights.idf_}
+    if name == "lsa":  # latent semantic analysis: the leading principal components of TF-IDF
+        if min(x.shape) < 2:
+            raise ValueError("the scaling lsa needs two or more features and nodes")
+        topics = PCA(min(_TOPICS, min(x.shape) - 1), random_state=0).fit(weights.transform(x))
+        learned |= {"mean": topics.mean_, "axes": topics.components_.T}
+    return {key: torch.from_numpy(array.copy()) for key, array in learned.items()}
+
+
+def _affine(slices: Callable[[], Iterable[Tensor]], name: str) -> dict[str, Tensor]:
+    """Centres the columns and gives them one spread, in two passes over the slices.
+
+    `balanced` then brings the rows to about unit length. It lets columns of 0 and 1 keep their
+    spread, or the rarest words of a text would weigh the most.
+    """
+    first = next(iter(slices()))[0].clone()
+    count, total, squares = 0, torch.zeros_like(first), torch.zeros_like(first)
+    is_binary = torch.ones_like(first, dtype=torch.bool)
+    for x in slices():  # measured from the first row, a constant column has no rounding error
+        count, total = count + len(x), total + (x - first).sum(0)
+        is_binary &= ((x == 0) | (x == 1)).all(0)
+    mean = first + total / count
+    for x in slices():
+        squares += (x - mean).square_().sum(0)
+    variance = squares / count
+    factor = variance.rsqrt().where(variance > 0, 0.0)
+    if name == "balanced":
+        factor[is_binary & (variance > 0)] = 2
+        factor /= (variance * factor.square()).sum().sqrt().clamp_min(1)
+    return {"mean": mean, "factor": factor}

@@ -1,5 +1,7 @@
 """The public files of the data sets: where they come from, and how they are read."""
 
+import hashlib
+import tomllib
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -8,17 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 import torch
+from sklearn.preprocessing import normalize
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.io import read_planetoid_data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
-from fmgnn_fast.data.features import csr_tensor, scaled
 from fmgnn_fast.data.pickles import load_inert
+from fmgnn_fast.data.sparse import to_matrix, to_tensor
 from fmgnn_fast.data.splits import PerClass, Shares
 from fmgnn_fast.io.replacing import replacing
 
 GITHUB = "https://github.com"
+DIGESTS = tomllib.loads(Path(__file__).with_name("digests.toml").read_text("utf-8"))
 _TIMEOUT_SECONDS = 30  # of silence, not of the whole download
 # Of the country's population, as Chami et al. 2019 scale it.
 _AIRPORT_CLASS_BOUNDS = (1, 8 / 7, 9 / 7)
@@ -35,12 +39,15 @@ class Source(NamedTuple):
         return f"{GITHUB}/{self.remote}"
 
     def fetch(self, raw: Path) -> None:
-        """Downloads what is missing. A file gets its name only once it is whole."""
+        """Downloads what is missing. A file gets its name only once it is whole and checked."""
         for name in self.files:
             if (raw / name).exists():
                 continue
             with urllib.request.urlopen(f"{self.url}/{name}", timeout=_TIMEOUT_SECONDS) as reply:
                 content = reply.read()
+            digest = hashlib.sha256(content).hexdigest()
+            if digest != DIGESTS.get(name, digest):
+                raise OSError(f"{name} has the SHA-256 digest {digest}, and not {DIGESTS[name]}")
             with replacing(raw / name) as partial:
                 partial.write_bytes(content)
 
@@ -54,7 +61,7 @@ def _planetoid(name: str) -> Source:
         for path in pickles:  # PyG's reader would call whatever they name
             load_inert(path)
         data = read_planetoid_data(str(test_index.parent), name)
-        data.x = scaled(data.x.to_sparse_csr(), "unit")
+        data.x = _unit_rows(to_matrix(data.x.to_sparse_csr()))
         return data
 
     parts = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
@@ -83,8 +90,11 @@ def _read_npz(path: Path) -> Data:
             for name in ("attr", "adj")
         )
         labels = file["labels"]
-    x = scaled(csr_tensor(words > 0), "unit")
-    return _graph(x, np.stack(links.nonzero()), labels, PerClass(20, 30))
+    return _graph(_unit_rows(words > 0), np.stack(links.nonzero()), labels, PerClass(20, 30))
+
+
+def _unit_rows(words: scipy.sparse.csr_array) -> Tensor:
+    return to_tensor(normalize(words.astype(np.float64))).float()
 
 
 def _read_tree(edges: Path, features: Path, labels: Path) -> Data:

@@ -1,6 +1,5 @@
 """Tables that are made and read a slice at a time, and may be larger than memory."""
 
-import math
 import tempfile
 from collections.abc import Iterable
 
@@ -19,15 +18,16 @@ def collect(slices: Iterable[np.ndarray]) -> Tensor:
     """
     with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
         for part in slices:
-            file.write(part.tobytes())
+            file.write(np.ascontiguousarray(part).reshape(-1).data)
         if file.tell() > IN_MEMORY_BYTES:
             file.flush()
             flat: np.ndarray = np.memmap(file, part.dtype, "r+")
         else:
+            flat = np.empty(file.tell() // part.itemsize, part.dtype)
             file.seek(0)
-            flat = np.frombuffer(bytearray(file.read()), part.dtype)
+            file.readinto(flat.data)
     return torch.from_numpy(flat.reshape(-1, *part.shape[1:]))
 
 
-def in_slices(table: Tensor) -> tuple[Tensor, ...]:
-    return table.split(max(1, SLICE_ELEMENTS // math.prod(table.shape[1:])))
+def rows_per_slice(width: int) -> int:
+    return max(1, SLICE_ELEMENTS // width)

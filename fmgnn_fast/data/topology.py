@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
+from torch import Tensor
 
 from fmgnn_fast.graph import Graph
+
+# How Â weighs the edges into a node: as PyG's `gcn_norm`, as the mean over the node and its
+# neighbours, or as the mean over the neighbours alone.
+Norm = Literal["symmetric", "mean", "neighbor_mean"]
+
+
+class Edges(NamedTuple):
+    """Directed edges, with no self-loops."""
+
+    ends: Tensor  # [2, E]: sources and targets
+    weights: Tensor | None = None
+
+    def normalized(self, nodes: int, norm: Norm, device: torch.device) -> Graph:
+        """All of Â. The self-loops follow the edges."""
+        ends = self.ends.to(device)
+        ones = torch.ones(ends.shape[1], device=device)
+        weights = ones if self.weights is None else self.weights.to(device)
+        strengths = weights.new_zeros(nodes).index_add_(0, ends[1], weights)
+        of_source, of_target, loop = _scales(strengths, norm)
+        ends = torch.cat([ends, torch.arange(nodes, device=device).expand(2, -1)], 1)
+        weights = torch.cat([weights, weights.new_full((nodes,), loop)])
+        return Graph.from_edge_index(ends, nodes, of_source[ends[0]] * weights * of_target[ends[1]])
 
 
 class Incoming(NamedTuple):
@@ -31,8 +54,7 @@ class Topology:
         self.matrix, self.directed = matrix, directed
         self.num_nodes: int = matrix.shape[0]
         self.degrees = np.diff(matrix.indptr)
-        strengths = self.degrees if matrix.dtype == bool else matrix @ np.ones(self.num_nodes)
-        self._scale = ((strengths + 1.0) ** -0.5).astype(np.float32)
+        self._scales: dict[Norm, tuple[np.ndarray, np.ndarray, int]] = {}
 
     @classmethod
     def from_edges(
@@ -48,6 +70,20 @@ class Topology:
     def either_way(self) -> sparse.csr_array:
         return self.matrix.maximum(self.matrix.T) if self.directed else self.matrix
 
+    def edges(self) -> Edges:
+        targets = np.repeat(np.arange(self.num_nodes), self.degrees)
+        weights = None if self.matrix.dtype == bool else torch.from_numpy(self.matrix.data).float()
+        return Edges(torch.from_numpy(np.stack([self.matrix.indices, targets])), weights)
+
+    def edges_between(self, links: Tensor) -> Edges:
+        """The edges, in either direction, between these linked pairs."""
+        ends = torch.cat([links, links.flip(0)], 1).long()
+        if (self.matrix.dtype == bool and not self.directed) or not ends.numel():
+            return Edges(ends)
+        sources, targets = ends.cpu().numpy()
+        weights = torch.from_numpy(self.matrix[targets, sources]).to(ends.device, torch.float32)
+        return Edges(ends[:, weights > 0], weights[weights > 0])
+
     def links(self) -> np.ndarray:
         """The linked pairs `[2, L]`, each once."""
         lower = sparse.tril(self.either_way(), format="coo")
@@ -62,36 +98,47 @@ class Topology:
         mask = Topology.from_edges(pairs, None, self.num_nodes, directed=False).matrix
         return Topology(self.matrix - self.matrix.multiply(mask), self.directed)
 
-    def incoming(self, nodes: np.ndarray, most: int | None = None, salt: int = 0) -> Incoming:
-        """These nodes' rows of PyG's `gcn_norm`, or an unbiased sample of `most` edges from each.
+    def incoming(
+        self, nodes: np.ndarray, norm: Norm, most: int | None = None, salt: int = 0
+    ) -> Incoming:
+        """These nodes' rows of Â, or an unbiased sample of `most` edges from each.
 
         A node's sample is evenly spaced along its edges, from a start that depends on the node and
         the salt alone. It is thus the same in any batch, and in any process.
         """
+        if norm not in self._scales:
+            is_weighted = self.matrix.dtype != bool
+            strengths = self.matrix @ np.ones(self.num_nodes) if is_weighted else self.degrees
+            self._scales[norm] = _scales(strengths.astype(np.float32), norm)
+        of_source, of_target, loop = self._scales[norm]
         degrees = self.degrees[nodes].astype(np.int64)
         counts = degrees if most is None else np.minimum(degrees, most)
         firsts = np.cumsum(counts) - counts
         rows = np.repeat(np.arange(len(nodes)), counts)
         places = np.arange(len(rows)) - firsts[rows]
-        scale = self._scale[nodes]
+        scale = of_target[nodes]
         factors = scale * (degrees / np.maximum(counts, 1)).astype(np.float32)
         if most is not None:
             shifts = _hash(nodes, salt) % np.maximum(degrees, 1)
             places = (places * degrees[rows] + shifts[rows]) // counts[rows]
         entries = self.matrix.indptr[nodes][rows] + places
         sources = self.matrix.indices[entries].astype(np.int64)
-        weights = factors[rows] * self.matrix.data[entries] * self._scale[sources]
+        weights = factors[rows] * self.matrix.data[entries] * of_source[sources]
         return Incoming(
             np.append(0, np.cumsum(counts + 1)),
             np.insert(sources, firsts, nodes),
-            np.insert(weights, firsts, scale * scale),
+            np.insert(weights, firsts, scale * loop * of_source[nodes]),
         )
 
-    def normalized(self) -> Graph:
-        """All of Â."""
-        rows = self.incoming(np.arange(self.num_nodes))
-        edge_index = torch.from_numpy(np.stack([rows.sources, rows.targets]))
-        return Graph.from_edge_index(edge_index, self.num_nodes, torch.from_numpy(rows.weights))
+
+def _scales(strengths: Any, norm: Norm) -> tuple[Any, Any, int]:
+    """`Â = diag(of_target) (A + loop I) diag(of_source)`, from the sums of A's rows."""
+    loop = int(norm != "neighbor_mean")
+    totals = strengths + loop
+    if norm == "symmetric":
+        root = totals**-0.5
+        return root, root, loop
+    return totals**0, 1 / (totals + (totals == 0)), loop
 
 
 def _hash(nodes: np.ndarray, salt: int) -> np.ndarray:

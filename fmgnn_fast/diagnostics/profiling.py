@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fmgnn_fast.diagnostics.measure import Stopwatch
+from fmgnn_fast.io.replacing import replacing
 
 # Both passes of `aggregate` are handed the graph in both directions, and read one.
 _UNREAD = {
@@ -49,11 +50,13 @@ def op_costs(step: Callable[[], object], device: torch.device, steps: int) -> di
 
 def write_trace(step: Callable[[], object], path: Path) -> None:
     """One step in Chrome's trace format, which Perfetto opens."""
-    # The profiler only logs a file that it cannot write.
-    path.write_bytes(b"")
-    with profile(record_shapes=True, profile_memory=True) as trace:
-        step()
-    trace.export_chrome_trace(str(path))
+    with replacing(path) as partial:
+        with profile(record_shapes=True, profile_memory=True) as trace:
+            step()
+        trace.export_chrome_trace(str(partial))
+        # The profiler only logs a failed write, as to a full disk.
+        if not (partial.exists() and partial.stat().st_size):
+            raise OSError("the profiler could not save its trace")
 
 
 class _Recorder(TorchDispatchMode):

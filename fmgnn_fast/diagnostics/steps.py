@@ -1,6 +1,8 @@
 """The training step that the demo, the profile and the benchmarks time."""
 
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,19 +11,44 @@ from torch_geometric.data import Data
 
 from fmgnn_fast.diagnostics import baselines
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.training.loop import make_step
+from fmgnn_fast.training.learner import adam
+from fmgnn_fast.training.network import build_fmgnn
 from fmgnn_fast.training.settings import Settings
+
+
+def read_for_timing(
+    path: Path, dialect: Any = None, features: int = 128, classes: int = 16
+) -> Data:
+    """The undirected graph in a file of edges, with random features and labels."""
+    from fmgnn_fast.io.reading import read_graph  # loads DuckDB
+
+    graph = read_graph(path, dialect=dialect) if dialect else read_graph(path)
+    nodes, random = graph.num_nodes, torch.Generator().manual_seed(0)
+    x = torch.randn(nodes, features, generator=random)
+    y = torch.randint(classes, (nodes,), generator=random)
+    return Data(x, graph.edges().ends.flip(0), y=y, num_nodes=nodes)
 
 
 def seeded_model(data: Data, settings: Settings) -> FMGNN:
     torch.manual_seed(0)
-    return settings.model(data.x.shape[1], int(data.y.max()) + 1).to(data.x.device, data.x.dtype)
+    model = build_fmgnn(settings, data.x.shape[1], int(data.y.max()) + 1, cached=True)
+    return model.to(data.x.device, data.x.dtype)
 
 
 def classification_step(
     model: torch.nn.Module, inputs: tuple[object, ...], labels: Tensor, settings: Settings
 ) -> Callable[[], Tensor]:
-    return make_step(model, inputs, lambda out: F.cross_entropy(out.float(), labels), settings)
+    """A function that runs forward, backward and Adam once, and returns the loss."""
+    optimizer = adam(model, settings.lr, settings.weight_decay or 0)
+
+    def step() -> Tensor:
+        loss = F.cross_entropy(model(*inputs).float(), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
 
 
 def fused_step(data: Data, settings: Settings) -> Callable[[], Tensor]:

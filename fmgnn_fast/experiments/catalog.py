@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from fmgnn_fast.data.datasets import PUBLIC
 from fmgnn_fast.experiments import gromov, scores, stability
-from fmgnn_fast.experiments.lab import CONTROL, EQUAL
 from fmgnn_fast.experiments.plan import Plan
+from fmgnn_fast.experiments.presets import CONTROL, EQUAL
 from fmgnn_fast.experiments.report import Report
-from fmgnn_fast.training.models import BASELINES, HYBRID, HYBRID_PARTS, PLAIN
+from fmgnn_fast.training.settings import HYBRID, HYBRID_PARTS, PLAIN, RIVALS
 
 _CITATIONS = ("Cora", "CiteSeer", "PubMed")
 _FMGNNS = (PLAIN, EQUAL, "fmgnn")
-_ALL = (*BASELINES, PLAIN, EQUAL, CONTROL, "fmgnn")
+_ALL = (*RIVALS, PLAIN, EQUAL, CONTROL, "fmgnn")
 
 
 class Experiment(NamedTuple):

@@ -5,23 +5,22 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csgraph
-from torch_geometric.data import Data
-from torch_geometric.utils import to_scipy_sparse_matrix
 
+from fmgnn_fast.data.topology import Topology
 from fmgnn_fast.experiments import report
-from fmgnn_fast.experiments.lab import Lab
 from fmgnn_fast.experiments.plan import Plan
 from fmgnn_fast.experiments.report import Report
+from fmgnn_fast.experiments.runner import Runner
 
 _SAMPLE = {"nodes": 500, "quadruples": 1_000_000}
 
 
-def sampled_deltas(data: Data, nodes: int, quadruples: int) -> np.ndarray:
+def sampled_deltas(topology: Topology, nodes: int, quadruples: int) -> np.ndarray:
     """δ of random quadruples among some nodes of the largest component.
 
     The graph's own δ is the largest over all quadruples, so a sample bounds it from below.
     """
-    graph = to_scipy_sparse_matrix(data.edge_index, num_nodes=data.num_nodes).tocsr()
+    graph = topology.matrix
     _, components = csgraph.connected_components(graph, directed=False)
     largest = np.flatnonzero(components == np.bincount(components).argmax())
     random = np.random.RandomState(0)
@@ -35,21 +34,23 @@ def sampled_deltas(data: Data, nodes: int, quadruples: int) -> np.ndarray:
 def delta(plan: Plan) -> Report:
     columns: dict[str, dict[str, str]] = {}
     figure, (axes,) = report.panels(["Gromov's δ of sampled quadruples"], 3.2)
-    for lab in plan.labs():
-        counts = plan.attempt(lab, partial(lab.remembered, _SAMPLE, partial(_histogram, lab)))
-        columns[lab.dataset] = {"largest δ": "", "mean δ": ""}
+    for runner in plan.runners():
+        counts = plan.attempt(
+            runner, partial(runner.remembered, _SAMPLE, partial(_histogram, runner))
+        )
+        columns[runner.dataset] = {"largest δ": "", "mean δ": ""}
         if counts:
             deltas, shares = np.arange(len(counts)) / 2, np.divide(counts, sum(counts))
-            columns[lab.dataset] = {
+            columns[runner.dataset] = {
                 "largest δ": f"{deltas[-1]:.1f}",
                 "mean δ": f"{deltas @ shares:.2f}",
             }
-            axes.semilogy(deltas, shares, marker="o", label=lab.dataset)
+            axes.semilogy(deltas, shares, marker="o", label=runner.dataset)
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     axes.set(xlabel="δ", ylabel="share of the quadruples")
     return Report([report.table("", columns)], figure)
 
 
-def _histogram(lab: Lab) -> Any:
+def _histogram(runner: Runner) -> Any:
     """Counts for δ = 0, ½, 1, ..."""
-    return np.bincount((2 * sampled_deltas(lab.data, **_SAMPLE)).astype(int)).tolist()
+    return np.bincount((2 * sampled_deltas(runner.data.topology, **_SAMPLE)).astype(int)).tolist()

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fmgnn_fast.data.datasets import DataError
+from fmgnn_fast.data.dataset import DataError
 
 _VERSION = 1
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fmgnn_fast.data.datasets import DataError
-from fmgnn_fast.experiments.lab import Job, Lab, NotRun, Record
+from fmgnn_fast.data.dataset import DataError
+from fmgnn_fast.experiments.runner import Job, NotRun, Record, Runner
 
 T = TypeVar("T")
 
@@ -17,23 +17,23 @@ class Plan:
     tasks: Sequence[str]
     models: Sequence[str]
     seeds: int
-    lab: Callable[[str, str], Lab]  # for a data set and a task
+    runner: Callable[[str, str], Runner]  # for a data set and a task
     on_failure: Callable[[str], None]
 
-    def labs(self) -> Iterable[Lab]:
+    def runners(self) -> Iterable[Runner]:
         for task, dataset in itertools.product(self.tasks, self.datasets):
-            yield self.lab(dataset, task)
+            yield self.runner(dataset, task)
 
-    def attempt(self, lab: Lab, compute: Callable[[], T]) -> T | None:
+    def attempt(self, runner: Runner, compute: Callable[[], T]) -> T | None:
         """One graph that cannot be had, or one run that diverges, costs only its own cell."""
         try:
             return compute()
         except NotRun:
             return None
         except (DataError, FloatingPointError) as error:
-            self.on_failure(f"{lab.dataset}, {lab.task}: {error}")
+            self.on_failure(f"{runner.dataset}, {runner.task}: {error}")
             return None
 
-    def records(self, lab: Lab, jobs: Iterable[Job]) -> list[Record]:
+    def records(self, runner: Runner, jobs: Iterable[Job]) -> list[Record]:
         """Of all the jobs or of none, so that no mean is over fewer seeds than it says."""
-        return self.attempt(lab, lambda: [lab.record(job) for job in jobs]) or []
+        return self.attempt(runner, lambda: [runner.record(job) for job in jobs]) or []

@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from fmgnn_fast.experiments.lab import Record
+from fmgnn_fast.experiments.runner import Record
+from fmgnn_fast.io.replacing import replacing
 
 Scores = Mapping[str, Sequence[float]]  # by row, the test scores of the seeds in %; none if not run
 
@@ -28,10 +29,12 @@ class Report(NamedTuple):
         return "\n\n".join(self.tables)
 
     def write(self, stem: Path) -> None:
-        stem.with_suffix(".md").write_text(self.text + "\n", "utf-8")
+        with replacing(stem.with_suffix(".md")) as partial:
+            partial.write_text(self.text + "\n", "utf-8")
         # Text stays text, and the same figures give the same file.
-        with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fmgnn"}):
-            self.figure.savefig(stem.with_suffix(".svg"), metadata={"Date": None})
+        style = rc_context({"svg.fonttype": "none", "svg.hashsalt": "fmgnn"})
+        with style, replacing(stem.with_suffix(".svg")) as partial:
+            self.figure.savefig(partial, metadata={"Date": None})
 
 
 def percent(records: Sequence[Record]) -> list[float]:

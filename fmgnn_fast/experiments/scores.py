@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fmgnn_fast.experiments import report
-from fmgnn_fast.experiments.lab import Lab
 from fmgnn_fast.experiments.plan import Plan
 from fmgnn_fast.experiments.report import TASK_TITLES, Report, Scores
+from fmgnn_fast.experiments.runner import Runner
 
 _MANIFOLDS = {"E": 0.0, "H": -1.0, "S": 1.0}
 _ABLATIONS: dict[str, dict[str, Any]] = {
@@ -24,9 +24,9 @@ Tables = dict[str, dict[str, Scores]]  # by title and data set
 
 def compare(plan: Plan) -> Report:
     tables: Tables = {}
-    for lab in plan.labs():
-        column = {model: _scores(plan, lab, model, {}) for model in plan.models}
-        tables.setdefault(TASK_TITLES[lab.task], {})[lab.dataset] = column
+    for runner in plan.runners():
+        column = {model: _scores(plan, runner, model, {}) for model in plan.models}
+        tables.setdefault(TASK_TITLES[runner.task], {})[runner.dataset] = column
     return Report(_texts(tables), report.dot_plot(_columns(tables)))
 
 
@@ -55,16 +55,16 @@ def coreset(plan: Plan) -> Report:
 def _variants(plan: Plan, changes: Mapping[str, dict[str, Any]]) -> Tables:
     """Each variant keeps the settings that were tuned for the whole model."""
     tables: Tables = {}
-    for lab, model in itertools.product(plan.labs(), plan.models):
-        column = {name: _scores(plan, lab, model, change) for name, change in changes.items()}
-        tables.setdefault(f"{TASK_TITLES[lab.task]}, {model}", {})[lab.dataset] = column
+    for runner, model in itertools.product(plan.runners(), plan.models):
+        column = {name: _scores(plan, runner, model, change) for name, change in changes.items()}
+        tables.setdefault(f"{TASK_TITLES[runner.task]}, {model}", {})[runner.dataset] = column
     return tables
 
 
-def _scores(plan: Plan, lab: Lab, model: str, change: dict[str, Any]) -> list[float]:
-    settings = dataclasses.replace(lab.settings(model), **change)
-    jobs = (lab.job(model, seed, settings) for seed in range(plan.seeds))
-    return report.percent(plan.records(lab, jobs))
+def _scores(plan: Plan, runner: Runner, model: str, change: dict[str, Any]) -> list[float]:
+    settings = dataclasses.replace(runner.settings(model), **change)
+    jobs = (runner.job(model, seed, settings) for seed in range(plan.seeds))
+    return report.percent(plan.records(runner, jobs))
 
 
 def _texts(tables: Tables) -> list[str]:

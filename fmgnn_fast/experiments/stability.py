@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from fmgnn_fast.experiments import report
 from fmgnn_fast.experiments.centroids import normalized_offset
-from fmgnn_fast.experiments.lab import Job, Lab, Record
 from fmgnn_fast.experiments.plan import Plan
 from fmgnn_fast.experiments.report import TASK_TITLES, Report, Scores
-from fmgnn_fast.training import models
+from fmgnn_fast.experiments.runner import Job, Record, Runner
+from fmgnn_fast.training.rivals import CURVATURES
+from fmgnn_fast.training.settings import HYBRID, HYBRID_PARTS
 
 
 def stability(plan: Plan) -> Report:
@@ -15,22 +16,22 @@ def stability(plan: Plan) -> Report:
         raise ValueError(f"an offset between runs needs 2 or more seeds, got {plan.seeds}")
     scores: dict[str, Scores] = {}
     offsets: dict[str, dict[str, str]] = {}
-    for lab in plan.labs():
-        title = f"{lab.dataset} {TASK_TITLES[lab.task]}"
-        rows = {name: plan.records(lab, jobs) for name, jobs in _rows(plan, lab)}
+    for runner in plan.runners():
+        title = f"{runner.dataset} {TASK_TITLES[runner.task]}"
+        rows = {name: plan.records(runner, jobs) for name, jobs in _rows(plan, runner)}
         scores[title] = {name: report.percent(records) for name, records in rows.items()}
         offsets[title] = {name: _offset(name, records) for name, records in rows.items()}
     tables = report.table("centroid offset", offsets), report.score_table("test score", scores)
     return Report(tables, report.dot_plot(scores))
 
 
-def _rows(plan: Plan, lab: Lab) -> Iterator[tuple[str, list[Job]]]:
+def _rows(plan: Plan, runner: Runner) -> Iterator[tuple[str, list[Job]]]:
     seeds = range(plan.seeds)
     for model in plan.models:
-        yield model, [lab.job(model, seed, split_seed=0) for seed in seeds]
-        for part in models.HYBRID_PARTS if model == models.HYBRID else ():
-            reseeded = ([seed * (name == part) for name in models.HYBRID_PARTS] for seed in seeds)
-            jobs = [lab.job(model, 0, part_seeds=part_seeds) for part_seeds in reseeded]
+        yield model, [runner.job(model, seed, split_seed=0) for seed in seeds]
+        for part in HYBRID_PARTS if model == HYBRID else ():
+            reseeded = ([seed * (name == part) for name in HYBRID_PARTS] for seed in seeds)
+            jobs = [runner.job(model, 0, part_seeds=part_seeds) for part_seeds in reseeded]
             yield f"{model}, only {part} reseeded", jobs
 
 
@@ -38,4 +39,4 @@ def _offset(model: str, records: list[Record]) -> str:
     if not records:
         return ""
     centroids, scales = [run.centroid for run in records], [run.scale for run in records]
-    return f"{normalized_offset(centroids, scales, models.CURVATURES.get(model)):.3f}"
+    return f"{normalized_offset(centroids, scales, CURVATURES.get(model)):.3f}"

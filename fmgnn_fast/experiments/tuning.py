@@ -8,10 +8,11 @@ from typing import Any
 import optuna
 import tomli_w
 
-from fmgnn_fast.experiments.lab import CONTROL, EQUAL, Lab
+from fmgnn_fast.experiments.presets import CONTROL, EQUAL, SEARCH, SHARED, from_entries
+from fmgnn_fast.experiments.runner import Runner
 from fmgnn_fast.io.replacing import replacing
 from fmgnn_fast.nn._settings import as_count
-from fmgnn_fast.training.settings import SEARCH, SHARED, Settings
+from fmgnn_fast.training.settings import Settings
 
 _FINALISTS = 2
 _USUAL_SEARCH: dict[str, Any] = {"trials": 3, "seeds": 1}
@@ -32,16 +33,16 @@ _EXTRAS = (
 )
 
 
-def tune(lab: Lab, names: Iterable[str], trials: int | None = None) -> None:
-    """Gives each model the same search, and writes its best settings to `lab.own_settings`."""
+def tune(runner: Runner, names: Iterable[str], trials: int | None = None) -> None:
+    """Gives each model the same search, and writes its best settings to `runner.own_settings`."""
     for name in names:
-        chosen = lab.entries()[lab.task]
+        chosen = runner.entries()[runner.task]
         search = _USUAL_SEARCH | chosen.get(SEARCH, {}) | ({"trials": trials} if trials else {})
         count, seeds = (as_count(f"search.{key}", search[key]) for key in ("trials", "seeds"))
-        shared = Settings.from_entries({SHARED: chosen[SHARED]}, name)
+        shared = from_entries({SHARED: chosen[SHARED]}, name)
         start = dataclasses.replace(shared, **_own_start(search, name))
-        best = _final(lab, name, _search(lab, name, start, count)[:_FINALISTS], seeds)
-        _write(lab, {SEARCH: search, name: dict(sorted(best.changes_from(shared).items()))})
+        best = _final(runner, name, _search(runner, name, start, count)[:_FINALISTS], seeds)
+        _write(runner, {SEARCH: search, name: dict(sorted(best.changes_from(shared).items()))})
 
 
 def _own_start(search: dict[str, Any], name: str) -> dict[str, Any]:
@@ -50,16 +51,16 @@ def _own_start(search: dict[str, Any], name: str) -> dict[str, Any]:
     return search.get(name, {})
 
 
-def _final(lab: Lab, name: str, finalists: list[Settings], seeds: int) -> Settings:
+def _final(runner: Runner, name: str, finalists: list[Settings], seeds: int) -> Settings:
     """The best few of a search meet again on several seeds."""
 
     def mean_validation(settings: Settings) -> float:
-        return statistics.fmean(_validation(lab, name, settings, seed) for seed in range(seeds))
+        return statistics.fmean(_validation(runner, name, settings, seed) for seed in range(seeds))
 
     return max(finalists, key=mean_validation)
 
 
-def _search(lab: Lab, name: str, start: Settings, trials: int) -> list[Settings]:
+def _search(runner: Runner, name: str, start: Settings, trials: int) -> list[Settings]:
     """The start and `trials - 1` others, the best first.
 
     The sampler is seeded and the runs are in the journal, so a stopped search replays itself.
@@ -67,14 +68,14 @@ def _search(lab: Lab, name: str, start: Settings, trials: int) -> list[Settings]
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=_RANDOM_TRIALS)
     study = optuna.create_study(sampler=sampler, direction="maximize")
-    scores = {start: _validation(lab, name, start, 0)}
+    scores = {start: _validation(runner, name, start, 0)}
     for _ in range(trials - 1):
         trial = study.ask()
         fields = _FOR_ALL + _OWN.get(name, ())
         settings = dataclasses.replace(
             start, **{field: _suggest(trial, field, getattr(start, field)) for field in fields}
         )
-        scores[settings] = _validation(lab, name, settings, 0)
+        scores[settings] = _validation(runner, name, settings, 0)
         study.tell(trial, scores[settings])
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
@@ -90,17 +91,17 @@ def _suggest(trial: optuna.Trial, field: str, start: float) -> Any:
     return max(round(value), 1) if field == "hops" else float(f"{value:.2g}")
 
 
-def _validation(lab: Lab, name: str, settings: Settings, seed: int) -> float:
+def _validation(runner: Runner, name: str, settings: Settings, seed: int) -> float:
     try:
-        return lab.record(lab.job(name, seed, settings)).val
+        return runner.record(runner.job(name, seed, settings)).val
     except FloatingPointError:
         return 0.0
 
 
-def _write(lab: Lab, tables: dict[str, Any]) -> None:
+def _write(runner: Runner, tables: dict[str, Any]) -> None:
     """Into the file as it is now: another process may have tuned other models in the meantime."""
-    entries = lab.entries()
-    entries[lab.task] |= tables
+    entries = runner.entries()
+    entries[runner.task] |= tables
     note = "# Written by `fmgnn-fast reproduce tune`. docs/training.md explains the entries.\n\n"
-    with replacing(lab.own_settings) as partial:
+    with replacing(runner.own_settings) as partial:
         partial.write_text(note + tomli_w.dumps(entries), "utf-8")

@@ -22,7 +22,7 @@ from torch import Tensor
 from fmgnn_fast.io.replacing import SAVED_FILE, keep_permissions, naming_write_errors
 
 FORMAT = "fmgnn-fast"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _log = logging.getLogger("fmgnn_fast")
 # What Python raises on content of an unexpected shape. Deep nesting is a RuntimeError.

@@ -1,1 +1,1 @@
-"""Data sets, tasks and the training loop behind the commands. Not a public interface."""
+"""One `Settings`, one task of each kind and one loop, for every model and every graph."""

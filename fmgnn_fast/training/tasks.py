@@ -1,172 +1,170 @@
-"""What is learned from a graph: the splits, the loss and the score."""
+"""What is learned from a graph, as examples that can be dealt out to batches and to processes."""
+
+from __future__ import annotations
 
 import math
-from typing import Literal, Protocol
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import f1_score, roc_auc_score
-from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.utils import coalesce
+from torch import Generator, Tensor
 
-from fmgnn_fast.data.datasets import DataError
-from fmgnn_fast.training.models.decoder import LinkDecoder
+from fmgnn_fast.data import splits
+from fmgnn_fast.data.dataset import DataError, Dataset
+from fmgnn_fast.data.topology import Edges
+from fmgnn_fast.nn._settings import as_size
 from fmgnn_fast.training.settings import Settings
 
-Split = Literal["val", "test"]
+Batch = slice | Tensor  # which of an epoch's examples a step takes
 
-_PLAIN = Settings()
-_NEWEST_SHARE = 0.2  # of the running mean of predictions
+
+class Examples(NamedTuple):
+    nodes: Tensor  # [1, n] for classes, [2, n] for links
+    answers: Tensor  # [n]: a class; or 1 for a link, -1 for none, and 0 for a pair to ignore
+
+    @property
+    def size(self) -> int:
+        return len(self.answers)
+
+    def take(self, which: Batch) -> Examples:
+        return Examples(self.nodes[:, which], self.answers[which])
 
 
 class Task(Protocol):
     metric: str
-    out_channels: int | None
-    edge_index: Tensor  # the edges that messages may cross
+    classes: int | None
+    data: Dataset  # with only the edges that messages may cross
+    train_size: int  # the labels or links for training
+    epoch_size: int  # how many of them an epoch asks for
+    val: Examples
+    test: Examples
 
-    def __init__(self, data: Data, settings: Settings, curvature: float | None) -> None:
-        """Draws the split. `curvature` is that of the space in which the model embeds."""
+    def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
+        """Draws the split from the seed, and keeps the examples on the device."""
 
-    def draw_edges(self) -> Tensor:
-        """The edges that messages cross in the next training step."""
+    def begin_epoch(self, generator: Generator) -> Edges | None:
+        """The edges that messages cross in this epoch, unless they are all those of `data`."""
 
-    def loss(self, out: Tensor) -> Tensor:
-        """The training loss, from the model's output for all nodes."""
+    def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
+        """Those of a training step."""
 
-    def score(self, out: Tensor, split: Split) -> float:
+    def losses(self, logits: Tensor, answers: Tensor) -> Tensor: ...
+
+    def guesses(self, logits: Tensor) -> Tensor:
+        """The one number for each example that `score` needs."""
+
+    def score(self, guesses: Tensor, answers: Tensor) -> float:
         """From 0 to 1; higher is better."""
 
 
 class NodeTask:
-    """Classes of nodes, on the data set's masks, or else on a split drawn by its rule."""
+    """The classes of nodes."""
 
-    def __init__(
-        self, data: Data, settings: Settings = _PLAIN, curvature: float | None = None
-    ) -> None:
-        self.metric: str = data.get("node_metric", "accuracy")
-        self.out_channels: int | None = int(data.y.max()) + 1
-        self.edge_index: Tensor = data.edge_index
-        self._labels, self._settings = data.y, settings
-        self._mean_prediction: Tensor | None = None
-        names = ("train", "val", "test")
-        if "train_mask" in data:
-            parts = [data[f"{name}_mask"].nonzero().squeeze(1) for name in names]
-        else:
-            parts = [part.to(data.y.device) for part in data.split.draw(data.y.cpu())]
-        self.nodes = dict(zip(names, parts, strict=True))
-        for name, nodes in self.nodes.items():
-            if not len(nodes):
-                raise DataError(f"the graph is too small for its split: it has no {name} nodes")
+    def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
+        assert data.y is not None
+        if len(np.unique(data.y[data.y >= 0])) < 2:
+            raise DataError("to learn classes, the nodes need two or more different labels")
+        self.data, y = data, torch.from_numpy(data.y)
+        self.metric = data.published.metric if data.published else "accuracy"
+        self.classes: int | None = as_size("the number of classes", int(y.max()) + 1, "classes")
+        self._train, self.val, self.test = (
+            Examples(nodes[None].to(device), y[nodes].to(device))
+            for nodes in splits.split_nodes(data, seed)
+        )
+        self.train_size = self.epoch_size = self._train.size
+        if not self.train_size:
+            raise DataError("the masks leave no labelled node to train on")
+        if data.published and not (self.val.size and self.test.size):
+            raise DataError("the graph is too small for its split")
 
-    def draw_edges(self) -> Tensor:
-        return self.edge_index
+    def begin_epoch(self, generator: Generator) -> None:
+        return None
 
-    def loss(self, out: Tensor) -> Tensor:
-        nodes, logits = self.nodes["train"], out / self._settings.temperature
-        loss = F.cross_entropy(logits.index_select(0, nodes), self._labels[nodes])
-        if self._settings.consistency:
-            # Classes first: torch's sums over a short last dimension are not vectorised.
-            prediction = logits.t().contiguous().softmax(0)
-            loss = loss + self._settings.consistency * self._inconsistency(prediction)
-        return loss
+    def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
+        return self._train.take(which)
 
-    def _inconsistency(self, prediction: Tensor) -> Tensor:
-        """How far all nodes are from their running mean (Laine and Aila 2017), sharpened."""
-        mean = prediction.detach()
-        if self._mean_prediction is not None:
-            mean = self._mean_prediction.lerp(mean, _NEWEST_SHARE)
-        self._mean_prediction = mean
-        sharp = mean.square()
-        return F.mse_loss(prediction, sharp / sharp.sum(0), reduction="sum") / mean.shape[1]
+    def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
+        return F.cross_entropy(logits, answers, reduction="none")
 
-    def score(self, out: Tensor, split: Split) -> float:
-        nodes = self.nodes[split]
-        labels, guesses = self._labels[nodes], out[nodes].argmax(1)
+    def guesses(self, logits: Tensor) -> Tensor:
+        return logits.argmax(1)
+
+    def score(self, guesses: Tensor, answers: Tensor) -> float:
         if self.metric == "f1":
-            return float(f1_score(labels.cpu(), guesses.cpu(), zero_division=0))
-        return int((guesses == labels).sum()) / len(nodes)
+            return float(f1_score(answers, guesses, zero_division=0))
+        return int((guesses == answers).sum()) / len(answers)
 
 
 class LinkTask:
-    """Links, split 85/5/10 by torch's random state. Only training links carry messages.
+    """Links. One that is held out carries no message in either direction.
 
-    Validation and test each have as many fixed non-edges as links. Training draws its negatives
-    anew for each loss, and knows nothing of the held-out links when it does.
+    Validation and test each have as many fixed pairs without a link as with one. Training sets a
+    pair against each link, drawn anew each time, and knows nothing of the held-out links.
     """
 
     metric = "auc"
 
-    def __init__(
-        self, data: Data, settings: Settings = _PLAIN, curvature: float | None = None
-    ) -> None:
-        self.out_channels: int | None = None
-        self._nodes = nodes = data.num_nodes
-        self._decoder = LinkDecoder(settings, curvature)
-        self._masked_share, self._links_per_step = settings.mask_links, settings.links_per_step
-        ends = data.edge_index.cpu().sort(0).values
-        links = coalesce(ends[:, ends[0] != ends[1]], num_nodes=nodes)
-        count = links.shape[1]
-        if not 20 <= count <= nodes * (nodes - 1) // 4:
-            raise DataError(
-                "link prediction needs 20 or more links, and as many pairs without one: "
-                f"got {count} links among {nodes} nodes"
-            )
-        sizes = [count // 20, count // 10]
-        val, test, train = links[:, torch.randperm(count)].split([*sizes, count - sum(sizes)], 1)
-        val_absent, test_absent = _distinct_non_edges(links, nodes, sum(sizes)).split(sizes, 1)
-        device = data.edge_index.device
-        self.held_out = {
-            "val": torch.cat([val, val_absent], 1).to(device),
-            "test": torch.cat([test, test_absent], 1).to(device),
-        }
-        self._train = self._wanted = coalesce(train, num_nodes=nodes).to(device)
-        self.edge_index: Tensor = _both_ways(self._train)
+    def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
+        self.classes: int | None = None
+        self._settings, self._topology = settings, data.topology
+        train, held_out, unlinked, val = splits.split_links(data, seed)
+        self.val = _contrast(held_out[:, :val].to(device), unlinked[:, :val].to(device))
+        self.test = _contrast(held_out[:, val:].to(device), unlinked[:, val:].to(device))
+        self.data = replace(data, topology=data.topology.without(held_out.numpy()))
+        if data.published:
+            ends = data.topology.edges_between(train).ends
+            self.data.published = data.published._replace(edge_index=ends)
+        self._train = self._wanted = train.to(device)
+        self.train_size = train.shape[1]
+        self.epoch_size = math.ceil((settings.mask_links or 1) * self.train_size)
+        if settings.negatives == "all":
+            self._keys = splits.pair_keys(self._train, data.num_nodes)
+        else:
+            is_linked = np.zeros(data.num_nodes, bool)
+            is_linked[train.numpy()] = True
+            self._linked = np.flatnonzero(is_linked)
 
-    def draw_edges(self) -> Tensor:
+    def begin_epoch(self, generator: Generator) -> Edges | None:
         """With `mask_links`, the loss asks for links that carry no messages, as the test does."""
-        if not self._masked_share:
-            return self.edge_index
-        count = self._train.shape[1]
-        order = torch.randperm(count, device=self._train.device)
-        masked = math.ceil(self._masked_share * count)
-        self._wanted = self._train[:, order[:masked]]
-        return _both_ways(self._train[:, order[masked:]])
+        if not self._settings.mask_links:
+            return None
+        order = torch.randperm(self.train_size, generator=generator, device=generator.device)
+        self._wanted = self._train[:, order[: self.epoch_size]]
+        return self._topology.edges_between(self._train[:, order[self.epoch_size :]])
 
-    def loss(self, out: Tensor) -> Tensor:
-        wanted, most = self._wanted, self._links_per_step
-        if 0 < most < wanted.shape[1]:
-            wanted = wanted[:, torch.randint(wanted.shape[1], (most,), device=wanted.device)]
-        count = wanted.shape[1]
-        drawn, absent = _draw_pairs(self._train, self._nodes, count)
-        present, other = self._decoder(out, torch.cat([wanted, drawn], 1)).split(count)
-        # Masking the few draws that hit a link, and not dropping them, spares a GPU the wait.
-        return (F.softplus(-present).mean() + (F.softplus(other) * absent).mean()) / 2
+    def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
+        links, most = self._wanted[:, which], self._settings.links_per_step
+        if 0 < most < links.shape[1]:
+            chosen = torch.randint(links.shape[1], [most], generator=generator, device=links.device)
+            links = links[:, chosen]
+        if self._settings.negatives == "linked":
+            # Otherwise a node with no link would be pushed away from all others and never pulled,
+            # though it is the likeliest to lack a link.
+            drawn = torch.from_numpy(random.choice(self._linked, links.shape))
+            return _contrast(links, drawn.to(links.device))
+        count = links.shape[1]
+        drawn, is_unlinked = splits.draw_pairs(self._keys, self.data.num_nodes, count, generator)
+        examples = _contrast(links, drawn)
+        # Ignoring the few draws that hit a link, and not dropping them, spares a GPU the wait.
+        examples.answers[count:] *= is_unlinked
+        return examples
 
-    def score(self, out: Tensor, split: Split) -> float:
-        logits = self._decoder(out, self.held_out[split]).cpu()
-        return float(roc_auc_score(torch.arange(len(logits)) < len(logits) // 2, logits))
+    def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
+        return F.softplus(-answers * logits) * answers.abs()
+
+    def guesses(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def score(self, guesses: Tensor, answers: Tensor) -> float:
+        return float(roc_auc_score(answers > 0, guesses))
 
 
 TASKS: dict[str, type[Task]] = {"node": NodeTask, "link": LinkTask}
 
 
-def _both_ways(links: Tensor) -> Tensor:
-    return torch.cat([links, links.flip(0)], 1)
-
-
-def _draw_pairs(links: Tensor, nodes: int, count: int) -> tuple[Tensor, Tensor]:
-    """Uniform pairs `u <= v`, and which of them are neither a loop nor among the sorted links."""
-    first, second = torch.randint(nodes, (2, count), device=links.device)
-    low, high = torch.minimum(first, second), torch.maximum(first, second)
-    known, keys = links[0] * nodes + links[1], low * nodes + high
-    nearest = known[torch.searchsorted(known, keys).clamp_max(len(known) - 1)]
-    return torch.stack([low, high]), (nearest != keys) & (low != high)
-
-
-def _distinct_non_edges(links: Tensor, nodes: int, count: int) -> Tensor:
-    found = links[:, :0]
-    while found.shape[1] < count:
-        drawn, absent = _draw_pairs(links, nodes, 2 * count)
-        found = coalesce(torch.cat([found, drawn[:, absent]], 1), num_nodes=nodes)
-    return found[:, torch.randperm(found.shape[1])[:count]]
+def _contrast(links: Tensor, unlinked: Tensor) -> Examples:
+    ones = links.new_ones(links.shape[1], dtype=torch.float32)
+    return Examples(torch.cat([links, unlinked], 1), torch.cat([ones, -ones]))

@@ -14,9 +14,9 @@ from torch import Tensor
 from fmgnn_fast import ops
 from fmgnn_fast.backends.reference import formulas
 from fmgnn_fast.data.dataset import Dataset
-from fmgnn_fast.nn import CoresetReadout
-from fmgnn_fast.pipeline import inference
-from fmgnn_fast.pipeline.network import Network
+from fmgnn_fast.nn import FMGNN, CoresetReadout
+from fmgnn_fast.training import inference
+from fmgnn_fast.training.network import Network
 
 _MOST_POINTS = 5000
 _MOST_IN_LEGEND = 20
@@ -27,8 +27,16 @@ def draw(
     network: Network, data: Dataset, labels: list[str] | None, path: str | os.PathLike[str]
 ) -> None:
     nodes = np.random.default_rng(0).permutation(data.num_nodes)[:_MOST_POINTS]
-    states, readout = torch.cat(list(inference.states(network, data, nodes))), network.gnn.readout
-    weights = attention_weights(states, readout).tolist()
+    if isinstance(gnn := network.gnn, FMGNN):
+        before_readout = network.steps()[0][:-1]
+        states = torch.cat(list(inference.run(network, before_readout, data, nodes)))
+        curvatures, weights = (
+            list(map(float, gnn.readout.k)),
+            attention_weights(states, gnn.readout),
+        )
+    else:
+        states = inference.embeddings(network, data, nodes)[:, None]
+        curvatures, weights = [network.curvature or 0.0], torch.ones(1)
     figure = Figure((4 * len(weights) + 1.5, 4.6), layout="constrained")
     shown = f"{len(nodes):,} of {data.num_nodes:,} nodes"
     if network.classes is None:
@@ -37,7 +45,8 @@ def draw(
         figure.suptitle(f"{shown}; the lighter, the more links")
     else:
         palette = colormaps["tab10" if network.classes <= 10 else "tab20"]
-        colors = palette(network.head(readout(states)).argmax(1).cpu().numpy() % palette.N)
+        guesses = [logits.argmax(1) for logits in inference.class_logits(network, data, nodes)]
+        colors = palette(torch.cat(guesses).cpu().numpy() % palette.N)
         figure.suptitle(f"{shown}, by predicted class")
         if network.classes <= _MOST_IN_LEGEND:
             names = labels or [str(number) for number in range(network.classes)]
@@ -46,7 +55,7 @@ def draw(
                 text.set_parse_math(False)
 
     panels = figure.subplots(1, len(weights), squeeze=False)[0]
-    for m, (axes, k) in enumerate(zip(panels, network.settings.curvatures, strict=True)):
+    for m, (axes, k) in enumerate(zip(panels, curvatures, strict=True)):
         points = formulas.lift(_flatten(states[:, m].cpu()), torch.tensor(k))
         axes.scatter(*points.T.numpy(), c=colors, s=min(30, 2 + 6000 / len(nodes)), linewidths=0)
         name = "Poincaré ball" if k < 0 else "Sphere, projected" if k > 0 else "Euclidean"
@@ -60,8 +69,8 @@ def draw(
 def attention_weights(states: Tensor, readout: CoresetReadout) -> Tensor:
     """Each manifold's share in the embedding, as a mean over the nodes."""
     rows = [
-        ops.coreset_readout(states[:, m, None], readout.coreset, [k], "mean")
-        for m, k in enumerate(readout.curvatures)
+        ops.coreset_readout(states[:, m, None], readout.coreset, [float(k)], "mean")
+        for m, k in enumerate(readout.k)
     ]
     if readout.attention == "mean":
         return torch.full((len(rows),), 1 / len(rows))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,19 +11,17 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
-from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import Dataset, as_dataset
 from fmgnn_fast.io.folder import Slot
-from fmgnn_fast.nn import FermiDiracDecoder
 from fmgnn_fast.nn._settings import as_count
-from fmgnn_fast.pipeline import inference
-from fmgnn_fast.pipeline.learner import distinct
-from fmgnn_fast.pipeline.network import Network
-from fmgnn_fast.pipeline.new_links import nearest_unlinked
-from fmgnn_fast.pipeline.settings import Settings
+from fmgnn_fast.training import inference, saving
+from fmgnn_fast.training.network import Network
+from fmgnn_fast.training.new_links import nearest_unlinked
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+MOST_NEW_LINKS = 100_000_000
 
 
 class Classes(NamedTuple):
@@ -44,9 +41,12 @@ class Model:
     learned embeddings answers for its own nodes, with any edges.
     """
 
-    def __init__(self, network: Network, directed: bool, scores: dict[str, Any]) -> None:
-        self._network, self._directed = network, directed
+    def __init__(self, networks: list[Network], directed: bool, scores: dict[str, Any]) -> None:
+        *self._parts, self._network = networks  # only a hybrid has parts
+        self._first = networks[0]  # it says what the model takes
+        self._directed = directed
         self.scores = scores  # metric, val, test and the chosen epoch
+        self.runs = [scores]  # the scores of every seed, of which this model's were the best
         self._ids: pa.LargeStringArray | None = None
         self._labels: list[str] | None = None
         self._columns: dict[str, Any] = {}
@@ -69,13 +69,19 @@ class Model:
     def predict(self, data: Data | Dataset) -> Classes:
         """Each node's likeliest class."""
         self._require("node", "predict classes")
-        parts = inference.outputs(self._network, self._dataset(data))
-        confidence, classes = zip(*(part.softmax(1).max(1) for part in parts), strict=True)
-        return Classes(torch.cat(classes).cpu(), torch.cat(confidence).cpu())
+        dataset, first = self._dataset(data), 0
+        found = Classes(
+            *(torch.empty(dataset.num_nodes, dtype=t) for t in (torch.long, torch.float))
+        )
+        # Written in place: small results kept between large slices would fragment the heap.
+        for logits in inference.class_logits(self._network, dataset):
+            rows = slice(first, first := first + len(logits))
+            found.confidence[rows], found.classes[rows] = logits.softmax(1).max(1)
+        return found
 
     def embed(self, data: Data | Dataset) -> Tensor:
-        """`[N, coreset_size]`: what the classes are read from, and links are distances in."""
-        return self._embed(self._dataset(data))
+        """A row for each node: what its class is read from, and what links are distances in."""
+        return inference.embeddings(self._network, self._dataset(data))
 
     def score(self, data: Data | Dataset, pairs: Tensor) -> Tensor:
         """From 0 to 1 for each of `pairs [2, P]`: how likely a link is, in either direction."""
@@ -84,54 +90,39 @@ class Model:
         _checks.check_index_pairs("pairs", pairs, "P")
         pairs = _checks.unwrapped(pairs).cpu()
         _checks.check_index_range("pairs", pairs, dataset.num_nodes)
-        nodes, rows = distinct(pairs.numpy())
-        return _link_scores(self._embed(dataset, nodes), rows)
+        return inference.link_logits(self._network, dataset, pairs).sigmoid().cpu()
 
     def new_links(self, data: Data | Dataset, count: int, nodes: Tensor | None = None) -> Links:
         """For each of `nodes`, or of all, the `count` likeliest links that the graph lacks."""
         self._require("link", "suggest links")
-        dataset, count = self._dataset(data), as_count("count", count)
+        network, dataset = self._network, self._dataset(data)
+        count = min(as_count("count", count), dataset.num_nodes - 1)
         nodes = torch.arange(dataset.num_nodes) if nodes is None else torch.as_tensor(nodes).cpu()
         if nodes.dim() != 1 or nodes.dtype not in (torch.int32, torch.int64):
             raise ValueError("nodes must be a vector of node numbers")
         _checks.check_index_range("nodes", nodes, dataset.num_nodes)
-        embeddings = self._embed(dataset)
-        on_device = embeddings.to(self._network.device)
-        pairs = nearest_unlinked(on_device, dataset.topology, nodes.long().numpy(), count)
-        return Links(pairs, _link_scores(embeddings, pairs))
+        if len(nodes) * count > MOST_NEW_LINKS:
+            raise ValueError(
+                f"{count:,} new links for each of {len(nodes):,} nodes are over the limit of "
+                f"{MOST_NEW_LINKS:,} rows of output: ask for fewer links (--top) or nodes (--only)"
+            )
+        points = network.link_points(inference.embeddings(network, dataset).to(network.device))
+        sources = nodes.long().numpy()
+        pairs = nearest_unlinked(points, network.curvature, dataset.topology, sources, count)
+        return Links(pairs, network.link_logits(points, pairs.to(points.device)).sigmoid().cpu())
 
     def plot(self, data: Data | Dataset, path: str | os.PathLike[str]) -> None:
         """Draw the nodes in each geometry, with its attention weight, as PNG, SVG or PDF."""
-        from fmgnn_fast.pipeline import picture
+        from fmgnn_fast.training import picture
 
         picture.draw(self._network, self._dataset(data), self._labels, path)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model folder, or replace it atomically."""
-        network, tensors = self._network, dict(self._network.state_dict())
-        if self._ids is not None:
-            _, offsets, text = self._ids.buffers()
-            tensors["ids.offsets"] = torch.tensor(np.frombuffer(offsets, np.int64))
-            tensors["ids.utf8"] = torch.tensor(np.frombuffer(text, np.uint8))
-        content = {
-            "settings": asdict(network.settings),
-            "nodes": network.nodes,
-            "features": network.features,
-            "classes": network.classes,
-            "directed": self._directed,
-            "labels": self._labels,
-            "columns": self._columns,
-            "scores": self.scores,
-            "run": self._run,
-        }
-        Slot(folder, "model").write(content, tensors)
-
-    def _embed(self, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
-        parts = inference.embeddings(self._network, data, nodes)
-        return spill.collect(part.cpu().numpy() for part in parts)
+        Slot(folder, "model").write(*pack(self))
 
     def _dataset(self, data: Data | Dataset) -> Dataset:
-        dataset, network = as_dataset(data, self._directed), self._network
+        dataset, network = as_dataset(data, self._directed), self._first
         if dataset.num_features != network.features:
             raise ValueError(
                 f"the model takes {network.features or 'no'} features, "
@@ -142,7 +133,7 @@ class Model:
                 f"the model has learned embeddings for {network.nodes} nodes, "
                 f"and the graph has {dataset.num_nodes}"
             )
-        return dataset
+        return inference.with_embeddings(dataset, self._parts)
 
     def _require(self, task: str, action: str) -> None:
         if self.task != task:
@@ -156,22 +147,47 @@ def load(folder: str | os.PathLike[str], device: str | torch.device = "auto") ->
     slot = Slot(folder, "model")
     if not slot.exists() and Slot(folder, "checkpoint").exists():
         raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
-    return unpack(*slot.read(), choose_device(device))
+    packed = saving.read(slot)
+    with slot.parsing():
+        model = unpack(*packed)
+    return to_device(model, choose_device(device))
 
 
-def unpack(content: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> Model:
-    sizes = content["features"], content["nodes"], content["classes"]
-    offsets, text = tensors.pop("ids.offsets", None), tensors.pop("ids.utf8", None)
-    with torch.random.fork_rng([]):
-        network = Network(Settings(**content["settings"]), *sizes)
-    network.load_state_dict(tensors)
-    model = Model(network.to(device, torch.float32), content["directed"], content["scores"])
-    model._labels, model._columns, model._run = (content[k] for k in ("labels", "columns", "run"))
-    if offsets is not None and text is not None:
+def pack(model: Model) -> saving.Packed:
+    content, tensors = saving.pack_network(model._network)
+    parts, their_tensors = saving.pack_parts(model._parts)
+    if model._ids is not None:
+        _, offsets, text = model._ids.buffers()
+        tensors["ids.offsets"] = torch.tensor(np.frombuffer(offsets, np.int64))
+        tensors["ids.utf8"] = torch.tensor(np.frombuffer(text, np.uint8))
+    content |= {"directed": model._directed, "labels": model._labels, "columns": model._columns}
+    content |= {"scores": model.scores, "runs": model.runs, "run": model._run}
+    return content | parts, tensors | their_tensors
+
+
+def unpack(content: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
+    """On the CPU. It raises on any content that `pack` cannot have made."""
+    own = {name: t for name, t in tensors.items() if not name.startswith(("ids.", "parts."))}
+    networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
+    model = Model(networks, bool(content["directed"]), dict(content["scores"]))
+    model.runs, model._run = list(map(dict, content["runs"])), content["run"]
+    model._labels, model._columns = content["labels"], dict(content["columns"])
+    if (labels := model._labels) is not None:
+        are_texts = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
+        if not are_texts or len(labels) != (model._network.classes or len(labels)):
+            raise ValueError("its labels are not a text for each class")
+    if ids := saving.inside("ids", tensors):
         import pyarrow as pa
 
-        buffers = pa.py_buffer(offsets.numpy()), pa.py_buffer(text.numpy())
-        model._ids = pa.LargeStringArray.from_buffers(network.nodes, *buffers)
+        buffers = (pa.py_buffer(ids[name].numpy()) for name in ("offsets", "utf8"))
+        model._ids = pa.LargeStringArray.from_buffers(model._first.nodes, *buffers)
+        model._ids.validate(full=True)
+    return model
+
+
+def to_device(model: Model, device: torch.device) -> Model:
+    for network in (*model._parts, model._network):
+        network.to(device)
     return model
 
 
@@ -179,7 +195,3 @@ def choose_device(device: str | torch.device) -> torch.device:
     if device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return torch.device(device)
-
-
-def _link_scores(embeddings: Tensor, pairs: Tensor) -> Tensor:
-    return FermiDiracDecoder()(embeddings, pairs).sigmoid()

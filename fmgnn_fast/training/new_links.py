@@ -11,7 +11,7 @@ from fmgnn_fast.data.topology import Topology
 
 
 def nearest_unlinked(
-    embeddings: Tensor, topology: Topology, nodes: np.ndarray, count: int
+    points: Tensor, k: float | None, topology: Topology, nodes: np.ndarray, count: int
 ) -> Tensor:
     """Pairs `[2, P]`, by node and then by distance. The search is exact, so N² for all nodes."""
     linked = topology.either_way()
@@ -22,9 +22,9 @@ def nearest_unlinked(
     bar = tqdm(total=len(nodes), unit="node", delay=5, disable=None)  # on a terminal, if it is slow
     for width in map(int, np.unique(widths)):
         group = torch.from_numpy(np.flatnonzero(widths == width))
-        for places in map(Tensor.numpy, group.split(max(1, spill.SLICE_ELEMENTS // width))):
+        for places in map(Tensor.numpy, group.split(spill.rows_per_slice(width))):
             sources = nodes[places]
-            targets = ops.knn(embeddings[sources], embeddings, width).indices.cpu().numpy()
+            targets = ops.knn(points[sources], points, width, k).indices.cpu().numpy()
             known = linked[np.repeat(sources, width), targets.ravel()].reshape(targets.shape)
             new = (known == 0) & (targets != sources[:, None])
             rows, columns = np.nonzero(new & (new.cumsum(1) <= count))

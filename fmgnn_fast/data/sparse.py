@@ -1,0 +1,32 @@
+"""Features as torch's dense or CSR tensors, and as NumPy's or SciPy's matrices."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+
+def to_matrix(x: Tensor) -> Any:
+    """A view of the same numbers."""
+    if x.layout == torch.strided:
+        return x.numpy()
+    parts = x.values(), x.col_indices(), x.crow_indices()
+    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), tuple(x.shape))
+
+
+def to_tensor(matrix: Any) -> Tensor:
+    if not scipy.sparse.issparse(matrix):
+        return torch.from_numpy(matrix).contiguous()
+    matrix = matrix.tocsr().sorted_indices()
+    # int32 halves what a layer compares at each step, to see that the features' pattern stands.
+    offsets, columns = (torch.from_numpy(part).int() for part in (matrix.indptr, matrix.indices))
+    values = torch.from_numpy(matrix.data)
+    return torch.sparse_csr_tensor(offsets, columns, values, matrix.shape, check_invariants=True)
+
+
+def take_rows(x: Tensor, rows: np.ndarray) -> Tensor:
+    if x.layout == torch.strided:
+        return x.index_select(0, torch.from_numpy(rows))
+    return to_tensor(to_matrix(x)[rows])

@@ -1,0 +1,49 @@
+"""A run draws from generators of its own, so that no other thread can change its result."""
+
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fmgnn_fast.nn._sparse import with_values
+
+_LEVELS = 2**16
+
+
+class DrawingFrom(TorchDispatchMode):
+    """Hands a generator to the ops of this thread that take one, such as a layer's initialisers."""
+
+    def __init__(self, generator: Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_random = any(argument.name == "generator" for argument in op._schema.arguments)
+        return op(*args, **(kwargs or {}) | ({"generator": self._generator} if is_random else {}))
+
+
+class Dropout(torch.nn.Module):
+    """Dropout from few random bits. On a CPU, torch's takes half of a step on a bag of words.
+
+    Of sparse CSR it drops only stored values, and of `[N, M, d]` the same ones in each manifold.
+    """
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+        self.generator: Generator | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        dropped = round(self.share * _LEVELS)
+        if not (self.training and dropped):
+            return x
+        if x.layout == torch.sparse_csr:
+            return with_values(x, self.forward(x.values()))
+        if dropped == _LEVELS:
+            return x * 0
+        shape = (x[:, :1] if x.dim() == 3 else x).shape
+        draws = x.new_empty(shape.numel() // 4 + 1, dtype=torch.int64)  # each decides four values
+        levels = draws.random_(-(2**63), None, generator=self.generator).view(torch.int16)
+        kept = levels[: shape.numel()].view(shape) >= dropped - _LEVELS // 2
+        return x * kept.to(x.dtype).mul_(_LEVELS / (_LEVELS - dropped))

@@ -1,0 +1,82 @@
+"""This process's place among those that `torchrun` started. Alone, it is rank 0 of 1."""
+
+import atexit
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    return dist.get_world_size() if _is_joined() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if _is_joined() else 0
+
+
+def is_first() -> bool:
+    """Also known before the processes have met. Without `torchrun`, RANK means nothing."""
+    return (int(os.environ["RANK"]) if _is_launched() and not _is_joined() else rank()) == 0
+
+
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _is_launched() else 1
+
+
+def join(device: torch.device) -> torch.device:
+    """Meets the other processes, if there are any, and gives this one's own device.
+
+    They stay together until they exit: a second meeting would find the first one's addresses.
+    """
+    if _is_launched() and device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    if _is_launched() and not _is_joined():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: _is_joined() and dist.destroy_process_group())
+    return device
+
+
+def mean(values: torch.Tensor) -> torch.Tensor:
+    """The mean over the processes."""
+    if count() > 1:
+        dist.all_reduce(values := values / count())
+    return values
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, by rank."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def from_first(make: Callable[[], T]) -> T:
+    """What rank 0 returns or raises, in every process. The others need not see its files."""
+    if count() == 1:
+        return make()
+    outcome: list[Any] = [None, None]
+    try:
+        outcome[0] = make() if rank() == 0 else None
+    except Exception as error:
+        outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def _is_launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched()
+
+
+def _is_joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
