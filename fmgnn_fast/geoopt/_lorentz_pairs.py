@@ -8,9 +8,9 @@ matrix products in float64. It takes the far points, and the rows that hold a ve
 Shapes: x is `[B, N, 1 + d]`, y is `[B, K, 1 + d]`, and k, the squared radius, is `[]`.
 """
 
-import itertools
 import math
 from collections.abc import Iterable
+from itertools import compress, product
 from typing import Any, NamedTuple
 
 import torch
@@ -117,9 +117,9 @@ def _back_directly(x: Tensor, y: Tensor, k: Tensor, grad: Tensor, chosen: Tensor
         some_y = y.detach()[:, columns].requires_grad_(y.requires_grad)
         with torch.enable_grad():
             _directly(some_x, some_y, k).backward(grad[:, rows, columns])
-        if x.grad is not None:
+        if x.grad is not None and some_x.grad is not None:
             x.grad[:, rows] += some_x.grad
-        if y.grad is not None:
+        if y.grad is not None and some_y.grad is not None:
             y.grad[:, columns] += some_y.grad
 
 
@@ -155,9 +155,10 @@ def _back_through_ball(x: Tensor, y: Tensor, k: Tensor, grad: Tensor) -> None:
             slope = incoming / F.threshold(sinh, 0, math.inf, inplace=True)
             d_x_offset.append((slope * by_x).sum(2, keepdim=True) / radius)
             d_y_offset += (slope * by_y).sum(1, keepdim=True) / radius
-    offsets = [space.offset for space in spaces]
-    pairs = zip([out, *offsets], [grad, torch.cat(d_x_offset, 1), d_y_offset.mT], strict=True)
-    torch.autograd.backward(*zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True))
+    results = [out, *(space.offset for space in spaces)]
+    gradients = [grad, torch.cat(d_x_offset, 1), d_y_offset.mT]
+    wanted = [result.requires_grad for result in results]
+    torch.autograd.backward(list(compress(results, wanted)), list(compress(gradients, wanted)))
 
 
 def _fits_ball(points: _Space, k: Tensor, given: torch.dtype) -> bool:
@@ -201,7 +202,7 @@ def _tiles(rows: Tensor, y: Tensor) -> Iterable[tuple[Tensor, slice]]:
     most = _block_rows(y[:, :1])
     width = max(math.isqrt(most), most // len(rows))
     columns = [slice(first, first + width) for first in range(0, y.shape[1], width)]
-    return itertools.product(rows.split(_block_rows(y[:, :width])), columns)
+    return product(rows.split(_block_rows(y[:, :width])), columns)
 
 
 def _can_branch(x: Tensor) -> bool:

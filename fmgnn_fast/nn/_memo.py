@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fmgnn_fast._checks import is_readable, is_traced, is_transformed
 from fmgnn_fast.graph import Graph
@@ -47,7 +48,9 @@ def is_recorded() -> bool:
 
     `torch.compile` does not count, since it notices when a module's attributes change.
     """
-    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else is_traced()
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return is_traced() or get_proxy_mode() is not None  # the second sees `pre_dispatch=True` too
 
 
 def _is_comparable(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -114,7 +115,8 @@ class FMGNN(torch.nn.Module):
     def _by_layer(self, graph: Graph | Sequence[Graph]) -> list[Graph | Sequence[Graph]]:
         if isinstance(graph, Graph):
             return [graph] * len(self.convs)
-        ends = list(itertools.accumulate([conv.hops for conv in self.convs], initial=0))
+        hops = [cast(FMGNNConv, conv).hops for conv in self.convs]
+        ends = list(itertools.accumulate(hops, initial=0))
         if len(graph) != ends[-1]:
             raise ValueError(f"the layers' {ends[-1]} hops need a block each, got {len(graph)}")
         return [graph[first:last] for first, last in itertools.pairwise(ends)]

@@ -1,7 +1,7 @@
 """From PyG's forms of a graph to the `Graph` of Â = D^-½ (A + I) D^-½."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._memo import GraphMemo, is_constant, is_recorded
 
 # PyG's forms of a graph, a `Graph`, or a sampled block for each hop.
-Edges = Adj | Graph | Sequence[Graph]
+Edges: TypeAlias = Adj | Graph | Sequence[Graph]
 
 
 class Layout(NamedTuple):
