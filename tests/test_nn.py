@@ -249,6 +249,7 @@ def test_a_bad_setting_is_named(name, value):
         (lambda x, e: (x.to_sparse_coo(), e), "x must be dense or sparse CSR"),
         (lambda x, e: (x, e - 1), "edge_index must hold indices"),
         (lambda x, e: (x, e + 5), "edge_index must hold indices"),
+        (lambda x, e: (x, e.tolist()), "edge_index must be a tensor"),
         (lambda x, e: (x, e.T), "edge_index must have shape"),
         (lambda x, e: (x, e, torch.ones(2)), "edge_weight must have shape"),
         (lambda x, e: (x, Graph.from_edge_index(e, 99)), "x must have shape"),

@@ -81,7 +81,9 @@ class Normalizer:
         if isinstance(edges, Graph):
             _check_graph(x, edges, edge_weight, targets)
             return edges
-        if isinstance(edges, list | tuple) and edges and all(isinstance(e, Graph) for e in edges):
+        if isinstance(edges, Sequence):
+            if not (edges and all(isinstance(block, Graph) for block in edges)):
+                raise TypeError("edge_index must be a tensor, a Graph or a list of Graphs")
             _check_graph(x, edges[0], edge_weight, None)
             return edges
         layout = Layout(nodes, nodes, "missing")
@@ -119,7 +121,7 @@ def count_targets(edges: Edges, default: int) -> int:
         return edges.num_dst
     if isinstance(edges, EdgeIndex):
         return edges.num_cols or default
-    return edges.size(0) if _is_matrix(edges) else default
+    return default if isinstance(edges, Sequence) or not _is_matrix(edges) else edges.size(0)
 
 
 def _is_matrix(edges: object) -> bool:
