@@ -16,6 +16,9 @@ function(add_instruction_set name)
   # The loops are vectorised and unrolled by hand; -O3 would only multiply the build time.
   target_compile_options(fmgnn_${name} PRIVATE
     $<$<CONFIG:Release>:-O2> -fno-math-errno -ffp-contract=fast -Wall -Wno-psabi ${ARGN})
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)  # ccache would not cache a unit that uses them
+    target_precompile_headers(fmgnn_${name} PRIVATE parallel.h)
+  endif()
   target_link_libraries(fmgnn_${name} PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
   target_sources(fmgnn_cpu PRIVATE $<TARGET_OBJECTS:fmgnn_${name}>)
 endfunction()

@@ -51,7 +51,8 @@ void run_pass(const AnyPass<S>& pass, const RowCall& call, int threads) {
 
     for (int64_t task; queue.next(task);) {
       for (int i = 0; i < param_count; ++i) work.d_params[i] = Vec<S>{};
-      split.for_blocks<S>(task, [&](int64_t first, int count) {
+      // Flattened, since a call for each row would cost more than a narrow row's arithmetic.
+      split.for_blocks<S>(task, [&](int64_t first, int count) __attribute__((flatten)) {
         work.x = x.read(first, count);
         if (pass.has_y) work.y = y.read(first, count);
         if (pass.has_z) work.z = z.read(first, count);
@@ -59,9 +60,9 @@ void run_pass(const AnyPass<S>& pass, const RowCall& call, int threads) {
         if (backward && gives_numbers) work.number = read_column<S>(call.grad, first, count);
 
         const int64_t next = first + count;
-        work.ahead = Prefetcher(x.range(next, call.rows),
-                                has_grad ? grad.range(next, call.rows) : Prefetcher::Range{},
-                                y_has_rows ? y.range(next, call.rows) : Prefetcher::Range{});
+        work.next_x = x.range(next, call.rows);
+        if (y_has_rows) work.next_y = y.range(next, call.rows);
+        if (has_grad) work.next_grad = grad.range(next, call.rows);
         if (!backward && gives_numbers) {
           pass.run_block(work);
           return write_column(call.out, first, count, work.number);

@@ -15,7 +15,7 @@ struct BlockWork {
   Params<S> params;
   Block<S> x, y, z, grad;
   Block<S> to_x, to_y, to_z;  // as in RowBlock::combine
-  Prefetcher ahead;
+  Prefetcher::Range next_x, next_y, next_grad;
   Vec<S> number;                // as in RowState
   Vec<S> d_params[kMaxParams];  // each block adds to them
 };
@@ -34,19 +34,24 @@ void run_pass(const AnyPass<S>& pass, const RowCall& call, int threads);
 template <class Pass, class S>
 void run_block(BlockWork<S>& work) {
   using Op = typename Pass::Op;
+  constexpr bool has_grad = Pass::backward && Op::outputs > 0;
   RowBlock<Pass, S> block(work.width);
   block.x = work.x;
   if constexpr (Op::second != Second::none) block.y = work.y;
   if constexpr (Op::has_z) block.z = work.z;
-  if constexpr (Pass::backward && Op::outputs > 0) block.grad = work.grad;
+  if constexpr (has_grad) block.grad = work.grad;
   if constexpr (Pass::backward && Op::outputs == 0) block.state.number = work.number;
 
-  block.multiply(work.ahead);
+  // The compiler drops the steps of a range that it knows to be empty.
+  constexpr bool y_has_rows = Op::second != Second::none && !Op::has_bias;
+  Prefetcher ahead(work.next_x, has_grad ? work.next_grad : Prefetcher::Range{},
+                   y_has_rows ? work.next_y : Prefetcher::Range{});
+  block.multiply(ahead);
   block.find_coefficients(work.params);
   if constexpr (Pass::targets == 0) {
     work.number = block.state.number;
   } else {
-    block.combine(work.to_x, work.to_y, work.to_z, work.ahead);
+    block.combine(work.to_x, work.to_y, work.to_z, ahead);
   }
   for (int i = 0; Pass::backward && i < Op::params; ++i) work.d_params[i] += block.d_param(i);
 }

@@ -44,7 +44,7 @@ class _Launcher:
         sizes = self._op.sizes_of(args)
         out = _fresh(args[0] if like is None else like, self._op.result_shape(sizes))
         if out.numel():
-            self._run(sizes, args, {"out": out})
+            self._run(sizes, args, {"out": out}, out.device)
         return out
 
     def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
@@ -56,10 +56,19 @@ class _Launcher:
             if needs[position]:
                 x = args[position]
                 tensors[f"grad_{field}"] = gradients[position] = _fresh(x, x.shape)
-        self._run(self._op.sizes_of(args), args, tensors)
+        sizes = self._op.sizes_of(args)
+        if self._op.bilinear and not needs[1]:  # the first argument is then not read
+            args = (None, *args[1:])
+        self._run(sizes, args, tensors, grad.device)
         return gradients
 
-    def _run(self, sizes: dict[str, int], args: Sequence[Any], tensors: dict[str, Tensor]) -> None:
+    def _run(
+        self,
+        sizes: dict[str, int],
+        args: Sequence[Any],
+        tensors: dict[str, Tensor],
+        device: torch.device,
+    ) -> None:
         """`tensors` gains the operands, and keeps any copy of one alive through the call."""
         op = self._op
         call: dict[str, Any] = {"op": op.name, **sizes} if op.formula else dict(sizes)
@@ -81,7 +90,7 @@ class _Launcher:
                 x = tensors[field] = _as_dense_rows(x, leading)
                 stride = x.stride(0) if leading else 0
             call[field] = x.data_ptr(), _DTYPES[x.dtype], stride
-        self._launch(op.kernel, args[0].device, call)
+        self._launch(op.kernel, device, call)
 
 
 class _CdistLauncher(_Launcher):

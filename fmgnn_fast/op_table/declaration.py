@@ -167,6 +167,13 @@ class Op:
 
         self.operands = {n: a for n, a in arguments.items() if isinstance(a, Operand)}
         self.vectors = tuple(n for n, a in arguments.items() if isinstance(a, Vectors))
+        self.indices = [
+            (i, n, a) for i, (n, a) in enumerate(arguments.items()) if isinstance(a, Indices)
+        ]
+        # An argument that a call leaves out: a flag's default, or None.
+        self.defaults = {
+            n: a.default if isinstance(a, Flag) else None for n, a in arguments.items()
+        }
         self.has_manifolds = "k" in self.operands and self.operands["k"].shape == "manifolds"
         self.options = {n: a for n, a in arguments.items() if isinstance(a, Flag | Choice)}
         self.schema = schema or ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())

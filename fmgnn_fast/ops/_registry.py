@@ -104,7 +104,8 @@ def _register(op: Op) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]
         _checks.check_dense("grad", grad)
         checked = checked_for_kernel(op, backend, args, grad, needs)
         grads: Any = backends.kernel(backend, op.name).backward(grad, needs, *checked)
-        return [grads[i].to(args[i].dtype) for i, need in enumerate(needs) if need]
+        pairs = compress(zip(grads, args, strict=False), needs)
+        return [g if g.dtype is x.dtype else g.to(x.dtype) for g, x in pairs]
 
     def fake_forward(backend: str, *args: Any) -> Tensor:
         _check_one_device(op, args)

@@ -6,7 +6,7 @@ So `checked_for_kernel` stands before every launch.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +26,18 @@ from fmgnn_fast.op_table.declaration import (
     Operand,
 )
 
+
+class _Demand(NamedTuple):
+    """What is left to do for a tensor in each call, once a call like it has passed."""
+
+    position: int
+    name: str
+    storage_bytes: int  # from its first element to the end of its last
+    needs_copy: bool  # the kernels take it contiguous, and it is not
+
+
 # Calls that differ only in their addresses and values pass or fail alike, so one check serves all.
-_passed: set[tuple[Any, ...]] = set()
+_passed: dict[tuple[Any, ...], list[_Demand]] = {}
 _MOST_REMEMBERED = 4096
 
 
@@ -39,30 +49,35 @@ def checked_for_kernel(
     needs: Sequence[bool] = (),
 ) -> list[Any]:
     """The arguments as a `Kernel` takes them. `grad` and `needs` are those of a backward pass."""
+    checked = [*args, grad]
     described = [
-        (a.shape, a.dtype, a.device, a.layout) if isinstance(a, Tensor) else a
-        for a in (*args, grad)
+        (a.shape, a.dtype, a.device, a.layout is torch.strided and a.stride())
+        if isinstance(a, Tensor)
+        else a
+        for a in checked
     ]
     signature = (op, backend, *needs, *described)
-    if signature not in _passed:
+    if (demands := _passed.get(signature)) is None:
         _check_signature(op, backend, args, grad, needs)
         if len(_passed) >= _MOST_REMEMBERED:
             _passed.clear()
-        _passed.add(signature)
+        demands = _passed[signature] = _demands(op, args, grad)
     if reason := backends.unavailable_reason(backend, device := args[0].device):
         raise RuntimeError(f"the back end {backend!r} cannot run on {device}: {reason}")
 
-    checked, backward = list(args), grad is not None
-    for position, (name, declared) in enumerate(op.arguments.items()):
-        if isinstance(declared, Operand) and (tensor := args[position]) is not None:
-            _check_storage(name, tensor)
-            if not isinstance(declared, Floats) and (backward or not declared.backward_only):
-                checked[position] = tensor.contiguous()
-    if grad is not None:
-        _check_storage("grad", grad)
-    if backend != "cpu":  # whose kernels check the indices as they read them
-        check_indices(op, args, backward=backward)
-    return checked
+    for position, name, storage_bytes, needs_copy in demands:
+        # A storage can shrink or be freed under a tensor that keeps its shape, as sharding does.
+        tensor = checked[position]
+        needed = tensor.storage_offset() * tensor.itemsize + storage_bytes
+        if needed > (held := tensor.untyped_storage().nbytes()):
+            raise RuntimeError(
+                f"{name} needs {needed} bytes of storage, but has {held}: it was resized or freed"
+            )
+        if needs_copy:
+            checked[position] = tensor.contiguous()
+    if backend != "cpu":  # whose kernels check the indices themselves
+        check_indices(op, args, backward=grad is not None)
+    return checked[:-1]
 
 
 def check_arguments(op: Op, args: Sequence[Any]) -> None:
@@ -79,10 +94,9 @@ def check_arguments(op: Op, args: Sequence[Any]) -> None:
 
 def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> None:
     """Those that can be read without a wait. On a GPU a kernel gives NaN for a bad one instead."""
-    for (name, declared), index in zip(op.arguments.items(), args, strict=True):
-        if not (isinstance(declared, Indices) and _checks.is_readable(index)):
-            continue
-        if declared.backward_only and not backward:
+    for position, name, declared in op.indices:
+        index = args[position]
+        if (declared.backward_only and not backward) or not _checks.is_readable(index):
             continue
         size = op.sizes_of(args)[declared.into]
         if not isinstance(declared, Offsets):
@@ -171,15 +185,15 @@ def _shape_error(name: str, operand: Operand, tensor: Tensor, detail: str) -> Va
     return ValueError(f"{name} must have shape [{axes}]{detail}, got {list(tensor.shape)}")
 
 
-def _check_storage(name: str, tensor: Tensor) -> None:
-    """A storage can shrink or be freed under a tensor that keeps its shape, as sharding does."""
-    span = tensor.numel()
-    if span and not tensor.is_contiguous():
-        span = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    needed = (tensor.storage_offset() + span) * tensor.itemsize
-    if span and needed > (held := tensor.untyped_storage().nbytes()):
-        raise RuntimeError(
-            f"{name} needs {needed} bytes of storage, but has {held}: it was resized or freed"
-        )
+def _demands(op: Op, args: Sequence[Any], grad: Tensor | None) -> list[_Demand]:
+    demands = []
+    for position, (name, x) in enumerate(zip((*op.arguments, "grad"), (*args, grad), strict=True)):
+        if not isinstance(x, Tensor) or x.numel() == 0:
+            continue
+        span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        operand = op.operands.get(name)
+        takes_strides = operand is None or isinstance(operand, Floats)
+        is_unread = operand is not None and operand.backward_only and grad is None
+        needs_copy = not (takes_strides or is_unread or x.is_contiguous())
+        demands.append(_Demand(position, name, span * x.itemsize, needs_copy))
+    return demands
