@@ -136,6 +136,7 @@ def test_gzip_parquet_and_an_odd_file_name():
         ('1,"\n2,3\n4,"\n', "--no-quotes", {"quotes": False}, {'1"', "23", '4"'}),
         ('1,"\n2,3\n4,"\n', "--quotes", {"quotes": True, "header": False}, {"1\n2,3\n4,"}),
         ('1\t2\t"a\n2\t3\tb"\n', "--no-quotes", {"quotes": False}, {"12", "23"}),
+        ('1,"\n2,3\n",4\n', "--no-quotes", {"quotes": False}, {'1"', "23", '"4'}),
         ('1,2\n"3,4\n', "--no-quotes", {"quotes": False}, {"12", '"34'}),
         ("1,€\n€,3\n".encode("cp1252"), "cp1252", {"encoding": "cp1252"}, {"1€", "€3"}),
         ("1,€\n€,3\n".encode("cp1252"), "--encoding", {"encoding": "latin-1"}, {"1€", "€3"}),
@@ -192,6 +193,11 @@ def test_a_late_quote_may_hold_a_line_break_but_must_be_closed():
         read('"1\n",2\n"3,4\n5,6\n')
 
 
+def test_text_over_several_lines_is_one_cell():
+    nodes = 'id,note,x\n1,"a, b\nc, d",5\n2,"e\nf",6\n'
+    assert read("1,2\n", nodes, Layout(features=["x"])).x.tolist() == [[5], [6]]
+
+
 def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
     data = read(EDGES, "id,kind\nNA,x\n7 ,X\n", KIND)
     assert data.x is None
@@ -216,7 +222,7 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         ("Title\n\n" + EDGES + "\n\n7,x\n", NODES, KIND, "e.csv, row 10: the id 'x' is not in"),
         (EDGES, "\r\n" + NODES.replace("\n", "\r\n\r\n") + "7,1,1", KIND, "row 14: the id '7' is"),
         (EDGES + "7,Zoe\u0308\n", NODES, KIND, r"'Zoe\u0308', and only looks like 'Zo\xeb'"),
-        ("My graph\n1,2\n", None, None, "row 1: the id in column 2 is empty. If that row is a"),
+        ("My graph\n1,2\n", None, None, "row 1: the id in column 2 is empty or missing. If that"),
         ("source,target\n1,2.0\n2,3.0\n3,1.0\n", None, None, "the ids '1' and '1.0', of which"),
         ("100000,1\n1,1e+05\n", None, None, "the ids '100000' and '1e+05'"),
         ("1,2\n", "id,kind\n1.0,a\n2,b\n", KIND, "the ids '1' and '1.0'"),
@@ -244,9 +250,11 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
             KIND,
             "none of the ids in n.csv, such as '1', is in e.csv",
         ),
+        ('"from","to"\n"a",NA\n', None, None, "row 2: the id in column to is empty or missing"),
         ("1,2\n", "id,x\n1,1e39\n2,0\n", None, "row 2: column x is '1e39'"),
         ("1,2\n".encode("utf-16-le"), None, None, "--encoding"),
         ("source,target\n", None, None, "e.csv has no rows below its header"),
+        ("1,2\n\x85\n", None, None, "row 2: the id in column 2 is empty"),
         ("", None, None, "e.csv is empty"),
         (b"\xff\xfe\x00", None, None, "cannot read e.csv"),
     ],

@@ -3,10 +3,14 @@
 import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
+
+pytest.importorskip("duckdb")
+
+import pyarrow.parquet as pq
 from typer.testing import CliRunner
 
 from fmgnn_fast import load
@@ -111,6 +115,55 @@ def test_new_links_and_scores_of_pairs_agree():
     assert len(read("all.csv")) == 1 + 10 * 60
 
 
+def test_a_huge_top_means_all_links_unless_that_is_too_many_rows(monkeypatch):
+    words = "predict links --edges edges.csv --top 1000000000 --out all.csv"
+    succeed(words)
+    assert len(read("all.csv")) == 1 + 60 * (59 - 4)
+    monkeypatch.setattr(sys.modules["fmgnn_fast.cli.predict"], "MOST_LINKS", 1000)
+    assert "3,540 rows of output, and the limit is 1,000" in run(words).stderr
+
+
+def test_a_directed_model_finds_its_columns_in_another_order():
+    rows = [("citing", "cited"), *read("edges.csv")[1:], *((IDS[0], name) for name in IDS[1:9])]
+    write("cites.csv", rows)
+    write("swapped.csv", [row[::-1] for row in rows])
+    nodes = "--nodes nodes.csv"
+    succeed(f"train --edges cites.csv {nodes} --label kind --directed --out d {SMALL} --epochs 2")
+    succeed(f"predict d --edges cites.csv {nodes} --out a.csv")
+    said = run(f"predict d --edges swapped.csv {nodes} --out b.csv").stderr
+    assert "source = 'citing'; target = 'cited'" in said
+    succeed(f"predict d --edges swapped.csv {nodes} --source 1 --target 2 --out c.csv")
+    assert read("a.csv") == read("b.csv") != read("c.csv")
+
+
+def test_a_feature_far_from_zero_is_learned_and_holds_for_later_rows():
+    rows = [(name, 1_760_000_000 + 50 * (i % 2) + i % 5, i % 2) for i, name in enumerate(IDS)]
+    write("times.csv", [("id", "time", "kind"), *rows])
+    write("later.csv", [("id", "time", "kind"), *rows[::-1]])
+    succeed(f"train --edges edges.csv --nodes times.csv --label kind --out times {SMALL}")
+    succeed("predict times --edges edges.csv --nodes later.csv --out out.csv")
+    assert [int(row[1]) for row in read("out.csv")[1:]] == [row[2] for row in rows[::-1]]
+
+
+def test_one_file_can_have_a_dialect_of_its_own():
+    Path("p.txt").write_text("007 Zoë\n", "utf-16")
+    words = "predict links --edges edges.csv --pairs p.txt --out out.csv"
+    assert "--dialect pairs.encoding" in run(words).stderr
+    succeed(f"{words} --dialect pairs.encoding=utf-16 --dialect pairs.header=no")
+    assert read("out.csv")[1][:2] == ["007", "Zoë"]
+
+
+def test_standard_output_gets_the_table_alone(capfd):
+    assert succeed(f"predict classes {FILES} --out /dev/stdout") == ""
+    assert len(capfd.readouterr().out.splitlines()) == 1 + len(IDS)
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to], ids=["symbolic", "hard"])
+def test_an_input_is_not_overwritten_through_a_link(link, tmp_path):
+    link(tmp_path / "out.csv", Path("nodes.csv").absolute())
+    assert "would be overwritten" in run(f"predict classes {FILES} --out {tmp_path}/out.csv").stderr
+
+
 def test_json_and_resuming_a_finished_run():
     result = json.loads(succeed(f"train --edges edges.csv --out links --resume --json {SHORT}"))
     assert (result["metric"], result["backend"]) == ("auc", "cpu")
@@ -131,6 +184,10 @@ def test_json_and_resuming_a_finished_run():
         ("predict classes --edges edges.csv --out x.csv", "pass --nodes"),
         (f"predict classes {FILES} --top 1 --out x.csv", "--task link"),
         (f"predict classes {FILES} --out nodes.csv", "would be overwritten"),
+        (f"predict classes {FILES} --out classes/model.json", "belongs to a saved model"),
+        (f"predict classes {FILES} --out x.csv --embeddings ./x.csv", "would be overwritten"),
+        (f"predict classes {FILES} --out x.csv --encoding hex", "there is no encoding 'hex'"),
+        (f"predict classes {FILES} --out x.csv --dialect nodes", "takes FILE.OPTION=VALUE"),
         ("predict links --edges edges.csv", "say what to write"),
         (
             "predict links --edges stranger.csv --out x.csv",

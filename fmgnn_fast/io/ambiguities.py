@@ -11,11 +11,11 @@ from fmgnn_fast.io.headers import END_NAMES
 from fmgnn_fast.io.tables import Table, is_parquet, log
 from fmgnn_fast.io.text_file import COMMENT
 
-# SQL for a text as it looks: 2.0 and 1e+05 as whole numbers, and without outer spaces, loose
-# accents, or the apostrophe that keeps a spreadsheet from running it.
+# SQL for a text as it looks: 2.0 and 1e+05 as whole numbers, and without outer or no-break
+# spaces, loose accents, or the apostrophe that keeps a spreadsheet from running it.
 _IS_FLOAT = r"regexp_matches({0}, '^-?\d+(\.0+|(\.\d+)?[eE]\+\d+)$')"
 LOOKS = f"""CASE WHEN {_IS_FLOAT} THEN coalesce(try_cast({{0}}::DOUBLE AS BIGINT)::TEXT, {{0}})
-    ELSE nfc_normalize(trim({{0}}, ' ''' || chr(160))) END"""
+    ELSE nfc_normalize(trim(replace({{0}}, chr(160), ' '), ' ''')) END"""
 _MISSING = {"na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n", "?", "-"}
 
 

@@ -55,13 +55,13 @@ def look_up(
 def _unknown_id(table: Table, row: int, column: int, listed_in: str) -> ValueError:
     value, advice = table.cell(row, column), ""
     if not value:
-        cause = f"the id in column {table.name(column)} is empty"
+        cause = f"the id in column {table.name(column)} is empty or missing"
         return table.error(row, f"{cause}. If that row is a title or a note, begin it with '# '")
     query = f"SELECT min(id) FROM nodes WHERE {LOOKS.format('id')} = {LOOKS.format(literal(value))}"
     if alike := table.fetch(query)[0][0]:
         advice = f". It is written {value!a}, and only looks like {alike!a}"
     elif value.startswith("#"):
         advice = ". --comments or --no-comments says what # means"
-    elif not value.isascii():
+    elif table.dialect.encoding != "utf-8" and not value.isascii():
         advice = ". If the files differ in encoding, see --dialect"
     return table.error(row, f"the id {value!r} is not in {listed_in}{advice}")

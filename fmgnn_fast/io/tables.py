@@ -21,6 +21,7 @@ from fmgnn_fast.io.text_file import COMMENT, HEAD_ROWS, MOST_LINE_BYTES, TextFil
 log = logging.getLogger("fmgnn_fast")
 Database = duckdb.DuckDBPyConnection
 _BATCH_CELLS = 2**21
+_BLANKS = " \t\xa0"
 _MOST_NODE_COLUMNS, _MOST_OTHER_COLUMNS = 100_000, 2_000
 
 
@@ -30,7 +31,7 @@ class Row(NamedTuple):
 
     @property
     def filled(self) -> list[int]:
-        return [i for i, cell in enumerate(self.cells) if cell.strip()]
+        return [i for i, cell in enumerate(self.cells) if cell.strip(_BLANKS)]
 
 
 @contextmanager
@@ -97,10 +98,8 @@ class Table:
             self.names = [cell.strip() for cell in header.cells[: self.count]]
             self._is_data += f" AND row > {header.number}"
             if not "".join(self.names).isdecimal():  # exports that were joined repeat their header
-                same = (
-                    f"coalesce(c{i}, '') = {literal(header.cells[i])}"
-                    for i in range(self.count)[:3]
-                )
+                cells = enumerate(map(literal, header.cells[: min(3, self.count)]))
+                same = (f"coalesce(c{i}, '') = {cell}" for i, cell in cells)
                 self._is_data += f" AND NOT ({' AND '.join(same)})"
             self._read_head()
         elif self.file and len(names_in_training) == self.count:
@@ -203,25 +202,19 @@ class Table:
     def not_a_number(self, row: int, column: int, wanted: str, advice: str = "") -> ValueError:
         value, is_on = self.cell(row, column), self.dialect.decimal_comma
         if is_on and "." in value:
-            advice = (
-                f". If it has a decimal point, pass --dialect {self.dialect.file}.decimal-comma=no"
-            )
+            advice = f". For a decimal point, pass --dialect {self.dialect.file}.decimal-comma=no"
         elif "," in value and "." not in value and not is_on:
             advice = ". If that is a decimal comma, pass --decimal-comma"
-        found = repr(value) if value else "empty"
-        return self.error(
-            row, f"column {self.name(column)} is {found}, which is not {wanted}{advice}"
-        )
+        found = f"column {self.name(column)} is {repr(value) if value else 'empty'}"
+        return self.error(row, f"{found}, which is not {wanted}{advice}")
 
     def _read_head(self) -> None:
         query = f"SELECT row, coalesce(COLUMNS('^c')::TEXT, '') FROM {self.rows} LIMIT {HEAD_ROWS}"
         self.head = [Row(number, tuple(cells)) for number, *cells in self.fetch(query)]
 
     def _list(self, columns: Sequence[int]) -> str:
-        shown = [
-            repr(self.names[i]) if self.names and self.names[i] else f"column {i + 1}"
-            for i in columns[:12]
-        ]
+        names = self.names or [""] * self.count
+        shown = [repr(names[i]) if names[i] else f"column {i + 1}" for i in columns[:12]]
         return ", ".join(shown) + (f" and {len(columns) - 12:,} more" if len(columns) > 12 else "")
 
     def _parquet(self) -> str:
@@ -245,9 +238,8 @@ class Table:
         """DuckDB guesses nothing here, since a wrong guess drops rows or changes ids in silence."""
         scratch = Path(self.fetch("SELECT current_setting('temp_directory')")[0][0])
         self.file = file = TextFile(self.path, self.dialect, scratch, needs_columns)
-        if file.width > (
-            most := _MOST_NODE_COLUMNS if self.dialect.file == "nodes" else _MOST_OTHER_COLUMNS
-        ):
+        most = _MOST_NODE_COLUMNS if self.dialect.file == "nodes" else _MOST_OTHER_COLUMNS
+        if file.width > most:
             raise ValueError(
                 f"{self.path} has {file.width:,} columns, and the limit is {most:,}. If it is a "
                 "matrix or an edge_index, save it with a row for each edge or node"
@@ -256,13 +248,12 @@ class Table:
         self._types = ["TEXT"] * (file.width + 1)
         cells = [f"c{i}" for i in range(len(self._types))]
         quote = literal('"' * file.has_quotes)
-        is_from_r = file.quotes_words and file.has_quotes and self.dialect.file == "nodes"
         source = f"""read_csv({literal(glob.escape(str(file.readable.absolute())))},
             auto_detect = false, header = false, hive_partitioning = false, null_padding = true,
             compression = {"gzip" if file.readable.suffix.lower() == ".gz" else "none"},
             columns = {dict.fromkeys(cells, "TEXT")}, delim = {literal(file.delimiter)},
             quote = {quote}, escape = {quote}, allow_quoted_nulls = false,
-            nullstr = {["", "NA"] if is_from_r else [""]},
+            nullstr = {file.missing},
             max_line_size = {MOST_LINE_BYTES}, buffer_size = {MOST_LINE_BYTES}"""
         if file.has_quotes:
             # The parallel reader proves quickly that every quote is closed on its own line.
@@ -309,4 +300,4 @@ def first_row(batch: pa.RecordBatch, chosen: pa.Array | np.ndarray) -> int:
 
 
 def _is_blank(text: str) -> str:
-    return f"coalesce(trim({text}, ' ' || chr(9) || chr(160)), '') = ''"
+    return f"coalesce(trim({text}, '{_BLANKS}'), '') = ''"

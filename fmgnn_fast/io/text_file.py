@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -47,13 +48,14 @@ class TextFile:
         self.is_aligned = self.delimiter == ALIGNED
         self.delimiter = " " if self.is_aligned else self.delimiter
         self._prepare(scratch)
-        widths = (
-            len(cells) for _, cells in self._records() if not re.match(COMMENT, cells[0] + " ")
+        rows = (cells for _, cells in self._records() if not re.match(COMMENT, f"{cells[0]} "))
+        self.width = max(map(len, islice(rows, HEAD_ROWS)), default=2)
+        self._top = next((line for line in lines if self.delimiter in line), "").split(
+            self.delimiter
         )
-        self.width = max(islice(widths, HEAD_ROWS), default=2)
         # Only a program that quotes all text, as R does, quotes a plain word.
-        tops = [line.split(self.delimiter) for line in lines if self.delimiter in line][:1]
-        self.quotes_words = any(re.fullmatch(r'"\w+"', cell) for top in tops for cell in top)
+        quotes_all = self.has_quotes and any(re.fullmatch(r'"\w+"', cell) for cell in self._top)
+        self.missing = ["", "NA"] if quotes_all else [""]
 
     def line_of(self, row: int) -> int:
         """The row's number in an editor, where empty lines count too."""
@@ -61,39 +63,34 @@ class TextFile:
 
     def check_quotes(self) -> None:
         """A stray quote joins the rows up to the next one into a single cell."""
-        advice = self.dialect.advice("--no-quotes", "quotes=no")
+        like_rows, others = [], 0
         for line, cells in self._records(strict=True):
-            parts = self.delimiter.join(cells).split("\n") if "\n" in "".join(cells) else []
-            counts = {part.count(self.delimiter) for part in parts if part.strip()}
-            if (
-                self.dialect.quotes is None
-                and len(counts) == 1
-                and min(counts) >= len(cells) - 1 > 0
-            ):
-                raise ValueError(
-                    f"{self.path}, row {line}: quotes join {len(parts)} lines that each look like "
-                    f'a row. If they are one row, pass --quotes. If " is just a character, {advice}'
-                )
+            if len(parts := self.delimiter.join(cells).split("\n")) > 1:
+                widths = [part.count(self.delimiter) + 1 for part in parts]
+                whole = sum(width in {len(cells), len(self._top)} - {1} for width in widths)
+                like_rows += [line] * (2 * whole > len(parts))
+                others += 2 * whole <= len(parts)
+        if self.dialect.quotes is None and len(like_rows) > others:
+            cause = "quotes join lines that each look like a row. If they are one, pass --quotes"
+            raise self._quote_error(like_rows[0], cause)
 
     def _find_delimiter(self, lines: list[str], needs_columns: bool) -> str:
         """The mark that is in the most lines. One that the user gave wins a tie."""
         given, file = self.dialect.delimiter, self.dialect.file
         if self.dialect.quotes is not False:
             lines = [re.sub(r'"[^"]*"', "x", line) for line in lines]
-        marks = [given] * (given not in (None, ALIGNED)) + [",", ";", "\t", "|"]
-        counts = {str(mark): sum(str(mark) in line for line in lines) for mark in marks}
+        marks = [mark for mark in (given, *",;\t|") if mark and mark != ALIGNED]
+        counts = {mark: sum(mark in line for line in lines) for mark in marks}
         best, *rivals = (mark for mark in counts if counts[mark] == max(counts.values()))
         is_common = 2 * counts[best] > len(lines) or (counts[best] and len(lines[-1].split()) < 2)
-        if (given and (file == "only" or "delimiter" in self.dialect.per_file.get(file, {}))) or (
-            given == ALIGNED and (best == "\t" or not is_common)
-        ):
+        is_forced = file == "only" or "delimiter" in self.dialect.per_file.get(file, {})
+        if given and (is_forced or (given == ALIGNED and (best == "\t" or not is_common))):
             best = given
         elif not is_common:
             # A list of ids may hold names with spaces. A table of features ends in numbers.
-            is_table = all(" " in line for line in lines) and re.search(
-                r" [-.\d]\S*\s*$", lines[-1]
-            )
-            best = " " if needs_columns or (is_table and file == "nodes") else given or ","
+            has_numbers = file == "nodes" and re.search(r" [-.\d]\S*\s*$", lines[-1])
+            is_table = needs_columns or (has_numbers and all(" " in line for line in lines))
+            best = " " if is_table else given or ","
         elif best != given and (rivals or all(f"{best} " in line for line in lines)):
             other = rivals[0] if rivals else f"{best} "
             advice = self.dialect.advice(f"--delimiter {other!r}", f"delimiter={other!r}")
@@ -140,24 +137,19 @@ class TextFile:
     def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, with the line that it begins on."""
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
-        advice = self.dialect.advice("--no-quotes", "quotes=no")
-        quoting, line = csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE, 1
+        form: dict[str, Any] = {"delimiter": self.delimiter[0], "strict": strict}
+        form["quoting"], line = csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE, 1
         with self._open() as text:
-            padded = self.delimiter != " "
-            rows = csv.reader(
-                text,
-                delimiter=self.delimiter[0],
-                quoting=quoting,
-                strict=strict,
-                skipinitialspace=padded,
-            )
+            rows = csv.reader(text, skipinitialspace=self.delimiter != " ", **form)
             try:
                 for cells in rows:
                     if cells:
                         yield line, cells
                     line = rows.line_num + 1
             except csv.Error:
-                raise ValueError(
-                    f"{self.path}, row {line}: a cell begins with a quote and does not end with "
-                    f'one. If " is just a character, {advice}'
-                ) from None
+                cause = "a cell begins with a quote and does not end with one"
+                raise self._quote_error(line, cause) from None
+
+    def _quote_error(self, line: int, cause: str) -> ValueError:
+        advice = self.dialect.advice("--no-quotes", "quotes=no")
+        return ValueError(f'{self.path}, row {line}: {cause}. If " is just a character, {advice}')
