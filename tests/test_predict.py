@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -119,8 +118,8 @@ def test_a_huge_top_means_all_links_unless_that_is_too_many_rows(monkeypatch):
     words = "predict links --edges edges.csv --top 1000000000 --out all.csv"
     succeed(words)
     assert len(read("all.csv")) == 1 + 60 * (59 - 4)
-    monkeypatch.setattr(sys.modules["fmgnn_fast.cli.predict"], "MOST_LINKS", 1000)
-    assert "3,540 rows of output, and the limit is 1,000" in run(words).stderr
+    monkeypatch.setattr("fmgnn_fast.training.model.MOST_NEW_LINKS", 1000)
+    assert "the limit of 1,000 rows of output" in run(words).stderr
 
 
 def test_a_directed_model_finds_its_columns_in_another_order():

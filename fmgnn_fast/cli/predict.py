@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from fmgnn_fast.data.dataset import Dataset
     from fmgnn_fast.training.model import Model
 
-MOST_LINKS = 100_000_000
 _DEFAULT_TOP = 10
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -82,26 +81,25 @@ def predict(
     from fmgnn_fast.io.folder import Slot
     from fmgnn_fast.training.model import load
 
-    with _common.user_errors():
-        _check_outputs(outputs, [path for path in (edges, nodes, pairs, only) if path])
-        model = load(folder, place)
-        if model.task == "node" and (pairs or top or only):
-            _common.fail("--pairs, --top and --only need a model trained with --task link")
-        with Slot(folder, "model").parsing("model.json does not describe its columns"):
-            saved = Layout.saved(model._columns)
-        data = _read(model, edges, nodes, files.layout(saved), files)
-        if out and model.task == "node":
-            writing.write_table(out, _classes(model, data))
-        elif out:
-            layout = Layout(remembered=saved.remembered)
-            found = _found_links(model, data, top or _DEFAULT_TOP, only, pairs, layout, files)
-            writing.write_table(out, dict(zip(writing.LINK_COLUMNS, found, strict=True)))
-        if embeddings:
-            vectors = {f"e{i}": column for i, column in enumerate(model.embed(data).numpy().T)}
-            writing.write_table(embeddings, {"id": data.ids} | vectors)
-        if plot:
-            with replacing(plot) as picture:
-                model.plot(data, picture)
+    _check_outputs(outputs, [path for path in (edges, nodes, pairs, only) if path])
+    model = load(folder, place)
+    if model.task == "node" and (pairs or top or only):
+        _common.fail("--pairs, --top and --only need a model trained with --task link")
+    with Slot(folder, "model").parsing("model.json does not describe its columns"):
+        saved = Layout.saved(model._columns)
+    data = _read(model, edges, nodes, files.layout(saved), files)
+    if out and model.task == "node":
+        writing.write_table(out, _classes(model, data))
+    elif out:
+        layout = Layout(remembered=saved.remembered)
+        found = _found_links(model, data, top or _DEFAULT_TOP, only, pairs, layout, files)
+        writing.write_table(out, dict(zip(writing.LINK_COLUMNS, found, strict=True)))
+    if embeddings:
+        vectors = {f"e{i}": column for i, column in enumerate(model.embed(data).numpy().T)}
+        writing.write_table(embeddings, {"id": data.ids} | vectors)
+    if plot:
+        with replacing(plot) as picture:
+            model.plot(data, picture)
     for path in outputs:  # beside a table that is sent to standard output, and not into it
         typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))
 
@@ -165,15 +163,8 @@ def _found_links(
         found = read_nodes_of(pairs, data.ids, layout, files.dialect().of("pairs"))
         scores = model.score(data, found)
     else:
-        chosen = (
-            read_nodes_of(only, data.ids, layout, files.dialect().of("only"))[0] if only else None
-        )
-        top = min(top, max(1, data.num_nodes - 1))
-        if (rows := top * (data.num_nodes if chosen is None else len(chosen))) > MOST_LINKS:
-            raise ValueError(
-                f"that would be up to {rows:,} rows of output, and the limit is {MOST_LINKS:,}: "
-                "lower --top, or list fewer nodes with --only"
-            )
+        dialect = files.dialect().of("only")
+        chosen = read_nodes_of(only, data.ids, layout, dialect)[0] if only else None
         found, scores = model.new_links(data, top, chosen)
     ends = [pa.DictionaryArray.from_arrays(side, data.ids) for side in found.numpy()]
     return [*ends, scores.numpy()]

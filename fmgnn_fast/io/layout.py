@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+_ROLES = ("source", "target", "weight", "id")
 ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 
 
@@ -50,10 +51,14 @@ class Layout:
     def saved(cls, columns: Mapping[str, Any]) -> Layout:
         """From what `read_graph` gave a model to keep."""
         layout, names = cls(**columns), {}
+        texts = [*layout.edge_header, *layout.node_header, *(layout.features or ())]
+        texts += [columns[key] for key in (*_ROLES, "label") if columns.get(key) is not None]
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("the name of a column must be text")
         defaults = dict(
             zip(("source", "target", "id"), (*cls.plain_ends(layout.edge_header), 0), strict=True)
         )
-        for key in ("source", "target", "weight", "id"):
+        for key in _ROLES:
             header = layout.node_header if key == "id" else layout.edge_header
             if header and (column := columns.get(key) or str(defaults.get(key, -1) + 1)) != "0":
                 is_number = column.isdecimal() and column not in header

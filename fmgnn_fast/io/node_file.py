@@ -71,7 +71,8 @@ class NodeFile:
         x = spill.collect(self._features(texts, origin))
         cells = pa.Table.from_batches(texts)
         nodes = Nodes(cells["id"].cast(pa.large_string()).combine_chunks())
-        if len(nodes.ids.unique()) < len(nodes.ids):
+        table.database.register("listed", pa.table({"id": nodes.ids}))
+        if table.fetch("SELECT id FROM listed GROUP BY id HAVING count(*) > 1 LIMIT 1"):
             query = f"SELECT {table.id(self.id)}, min(row), max(row) FROM {table.rows} GROUP BY 1"
             name, first, last = table.fetch(f"{query} HAVING count(*) > 1 ORDER BY 2 LIMIT 1")[0]
             raise table.error(last, f"the id {name!r} is also in row {table.line_of(first)}")
@@ -105,7 +106,7 @@ class NodeFile:
         label = "NULL" if self._label is None else table.text(self._label)
         numbers = ", ".join(map(table.number, features)) or "0::DOUBLE"
         fields = f"{table.id(self.id)} AS id, {label} AS label, [{numbers}] AS x"
-        for batch in table.scan(fields, cells=2 + len(features)):
+        for batch in table.scan(fields, cells=2 + 2 * len(features)):
             if batch["id"].null_count:
                 row = first_row(batch, batch["id"].is_null())
                 raise table.error(row, f"the id in column {table.name(self.id)} is empty")
@@ -118,4 +119,4 @@ class NodeFile:
                 is_far = (_FAR_FROM_ZERO * np.ptp(x, axis=0) < np.abs(x[0])) & (x[0] != 1)
                 origin[is_far] = x[0, is_far]
             texts.append(batch.select(["id", "label"]))
-            yield (x - origin if origin.any() else x).astype(np.float32)
+            yield np.subtract(x, origin if features else 0, out=np.empty(x.shape, np.float32))

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from fmgnn_fast.data.dataset import NO_LABEL, Dataset
 from fmgnn_fast.data.topology import Topology
@@ -107,17 +106,3 @@ def read_nodes_of(
         database.execute("DELETE FROM nodes WHERE id IN (FROM aliases)")
         ids.add(database, aliases, np.flatnonzero(is_alias))
         return torch.from_numpy(ids.look_up(table, columns, "the graph")[0]).long()
-
-
-def read_for_timing(
-    path: Path, dialect: Dialect = _DEFAULT_DIALECT, features: int = 128, classes: int = 16
-) -> Data:
-    """The undirected graph in a file of edges, with random features and labels."""
-    matrix = read_graph(path, dialect=dialect).topology.matrix.tocoo()
-    nodes, random = matrix.shape[0], torch.Generator().manual_seed(0)
-    return Data(
-        x=torch.randn(nodes, features, generator=random),
-        y=torch.randint(classes, (nodes,), generator=random),
-        edge_index=torch.from_numpy(np.stack([matrix.row, matrix.col])).long(),
-        num_nodes=nodes,
-    )
