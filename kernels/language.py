@@ -93,11 +93,6 @@ def total(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def any_of(mask: tl.tensor) -> tl.tensor:
-    return total(total(mask.to(tl.int32), 1), 0) > 0
-
-
-@inline
 def constant(VALUE: tl.constexpr, like: tl.tensor) -> tl.tensor:
     return tl.full(like.shape, VALUE, like.dtype)
 

@@ -72,10 +72,3 @@ def dense_rows(x: Tensor) -> tuple[Tensor, int]:
 
 def working_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
-
-
-def dot_precision() -> str:
-    """How `tl.dot` reaches float32 accuracy: three TF32 products, or AMD's float32 matrix cores."""
-    if INTERPRETED or _target() == "cuda":
-        return "tf32x3"
-    return "ieee"

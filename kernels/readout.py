@@ -12,26 +12,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .distance_plan import (
-    WARPS,
-    DistanceTile,
-    Workspace,
-    batch_of,
-    landmarks,
-    own_scratch,
-    own_sums,
-    resident_programs,
-)
-from .distance_tile import measure
-from .distance_tile_back import pull
 from .formulas.attention import attend, attend_back
+from .formulas.distance import GEODESIC
 from .formulas.point_ops import LIFT, lift, lift_back
 from .formulas.radial import load_curvature
 from .formulas.skeleton import RowShape
 from .language import accumulate, condition, inline
-from .launch import blocks, dense, launch, working_dtype
+from .launch import blocks, dense, multiprocessors, working_dtype
+from .pair_plan import (
+    PairTile,
+    Workspace,
+    launch_tiles,
+    others_at,
+    own_scratch,
+    prepare,
+    resident_programs,
+)
+from .pair_tile import write_values
+from .pair_tile_back import write_gradients
 from .row_kernel import RowCall
 from .row_tile import RowTile, row_pass, vectors_of
+
+_CACHE_BYTES = 320 * 1024  # a multiprocessor's share
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Stage:
 class _Plan:
     manifolds: int
     columns: int
-    distances: DistanceTile
+    distances: PairTile
     lift: _Stage
     lift_back: _Stage
     attend: _Stage  # forward or backward
@@ -120,20 +122,24 @@ def readout_kernel(
             if stage == M:
                 _attend(distances, result + first * K, count, PLAN)
             else:
-                m = stage % (M + 1)
+                m = tl.cast(stage % (M + 1), tl.int64)
                 at, curvature = (first * M + m) * TILE.width, load_curvature(k + m)
-                others, own = batch_of(coreset, m, K, TILE), distances + m * (TILE.rows * K)
+                others = others_at(coreset, m, K, 0, K, TILE)
+                x = (points, TILE.width, count, TILE.width)
+                own = (distances + m * (TILE.rows * K), K, count, K)
                 _lift(v + at, count, curvature, points, PLAN)
                 if stage < M:
-                    measure(points, count, others, curvature, own, TILE)
+                    write_values(x, others, curvature, own, TILE)
                 elif BACKWARD:
-                    scratch = own_scratch(workspace, program, K, TILE)
-                    sums = own_sums(workspace, program * M + m, K, TILE)
+                    scratch = own_scratch(workspace, program, TILE.rows, K, TILE)
+                    d_y = workspace[3] + (program * M + m) * K * TILE.width
                     d_x = d_points + program * TILE.rows * TILE.width
-                    d_k = pull(points, count, others, curvature, own, scratch, d_x, sums, TILE)
-                    d_k += _lift_back(v + at, count, curvature, d_x, d_v + at, PLAN)
+                    d_k = workspace[4] + program * M + m
+                    write_gradients(x, others, curvature, own, scratch, d_x, d_y, d_k, TILE)
+                    tl.debug_barrier()
+                    through_lift = _lift_back(v + at, count, curvature, d_x, d_v + at, PLAN)
                     if TILE.needs_k:
-                        accumulate(workspace[4] + program * M + m, d_k, count > 0)
+                        accumulate(d_k, through_lift, count > 0)
             tl.debug_barrier()
         first += tl.num_programs(0) * TILE.rows
 
@@ -157,6 +163,11 @@ def backward(
     return d_v, of_coreset["x"][:, 0], sums[1] + of_coreset["k"]
 
 
+def _cached_programs(v: Tensor, floats_each: int) -> int:
+    """As many as can keep their distances in an H100's L2 cache, but two to a multiprocessor."""
+    return max(_CACHE_BYTES // (4 * floats_each), 2) * multiprocessors(v.device)
+
+
 def _lifted(v: Tensor, coreset: Tensor, k: Tensor) -> RowCall:
     return RowCall(op=LIFT, result_dims=3, x=coreset.to(working_dtype(v))[:, None], k=k)
 
@@ -173,22 +184,30 @@ def _run(
     """Forward, or with `d_v` backward. Returns the gradients of `lifted` and `k`, if needed."""
     y = dense(lifted.transpose(0, 1))
     (rows, manifolds, width), columns = v.shape, y.shape[1]
-    tile = DistanceTile.plan(v[:, 0], y, k, needs)
-    floats_each = manifolds * tile.rows * columns + Workspace.floats_each(y, manifolds, tile)
+    # The tile meets the lifted nodes, which have the dtype of y.
+    tile = PairTile.plan(GEODESIC, y[:, :1].expand(-1, rows, -1), y, needs or (False, False))
+    floats_each = manifolds * tile.rows * columns + Workspace.floats_each(
+        tile.rows, columns, manifolds, tile
+    )
     programs = min(blocks(rows, tile.rows), resident_programs(v, floats_each, result.numel()))
+    programs = min(programs, _cached_programs(v, tile.rows * (manifolds * columns + width)))
     points = y.new_empty(programs, tile.rows, width)
     distances = y.new_empty(programs, manifolds, tile.rows, columns)
-    workspace = None if d_v is None else Workspace.allocate(y, programs, manifolds, tile)
+    workspace = (
+        None
+        if d_v is None
+        else Workspace.allocate(y, programs, tile.rows, columns, manifolds, tile)
+    )
     of_backward = (d_v, torch.empty_like(points), tuple(workspace)) if workspace else (None,) * 3
-    tensors = (v, landmarks(y, k, tile), k, result, points, distances, *of_backward)
+    tensors = (v, prepare(y, k, tile), k, result, points, distances, *of_backward)
     plan = _plan(y, tile, attention, backward=d_v is not None)
-    launch(readout_kernel, programs, *tensors, rows, plan, warps=WARPS)
+    launch_tiles(readout_kernel, programs, *tensors, rows, plan)
     if workspace is None or not tile.needs_y:
         return None
-    return workspace.y_gradient(y, programs), workspace.d_k.sum(0)
+    return workspace.d_y.sum(0), workspace.d_k.sum(0)
 
 
-def _plan(y: Tensor, tile: DistanceTile, attention: str, *, backward: bool) -> _Plan:
+def _plan(y: Tensor, tile: PairTile, attention: str, *, backward: bool) -> _Plan:
     manifolds, columns, width = y.shape
 
     def stage(shape: RowShape, width: int) -> _Stage:

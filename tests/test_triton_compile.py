@@ -1,137 +1,129 @@
-"""What the Triton compiler makes of the kernels, which needs no GPU."""
+"""What the Triton compiler makes of the kernels, which needs no GPU: `pytest --compiled`.
 
-import functools
-import json
-import os
+Compiling is the cost, so the tests share a few variants. test_parity_ptx.py runs many more.
+"""
+
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from fmgnn_fast.backends import METHODS, OPS
+from fmgnn_fast.backends import OPS
 
 pytest.importorskip("triton", reason="Triton has no wheel for this platform")
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "bench"))
+
+import counts  # noqa: E402
+import machine_code  # noqa: E402
+from triton_ahead_of_time import TARGETS, compiled, cubin_file, uses  # noqa: E402
+
+pytestmark = pytest.mark.compiled
+slow = pytest.mark.slow
 
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # sm_86's for sm_80
-MATRIX_INSTRUCTION = {"sm_80": r"mma.*tf32", "sm_90": r"wgmma.*tf32", "gfx942": r"v_mfma_f32"}
-TILE_KERNELS = ("cdist_kernel", "cdist_backward_kernel", "readout_kernel")
+MATRIX_INSTRUCTION = {"sm_80": r"mma.*f16", "sm_90": r"wgmma.*f16", "gfx942": r"v_mfma_f32.*f16"}
+TILE_KERNELS = ("all_pairs_kernel", "all_pairs_backward_kernel", "readout_kernel")
 WIDE_LOAD = r"ld\.global.*(v4\.b32|v2\.b64)"
+FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
 
-
-def calls(ops, width, dtype, **options):
-    return [{"op": op, "width": width, "dtype": dtype, **options} for op in ops]
-
-
+# Between them these launch every kernel.
+ONE_OF_EACH = [
+    *((op, {}) for op in ("cdist", "dist", "fuse_tangent", "aggregate", "pair_sqdist")),
+    ("coreset_readout", FIXED_CORESET),
+]
 # The sizes that the kernels are designed for.
 TUNED = [
-    *calls(OPS, 64, "float32"),
-    *calls(OPS, 128, "float32"),
-    *calls(("fuse_tangent", "cdist", "aggregate"), 128, "bfloat16", constants=["k"]),
-    *calls(("cdist",), 64, "bfloat16", constants=["k"]),
-    *calls(("fuse_tangent",), 64, "bfloat16", shared=True),
+    *((op, {}) for op in OPS),
+    ("cdist", {"constants": ("y", "k")}),
+    ("cdist", {"width": 128}),
+    ("cdist", {"width": 128, "dtype": "bfloat16", "constants": ("k",)}),
+    ("coreset_readout", FIXED_CORESET),
+    ("coreset_readout", {"width": 128, **FIXED_CORESET}),
+    ("fuse_tangent", {"width": 128, "dtype": "bfloat16", "constants": ("k",)}),
+    ("fuse_tangent", {"dtype": "bfloat16", "shared": True}),
+    ("aggregate", {"width": 128, "dtype": "bfloat16"}),
 ]
-RICHEST_METHODS = calls(("transp", "lorentz_expmap"), 64, "float32")
-OTHER_ROW_COUNTS = [call for rows in (1, 4096) for call in calls(OPS, 64, "float32", rows=rows)]
-CALLS = {
-    "sm_90": [
-        *TUNED,
-        *calls(METHODS, 64, "float32"),
-        *OTHER_ROW_COUNTS,
-        *calls(("cdist", "aggregate"), 13, "float64"),
-    ],
-    "sm_80": [
-        *calls(OPS, 64, "float32"),
-        *calls(("dist", "cdist"), 1, "float16", columns=7),
-        *RICHEST_METHODS,
-    ],
-    "gfx942": [*calls(OPS, 64, "float32"), *RICHEST_METHODS],
-}
-
-# A target's tests share one compilation, so they stay on one worker.
-each_target = pytest.mark.parametrize(
-    "target", [pytest.param(target, marks=pytest.mark.xdist_group(target)) for target in CALLS]
-)
-on_sm_90 = pytest.mark.xdist_group("sm_90")
-each_tuned_call = pytest.mark.parametrize(
-    "call", TUNED, ids=lambda call: "-".join(map(str, call.values()))
-)
 
 
-@functools.cache
-def compile_all(target):
-    script = Path(__file__).with_name("triton_ahead_of_time.py")
-    return subprocess.run(
-        [sys.executable, script, target, json.dumps(CALLS[target])],
-        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
-        capture_output=True,
-        text=True,
-    )
+def each_call(calls):
+    """Only `aggregate` compiles quickly."""
+    cases = [
+        pytest.param(
+            call, id=f"{call[0]}{call[1] or ''}", marks=[slow] * (call != ("aggregate", {}))
+        )
+        for call in calls
+    ]
+    return pytest.mark.parametrize("call", cases)
 
 
-def launches(target, call=None):
-    """The kernels of one call in the order of their launches, or those of all calls."""
-    done = compile_all(target)
-    assert done.returncode == 0, done.stderr[-4000:]
-    by_call = json.loads(done.stdout)
-    if call is None:
-        return [kernel for kernels in by_call for kernel in kernels]
-    return by_call[CALLS[target].index(call)]
+@slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_and_fits_with_tensor_cores_and_no_atomics(target):
+    kernels = [kernel for op, how in ONE_OF_EACH for kernel in compiled(target, op, **how)]
+    sources = (path.read_text() for path in ROOT.glob("kernels/*.py"))
+    defined = {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source)}
+    assert {kernel.name for kernel in kernels} == defined - {"probe_kernel"}  # which is empty
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_MEMORY[target], kernel.name
+        assert uses(kernel, MATRIX_INSTRUCTION[target]) == (kernel.name in TILE_KERNELS), (
+            kernel.name
+        )
+        assert not uses(kernel, r"atom\.|red\.|\w+_atomic"), kernel.name
 
 
-def uses(kernel, pattern):
-    return any(re.match(pattern, instruction) for instruction in kernel["instructions"])
+@each_call(TUNED)
+def test_no_spills_and_wide_loads(call):
+    op, how = call
+    for kernel in compiled("sm_90", op, **how):
+        registers, spilled = machine_code.resources(cubin_file(kernel))
+        assert spilled == 0, kernel.name
+        assert registers <= 128 or kernel.name not in TILE_KERNELS, kernel.name
+        # That kernel reads only y, whose four halves are 64 bits.
+        assert uses(kernel, WIDE_LOAD) or ("dtype" in how and kernel.name == "prepare_kernel")
 
 
-@each_target
-def test_every_kernel_compiles(target):
-    sources = Path(__file__).parents[1].joinpath("kernels").glob("*.py")
-    defined = {name for s in sources for name in re.findall(r"def (\w+_kernel)\(", s.read_text())}
-    assert {kernel["name"] for kernel in launches(target)} == defined
-
-
-@each_target
-def test_shared_memory_fits(target):
-    assert max(kernel["shared"] for kernel in launches(target)) <= SHARED_MEMORY[target]
-
-
-@each_target
-@pytest.mark.parametrize("op", ["cdist", "coreset_readout"])
-def test_distances_use_tensor_cores(target, op):
-    kernels = launches(target, *calls([op], 64, "float32"))
-    tiled = [kernel for kernel in kernels if kernel["name"] in TILE_KERNELS]
-    assert [uses(kernel, MATRIX_INSTRUCTION[target]) for kernel in tiled] == [True, True]
-
-
-@each_target
-def test_no_kernel_uses_atomics(target):
-    assert not [k["name"] for k in launches(target) if uses(k, r"atom\.|red\.|\w+_atomic")]
-
-
-@each_tuned_call
-@on_sm_90
-def test_no_register_spills(call):
-    assert {k["name"]: k["spilled"] for k in launches("sm_90", call) if k["spilled"]} == {}
-
-
-@each_tuned_call
-@on_sm_90
-def test_loads_are_128_bits_wide(call):
-    assert [k["name"] for k in launches("sm_90", call) if not uses(k, WIDE_LOAD)] == []
-
-
-@pytest.mark.parametrize("call", [call for call in TUNED if "fuse" in call["op"]], ids=str)
-@on_sm_90
+@each_call([call for call in TUNED if "fuse" in call[0]])
 def test_fusion_is_one_launch_each_way_with_a_row_to_a_thread(call):
     """A thread that held several rows would have each scalar instruction once for each."""
-    forward, backward = launches("sm_90", call)
-    for written, run in (forward["roots"], backward["roots"]):
-        assert 0 < run <= written
+    forward, backward = compiled("sm_90", call[0], **call[1])
+    for kernel in forward, backward:  # only the scalar stage takes square roots
+        assert 0 < kernel.asm["ptx"].count("sqrt.") <= kernel.asm["ttgir"].count("math.sqrt")
 
 
-@pytest.mark.parametrize("call", OTHER_ROW_COUNTS, ids=lambda call: f"{call['op']}-{call['rows']}")
-@on_sm_90
+@each_call(ONE_OF_EACH)
 def test_a_new_row_count_compiles_nothing(call):
-    before = launches("sm_90", *calls([call["op"]], 64, "float32"))
-    assert {k["hash"] for k in launches("sm_90", call)} <= {k["hash"] for k in before}
+    op, how = call
+    before = {kernel.hash for kernel in compiled("sm_90", op, **how)}
+    for rows in (1, 4096):
+        assert {kernel.hash for kernel in compiled("sm_90", op, rows=rows, **how)} <= before
+
+
+@slow
+@pytest.mark.parametrize("k", [-1.0, 0.0, 1.0])
+def test_cdist_takes_at_most_60_instructions_a_pair(k):
+    each = counts.instructions(counts.cdist_forward(k)) / (counts.TILE_ROWS * counts.COLUMNS)
+    assert 20 < each <= 60  # the formula alone takes 20
+
+
+@slow
+def test_bfloat16_takes_fewer_instructions_than_float32():
+    half = counts.cdist_forward(dtype=torch.bfloat16)
+    assert counts.instructions(half) < counts.instructions(counts.cdist_forward())
+
+
+@slow
+def test_the_readouts_backward_has_at_most_144_barriers_a_tile():
+    assert 0 < counts.backward("coreset_readout", all_gradients=True).barriers <= 144
+
+
+@slow
+def test_a_close_pair_costs_no_more_among_many_columns():
+    assert 0 < counts.cost_of_a_close_pair(1000) < 1.2 * counts.cost_of_a_close_pair(100)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 4096), (1, 100_000), (100, 4096), (4096, 4096)])
+def test_few_rows_fill_the_multiprocessors(rows, columns):
+    assert min(counts.cdist_programs(rows, columns)) >= counts.MULTIPROCESSORS

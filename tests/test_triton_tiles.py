@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from judge import assert_parity, every_op
+from judge import assert_parity
 
 from fmgnn_fast import Graph, backends
 from fmgnn_fast.diagnostics import parity
@@ -19,7 +19,9 @@ def gpu_tiles(cell, monkeypatch):
     monkeypatch.setattr("fmgnn_fast.kernels.launch.GROW_TILES", False)
 
 
-@every_op
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[pytest.mark.slow] * (op != "cdist")) for op in backends.OPS]
+)
 def test_several_tiles_in_every_direction(cell, op):
     k = (-1.0, 1.0) if op == "coreset_readout" else "default"
     case = build(op, rows=135, width=72, columns=68, k=k)
@@ -40,6 +42,59 @@ def test_close_pairs_among_others_in_batches(cell, k):
     assert_parity(case, cell)
     found = case.on(cell.device).call().cpu().double()
     torch.testing.assert_close(found, parity.expect(case)["value"], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(40, 122), (3, 150), (40, 150)], ids=str)
+def test_few_rows_against_many_columns(cell, rows, columns):
+    """One panel; x and y changing places; several panels. Each with an equal pair."""
+    case = build("cdist", rows=rows, width=16, columns=columns).rounded(F32)
+    case.first[2] = case.arguments["y"][-3]
+    assert_parity(case, cell)
+    assert case.on(cell.device).call()[2, -3] == 0
+
+
+def test_rows_of_very_different_sizes_each_keep_their_digits(cell):
+    """Float16 has a narrow range, so every row of x, of y and of the gradient has its own scale."""
+    case = build("cdist", rows=20, width=16, columns=20, k=None)
+    sizes = torch.logspace(-12, 12, 20, dtype=torch.float64)[:, None]
+    case = case.replace(x=case.first * sizes, y=case.arguments["y"] * sizes).rounded(F32)
+    case.first[5] = 0
+    case = Case(case.op, case.arguments, torch.eye(20) * sizes.flip(0))
+    found, expected = parity.evaluate(case.on(cell.device)), parity.expect(case)
+    torch.testing.assert_close(found["value"].cpu().double(), expected["value"], rtol=1e-5, atol=0)
+    for name in "xy":
+        errors = (found[name].cpu() - expected[name]).norm(dim=1) / expected[name].norm(dim=1)
+        assert errors.max() < 1e-5
+
+
+@pytest.mark.parametrize("k", [-1.0, 1.0])
+def test_short_and_long_arcs_each_keep_their_digits(cell, k):
+    """From the origin, across the end of the ball's series and the sphere's equator."""
+    lengths = torch.logspace(-4, math.log10(0.999 if k < 0 else 7), 64)[:, None]
+    x = lengths * torch.ones(16) / 4
+    case = Case("cdist", {"x": x, "y": torch.zeros(1, 16), "k": k})
+    found = case.on(cell.device).call().cpu().double()
+    torch.testing.assert_close(found, parity.expect(case)["value"], rtol=3e-6, atol=0)
+
+
+def test_the_tile_serves_another_pair_function(cell):
+    from pair_functions import COSH_MINUS_ONE
+
+    from fmgnn_fast.kernels import all_pairs
+
+    case = build("cdist", rows=20, width=16, columns=20).rounded(F32)
+    case.first[3] = case.arguments["y"][7] * 0.999
+    x, y, k = (case.arguments[name].to(cell.device)[None] for name in "xyk")
+    incoming = torch.linspace(-1, 1, 400, device=cell.device).view(1, 20, 20)
+    found = all_pairs.forward(COSH_MINUS_ONE, x, y, k)
+    gradients = all_pairs.backward(COSH_MINUS_ONE, incoming, [True] * 3, x, y, k)
+
+    x, y, k = leaves = [tensor.double().requires_grad_() for tensor in (x, y, k)]
+    x_denom, y_denom = (1 + k * point.square().sum(-1, keepdim=True) for point in (x, y))
+    expected = -2 * k * (x[:, :, None] - y[:, None]).square().sum(-1) / (x_denom * y_denom.mT)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=0)
+    for one, right in zip(gradients, torch.autograd.grad(expected, leaves, incoming), strict=True):
+        assert (one - right).abs().max() < 1e-5 * right.abs().max()
 
 
 @pytest.mark.parametrize("op", ["aggregate", "pair_sqdist"])

@@ -1,21 +1,12 @@
-"""Runs ops through the real launchers, but compiles each launch for a GPU and does not run it.
-
-`python triton_ahead_of_time.py TARGET CALLS` takes the calls as JSON, and prints what each one's
-launches became. It needs a process of its own, without TRITON_INTERPRET.
-"""
+"""Runs ops through the real launchers, but compiles each launch for a GPU and does not run it."""
 
 import functools
-import json
 import re
-import subprocess
-import sys
-import tempfile
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from fmgnn_fast import use_backend
 from fmgnn_fast.diagnostics import parity
@@ -27,48 +18,35 @@ TARGETS = {
 }
 
 
-def compile_call(op, width, dtype, rows=700, columns=100, shared=False, constants=()):
-    """Forward and backward. `constants` names arguments that need no gradient."""
-    case = parity.build(op, rows=rows, width=width, columns=columns).rounded(getattr(torch, dtype))
+@functools.cache
+def compiled(target, op, width=64, dtype="float32", *, rows=700, shared=False, constants=()):
+    """The kernels of forward and backward. `constants` names arguments that need no gradient."""
+    case = parity.build(op, rows=rows, width=width, columns=100).rounded(getattr(torch, dtype))
     if shared:
         case = case.replace(v=case.first[:, :1], bias=None)
     leaves = {n: x.requires_grad_() for n, x in case.floats.items() if n not in constants}
-    kernels, run = [], JITFunction.run
+    kernels, run, driver = [], triton.JITFunction.run, mock.Mock()
+    driver.get_current_target.return_value = TARGETS[target]
+    driver.get_current_device.return_value = target  # Triton keeps compiled kernels by device
 
     def compile_only(self, *args, warmup, **options):
         kernels.append(run(self, *args, warmup=True, **options))
 
-    with mock.patch.object(JITFunction, "run", compile_only), use_backend("triton"):
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None),
+        use_backend("triton"),
+    ):
         value = case.replace(**leaves).call()
         value.backward(torch.ones_like(value))
-    return [describe(kernel) for kernel in kernels]
+    return kernels
 
 
-@functools.cache
-def describe(kernel):
-    facts = {"name": kernel.name, "hash": kernel.hash, "shared": kernel.metadata.shared}
+def uses(kernel, instruction):
     assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
-    facts["instructions"] = sorted(set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)", assembly, re.M)))
-    # Only the scalar stage takes square roots: as written, and as one thread runs them.
-    facts["roots"] = [kernel.asm["ttgir"].count("math.sqrt"), assembly.count("sqrt.")]
-    if "cubin" in kernel.asm:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(kernel.asm["cubin"])
-            cubin.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-            usage = subprocess.check_output(command, text=True)
-        facts["spilled"] = int(re.search(r"STACK:(\d+)", usage)[1])
-    return facts
+    return bool(re.search(rf"^\s+(?:@\S+ )?(?:{instruction})", assembly, re.M))
 
 
-def main(target, calls):
-    driver = mock.Mock()
-    driver.get_current_target.return_value = TARGETS[target]
-    driver.get_current_device.return_value = 0
-    triton.runtime.driver.set_active(driver)
-    with mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None):
-        json.dump([compile_call(**call) for call in json.loads(calls)], sys.stdout)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def cubin_file(kernel):
+    return kernel.metadata_group[f"{kernel.name}.cubin"]

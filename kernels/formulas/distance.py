@@ -1,14 +1,40 @@
 """Geodesic distance, through sin_k(d/2)² = ‖x - y‖² / ((1 + k‖x‖²)(1 + k‖y‖²)).
 
 An arc is given by sin2 = sin_k(d/2)² and half_sine = sin_k(d/2) cos_k(d/2). `UNIT` is 1, or 1/2
-to turn d_0 = 2‖x - y‖ into the plain Euclidean distance.
+to turn d_0 = 2‖x - y‖ into the plain Euclidean distance. `distance` and `distance_back` work in
+float64; the `_tile` functions are their short float32 forms for all pairs at once.
 """
 
-import triton.language as tl
+import math
+from dataclasses import replace
 
-from ..language import inline
-from .elementary import ARTAN_TAIL_RANGE, angle, artan_tail, at_least
-from .radial import CONFORMAL_FLOOR, conformal
+import numpy as np
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+from ..language import INTERPRETED, inline, or_nan
+from .elementary import ARTAN_TAIL_RANGE, PI, angle, artan_tail, at_least
+from .pair_function import PairFunction
+from .radial import conformal
+
+
+def _arc_polynomial(degree: int, low: float, high: float) -> tl.constexpr:
+    """d / half_sine in powers of z = k sin2, the highest first, fitted from `low` to `high`."""
+
+    def ratio(z: np.ndarray) -> np.ndarray:
+        sine = np.emath.sqrt(z)
+        return (2 * np.arcsin(sine) / sine).real / np.sqrt(1 - z)
+
+    fit = np.polynomial.Chebyshev.interpolate(ratio, degree, [low, high])
+    return tl.constexpr(tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()))
+
+
+# Both are good to about 1e-7.
+_SHORT_ARC = tl.constexpr(-1 / 16)
+_SHORT_ARC_IN_BALL = _arc_polynomial(3, _SHORT_ARC.value, 0)
+_ARC_ON_HEMISPHERE = _arc_polynomial(8, 0, 1 / 2)
+_NEAR_ANTIPODE = tl.constexpr(63 / 64)  # past this z, 1 - z has lost too many digits
+_LN2 = tl.constexpr(math.log(2))
 
 
 @inline
@@ -17,7 +43,7 @@ def _is_flat(k: tl.tensor) -> tl.tensor:
 
 
 @inline
-def arc_length(
+def _arc_length(
     sin2: tl.tensor, half_sine: tl.tensor, k: tl.tensor, UNIT: tl.constexpr
 ) -> tl.tensor:
     if _is_flat(k):
@@ -29,25 +55,18 @@ def arc_length(
 
 
 @inline
-def arc_by_sin2(half_sine: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    """∂d/∂sin2, taken as 0 on the two kinks: equal points and antipodes."""
-    return tl.where(half_sine == 0, 0.0, 1 / half_sine * UNIT)
-
-
-@inline
-def arc_by_k(sin2: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """∂d/∂k at fixed sin2 = (tan_k(d/2) - d/2)/k."""
-    tan = sin2 * arc_by_sin2(half_sine, 1)
+def _arc_by_k(tan: tl.tensor, length: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """∂d/∂k at fixed sin2, from tan = tan_k(d/2). It is (tan - d/2)/k."""
     z = k * tan * tan
-    closed = (tan - arc_length(sin2, half_sine, k, 1) * 0.5) * (1 / k)
+    closed = (tan - length * 0.5) * (1 / k)
     return tl.where(tl.abs(z) < ARTAN_TAIL_RANGE, tan * tan * tan * artan_tail(z), closed)
 
 
 @inline
 def _pair_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
-    xx, xy, yy, gap2 = products
+    xx, xy, yy, difference2 = products
     inverse = conformal(k * xx)[0] * conformal(k * yy)[0]
-    sin2 = gap2 * inverse
+    sin2 = difference2 * inverse
     cos2 = 1 - k * sin2
     # That cancels when one point is far out on the sphere; its expansion does not.
     expanded = at_least((1 + 2 * k * xy + (k * xx) * (k * yy)) * inverse, 0)
@@ -58,7 +77,7 @@ def _pair_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
 def distance(products: tl.tuple, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """From (‖x‖², <x, y>, ‖y‖², ‖x - y‖²) in float64: right up to the boundary and the antipode."""
     sin2, half_sine = _pair_arc(products, k)
-    return arc_length(sin2, half_sine, k, UNIT)
+    return _arc_length(sin2, half_sine, k, UNIT)
 
 
 @inline
@@ -70,28 +89,114 @@ def distance_back(
     sin2, half_sine = _pair_arc(products, k)
     x_inverse, x_log_slope = conformal(k * xx)
     y_inverse, y_log_slope = conformal(k * yy)
-    d_sin2 = d_value * arc_by_sin2(half_sine, UNIT)
+    # ∂d/∂sin2 is taken as 0 on the two kinks: equal points and antipodes.
+    slope = tl.where(half_sine == 0, 0.0, 1 / half_sine)
+    d_sin2 = d_value * slope * UNIT
     d_zx = -d_sin2 * sin2 * x_log_slope
     d_zy = -d_sin2 * sin2 * y_log_slope
-    d_k = d_value * arc_by_k(sin2, half_sine, k) + d_zx * xx + d_zy * yy
+    by_k = _arc_by_k(sin2 * slope, _arc_length(sin2, half_sine, k, 1), k)
+    d_k = d_value * by_k + d_zx * xx + d_zy * yy
     return d_zx * k, d_zy * k, d_sin2 * x_inverse * y_inverse, d_k
 
 
 @inline
-def fits_tile(gap2: tl.tensor, squares: tl.tensor, sin2: tl.tensor, cos2: tl.tensor) -> tl.tensor:
-    """Whether float32 will do for a pair whose gap2 is `squares` - 2<x, y>.
-
-    It does not for close points, near the antipode, or when the squares leave the normal range.
-    """
-    return (gap2 * 32 > squares) & (cos2 > 1 / 64) & (sin2 > 1e-30) & (sin2 * cos2 < 1e30)
+def _polynomial(z: tl.tensor, COEFFICIENTS: tl.constexpr, DEGREE: tl.constexpr) -> tl.tensor:
+    value = z * COEFFICIENTS[0] + COEFFICIENTS[1]
+    for i in tl.static_range(2, DEGREE + 1):
+        value = value * z + COEFFICIENTS[i]
+    return value
 
 
 @inline
-def tile_inverse(z: tl.tensor) -> tl.tensor:
-    """1/(1 + z) in float32, from float64.
+def _hardware_log2(x: tl.tensor) -> tl.tensor:
+    """One instruction, where NVIDIA's `tl.log2` takes twenty. Near 1 its error is absolute."""
+    if not INTERPRETED and is_cuda():
+        result = tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
+        )
+    else:
+        result = tl.log2(x)
+    return result
 
-    A point outside the ball gets 0, so that none of its pairs fits. So does one far out on the
-    sphere, where the two terms of the gradient cancel.
+
+@inline
+def _long_arc_in_ball(z: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """log(sinh + cosh) / √-k, from z = k sin2."""
+    inverse_root_k = tl.rsqrt(tl.abs(k))
+    exponential = half_sine * (-2 * k * inverse_root_k) + (1 - 2 * z)
+    return _hardware_log2(exponential) * (inverse_root_k * _LN2)
+
+
+@inline
+def _arc_on_sphere(z: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Past the equator it is measured from the antipode, which gives the same half_sine."""
+    near = half_sine * _polynomial(tl.minimum(z, 1 - z), _ARC_ON_HEMISPHERE, 8)
+    return tl.where(z < 0.5, near, tl.rsqrt(tl.abs(k)) * PI - near)
+
+
+@inline
+def _tile_terms(square: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """‖x‖² and 1/(1 + k‖x‖²).
+
+    The second is NaN, so that no pair fits, for a point outside the ball; far out on the sphere,
+    where the two terms of the gradient cancel; or so far out that half_sine² could overflow.
     """
-    below = (1 + z).to(tl.float32)
-    return tl.where((below < CONFORMAL_FLOOR) | (below > 1024), 0.0, 1 / below)
+    xx, inverse = square.to(tl.float32), 1 / (1 + k * square).to(tl.float32)
+    fits = (inverse > 1 / 1024) & (xx * inverse * inverse * inverse * inverse < 1e28)
+    return xx, or_nan(fits, inverse)
+
+
+@inline
+def _tile_arc(xy: tl.tensor, x_terms: tl.tuple, y_terms: tl.tuple, k: tl.tensor) -> tl.tuple:
+    """sin2, z = k sin2, and half_sine², which is NaN if ‖x - y‖² has cancelled or underflowed."""
+    squares = x_terms[0] + y_terms[0]
+    difference2 = squares - 2 * xy
+    sin2 = difference2 * x_terms[1] * y_terms[1]
+    z = k * sin2
+    return sin2, z, or_nan(difference2 > squares * (1 / 32) + 1e-29, sin2 - z * sin2)
+
+
+@inline
+def _tile_forward(
+    xy: tl.tensor, x_terms: tl.tuple, y_terms: tl.tuple, k: tl.tensor, UNIT: tl.constexpr
+) -> tl.tensor:
+    _, z, half_sine2 = _tile_arc(xy, x_terms, y_terms, k)
+    half_sine = tl.sqrt(half_sine2)
+    if _is_flat(k):
+        length = half_sine * (2 * UNIT)
+    elif k < 0:
+        short = half_sine * _polynomial(z, _SHORT_ARC_IN_BALL, 3)
+        length = tl.where(z > _SHORT_ARC, short, _long_arc_in_ball(z, half_sine, k))
+    else:
+        length = or_nan(z < _NEAR_ANTIPODE, _arc_on_sphere(z, half_sine, k))
+    return length
+
+
+@inline
+def _tile_adjoint(
+    xy: tl.tensor,
+    x_terms: tl.tuple,
+    y_terms: tl.tuple,
+    k: tl.tensor,
+    d_value: tl.tensor,
+    UNIT: tl.constexpr,
+) -> tl.tuple:
+    xx, x_inverse = x_terms
+    yy, y_inverse = y_terms
+    sin2, z, half_sine2 = _tile_arc(xy, x_terms, y_terms, k)
+    slope = tl.rsqrt(half_sine2)
+    d_sin2 = d_value * slope * UNIT
+    d_difference2 = d_sin2 * x_inverse * y_inverse
+    d_log = -d_sin2 * sin2  # of log(1 + k‖x‖²), and the same for y
+    d_xx, d_yy = d_difference2 + d_log * (k * x_inverse), d_difference2 + d_log * (k * y_inverse)
+    # Short arcs need no length here. A branch would hold all of a block's numbers in registers.
+    half_sine = half_sine2 * slope
+    length = tl.where(k < 0, _long_arc_in_ball(z, half_sine, k), _arc_on_sphere(z, half_sine, k))
+    by_k = _arc_by_k(sin2 * slope, length, k)
+    d_k = d_value * by_k + d_log * (xx * x_inverse + yy * y_inverse)
+    fits = (half_sine2 > 0) & (z < _NEAR_ANTIPODE)
+    return fits, (-2 * d_difference2, d_xx, d_yy, d_k)
+
+
+GEODESIC = PairFunction(2, _tile_terms, _tile_forward, _tile_adjoint, distance, distance_back)
+EUCLIDEAN = replace(GEODESIC, unit=0.5)

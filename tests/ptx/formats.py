@@ -43,7 +43,7 @@ class _Shortened(Format):
 
 
 class _Pair(Format):
-    """Two 16-bit floats in a register. Their numbers are `[threads, 2]`, the low half first."""
+    """Two 16-bit numbers in a register. Their numbers are `[threads, 2]`, the low half first."""
 
     @property
     def half(self):
@@ -65,8 +65,7 @@ FORMATS = {
         *(Format(f"f{8 * size}", np.dtype(f"f{size}")) for size in (2, 4, 8)),
         _Shortened("bf16", UNSIGNED[2]),
         _Shortened("tf32", UNSIGNED[4]),
-        _Pair("f16x2", UNSIGNED[4]),
-        _Pair("bf16x2", UNSIGNED[4]),
+        *(_Pair(f"{kind}16x2", UNSIGNED[4]) for kind in ("f", "bf", "s", "u")),
     )
 }
 PRED, U32, U64, F32 = (FORMATS[name] for name in ("pred", "u32", "u64", "f32"))
