@@ -370,7 +370,7 @@ def test_spaces_split_a_table_but_not_a_list_of_names():
 
 @pytest.mark.parametrize("damage", ["checksum", "cut"])
 def test_a_damaged_gzip_is_refused(damage):
-    """DuckDB alone takes a wrong checksum in silence, and before 2.0 a cut file too."""
+    """DuckDB takes a wrong checksum in silence, and before 2.0 a cut file too. We check both."""
     packed = gzip.compress(b"1,2\n3,4\n" * 10_000, compresslevel=0)
     packed = (
         packed[:-400] if damage == "cut" else packed[:-400] + packed[-400:].replace(b"4", b"5", 1)
@@ -427,6 +427,12 @@ def test_a_remembered_column_is_not_taken_for_another():
         read("cited,other\nb,a\n", "id,1,2\na,1,2\nb,3,4\n", saved)
     with pytest.raises(ValueError, match="has no column '2'"):
         read("a,b\n", "id,1\na,1\nb,3\n", saved)
+
+
+@pytest.mark.parametrize("columns", [{"node_header": {}}, {"features": [0]}, {"source": 1}])
+def test_saved_columns_must_be_text(columns):
+    with pytest.raises(TypeError, match="must be text"):
+        Layout.saved(columns)
 
 
 def test_written_links_are_read_back_as_pairs():

@@ -38,6 +38,9 @@ def one_writer(folder: str | os.PathLike[str]) -> Iterator[None]:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
+            if lock.lock_counter == 1 and not file.exists():  # its last holder just removed it
+                lock.release()
+                raise Timeout(str(file))
         except Timeout:
             raise ValueError(
                 f"another run is writing to {folder}: wait for it, or choose another folder"

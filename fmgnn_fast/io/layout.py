@@ -51,10 +51,10 @@ class Layout:
     def saved(cls, columns: Mapping[str, Any]) -> Layout:
         """From what `read_graph` gave a model to keep."""
         layout, names = cls(**columns), {}
-        texts = [*layout.edge_header, *layout.node_header, *(layout.features or ())]
-        texts += [columns[key] for key in (*_ROLES, "label") if columns.get(key) is not None]
-        if not all(isinstance(text, str) for text in texts):
-            raise TypeError("the name of a column must be text")
+        single = [columns[key] for key in (*_ROLES, "label") if columns.get(key) is not None]
+        for texts in (single, layout.edge_header, layout.node_header, layout.features or ()):
+            if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
+                raise TypeError("the name of a column must be text")
         defaults = dict(
             zip(("source", "target", "id"), (*cls.plain_ends(layout.edge_header), 0), strict=True)
         )
