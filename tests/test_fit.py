@@ -336,6 +336,7 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
         ({}, {"layers": 10**6}, "layers must be at most"),
         ({}, {"hops": 10**9}, "hops must be at most"),
         ({}, {"coreset_size": 10_000}, "coreset_size must be at most"),
+        ({}, {"layers": 1000, "hops": 1000}, "layers times hops"),
         ({}, {"seed": 2**64}, "seed must be at most"),
         ({}, {"seeds": 0}, "seeds must be at least 1"),
         ({}, {"model": "gcn", "hops": 2}, "gcn has no setting hops"),
@@ -356,6 +357,14 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch, page, outcome):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
     assert eval(outcome, names)
+
+
+def test_results_that_overflow_are_named():
+    data = communities()
+    trained = small_fit(data, model="gcn", scaling="none")
+    trained._network.gnn.convs[0].lin.weight.data.fill_(1)
+    with pytest.raises(FloatingPointError, match="a feature is too large"):
+        trained.predict(data.update({"x": data.x * 3e36}))
 
 
 def test_settings_may_be_numpys_numbers(tmp_path):

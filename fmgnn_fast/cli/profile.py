@@ -35,9 +35,9 @@ def profile(
     edges: Annotated[
         int | None, Option(min=0, help="Generate this many edges, counting both directions.")
     ] = None,
-    hidden: Annotated[int, Option(help="This is the width in each manifold.")] = 64,
-    layers: Annotated[int, Option(help="This is the number of layers.")] = 2,
-    coreset_size: Annotated[int, Option(help="This is the number of landmarks.")] = 100,
+    hidden: Annotated[int, Option(help="A node has this many numbers in each manifold.")] = 64,
+    layers: Annotated[int, Option(help="Stack this many layers.")] = 2,
+    coreset_size: Annotated[int, Option(help="Use this many landmarks.")] = 100,
     dropout: Annotated[float, Option(help="Drop this share of each layer's inputs.")] = 0.0,
     steps: Annotated[int, Option(min=1, help="Measure this many steps.")] = 3,
     trace: Annotated[Path | None, Option(help="Write a trace for Perfetto to this file.")] = None,

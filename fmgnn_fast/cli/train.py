@@ -57,7 +57,7 @@ def train(
     model: Annotated[str, typer.Option(help=f"The model is one of {', '.join(MODELS)}.")] = "fmgnn",
     device: Device = "auto",
     dataset: Annotated[
-        str, _public(help=f"Train on one of {_common.DATASETS}, which needs no download.")
+        str, _public(help=f"Train on {_common.DATASETS}. The last needs no download.")
     ] = "generated",
     root: Annotated[Path, _public(help=_common.ROOT_HELP)] = DEFAULT_ROOT,
     edges: Annotated[
@@ -72,14 +72,19 @@ def train(
     ] = None,
     features: Annotated[
         str | None,
-        _own(help="These columns of --nodes are the features.", show_default="all the others"),
+        _own(
+            help="These columns of --nodes are the features, as in age,size.",
+            show_default="all the others",
+        ),
     ] = None,
     directed: Annotated[
         bool, _own("--directed", help="Send messages only from an edge's source to its target.")
     ] = False,
     files: _files.FileOptions = _files.FileOptions(),  # noqa: B008
-    hidden: Annotated[int | None, _network("hidden", "This is the width in each manifold.")] = None,
-    layers: Annotated[int | None, _network("layers", "This is the number of layers.")] = None,
+    hidden: Annotated[
+        int | None, _network("hidden", "A node has this many numbers in each manifold.")
+    ] = None,
+    layers: Annotated[int | None, _network("layers", "Stack this many layers.")] = None,
     curvatures: Annotated[
         str | None, _network("curvatures", "List the curvatures of one to four manifolds.")
     ] = None,
@@ -101,7 +106,7 @@ def train(
     dropout: Annotated[
         float | None, _training("dropout", "Drop this share of each layer's inputs in training.")
     ] = None,
-    lr: Annotated[float | None, _training("lr", "This is Adam's learning rate.")] = None,
+    lr: Annotated[float | None, _training("lr", "Set Adam's learning rate.")] = None,
     weight_decay: Annotated[
         float | None,
         _training("weight_decay", "Decay the weights by this much, but never λ or a curvature."),

@@ -19,7 +19,7 @@ from fmgnn_fast.training.loop import Loop
 from fmgnn_fast.training.model import Model, choose_device
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.settings import Settings, recipe
-from fmgnn_fast.training.tasks import TASKS
+from fmgnn_fast.training.tasks import TASKS, count_classes
 
 
 def fit(
@@ -110,11 +110,12 @@ class Trainer:
         self, settings: Settings, parts: Sequence[Network] = (), split_seed: int | None = None
     ) -> Learner:
         """The split depends on `split_seed` alone, which is the settings' seed unless given."""
+        if self.check_memory:
+            classes = count_classes(self.data) if self.task == "node" else 0
+            memory.check(self.data, settings, classes, self.device)
         seed = settings.seed if split_seed is None else split_seed
         examples_on = torch.device("cpu") if settings.batch_size else self.device
         task = TASKS[self.task](self.data, settings, seed, examples_on)
-        if self.check_memory:
-            memory.check(self.data, settings, task.classes or 0, self.device)
         task.data = inference.with_embeddings(task.data, parts)
         generator = torch.Generator().manual_seed(settings.seed)
         network = Network.untrained(settings, task.data, task.classes, generator)

@@ -78,7 +78,12 @@ def run(
             slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
         else:
             slices = map(step, slices)
-    yield from slices
+    for result in slices:
+        if not result.sum().isfinite():
+            raise FloatingPointError(
+                "the model's results are not finite: it has diverged, or a feature is too large"
+            )
+        yield result
 
 
 def _diffuse(

@@ -31,6 +31,8 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     state = settings.hidden * (1 if is_rival else len(settings.curvatures))
     readout = 0 if is_rival else 2 * settings.coreset_size
     floats = (2 * settings.layers + 2) * state + readout + 4 * classes
+    if settings.edge_attention:  # the gradient of the edges' weights needs each hop's states
+        floats += settings.layers * settings.hops * state
     if x is not None and x.is_sparse_csr and settings.scaling not in _DENSE_SCALINGS:
         inputs = x.values().numel() * _EDGE_BYTES  # to the first layer, each value is an edge
     else:

@@ -50,6 +50,7 @@ _CHOICES = {
 }
 # Which entry of the layers' limits holds for a setting.
 _LIMITS = {"hidden": "width", "layers": "layers", "hops": "hops", "coreset_size": "landmarks"}
+_MOST_HOPS_IN_ALL = 20_000
 _LARGEST_COUNT = 2**62
 _MAY_BE_ZERO = ("hops", "links_per_step", "seed")
 _FRACTIONS = ("self_weight", "dropout", "mask_links")
@@ -109,6 +110,8 @@ class Settings:
                 object.__setattr__(self, field.name, _checked(field.name, value))
         if self.model not in RIVALS:
             check_landmarks(self.coreset_size, self.hidden)
+        if self.layers * self.hops > _MOST_HOPS_IN_ALL:
+            raise ValueError(f"layers times hops must be at most {_MOST_HOPS_IN_ALL:,}")
         if self.mask_links == 1:
             raise ValueError("mask_links must be below 1, or no link carries a message")
         if not self.temperature:

@@ -69,7 +69,7 @@ class NodeTask:
             raise DataError("to learn classes, the nodes need two or more different labels")
         self.data, y = data, torch.from_numpy(data.y)
         self.metric = data.published.metric if data.published else "accuracy"
-        self.classes: int | None = as_size("the number of classes", int(y.max()) + 1, "classes")
+        self.classes: int | None = count_classes(data)
         self._train, self.val, self.test = (
             Examples(nodes[None].to(device), y[nodes].to(device))
             for nodes in splits.split_nodes(data, seed)
@@ -163,6 +163,11 @@ class LinkTask:
 
 
 TASKS: dict[str, type[Task]] = {"node": NodeTask, "link": LinkTask}
+
+
+def count_classes(data: Dataset) -> int:
+    assert data.y is not None
+    return as_size("the number of classes", int(data.y.max(initial=0)) + 1, "classes")
 
 
 def _contrast(links: Tensor, unlinked: Tensor) -> Examples:
