@@ -15,7 +15,7 @@ SEARCH = "search"  # the entry with the budgets, and with the starts that are no
 EQUAL = "fmgnn-equal"  # FMGNN with its own layers' options, but its rivals' start and loss
 CONTROL = "gcn-extras"  # GCN with the losses, features and decoder of FMGNN's start
 MODEL_OF = {EQUAL: "fmgnn", PLAIN: "fmgnn", CONTROL: "gcn"}
-_EQUAL_START = {"hops": 2, "self_weight": 0.2}
+_EQUAL_START: dict[str, Any] = {"hops": 2, "self_weight": 0.2}
 
 Entries = dict[str, dict[str, Any]]  # by model, the settings that differ from the shared ones
 
