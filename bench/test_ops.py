@@ -14,11 +14,9 @@ from fmgnn_fast.backends import OPS
 from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.op_table import TABLE
 
-# Every op has a row: one of its own below, one in test_manifolds.py, or else that of a small op.
+# Every op has a row: its own, below or in test_manifolds.py or test_embed.py, or a small op's.
 WITH_OWN_ROWS = ("fuse_tangent", "cdist", "coreset_readout", "aggregate")
-SMALL_OPS = [
-    op for op in parity.COMPARED_OPS if op not in WITH_OWN_ROWS and TABLE[op].api != "geoopt"
-]
+SMALL_OPS = [op for op in parity.COMPARED_OPS if op not in WITH_OWN_ROWS and TABLE[op].api == "ops"]
 
 
 def rows(plan):

@@ -237,6 +237,8 @@ def test_kind(operand: d.Operand) -> str:
         return "squared_radius" if operand.squared_radius else "curvatures"
     if isinstance(operand, d.Indices):
         return "offsets" if isinstance(operand, d.Offsets) else operand.dtype
+    if isinstance(operand, d.Lengths):
+        return "lengths"
     return "edge_weights" if isinstance(operand, d.EdgeWeights) else "floats"
 
 

@@ -321,6 +321,7 @@ def test_pair_sqdist_pairs(cell, kind):
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
     assert tuple(worst) == parity.COMPARED_OPS
+    assert worst.pop("ranks") == (0, 0)  # counts, whose gradient is zero
     for value_error, gradient_error in worst.values():
         assert 0 < value_error <= parity.VALUE_TOLERANCE
         assert 0 < gradient_error <= parity.GRADIENT_TOLERANCE

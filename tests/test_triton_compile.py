@@ -33,6 +33,7 @@ FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
 ONE_OF_EACH = [
     *((op, {}) for op in ("cdist", "dist", "fuse_tangent", "aggregate", "pair_sqdist")),
     ("coreset_readout", FIXED_CORESET),
+    *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks")),
 ]
 # The sizes that the kernels are designed for.
 TUNED = [

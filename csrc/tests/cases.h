@@ -24,7 +24,8 @@ struct Sizes {
   int64_t operator[](std::string_view name) const {
     if (name == "rows") return rows;
     if (name == "width" || name == "features") return width;
-    if (name == "manifolds") return manifolds;
+    if (name == "positives_each") return 3 * manifolds - 2;
+    if (name == "manifolds" || name == "factors") return manifolds;
     if (name == "manifolds_or_1") return shared ? 1 : manifolds;
     if (name == "batches") return 1 + manifolds % 2;
     if (name == "count") return 3 * rows;
@@ -35,6 +36,7 @@ struct Sizes {
 
 enum class Kind {
   floats,
+  lengths,
   vectors,
   hyperboloid_points,
   curvatures,
@@ -134,6 +136,9 @@ inline Values random_operand(const Operand& operand, int position) {
   switch (operand.kind) {
     case Kind::floats:
     case Kind::vectors:
+      return values;
+    case Kind::lengths:
+      for (double& length : values) length = generator() % 12 / 4.0;
       return values;
     case Kind::hyperboloid_points:  // the formulas hold off it too, so a large time is enough
       for (int64_t row = 0; row < operand.rows; ++row) values[row * operand.width] = 1 + position;

@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.kernel import Gradients, Kernel
-from fmgnn_fast.kernels import aggregate, cdist, pair_sqdist, readout
+from fmgnn_fast.kernels import (
+    aggregate,
+    cdist,
+    distortion,
+    pair_sqdist,
+    ranks,
+    readout,
+    sampled_loss,
+)
 from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.probe import probe
 from fmgnn_fast.kernels.row_kernel import RowCall
@@ -72,4 +80,7 @@ KERNELS = {
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
     "aggregate": Kernel(aggregate.forward, aggregate.backward),
     "coreset_readout": Kernel(readout.forward, readout.backward),
+    "sampled_loss": Kernel(sampled_loss.forward, sampled_loss.backward),
+    "distortion": Kernel(distortion.forward, distortion.backward),
+    "ranks": Kernel(ranks.forward, ranks.backward),
 }

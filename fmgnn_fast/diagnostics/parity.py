@@ -13,6 +13,7 @@ from torch import Tensor
 from fmgnn_fast import ops
 from fmgnn_fast.backends import use_backend
 from fmgnn_fast.backends.reference import formulas, lorentz
+from fmgnn_fast.diagnostics import embedding_cases
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Curvatures, Flag, Floats, Indices, Operand, Vectors
@@ -64,6 +65,8 @@ class Case:
         op, rest = TABLE[self.op], dict(self.arguments)
         if op.api == "ops":
             return getattr(ops, self.op)(**rest)
+        if op.api == "embedding":  # `ranks` gives float32 for a half
+            return getattr(ops, self.op)(**rest).to(self.first.dtype)
         vectors = [rest.pop(name) for name in op.vectors]
         return row_op(self.op, *vectors, **rest)
 
@@ -95,7 +98,7 @@ def build(
     """Seeded float64 inputs of ordinary size. `columns` counts the landmarks, or `cdist`'s y."""
     declared, generator = TABLE[op], torch.Generator().manual_seed(seed)
     if isinstance(k, str):
-        k = (0.0, -1.0, 1.0) if declared.has_manifolds else -1.0
+        k = (0.0, -1.0, 1.0) if declared.has_manifolds or declared.api == "embedding" else -1.0
     curvature = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
     radius_square = 1 / curvature.abs().clamp_min(0.25)
     sizes = {"rows": rows, "width": width, "manifolds": curvature.numel(), "count": 3 * rows}
@@ -124,6 +127,13 @@ def build(
         edges = torch.randint(max(rows, 1), (2, 3 * rows), generator=generator)
         graph = Graph.from_edge_index(edges, rows)
         return Case(op, {"x": x, "graph": graph, "edge_weight": 2 * uniform(3 * rows) - 1})
+    if declared.api == "embedding":
+
+        def in_product(count: int) -> Tensor:
+            return 0.9 * vectors(count, *curvature.shape) * radius_square.sqrt()[..., None]
+
+        inputs = in_product, curvature, rows, columns, generator
+        return Case(op, embedding_cases.arguments_of(op, *inputs))
     arguments: dict[str, Any] = {}
     for name, argument in declared.arguments.items():
         match argument:

@@ -14,6 +14,7 @@ from .declaration import (
     Flag,
     Floats,
     Indices,
+    Lengths,
     Offsets,
     Op,
     Vectors,
@@ -185,4 +186,49 @@ _OF_LAYERS = [
     ),
 ]
 
-TABLE = {op.name: op for op in (*_PUBLIC, *_GEOOPT, *_OF_LAYERS)}
+_EMBEDDING = [
+    Op(
+        "sampled_loss",
+        {
+            "x": Vectors("rows factors width"),
+            "anchors": Indices("count", "int64", into="rows"),
+            "positives": Indices("count positives_each", "int64", into="rows"),
+            "negatives": Indices("count negatives_each", "int64", into="rows"),
+            "k": Curvatures("factors+2"),  # followed by the scale and the margin
+            "loss": Choice(("softmax", "margin")),
+            "squared": Flag(False),
+        },
+        "count positives_each",
+        api="embedding",
+    ),
+    Op(
+        "distortion",
+        {
+            "x": Vectors("rows factors width"),
+            "y": Vectors("columns factors width"),
+            "lengths": Lengths("rows columns"),
+            "k": Curvatures("factors"),
+            "squared": Flag(False),
+        },
+        "rows",
+        api="embedding",
+    ),
+    Op(
+        "ranks",
+        {
+            "x": Vectors("rows factors width"),
+            "y": Vectors("columns factors width"),
+            "queries": Indices("count", "int64", into="rows"),
+            "targets": Indices("count", "int64", into="columns"),
+            # A CSR of the rows of y that do not count for each row of x. Each entry is subtracted,
+            # unless it repeats the one before it.
+            "offsets": Offsets("rows+1", "int64", into="edges"),
+            "excluded": Indices("edges", "int64", into="columns"),
+            "k": Curvatures("factors"),
+        },
+        "count",
+        api="embedding",
+    ),
+]
+
+TABLE = {op.name: op for op in (*_PUBLIC, *_GEOOPT, *_EMBEDDING, *_OF_LAYERS)}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 # The least and the largest size of an axis. docs/formulas.md states them for users.
 LIMITS = {
     "manifolds": (1, 4),
+    "factors": (1, 32),
     "width": (1, 2**20),
     "landmarks": (1, 2**16),
     "features": (0, 2**24),
@@ -64,6 +65,11 @@ class Operand:
 @dataclass
 class Floats(Operand):
     """Of any floating dtype, and with any strides. Test inputs are drawn from [-1, 1]."""
+
+
+@dataclass
+class Lengths(Floats):
+    """Divisors, so test inputs stay away from 0 unless they are 0."""
 
 
 @dataclass
@@ -136,7 +142,8 @@ class Op:
             and kernels/formulas, and as `module::Function` in csrc/math. Any other op has a
             kernel of its own in each back end, and a function of its name in reference/ops.py.
         backends: those with a kernel for it. The reference has every op.
-        api: the module of fmgnn_fast that offers it.
+        api: the module of fmgnn_fast that offers it, or "embedding" for the ops of
+            `fmgnn_fast.ops` whose points lie in a product of spaces.
         projected: a result in a ball is shortened to `1 - ε` of the radius, unless the op has
             a flag `project` that is off.
         bilinear: in its first two arguments. Backward then keeps the first only if the second

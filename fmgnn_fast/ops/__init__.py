@@ -2,6 +2,7 @@
 
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._distances import cdist, dist, pair_sqdist
+from fmgnn_fast.ops._embedding import distortion, product_cdist, ranks, sampled_loss
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent
 from fmgnn_fast.ops._knn import knn
 from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
@@ -12,6 +13,7 @@ __all__ = [
     "cdist",
     "coreset_readout",
     "dist",
+    "distortion",
     "expmap0",
     "fuse",
     "fuse_tangent",
@@ -19,5 +21,8 @@ __all__ = [
     "logmap0",
     "mobius_add",
     "pair_sqdist",
+    "product_cdist",
     "project",
+    "ranks",
+    "sampled_loss",
 ]

@@ -10,8 +10,6 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.op_table.declaration import LIMITS
 
-MAX_MANIFOLDS = LIMITS["manifolds"][1]
-
 Curvature = float | Tensor
 Curvatures = Sequence[Curvature] | Tensor
 
@@ -29,14 +27,15 @@ def optional_curvature(k: Curvature | None, like: Tensor) -> Tensor | None:
     return None if k is None else curvature(k, like)
 
 
-def curvatures(k: Curvatures, like: Tensor) -> Tensor:
-    """`k` as float64 `[M]` on the device of `like`."""
+def curvatures(k: Curvatures, like: Tensor, axis: str = "manifolds") -> Tensor:
+    """`k` as float64 `[M]` on the device of `like`. M is held to the limits of `axis`."""
     if isinstance(k, Tensor):
         _checks.check_shape("k", k, k.dim() == 1, "[M] (a curvature for each manifold)")
     elif not hasattr(k, "__len__"):
         raise TypeError(f"k must be a sequence or tensor of curvatures, got {type(k).__name__}")
-    if not 1 <= len(k) <= MAX_MANIFOLDS:
-        raise ValueError(f"k must hold 1 to {MAX_MANIFOLDS} curvatures, got {len(k)}")
+    least, most = LIMITS[axis]
+    if not least <= len(k) <= most:
+        raise ValueError(f"k must hold {least} to {most} curvatures, got {len(k)}")
     if isinstance(k, Tensor):
         return _from_tensor(k, like)
     if like.is_cpu and not any(isinstance(one, Tensor) for one in k):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends.reference import formulas
+from fmgnn_fast.backends.reference import embedding, formulas
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
 
@@ -79,17 +79,13 @@ def cdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
-    # Indices on a GPU come unchecked, and a bad one would end the device's context. It reads a
-    # row of NaN instead.
-    count, width = x.shape
-    points = torch.nn.functional.pad(_wide(x), (0, 0, 0, 1), value=math.nan)
-    pairs = pairs.where((pairs >= 0) & (pairs < count), count)
+    points, pairs = _with_row_of_nan(x, pairs)
 
     def of_pairs(some: Tensor) -> Tensor:
         first, second = (points.index_select(0, ends) for ends in some.unbind(1))
         return _like(x, formulas.sqdist(first, second, k).squeeze(-1))
 
-    return _in_chunks(of_pairs, pairs.T, dim=0, slice_elements=2 * width)
+    return _in_chunks(of_pairs, pairs.T, dim=0, slice_elements=2 * x.shape[1])
 
 
 def fuse(x: Tensor, lam: Tensor, k: Tensor) -> Tensor:
@@ -126,6 +122,56 @@ def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Te
     return _in_chunks(of_nodes, v, dim=0, slice_elements=len(k) * coreset.numel())
 
 
+def sampled_loss(
+    x: Tensor,
+    anchors: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    k: Tensor,
+    loss: str,
+    squared: bool,
+) -> Tensor:
+    points, candidates = _with_row_of_nan(x, torch.cat([anchors[:, None], positives, negatives], 1))
+    count = positives.shape[1]
+
+    def of_anchors(some: Tensor) -> Tensor:
+        return _like(x, embedding.sampled_loss(points, some, count, k, loss, squared))
+
+    each = candidates.shape[1] * max(points[0].numel(), count)
+    return _in_chunks(of_anchors, candidates, dim=0, slice_elements=each)
+
+
+def distortion(x: Tensor, y: Tensor, lengths: Tensor, k: Tensor, squared: bool) -> Tensor:
+    def of_rows(rows: Tensor) -> Tensor:
+        some = _wide(x[rows]), _wide(y), _wide(lengths[rows])
+        return _like(x, embedding.distortion(*some, k, squared))
+
+    rows = torch.arange(x.shape[0], device=x.device)
+    return _in_chunks(of_rows, rows, dim=0, slice_elements=y.numel())
+
+
+def ranks(
+    x: Tensor,
+    y: Tensor,
+    queries: Tensor,
+    targets: Tensor,
+    offsets: Tensor,
+    excluded: Tensor,
+    k: Tensor,
+) -> Tensor:
+    owners = torch.searchsorted(offsets, torch.arange(len(excluded), device=x.device), right=True)
+    entries = (owners - 1) * len(y) + excluded
+    exclusions = entries.where(entries.diff(prepend=entries[:1] - 1) != 0, -1).sort().values
+
+    def of_pairs(pairs: Tensor) -> Tensor:
+        keys = pairs[:, :1] * len(y) + torch.arange(len(y), device=x.device)
+        listed = torch.searchsorted(exclusions, keys + 1) - torch.searchsorted(exclusions, keys)
+        weights = _wide(1 - listed)
+        return _like(x, embedding.ranks(_wide(x[pairs[:, 0]]), _wide(y), pairs[:, 1], weights, k))
+
+    return _in_chunks(of_pairs, torch.stack([queries, targets], 1), dim=0, slice_elements=y.numel())
+
+
 def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
     return torch.nn.functional.linear(x.relu() if relu else x, weight)
 
@@ -156,6 +202,15 @@ def _in_chunks(
         [checkpoint(function, c, use_reentrant=False, preserve_rng_state=False) for c in chunks],
         dim,
     )
+
+
+def _with_row_of_nan(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with a last row of NaN, and `index` with that row in place of any outside `x`.
+
+    Indices on a GPU come unchecked, and a bad one would end the device's context.
+    """
+    padded = torch.nn.functional.pad(_wide(x), (0, 0) * (x.dim() - 1) + (0, 1), value=math.nan)
+    return padded, index.where((index >= 0) & (index < x.shape[0]), x.shape[0])
 
 
 def _wide(x: Tensor) -> Tensor:

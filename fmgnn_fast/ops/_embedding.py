@@ -1,0 +1,177 @@
+"""Losses and ranks for embeddings, in one space or in a product of several.
+
+Points are `[N, d]` with one curvature `k`, or `[N, F, d]` with a curvature for each of F factors.
+The distance in a product is the root of the sum of the factors' squared distances. A factor that is
+narrower than d is padded with zeros, which its gradient keeps at zero. Kernels compute in float64.
+"""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks
+from fmgnn_fast.ops._arguments import Curvature, Curvatures, curvature, curvatures
+from fmgnn_fast.ops._distances import cdist
+from fmgnn_fast.ops._registry import RUN
+
+
+def sampled_loss(
+    x: Tensor,
+    anchors: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    k: Curvature | Curvatures,
+    *,
+    loss: str = "softmax",
+    scale: float | Tensor = 1.0,
+    margin: float | Tensor = 0.0,
+    squared: bool = False,
+    sparse_grad: bool = False,
+) -> Tensor:
+    """How far each positive is from being closer to its anchor than the anchor's negatives are.
+
+    `anchors [B]`, `positives [B]` or `[B, P]`, and `negatives [B, K]` name rows of `x`. With the
+    score `s = scale * d` (`d²` if `squared`), each positive p gets
+
+        softmax:  log(1 + Σ_n exp(s_p + margin - s_n))
+        margin:   Σ_n max(0, s_p + margin - s_n)
+
+    A positive or negative that names the anchor itself is left out, so use that for padding.
+    With `sparse_grad`, the gradient of `x` is a sparse tensor of the rows that were named.
+    """
+    points, each_k = _as_product("x", x, k)
+    for name, index in ("anchors", anchors), ("positives", positives), ("negatives", negatives):
+        _check_index(name, index, x)
+    _checks.check_shape("positives", positives, positives.dim() in (1, 2), "[B] or [B, P]")
+    indices = [anchors, positives[:, None] if positives.dim() == 1 else positives, negatives]
+    indices = [_checks.unwrapped(index).long() for index in indices]
+    if sparse_grad and x.requires_grad and torch.is_grad_enabled():
+        touched, indices = _renumbered(indices, len(x))
+        points = _SparseRows.apply(x, touched).view(-1, *points.shape[1:])
+    scalars = torch.cat([each_k, _scalar("scale", scale, x), _scalar("margin", margin, x)])
+    return RUN["sampled_loss"](points, *indices, scalars, loss, squared).view(positives.shape)
+
+
+def distortion(
+    x: Tensor, y: Tensor, lengths: Tensor, k: Curvature | Curvatures, *, squared: bool = False
+) -> Tensor:
+    """For each point of `x`, the sum over those of `y` of `|d(x_i, y_j) / lengths[i, j] - 1|`.
+
+    Pairs whose length is 0 or less, or infinite, are left out. `squared` squares each term.
+    """
+    _checks.check_floats(x=x, y=y, lengths=lengths)
+    points, each_k = _as_product("x", x, k)
+    return RUN["distortion"](points, _like_x(y, x), lengths, each_k, squared)
+
+
+def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
+    """All distances `[N, K]` between points `[N, F, d]` and `[K, F, d]` of a product."""
+    _checks.check_floats(x=x, y=y)
+    (points, each_k), others = _as_product("x", x, k), _like_x(y, x)
+    factors = zip(points.unbind(1), others.unbind(1), each_k, strict=True)
+    distances = [cdist(*factor) for factor in factors]
+    if len(distances) == 1:
+        return distances[0]
+    return torch.linalg.vector_norm(torch.stack(distances, -1), dim=-1)
+
+
+def ranks(
+    x: Tensor, y: Tensor, pairs: Tensor, k: Curvature | Curvatures, *, exclude: Tensor | None = None
+) -> Tensor:
+    """For each `(i, j)` of `pairs [2, P]`, 1 + how many rows of `y` are closer to `x[i]` than j is.
+
+    A row m does not count for `x[i]` if `exclude [2, E]` holds `(i, m)`. `[N, K]` is never held.
+    The result is floating, at least float32, so that a pair with a NaN gets NaN. Like that of
+    `torch.round`, its gradient is zero.
+    """
+    _checks.check_floats(x=x, y=y)
+    (points, each_k), others = _as_product("x", x, k), _like_x(y, x)
+    queries, targets = checked_pairs("pairs", pairs, x, y)
+    rows, excluded = checked_pairs("exclude", pairs[:, :0] if exclude is None else exclude, x, y)
+    # The kernel skips a repeated exclusion, and shares its work among a row's pairs, if adjacent.
+    columns = y.shape[0]
+    keys = (rows * columns + excluded).sort().values
+    offsets = torch.searchsorted(keys, torch.arange(x.shape[0] + 1, device=x.device) * columns)
+    queries, order = queries.sort(stable=True)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    indices = queries, targets[order], offsets, keys % columns
+    found = RUN["ranks"](points.to(wide), others.to(wide), *indices, each_k)
+    return torch.empty_like(found).index_copy(0, order, found)
+
+
+def checked_pairs(name: str, pairs: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `x` and of `y` that `pairs [2, P]` names."""
+    _checks.check_index_pairs(name, pairs, "P")
+    _checks.check_device(name, pairs.device, "x", x)
+    of_x, of_y = _checks.unwrapped(pairs).long()
+    return (
+        _checks.in_range(f"{name}[0]", of_x, x.shape[0]),
+        _checks.in_range(f"{name}[1]", of_y, y.shape[0]),
+    )
+
+
+class _SparseRows(torch.autograd.Function):
+    """`x[rows]` for ascending `rows`, whose gradient is sparse and already coalesced."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(x, rows)
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, *grads: Tensor) -> tuple[Tensor, None]:
+        x, rows = ctx.saved_tensors  # type: ignore[attr-defined]
+        return torch.sparse_coo_tensor(
+            rows[None], grads[0], x.shape, is_coalesced=True, check_invariants=False
+        ), None
+
+
+def _renumbered(indices: list[Tensor], rows: int) -> tuple[Tensor, list[Tensor]]:
+    """The distinct rows that the indices name, ascending, and the indices as places among them."""
+    for name, index in zip(("anchors", "positives", "negatives"), indices, strict=True):
+        _checks.check_index_range(name, index, rows)
+    flat = torch.cat([index.flatten() for index in indices])
+    if rows > 16 * len(flat):
+        touched, places = flat.unique(return_inverse=True)
+    else:  # a pass over the rows costs less than a sort
+        is_named = flat.new_zeros(rows, dtype=torch.bool).index_fill_(0, flat, True)
+        touched, places = is_named.nonzero()[:, 0], (is_named.cumsum(0) - 1).index_select(0, flat)
+    parts = places.split([index.numel() for index in indices])
+    return touched, [part.view(index.shape) for part, index in zip(parts, indices, strict=True)]
+
+
+def _as_product(name: str, x: Tensor, k: Curvature | Curvatures) -> tuple[Tensor, Tensor]:
+    """Points `[N, F, d]` and curvatures `[F]`."""
+    _checks.check_floats(**{name: x})
+    _checks.check_shape(name, x, x.dim() in (2, 3), "[N, d], or [N, F, d] in a product")
+    if x.dim() == 2:
+        return x[:, None], curvature(k, x)  # type: ignore[arg-type]
+    each_k = curvatures(k, x, "factors")  # type: ignore[arg-type]
+    holds = x.shape[1] == each_k.shape[0]
+    _checks.check_shape(name, x, holds, "[N, {}, d], a factor for each k", each_k.shape[0])
+    return x, each_k
+
+
+def _like_x(y: Tensor, x: Tensor) -> Tensor:
+    _checks.check_shape("y", y, y.shape[1:] == x.shape[1:], "[K, ...], with points like those of x")
+    return y[:, None] if y.dim() == 2 else y
+
+
+def _check_index(name: str, index: Tensor, x: Tensor) -> None:
+    _checks.check_dense(name, index)
+    _checks.check_device(name, index.device, "x", x)
+    if index.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must have dtype int64 or int32, got {index.dtype}")
+
+
+def _scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        _checks.check_shape(name, value, value.numel() == 1, "[] (one number)")
+        finite = not _checks.is_readable(value) or bool(value.isfinite())
+    else:
+        finite = isinstance(value, float | int | Real) and -math.inf < value < math.inf
+    if not finite:
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    return curvature(value, like)
