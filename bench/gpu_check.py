@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -204,6 +205,9 @@ def main() -> int:
     add("--minutes", type=float, default=minutes, help=f"the time limit; by default {minutes}")
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
+    # A shell's background job ignores interrupts, and the steps would inherit that.
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
 
     for folder in (TIMINGS, BUILD / "site"):  # nothing of an earlier run may pass for this one's
         shutil.rmtree(folder, ignore_errors=True)
