@@ -37,6 +37,7 @@ def test_gradcheck(cell, op):
 @pytest.mark.heavy
 @pytest.mark.parametrize("op", GEOMETRIC_OPS)
 @pytest.mark.parametrize("k", [0.0, 1.0])
+@pytest.mark.slow
 def test_gradcheck_off_the_ball(cell, op, k):
     case = small(op, (k, k) if op in MANIFOLD_OPS else k).on(cell.device)
     assert gradcheck(*as_function(case), fast_mode=True, nondet_tol=1e-12)
@@ -69,6 +70,7 @@ def test_the_hessian_of_a_squared_distance_at_equal_points(cell, k):
 
 
 @every_op_and_sampled_method
+@pytest.mark.slow
 def test_forward_mode_agrees_with_reverse_mode(cell, op):
     function, leaves = as_function(small(op).on(cell.device))
     tangents = tuple(torch.cos(7 * x.detach()) for x in leaves)
@@ -84,6 +86,7 @@ def test_forward_mode_agrees_with_reverse_mode(cell, op):
 
 @every_op_and_sampled_method
 @pytest.mark.only("reference", "cpu")
+@pytest.mark.slow
 def test_torch_func(cell, op):
     function, (first, *rest) = as_function(small(op))
 
@@ -100,6 +103,7 @@ def test_torch_func(cell, op):
 @pytest.mark.parametrize(
     ("op", "name"), [(op, name) for op in OPS for name in build(op, rows=1).floats]
 )
+@pytest.mark.slow
 def test_one_gradient_alone(cell, op, name):
     case = build(op).rounded(torch.float32)
     placed = case.on(cell.device)

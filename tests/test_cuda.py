@@ -53,6 +53,7 @@ def test_cdist_with_antipodes_and_equal_points_in_several_tiles(cell, rows, colu
 
 
 @pytest.mark.parametrize("op", ["fuse_tangent", "cdist"])
+@pytest.mark.slow
 def test_sums_over_many_blocks_are_right_and_repeat_their_bits(cell, op):
     rows = 100_000 if cell.device.type == "cuda" else 1000
     case = parity.build(op, rows=rows, width=16).rounded(torch.float64)

@@ -31,9 +31,9 @@ void* kernels[] = {
     (void*)row_kernel<Forward<Expmap0>, double>,
     (void*)row_kernel<Backward<MobiusAdd>, double>,
     (void*)row_kernel<Backward<Dist>, double>,
-    (void*)pairs_kernel<Geodesic, float, CdistCall, false>,
-    (void*)pairs_kernel<Geodesic, float, CdistCall, true>,
-    (void*)gradient_kernel<Geodesic, float, CdistCall>,
+    (void*)pairs_kernel<Geodesic<float>, float, CdistCall, false>,
+    (void*)pairs_kernel<Geodesic<float>, float, CdistCall, true>,
+    (void*)gradient_kernel<Geodesic<float>, float, CdistCall>,
 };
 }
 """

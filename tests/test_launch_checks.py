@@ -153,6 +153,7 @@ def test_wrong_needs_are_refused(cell, op):
 
 @every_declared_op
 @each_pass
+@pytest.mark.slow
 def test_strides_change_nothing(call):
     found = call(**{name: spaced(x) for name, x in call.tensors.items()})
     assert_close(found, call(), rtol=0, atol=0)

@@ -47,6 +47,7 @@ def test_widths(cell, op, width):
 @every_op_and_sampled_method
 @each_dtype(F64, *HALVES)
 @pytest.mark.parametrize("width", [2, 16, 67, 1024])
+@pytest.mark.slow
 def test_widths_in_the_other_dtypes(cell, op, dtype, width):
     assert_parity(build(op, width=width).rounded(dtype), cell)
 
@@ -69,6 +70,7 @@ def test_curvatures(cell, op, dtype, k):
 @pytest.mark.parametrize("op", [op for op in parity.COMPARED_OPS if op not in OPS])
 @each_dtype(F64, heavy(F32))
 @pytest.mark.parametrize("k", [-1.3, 0.6, *map(heavy, [-100.0, -1e-3, 0.0, 1e-7, 30.0])])
+@pytest.mark.slow
 def test_curvatures_of_the_other_row_ops(cell, op, dtype, k):
     assert_parity(build(op, k=k).rounded(dtype), cell)
 
@@ -145,12 +147,14 @@ def test_column_counts(cell, op, columns):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("op", ["fuse", "fuse_tangent"])
+@pytest.mark.slow
 def test_many_rows_on_a_line(cell, op):
     assert_parity(build(op, rows=2000, width=1).rounded(F32), cell)
 
 
 @pytest.mark.heavy
 @pytest.mark.op("cdist")
+@pytest.mark.slow
 def test_cdist_from_few_points_to_many(cell):
     case = build("cdist", rows=6, columns=10_002)
     batched = {name: case.arguments[name].view(2, -1, 13) for name in "xy"}
@@ -256,6 +260,7 @@ def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
 
 
 @every_op_and_sampled_method
+@pytest.mark.slow
 def test_gradient_of_a_sum(cell, op):
     """Every stride of this incoming gradient is zero."""
     case = build(op).rounded(F32)
@@ -318,6 +323,7 @@ def test_pair_sqdist_pairs(cell, kind):
 
 
 @pytest.mark.only("reference", "cpu", "triton")
+@pytest.mark.slow
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
     assert tuple(worst) == parity.COMPARED_OPS
