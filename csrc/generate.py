@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 # As a top-level package, since fmgnn_fast itself imports torch.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "fmgnn_fast"))
-from op_table import TABLE
+from op_table import EVERY_OP, TABLE
 from op_table import declaration as d
 
 ROW_OPS = [op for op in TABLE.values() if op.formula]
@@ -40,7 +40,7 @@ def call_type(op: d.Op) -> str:
 
 def kernels(backend: Backend) -> dict[str, str]:
     """The back end's entry points, each with the type of its call."""
-    return {op.kernel: call_type(op) for op in TABLE.values() if backend.name in op.backends}
+    return {op.kernel: call_type(op) for op in EVERY_OP.values() if backend.name in op.backends}
 
 
 def source(includes: Iterable[str], namespace: str, body: Iterable[str]) -> list[str]:
@@ -95,14 +95,14 @@ def enum(name: str, values: Iterable[str]) -> Iterator[str]:
 def calls_header() -> Iterator[str]:
     yield f"inline constexpr int kMaxManifolds = {MAX_MANIFOLDS};"
     yield "enum class RowOp : int;  // in row_op_names.h, which few units need"
-    options = {name: option for op in TABLE.values() for name, option in op.options.items()}
+    options = {name: option for op in EVERY_OP.values() for name, option in op.options.items()}
     for name, option in options.items():
         if isinstance(option, d.Choice):
             yield from enum(camel(name), option.values)
     row_options = option_fields(ROW_OPS)
     yield f"struct RowOptions {{ {'; '.join(row_options.values())}; }};"
     structs: dict[str, dict[str, str]] = defaultdict(dict)
-    for op in TABLE.values():
+    for op in EVERY_OP.values():
         for name, declared in fields(op).items():
             if structs[call_type(op)].setdefault(name, declared) != declared:
                 raise ValueError(f"{op.name} declares {name} unlike the other row ops")
@@ -216,9 +216,10 @@ def cpu_entries() -> Iterator[str]:
     yield from row_dispatch(CPU)
     for kernel, call in kernels(CPU).items():
         yield f"static void checked_{kernel}(const {call}& call, int threads) {{"
-        for name, index in TABLE[kernel].operands.items() if kernel in TABLE else ():
+        for name, index in EVERY_OP[kernel].operands.items() if kernel in EVERY_OP else ():
             if isinstance(index, d.Indices):
                 when = "if (call.grad.data) " * index.backward_only
+                when += f"if (call.{name}) " * index.optional
                 check = "check_offsets" if isinstance(index, d.Offsets) else "check_indices"
                 sizes = f"{product(index.axes, 'call.{}')}, call.{index.into}"
                 yield f'  {when}{check}("{name}", call.{name}, {sizes}, threads);'

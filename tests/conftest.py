@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from fmgnn_fast import backends, use_backend
-from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table import EVERY_OP
 
 pytest.register_assert_rewrite("judge")
 
@@ -96,7 +96,7 @@ def _exists(item):
         return False
     marker = item.get_closest_marker("op")
     op = marker.args[0] if marker else parameters.get("op")
-    return op not in TABLE or backend in ("reference", *TABLE[op].backends)
+    return op not in EVERY_OP or backend in ("reference", *EVERY_OP[op].backends)
 
 
 def _cells(metafunc):

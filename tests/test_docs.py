@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLES = [
     pytest.param(code, id=f"{page}-{number}")
-    for page in ("README.md", "docs/examples.md")
+    for page in ("README.md", "docs/examples.md", "docs/optim.md")
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     )
@@ -19,6 +19,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example_trains(code):
+    if "import geoopt" in code:
+        pytest.importorskip("geoopt")
     torch.manual_seed(0)
     names = {}
     # PyG's Sequential imports its caller, and failing that runs the last Sequential's forward.
@@ -27,7 +29,7 @@ def test_example_trains(code):
     trained = [p for module in modules for p in module.parameters() if p.requires_grad]
     trained += [value for value in names.values() if isinstance(value, torch.nn.Parameter)]
     assert trained
-    assert all(p.grad.isfinite().all() for p in trained)
+    assert all(p.grad.to_dense().isfinite().all() for p in trained)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -76,6 +76,39 @@ void check_bad_indices(const Case& test, const Sizes& sizes) {
   }
 }
 
+// Two steps of AMSGrad on every other row, against the portable float64 result.
+void check_riemannian_step(const Sizes& sizes) {
+  const int64_t rows = sizes.rows, width = sizes.width, count = (rows + 1) / 2;
+  const bool on_hyperboloid = sizes.option % 2;
+  const double k = on_hyperboloid ? 0.875 : -0.875, rates[] = {0.01, 0.9, 0.1, 0.05, 0.9, 2, 1e-3};
+  const Kind kind = on_hyperboloid ? Kind::hyperboloid_points : Kind::vectors;
+  const Values start = random_operand({"x", kind, rows, width}, 0);
+  const Values gradient = random_values(count * width, 1);
+  std::vector<int64_t> indices;
+  for (int64_t row = rows - 1; row >= 0; row -= 2) indices.push_back(row);
+
+  const auto after_steps = [&](const CpuKernels& cpu, DType dtype, int threads) {
+    Array x(start, dtype), slope(gradient, dtype), momentum(Values(rows * width), dtype);
+    Array mean(Values(rows, 1), dtype), largest(Values(rows, 1), dtype);
+    RiemannianStepCall call;
+    call.rows = rows, call.width = width, call.count = count, call.indices = indices.data();
+    call.manifold = on_hyperboloid ? Manifold::lorentz : Manifold::stereographic;
+    call.x = x.rows(width), call.gradient = slope.rows(width), call.momentum = momentum.rows(width);
+    call.mean_square = mean.rows(1), call.max_square = largest.rows(1);
+    call.k = &k, call.rates = rates;
+    for (int step = 0; step < 2; ++step) cpu.riemannian_step(call, threads);
+    return x.values();
+  };
+  const Values want = after_steps(kernels_named("baseline"), DType::float64, 1);
+  expect(want != start, "riemannian_step moves the points");
+  for (const CpuKernels& cpu : supported_kernels()) {
+    const std::string what = std::string("riemannian_step ") + cpu.name;
+    expect(close(after_steps(cpu, DType::float64, 3), want, 1e-12), what);
+    expect(close(after_steps(cpu, DType::float32, 3), want, 1e-5), what);
+    expect(close(after_steps(cpu, DType::bfloat16, 3), want, 2e-2), what);
+  }
+}
+
 // The series against libm, in units of the type's epsilon.
 template <class S>
 void check_series() {
@@ -108,6 +141,7 @@ int main() {
                       {.rows = 16, .width = 200, .manifolds = 3, .columns = 3},
                       {.rows = 700, .width = 32, .manifolds = 3, .columns = 20}}) {
     sizes.option = option++;
+    check_riemannian_step(sizes);
     for (const bool shared : {false, true}) {
       sizes.shared = shared;
       for (const Case& test : cases_of(sizes)) {

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.kernel import Kernel
-from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table import EVERY_OP, TABLE
 
 __all__ = ["backend_for", "use_backend"]
 
@@ -65,7 +65,7 @@ def backend_for(tensor: Tensor, op: str | None = None) -> str:
     """The name of the back end that would run `op` on this tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, got {type(tensor).__name__}")
-    if op is not None and op not in TABLE:
+    if op is not None and op not in EVERY_OP:
         raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
     return _choose(tensor.device, op, _choice.name)
 
@@ -90,7 +90,7 @@ def _choose(device: torch.device, op: str | None, name: str | None) -> str:
             raise RuntimeError(f"the back end {name!r} cannot run on {device}: {reason}")
     else:
         name = _default(device, op)
-    if op is None or name == "reference" or name in TABLE[op].backends:
+    if op is None or name == "reference" or name in EVERY_OP[op].backends:
         return name
     return _choose(device, op, "triton") if name == "cuda" else "reference"
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmgnn_fast import _C
 from fmgnn_fast.backends.kernel import Gradients, Kernel
-from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table import EVERY_OP
 from fmgnn_fast.op_table.declaration import Floats, Op, Vectors, row_axes
 
 # launch(name of the kernel, device, fields of its call)
@@ -22,7 +22,7 @@ def kernels(backend: str, launch: Launch) -> dict[str, Kernel]:
     """For each op that the table says the back end has."""
     launchers = {
         name: (_CdistLauncher if name == "cdist" else _Launcher)(op, launch)
-        for name, op in TABLE.items()
+        for name, op in EVERY_OP.items()
         if backend in op.backends
     }
     return {name: Kernel(one.forward, one.backward) for name, one in launchers.items()}
@@ -42,6 +42,9 @@ class _Launcher:
 
     def forward(self, *args: Any, like: Tensor | None = None) -> Tensor:
         sizes = self._op.sizes_of(args)
+        if not self._op.result:
+            self._run(sizes, args, {})
+            return args[0]
         out = _fresh(args[0] if like is None else like, self._op.result_shape(sizes))
         if out.numel():
             self._run(sizes, args, {"out": out}, out.device)

@@ -18,6 +18,7 @@ from fmgnn_fast.kernels import (
     pair_sqdist,
     ranks,
     readout,
+    riemannian_step,
     sampled_loss,
 )
 from fmgnn_fast.kernels.language import INTERPRETED
@@ -76,6 +77,7 @@ def _row_kernel(op: Op, formula: str) -> Kernel:
 
 KERNELS = {
     **{name: _row_kernel(op, op.formula) for name, op in TABLE.items() if op.formula},
+    "riemannian_step": Kernel(riemannian_step.update),
     "cdist": Kernel(cdist.forward, cdist.backward),
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
     "aggregate": Kernel(aggregate.forward, aggregate.backward),

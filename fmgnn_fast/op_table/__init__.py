@@ -5,6 +5,8 @@ entry. The C++ build reads the table too, so this package imports only the stand
 Released names and schemas never change, since exported programs hold them.
 """
 
+from typing import NamedTuple
+
 from .declaration import (
     Absent,
     Argument,
@@ -232,3 +234,42 @@ _EMBEDDING = [
 ]
 
 TABLE = {op.name: op for op in (*_PUBLIC, *_GEOOPT, *_EMBEDDING, *_OF_LAYERS)}
+
+
+class StepRates(NamedTuple):
+    """The `rates` of `riemannian_step`, in their order. docs/optim.md has the formulas."""
+
+    weight_decay: float
+    momentum_decay: float
+    momentum_gain: float
+    step_size: float
+    square_decay: float = 0.0
+    square_correction: float = 1.0
+    eps: float = 0.0
+
+
+def _state(shape: str, optional: bool = True) -> Floats:
+    return Floats(shape, optional=optional, differentiable=False, updated=True)
+
+
+# These work in place and have no gradient, so they stand apart from the ops that autograd knows.
+UPDATES = {
+    "riemannian_step": Op(
+        "riemannian_step",
+        {
+            "x": _state("rows width", optional=False),
+            "gradient": Floats("count width", differentiable=False),
+            "indices": Indices("count", "int64", into="rows", optional=True),
+            "momentum": _state("rows width"),
+            "mean_square": _state("rows 1"),
+            "max_square": _state("rows 1"),
+            "k": Curvatures("1", differentiable=False),
+            "rates": Curvatures(str(len(StepRates._fields)), differentiable=False),
+            "manifold": Choice(("stereographic", "lorentz")),
+            "nesterov": Flag(False),
+        },
+        "",
+        api="optim",
+    )
+}
+EVERY_OP = TABLE | UPDATES

@@ -44,7 +44,7 @@ def parse_shape(shape: str) -> tuple[Axis, ...]:
 
 def row_axes(axes: tuple[Axis, ...]) -> int:
     """How many leading axes count the rows for a C++ kernel. A bias has none: it is one row."""
-    return {"batches": 2, "width": 0}.get(str(axes[0].name), 1)
+    return {"batches": 2, "width": 0}.get(str(axes[0].name), 1) if axes else 0
 
 
 @dataclass
@@ -56,6 +56,7 @@ class Operand:
     optional: bool = False  # it may be None
     differentiable: bool = True
     backward_only: bool = False  # the forward pass does not read it
+    updated: bool = False  # the op writes it in place, so its rows are dense and do not overlap
     axes: tuple[Axis, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -137,7 +138,8 @@ class Op:
     Args:
         name: in `torch.ops.fmgnn_fast`.
         arguments: by name, in the order of the schema, tensors first.
-        result: the shape of the result, whose dtype is that of the first argument.
+        result: the shape of the result, whose dtype is that of the first argument. It is empty
+            for an op that updates its arguments, which has no backward pass.
         formula: for a row op, `"module.function"`. That names its formula in backends/reference
             and kernels/formulas, and as `module::Function` in csrc/math. Any other op has a
             kernel of its own in each back end, and a function of its name in reference/ops.py.

@@ -96,7 +96,8 @@ def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> Non
     """Those that can be read without a wait. On a GPU a kernel gives NaN for a bad one instead."""
     for position, name, declared in op.indices:
         index = args[position]
-        if (declared.backward_only and not backward) or not _checks.is_readable(index):
+        is_unread = index is None or (declared.backward_only and not backward)
+        if is_unread or not _checks.is_readable(index):
             continue
         size = op.sizes_of(args)[declared.into]
         if not isinstance(declared, Offsets):
@@ -192,8 +193,17 @@ def _demands(op: Op, args: Sequence[Any], grad: Tensor | None) -> list[_Demand]:
             continue
         span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
         operand = op.operands.get(name)
+        if operand is not None and operand.updated:
+            _check_writable(name, x)
         takes_strides = operand is None or isinstance(operand, Floats)
         is_unread = operand is not None and operand.backward_only and grad is None
         needs_copy = not (takes_strides or is_unread or x.is_contiguous())
         demands.append(_Demand(position, name, span * x.itemsize, needs_copy))
     return demands
+
+
+def _check_writable(name: str, matrix: Tensor) -> None:
+    """A launcher would copy any other layout, and the update would be lost with the copy."""
+    (rows, width), (row_stride, stride) = matrix.shape, matrix.stride()
+    if (width > 1 and stride != 1) or (rows > 1 and row_stride < width):
+        raise ValueError(f"{name} must have dense rows that do not overlap, as it is written")

@@ -1,0 +1,100 @@
+"""A step of Riemannian Adam or SGD (docs/optim.md), on any manifold."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast.backends.reference import formulas, lorentz, stereographic
+from fmgnn_fast.op_table import StepRates
+
+
+class Manifold(Protocol):
+    """What a step needs of a manifold, under geoopt's names."""
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor: ...
+
+    def component_inner(self, x: Tensor, u: Tensor) -> Tensor: ...
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor: ...
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def step_on(
+    manifold: Manifold,
+    x: Tensor,
+    gradient: Tensor,
+    indices: Tensor | None,
+    momentum: Tensor | None,
+    mean_square: Tensor | None,
+    max_square: Tensor | None,
+    rates: StepRates,
+    nesterov: bool,
+) -> None:
+    """Update the point and its state in place, computing in the dtype of the gradient."""
+    rows = ... if indices is None else indices
+
+    def read(state: Tensor) -> Tensor:
+        return state[rows].to(gradient.dtype)
+
+    def write(state: Tensor, value: Tensor) -> Tensor:
+        state[rows] = value.to(state.dtype)
+        return value
+
+    point = read(x)
+    slope = direction = manifold.egrad2rgrad(point, gradient.add(point, alpha=rates.weight_decay))
+    if momentum is not None:
+        average = (rates.momentum_decay * read(momentum)).add_(slope, alpha=rates.momentum_gain)
+        direction = slope.add(average, alpha=rates.momentum_decay) if nesterov else average
+    if mean_square is not None:
+        square = manifold.component_inner(point, slope)
+        mean = write(mean_square, read(mean_square).lerp(square, 1 - rates.square_decay))
+        if max_square is not None:
+            mean = write(max_square, torch.maximum(read(max_square), mean))
+        direction = direction / (mean * rates.square_correction).sqrt_().add_(rates.eps)
+    if momentum is None:
+        write(x, manifold.retr(point, -rates.step_size * direction))
+    else:
+        point, average = manifold.retr_transp(point, -rates.step_size * direction, average)
+        write(momentum, average)
+        write(x, point)
+
+
+class _Stereographic(NamedTuple):
+    k: Tensor
+    stored_as: torch.dtype
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return stereographic.egrad2rgrad(x, u, self.k)
+
+    def component_inner(self, x: Tensor, u: Tensor) -> Tensor:
+        return stereographic.inner(x, u, u, self.k)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return formulas.project(x + u, self.k, self.stored_as)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        y = self.retr(x, u)
+        return y, stereographic.transp(x, y, v, self.k)
+
+
+class _Lorentz(NamedTuple):
+    k: Tensor
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return lorentz.egrad2rgrad(x, u, self.k)
+
+    def component_inner(self, x: Tensor, u: Tensor) -> Tensor:
+        return lorentz.inner(u, u, self.k).clamp_min(0)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return lorentz.expmap(x, u, self.k, project=True, to_tangent=True)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        y = self.retr(x, u)
+        return y, lorentz.transp(x, y, v, self.k)
+
+
+def named_manifold(name: str, k: Tensor, stored_as: torch.dtype) -> Manifold:
+    return _Lorentz(k) if name == "lorentz" else _Stereographic(k, stored_as)
