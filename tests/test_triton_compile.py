@@ -33,11 +33,13 @@ FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
 ONE_OF_EACH = [
     *((op, {}) for op in ("cdist", "dist", "fuse_tangent", "aggregate", "pair_sqdist")),
     ("coreset_readout", FIXED_CORESET),
+    ("riemannian_step", {}),
     *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks")),
 ]
 # The sizes that the kernels are designed for.
 TUNED = [
     *((op, {}) for op in OPS),
+    ("riemannian_step", {}),
     ("cdist", {"constants": ("y", "k")}),
     ("cdist", {"width": 128}),
     ("cdist", {"width": 128, "dtype": "bfloat16", "constants": ("k",)}),

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fmgnn_fast import use_backend
+from fmgnn_fast import optim, use_backend
 from fmgnn_fast.diagnostics import parity
 
 TARGETS = {
@@ -21,10 +21,6 @@ TARGETS = {
 @functools.cache
 def compiled(target, op, width=64, dtype="float32", *, rows=700, shared=False, constants=()):
     """The kernels of forward and backward. `constants` names arguments that need no gradient."""
-    case = parity.build(op, rows=rows, width=width, columns=100).rounded(getattr(torch, dtype))
-    if shared:
-        case = case.replace(v=case.first[:, :1], bias=None)
-    leaves = {n: x.requires_grad_() for n, x in case.floats.items() if n not in constants}
     kernels, run, driver = [], triton.JITFunction.run, mock.Mock()
     driver.get_current_target.return_value = TARGETS[target]
     driver.get_current_device.return_value = target  # Triton keeps compiled kernels by device
@@ -38,9 +34,26 @@ def compiled(target, op, width=64, dtype="float32", *, rows=700, shared=False, c
         mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None),
         use_backend("triton"),
     ):
-        value = case.replace(**leaves).call()
-        value.backward(torch.ones_like(value))
+        if op == "riemannian_step":
+            _take_a_step(width, dtype, rows)
+        else:
+            _run_both_passes(op, width, dtype, rows, shared, constants)
     return kernels
+
+
+def _run_both_passes(op, width, dtype, rows, shared, constants):
+    case = parity.build(op, rows=rows, width=width, columns=100).rounded(getattr(torch, dtype))
+    if shared:
+        case = case.replace(v=case.first[:, :1], bias=None)
+    leaves = {n: x.requires_grad_() for n, x in case.floats.items() if n not in constants}
+    value = case.replace(**leaves).call()
+    value.backward(torch.ones_like(value))
+
+
+def _take_a_step(width, dtype, rows):
+    points = torch.zeros(rows, width, dtype=getattr(torch, dtype), requires_grad=True)
+    points.grad = torch.ones_like(points)
+    optim.RiemannianAdam([points], curvature=-1.0).step()
 
 
 def uses(kernel, instruction):
