@@ -1,4 +1,4 @@
-"""What the parity suite does not see of `cuda`: its build, the ops it lacks and the edges of its tiles."""
+"""What the parity suite does not see of `cuda`: its build, missing ops and the edges of tiles."""
 
 import pytest
 import torch

@@ -49,7 +49,7 @@ def checked_for_kernel(
     needs: Sequence[bool] = (),
 ) -> list[Any]:
     """The arguments as a `Kernel` takes them. `grad` and `needs` are those of a backward pass."""
-    checked = [*args, grad]
+    checked: list[Any] = [*args, grad]
     described = [
         (a.shape, a.dtype, a.device, a.layout is torch.strided and a.stride())
         if isinstance(a, Tensor)

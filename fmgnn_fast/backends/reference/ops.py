@@ -36,7 +36,7 @@ def _row_op(op: Op) -> Callable[..., Tensor]:
 
     def run(*args: Any) -> Tensor:
         given = dict(zip(op.arguments, args, strict=True))
-        scalars = [None] if given["k"] is None else _finite_or_nan(given["k"]).split(1)
+        scalars: Any = [None] if given["k"] is None else _finite_or_nan(given["k"]).split(1)
         vectors = [_wide(given[name]) for name in op.vectors]
         out = formula(*vectors, *scalars, **{name: given[name] for name in flags})
         if op.projected and given.get("project", True):
