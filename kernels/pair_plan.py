@@ -1,7 +1,7 @@
 """What the all-pairs kernels share besides the tile's code: its sizes, y's parts and scratch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -141,6 +141,7 @@ def prepare(y: Tensor, k: Tensor | None, tile: PairTile) -> tuple[Tensor, Tensor
     prepared = y, parts, y.new_empty(groups, tile.slots, GROUP.value, dtype=torch.float32)
     programs = 0 if tile.double else batches * blocks(columns, tile.rows)
     k_stride = int(k is not None and len(k) > 1)
+    tile = replace(tile, needs_y=False, needs_k=False)  # one variant for forward and backward
     launch_tiles(prepare_kernel, programs, *prepared, k, columns, k_stride, tile)
     return prepared
 

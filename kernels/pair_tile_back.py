@@ -50,17 +50,24 @@ def _write_adjoints(
     """Writes W and each pair's d_yy. Returns for each row: its bound, W's, d_xx, d_k and marks."""
     rows, k32 = prepare_rows(x, k, TILE.x_parts, TILE), k.to(tl.float32)
     x_bounds, columns = rows[0], others[3]
-    if TILE.needs_k:  # which needs the registers that would keep the parts of x
+    # The gradient in k, or a wide product, leaves no registers for keeping x or for reading ahead.
+    CROWDED: tl.constexpr = TILE.needs_k or TILE.width > TILE.depth
+    if CROWDED:
         rows = x_bounds, rows[1], ()
     zero = tl.full((TILE.rows, 4), 0, tl.float32)
     sizes, d_xx, d_k = zero, zero, zero
     marks, start = tl.full((TILE.rows,), 0, tl.int32), tl.full((), 0, tl.int32)
-    incoming = load_fragment(grad, 0, GROUP, TILE.pair_vector, TILE)
+    if not CROWDED:
+        ahead = load_fragment(grad, 0, GROUP, TILE.pair_vector, TILE)
     while condition(start < columns, disable_licm=True):
         group, next_group = block_product(x, rows, others, start, TILE)
         end = tl.minimum(start + BLOCK, columns)
         while condition(start < end, disable_licm=True):
-            next_incoming = load_fragment(grad, start + GROUP, GROUP, TILE.pair_vector, TILE)
+            if CROWDED:
+                incoming = load_fragment(grad, start, GROUP, TILE.pair_vector, TILE)
+            else:
+                incoming = ahead
+                ahead = load_fragment(grad, start + GROUP, GROUP, TILE.pair_vector, TILE)
             xy, x_terms, y_terms, y_bounds = group_arguments(group, rows, others, start, TILE)
             fits, d = TILE.function.adjoint(xy, x_terms, y_terms, k32, incoming, TILE.function.unit)
             weights = tl.where(fits, d[0] * x_bounds[:, None] * y_bounds, 0.0)
@@ -74,7 +81,7 @@ def _write_adjoints(
                 store_scratch(d_yy, start, tl.where(fits, d[2], 0.0), TILE)
             if TILE.needs_k:
                 d_k += _thread_sums(tl.where(fits, d[3], 0.0))
-            group, incoming = next_group, next_incoming
+            group = next_group
             start += GROUP
     return x_bounds, size_bound(total(sizes, 1)), total(d_xx, 1), total(d_k, 1), marks
 

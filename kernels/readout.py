@@ -186,18 +186,13 @@ def _run(
     (rows, manifolds, width), columns = v.shape, y.shape[1]
     # The tile meets the lifted nodes, which have the dtype of y.
     tile = PairTile.plan(GEODESIC, y[:, :1].expand(-1, rows, -1), y, needs or (False, False))
-    floats_each = manifolds * tile.rows * columns + Workspace.floats_each(
-        tile.rows, columns, manifolds, tile
-    )
+    sizes = tile.rows, columns, manifolds, tile
+    floats_each = manifolds * tile.rows * columns + Workspace.floats_each(*sizes)
     programs = min(blocks(rows, tile.rows), resident_programs(v, floats_each, result.numel()))
     programs = min(programs, _cached_programs(v, tile.rows * (manifolds * columns + width)))
     points = y.new_empty(programs, tile.rows, width)
     distances = y.new_empty(programs, manifolds, tile.rows, columns)
-    workspace = (
-        None
-        if d_v is None
-        else Workspace.allocate(y, programs, tile.rows, columns, manifolds, tile)
-    )
+    workspace = None if d_v is None else Workspace.allocate(y, programs, *sizes)
     of_backward = (d_v, torch.empty_like(points), tuple(workspace)) if workspace else (None,) * 3
     tensors = (v, prepare(y, k, tile), k, result, points, distances, *of_backward)
     plan = _plan(y, tile, attention, backward=d_v is not None)
