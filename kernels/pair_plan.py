@@ -8,11 +8,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from .formulas.pair_function import PairFunction
 from .formulas.radial import load_curvature
 from .fragments import GROUP, place_of
-from .language import inline
+from .language import INTERPRETED, inline
 from .launch import blocks, launch, multiprocessors, power_of_two, tile_size
 from .pair_tile import load_points, padded, prepare_rows, term_pointers
 from .split_product import split
@@ -23,7 +24,9 @@ _WORKSPACE_BYTES = 256 * 2**20
 
 def launch_tiles(kernel: Any, programs: int, *args: Any) -> None:
     """A program is one warp group, which multiplies 64 rows at a time."""
-    launch(kernel, programs, *args, warps=4, registers=128)
+    # Before Hopper a product holds both its factors in registers, and the cap would make it spill.
+    capped = not INTERPRETED and cuda_capability_geq(9)
+    launch(kernel, programs, *args, warps=4, registers=128 if capped else None)
 
 
 @dataclass(frozen=True)
