@@ -43,7 +43,7 @@ class _Launcher:
     def forward(self, *args: Any, like: Tensor | None = None) -> Tensor:
         sizes = self._op.sizes_of(args)
         if not self._op.result:
-            self._run(sizes, args, {})
+            self._run(sizes, args, {}, args[0].device)
             return args[0]
         out = _fresh(args[0] if like is None else like, self._op.result_shape(sizes))
         if out.numel():
