@@ -11,7 +11,7 @@ import ptx
 import pytest
 import torch
 import train_compiled
-from judge import assert_parity
+from judge import assert_parity, tolerance
 
 import fmgnn_fast
 from fmgnn_fast import Graph
@@ -31,7 +31,12 @@ QUICK = {("mobius_add", F32), ("aggregate", BF16), ("cdist", F32)}
 
 def case_of(op, dtype, **options):
     shape = {"width": 13, "columns": 35} if dtype == F32 else {"width": 64, "columns": 100}
-    return build(op, **{"rows": ROWS} | shape | options).rounded(dtype)
+    if op == "coreset_readout" and dtype == F32:
+        shape["columns"] = 11  # as in test_edges.py, since here they too cost a compilation
+    case = build(op, **{"rows": ROWS} | shape | options)
+    if op == "coreset_readout":
+        case.first[:, 0] /= 4  # long vectors on the flat manifold have a test of their own
+    return case.rounded(dtype)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +57,16 @@ def test_every_op(cell, op, dtype):
 @pytest.mark.parametrize("k", [0.0, 0.6])
 def test_flat_and_spherical(cell, op, k):
     assert_parity(case_of(op, F32, k=k), cell)
+
+
+@slow
+@pytest.mark.op("coreset_readout")
+def test_long_flat_vectors_in_the_readout(cell):
+    """Their terms of the gradient in k cancel in float32. docs/numerics.md gives the limit."""
+    case = build("coreset_readout", rows=ROWS, width=64, columns=100).rounded(BF16)
+    found = parity.evaluate(case)
+    for name, error in parity.errors(found, parity.expect(case)).items():
+        assert error <= (7e-4 if name == "k" else tolerance(name, found[name].dtype, BF16)), name
 
 
 @slow
@@ -83,7 +98,10 @@ def test_close_pairs_at_the_usual_shape(cell, op):
     """A few pairs, in some tiles only, are too close for the tensor cores."""
     case = case_of(op, F32, width=64, columns=100)
     others = case.arguments["y" if op == "cdist" else "coreset"]
-    for row, column, apart in ((0, 0, 0.0), (5, 99, 1e-4), (ROWS - 1, 40, 1e-2)):
+    closest = 1e-4
+    if op == "coreset_readout":  # its lifted points are rounded to float32 before they are compared
+        case, closest = case.replace(k=case.arguments["k"].tolist()), 3e-3
+    for row, column, apart in ((0, 0, 0.0), (5, 99, closest), (ROWS - 1, 40, 1e-2)):
         case.first[row] = others[column] + apart * others[column].roll(1)
     assert_parity(case, cell)
 
@@ -126,8 +144,13 @@ def test_a_hub(cell, op):
 def test_the_last_rows_of_more_than_2_to_the_31_elements(monkeypatch, op):
     """Only the last programs of a grid run, so the memory of the other rows is never touched."""
     pytest.importorskip("triton", reason="Triton has no wheel for this platform")
-    case = case_of(op, BF16, rows=20, columns=8)
-    name, rows = next(iter(case.arguments)), 2**31 // case.first[0].numel() + 1000
+    case = case_of(op, BF16, rows=20, columns=8 if op == "cdist" else 100)
+    name = next(iter(case.arguments))
+    # The readout's programs take several tiles each. With a whole number of rounds, the last
+    # program gets the last tile.
+    readout_programs, round_of_rows = 2**14, 2**20
+    rows = (2**31 // case.first[0].numel() // round_of_rows + 1) * round_of_rows
+    monkeypatch.setattr("fmgnn_fast.kernels.readout.resident_programs", lambda *_: readout_programs)
 
     def at_the_end(block):
         whole = torch.empty(rows, *block.shape[1:], dtype=block.dtype)
