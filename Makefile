@@ -82,7 +82,7 @@ bench: $(VENV)/installed $(VENV)/tools
 
 # Uses the Python at hand and no network, as on a rented machine. STAGE=parity|ops|step runs one.
 gpu-check:
-	$(PYTHON) bench/gpu_check.py $(STAGE)
+	$(PYTHON) bench/gpu_check.py $(STAGE) $(ARGS)
 
 define cpp_tests
 	$(BIN)/cmake -S csrc/tests -B $(1) -DPython_EXECUTABLE=$(abspath $(BIN))/python $(2)

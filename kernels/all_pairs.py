@@ -143,7 +143,8 @@ def backward(
     tile = PairTile.plan(function, x, y, (needs[1], needs[2]))
     panel_groups, panels = _panels(x, columns, tile)
     scratch = min(rows, tile.rows), min(columns, panel_groups * GROUP.value)
-    resident = resident_programs(x, Workspace.floats_each(*scratch, 1, tile), grad.numel())
+    sharing = tile.sharing_in_backward
+    resident = resident_programs(x, Workspace.floats_each(*scratch, 1, tile), grad.numel(), sharing)
     shares = min(blocks(rows, tile.rows), max(resident // max(batches * panels, 1), 1))
     programs = shares * batches * panels
     workspace = Workspace.allocate(y, programs, *scratch, 1, tile)
@@ -152,7 +153,7 @@ def backward(
     tensors = (x, prepare(y, k, tile), k, dense(grad), d_x, tuple(workspace))
     vectors = columns // tile.pair_vector, scratch[1] // tile.pair_vector
     sizes = (batches, rows, vectors[0], panel_groups, panels, vectors[1])
-    launch_tiles(all_pairs_backward_kernel, programs, *tensors, *sizes, tile)
+    launch_tiles(all_pairs_backward_kernel, programs, *tensors, *sizes, tile, sharing=sharing)
     d_y = None
     if needs[1]:
         by_share = workspace.d_y.view(shares, batches, panels * scratch[1], tile.width)

@@ -22,11 +22,17 @@ PROGRAMS_PER_MULTIPROCESSOR = 4  # of 4 warps, at 128 registers a thread
 _WORKSPACE_BYTES = 256 * 2**20
 
 
-def launch_tiles(kernel: Any, programs: int, *args: Any) -> None:
-    """A program is one warp group, which multiplies 64 rows at a time."""
+def launch_tiles(
+    kernel: Any, programs: int, *args: Any, sharing: int = PROGRAMS_PER_MULTIPROCESSOR
+) -> None:
+    """A program is one warp group, which multiplies 64 rows at a time.
+
+    `sharing` programs divide a multiprocessor's 65,536 registers, which a thread gets in eights.
+    """
+    registers = min(65_536 // (128 * sharing) // 8 * 8, 255)
     # Before Hopper a product holds both its factors in registers, and the cap would make it spill.
     capped = not INTERPRETED and cuda_capability_geq(9)
-    launch(kernel, programs, *args, warps=4, registers=128 if capped else None)
+    launch(kernel, programs, *args, warps=4, registers=registers if capped else None)
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,12 @@ class PairTile:
     @property
     def padded_width(self) -> int:
         return blocks(self.width, self.depth) * self.depth
+
+    @property
+    def sharing_in_backward(self) -> int:
+        """The programs on a multiprocessor. The largest variants would spill at 128 registers."""
+        is_wide, has_sums = self.width > self.depth, self.needs_y or self.needs_k
+        return PROGRAMS_PER_MULTIPROCESSOR - is_wide - has_sums
 
     @property
     def slots(self) -> int:
@@ -149,10 +161,10 @@ def prepare(y: Tensor, k: Tensor | None, tile: PairTile) -> tuple[Tensor, Tensor
     return prepared
 
 
-def resident_programs(x: Tensor, floats_each: int, result_floats: int) -> int:
+def resident_programs(x: Tensor, floats_each: int, result_floats: int, sharing: int) -> int:
     """As many as run at once, or fewer if their workspace would outgrow the result."""
     affordable = max(_WORKSPACE_BYTES // 4, result_floats) // max(floats_each, 1)
-    return max(min(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(x.device), affordable), 1)
+    return max(min(sharing * multiprocessors(x.device), affordable), 1)
 
 
 class Workspace(NamedTuple):

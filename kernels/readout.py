@@ -20,6 +20,7 @@ from .formulas.skeleton import RowShape
 from .language import accumulate, condition, inline
 from .launch import blocks, dense, multiprocessors, working_dtype
 from .pair_plan import (
+    PROGRAMS_PER_MULTIPROCESSOR,
     PairTile,
     Workspace,
     launch_tiles,
@@ -169,7 +170,9 @@ def _cached_programs(v: Tensor, floats_each: int) -> int:
 
 
 def _lifted(v: Tensor, coreset: Tensor, k: Tensor) -> RowCall:
-    return RowCall(op=LIFT, result_dims=3, x=coreset.to(working_dtype(v))[:, None], k=k)
+    """Left to itself, Triton 3.6's assembler would spill in backward to stay at 72 registers."""
+    x = coreset.to(working_dtype(v))[:, None]
+    return RowCall(op=LIFT, result_dims=3, x=x, k=k, registers=128)
 
 
 def _run(
@@ -188,7 +191,9 @@ def _run(
     tile = PairTile.plan(GEODESIC, y[:, :1].expand(-1, rows, -1), y, needs or (False, False))
     sizes = tile.rows, columns, manifolds, tile
     floats_each = manifolds * tile.rows * columns + Workspace.floats_each(*sizes)
-    programs = min(blocks(rows, tile.rows), resident_programs(v, floats_each, result.numel()))
+    sharing = PROGRAMS_PER_MULTIPROCESSOR if d_v is None else tile.sharing_in_backward
+    resident = resident_programs(v, floats_each, result.numel(), sharing)
+    programs = min(blocks(rows, tile.rows), resident)
     programs = min(programs, _cached_programs(v, tile.rows * (manifolds * columns + width)))
     points = y.new_empty(programs, tile.rows, width)
     distances = y.new_empty(programs, manifolds, tile.rows, columns)
@@ -196,7 +201,7 @@ def _run(
     of_backward = (d_v, torch.empty_like(points), tuple(workspace)) if workspace else (None,) * 3
     tensors = (v, prepare(y, k, tile), k, result, points, distances, *of_backward)
     plan = _plan(y, tile, attention, backward=d_v is not None)
-    launch_tiles(readout_kernel, programs, *tensors, rows, plan)
+    launch_tiles(readout_kernel, programs, *tensors, rows, plan, sharing=sharing)
     if workspace is None or not tile.needs_y:
         return None
     return workspace.d_y.sum(0), workspace.d_k.sum(0)

@@ -6,6 +6,7 @@ reads the rows again, from the cache, to write the new points and momenta.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -43,7 +44,7 @@ def update(
     radius = 1 - (1e-5 if x.dtype == torch.float64 else 4e-3)
     rim = Limit(-radius * radius, math.inf)
     tile_rows = tile_size(_TILE_ROWS, count, 1024)
-    tensors = {"x": x, "gradient": gradient.contiguous(), "momentum": momentum}
+    tensors: dict[str, Any] = {"x": x, "gradient": gradient.contiguous(), "momentum": momentum}
     tensors |= {"mean_square": mean_square, "max_square": max_square}
     launch(
         riemannian_step_kernel,

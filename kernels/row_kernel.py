@@ -97,6 +97,7 @@ class RowCall:
     lam: Tensor | None = None  # [M, M]
     projected: bool = False  # a result in a ball is kept off its boundary
     options: Any = None  # a frozen dataclass of the op's flags
+    registers: int | None = None  # of a thread; by default the assembler chooses
 
     def forward(self) -> Tensor:
         x, shape = self.x, self._shape()
@@ -195,6 +196,7 @@ class RowCall:
             SHAPE=shape,
             TILE=tile,
             warps=1,
+            registers=self.registers,
         )
 
 

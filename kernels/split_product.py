@@ -46,7 +46,7 @@ def split(block: tl.tensor, bounds: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     high = block.to(tl.float16)
     parts = (high,)
     if PARTS == 2:
-        parts = (high, (block - high.to(tl.float32)).to(tl.float16))
+        parts = (high, (block - high.to(tl.float32)).to(tl.float16))  # type: ignore[assignment]
     return parts
 
 

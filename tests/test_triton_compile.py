@@ -78,17 +78,21 @@ def test_every_kernel_compiles_and_fits_with_tensor_cores_and_no_atomics(target)
 
 
 @each_call(TUNED)
-def test_registers_spills_and_wide_loads(call):
-    """At 128 registers the tile's largest backward variants park a few scalars in memory."""
+def test_no_spills_few_registers_and_wide_loads(call):
+    """Four programs of a tile kernel share a multiprocessor, but in backward each of d = 128 and
+    the gradients of further operands takes one away.
+    """
     op, how = call
-    large = "width" in how or "constants" not in how  # d = 128, or every gradient
+    has_sums = len(how.get("constants", ())) < 2
+    in_backward = (128, 168, 255)[("width" in how) + has_sums]
     backward = compiled("sm_90", op, **how)[-1] if op == "cdist" else None
     if op == "coreset_readout":
         backward = [k for k in compiled("sm_90", op, **how) if k.name == "readout_kernel"][-1]
     for kernel in compiled("sm_90", op, **how):
         registers, spilled = machine_code.resources(cubin_file(kernel))
-        assert spilled <= (128 if large and kernel is backward else 0), kernel.name
-        assert registers <= 128 or kernel.name not in TILE_KERNELS, kernel.name
+        assert spilled == 0, kernel.name
+        most = in_backward if kernel is backward else 128
+        assert registers <= most or kernel.name not in TILE_KERNELS, kernel.name
         # That kernel reads only y, whose four halves are 64 bits.
         assert uses(kernel, WIDE_LOAD) or ("dtype" in how and kernel.name == "prepare_kernel")
 

@@ -41,13 +41,13 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
     def _update(self, parameter: Tensor, group: Group, rates: StepRates) -> None:
         manifold = manifold_of(parameter, group.get("curvature"))
         factors, nesterov = factors_of(parameter, manifold), group.get("nesterov", False)
-        held = [parameter, *map(self.state[parameter].get, self._STATE)]
+        held: list[Any] = [parameter, *map(self.state[parameter].get, self._STATE)]
         gradient, indices = _gradient_rows(parameter, manifold)
         if not factors:
             tensors = StepTensors(parameter, gradient, indices, *held[1:])
             return riemannian_step(manifold, tensors, rates, nesterov)
-        x, *state = dense = [None if t is None else t.contiguous() for t in held]
-        whole = StepTensors(x, gradient.contiguous(), indices, *state)
+        dense: list[Any] = [None if t is None else t.contiguous() for t in held]
+        whole = StepTensors(dense[0], gradient.contiguous(), indices, *dense[1:])
         for factor in factors:
             riemannian_step(factor.manifold, factor.part_of(whole), rates, nesterov)
         for original, updated in zip(held, dense, strict=True):
