@@ -9,7 +9,9 @@ CUDA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo ON || echo OFF)
 BIN := $(VENV)/bin
 NATIVE := $(shell find CMakeLists.txt csrc -type f -not -name "*.pyc") $(wildcard fmgnn_fast/op_table/*.py)
 CXX_FILES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+# Two processes with one thread each. The tests of threading set their own number.
+IN_PARALLEL := -n 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(IN_PARALLEL)
 OLDEST_TRITON := $(shell sed -nE 's/.*"triton>=([0-9.]+).*/\1/p' pyproject.toml)
 OLD_TRITON_DIR := $(abspath $(VENV))/triton-$(OLDEST_TRITON)
 FLOORS := build/floors-venv
@@ -54,7 +56,7 @@ test-floors: $(VENV)/tools
 	$(FLOORS_INSTALL) --resolution lowest-direct -r pyproject.toml --all-extras --group test
 	$(FLOORS_INSTALL) --no-deps --no-build-isolation --editable . \
 	  -C build-dir=build/floors -C cmake.define.FMGNN_CUDA=$(CUDA)
-	$(FLOORS)/bin/pytest -n 2 --dist loadgroup --matrix=quick
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest $(IN_PARALLEL) --matrix=quick
 
 lint: $(VENV)/installed $(VENV)/tools
 	$(BIN)/ruff check .

@@ -49,6 +49,9 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
     if not config.option.matrix:
         config.option.matrix = "full" if any("::" in arg for arg in config.args) else "quick"
+    # On first use torch notes which functions obey a default device. `cell` replaces some of them.
+    with torch.device("meta"):
+        torch.empty(0)
     # Triton reads this when the kernels are imported.
     if config.option.compiled:
         os.environ.pop("TRITON_INTERPRET", None)

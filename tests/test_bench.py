@@ -91,6 +91,7 @@ def test_a_rival_that_does_not_fit_is_reported():
     assert "did not run" in rival.note
 
 
+@pytest.mark.slow
 def test_rehearsal(tmp_path):
     chosen = "(float32 and forward and not flat) or few_rows or hidden or Cora or tenfold"
     command = [sys.executable, "-m", "pytest", "--benchmark", "--size=tiny", "--device=cpu", "-k"]
@@ -105,6 +106,7 @@ def test_rehearsal(tmp_path):
     assert all(row["seconds"] for record in records.values() for row in record["results"])
 
 
+@pytest.mark.slow
 def test_the_plot_has_a_curve_for_each_contender(tmp_path):
     curves = plot.measure(Plan(PLAN.device, rounds=1), [20, 40])
     plot.draw(curves, describe_machine(PLAN), tmp_path / "plot.svg")
