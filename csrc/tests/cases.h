@@ -138,7 +138,7 @@ inline Values random_operand(const Operand& operand, int position) {
     case Kind::vectors:
       return values;
     case Kind::lengths:
-      for (double& length : values) length = generator() % 12 / 4.0;
+      for (double& length : values) length = generator() % 12 ? 0.25 * (1 + generator() % 11) : -1;
       return values;
     case Kind::hyperboloid_points:  // the formulas hold off it too, so a large time is enough
       for (int64_t row = 0; row < operand.rows; ++row) values[row * operand.width] = 1 + position;

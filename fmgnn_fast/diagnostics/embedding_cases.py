@@ -28,6 +28,7 @@ def arguments_of(
     y = points(columns)
     if op == "distortion":
         lengths = indices(12, rows, columns).double() / 4
+        lengths[lengths == 0] = -1  # a finite difference at 0 would cross into the pairs that count
         return {"x": x, "y": y, "lengths": lengths.masked_fill(lengths == 1, torch.inf), "k": k}
     pairs, exclude = torch.stack([indices(rows, 2, 3 * rows), indices(columns, 2, 3 * rows)], 1)
     return {"x": x, "y": y, "pairs": pairs, "k": k, "exclude": exclude}

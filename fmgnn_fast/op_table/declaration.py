@@ -70,7 +70,7 @@ class Floats(Operand):
 
 @dataclass
 class Lengths(Floats):
-    """Divisors, so test inputs stay away from 0 unless they are 0."""
+    """Divisors, so test inputs stay away from 0."""
 
 
 @dataclass
