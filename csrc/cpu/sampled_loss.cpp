@@ -34,6 +34,12 @@ FMGNN_INLINE const E* row_of(const Rows& x, int64_t row) {
   return static_cast<const E*>(x.data) + row * x.stride;
 }
 
+// That is all of a narrow row. Along a wide one the processor's own prefetcher takes over.
+template <class E>
+FMGNN_INLINE void prefetch_ends(const E* row, int64_t size) {
+  __builtin_prefetch(row), __builtin_prefetch(row + size - 1);
+}
+
 // What a round's first half leaves for its second. A candidate c of the anchor a adds
 // `of_difference (c - a) + of_self c` to its own gradient, in each factor.
 struct Round {
@@ -135,16 +141,16 @@ class AnchorLoss {
   FMGNN_INLINE void prefetch_candidates(int64_t index) const {
     const auto fetch = [&](const int64_t* rows, int64_t count) {
       for (int64_t i = index * count; i < (index + 1) * count; ++i) {
-        const E* const row = row_of<E>(call_.x, rows[i]);
-        __builtin_prefetch(row), __builtin_prefetch(row + call_.factors * call_.width - 1);
+        prefetch_ends(row_of<E>(call_.x, rows[i]), call_.factors * call_.width);
       }
     };
+    fetch(call_.anchors, 1);
     fetch(call_.positives, call_.positives_each), fetch(call_.negatives, call_.negatives_each);
   }
 
   // Only a sphere's distance needs <x, y>.
   template <class E, bool Sphere>
-  void multiply(int64_t factor) {
+  __attribute__((flatten)) void multiply(int64_t factor) {
     const int64_t width = call_.width, first = factor * width;
     const double k = call_.k[factor];
     const Metric<double> metric(k + (k - k), false);  // an infinite k becomes NaN
@@ -281,42 +287,63 @@ class AnchorLoss {
   Buffer<double> losses_, d_losses_, d_scores_;
 };
 
+// A partial vector is added lane by lane, since AVX2 has no quick masked store.
+FMGNN_INLINE void add_first(double* to, V term, int64_t count) {
+  if (count == lanes) return add_to(to, term);
+  if constexpr (lanes > 4) return store(to, load<double>(to, count) + term, count);
+  FMGNN_UNROLL
+  for (int lane = 0; lane < lanes - 1; ++lane) {
+    if (lane < count) to[lane] += term[lane];
+  }
+}
+
 // Adds a round's first `anchors` anchors and their candidates to the rows of `sums` that this owner
-// has. `owned` is scratch.
+// has.
 template <class E>
 void add_owned(const SampledLossCall& call, const Round& round, const int64_t* anchor_rows,
-               int64_t anchors, int64_t owner, int64_t owners, double* sums, int64_t* owned) {
+               int64_t anchors, int64_t owner, int64_t owners, double* sums) {
   const int64_t size = round.padded_candidates, width = call.width, row_size = round.row_size;
   const auto owns = [=](int64_t row) { return (row >> kOwnedRunBits & (owners - 1)) == owner; };
-  for (int64_t slot = 0; slot < anchors; ++slot) {
-    const int64_t anchor = anchor_rows[slot], *const candidates = round.candidates + slot * size;
-    int64_t count = 0;
-    for (int64_t i = 0; i < size; ++i) {  // with no branch, which could not be predicted
-      owned[count] = i;
-      count += owns(candidates[i]) & (candidates[i] != anchor);
+  // The places of an anchor's owned candidates, and those of the next anchor, whose rows are on
+  // their way from memory meanwhile.
+  Buffer<int64_t> lists(2 * size);
+  const auto list_owned = [&](int64_t slot) {
+    int64_t count = 0, *const places = lists + slot % 2 * size;
+    for (int64_t i = 0; slot < anchors && i < size; ++i) {  // a branch could not be predicted
+      const int64_t row = round.candidates[slot * size + i];
+      places[count] = i;
+      count += owns(row) & (row != anchor_rows[slot]);
     }
     for (int64_t n = 0; n < count; ++n) {
-      const int64_t row = candidates[owned[n]];
-      __builtin_prefetch(sums + row * row_size), __builtin_prefetch(row_of<E>(call.x, row));
+      const int64_t row = round.candidates[slot * size + places[n]];
+      prefetch_ends(sums + row * row_size, row_size);
+      prefetch_ends(row_of<E>(call.x, row), row_size);
     }
+    return count;
+  };
+
+  for (int64_t slot = 0, next_count = list_owned(0); slot < anchors; ++slot) {
+    const int64_t count = std::exchange(next_count, list_owned(slot + 1));
+    const int64_t anchor = anchor_rows[slot], *const places = lists + slot % 2 * size;
     for (int64_t factor = 0; factor < call.factors; ++factor) {
       const int64_t first = factor * width, entry = (slot * call.factors + factor) * size;
-      for_vectors(width, [&](int64_t c, int64_t filled) __attribute__((always_inline)) {
-        const V a = load<double>(row_of<E>(call.x, anchor) + first + c, filled);
-        for (int64_t n = 0; n < count; ++n) {
-          const int64_t i = owned[n], row = candidates[i];
-          const V b = load<double>(row_of<E>(call.x, row) + first + c, filled);
-          const V term = round.of_difference[entry + i] * (b - a) + round.of_self[entry + i] * b;
-          double* const to = sums + row * row_size + first + c;
-          store(to, load<double>(to, filled) + term, filled);
-        }
-      });
+      const E* const x = row_of<E>(call.x, anchor) + first;
+      for (int64_t n = 0; n < count; ++n) {
+        const int64_t i = places[n], row = round.candidates[slot * size + i];
+        const double of_difference = round.of_difference[entry + i];
+        const double of_self = round.of_self[entry + i];
+        const E* const y = row_of<E>(call.x, row) + first;
+        double* const to = sums + row * row_size + first;
+        for_vectors(width, [&](int64_t c, int64_t filled) __attribute__((always_inline)) {
+          const V a = load<double>(x + c, filled), b = load<double>(y + c, filled);
+          add_first(to + c, of_difference * (b - a) + of_self * b, filled);
+        });
+      }
     }
     if (!owns(anchor)) continue;
     for_vectors(row_size, [&](int64_t c, int64_t filled) {
-      double* const to = sums + anchor * row_size + c;
       const V term = load<double>(round.anchor_gradients + slot * row_size + c, filled);
-      store(to, load<double>(to, filled) + term, filled);
+      add_first(sums + anchor * row_size + c, term, filled);
     });
   }
 }
@@ -360,10 +387,9 @@ void backward(const SampledLossCall& call, int threads, double* sums) {
     if (!sums) continue;
     const int64_t parts = split.tasks > 1 ? owners : 1;
     in_parallel(threads, parts, [&](TaskQueue& queue) {
-      Buffer<int64_t> owned(round.padded_candidates);
       for (int64_t owner; queue.next(owner);) {
         with_element(call.x.dtype, [&]<class E>() {
-          add_owned<E>(call, round, call.anchors + first, split.rows, owner, parts, sums, owned);
+          add_owned<E>(call, round, call.anchors + first, split.rows, owner, parts, sums);
         });
       }
     });
