@@ -11,8 +11,10 @@ from fmgnn_fast.ops._debug import debug
 __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 
 _MODULE_OF = {
+    "embed": "embedding.fitting",
+    "Embedding": "embedding.result",
     "fit": "training.fitting",
-    "load": "training.model",
+    "load": "_loading",
     "Model": "training.model",
     "NeighborLoader": "data.sampling",
 }

@@ -10,6 +10,7 @@ import typer
 from fmgnn_fast.cli._common import GroupedHelp, user_errors
 from fmgnn_fast.cli.check import check
 from fmgnn_fast.cli.demo import demo
+from fmgnn_fast.cli.embed import embed
 from fmgnn_fast.cli.predict import predict
 from fmgnn_fast.cli.profile import profile
 from fmgnn_fast.cli.reproduce import reproduce
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, predict, reproduce, demo, check, profile):
+for command in (train, embed, predict, reproduce, demo, check, profile):
     app.command(cls=GroupedHelp)(user_errors()(command))
 
 

@@ -23,26 +23,34 @@ _DEFAULT_TOP = 10
 _PICTURES = (".png", ".svg", ".pdf")
 
 _output = partial(typer.Option, rich_help_panel="What to write")
-_links = partial(typer.Option, rich_help_panel="Which links to write, with a model of links")
+_links = partial(typer.Option, rich_help_panel="Which pairs to write, with links or an embedding")
 
 
 @_files.with_file_options
 def predict(
-    folder: Annotated[Path, typer.Argument(help="The model folder that `train --out` wrote.")],
+    folder: Annotated[Path, typer.Argument(help="The folder that `train` or `embed` wrote.")],
     *,
     edges: Annotated[
-        Path, typer.Option(help="A table with a row for each edge, as CSV, TSV or Parquet.")
-    ],
+        Path | None,
+        typer.Option(
+            help="A table with a row for each edge, as CSV, TSV or Parquet. The folder of an "
+            "embedding needs none."
+        ),
+    ] = None,
     nodes: _files.Nodes = None,
     out: Annotated[
         Path | None,
         _output(
-            help="Write each node's class, or the links, to this file. Its name picks the format: "
-            ".parquet, .tsv, or else CSV."
+            help="Write each node's class, the links, or an embedding's nearest nodes to this "
+            "file. Its name picks the format: .parquet, .tsv, or else CSV."
         ),
     ] = None,
     embeddings: Annotated[
-        Path | None, _output(help="Write each node's embedding to this file.")
+        Path | None,
+        _output(
+            help="Write each node's embedding to this file. For the folder of an embedding, a name "
+            "that ends in .txt or .vec picks word2vec's text format."
+        ),
     ] = None,
     plot: Annotated[
         Path | None, _output(help="Draw the nodes in each geometry, in this PNG, SVG or PDF file.")
@@ -50,11 +58,13 @@ def predict(
     top: Annotated[
         int | None,
         _links(
-            min=1, help=f"Suggest this many new links for each node. By default, {_DEFAULT_TOP}."
+            min=1,
+            help=f"Write this many new links, or nearest nodes, for each node. By default, "
+            f"{_DEFAULT_TOP}.",
         ),
     ] = None,
     only: Annotated[
-        Path | None, _links(help="Suggest links only for the ids that this file lists.")
+        Path | None, _links(help="Write them only for the ids that this file lists.")
     ] = None,
     pairs: Annotated[
         Path | None, _links(help="Score the pairs of ids in this file, and suggest no others.")
@@ -64,7 +74,8 @@ def predict(
 ) -> None:
     """Write a model's classes, links, embeddings or picture for a graph.
 
-    The model finds the columns that it was trained on by their names, unless you name others.
+    The model finds the columns that it was trained on by their names, unless you name others. An
+    embedding gives its coordinates, each node's nearest others, and its picture.
     """
     outputs = [path for path in (out, embeddings, plot) if path]
     if not outputs:
@@ -77,12 +88,28 @@ def predict(
         _common.fail("--pairs, --top and --only need --out")
     place = _common.find_device(device)
     _common.find_backend(place)
+    from fmgnn_fast._loading import load
+    from fmgnn_fast.cli import _predict_embedding as of_embedding
+    from fmgnn_fast.embedding.result import Embedding
     from fmgnn_fast.io import writing
     from fmgnn_fast.io.folder import Slot
-    from fmgnn_fast.training.model import load
 
     _check_outputs(outputs, [path for path in (edges, nodes, pairs, only) if path])
     model = load(folder, place)
+    if isinstance(model, Embedding):
+        if edges or nodes:
+            typer.echo("Warning: an embedding holds its graph, so no other is read.", err=True)
+        if out:
+            dialect = files.dialect()
+            of_embedding.write_distances(model, out, top or _DEFAULT_TOP, only, pairs, dialect)
+        if embeddings:
+            of_embedding.write_coordinates(model, embeddings)
+        if plot:
+            with replacing(plot) as picture:
+                model.plot(picture)
+        return _say_written(outputs)
+    if edges is None:
+        _common.fail("a trained network answers for a graph: pass --edges")
     if model.task == "node" and (pairs or top or only):
         _common.fail("--pairs, --top and --only need a model trained with --task link")
     with Slot(folder, "model").parsing("model.json does not describe its columns"):
@@ -100,6 +127,10 @@ def predict(
     if plot:
         with replacing(plot) as picture:
             model.plot(data, picture)
+    return _say_written(outputs)
+
+
+def _say_written(outputs: list[Path]) -> None:
     for path in outputs:  # beside a table that is sent to standard output, and not into it
         typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))
 

@@ -23,6 +23,9 @@ from fmgnn_fast.io.replacing import SAVED_FILE, keep_permissions, naming_write_e
 
 FORMAT = "fmgnn-fast"
 FORMAT_VERSION = 2
+EMBEDDING = "embedding"  # the `kind` of what `embed` saves. A network has no such entry.
+# Between two checkpoints lies this many times the last one's duration, so they cost about 5 %.
+CHECKPOINT_PAUSE = 20
 
 _log = logging.getLogger("fmgnn_fast")
 # What Python raises on content of an unexpected shape. Deep nesting is a RuntimeError.
@@ -64,6 +67,12 @@ class Slot:
 
     def exists(self) -> bool:
         return self._json.exists()
+
+    def kind(self) -> Any:
+        """The JSON's entry `kind`, if it has one. It is left to `read` to report any damage."""
+        with suppress(OSError, *_MALFORMED):
+            return json.loads(self._json.read_bytes()).get("kind")
+        return None
 
     def claim(self) -> None:
         """Fails now if a write would fail later, or would replace another program's file."""

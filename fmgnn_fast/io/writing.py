@@ -52,3 +52,21 @@ def as_text(cells: pa.Array) -> pa.Array:
         pc.match_substring_regex(cells, _FORMULA), pc.match_substring_regex(cells, _SIGNED_NUMBER)
     )
     return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def write_word2vec(path: Path, ids: pa.Array, vectors: np.ndarray) -> None:
+    """The text format of word2vec. It has no quoting, so white space in an id becomes `_`."""
+    words = pc.replace_substring_regex(ids, r"[\s\pZ]", "_")
+    counts = pc.value_counts(words)
+    if len(shared := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):
+        raise ValueError(
+            f"word2vec's format allows no space in an id, and two ids would both become "
+            f"{shared[0].as_py()!r}: write CSV or Parquet instead"
+        )
+    rows = max(1, _BATCH_CELLS // vectors.shape[1])
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        print(*vectors.shape, file=file)
+        for first in range(0, len(vectors), rows):
+            part = slice(first, first + rows)
+            for word, vector in zip(words[part].to_pylist(), vectors[part].tolist(), strict=True):
+                print(word, " ".join(map(repr, vector)), file=file)

@@ -11,15 +11,13 @@ from typing import Any
 import torch
 
 from fmgnn_fast.data.dataset import Dataset
-from fmgnn_fast.io.folder import Slot, one_writer
+from fmgnn_fast.io.folder import CHECKPOINT_PAUSE, EMBEDDING, Slot, one_writer
 from fmgnn_fast.training import ranks, saving
 from fmgnn_fast.training.loop import Loop
 from fmgnn_fast.training.model import Model, pack, to_device, unpack
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.settings import Settings
 
-# Between two checkpoints lies this many times the last one's duration, so they cost about 5 %.
-_CHECKPOINT_PAUSE = 20
 _WHEN_TO_STOP = ("epochs", "patience")  # these have no bearing on the steps so far
 
 
@@ -60,6 +58,8 @@ class RunFolder(ExitStack):
         if (packed := ranks.from_first(lambda: _read(self._checkpoint))) is None:
             return None, []
         content, tensors = packed
+        if content.get("kind") == EMBEDDING:
+            raise ValueError(f"the run in {self._checkpoint.folder} was begun by embed, not train")
         with self._checkpoint.parsing():
             began = _as_json(content["run"]) | {name: self._run[name] for name in _WHEN_TO_STOP}
             best = content["best"] and unpack(content["best"], saving.inside("seed", tensors))
@@ -90,7 +90,7 @@ class RunFolder(ExitStack):
         content |= {"run": self._run, "progress": progress, "best": best_content}
         self._checkpoint.write(content, tensors | of_parts | saving.nested("seed", of_best))
         self._owns_checkpoint = True
-        self._due = start + _CHECKPOINT_PAUSE * (time.monotonic() - start)
+        self._due = start + CHECKPOINT_PAUSE * (time.monotonic() - start)
 
     def finish(self, model: Model) -> None:
         def save() -> None:

@@ -10,13 +10,14 @@ import torch
 from torch_geometric.data import Data
 from tqdm import tqdm
 
+from fmgnn_fast._devices import choose_device
 from fmgnn_fast.data.dataset import Dataset, as_dataset
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training import inference, memory, ranks
 from fmgnn_fast.training.checkpoints import RunFolder
 from fmgnn_fast.training.learner import Learner
 from fmgnn_fast.training.loop import Loop
-from fmgnn_fast.training.model import Model, choose_device
+from fmgnn_fast.training.model import Model
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.settings import Settings, recipe
 from fmgnn_fast.training.tasks import TASKS, count_classes

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
+from fmgnn_fast._devices import choose_device
 from fmgnn_fast.data.dataset import Dataset, as_dataset
 from fmgnn_fast.io.folder import Slot
 from fmgnn_fast.nn._settings import as_count
@@ -189,9 +190,3 @@ def to_device(model: Model, device: torch.device) -> Model:
     for network in (*model._parts, model._network):
         network.to(device)
     return model
-
-
-def choose_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return torch.device(device)

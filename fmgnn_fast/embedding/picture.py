@@ -1,0 +1,80 @@
+"""Each factor of an embedding in two dimensions, with the graph's edges as geodesics."""
+
+import math
+import os
+
+import numpy as np
+import pyarrow as pa
+import torch
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle
+from torch import Tensor
+
+from fmgnn_fast import ops
+
+_MOST_POINTS, _MOST_EDGES, _MOST_LABELS, _MOST_ACROSS = 5000, 10_000, 12, 3
+_BENDS = 17  # points along an edge
+# A ball is drawn with its distances from the origin shortened alike, so that none is over this.
+# At their true size, most points of a hierarchy would lie within a pixel of the boundary.
+_FARTHEST = 3.6
+
+
+def draw(
+    factors: list[tuple[Tensor, float]],
+    edges: Tensor,
+    ids: pa.Array,
+    path: str | os.PathLike[str],
+) -> None:
+    degrees = torch.bincount(edges.flatten(), minlength=len(ids))
+    nodes = degrees.argsort(descending=True, stable=True)[:_MOST_POINTS]
+    place = torch.full((len(ids),), -1).index_copy(0, nodes, torch.arange(len(nodes)))
+    ends = place[edges.long()]
+    ends = ends[:, (ends >= 0).all(0)]
+    ends = ends[:, np.random.default_rng(0).permutation(ends.shape[1])[:_MOST_EDGES]]
+
+    across = min(len(factors), _MOST_ACROSS)
+    down = math.ceil(len(factors) / across)
+    figure = Figure((7 * across, 7.4 * down), layout="constrained")
+    figure.suptitle(
+        f"{len(nodes):,} of {len(ids):,} nodes and {ends.shape[1]:,} of {edges.shape[1]:,} edges; "
+        "the lighter a node, the more edges it has"
+    )
+    for number, (x, k) in enumerate(factors, 1):
+        axes, sign = figure.add_subplot(down, across, number), float(np.sign(k))
+        points, shortened = _in_a_plane(x[nodes] * math.sqrt(abs(k) or 1), sign)
+        lines = _geodesics(points[ends[0]], points[ends[1]], sign).numpy()
+        axes.add_collection(LineCollection(list(lines), colors="0.55", linewidths=0.3, zorder=1))
+        size, colors = min(30, 2 + 6000 / len(nodes)), degrees[nodes].log1p().numpy()
+        left, up = points.flip(0).T.numpy()  # the nodes with the most edges are drawn last
+        axes.scatter(left, up, s=size, c=colors[::-1], linewidths=0, zorder=2)
+        for node, point in zip(nodes[:_MOST_LABELS].tolist(), points.tolist(), strict=False):
+            axes.annotate(ids[node].as_py()[:30], point, fontsize=8, parse_math=False)
+        name = "Poincaré disc" if k < 0 else "Sphere, projected" if k > 0 else "Flat space"
+        about = f", from {x.shape[1]} dimensions" * (x.shape[1] > 2)
+        about += f"\nradii drawn at {shortened:.2f} of their length" * (shortened < 1)
+        axes.set(title=f"{name} (k = {k:.3g}){about}", aspect="equal")
+        if k:  # the ball's boundary, or the sphere's equator
+            axes.add_patch(Circle((0, 0), 1, fill=False, color="gray"))
+            limit = 1.05 if k < 0 else 4  # the sphere's far pole lies at infinity
+            axes.set(xlim=(-limit, limit), ylim=(-limit, limit))
+            axes.set_axis_off()
+    figure.savefig(path, dpi=150)
+
+
+def _in_a_plane(x: Tensor, sign: float) -> tuple[Tensor, float]:
+    """Each point's direction in the two principal axes, at its own distance from the origin."""
+    tangents = torch.nn.functional.pad(ops.logmap0(x, sign), (0, 1))  # a width of 1 has one axis
+    lengths = tangents.norm(dim=1, keepdim=True)
+    directions = torch.nn.functional.normalize(tangents)
+    axes = torch.linalg.eigh(directions.T @ directions).eigenvectors[:, [-1, -2]]
+    shortened = _FARTHEST / max(2 * float(lengths.max()), _FARTHEST) if sign < 0 else 1.0
+    flat = torch.nn.functional.normalize(directions @ axes) * lengths * shortened
+    return ops.expmap0(flat, sign), shortened
+
+
+def _geodesics(x: Tensor, y: Tensor, sign: float) -> Tensor:
+    """`[E, _BENDS, 2]`: x ⊕ exp(t log((-x) ⊕ y)), for t from 0 to 1."""
+    way = ops.logmap0(ops.mobius_add(-x, y, sign), sign)[:, None]
+    shares = torch.linspace(0, 1, _BENDS, dtype=x.dtype)[:, None]
+    return ops.mobius_add(x[:, None], ops.expmap0(shares * way, sign), sign)

@@ -1,0 +1,120 @@
+"""The descents of one `embed`, one after another, with a checkpoint that holds how far they are."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from fmgnn_fast.embedding import result
+from fmgnn_fast.embedding.descent import Descent
+from fmgnn_fast.embedding.result import Embedding
+from fmgnn_fast.embedding.space import Space
+from fmgnn_fast.embedding.task import Factors, Scores, Task
+from fmgnn_fast.io.folder import CHECKPOINT_PAUSE, EMBEDDING, Slot
+
+
+class Stages:
+    """A resumed run asks for the same stages again, and the finished ones answer from memory.
+
+    `kept` holds the factors of the last stage whose points were to be kept.
+    """
+
+    def __init__(
+        self,
+        run: dict[str, Any],
+        out: str | os.PathLike[str] | None,
+        seed: int,
+        device: torch.device,
+        progress: bool,
+    ) -> None:
+        self._run, self._out, self._seed = run, out, seed
+        self._device, self._progress = device, progress
+        self.kept: Factors = []
+        self._finished: dict[str, Scores] = {}
+        self._unfinished: dict[str, Tensor] = {}  # the state of the stage that was interrupted
+        self._owns_checkpoint, self._due = False, 0.0
+        if out is not None:
+            self._model, self._checkpoint = Slot(out, "model"), Slot(out, "checkpoint")
+            self._model.claim()
+            self._checkpoint.claim()
+
+    def resume(self) -> Embedding | None:
+        """Reads the checkpoint. If this very run came to its end, it returns the embedding."""
+        if not self._checkpoint.exists():
+            content, tensors = self._model.read() if self._model.exists() else ({}, {})
+            with self._model.parsing():
+                return result.unpack(content, tensors) if content.get("run") == self._run else None
+        content, tensors = self._checkpoint.read()
+        with self._checkpoint.parsing():
+            changed = [
+                name for name, value in self._run.items() if content["run"].get(name) != value
+            ]
+            if not changed:
+                self._finished = {name: dict(found) for name, found in content["finished"].items()}
+                curvatures = enumerate(content["curvatures"])
+                self.kept = [(tensors.pop(f"kept.{number}"), float(k)) for number, k in curvatures]
+        if changed:
+            raise ValueError(
+                f"cannot resume the run in {self._out}, which began with other "
+                f"{' and '.join(changed)}: repeat its command, or leave out --resume to start anew"
+            )
+        self._unfinished, self._owns_checkpoint = tensors, True
+        return None
+
+    def run(
+        self,
+        purpose: str,
+        task: Task,
+        space: Space,
+        epochs: float,
+        keep: Callable[[Scores], bool] = lambda scores: False,
+    ) -> Scores:
+        """The scores of a descent. Its points are kept if `keep` of them says so."""
+        name = f"{space}, {purpose}"
+        if name in self._finished:
+            return self._finished[name]
+        steps = math.ceil(epochs * task.steps_per_epoch)
+        descent = Descent(task, space, steps, self._seed, self._device)
+        if self._unfinished:
+            with self._checkpoint.parsing():
+                descent.restore(self._unfinished)
+            self._unfinished = {}
+        bar = {"desc": name, "unit": "step", "mininterval": 0.3, "disable": not self._progress}
+        for _ in tqdm(range(descent.step, steps), total=steps, initial=descent.step, **bar):
+            descent.advance()
+            self._save_if_due(descent)
+        x, k = (tensor.detach() for tensor in descent.coordinates.product())
+        del descent  # its moments make way for the scoring
+        if not x.isfinite().all():
+            raise FloatingPointError(f"the points in {space} did not stay finite: try another seed")
+        self._finished[name] = scores = {
+            n: np.asarray(v).item() for n, v in task.score(x, k).items()
+        }
+        if keep(scores):
+            factors = [(x[:, f, : one.dim].cpu(), float(k[f])) for f, one in enumerate(space)]
+            self.kept = task.finish(factors)
+        return scores
+
+    def finish(self, embedding: Embedding) -> None:
+        embedding._run = self._run
+        if self._out is not None:
+            embedding.save(self._out)
+            self._checkpoint.remove()
+
+    def _save_if_due(self, descent: Descent) -> None:
+        if self._out is None or (start := time.monotonic()) < self._due:
+            return
+        if not self._owns_checkpoint and self._checkpoint.exists():
+            self._checkpoint.set_aside()
+        content = {"kind": EMBEDDING, "run": self._run, "finished": self._finished}
+        kept = {f"kept.{number}": x for number, (x, _) in enumerate(self.kept)}
+        curvatures = [k for _, k in self.kept]
+        self._checkpoint.write(content | {"curvatures": curvatures}, descent.state() | kept)
+        self._owns_checkpoint = True
+        self._due = start + CHECKPOINT_PAUSE * (time.monotonic() - start)

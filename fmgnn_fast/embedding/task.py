@@ -1,0 +1,40 @@
+"""What the optimiser asks of the thing that an embedding is to preserve."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmgnn_fast.embedding.coordinates import Coordinates
+from fmgnn_fast.embedding.space import Space
+
+Scores = dict[str, float]
+Factors = list[tuple[Tensor, float]]  # each one's points `[N, d]` and curvature
+
+
+class Task(Protocol):
+    steps_per_epoch: int
+    default_epochs: int
+    no_error: float  # flat space that errs less than this is not worth improving on
+
+    def facts(self) -> dict[str, int]:
+        """What the report says of the graph."""
+
+    def candidates(self, dim: int) -> list[Space]:
+        """The curved spaces that `auto` tries."""
+
+    def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Coordinates:
+        """The points before the first step, with the rates that suit them."""
+
+    def find_gradients(self, points: Any, random: np.random.Generator, progress: float) -> None:
+        """Those of one batch, for what `start` returned, after this share of the steps."""
+
+    def score(self, x: Tensor, k: Tensor) -> Scores:
+        """How well the points do."""
+
+    def error(self, scores: Scores) -> float:
+        """The number by which spaces are compared. Lower is better."""
+
+    def finish(self, factors: Factors) -> Factors:
+        """The factors in the graph's own order of nodes and unit of length."""
