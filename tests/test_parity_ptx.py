@@ -33,6 +33,8 @@ def case_of(op, dtype, **options):
     shape = {"width": 13, "columns": 35} if dtype == F32 else {"width": 64, "columns": 100}
     if op == "coreset_readout" and dtype == F32:
         shape["columns"] = 11  # as in test_edges.py, since here they too cost a compilation
+    if op == "distortion":
+        shape["rows"] = 70  # its work grows with their square
     case = build(op, **{"rows": ROWS} | shape | options)
     if op == "coreset_readout":
         case.first[:, 0] /= 4  # long vectors on the flat manifold have a test of their own
