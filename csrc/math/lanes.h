@@ -123,6 +123,15 @@ FMGNN_INLINE T root(T x) {
   if constexpr (std::is_floating_point_v<T>) {
     return std::sqrt(x);
   } else {
+    // GCC 12 can crash when it has to vectorise the loop below at these widths.
+#ifdef __AVX512F__
+    if constexpr (sizeof x == 64 && kIsDouble<T>) return _mm512_maskz_sqrt_pd(0xff, x);
+    if constexpr (sizeof x == 64 && !kIsDouble<T>) return _mm512_maskz_sqrt_ps(0xffff, x);
+#endif
+#ifdef __AVX2__
+    if constexpr (sizeof x == 32 && kIsDouble<T>) return _mm256_sqrt_pd(x);
+    if constexpr (sizeof x == 32 && !kIsDouble<T>) return _mm256_sqrt_ps(x);
+#endif
     T result;
     FMGNN_UNROLL
     for (unsigned lane = 0; lane < sizeof(T) / sizeof(x[0]); ++lane) {
