@@ -1,17 +1,41 @@
 """Argument checks. Each error names the argument and what was expected."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
+# The types of arguments that change nothing about how torch runs an op.
+PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
+
+
+def is_plain(args: Iterable[object]) -> bool:
+    """Whether a call is eager, unseen by any tracer, transform, mode, profiler or subclass."""
+    return not (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+        or _profiler_enabled()
+    ) and PLAIN_TYPES.issuperset(map(type, args))
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_traced() -> bool:
@@ -63,6 +87,8 @@ def check_floats(**tensors: Tensor) -> None:
             raise TypeError(
                 f"{name} must have dtype float64, float32, bfloat16 or float16, got {tensor.dtype}"
             )
+        if name == first_name:
+            continue
         check_device(name, tensor.device, first_name, first)
         pair = (first.dtype, tensor.dtype)
         if pair[0] != pair[1] and (torch.float32 not in pair or torch.float64 in pair):

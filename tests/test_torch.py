@@ -191,7 +191,8 @@ def test_debug_passes_right_kernels(op):
 @pytest.mark.parametrize(("wrong", "what"), [(0, "result of logmap0"), (1, "logmap0's x")])
 @pytest.mark.parametrize("error", [0.1, torch.nan])
 def test_debug_names_the_op_and_the_first_bad_row(wrong, what, error, monkeypatch):
-    passes = list(backends.kernel("cpu", "logmap0"))
+    kernel = backends.kernel("cpu", "logmap0")
+    passes = [kernel.forward, kernel.backward]
     right = passes[wrong]
 
     def spoiled(*args):

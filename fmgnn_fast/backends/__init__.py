@@ -44,6 +44,9 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+_CPU = torch.device("cpu")
+# `os.environ.get` takes a microsecond to miss, so every call asks the dict behind it.
+_ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("FMGNN_BACKEND")  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -78,11 +81,26 @@ def unavailable_reason(name: str, device: torch.device) -> str | None:
     return module if isinstance(module, str) else module.unavailable_reason(device)
 
 
+@functools.cache
 def kernel(name: str, op: str) -> Kernel:
-    return _kernels(name)[op]
+    module = _load(name)
+    if isinstance(module, str):
+        raise RuntimeError(f"the back end {name!r} cannot run: {module}")
+    return module.KERNELS[op]
 
 
 def _choose(device: torch.device, op: str | None, name: str | None) -> str:
+    if name is None and _VARIABLE not in _ENVIRONMENT and device == _CPU:
+        return _default_on_cpu(op)
+    return _choose_anew(device, op, name)
+
+
+@functools.cache
+def _default_on_cpu(op: str | None) -> str:
+    return _choose_anew(_CPU, op, None)
+
+
+def _choose_anew(device: torch.device, op: str | None, name: str | None) -> str:
     name = name or os.environ.get("FMGNN_BACKEND")
     if name:
         _check_name("FMGNN_BACKEND", name)
@@ -109,13 +127,6 @@ def _default(device: torch.device, op: str | None) -> str:
 
 # What torch.compiler.assume_constant_result does, without loading the compiler.
 _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _kernels(name: str) -> dict[str, Kernel]:
-    module = _load(name)
-    if isinstance(module, str):
-        raise RuntimeError(f"the back end {name!r} cannot run: {module}")
-    return module.KERNELS
 
 
 @functools.cache

@@ -21,8 +21,9 @@ def unavailable_reason(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it takes CPU tensors only"
 
 
-def _launch(kernel: str, device: torch.device, call: dict[str, Any]) -> None:
-    getattr(_C, kernel)((instruction_set, torch.get_num_threads()), call)
+def _bind(kernel: str, device: torch.device, fields: dict[str, Any]) -> native.Launch:
+    run, call = getattr(_C, kernel), getattr(_C, f"prepare_{kernel}")(fields)
+    return lambda tensors: run((instruction_set, torch.get_num_threads()), call, tensors)
 
 
-KERNELS = native.kernels("cpu", _launch)
+KERNELS = native.kernels("cpu", _bind)

@@ -38,7 +38,7 @@ def _device_reason(index: int) -> str | None:
     return _call("unavailable_reason", index) or None
 
 
-def _call(name: str, *arguments: object) -> str | None:
+def _call(name: str, *arguments: object) -> Any:
     return getattr(_extension(), name)(*arguments)
 
 
@@ -53,7 +53,11 @@ def _workspace(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _launch(kernel: str, device: torch.device, call: dict[str, Any]) -> None:
+def _bind(kernel: str, device: torch.device, fields: dict[str, Any]) -> native.Launch:
+    return functools.partial(_launch, kernel, device, _call(f"prepare_{kernel}", fields))
+
+
+def _launch(kernel: str, device: torch.device, call: bytes, tensors: list[Any]) -> None:
     # Torch reuses freed memory in stream order, so a workspace need only outlive the launches.
     held = []
 
@@ -62,7 +66,7 @@ def _launch(kernel: str, device: torch.device, call: dict[str, Any]) -> None:
         return held[-1].data_ptr()
 
     with _queue(device) as queue:
-        _call(kernel, (*queue, allocate), call)
+        _call(kernel, (*queue, allocate), call, tensors)
 
 
-KERNELS = native.kernels("cuda", _launch)
+KERNELS = native.kernels("cuda", _bind)

@@ -1,38 +1,42 @@
 """From an op's arguments to the call of csrc/calls.h: the one launcher of `cpu` and `cuda`."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast import _C
-from fmgnn_fast.backends.kernel import Gradients, Kernel
+from fmgnn_fast.backends.kernel import Gradients, Kernel, Pass, PreparingKernel
 from fmgnn_fast.op_table import EVERY_OP
-from fmgnn_fast.op_table.declaration import Floats, Op, Vectors, row_axes
+from fmgnn_fast.op_table.declaration import Flag, Floats, Op, Vectors, row_axes
 
-# launch(name of the kernel, device, fields of its call)
-Launch = Callable[[str, torch.device, dict[str, Any]], None]
+# It runs a prepared call on a list of tensors. csrc/bindings.h says how the fields point into it.
+Launch = Callable[[list[Any]], None]
+# bind(name of the kernel, device, fields of its call)
+Bind = Callable[[str, torch.device, dict[str, Any]], Launch]
 
 _DTYPES = {torch.float64: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 _HUGE_BYTES = 4 << 20
 
 
-def kernels(backend: str, launch: Launch) -> dict[str, Kernel]:
+def kernels(backend: str, bind: Bind) -> dict[str, Kernel]:
     """For each op that the table says the back end has."""
-    launchers = {
-        name: (_CdistLauncher if name == "cdist" else _Launcher)(op, launch)
+    return {
+        name: (_CdistKernel if name == "cdist" else _NativeKernel)(op, bind)
         for name, op in EVERY_OP.items()
         if backend in op.backends
     }
-    return {name: Kernel(one.forward, one.backward) for name, one in launchers.items()}
 
 
-class _Launcher:
-    def __init__(self, op: Op, launch: Launch) -> None:
-        self._op, self._launch = op, launch
+class _NativeKernel(PreparingKernel):
+    def __init__(self, op: Op, bind: Bind) -> None:
+        super().__init__()
+        self._op, self._bind = op, bind
         positions = {name: position for position, name in enumerate(op.arguments)}
-        self._options = [(positions[name], name) for name in op.options]
+        self._options = [(positions[n], n, isinstance(a, Flag)) for n, a in op.options.items()]
         self._operands = [(positions[n], op.fields[n], a) for n, a in op.operands.items()]
         # For each field that is `Rows`, the number of leading axes that count its rows.
         self._row_axes = dict.fromkeys(("out", "grad"), row_axes(op.result_axes))
@@ -40,96 +44,151 @@ class _Launcher:
             if isinstance(operand, Floats):
                 self._row_axes[field] = self._row_axes[f"grad_{field}"] = row_axes(operand.axes)
 
-    def forward(self, *args: Any, like: Tensor | None = None) -> Tensor:
-        sizes = self._op.sizes_of(args)
-        if not self._op.result:
-            self._run(sizes, args, {}, args[0].device)
-            return args[0]
-        out = _fresh(args[0] if like is None else like, self._op.result_shape(sizes))
-        if out.numel():
-            self._run(sizes, args, {"out": out}, out.device)
-        return out
+    def prepare(self, values: Sequence[Any], needs: Sequence[bool] | None = None) -> Pass:
+        return self._forward(values) if needs is None else self._backward(values, needs)
 
-    def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        if not grad.numel():
-            return [x.new_zeros(x.shape) if n else None for x, n in zip(args, needs, strict=True)]
-        gradients: list[Tensor | None] = [None] * len(args)
-        tensors = {"grad": grad}
+    def _forward(self, values: Sequence[Any], like: int = 0) -> Pass:
+        """The result has the dtype of the argument at `like`."""
+        op, sizes = self._op, self._op.sizes_of(values)
+        if not op.result:
+            update = self._launch(sizes, values, {})
+            return lambda values: update(values) or values[0]
+        shape = op.result_shape(sizes)
+        fresh = _allocator(values[like], shape)
+        if 0 in shape:
+            return lambda values: fresh(values[like])
+        out = self._result("out", len(values), values[like].dtype, shape)
+        launch = self._launch(sizes, values, {"out": out})
+
+        def forward(values: list[Any]) -> Tensor:
+            values.append(out := fresh(values[like]))
+            launch(values)
+            return out
+
+        return forward
+
+    def _backward(self, values: Sequence[Any], needs: Sequence[bool]) -> Pass:
+        if not values[-1].numel():
+            return lambda values: [
+                x.new_zeros(x.shape) if need else None
+                for x, need in zip(values, needs, strict=False)
+            ]
+        results, allocators = {}, []
         for position, field, _ in self._operands:
             if needs[position]:
-                x = args[position]
-                tensors[f"grad_{field}"] = gradients[position] = _fresh(x, x.shape)
-        sizes = self._op.sizes_of(args)
+                x, name = values[position], f"grad_{field}"
+                results[name] = self._result(name, len(values) + position, x.dtype, x.shape)
+                allocators.append((position, _allocator(x, x.shape)))
+        sizes, count = self._op.sizes_of(values), len(needs)
         if self._op.bilinear and not needs[1]:  # the first argument is then not read
-            args = (None, *args[1:])
-        self._run(sizes, args, tensors, grad.device)
-        return gradients
+            values = (None, *values[1:])
+        launch = self._launch(sizes, values, results, grad_at=count)
 
-    def _run(
+        def backward(values: list[Any]) -> Gradients:
+            gradients: list[Tensor | None] = [None] * count
+            for position, fresh in allocators:
+                gradients[position] = fresh(values[position])
+            launch(values + gradients)
+            return gradients
+
+        return backward
+
+    def _result(self, field: str, position: int, dtype: torch.dtype, shape: Sequence[int]) -> Any:
+        """The field for a contiguous tensor."""
+        leading = self._row_axes.get(field)
+        if leading is None:
+            return position
+        return position, _DTYPES[dtype], math.prod(shape[leading:]) if leading else 0
+
+    def _launch(
         self,
         sizes: dict[str, int],
-        args: Sequence[Any],
-        tensors: dict[str, Tensor],
-        device: torch.device,
-    ) -> None:
-        """`tensors` gains the operands, and keeps any copy of one alive through the call."""
+        values: Sequence[Any],
+        results: dict[str, Any],
+        grad_at: int | None = None,
+    ) -> Launch:
         op = self._op
-        call: dict[str, Any] = {"op": op.name, **sizes} if op.formula else dict(sizes)
-        for position, name in self._options:
-            call[name] = args[position]
-        for position, field, operand in self._operands:
-            if args[position] is not None:
-                tensors[field] = args[position]
-            elif isinstance(operand, Vectors):  # a move by zero is the same as no bias
-                tensors[field] = args[0].new_zeros(sizes["width"])
-        for field, x in tensors.items():
-            leading = self._row_axes.get(field)
-            if leading is None:
-                call[field] = x.data_ptr()
-                continue
-            if x.is_contiguous():
-                stride = x.shape[leading:].numel() if leading else 0
+        fields: dict[str, Any] = {"op": op.name} if op.formula else {}
+        fields |= sizes | results
+        for position, name, is_flag in self._options:
+            fields[name] = bool(values[position]) if is_flag else values[position]
+        # The tensors that the kernel takes in another form, each with its source and the way there.
+        changes: list[tuple[int, int, Callable[[Tensor], Tensor]]] = []
+        grad = [] if grad_at is None else [(grad_at, "grad", None)]
+        for position, field, operand in (*self._operands, *grad):
+            x, leading = values[position], self._row_axes.get(field)
+            if x is None:
+                if isinstance(operand, Vectors):  # a move by zero is the same as no bias
+                    changes.append((position, 0, partial(Tensor.new_zeros, size=[sizes["width"]])))
+                    fields[field] = position, _DTYPES[values[0].dtype], 0
+            elif leading is None or x.is_contiguous():
+                fields[field] = self._result(field, position, x.dtype, x.shape)
             else:
-                x = tensors[field] = _as_dense_rows(x, leading)
-                stride = x.stride(0) if leading else 0
-            call[field] = x.data_ptr(), _DTYPES[x.dtype], stride
-        self._launch(op.kernel, device, call)
+                change, stride = _to_dense_rows(x, leading)
+                changes += [(position, position, change)] if change else []
+                fields[field] = position, _DTYPES[x.dtype], stride
+        launch = self._bind(op.kernel, values[grad_at or 0].device, fields)
+
+        def launch_changed(values: list[Any]) -> None:
+            for position, source, change in changes:
+                values[position] = change(values[source])
+            launch(values)
+
+        return launch_changed if changes else launch
 
 
-class _CdistLauncher(_Launcher):
+class _CdistKernel(_NativeKernel):
     """Each task of cdist holds a copy of y, so a far longer y changes places with x."""
 
-    def forward(self, *args: Any, like: Tensor | None = None) -> Tensor:
-        x, y, k = args
-        if _is_far_longer(y, x):
-            return super().forward(y, x, k, like=x).mT.contiguous()
-        return super().forward(x, y, k)
-
-    def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        x, y, k = args
-        if not _is_far_longer(y, x):
-            return super().backward(grad, needs, x, y, k)
-        grad_y, grad_x, grad_k = super().backward(grad.mT, (needs[1], needs[0], needs[2]), y, x, k)
-        return grad_x, grad_y, grad_k
+    def prepare(self, values: Sequence[Any], needs: Sequence[bool] | None = None) -> Pass:
+        if values[1].shape[1] <= max(4 * values[0].shape[1], 4096):
+            return super().prepare(values, needs)
+        if needs is None:
+            forward = self._forward(_swapped(values), like=1)
+            return lambda values: forward(_swapped(values)).mT.contiguous()
+        backward = self._backward(_swapped(values), _swapped(needs))
+        return lambda values: _swapped(backward(_swapped(values)))
 
 
-def _is_far_longer(y: Tensor, x: Tensor) -> bool:
-    return y.shape[1] > max(4 * x.shape[1], 4096)
+def _swapped(values: Sequence[Any]) -> list[Any]:
+    x, y, k, *grad = values
+    return [y, x, k, *(one.mT for one in grad)]
 
 
-def _fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """An uninitialised result, on huge pages if it is large."""
-    tensor = like.new_empty(shape)
-    if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu:
-        _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+def _allocator(like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """Makes uninitialised results from tensors like this one, on huge pages if they are large."""
+    size = math.prod(shape) * like.itemsize
+
+    def on_huge_pages(like: Tensor) -> Tensor:
+        tensor = like.new_empty(shape)
+        _C.advise_huge_pages(tensor.data_ptr(), size)
+        return tensor
+
+    if size >= _HUGE_BYTES and like.is_cpu:
+        return on_huge_pages
+    # Torch parses these two forms in half the time of a list of sizes.
+    if like.shape == tuple(shape) and like.is_contiguous() and 1 not in shape:
+        return lambda like: torch.empty_like(like)
+    return lambda like: like.new_empty(*shape)
 
 
-def _as_dense_rows(x: Tensor, leading: int) -> Tensor:
-    """With one axis for the `leading` ones, and each row contiguous. It copies only if it must."""
-    if leading == 0:
-        return x.contiguous()
-    x = x.flatten(0, leading - 1)
-    if x[0].is_contiguous():
-        return x
-    return x[0].contiguous().expand(x.shape) if x.stride(0) == 0 else x.contiguous()
+def _to_dense_rows(x: Tensor, leading: int) -> tuple[Callable[[Tensor], Tensor] | None, int]:
+    """The copy, if one is needed, that gives contiguous rows at even steps; and that step.
+
+    The `leading` axes count the rows.
+    """
+    if leading == 0 or not x.numel():
+        return Tensor.contiguous, 0
+    first = (0,) * leading
+    axes = [(x.shape[axis], x.stride(axis)) for axis in range(leading) if x.shape[axis] > 1]
+    step = expected = axes[-1][1] if axes else 0
+    for size, stride in reversed(axes):
+        if stride != expected:
+            break
+        expected *= size
+    else:
+        if x[first].is_contiguous():
+            return None, step
+        if step == 0:
+            return lambda x: x[first].contiguous(), 0
+    return Tensor.contiguous, x.shape[leading:].numel()

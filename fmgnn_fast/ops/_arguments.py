@@ -1,8 +1,10 @@
 """Brings curvatures and rows into the one form that the back ends take."""
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +15,15 @@ from fmgnn_fast.op_table.declaration import LIMITS
 Curvature = float | Tensor
 Curvatures = Sequence[Curvature] | Tensor
 
+_NUMBERS = {float, int}
+
 
 def curvature(k: Curvature | None, like: Tensor) -> Tensor:
     """`k` as float64 `[1]` on the device of `like`: rounding it would move the ball's boundary."""
-    if isinstance(k, Tensor):
+    if type(k) is not float and isinstance(k, Tensor):
         _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
-        return _from_tensor(k.reshape(1), like)
-    # A fill, unlike a copy from the host, neither waits nor breaks the capture of a CUDA graph.
-    return like.new_full((1,), _finite(k), dtype=_widest(like))
+        return _from_tensor(k, like)
+    return _from_numbers((k if type(k) is float else _finite(k),), like)
 
 
 def optional_curvature(k: Curvature | None, like: Tensor) -> Tensor | None:
@@ -38,9 +41,12 @@ def curvatures(k: Curvatures, like: Tensor, axis: str = "manifolds") -> Tensor:
         raise ValueError(f"k must hold {least} to {most} curvatures, got {len(k)}")
     if isinstance(k, Tensor):
         return _from_tensor(k, like)
-    if like.is_cpu and not any(isinstance(one, Tensor) for one in k):
-        return torch.tensor([_finite(one) for one in k], dtype=torch.float64, device=like.device)
-    return torch.cat([curvature(one, like) for one in k])
+    numbers: tuple[Any, ...] = tuple(k)
+    if _checks.is_plain(numbers) and _NUMBERS.issuperset(map(type, numbers)):
+        return _from_numbers(numbers, like)
+    if not any(isinstance(one, Tensor) for one in numbers):
+        return _from_numbers(tuple(_finite(one) for one in numbers), like)
+    return torch.cat([curvature(one, like) for one in numbers])
 
 
 def check_points(name: str, x: Tensor) -> None:
@@ -85,15 +91,49 @@ def _finite(k: object) -> float:
 
 
 def _from_tensor(k: Tensor, like: Tensor) -> Tensor:
+    """Its one axis, or its one number, as an axis."""
     _checks.check_dense("k", k)
     if k.is_complex() or k.dtype == torch.bool:
         raise TypeError(f"k must have a real dtype, got {k.dtype}")
     if not k.is_cpu:
         _checks.check_device("k", k.device, "the points", like)
     if _checks.is_readable(k):
-        for value in k.tolist():
-            _finite(value)
-    return k.to(like.device, _widest(like)).contiguous()
+        numbers = tuple(k.tolist()) if k.dim() == 1 else (k.item(),)
+        if not (k.requires_grad and torch.is_grad_enabled()) and _checks.is_plain((k,)):
+            return _from_numbers(numbers, like)
+        for number in numbers:
+            _finite(number)
+    if k.dim() != 1:
+        k = k.reshape(1)
+    dtype, device = _widest(like), like.device
+    return (k if k.dtype == dtype and k.device == device else k.to(device, dtype)).contiguous()
+
+
+def _from_numbers(numbers: tuple[float, ...], like: Tensor) -> Tensor:
+    """Plain calls share these tensors, which saves a GPU its launches. Never write to one."""
+    if _checks.is_plain((like,)):
+        if like.is_cpu:
+            return _shared(numbers)
+        # A captured graph would outlive the tensor, and another stream might not see it filled.
+        if like.is_cuda and not torch.cuda.is_current_stream_capturing():
+            stream = torch._C._cuda_getCurrentRawStream(like.get_device())
+            return _shared(numbers, like.device, stream)
+    return _filled(numbers, like)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(numbers: tuple[float, ...], device: Any = "cpu", stream: int = 0) -> Tensor:
+    with torch.inference_mode(False):  # so that any later call may save it for backward
+        return _filled(numbers, torch.empty(0, device=device))
+
+
+def _filled(numbers: tuple[float, ...], like: Tensor) -> Tensor:
+    if like.is_cpu and len(numbers) > 1:
+        finite = [_finite(number) for number in numbers]
+        return torch.tensor(finite, dtype=torch.float64, device=like.device)
+    # A fill, unlike a copy from the host, neither waits nor breaks the capture of a CUDA graph.
+    parts = [like.new_full((1,), _finite(number), dtype=_widest(like)) for number in numbers]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _widest(like: Tensor) -> torch.dtype:

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _any_requires_grad, is_grad_enabled
 
 from fmgnn_fast import _checks, backends
-from fmgnn_fast._checks import is_transformed
+from fmgnn_fast._checks import is_plain, is_transformed
 from fmgnn_fast.backends.reference.ops import function_of
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
 from fmgnn_fast.ops import _debug
-from fmgnn_fast.ops._validation import check_arguments, check_indices, checked_for_kernel
+from fmgnn_fast.ops._launch import checked_pass, launch
+from fmgnn_fast.ops._validation import check_arguments, check_indices
 
 _library = torch.library.Library("fmgnn_fast", "DEF")
 
@@ -22,24 +24,51 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     """Register an op, and return the function that runs it on the arguments of its schema.
 
     The kernels give first derivatives in reverse mode. Every other derivative is taken through
-    the reference, so that none is silently wrong.
+    the reference, so that none is silently wrong. The dispatcher costs more than a small kernel,
+    so a plain call, of which it would only pass on the arguments, goes around it.
     """
     name, formula, bilinear = op.name, function_of(op), op.bilinear
     forward_op, backward_op = _register(op)
     tensor_count = len(op.arguments) - len(op.options)
 
     def on_reference(*args: Any) -> Tensor:
+        if op.formula:  # `row_op` leaves this to the launch
+            given = zip(op.arguments, args, strict=True)
+            _checks.check_floats(**{n: x for n, x in given if n in op.vectors and x is not None})
         check_arguments(op, args)
         check_indices(op, args)
         return formula(*args)
 
-    def on_kernel(backend: str, *args: Any) -> Tensor:
+    def dispatched(backend: str, *args: Any) -> Tensor:
         with torch._C._AutoDispatchBelowAutograd():
             out = forward_op(backend, *args)
         if _debug.enabled and not torch.compiler.is_compiling():
             with torch.no_grad():
                 _debug.compare(f"the result of {name} on {backend}", out, formula(*args))
         return out
+
+    def dispatched_backward(
+        backend: str, grad: Tensor, needs: Sequence[bool], args: Sequence[Any]
+    ) -> Sequence[Tensor]:
+        found = backward_op(backend, grad, needs, *args)
+        if _debug.enabled and not torch.compiler.is_compiling():
+            expected = _differentiate(formula, grad, needs, args)
+            for label, *pair in zip(compress(op.arguments, needs), found, expected, strict=True):
+                what = f"the gradient of {name}'s {label} on {backend}"
+                _debug.compare(what, pair[0], pair[1], grad)
+        return found
+
+    def directly(backend: str, values: list[Any], needs: Sequence[bool] | None = None) -> Any:
+        """A plain call's result, or None if it must go through the dispatcher after all."""
+        if _debug.enabled:
+            return None
+        try:
+            run = checked_pass(op, backend, values, needs)
+        # Some tensors have no storage until the dispatcher gives them one, such as the zeros
+        # that are the gradient of `sgn`. For any other, the error comes again from there.
+        except RuntimeError:
+            return None
+        return run(values)
 
     def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
         ctx.backend, ctx.options = backend, args[tensor_count:]
@@ -49,20 +78,18 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         ctx.save_for_backward(first, *others)
         if torch.compiler.is_compiling():
             return forward_op(backend, *args)
-        return on_kernel(backend, *args)
+        out = directly(backend, [*args]) if is_plain(args) else None
+        return dispatched(backend, *args) if out is None else out
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]
+        values = [*args, grad]
         if torch.is_grad_enabled() or is_transformed():
             found = _differentiate(on_reference, grad, needs, args)
+        elif is_plain(values) and (gradients := directly(ctx.backend, values, needs)):
+            return None, *gradients
         else:
-            found = backward_op(ctx.backend, grad, needs, *args)
-            if _debug.enabled and not torch.compiler.is_compiling():
-                expected = _differentiate(formula, grad, needs, args)
-                labels = compress(op.arguments, needs)
-                for label, *pair in zip(labels, found, expected, strict=True):
-                    what = f"the gradient of {name}'s {label} on {ctx.backend}"
-                    _debug.compare(what, pair[0], pair[1], grad)
+            found = dispatched_backward(ctx.backend, grad, needs, args)
         grads = iter(found)
         return None, *(next(grads) if need else None for need in needs)
 
@@ -77,14 +104,19 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         """An exported program enters here, since it calls the op without the Function."""
         if is_transformed():
             return on_reference(*args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if is_grad_enabled() and _any_requires_grad(*args):
             return function.apply(backend, *args)
-        return on_kernel(backend, *args)
+        return dispatched(backend, *args)
 
     _library.impl(name, with_autograd, "Autograd")
 
     def run(*args: Any) -> Tensor:
         backend = backends.backend_for(args[0], name)
+        if backend != "reference" and is_plain(args):
+            if is_grad_enabled() and _any_requires_grad(*args):
+                return function.apply(backend, *args)
+            if (out := directly(backend, [*args])) is not None:
+                return out
         if backend == "reference" or is_transformed():
             return on_reference(*args)
         # A trace must record the same call whether or not a gradient is needed.
@@ -97,15 +129,10 @@ def define_op(op: Op) -> Callable[..., Tensor]:
 
 def _register(op: Op) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]]]:
     def forward(backend: str, *args: Any) -> Tensor:
-        checked = checked_for_kernel(op, backend, args)
-        return backends.kernel(backend, op.name).forward(*checked)
+        return launch(op, backend, args)
 
     def backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
-        _checks.check_dense("grad", grad)
-        checked = checked_for_kernel(op, backend, args, grad, needs)
-        grads: Any = backends.kernel(backend, op.name).backward(grad, needs, *checked)
-        pairs = compress(zip(grads, args, strict=False), needs)
-        return [g if g.dtype is x.dtype else g.to(x.dtype) for g, x in pairs]
+        return list(compress(launch(op, backend, args, grad, needs), needs))
 
     def fake_forward(backend: str, *args: Any) -> Tensor:
         _check_one_device(op, args)

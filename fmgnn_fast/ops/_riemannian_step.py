@@ -9,7 +9,8 @@ from fmgnn_fast import backends
 from fmgnn_fast.backends.reference.riemannian_step import Manifold, named_manifold, step_on
 from fmgnn_fast.op_table import UPDATES, StepRates
 from fmgnn_fast.ops._arguments import Curvature, curvature
-from fmgnn_fast.ops._validation import check_arguments, check_indices, checked_for_kernel
+from fmgnn_fast.ops._launch import checked_pass
+from fmgnn_fast.ops._validation import check_arguments, check_indices
 
 _OP = UPDATES["riemannian_step"]
 
@@ -46,15 +47,15 @@ def riemannian_step(
         rates = rates._replace(momentum_decay=0.0, momentum_gain=1.0)
     k = curvature(manifold.k, x)
     scalars = torch.tensor(rates, dtype=k.dtype, device="cpu").to(x.device, non_blocking=True)
-    args = *tensors, k, scalars, manifold.name, nesterov
+    args = [*tensors, k, scalars, manifold.name, nesterov]
     backend = backends.backend_for(x, _OP.name)
     if backend == "reference":
         check_arguments(_OP, args)
         check_indices(_OP, args)
         widened = tensors._replace(gradient=gradient.to(k.dtype))
         return step_on(named_manifold(manifold.name, k, x.dtype), *widened, rates, nesterov)
-    checked = checked_for_kernel(_OP, backend, args)
+    update = checked_pass(_OP, backend, args)
     if len(gradient):
-        backends.kernel(backend, _OP.name).forward(*checked)
+        update(args)
     # Autograd must know that a point which it has saved is no longer the same.
     torch.autograd.graph.increment_version(x)

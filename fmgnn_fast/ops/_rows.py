@@ -1,12 +1,12 @@
 """From the arguments of a public function to those of a row op on one manifold."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table import TABLE, Op
 from fmgnn_fast.ops._arguments import (
     Curvature,
     as_rows,
@@ -16,6 +16,19 @@ from fmgnn_fast.ops._arguments import (
 )
 from fmgnn_fast.ops._registry import RUN
 
+# For each op: its function, the defaults of all that follows its vectors, the position of each
+# argument, and whether `k` may be None.
+_CALLS = {
+    name: (
+        RUN[name],
+        tuple(op.defaults.values())[len(op.vectors) :],
+        {argument: position for position, argument in enumerate(op.arguments)},
+        op.operands["k"].optional,
+    )
+    for name, op in TABLE.items()
+    if op.formula
+}
+
 
 def row_op(
     name: str, *vectors: Tensor, k: Curvature | None, r: Tensor | None = None, **flags: bool
@@ -24,24 +37,33 @@ def row_op(
 
     `r` is a scalar that follows `k`. A flag that is not given takes its declared default.
     """
-    op = TABLE[name]
+    run, defaults, positions, k_is_optional = _CALLS[name]
+    first, shape = vectors[0], None
+    for v in vectors:
+        # Matrices of one shape are what the op takes, and its launch checks the rest.
+        if not (isinstance(v, Tensor) and v.dim() == 2 and (v is first or v.shape == first.shape)):
+            vectors, shape = _as_rows(TABLE[name], vectors)
+            break
+    arguments = [*vectors, *defaults]
+    if k is not None or not k_is_optional:
+        k = curvature(k, first)
+        arguments[positions["k"]] = k if r is None else torch.cat([k, r.reshape(1).to(k)])
+    for flag in flags:
+        arguments[positions[flag]] = flags[flag]
+    out = run(*arguments)
+    if shape is None or len(shape) == 2:
+        return out
+    return out.view(shape if out.dim() == 2 else shape[:-1])
+
+
+def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], torch.Size]:
+    """The vectors as matrices, and the shape that they broadcast to."""
     given = dict(zip(op.vectors, vectors, strict=True))
     _checks.check_floats(**given)
-    first = vectors[0]
-    check_points(op.vectors[0], first)
-    shape = first.shape
-    if any(v.shape != shape for v in vectors[1:]):
+    check_points(op.vectors[0], vectors[0])
+    if any(v.shape != vectors[0].shape for v in vectors[1:]):
         if op.api == "geoopt":  # whose methods broadcast the last axis too
             vectors = torch.broadcast_tensors(*vectors)
         else:
             vectors = broadcast_leading(given, 1)
-        shape = vectors[0].shape
-
-    arguments: dict[str, Any] = {**op.defaults, **flags}  # in the order of the schema
-    for argument, v in zip(op.vectors, vectors, strict=True):
-        arguments[argument] = as_rows(v)
-    if k is not None or not op.operands["k"].optional:
-        k = curvature(k, first)
-        arguments["k"] = k if r is None else torch.cat([k, r.reshape(1).to(k)])
-    out = RUN[name](*arguments.values())
-    return out if len(shape) == 2 else out.view(shape if out.dim() == 2 else shape[:-1])
+    return tuple(as_rows(v) for v in vectors), vectors[0].shape

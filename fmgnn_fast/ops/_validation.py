@@ -1,9 +1,4 @@
-"""The checks that follow from an op's declaration.
-
-A native kernel trusts its arguments, and a call can reach it without the public function: from an
-exported program, through `torch.ops`, or in a backward pass whose inputs have since been replaced.
-So `checked_for_kernel` stands before every launch.
-"""
+"""The checks that follow from an op's declaration."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,57 +22,12 @@ from fmgnn_fast.op_table.declaration import (
 )
 
 
-class _Demand(NamedTuple):
+class Demand(NamedTuple):
     """What is left to do for a tensor in each call, once a call like it has passed."""
 
     position: int
-    name: str
     storage_bytes: int  # from its first element to the end of its last
-    needs_copy: bool  # the kernels take it contiguous, and it is not
-
-
-# Calls that differ only in their addresses and values pass or fail alike, so one check serves all.
-_passed: dict[tuple[Any, ...], list[_Demand]] = {}
-_MOST_REMEMBERED = 4096
-
-
-def checked_for_kernel(
-    op: Op,
-    backend: str,
-    args: Sequence[Any],
-    grad: Tensor | None = None,
-    needs: Sequence[bool] = (),
-) -> list[Any]:
-    """The arguments as a `Kernel` takes them. `grad` and `needs` are those of a backward pass."""
-    checked: list[Any] = [*args, grad]
-    described = [
-        (a.shape, a.dtype, a.device, a.layout is torch.strided and a.stride())
-        if isinstance(a, Tensor)
-        else a
-        for a in checked
-    ]
-    signature = (op, backend, *needs, *described)
-    if (demands := _passed.get(signature)) is None:
-        _check_signature(op, backend, args, grad, needs)
-        if len(_passed) >= _MOST_REMEMBERED:
-            _passed.clear()
-        demands = _passed[signature] = _demands(op, args, grad)
-    if reason := backends.unavailable_reason(backend, device := args[0].device):
-        raise RuntimeError(f"the back end {backend!r} cannot run on {device}: {reason}")
-
-    for position, name, storage_bytes, needs_copy in demands:
-        # A storage can shrink or be freed under a tensor that keeps its shape, as sharding does.
-        tensor = checked[position]
-        needed = tensor.storage_offset() * tensor.itemsize + storage_bytes
-        if needed > (held := tensor.untyped_storage().nbytes()):
-            raise RuntimeError(
-                f"{name} needs {needed} bytes of storage, but has {held}: it was resized or freed"
-            )
-        if needs_copy:
-            checked[position] = tensor.contiguous()
-    if backend != "cpu":  # whose kernels check the indices themselves
-        check_indices(op, args, backward=grad is not None)
-    return checked[:-1]
+    needs_copy: bool  # it is lazily negated, or the kernels take it contiguous and it is not
 
 
 def check_arguments(op: Op, args: Sequence[Any]) -> None:
@@ -106,20 +56,29 @@ def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> Non
             raise IndexError(f"{name} must ascend from 0 to {size}")
 
 
-def _check_signature(
-    op: Op, backend: str, args: Sequence[Any], grad: Tensor | None, needs: Sequence[bool]
-) -> None:
+def check_backend(op: Op, backend: str, first: object) -> None:
     if backend not in op.backends:
         raise ValueError(
             f"backend must be one with a kernel for {op.name} ({', '.join(op.backends)}), "
             f"got {backend!r}"
         )
+    if isinstance(first, Tensor) and (reason := backends.unavailable_reason(backend, first.device)):
+        raise RuntimeError(f"the back end {backend!r} cannot run on {first.device}: {reason}")
+
+
+def check_signature(
+    op: Op, backend: str, values: Sequence[Any], needs: Sequence[bool] | None
+) -> None:
+    """All but the storage and the values. With `needs`, `values` ends with the gradient."""
+    args = values if needs is None else values[:-1]
     given = dict(zip(op.arguments, args, strict=True))
     first_name, first = next(iter(given.items()))
     for name, declared in op.arguments.items():
         tensor = given[name]
         if isinstance(declared, Absent) and tensor is not None:
             raise TypeError(f"{name} must be None, since {op.name} does not take it")
+        if name in op.options and isinstance(tensor, Tensor):  # its value would be remembered
+            raise TypeError(f"{name} must be a plain value, got a tensor")
         if not isinstance(declared, Operand) or (tensor is None and declared.optional):
             continue
         _checks.check_dense(name, tensor)
@@ -129,7 +88,9 @@ def _check_signature(
         else:
             _checks.check_floats(**{first_name: first, name: tensor})
     check_arguments(op, args)
-    if grad is not None:
+    check_backend(op, backend, first)
+    if needs is not None:
+        _checks.check_dense("grad", grad := values[-1])
         _checks.check_device("grad", grad.device, first_name, first)
         _check_dtype("grad", grad, first.dtype)
         shape = op.result_shape(op.sizes_of(args))
@@ -186,9 +147,9 @@ def _shape_error(name: str, operand: Operand, tensor: Tensor, detail: str) -> Va
     return ValueError(f"{name} must have shape [{axes}]{detail}, got {list(tensor.shape)}")
 
 
-def _demands(op: Op, args: Sequence[Any], grad: Tensor | None) -> list[_Demand]:
-    demands = []
-    for position, (name, x) in enumerate(zip((*op.arguments, "grad"), (*args, grad), strict=True)):
+def demands_of(op: Op, values: Sequence[Any]) -> list[Demand]:
+    demands, is_forward = [], len(values) == len(op.arguments)
+    for position, (name, x) in enumerate(zip((*op.arguments, "grad"), values, strict=False)):
         if not isinstance(x, Tensor) or x.numel() == 0:
             continue
         span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
@@ -196,14 +157,14 @@ def _demands(op: Op, args: Sequence[Any], grad: Tensor | None) -> list[_Demand]:
         if operand is not None and operand.updated:
             _check_writable(name, x)
         takes_strides = operand is None or isinstance(operand, Floats)
-        is_unread = operand is not None and operand.backward_only and grad is None
-        needs_copy = not (takes_strides or is_unread or x.is_contiguous())
-        demands.append(_Demand(position, name, span * x.itemsize, needs_copy))
+        is_unread = operand is not None and operand.backward_only and is_forward
+        needs_copy = x.is_neg() or not (takes_strides or is_unread or x.is_contiguous())
+        demands.append(Demand(position, span * x.itemsize, needs_copy))
     return demands
 
 
 def _check_writable(name: str, matrix: Tensor) -> None:
     """A launcher would copy any other layout, and the update would be lost with the copy."""
     (rows, width), (row_stride, stride) = matrix.shape, matrix.stride()
-    if (width > 1 and stride != 1) or (rows > 1 and row_stride < width):
+    if (width > 1 and stride != 1) or (rows > 1 and row_stride < width) or matrix.is_neg():
         raise ValueError(f"{name} must have dense rows that do not overlap, as it is written")

@@ -1,0 +1,95 @@
+"""The one way to a kernel, from the dispatcher and from eager calls alike.
+
+A native kernel trusts its arguments, and a call can reach it without the public function: from an
+exported program, through `torch.ops`, or in a backward pass whose inputs have since been replaced.
+So `checked_pass` stands before every launch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import backends
+from fmgnn_fast.backends.kernel import Kernel, Pass
+from fmgnn_fast.op_table.declaration import Op
+from fmgnn_fast.ops._validation import check_backend, check_indices, check_signature, demands_of
+
+# Calls that differ only in their addresses and values pass or fail alike, and are launched alike.
+# For each signature: the pass, and for each tensor its position, item size and span in bytes.
+_prepared: dict[tuple[Any, ...], tuple[Pass, list[tuple[int, int, int]]]] = {}
+_MOST_REMEMBERED = 4096
+_STRIDED = torch.strided
+
+
+def launch(
+    op: Op,
+    backend: str,
+    args: Sequence[Any],
+    grad: Tensor | None = None,
+    needs: Sequence[bool] | None = None,
+) -> Any:
+    """Check a pass and run it, on any named back end. `grad` and `needs` are those of backward."""
+    check_backend(op, backend, args[0])
+    values = [*args] if needs is None else [*args, grad]
+    return checked_pass(op, backend, values, needs)(values)
+
+
+def checked_pass(
+    op: Op, backend: str, values: list[Any], needs: Sequence[bool] | None = None
+) -> Pass:
+    """The pass to call on `values`, on a back end that has the op. Every call pays for this."""
+    kernel = backends.kernel(backend, op.name)
+    signature: list[Any] = [kernel, None if needs is None else tuple(needs)]
+    for x in values:
+        if x is not None and isinstance(x, Tensor):
+            strides = x.layout is _STRIDED and x.stride()
+            signature += x.shape, strides, x.dtype, x.is_cpu or x.device, x.is_neg()
+        else:
+            signature.append(x)
+    key = tuple(signature)
+    if (prepared := _prepared.get(key)) is None:
+        check_signature(op, backend, values, needs)
+        if len(_prepared) >= _MOST_REMEMBERED:
+            _prepared.clear()
+        prepared = _prepared[key] = _prepare(op, backend, kernel, values, needs)
+    run, spans = prepared
+    _check_storage(op, values, spans)
+    return run
+
+
+def _check_storage(op: Op, values: Sequence[Any], spans: list[tuple[int, int, int]]) -> None:
+    """A storage can shrink or be freed under a tensor that keeps its shape, as sharding does."""
+    for position, itemsize, span in spans:
+        x = values[position]
+        needed = x.storage_offset() * itemsize + span
+        if needed > (held := x.untyped_storage().nbytes()):
+            raise RuntimeError(
+                f"{(*op.arguments, 'grad')[position]} needs {needed} bytes of storage, "
+                f"but has {held}: it was resized or freed"
+            )
+
+
+def _prepare(
+    op: Op, backend: str, kernel: Kernel, values: list[Any], needs: Sequence[bool] | None
+) -> tuple[Pass, list[tuple[int, int, int]]]:
+    demands = demands_of(op, values)
+    spans = [(d.position, values[d.position].itemsize, d.storage_bytes) for d in demands]
+    _check_storage(op, values, spans)  # before anything is copied
+    copied = [demand.position for demand in demands if demand.needs_copy]
+    checks_indices = bool(op.indices) and backend != "cpu"  # whose kernels check them themselves
+
+    def with_copies(values: list[Any]) -> list[Any]:
+        for position in copied:
+            values[position] = values[position].resolve_neg().contiguous()
+        return values
+
+    run = kernel.prepare(with_copies([*values]), None if needs is None else tuple(needs))
+
+    def copy_and_run(values: list[Any]) -> Any:
+        if checks_indices:
+            check_indices(op, values, backward=needs is not None)
+        return run(with_copies(values))
+
+    return copy_and_run if copied or checks_indices else run, spans
