@@ -1,26 +1,34 @@
 """A whole training step: forward, cross-entropy over all nodes, backward, and fused Adam."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from harness import graphs, models
 from harness.comparison import (
     Comparison,
+    Contender,
     faster,
     memory_under,
     memory_within,
+    on_backends,
     time_within,
 )
 from harness.graphs import GPU_SHAPE, Shape
 from harness.runner import release_memory
+from torch_geometric.nn import GCNConv
+
+from fmgnn_fast.diagnostics.steps import classification_step
+from fmgnn_fast.nn import FMGNNConv
 
 GRAPH_BYTES_PER_NODE = 3000  # the features, and each contender's own copy of 20 edges
 
 
 class Step:
-    def __init__(self, plan, variant, graph):
+    def __init__(self, plan, variant, graph, dropout=None):
         self.plan, self.variant = plan, variant
         self.data, self.about = graphs.load(graph, plan, variant.dtype)
-        self.settings = models.step_settings(plan, variant)
+        self.settings = models.step_settings(plan, variant, dropout)
         self.inputs = [self.data.x, self.data.edge_index, self.data.y]
 
     def ours(self):
@@ -30,11 +38,7 @@ class Step:
         return [models.baseline(self.data, self.settings, self.plan, kind) for kind in kinds]
 
     def gcns(self):
-        return [
-            models.gcn(self.data, self.settings, csr=csr, head=head)
-            for head in (False, True)
-            for csr in (False, True)
-        ]
+        return [models.gcn(self.data, self.settings, csr=csr) for csr in (False, True)]
 
     def comparison(self, rivals, targets):
         data, settings = self.data, self.settings
@@ -51,25 +55,72 @@ def gpu_only(plan):
         pytest.skip("a size for GPUs")
 
 
+@pytest.fixture(params=["dropout", "no dropout"])
+def dropout(request, plan):
+    return (plan.dropout or 0.5) if request.param == "dropout" else 0.0
+
+
 @pytest.mark.parametrize("graph", ["Cora", "PubMed"])
-def test_citations(compare, plan, graph):
-    step = Step(plan, plan.variants[0], graph)
+def test_citations(compare, plan, graph, dropout):
+    step = Step(plan, plan.variants[0], graph, dropout)
     # Compiling the whole model takes minutes.
-    rivals = step.baselines("eager", *["compiled"] * plan.large) + step.gcns()[:2]
-    compare(step.comparison(rivals, plan.either(cpu=[faster(8, "eager")], gpu=[])))
+    rivals = step.baselines("eager", *["compiled"] * plan.large) + step.gcns()
+    compare(step.comparison(rivals, plan.either(cpu=[faster(10, "eager")], gpu=[])))
 
 
-def test_dblp(compare, plan):
-    step = Step(plan, plan.variants[0], "DBLP")
-    targets = [
-        faster(10, "eager"),
-        memory_under(4),
-        time_within(1, "GCN on edge_index"),
-        memory_within(1, "GCN on edge_index"),
-        time_within(1, "GCN on CSR"),
-    ]
+def test_dblp(compare, plan, dropout):
+    step = Step(plan, plan.variants[0], "DBLP", dropout)
+    targets = [faster(10, "eager"), memory_under(4), memory_within(1, "GCN on edge_index")]
+    if dropout:
+        targets += [time_within(0.9, "GCN on CSR")]
+    else:
+        targets += [time_within(0.8, "GCN on edge_index"), time_within(1.25, "GCN on CSR")]
     rivals = step.gcns() + step.baselines("eager", *["compiled"] * plan.large)
     compare(step.comparison(rivals, plan.either(cpu=targets, gpu=[])))
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("between", ["mean", "stack"])
+@pytest.mark.parametrize("count", [32, 128])
+def test_small_graphs(compare, plan, count, between):
+    """`between` is the layers' output: one state for each node, or one in each manifold."""
+    dtype, width = variant = plan.variants[0]
+    settings, layers = models.step_settings(plan, variant), 3
+    batches = graphs.batches(2 if plan.tiny else count, width, plan, dtype)
+
+    def step(*convs):
+        model = models.GraphClassifier(convs, width, graphs.BATCH_CLASSES).to(plan.device, dtype)
+        return classification_step(model, (cycle(batches),), batches[0].y, settings)
+
+    def fused():
+        outputs = [between] * (layers - 1) + ["mean"]
+        return step(*(FMGNNConv(width, width, output=output) for output in outputs))
+
+    def gcn():
+        return step(*(GCNConv(width, width) for _ in range(layers)))
+
+    contenders = [*on_backends(plan.backends(), fused), Contender("GCNConv", "pyg", gcn)]
+    about = (
+        f"A training step on a new batch of {count} graphs of {graphs.BATCH_NODES} nodes, "
+        f'{layers} layers with output="{between}", {variant}, one thread'
+    )
+    compare(
+        Comparison(
+            about,
+            models.model_parity(plan, variant, sparse=False),
+            [contender._replace(same=False) for contender in contenders],
+            [batches[0].x, batches[0].edge_index],
+            plan.either(cpu=[time_within(1.25, "GCNConv")], gpu=[]),
+        )
+    )
 
 
 def test_tenfold(compare, plan):

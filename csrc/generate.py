@@ -57,18 +57,22 @@ def operand_types(operand: d.Operand) -> tuple[str, str]:
         return "Rows", "Rows"
     if isinstance(operand, d.Indices):
         return f"const {operand.dtype}_t*", ""
+    if isinstance(operand, d.Seed):
+        return "const int64_t*", ""
     element = "double" if isinstance(operand, d.Curvatures) else "void"
     return f"const {element}*", f"{element}*"
 
 
+def option_field(name: str, option: d.Option) -> str:
+    if isinstance(option, d.Flag):
+        return f"bool {name} = {str(option.default).lower()}"
+    if isinstance(option, d.Number):
+        return f"{'int64_t' if isinstance(option.most, int) else 'double'} {name} = 0"
+    return f"{camel(name)} {name}{{}}"
+
+
 def option_fields(ops: Iterable[d.Op]) -> dict[str, str]:
-    return {
-        name: f"bool {name} = {str(option.default).lower()}"
-        if isinstance(option, d.Flag)
-        else f"{camel(name)} {name}{{}}"
-        for op in ops
-        for name, option in op.options.items()
-    }
+    return {name: option_field(name, option) for op in ops for name, option in op.options.items()}
 
 
 def fields(op: d.Op) -> dict[str, str]:
@@ -238,6 +242,8 @@ def test_kind(operand: d.Operand) -> str:
         return "squared_radius" if operand.squared_radius else "curvatures"
     if isinstance(operand, d.Indices):
         return "offsets" if isinstance(operand, d.Offsets) else operand.dtype
+    if isinstance(operand, d.Seed):
+        return "seed"
     if isinstance(operand, d.Lengths):
         return "lengths"
     return "edge_weights" if isinstance(operand, d.EdgeWeights) else "floats"

@@ -122,6 +122,10 @@ class Graph:
     def __repr__(self) -> str:
         return f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges})"
 
+    def _has_constant_weights(self) -> bool:
+        own = self._weights
+        return not (own if isinstance(own, Tensor) else own[0]).requires_grad
+
     def _edge_index(self) -> Tensor:
         incoming = self._incoming
         targets = torch.repeat_interleave(incoming.offsets.diff(), output_size=self.num_edges)

@@ -1,6 +1,7 @@
 """The weighted sum over incoming edges. Its gradient in x is the same on the reversed graph."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -56,6 +57,21 @@ def backward(
         segment_sums(grad, out_offsets, out_neighbors, out_weights) if needs[0] else None,
         _edge_products(dense(x), grad, weights, offsets, neighbors) if needs[1] else None,
     )
+
+
+def diffuse(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *rest: Any) -> Tensor:
+    hops, self_weight = rest[-2:]
+    state = start = dense(x)
+    blend = (start, self_weight) if self_weight else None
+    for left in reversed(range(hops)):  # only the last state is rounded to a half dtype
+        dtype = weights.dtype if left else x.dtype
+        state = segment_sums(state, offsets, neighbors, weights, blend=blend, dtype=dtype)
+    return state
+
+
+def diffuse_backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> tuple[Tensor]:
+    """The result is a polynomial in the graph's matrix, so this is the same on its transpose."""
+    return (diffuse(grad, *args[4:]),)
 
 
 def _edge_products(

@@ -97,13 +97,24 @@ def _store_rows(
     store(out + row[:, None] * TILE.width + column[None, :], sums, mask)
 
 
+@inline
+def _row_of(edge: tl.tensor, offsets: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The last row that starts at or before each edge. Each round probes with the whole warp."""
+    row, span = tl.full(edge.shape, 0, tl.int64), rows.to(tl.int64)
+    while span > 1:
+        span = (span + 31) // 32
+        probe = row[:, None] + span * tl.arange(0, 32)[None, :]
+        before = (probe < rows) & (tl.load(offsets + probe, probe < rows, other=0) <= edge[:, None])
+        row = tl.maximum(row, tl.max(tl.where(before, probe, 0), 1))
+    return row
+
+
 @triton.jit(do_not_specialize=["x_rows", "rows", "shares"])
 def shares_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
     graph: tl.tuple,
     own_weights: tl.tensor,
-    owners: tl.tensor,  # [shares]: 1 + the row of each share's first edge
     partial: tl.tensor,
     x_rows: tl.int64,
     rows: tl.int64,
@@ -111,9 +122,10 @@ def shares_kernel(
     TILE: tl.constexpr,
 ) -> None:
     share, column = _place(TILE)
-    row = tl.load(owners + share, share < shares, other=0) - 1
     first = share * TILE.share
-    inside = tl.load(offsets + row + 1, is_index(row, rows), other=0) >= first + TILE.share
+    row = _row_of(first, offsets, rows)
+    live = (share < shares) & (row < rows)
+    inside = tl.load(offsets + row + 1, live, other=0) >= first + TILE.share
     count = tl.where(inside, TILE.share, 0)
     sums = _sum_edges(
         x, x_rows, graph, own_weights, row, (first, count, count, count), column, TILE
@@ -121,17 +133,19 @@ def shares_kernel(
     _store_rows(partial, share, share < shares, column, or_nan(inside[:, None], sums), TILE)
 
 
-@triton.jit(do_not_specialize=["x_rows", "rows", "edges"])
+@triton.jit(do_not_specialize=["x_rows", "rows", "edges", "self_weight"])
 def segments_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
     graph: tl.tuple,
     own_weights: tl.tensor,
     partial: tl.tensor,
+    start: tl.tensor,
     out: tl.tensor,
     x_rows: tl.int64,
     rows: tl.int64,
     edges: tl.int64,
+    self_weight: tl.float64,
     TILE: tl.constexpr,
 ) -> None:
     row, column = _place(TILE)
@@ -150,6 +164,12 @@ def segments_kernel(
         live = position < shares[None, :]
         sums += total(_gather(partial, first_share[None, :] + position, live, column, TILE), 0)
         done += TILE.edges
+    if start is not None:
+        own = total(
+            _gather(start, row[None, :], row[None, :] < rows, column, TILE).to(sums.dtype), 0
+        )
+        of_sums = tl.full(sums.shape, 1 - self_weight, sums.dtype)
+        sums = of_sums * sums + tl.full(sums.shape, self_weight, sums.dtype) * own
     _store_rows(out, row, row < rows, column, or_nan(ordered[:, None], sums), TILE)
 
 
@@ -159,10 +179,13 @@ def segment_sums(
     neighbors: Tensor,
     weights: Tensor,
     own_weights: Tensor | None = None,
+    blend: tuple[Tensor, float] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Row i sums `weights[e] x[neighbors[e]]` over its edges, in the dtype of `weights`.
 
     With `own_weights` it sums `weights[e] (x[i] - x[neighbors[e]]) + own_weights[e] x[i]`.
+    With `blend = (start, w)` it gives `(1 - w) sum + w start[i]`. The result has `dtype`, or x's.
     """
     x, offsets, graph = dense(x), dense(offsets), (dense(neighbors), dense(weights))
     rows, width, shares = len(offsets) - 1, x.shape[1], len(neighbors) // SHARE
@@ -177,13 +200,13 @@ def segment_sums(
         tile_size(columns, width, 256),
     )
     across = blocks(width, tile.columns)
-    partial, out = weights.new_empty(shares, width), x.new_empty(rows, width)
-    starts = torch.arange(0, shares * SHARE, SHARE, device=x.device)
-    owners = torch.searchsorted(offsets, starts, right=True)
+    partial, out = weights.new_empty(shares, width), x.new_empty(rows, width, dtype=dtype)
     operands = (x, offsets, graph, own_weights)
     common: dict[str, Any] = {"partial": partial, "x_rows": len(x), "rows": rows, "TILE": tile}
     programs = blocks(shares, tile.rows) * across
-    launch(shares_kernel, programs, *operands, owners=owners, shares=shares, **common, warps=1)
+    launch(shares_kernel, programs, *operands, shares=shares, **common, warps=1)
     programs = blocks(rows, tile.rows) * across
-    launch(segments_kernel, programs, *operands, out=out, edges=len(neighbors), **common, warps=1)
+    start, self_weight = blend or (None, 0.0)
+    common |= {"start": start, "self_weight": self_weight, "out": out, "edges": len(neighbors)}
+    launch(segments_kernel, programs, *operands, **common, warps=1)
     return out

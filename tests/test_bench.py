@@ -102,7 +102,9 @@ def test_rehearsal(tmp_path):
         [*command, f"--report={report}"], cwd=Path(__file__).parents[1], env=env, check=True
     )
     records = {r["name"]: r for r in json.loads(report.read_text())["comparisons"]}
-    assert {"fuse_tangent[float32-d8-forward]", "conv[hidden]", "citations[Cora]"} <= set(records)
+    assert {"fuse_tangent[float32-d8-forward]", "conv[hidden]", "citations[dropout-Cora]"} <= set(
+        records
+    )
     assert all(row["seconds"] for record in records.values() for row in record["results"])
 
 

@@ -68,3 +68,14 @@ def test_slices_give_the_result_of_the_whole_graph(x, edges, build):
 
     expected = conv(x.relu(), edges_into(edges, 0, NODES))
     assert_close(conv.diffuse(start, [hop_in_slices] * conv.hops), expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(("hops", "self_weight"), [(1, 0.3), (2, 0), (3, 0.1), (4, 1)])
+def test_all_hops_in_one_call_equal_them_one_at_a_time(x, edges, hops, self_weight):
+    conv = randomized(FMGNNConv(WIDTH, 5, hops=hops, self_weight=self_weight, output="concat"))
+    index, weights = edges
+    # Weights that need a gradient take the hops one at a time.
+    outs = conv(x, index, weights), conv(x, index, weights.clone().requires_grad_())
+    assert [out.grad_fn.name() == "DiffuseBackward" for out in outs] == [True, False]
+    gradients = [torch.autograd.grad(out.square().sum(), conv.parameters()) for out in outs]
+    assert_close((outs[0], gradients[0]), (outs[1], gradients[1]), atol=1e-12, rtol=1e-10)

@@ -15,7 +15,7 @@ from fmgnn_fast import ops, use_backend
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.nn import FermiDiracDecoder
 from fmgnn_fast.op_table import TABLE
-from fmgnn_fast.op_table.declaration import LIMITS, Absent, Choice, Floats, Indices, Offsets
+from fmgnn_fast.op_table.declaration import LIMITS, Absent, Choice, Floats, Indices, Number, Offsets
 from fmgnn_fast.ops._linear import linear
 
 pytestmark = pytest.mark.only("cpu", "triton", "cuda")
@@ -37,9 +37,9 @@ class LastCall(TorchDispatchMode):
 def recorded(op):
     """The arguments of a right backward call by name, with `grad` and `needs`."""
     with use_backend("cpu"), LastCall() as call:
-        if op == "linear":
+        if op in ("linear", "dropout_linear"):
             x, weight = (torch.randn(rows, 3, requires_grad=True) for rows in (5, 4))
-            linear(x, weight).backward(torch.randn(5, 4))
+            linear(x, weight, rate=0.5 * (op != "linear")).backward(torch.randn(5, 4))
         else:
             parity.evaluate(parity.build(op, rows=5, width=3, columns=4).rounded(torch.float32))
     return dict(zip(["grad", "needs", *TABLE[op].arguments], call.args[1:], strict=True))
@@ -127,6 +127,10 @@ def test_a_wrong_option_or_back_end_is_refused(call):
         if isinstance(declared, Choice):
             with pytest.raises(ValueError, match=f"^{name} must be one of .*got 'max'"):
                 call(**{name: "max"})
+        elif isinstance(declared, Number):
+            for wrong in declared.least - 1, declared.most + 1:
+                with pytest.raises(ValueError, match=f"^{name} must be from"):
+                    call(**{name: wrong})
         elif isinstance(declared, Absent):
             with pytest.raises(TypeError, match=f"^{name} must be None"):
                 call(**{name: call.arguments["x"]})

@@ -38,7 +38,7 @@ def test_it_equals_torch(cell, shape, needs, relu):
 
     def kernel(x, weight):
         value = linear(x, weight, relu)
-        assert value.grad_fn.next_functions[0][0].name() == "LinearBackward"
+        assert value.grad_fn.name() == "LinearBackward"
         return value
 
     expected = results(

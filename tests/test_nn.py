@@ -1,7 +1,9 @@
 """The layers and the model: their formulas, settings, state and errors."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -124,6 +126,15 @@ def test_a_graph_is_used_as_it_is(x, edges):
     graph = Graph.from_edge_index(edges, NODES, weights)
     fused = ops.fuse_tangent(conv.lin(x)[:, None], conv.fusion.lam, K, conv.bias)
     assert_close(conv(x, graph), ops.aggregate(fused, graph))
+
+
+def test_layers_share_a_batchs_graph_and_it_goes_with_the_last_of_them(x, edges):
+    convs = [randomized(FMGNNConv(WIDTH, 5)) for _ in range(2)]
+    first, second = (weakref.ref(conv._normalizer(x, edges, None, False)) for conv in convs)
+    assert first() is second() is not None
+    del convs
+    gc.collect()
+    assert first() is None
 
 
 def test_edges_changed_in_place_never_meet_a_stale_graph(x, edges):

@@ -55,7 +55,7 @@ def test_every_op(cell, op, dtype):
 
 
 @slow
-@pytest.mark.parametrize("op", [op for op in OPS if op not in (*parity.MANIFOLD_OPS, "aggregate")])
+@pytest.mark.parametrize("op", [op for op in parity.CURVED_OPS if op not in parity.MANIFOLD_OPS])
 @pytest.mark.parametrize("k", [0.0, 0.6])
 def test_flat_and_spherical(cell, op, k):
     assert_parity(case_of(op, F32, k=k), cell)

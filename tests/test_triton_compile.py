@@ -34,6 +34,7 @@ ONE_OF_EACH = [
     *((op, {}) for op in ("cdist", "dist", "fuse_tangent", "aggregate", "pair_sqdist")),
     ("coreset_readout", FIXED_CORESET),
     ("riemannian_step", {}),
+    ("dropout", {}),
     *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks")),
 ]
 # The sizes that the kernels are designed for.

@@ -4,7 +4,8 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
+from torch_geometric.utils import to_undirected
 
 from fmgnn_fast.data import datasets
 from fmgnn_fast.data.generated import generate
@@ -27,6 +28,7 @@ SHAPES = {
     "WordNet": Shape(82_114, 168_726),
 }
 GPU_SHAPE = Shape(2_000_000, 40_000_000)
+BATCH_NODES, BATCH_CLASSES = 30, 2  # of each small graph
 
 
 def load(graph: str | Shape, plan: Plan, dtype: torch.dtype) -> tuple[Data, str]:
@@ -40,6 +42,18 @@ def load(graph: str | Shape, plan: Plan, dtype: torch.dtype) -> tuple[Data, str]
     data = data.to(plan.device)
     data.x = data.x.to(dtype)
     return data, f"{label} ({data.num_nodes:,} nodes, {data.num_edges:,} edges)"
+
+
+def batches(count: int, features: int, plan: Plan, dtype: torch.dtype) -> list[Batch]:
+    """A few batches of `count` small graphs each. A graph has about 4 edges into each node."""
+    random = torch.Generator().manual_seed(0)
+
+    def graph(index: int) -> Data:
+        edges = torch.randint(BATCH_NODES, (2, 2 * BATCH_NODES), generator=random)
+        x = torch.randn(BATCH_NODES, features, generator=random).to(dtype)
+        return Data(x, to_undirected(edges), y=index % BATCH_CLASSES)
+
+    return [Batch.from_data_list([*map(graph, range(count))]).to(plan.device) for _ in range(4)]
 
 
 def _generated(shape: Shape, plan: Plan) -> Data:

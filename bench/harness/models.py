@@ -1,15 +1,15 @@
 """The contenders in a training step, and the parity of the model."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.nn import GCNConv
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCN, global_mean_pool
 from torch_geometric.utils import to_torch_csr_tensor
 
 from fmgnn_fast import use_backend
@@ -23,23 +23,24 @@ from harness.plan import Plan, Variant
 ROWS_PER_NODE = {"eager": 110, "compiled": 50}
 
 
-class GCN(torch.nn.Module):
-    """PyG's two-layer GCN. With `head`, both layers are as wide as FMGNN's and a head follows."""
+class GraphClassifier(torch.nn.Module):
+    """Convs with ReLU between them, the mean over each graph's nodes, and a linear head."""
 
-    def __init__(self, features: int, classes: int, settings: Settings, head: bool) -> None:
+    def __init__(self, convs: list[torch.nn.Module], width: int, classes: int) -> None:
         super().__init__()
-        self.first = GCNConv(features, settings.hidden, cached=True)
-        self.second = GCNConv(settings.hidden, settings.hidden if head else classes, cached=True)
-        self.head = torch.nn.Linear(settings.hidden, classes) if head else torch.nn.Identity()
-        self.dropout = torch.nn.Dropout(settings.dropout)
+        self.convs, self.head = torch.nn.ModuleList(convs), torch.nn.Linear(width, classes)
 
-    def forward(self, x: Tensor, edges: Tensor) -> Tensor:
-        x = self.first(self.dropout(x), edges).relu()
-        return self.head(self.second(self.dropout(x), edges))
+    def forward(self, batches: Iterator[Batch]) -> Tensor:
+        batch = next(batches)
+        x = self.convs[0](batch.x, batch.edge_index)
+        for conv in self.convs[1:]:
+            x = conv(x.relu(), batch.edge_index)
+        return self.head(global_mean_pool(x, batch.batch, batch.num_graphs))
 
 
-def step_settings(plan: Plan, variant: Variant) -> Settings:
-    return Settings(variant.width, coreset_size=5 if plan.tiny else 100, dropout=plan.dropout)
+def step_settings(plan: Plan, variant: Variant, dropout: float | None = None) -> Settings:
+    dropout = plan.dropout if dropout is None else dropout
+    return Settings(variant.width, coreset_size=5 if plan.tiny else 100, dropout=dropout)
 
 
 def ours(data: Data, settings: Settings, plan: Plan) -> list[Contender]:
@@ -59,14 +60,17 @@ def baseline(data: Data, settings: Settings, plan: Plan, kind: str) -> Contender
     return Contender(kind, kind, build, same=not settings.dropout)
 
 
-def gcn(data: Data, settings: Settings, *, csr: bool, head: bool = False) -> Contender:
+def gcn(data: Data, settings: Settings, *, csr: bool) -> Contender:
+    """PyG's own model. It drops only hidden states, where FMGNN drops the features too."""
+
     def build() -> Call:
         x = data.x.to_dense()
-        model = GCN(x.shape[1], int(data.y.max()) + 1, settings, head).to(x.device, x.dtype)
+        sizes = x.shape[1], settings.hidden, settings.layers, int(data.y.max()) + 1
+        model = GCN(*sizes, dropout=settings.dropout, cached=True).to(x.device, x.dtype)
         edges = transposed_csr(data) if csr else data.edge_index
         return steps.classification_step(model, (x, edges), data.y, settings)
 
-    name = f"GCN{' with head' * head} on {'CSR' if csr else 'edge_index'}"
+    name = f"GCN on {'CSR' if csr else 'edge_index'}"
     return Contender(name, "pyg", build, same=False)
 
 

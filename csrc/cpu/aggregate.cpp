@@ -1,5 +1,8 @@
 // The sparse product on CSR. A node's sum stays in registers while its neighbours' rows, fetched a
 // few edges ahead, stream past. A node with no edges gets zeros.
+#include <memory>
+
+#include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
 namespace fmgnn::FMGNN_TARGET {
@@ -9,6 +12,7 @@ constexpr int64_t kRunEdges = 256;  // summed apart, so that a hub's rounding er
 constexpr int64_t kPrefetchBytes = 4096;
 
 // With `out`: out[i] = Σ weights[e] x[neighbors[e]] over offsets[i] <= e < offsets[i + 1].
+// With `start` too, it is (1 - self_weight) times that sum, plus self_weight start[i].
 // With `grad`: grad_weights[e] = <grad[i], x[neighbors[e]]>.
 struct SparseProduct {
   int64_t rows, width;
@@ -16,7 +20,8 @@ struct SparseProduct {
   const int32_t* neighbors;
   const void* weights;
   void* grad_weights;
-  Rows x, out, grad;
+  Rows x, out, grad, start;
+  double self_weight;
 };
 
 template <class E>
@@ -115,6 +120,14 @@ int64_t node_at(const SparseProduct& call, int64_t work) {
   return low;
 }
 
+template <class S>
+void blend(S* sum, const S* start, int64_t width, double self_weight) {
+  const S of_sum = S(1 - self_weight), of_start = S(self_weight);
+  for (int64_t c = 0; c < width; c += kLanes<S>) {
+    store(sum + c, of_sum * load<S>(sum + c) + of_start * load<S>(start + c));
+  }
+}
+
 template <class E>
 void run(const SparseProduct& call, int threads) {
   using S = typename Gather<E>::S;
@@ -123,17 +136,20 @@ void run(const SparseProduct& call, int threads) {
   in_parallel(threads, split.tasks, [&](TaskQueue& queue) {
     const Gather<E> gather(call);
     Stage<S> stage(backward ? call.grad : call.out, 1, call.width);
+    Stage<S> start(call.start, call.start.data ? 1 : 0, call.width);
     for (int64_t task; queue.next(task);) {
       const int64_t end = node_at(call, (task + 1) * split.rows_per_task);
       for (int64_t first = node_at(call, task * split.rows_per_task); first < end;) {
         const int count = int(smaller(kLanes<S>, end - first));
         const Block<S> block = backward ? stage.read(first, count) : stage.target(first, count);
+        const Block<S> own = call.start.data ? start.read(first, count) : block;
         const int64_t* offsets = call.offsets + first;
         for (int r = 0; r < count; ++r) {
           if (backward) {
             gather.differentiate(offsets[r], offsets[r + 1], block.row[r]);
           } else {
             gather.sum(offsets[r], offsets[r + 1], block.row[r]);
+            if (call.start.data) blend(block.row[r], own.row[r], call.width, call.self_weight);
           }
         }
         if (!backward) stage.flush(first, count);
@@ -147,7 +163,52 @@ void multiply(const SparseProduct& product, int threads) {
   with_element(product.x.dtype, [&]<class E>() { run<E>(product, threads); });
 }
 
+// Rows of float32 or float64 between two hops. They are written before they are read.
+class States {
+ public:
+  States(int64_t rows, int64_t width, DType dtype) : dtype_(dtype), width_(width) {
+    const int64_t bytes = rows * width * element_size(dtype);
+    size_t space = bytes + kCacheLine;
+    memory_.reset(new char[space]);
+    data_ = memory_.get();
+    advise_huge_pages(std::align(kCacheLine, bytes, data_, space), bytes);
+  }
+
+  operator Rows() const { return {data_, dtype_, width_}; }
+
+ private:
+  DType dtype_;
+  int64_t width_;
+  std::unique_ptr<char[]> memory_;
+  void* data_;
+};
+
 }  // namespace
+
+// The result is a polynomial in the graph's matrix, applied to x. So backward is the same on the
+// reversed graph, and needs none of the states.
+void diffuse(const DiffuseCall& call, int threads) {
+  const bool backward = call.grad.data;
+  const Rows &start = backward ? call.grad : call.x, &last = backward ? call.grad_x : call.out;
+  if (!last.data) return;
+  SparseProduct hop{.rows = call.rows,
+                    .width = call.features,
+                    .offsets = backward ? call.out_offsets : call.offsets,
+                    .neighbors = backward ? call.out_neighbors : call.neighbors,
+                    .weights = backward ? call.out_weights : call.weights,
+                    .x = start,
+                    .start = call.self_weight ? start : Rows{},
+                    .self_weight = call.self_weight};
+  // The states alternate between two places. The result is one of them, unless it would round them.
+  const bool rounds = element_size(start.dtype) == 2;
+  const DType working = rounds ? DType::float32 : start.dtype;
+  const States odd(call.hops > 1 ? call.rows : 0, call.features, working);
+  const States even(call.hops > 2 && rounds ? call.rows : 0, call.features, working);
+  for (int64_t left = call.hops - 1; left >= 0; --left, hop.x = hop.out) {
+    hop.out = left % 2 ? Rows(odd) : left && rounds ? Rows(even) : last;
+    multiply(hop, threads);
+  }
+}
 
 void aggregate(const AggregateCall& call, int threads) {
   if (call.out.data || call.grad_weights) {

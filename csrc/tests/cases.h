@@ -23,9 +23,9 @@ struct Sizes {
   // By the name of an axis in the op table.
   int64_t operator[](std::string_view name) const {
     if (name == "rows") return rows;
-    if (name == "width" || name == "features") return width;
+    if (name == "width" || name == "features" || name == "entries") return width;
     if (name == "positives_each") return 3 * manifolds - 2;
-    if (name == "manifolds" || name == "factors") return manifolds;
+    if (name == "manifolds" || name == "factors" || name == "copies") return manifolds;
     if (name == "manifolds_or_1") return shared ? 1 : manifolds;
     if (name == "batches") return 1 + manifolds % 2;
     if (name == "count") return 3 * rows;
@@ -44,7 +44,8 @@ enum class Kind {
   edge_weights,
   int32,
   int64,
-  offsets
+  offsets,
+  seed
 };
 
 struct Operand {
@@ -87,6 +88,8 @@ struct AsOption {
   int choice;
 
   bool operator()(std::same_as<bool> auto) const { return choice % 2 == 0; }
+  int64_t operator()(std::same_as<int64_t> auto) const { return 1 + (choice + 2) % 4; }
+  double operator()(std::same_as<double> auto) const { return 0.25 * ((choice + 1) % 5); }
   template <class Enum>
     requires std::is_enum_v<Enum>
   Enum operator()(Enum value) const {
@@ -152,6 +155,9 @@ inline Values random_operand(const Operand& operand, int position) {
     case Kind::int64:
       for (double& index : values) index = generator() % operand.into;
       return values;
+    case Kind::seed:
+      for (double& word : values) word = generator();
+      return values;
     case Kind::offsets:  // a hub, then short segments, then empty ones
       for (int64_t i = 0; i < count; ++i)
         values[i] = std::min(operand.into, Sizes::kHubEdges + 2 * i);
@@ -161,7 +167,7 @@ inline Values random_operand(const Operand& operand, int position) {
   throw std::logic_error("unknown kind of operand");
 }
 
-// aggregate's last three operands must be its graph again, grouped by source.
+// The last three operands of an op on a graph must be that graph again, grouped by source.
 inline void reverse_graph(std::vector<Values>& inputs) {
   const Values &weights = inputs[1], &offsets = inputs[2], &sources = inputs[3];
   Values &out_weights = inputs[4], &out_offsets = inputs[5], &targets = inputs[6];
@@ -181,7 +187,7 @@ inline std::vector<Values> random_inputs(const Case& test) {
   std::vector<Values> inputs;
   for (const Operand& operand : test.operands)
     inputs.push_back(random_operand(operand, inputs.size()));
-  if (test.name == "aggregate") reverse_graph(inputs);
+  if (test.name == "aggregate" || test.name == "diffuse") reverse_graph(inputs);
   return inputs;
 }
 
@@ -218,7 +224,7 @@ inline std::vector<Values> evaluate(const Case& test, const Runner& run, const S
     const Kind kind = operand.kind;
     if (kind == Kind::int32) {
       arrays.push_back(Array::of_indices<int32_t>(given));
-    } else if (kind == Kind::int64 || kind == Kind::offsets) {
+    } else if (kind == Kind::int64 || kind == Kind::offsets || kind == Kind::seed) {
       arrays.push_back(Array::of_indices<int64_t>(given));
     } else if (kind == Kind::curvatures || kind == Kind::squared_radius) {
       arrays.emplace_back(given, DType::float64);

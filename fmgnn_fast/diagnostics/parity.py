@@ -16,7 +16,18 @@ from fmgnn_fast.backends.reference import formulas, lorentz
 from fmgnn_fast.diagnostics import embedding_cases
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.op_table import TABLE
-from fmgnn_fast.op_table.declaration import Curvatures, Flag, Floats, Indices, Operand, Vectors
+from fmgnn_fast.op_table.declaration import (
+    Curvatures,
+    Flag,
+    Floats,
+    Indices,
+    Number,
+    Operand,
+    Seed,
+    Vectors,
+)
+from fmgnn_fast.ops._aggregate import diffuse
+from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
 # In float32, relative to the largest entry; for the gradient in k, to 1 if that is larger.
@@ -25,6 +36,7 @@ GRADIENT_TOLERANCE = 1e-4
 
 COMPARED_OPS = tuple(name for name, op in TABLE.items() if not op.float32_only)
 MANIFOLD_OPS = tuple(name for name, op in TABLE.items() if op.has_manifolds)
+CURVED_OPS = tuple(name for name in COMPARED_OPS if "k" in TABLE[name].operands)
 PROJECTED_OPS = tuple(name for name, op in TABLE.items() if op.projected)
 
 Result = dict[str, Tensor]  # "value", and each gradient under its argument's name
@@ -67,6 +79,10 @@ class Case:
             return getattr(ops, self.op)(**rest)
         if op.api == "embedding":  # `ranks` gives float32 for a half
             return getattr(ops, self.op)(**rest).to(self.first.dtype)
+        if self.op == "diffuse":
+            return diffuse(**rest)
+        if self.op == "dropout":
+            return RUN["dropout"](*rest.values())
         vectors = [rest.pop(name) for name in op.vectors]
         return row_op(self.op, *vectors, **rest)
 
@@ -102,7 +118,8 @@ def build(
     curvature = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
     radius_square = 1 / curvature.abs().clamp_min(0.25)
     sizes = {"rows": rows, "width": width, "manifolds": curvature.numel(), "count": 3 * rows}
-    sizes |= {"columns": columns, "landmarks": columns}
+    sizes |= {"columns": columns, "landmarks": columns, "copies": 3, "entries": width}
+    numbers = {n: a.example for n, a in declared.options.items() if isinstance(a, Number)}
 
     def shape_of(operand: Operand) -> list[int]:
         return [sizes[a.name] if a.name else a.extra for a in operand.axes if a.name != "batches"]
@@ -122,11 +139,19 @@ def build(
         x = vectors(*shape_of(operand)[:-1]) * scale
         return lorentz.project(3 * x, radius_square) if operand.on_hyperboloid else x
 
-    if op == "aggregate":  # whose public function takes a Graph in place of the declared arrays
+    if op in (
+        "aggregate",
+        "diffuse",
+    ):  # their functions take a Graph in place of the arrays
         x = 0.9 * vectors(rows)
         edges = torch.randint(max(rows, 1), (2, 3 * rows), generator=generator)
-        graph = Graph.from_edge_index(edges, rows)
-        return Case(op, {"x": x, "graph": graph, "edge_weight": 2 * uniform(3 * rows) - 1})
+        weights = 2 * uniform(3 * rows) - 1
+        if op == "diffuse":
+            graph = Graph.from_edge_index(edges, rows, weights.float())
+            return Case(op, {"x": x, "graph": graph, **numbers})
+        return Case(
+            op, {"x": x, "graph": Graph.from_edge_index(edges, rows), "edge_weight": weights}
+        )
     if declared.api == "embedding":
 
         def in_product(count: int) -> Tensor:
@@ -148,6 +173,10 @@ def build(
                 given = radius_square if argument.squared_radius else curvature
                 arguments[name] = None if k is None else given
                 arguments |= {n: curvature.new_tensor(x) for n, x in argument.followed_by.items()}
+            case Seed():
+                arguments[name] = torch.randint(2**32, shape_of(argument), generator=generator)
+            case Number():
+                arguments[name] = numbers[name]
             case Flag():  # a flag turns on a further step, which should be compared too
                 arguments[name] = True
     return Case(op, arguments)

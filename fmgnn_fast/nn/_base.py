@@ -11,9 +11,12 @@ from torch_geometric.typing import OptPairTensor, Size
 from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._dense import is_plain_linear
+from fmgnn_fast.nn._memo import is_recorded
 from fmgnn_fast.nn._normalize import Edges, Normalizer, count_targets
 from fmgnn_fast.nn._settings import as_size
 from fmgnn_fast.nn._sparse import SparseProduct, with_values
+from fmgnn_fast.ops._aggregate import diffuse
+from fmgnn_fast.ops._dropout import dropout
 from fmgnn_fast.ops._linear import linear
 
 
@@ -66,6 +69,8 @@ class TangentConv(MessagePassing):
         if len(blocks) != self.hops:
             raise ValueError(f"hops={self.hops} needs a block for each hop, got {len(blocks)}")
         state = own = self._as_rows(start)
+        if whole := self._graph_for_one_call(blocks):
+            return self._as_output(diffuse(own, whole, self.hops, self.self_weight))
         hop: Callable[[Tensor], Tensor]
         for index, block in enumerate(blocks):
             if index == 0 or block is not blocks[index - 1]:
@@ -82,6 +87,20 @@ class TangentConv(MessagePassing):
         """
         own = self._as_rows(start[: graph.num_dst] if targets is None else start[targets])
         return self._hop_along(graph, start, own, targets)(state)
+
+    def _graph_for_one_call(self, blocks: Sequence[object]) -> Graph | None:
+        """The graph of all hops, if the kernel that blends as it sums can take them together."""
+        graph = blocks[0] if self.hops > 1 or (self.hops and self.self_weight) else None
+        # A recorded program may later be given edge weights that need a gradient.
+        if not isinstance(graph, Graph) or self.explain or is_recorded():
+            return None
+        is_fixed = self._keeps_the_weights() and graph._has_constant_weights()
+        is_whole = graph.num_src == graph.num_dst and all(block is graph for block in blocks)
+        return graph if is_fixed and is_whole else None
+
+    def _keeps_the_weights(self) -> bool:
+        """Whether a hop is known to be the sum with the graph's own weights."""
+        return False
 
     def _hop_along(
         self, graph: Graph, start: Tensor, own: Tensor, targets: Tensor | None = None
@@ -129,8 +148,13 @@ class TangentConv(MessagePassing):
         mask = torch.nn.functional.pad(mask, (0, graph.num_edges - len(mask)), value=1)
         return graph._with_weights(graph._edge_weight() * mask)
 
-    def _product(self, x: Tensor, manifolds: int | None, relu: bool = False) -> Tensor:
-        """`W x`, for `x [N, in]` or, with a number of manifolds, `[N, M, in]`."""
+    def _product(
+        self, x: Tensor, manifolds: int | None, relu: bool = False, rate: float = 0.0
+    ) -> Tensor:
+        """`W x`, for `x [N, in]` or, with a number of manifolds, `[N, M, in]`.
+
+        A ReLU and dropout at this rate may come first. Dropout keeps signs, so they commute.
+        """
         check_features(x)
         lin = self.lin
         if isinstance(lin, Linear) and lin.in_channels == -1:
@@ -145,10 +169,19 @@ class TangentConv(MessagePassing):
             _checks.check_shape("x", x, False, f"[N, in_channels] = [N, {width}]{stacked}")
         dense = x.layout == torch.strided
         if plain and dense:
-            return linear(x, lin.weight, relu)
+            return linear(x, lin.weight, relu, rate)
+        if rate:
+            x = dropped(x, rate)
         if relu:
             x = x.relu() if dense else with_values(x, x.values().relu())
         return self._sparse_product(x, lin.weight) if plain else lin(x)
+
+
+def dropped(x: Tensor, rate: float) -> Tensor:
+    """Features after dropout. Sparse ones stay sparse."""
+    if x.layout == torch.strided:
+        return dropout(x, rate)
+    return with_values(x, dropout(x.values(), rate))
 
 
 def check_features(x: Tensor) -> None:

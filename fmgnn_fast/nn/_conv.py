@@ -73,6 +73,7 @@ class FMGNNConv(TangentConv):
         size: Size = None,
         *,
         relu_first: bool = False,
+        dropout_first: float = 0.0,
     ) -> Tensor:
         """`x` is `[N, in]` (dense or sparse CSR), `[N, M, in]`, or a pair `(x_src, x_dst)`.
 
@@ -81,15 +82,23 @@ class FMGNNConv(TangentConv):
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
         if isinstance(graph, Graph) and (sources is not x or graph.num_src != graph.num_dst):
             self._check_bipartite()
-        return self.diffuse(self.transform(sources, relu_first=relu_first), graph)
+        start = self.transform(sources, relu_first=relu_first, dropout_first=dropout_first)
+        return self.diffuse(start, graph)
 
-    def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
+    def transform(
+        self, x: Tensor, *, relu_first: bool = False, dropout_first: float = 0.0
+    ) -> Tensor:
         """`fuse_tangent(W x, λ, k, b)`, of shape `[N, M, d]`.
 
-        With `relu_first` the input is `relu(x)`, which then takes no memory of its own.
+        With `relu_first` the input is `relu(x)`, which then takes no memory of its own. In
+        training, `dropout_first` is the rate of a dropout on it, with one mask for all manifolds.
         """
-        v = self._product(x, len(self.curvatures), relu_first)
+        rate = as_fraction("dropout_first", dropout_first) * self.training
+        v = self._product(x, len(self.curvatures), relu_first, rate)
         return self.fusion(v if v.dim() == 3 else v[:, None], tangent=True, bias=self.bias)
+
+    def _keeps_the_weights(self) -> bool:
+        return self.attention is None
 
     def _attended(self, graph: Graph, start: Tensor, targets: Tensor | None) -> Graph:
         if self.attention is None:

@@ -1,4 +1,4 @@
-"""When the weight of a linear module may go straight to a kernel."""
+"""When a module's work may be fused with that of others, since nothing watches its calls."""
 
 import torch
 from torch.nn.modules import module as every_module
@@ -6,12 +6,17 @@ from torch_geometric.nn import Linear
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
-    """Whether a call would do no more than `F.linear`, so that the call may be skipped.
+    """Whether a call would do no more than `F.linear`, so that the call may be skipped."""
+    return is_plain(module, Linear, torch.nn.Linear)
+
+
+def is_plain(module: torch.nn.Module, *classes: type) -> bool:
+    """Whether a call would run the `forward` of one of these very classes, and nothing else.
 
     `prune` and `spectral_norm` work through hooks. A parametrization or an adapter changes the
     module's class, and some tools replace its `forward`.
     """
-    return (type(module) is Linear or type(module) is torch.nn.Linear) and not (
+    return type(module) in classes and not (
         "forward" in module.__dict__
         or module._forward_pre_hooks
         or module._forward_hooks

@@ -1,7 +1,9 @@
 """Keeps a `Graph` between calls, for as long as the edges stay the same."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -9,6 +11,20 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fmgnn_fast._checks import is_readable, is_traced, is_transformed
 from fmgnn_fast.graph import Graph
+
+
+@dataclass
+class _Built:
+    arguments: list[Any]
+    graph: Graph
+
+    def fits(self, arguments: tuple[Any, ...]) -> bool:
+        return all(map(_same, arguments, self.arguments))
+
+
+# What each function built last, while a memo keeps it. So a stack of layers builds a batch's graph
+# once, and holds one copy of it.
+_latest: WeakValueDictionary[Callable[..., Graph], _Built] = WeakValueDictionary()
 
 
 class GraphMemo:
@@ -21,18 +37,21 @@ class GraphMemo:
 
     def __init__(self, build: Callable[..., Graph]) -> None:
         self._build = build
-        self._last: tuple[list[Any], Graph] | None = None
+        self._last: _Built | None = None
 
     def __call__(self, *args: Any) -> Graph:
         if not all(_is_comparable(arg) for arg in args if isinstance(arg, Tensor)):
             return self._build(*args)
-        last = self._last
-        if last is None or not all(map(_same, args, last[0])):
+        own, shared = self._last, _latest.get(self._build)
+        if own is not None and own.fits(args):
+            return own.graph
+        if shared is None or shared is own or not shared.fits(args):
             # Tensors made in inference mode could not be saved for a later backward pass.
             with torch.inference_mode(False):
                 copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
-                last = self._last = copies, self._build(*copies)
-        return last[1]
+                shared = _latest[self._build] = _Built(copies, self._build(*copies))
+        self._last = shared
+        return shared.graph
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_build": self._build, "_last": None}

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn.inits import reset
 
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._base import check_features
+from fmgnn_fast.nn._base import check_features, dropped
 from fmgnn_fast.nn._conv import FMGNNConv
-from fmgnn_fast.nn._dense import is_plain_linear
+from fmgnn_fast.nn._dense import is_plain, is_plain_linear
 from fmgnn_fast.nn._normalize import Edges, Normalizer
 from fmgnn_fast.nn._readout import CoresetReadout
 from fmgnn_fast.nn._settings import (
@@ -22,7 +21,6 @@ from fmgnn_fast.nn._settings import (
     as_size,
     check_landmarks,
 )
-from fmgnn_fast.nn._sparse import with_values
 from fmgnn_fast.ops._linear import linear
 
 
@@ -98,9 +96,12 @@ class FMGNN(torch.nn.Module):
         """
         check_features(x)
         graph = self._normalizer(x, edge_index, edge_weight, self.cached)
+        rate = self.dropout if self.training else 0.0
         for depth, (conv, edges) in enumerate(zip(self.convs, self._by_layer(graph), strict=True)):
-            x = self._drop(x)  # dropout keeps signs, so it may come before the ReLU
-            x = conv(x, edges, relu_first=depth > 0)
+            if is_plain(conv, FMGNNConv) and conv.training:
+                x = conv(x, edges, relu_first=depth > 0, dropout_first=rate)
+            else:  # a hook or a replaced layer gets the dropped input, and the mask is the same
+                x = conv(dropped(x, rate) if rate else x, edges, relu_first=depth > 0)
         return self.classify(self.readout(x))
 
     def classify(self, embedding: Tensor) -> Tensor:
@@ -120,15 +121,3 @@ class FMGNN(torch.nn.Module):
         if len(graph) != ends[-1]:
             raise ValueError(f"the layers' {ends[-1]} hops need a block each, got {len(graph)}")
         return [graph[first:last] for first, last in itertools.pairwise(ends)]
-
-    def _drop(self, x: Tensor) -> Tensor:
-        if not (self.training and self.dropout):
-            return x
-        if x.layout == torch.sparse_csr:
-            return with_values(x, self._drop_entries(x.values()))
-        if x.dim() == 2:
-            return self._drop_entries(x)
-        return x * self._drop_entries(x.new_ones(x.shape[0], 1, x.shape[2]))
-
-    def _drop_entries(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.dropout)

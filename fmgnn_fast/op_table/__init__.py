@@ -17,8 +17,10 @@ from .declaration import (
     Floats,
     Indices,
     Lengths,
+    Number,
     Offsets,
     Op,
+    Seed,
     Vectors,
 )
 
@@ -177,7 +179,49 @@ _GEOOPT = [
     _of_geoopt("lorentz_transp", [_X, _X, _V], _VECTOR, "lorentz.transp", _LORENTZ_K),
 ]
 
+_RATE = Number(0.0, 1.0, example=0.3)
+
 _OF_LAYERS = [
+    Op(
+        "dropout",
+        # The copies in a row share one mask.
+        {"x": Floats("rows copies entries"), "seed": Seed("2"), "rate": _RATE},
+        "rows copies entries",
+        api="nn",
+        bilinear=True,
+    ),
+    Op(
+        "dropout_linear",
+        {
+            "x": Floats("rows copies width"),
+            "weight": Floats("outputs width"),
+            "seed": Seed("2"),
+            "rate": _RATE,
+            "relu": Flag(False),
+        },
+        "rows copies outputs",
+        backends=("cpu",),
+        api="nn",
+        float32_only=True,
+    ),
+    Op(
+        "diffuse",
+        {
+            "x": Floats("rows features"),
+            # As for `aggregate`, but the graph is square and its weights are constant.
+            "weights": EdgeWeights("edges", differentiable=False),
+            "offsets": Offsets("rows+1", "int64", into="edges"),
+            "neighbors": Indices("edges", "int32", into="rows"),
+            "out_weights": EdgeWeights("edges", differentiable=False, backward_only=True),
+            "out_offsets": Offsets("rows+1", "int64", into="edges", backward_only=True),
+            "out_neighbors": Indices("edges", "int32", into="rows", backward_only=True),
+            "hops": Number(1, 10_000, example=3),
+            "self_weight": _RATE,
+        },
+        "rows features",
+        api="nn",
+        bilinear=True,
+    ),
     Op(
         "linear",
         {"x": Floats("rows width"), "weight": Floats("outputs width"), "relu": Flag(False)},

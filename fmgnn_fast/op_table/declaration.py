@@ -15,6 +15,7 @@ LIMITS = {
     "width": (1, 2**20),
     "landmarks": (1, 2**16),
     "features": (0, 2**24),
+    "copies": (0, 2**10),
 }
 OTHER_LIMITS = (0, 2**36)  # far above any memory, and no product of sizes overflows 64 bits
 
@@ -113,6 +114,13 @@ class Offsets(Indices):
 
 
 @dataclass
+class Seed(Operand):
+    """The int64 numbers from which a kernel draws. Any values will do."""
+
+    differentiable: bool = field(default=False, kw_only=True)
+
+
+@dataclass
 class Absent:
     """A tensor that a released schema has and the op does not take. It must be None."""
 
@@ -129,7 +137,17 @@ class Choice:
     values: tuple[str, ...]
 
 
-Argument = Operand | Absent | Flag | Choice
+@dataclass
+class Number:
+    """A setting from `least` to `most`, and of their type. Tests use `example`."""
+
+    least: int | float
+    most: int | float
+    example: int | float
+
+
+Option = Flag | Choice | Number
+Argument = Operand | Absent | Option
 
 
 class Op:
@@ -184,7 +202,7 @@ class Op:
             n: a.default if isinstance(a, Flag) else None for n, a in arguments.items()
         }
         self.has_manifolds = "k" in self.operands and self.operands["k"].shape == "manifolds"
-        self.options = {n: a for n, a in arguments.items() if isinstance(a, Flag | Choice)}
+        self.options = {n: a for n, a in arguments.items() if isinstance(a, Option)}
         self.schema = schema or ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())
         # What a kernel calls each argument. The row kernel's vectors are always x, y and z.
         renamed = dict(zip(self.vectors, "xyz", strict=False)) if formula else {}
@@ -217,4 +235,6 @@ class Op:
 def _schema_type(argument: Argument) -> str:
     if isinstance(argument, Operand):
         return "Tensor?" if argument.optional else "Tensor"
+    if isinstance(argument, Number):
+        return type(argument.most).__name__
     return "bool" if isinstance(argument, Flag) else "str"

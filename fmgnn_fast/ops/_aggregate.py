@@ -24,8 +24,23 @@ def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Ten
     check_device("graph", graph.device, "x", x)
     sources = graph.num_src
     check_shape("x", x, x.shape[:1] == (sources,), "[{}, ...], a row for each source node", sources)
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    weights, out_weights = (part.to(dtype) for part in graph._ordered_weights(edge_weight))
-    rows = x.reshape(sources, math.prod(x.shape[1:]))
-    out = RUN["aggregate"](rows, weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2])
+    rows = x if x.dim() == 2 else x.reshape(sources, math.prod(x.shape[1:]))
+    out = RUN["aggregate"](rows, *_operands(graph, x, edge_weight))
     return with_shape(out, (graph.num_dst, *x.shape[1:]))
+
+
+def diffuse(x: Tensor, graph: Graph, hops: int, self_weight: float) -> Tensor:
+    """`a ← (1 - self_weight) Â a + self_weight x`, `hops` times from `a = x [N, F]`. Not public.
+
+    The graph is square, and its weights get no gradient.
+    """
+    return RUN["diffuse"](x, *_operands(graph, x), hops, float(self_weight))
+
+
+def _operands(graph: Graph, x: Tensor, edge_weight: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The weights, offsets and neighbours of the incoming edges, then of the outgoing ones."""
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    weights, out_weights = graph._ordered_weights(edge_weight)
+    if weights.dtype != dtype:
+        weights, out_weights = weights.to(dtype), out_weights.to(dtype)
+    return weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2]

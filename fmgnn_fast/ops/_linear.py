@@ -5,14 +5,15 @@ from torch import Tensor
 
 from fmgnn_fast import backends
 from fmgnn_fast.backends import reference
+from fmgnn_fast.ops._dropout import draw_seed, dropout
 from fmgnn_fast.ops._registry import RUN
 
 # Past this the weight leaves the cache, and BLAS, which blocks it, is faster.
 _MOST_WEIGHTS = 128 * 256
 
 
-def linear(x: Tensor, weight: Tensor, relu: bool = False) -> Tensor:
-    """`x Wᵀ`, or `relu(x) Wᵀ` without keeping `relu(x)`."""
+def linear(x: Tensor, weight: Tensor, relu: bool = False, rate: float = 0.0) -> Tensor:
+    """`x Wᵀ`, after a ReLU or dropout at this rate, or both. The kernel keeps neither's result."""
     fits = (
         x.dtype == weight.dtype == torch.float32
         and weight.is_cpu
@@ -21,5 +22,11 @@ def linear(x: Tensor, weight: Tensor, relu: bool = False) -> Tensor:
         and not torch.is_autocast_enabled("cpu")
     )
     if not (fits and backends.backend_for(x) == "cpu"):
-        return reference.linear(x, weight, relu)
+        return reference.linear(dropout(x, rate) if rate else x, weight, relu)
+    if rate:
+        rows = x if x.dim() == 3 else x[:, None]
+        out = RUN["dropout_linear"](rows, weight, draw_seed(x), float(rate), relu)
+        return out if x.dim() == 3 else out.squeeze(1)
+    if x.dim() == 2:
+        return RUN["linear"](x, weight, relu)
     return RUN["linear"](x.flatten(0, -2), weight, relu).unflatten(0, x.shape[:-1])

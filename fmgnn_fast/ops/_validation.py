@@ -16,9 +16,11 @@ from fmgnn_fast.op_table.declaration import (
     EdgeWeights,
     Floats,
     Indices,
+    Number,
     Offsets,
     Op,
     Operand,
+    Seed,
 )
 
 
@@ -40,6 +42,10 @@ def check_arguments(op: Op, args: Sequence[Any]) -> None:
     for name, option in op.options.items():
         if isinstance(option, Choice):
             _checks.check_choice(name, given[name], option.values)
+        elif isinstance(option, Number) and not option.least <= given[name] <= option.most:
+            raise ValueError(
+                f"{name} must be from {option.least:,g} to {option.most:,g}, got {given[name]}"
+            )
 
 
 def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> None:
@@ -113,6 +119,8 @@ def _fixed_dtype(op: Op, operand: Operand, first: Tensor) -> torch.dtype | None:
         return torch.promote_types(first.dtype, torch.float32)
     if isinstance(operand, Indices):
         return getattr(torch, operand.dtype)
+    if isinstance(operand, Seed):
+        return torch.int64
     return torch.float32 if op.float32_only else None
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
 from fmgnn_fast.backends.reference import embedding, formulas
+from fmgnn_fast.backends.reference.dropout import factors
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
 
@@ -113,6 +114,16 @@ def aggregate(
     return _in_chunks(of_columns, x, dim=1, slice_elements=len(neighbors))
 
 
+def diffuse(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *rest: Any) -> Tensor:
+    hops, self_weight = rest[-2:]
+    state = start = x.to(weights.dtype)
+    for _ in range(hops):
+        state = aggregate(state, weights, offsets, neighbors)
+        if self_weight:
+            state = (1 - self_weight) * state + self_weight * start
+    return _like(x, state)
+
+
 def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Tensor:
     landmarks = _wide(coreset)
 
@@ -174,6 +185,14 @@ def ranks(
 
 def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
     return torch.nn.functional.linear(x.relu() if relu else x, weight)
+
+
+def dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
+    return _like(x, x * factors(seed, x.shape[0], x.shape[2], rate, _working_dtype(x)))
+
+
+def dropout_linear(x: Tensor, weight: Tensor, seed: Tensor, rate: float, relu: bool) -> Tensor:
+    return linear(dropout(x.relu() if relu else x, seed, rate), weight, False)
 
 
 def method(
