@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
+MOST_RESULTS = 100_000_000
 # The types of arguments that change nothing about how torch runs an op.
 PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
 
@@ -116,6 +117,20 @@ def check_index_range(name: str, index: Tensor, size: int) -> None:
     for extreme in map(int, index.aminmax()):
         if not 0 <= extreme < size:
             raise IndexError(f"{name} must hold indices in the range [0, {size}), got {extreme}")
+
+
+def nodes_to_search(nodes: Tensor | None, total: int, count: int) -> Tensor:
+    """These nodes or all, on the CPU, if `count` results for each are within the limit."""
+    nodes = torch.arange(total) if nodes is None else torch.as_tensor(nodes).cpu()
+    if nodes.dim() != 1 or nodes.dtype not in (torch.int32, torch.int64):
+        raise ValueError("nodes must be a vector of node numbers")
+    check_index_range("nodes", nodes, total)
+    if len(nodes) * count > MOST_RESULTS:
+        raise ValueError(
+            f"{count:,} results for each of {len(nodes):,} nodes are over the limit of "
+            f"{MOST_RESULTS:,} rows of output: ask for fewer (--top), or for fewer nodes (--only)"
+        )
+    return nodes.long()
 
 
 def in_range(name: str, index: Tensor, size: int) -> Tensor:

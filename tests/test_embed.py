@@ -199,7 +199,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(preserve, steps, tmp_path, 
             raise KeyboardInterrupt
         return advance(self)
 
-    monkeypatch.setattr("fmgnn_fast.embedding.stages.CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)
     monkeypatch.setattr(Descent, "advance", until_interrupted)
     with pytest.raises(KeyboardInterrupt):
         embed(**options, out=tmp_path)

@@ -438,7 +438,7 @@ def test_saved_columns_must_be_text(columns):
 def test_written_links_are_read_back_as_pairs():
     ids = ["@u1", "'@u1", "=1", "-5", "plain", "# tag", "a,b"]
     columns = (pa.array(ids), pa.array(ids[::-1]), np.ones(7))
-    writing.write_table(Path("links.csv"), dict(zip(writing.LINK_COLUMNS, columns, strict=True)))
+    writing.write_table(Path("links.csv"), dict(zip(writing.PAIR_HEADERS[0], columns, strict=True)))
     assert nodes_of(Path("links.csv").read_bytes(), ids) == [[*range(7)], [*range(7)][::-1]]
     assert nodes_of("'@u1\n'=1\n@u1\n", ids, "only") == [[1, 2, 0]]
 

@@ -21,7 +21,7 @@ from fmgnn_fast.data.dataset import as_dataset
 from fmgnn_fast.data.generated import generate
 from fmgnn_fast.diagnostics.measure import track_memory
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.training import inference, memory, model, picture
+from fmgnn_fast.training import inference, memory, picture
 from fmgnn_fast.training.loop import Loop
 from fmgnn_fast.training.settings import HYBRID, MODELS, recipe
 
@@ -72,7 +72,7 @@ def test_new_links_are_the_best_scored_pairs_that_the_graph_lacks(options):
 
 
 def test_too_many_new_links_are_refused(monkeypatch):
-    monkeypatch.setattr(model, "MOST_NEW_LINKS", 480)
+    monkeypatch.setattr("fmgnn_fast._checks.MOST_RESULTS", 480)
     trained = small_fit(communities(), "link")
     assert len(trained.new_links(communities(), 2).scores) == 480
     with pytest.raises(ValueError, match="limit of 480 rows of output"):

@@ -118,7 +118,7 @@ def test_a_huge_top_means_all_links_unless_that_is_too_many_rows(monkeypatch):
     words = "predict links --edges edges.csv --top 1000000000 --out all.csv"
     succeed(words)
     assert len(read("all.csv")) == 1 + 60 * (59 - 4)
-    monkeypatch.setattr("fmgnn_fast.training.model.MOST_NEW_LINKS", 1000)
+    monkeypatch.setattr("fmgnn_fast._checks.MOST_RESULTS", 1000)
     assert "the limit of 1,000 rows of output" in run(words).stderr
 
 

@@ -14,13 +14,13 @@ from training_helpers import Killed, communities, kill_at, learner_for, small_fi
 from fmgnn_fast import load
 from fmgnn_fast.io import folder
 from fmgnn_fast.io.folder import Slot
-from fmgnn_fast.training import checkpoints, ranks
+from fmgnn_fast.training import ranks
 from fmgnn_fast.training.learner import Learner
 
 
 @pytest.fixture(autouse=True)
 def a_checkpoint_at_each_step(monkeypatch):
-    monkeypatch.setattr(checkpoints, "_CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)
 
 
 @pytest.fixture(scope="module")

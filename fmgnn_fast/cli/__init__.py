@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fmgnn_fast.cli._common import GroupedHelp, user_errors
+from fmgnn_fast.cli._command import add_command
 from fmgnn_fast.cli.check import check
 from fmgnn_fast.cli.demo import demo
 from fmgnn_fast.cli.embed import embed
@@ -26,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (train, embed, predict, reproduce, demo, check, profile):
-    app.command(cls=GroupedHelp)(user_errors()(command))
+    add_command(app, command)
 
 
 def _print_version(wanted: bool) -> None:

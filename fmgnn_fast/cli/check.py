@@ -5,7 +5,7 @@ import typer
 
 from fmgnn_fast import backends
 from fmgnn_fast.cli import _common
-from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics import measure, parity
 
 
 def check(device: _common.Device = "auto") -> None:
@@ -14,7 +14,7 @@ def check(device: _common.Device = "auto") -> None:
     Each runs a step of the default model, and then every op. The exit status is 1 if one is
     wrong, or if FMGNN_BACKEND names one that cannot run.
     """
-    target = _common.find_device(device)
+    target = measure.select_device(device)
     hardware = torch.cuda.get_device_name(target) if target.type == "cuda" else "no GPU in use"
     typer.echo(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {hardware}")
     typer.echo("Errors are against the reference, and relative to the largest entry.")

@@ -15,8 +15,7 @@ def demo(
     epochs: Annotated[int, typer.Option(min=1, help="Train for at most this many epochs.")] = 100,
 ) -> None:
     """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
-    target = _common.find_device(device)
-    backend = _common.find_backend(target)
+    target, backend = _common.find_device(device)
     from fmgnn_fast.data import datasets
     from fmgnn_fast.diagnostics import measure, steps
     from fmgnn_fast.experiments.presets import tuned

@@ -16,7 +16,6 @@ _space = partial(typer.Option, rich_help_panel="The space")
 _run = partial(typer.Option, rich_help_panel="Runs and results")
 
 
-@_files.with_file_options
 def embed(
     *,
     edges: Annotated[
@@ -60,19 +59,16 @@ def embed(
     as_json: Annotated[bool, _run("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Embed a hierarchy or a graph's distances in a few dimensions, and print how well it fits."""
-    if files.id_column is not None:
-        _common.fail("--id names a column of --nodes, which embed does not take")
     if resume and not out:
         _common.fail("--resume needs --out")
-    place = _common.find_device(device)
-    backend = _common.find_backend(place)
+    place, backend = _common.find_device(device)
     from fmgnn_fast.embedding import edges as edge_lists
     from fmgnn_fast.embedding import fitting
 
     settings: dict[str, Any] = {"space": space, "dim": dim, "epochs": epochs, "seed": seed}
     settings |= {"baseline": baseline, "held_out": held_out}
     fitting.Plan(preserve, **settings)  # a wrong setting is refused before a long read
-    graph = edge_lists.read(edges, files.layout(Layout()), files.dialect(), preserve)
+    graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
     report = fitting.embed(
         graph, preserve, **settings, out=out, resume=resume, device=place, progress=True
     ).scores

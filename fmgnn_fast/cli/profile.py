@@ -1,9 +1,7 @@
 """`fmgnn-fast profile`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import torch
 import typer
@@ -11,11 +9,11 @@ from typer import Option
 
 from fmgnn_fast.cli import _common, _files
 from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
-
-if TYPE_CHECKING:
-    from torch_geometric.data import Data
-
-    from fmgnn_fast.diagnostics.profiling import OpCost
+from fmgnn_fast.diagnostics import measure, profiling
+from fmgnn_fast.diagnostics.profiling import OpCost
+from fmgnn_fast.io.layout import Layout
+from fmgnn_fast.io.replacing import check_outputs
+from fmgnn_fast.training.settings import Settings
 
 _DEFAULT_NODES = 100_000
 _DEFAULT_DEGREE = 10
@@ -23,10 +21,10 @@ _LEAST_SHARE = 0.005  # of the time; torch's ops below it share one row
 
 
 def profile(
-    source: Annotated[
-        str | None,
-        typer.Argument(help="Name a data set, or a file with two node ids to a line."),
+    graph: Annotated[
+        str | None, typer.Argument(help="Name a data set, or a table with a row for each edge.")
     ] = None,
+    *,
     dataset: Annotated[str | None, Option(help=f"Use one of {_common.DATASETS}.")] = None,
     root: Root = DEFAULT_ROOT,
     nodes: Annotated[
@@ -41,30 +39,33 @@ def profile(
     dropout: Annotated[float, Option(help="Drop this share of each layer's inputs.")] = 0.0,
     steps: Annotated[int, Option(min=1, help="Measure this many steps.")] = 3,
     trace: Annotated[Path | None, Option(help="Write a trace for Perfetto to this file.")] = None,
-    delimiter: _files.Delimiter = None,
-    header: _files.Header = None,
+    files: _files.FileOptions,
     device: Device = "auto",
 ) -> None:
     """Show where a training step's time and memory go, op by op.
 
     With no graph given, one of 100,000 nodes and a million edges is generated, with hubs.
     """
-    if (source is not None) + (dataset is not None) + ((nodes, edges) != (None, None)) > 1:
+    if (graph is not None) + (dataset is not None) + ((nodes, edges) != (None, None)) > 1:
         _common.fail("give one graph: a file or name, or --dataset, or --nodes and --edges")
-    target = _common.find_device(device)
-    backend = _common.find_backend(target)
-    from fmgnn_fast.diagnostics import measure, profiling
+    check_outputs([trace], [Path(graph)] if graph else [])
+    target, backend = _common.find_device(device)
+    from fmgnn_fast.data import datasets
+    from fmgnn_fast.data.generated import generate
     from fmgnn_fast.diagnostics.steps import fused_step, read_for_timing
-    from fmgnn_fast.training.settings import Settings
 
-    if trace and source and trace.resolve() == Path(source).resolve():
-        _common.fail(f"--trace would overwrite {source}")
     settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
-    if source is not None and Path(source).is_file():
-        dialect = _files.dialect(delimiter, header=header)
-        data = read_for_timing(Path(source), dialect).to(target)
+    # A folder with a data set's name holds its download, and any other holds parts of Parquet.
+    if graph and (Path(graph).is_file() or graph.lower() not in map(str.lower, datasets.NAMES)):
+        if not Path(graph).exists():
+            _common.fail(f"there is no file {graph}, and it is none of {_common.DATASETS}")
+        data = read_for_timing(Path(graph), files.as_layout(Layout()), files.as_dialect())
+    elif name := graph or dataset:
+        data = datasets.load(name, root)
     else:
-        data = _graph(source, dataset, root, nodes, edges, target)
+        nodes = nodes or _DEFAULT_NODES
+        data = generate(nodes, _DEFAULT_DEGREE * nodes if edges is None else edges, device=target)
+    data = data.to(target)
     step = fused_step(data, settings)
     (seconds,) = measure.median_seconds([step], target, steps)
     with measure.track_memory(target) as memory:
@@ -90,31 +91,7 @@ def profile(
         typer.echo(f"Open {trace} at https://ui.perfetto.dev")
 
 
-def _graph(
-    source: str | None,
-    dataset: str | None,
-    root: Path,
-    nodes: int | None,
-    edges: int | None,
-    device: torch.device,
-) -> Data:
-    from fmgnn_fast.data import datasets
-    from fmgnn_fast.data.generated import generate
-
-    if source is not None:
-        try:
-            dataset = datasets.canonical_name(source)
-        except datasets.DataError as error:
-            _common.fail(f"there is no file {source}, and it is an {error}")
-    if dataset is not None:
-        return datasets.load(dataset, root).to(device)
-    nodes = nodes or _DEFAULT_NODES
-    return generate(nodes, _DEFAULT_DEGREE * nodes if edges is None else edges, device=device)
-
-
 def _print_costs(costs: dict[str, OpCost]) -> None:
-    from fmgnn_fast.diagnostics.profiling import OpCost
-
     total = sum(costs.values(), OpCost())
     minor = [
         name

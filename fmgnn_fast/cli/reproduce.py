@@ -10,18 +10,16 @@ from tqdm import tqdm
 from typer import Argument, Option
 
 from fmgnn_fast.cli import _common
-from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root
+from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root, split_names
 
 Name = Literal["scores", "manifolds", "coreset", "stability", "delta", "tune"]
 
 
 def reproduce(
     experiment: Annotated[Name, Argument(help="Name the experiment to run.")],
-    dataset: Annotated[
-        str | None, Option(help="Run only these graphs, as in Cora,Airport.")
-    ] = None,
+    dataset: Annotated[str, Option(help="Run only these graphs, as in Cora,Airport.")] = "",
     task: Annotated[Literal["node", "link"] | None, Option(help="Run only this task.")] = None,
-    model: Annotated[str | None, Option(help="Run only these models, as in gcn,fmgnn.")] = None,
+    model: Annotated[str, Option(help="Run only these models, as in gcn,fmgnn.")] = "",
     seeds: Annotated[
         int | None,
         Option(min=1, help="Make this many runs for each score.", show_default="5; stability 10"),
@@ -56,8 +54,7 @@ def reproduce(
         _common.fail("tune takes no --no-compute")
     if seeds and experiment in ("tune", "delta"):
         _common.fail(f"{experiment} takes no --seeds")
-    place = _common.find_device(device)
-    _common.find_backend(place)
+    place, _ = _common.find_device(device)
     from fmgnn_fast.data.datasets import canonical_name
     from fmgnn_fast.experiments.catalog import EXPERIMENTS
     from fmgnn_fast.experiments.plan import Plan
@@ -72,9 +69,9 @@ def reproduce(
             bar.update()
 
         plan = Plan(
-            [canonical_name(name) for name in _names(dataset) or usual.datasets],
+            [canonical_name(name) for name in split_names(dataset) or usual.datasets],
             [task] if task else usual.tasks,
-            _models(_names(model), usual.allowed_models, experiment) or usual.models,
+            _models(split_names(model), usual.allowed_models, experiment) or usual.models,
             seeds or usual.seeds,
             partial(Runner, root=root, out=out, device=place, compute=compute, on_run=show),
             failures.append,
@@ -92,10 +89,6 @@ def reproduce(
     typer.echo(message)
     if failures:
         _common.fail("\n".join(["these were left out:", *dict.fromkeys(failures)]))
-
-
-def _names(text: str | None) -> list[str]:
-    return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
 def _models(names: Sequence[str], allowed: Sequence[str], experiment: str) -> list[str]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import statistics
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict, make_dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -15,7 +15,9 @@ import typer
 
 from fmgnn_fast.cli import _common, _files
 from fmgnn_fast.cli._common import DEFAULT_ROOT, Device
-from fmgnn_fast.training.settings import MODELS, OWN_GRAPH, Settings, parse, recipe
+from fmgnn_fast.io.layout import Layout
+from fmgnn_fast.training import ranks
+from fmgnn_fast.training.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
 
 if TYPE_CHECKING:
     from fmgnn_fast.training.model import Model
@@ -25,28 +27,51 @@ _own = partial(typer.Option, rich_help_panel="Your own graph")
 _run = partial(typer.Option, rich_help_panel="Runs and results")
 _large = partial(typer.Option, rich_help_panel="Large graphs")
 
+# The settings that have a flag of their own, and whose default depends on the graph.
+_SETTING_HELP = {
+    "The network": {
+        "hidden": "A node has this many numbers in each manifold.",
+        "layers": "Stack this many layers.",
+        "curvatures": "List the curvatures of one to four manifolds.",
+        "coreset_size": "A node is described by its distances to this many landmarks.",
+        "attention": "The manifolds are weighed by centered, paper or mean attention.",
+        "hops": "Each layer sums over the neighbours this many times.",
+        "self_weight": "A node keeps this share of its own state at each hop.",
+    },
+    "Training": {
+        "dropout": "Drop this share of each layer's inputs in training.",
+        "lr": "Set Adam's learning rate.",
+        "weight_decay": "Decay the weights by this much, but never λ or a curvature.",
+        "epochs": "Train for at most this many epochs.",
+        "patience": "Stop after this many epochs without a better validation score.",
+    },
+}
 
-def _setting(group: str, name: str, help: str) -> Any:
-    """A flag for a setting whose default depends on the graph."""
+
+def _setting_flag(group: str, name: str) -> tuple[str, Any, None]:
     value = OWN_GRAPH.get(name, getattr(Settings, name))
     words = {"curvatures": "0,-1,1", "weight_decay": "0.5 / training examples"}.get(name, value)
-    default = f"{words} with --edges, else tuned"
-    return typer.Option(help=help, show_default=default, rich_help_panel=group)
+    default, help = f"{words} with --edges, else tuned", _SETTING_HELP[group][name]
+    option = typer.Option(help=help, show_default=default, rich_help_panel=group)
+    kind = str if name == "curvatures" else KINDS[name]
+    return name, Annotated[kind | None, option], None
 
 
-_network, _training = partial(_setting, "The network"), partial(_setting, "Training")
+_SettingFlags: Any = make_dataclass(
+    "_SettingFlags", [_setting_flag(g, name) for g in _SETTING_HELP for name in _SETTING_HELP[g]]
+)
 
 # The flags that mean nothing without another one.
 _NEEDS = {
-    **dict.fromkeys(("nodes", "directed"), "edges"),
-    **dict.fromkeys(("label", "features"), "nodes"),
+    **dict.fromkeys(("nodes", "directed", *_files.FileOptions.__annotations__), "edges"),
+    **dict.fromkeys(("label", "features", "id"), "nodes"),
     **dict.fromkeys(("neighbors", "max_batches"), "batch_size"),
     "resume": "out",
 }
 
 
-@_files.with_file_options
 def train(
+    *,
     task: Annotated[
         Literal["node", "link"] | None,
         typer.Option(
@@ -80,44 +105,9 @@ def train(
     directed: Annotated[
         bool, _own("--directed", help="Send messages only from an edge's source to its target.")
     ] = False,
-    files: _files.FileOptions = _files.FileOptions(),  # noqa: B008
-    hidden: Annotated[
-        int | None, _network("hidden", "A node has this many numbers in each manifold.")
-    ] = None,
-    layers: Annotated[int | None, _network("layers", "Stack this many layers.")] = None,
-    curvatures: Annotated[
-        str | None, _network("curvatures", "List the curvatures of one to four manifolds.")
-    ] = None,
-    coreset_size: Annotated[
-        int | None,
-        _network("coreset_size", "A node is described by its distances to this many landmarks."),
-    ] = None,
-    attention: Annotated[
-        str | None,
-        _network("attention", "The manifolds are weighed by centered, paper or mean attention."),
-    ] = None,
-    hops: Annotated[
-        int | None, _network("hops", "Each layer sums over the neighbours this many times.")
-    ] = None,
-    self_weight: Annotated[
-        float | None,
-        _network("self_weight", "A node keeps this share of its own state at each hop."),
-    ] = None,
-    dropout: Annotated[
-        float | None, _training("dropout", "Drop this share of each layer's inputs in training.")
-    ] = None,
-    lr: Annotated[float | None, _training("lr", "Set Adam's learning rate.")] = None,
-    weight_decay: Annotated[
-        float | None,
-        _training("weight_decay", "Decay the weights by this much, but never λ or a curvature."),
-    ] = None,
-    epochs: Annotated[
-        int | None, _training("epochs", "Train for at most this many epochs.")
-    ] = None,
-    patience: Annotated[
-        int | None,
-        _training("patience", "Stop after this many epochs without a better validation score."),
-    ] = None,
+    files: _files.FileOptions,
+    id: _files.Id = None,
+    flags: _SettingFlags,
     settings: Annotated[
         str,
         typer.Option(
@@ -170,29 +160,34 @@ def train(
 
     On a public graph, the defaults are those tuned for that graph, the task and the model.
     """
-    given = {name: value for name, value in locals().items() if value is not None}
-    _check_flags({name for name, value in given.items() if value is not False}, files)
+    given = {name: value for name, value in (locals() | vars(flags)).items() if value is not None}
+    present = {name for name, value in given.items() if value is not False}.union(files.given())
+    for name, needed in _NEEDS.items():
+        if name in present and needed not in present:
+            _common.fail(f"--{name} needs --{needed}".replace("_", "-"))
     if edges and (dataset, root) != ("generated", DEFAULT_ROOT):
         flag = "--root" if dataset == "generated" else "--dataset"
         _common.fail(f"{flag} cannot be used with --edges")
     task = task or ("link" if edges and not label else "node")
     if edges and task == "node" and not label:
         _common.fail("--task node needs --nodes and --label, the column of the classes")
-    place = _common.find_device(device)
-    backend = _common.find_backend(place)
+    place, backend = _common.find_device(device)
     from fmgnn_fast.data import datasets
     from fmgnn_fast.experiments.presets import tuned
-    from fmgnn_fast.training import ranks
     from fmgnn_fast.training.fitting import Trainer
 
-    overrides = {f.name: given[f.name] for f in dataclasses.fields(Settings) if f.name in given}
-    if curvatures is not None:
-        overrides["curvatures"] = _parse_curvatures(curvatures)
+    overrides = {name: given[name] for name in KINDS if name in given}
+    if "curvatures" in overrides:
+        overrides["curvatures"] = _parse_curvatures(overrides["curvatures"])
     overrides |= parse(settings)
     with redirect_stdout(sys.stderr):
         if edges:
+            from fmgnn_fast.io.reading import read_graph
+
             name, chosen = str(edges), recipe(overrides)
-            data = files.read_graph(edges, nodes, label=label, features=features, directed=directed)
+            names = None if features is None else _common.split_names(features)
+            layout = files.as_layout(Layout(label=label, features=names), id)
+            data = read_graph(edges, nodes, layout, files.as_dialect(), directed=directed)
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)
         else:
@@ -206,21 +201,11 @@ def train(
     about = {"dataset": name, "task": task, "model": chosen[-1].model, "backend": backend}
     result = about | _summary(best) | {"device": str(place)}
     if as_json:
-        typer.echo(json.dumps(result | {"settings": dataclasses.asdict(chosen[-1])}))
+        typer.echo(json.dumps(result | {"settings": asdict(chosen[-1])}))
         return
     _print(result, best, chosen[-1].seed, as_table=seeds > 1 or not edges)
     if out or edges:
         typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
-
-
-def _check_flags(given: set[str], files: _files.FileOptions) -> None:
-    if "edges" not in given and files.given():
-        _common.fail(f"{files.given()[0]} needs --edges")
-    if "nodes" not in given and files.id_column is not None:
-        _common.fail("--id needs --nodes")
-    for name, needed in _NEEDS.items():
-        if name in given and needed not in given:
-            _common.fail(f"--{name} needs --{needed}".replace("_", "-"))
 
 
 def _parse_curvatures(text: str) -> tuple[float, ...]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
 from fmgnn_fast.data import spill
@@ -19,6 +18,7 @@ from fmgnn_fast.data.topology import Edges, Topology
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    from torch_geometric.data import Data
 
     from fmgnn_fast.data.splits import PerClass, Shares
 
@@ -115,6 +115,8 @@ def as_dataset(data: Data | Dataset, directed: bool, with_labels: bool = False) 
 
 
 def topology_of(data: Data, directed: bool) -> Topology:
+    from torch_geometric.data import Data  # the readers of files do not wait for PyG
+
     if not isinstance(data, Data):
         raise TypeError(f"data must be a torch_geometric.data.Data, got {type(data).__name__}")
     _checks.check_index_pairs("data.edge_index", data.edge_index, "E")

@@ -13,15 +13,15 @@ from fmgnn_fast.data.sources import LINK_SOURCES, SOURCES
 
 PUBLIC = tuple(SOURCES)
 GENERATED = "generated"
+NAMES = (*PUBLIC, GENERATED)
 WITH_MASKS = ("Cora", "CiteSeer", "PubMed", GENERATED)  # their split of the nodes is fixed
 
 
 def canonical_name(name: str) -> str:
-    names = (*PUBLIC, GENERATED)
-    for known in names:
+    for known in NAMES:
         if known.lower() == name.lower():
             return known
-    raise DataError(f"unknown dataset {name!r}: choose one of {', '.join(names)}")
+    raise DataError(f"unknown dataset {name!r}: choose one of {', '.join(NAMES)}")
 
 
 def load(name: str, root: Path, task: str = "node") -> Data:

@@ -16,13 +16,14 @@ from fmgnn_fast.training.network import build_fmgnn
 from fmgnn_fast.training.settings import Settings
 
 
-def read_for_timing(
-    path: Path, dialect: Any = None, features: int = 128, classes: int = 16
-) -> Data:
-    """The undirected graph in a file of edges, with random features and labels."""
+def read_for_timing(path: Path, *how: Any, features: int = 128, classes: int = 16) -> Data:
+    """The undirected graph in a file of edges, with random features and labels.
+
+    `how` is the layout and the dialect, as `read_graph` takes them.
+    """
     from fmgnn_fast.io.reading import read_graph  # loads DuckDB
 
-    graph = read_graph(path, dialect=dialect) if dialect else read_graph(path)
+    graph = read_graph(path, None, *how)
     nodes, random = graph.num_nodes, torch.Generator().manual_seed(0)
     x = torch.randn(nodes, features, generator=random)
     y = torch.randint(classes, (nodes,), generator=random)

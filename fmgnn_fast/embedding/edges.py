@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 
 from fmgnn_fast import _checks
+from fmgnn_fast.io import id_arrays
 from fmgnn_fast.io.edge_list import EdgeList, read_edge_list
 from fmgnn_fast.io.layout import Dialect, Layout
 
@@ -85,7 +86,7 @@ def _numbered(index: torch.Tensor, count: int | None) -> tuple[pa.LargeStringArr
     if count is None:
         count = int(index.max()) + 1 if index.numel() else 0
     _checks.check_index_range("edges", index, count)
-    return pa.array(np.arange(count)).cast(pa.large_string()), index.numpy()
+    return id_arrays.numbers(count), index.numpy()
 
 
 def _named(pairs: Any) -> tuple[pa.LargeStringArray, np.ndarray]:

@@ -19,7 +19,7 @@ from fmgnn_fast.embedding.space import MOST_DIMENSIONS, Space
 from fmgnn_fast.embedding.stages import Stages
 from fmgnn_fast.embedding.task import Scores, Task
 from fmgnn_fast.io.edge_list import EdgeList
-from fmgnn_fast.io.folder import one_writer
+from fmgnn_fast.io.run_folder import RunFolder
 
 DEFAULT_DIM = 10
 _TRIAL_SHARE, _HELD_OUT_SHARE = 0.1, 0.25  # of the epochs
@@ -65,8 +65,8 @@ def embed(
     device = choose_device(device)
     graph = edge_lists.checked(edge_lists.as_edge_list(edges, weight, preserve), preserve)
     run = asdict(plan) | {"data": _digest(graph)}
-    with nullcontext() if out is None else one_writer(out), torch.enable_grad():
-        stages = Stages(run, out, plan.seed, device, progress)
+    with nullcontext() if out is None else RunFolder(out) as folder, torch.enable_grad():
+        stages = Stages(run, folder, plan.seed, device, progress)
         embedding = stages.resume() if resume else None
         if embedding is None:
             embedding = _fit(graph, plan, stages)

@@ -16,10 +16,10 @@ from fmgnn_fast import _checks, ops
 from fmgnn_fast._devices import choose_device
 from fmgnn_fast.embedding.coordinates import side_by_side
 from fmgnn_fast.embedding.space import Space
+from fmgnn_fast.io import id_arrays
 from fmgnn_fast.io.folder import EMBEDDING, Slot
 from fmgnn_fast.ops._knn import Neighbors
 
-MOST_NEIGHBORS = 100_000_000
 _BLOCK = 2**21  # distances that exist at once
 
 
@@ -61,22 +61,14 @@ class Embedding:
         if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"count must be a whole number of 1 or more, got {count!r}")
         count = min(count, total - 1)
-        nodes = torch.arange(total) if nodes is None else torch.as_tensor(nodes).cpu()
-        if nodes.dim() != 1 or nodes.dtype not in (torch.int32, torch.int64):
-            raise ValueError("nodes must be a vector of node numbers")
-        _checks.check_index_range("nodes", nodes, total)
-        if len(nodes) * count > MOST_NEIGHBORS:
-            raise ValueError(
-                f"{count:,} neighbours for each of {len(nodes):,} nodes are over the limit of "
-                f"{MOST_NEIGHBORS:,} rows of output: ask for fewer (--top), or fewer nodes (--only)"
-            )
+        nodes = _checks.nodes_to_search(nodes, total, count)
         x = side_by_side([points for points, _ in self.factors]).to(self._device)
         k = [k for _, k in self.factors]
         shape = len(nodes), count
         found = Neighbors(torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=x.dtype))
         for first in range(0, len(nodes), height := max(16, _BLOCK // total)):
             rows = slice(first, first + height)
-            some = nodes[rows].long().to(x.device)
+            some = nodes[rows].to(x.device)
             distances = ops.product_cdist(x[some], x, k).scatter_(1, some[:, None], math.inf)
             found.distances[rows], found.indices[rows] = distances.topk(count, largest=False)
         return found
@@ -89,11 +81,8 @@ class Embedding:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model folder, or replace it atomically."""
-        _, offsets, text = self._ids.buffers()
         tensors = {f"points.{number}": x for number, (x, _) in enumerate(self.factors)}
-        tensors["edges"] = self._edges
-        tensors["ids.offsets"] = torch.tensor(np.frombuffer(offsets, np.int64, len(self._ids) + 1))
-        tensors["ids.utf8"] = torch.tensor(np.frombuffer(text, np.uint8))
+        tensors |= {"edges": self._edges} | id_arrays.pack(self._ids)
         content = {"kind": EMBEDDING, "curvatures": [k for _, k in self.factors]}
         Slot(folder, "model").write(content | {"scores": self.scores, "run": self._run}, tensors)
 
@@ -122,9 +111,6 @@ def unpack(content: dict[str, Any], tensors: dict[str, Tensor]) -> Embedding:
     edges = tensors["edges"]
     _checks.check_index_pairs("edges", edges, "E")
     _checks.check_index_range("edges", edges, count)
-    buffers = (pa.py_buffer(tensors[f"ids.{name}"].numpy()) for name in ("offsets", "utf8"))
-    ids = pa.LargeStringArray.from_buffers(count, *buffers)
-    ids.validate(full=True)
-    embedding = Embedding(ids, factors, edges, scores)
+    embedding = Embedding(id_arrays.unpack(tensors, count), factors, edges, scores)
     embedding._run = content["run"]
     return embedding

@@ -1,8 +1,6 @@
 """The descents of one `embed`, one after another, with a checkpoint that holds how far they are."""
 
 import math
-import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +14,8 @@ from fmgnn_fast.embedding.descent import Descent
 from fmgnn_fast.embedding.result import Embedding
 from fmgnn_fast.embedding.space import Space
 from fmgnn_fast.embedding.task import Factors, Scores, Task
-from fmgnn_fast.io.folder import CHECKPOINT_PAUSE, EMBEDDING, Slot
+from fmgnn_fast.io.folder import EMBEDDING, Packed
+from fmgnn_fast.io.run_folder import RunFolder
 
 
 class Stages:
@@ -28,43 +27,36 @@ class Stages:
     def __init__(
         self,
         run: dict[str, Any],
-        out: str | os.PathLike[str] | None,
+        folder: RunFolder | None,
         seed: int,
         device: torch.device,
         progress: bool,
     ) -> None:
-        self._run, self._out, self._seed = run, out, seed
+        self._run, self._folder, self._seed = run, folder, seed
         self._device, self._progress = device, progress
         self.kept: Factors = []
         self._finished: dict[str, Scores] = {}
         self._unfinished: dict[str, Tensor] = {}  # the state of the stage that was interrupted
-        self._owns_checkpoint, self._due = False, 0.0
-        if out is not None:
-            self._model, self._checkpoint = Slot(out, "model"), Slot(out, "checkpoint")
-            self._model.claim()
-            self._checkpoint.claim()
+        if folder:
+            folder.claim()
 
     def resume(self) -> Embedding | None:
         """Reads the checkpoint. If this very run came to its end, it returns the embedding."""
-        if not self._checkpoint.exists():
-            content, tensors = self._model.read() if self._model.exists() else ({}, {})
-            with self._model.parsing():
+        assert self._folder is not None
+        model, checkpoint = self._folder.model, self._folder.checkpoint
+        if not checkpoint.exists():
+            content, tensors = model.read() if model.exists() else ({}, {})
+            with model.parsing():
                 return result.unpack(content, tensors) if content.get("run") == self._run else None
-        content, tensors = self._checkpoint.read()
-        with self._checkpoint.parsing():
-            changed = [
-                name for name, value in self._run.items() if content["run"].get(name) != value
-            ]
-            if not changed:
-                self._finished = {name: dict(found) for name, found in content["finished"].items()}
-                curvatures = enumerate(content["curvatures"])
-                self.kept = [(tensors.pop(f"kept.{number}"), float(k)) for number, k in curvatures]
-        if changed:
-            raise ValueError(
-                f"cannot resume the run in {self._out}, which began with other "
-                f"{' and '.join(changed)}: repeat its command, or leave out --resume to start anew"
-            )
-        self._unfinished, self._owns_checkpoint = tensors, True
+        content, tensors = checkpoint.read()
+        with checkpoint.parsing():
+            began = dict(content["run"])
+        self._folder.take_over(began, self._run)
+        with checkpoint.parsing():
+            self._finished = {name: dict(found) for name, found in content["finished"].items()}
+            curvatures = enumerate(content["curvatures"])
+            self.kept = [(tensors.pop(f"kept.{number}"), float(k)) for number, k in curvatures]
+        self._unfinished = tensors
         return None
 
     def run(
@@ -81,8 +73,8 @@ class Stages:
             return self._finished[name]
         steps = math.ceil(epochs * task.steps_per_epoch)
         descent = Descent(task, space, steps, self._seed, self._device)
-        if self._unfinished:
-            with self._checkpoint.parsing():
+        if self._folder and self._unfinished:
+            with self._folder.checkpoint.parsing():
                 descent.restore(self._unfinished)
             self._unfinished = {}
         bar = {"desc": name, "unit": "step", "mininterval": 0.3, "disable": not self._progress}
@@ -103,18 +95,14 @@ class Stages:
 
     def finish(self, embedding: Embedding) -> None:
         embedding._run = self._run
-        if self._out is not None:
-            embedding.save(self._out)
-            self._checkpoint.remove()
+        if self._folder:
+            self._folder.finish(embedding.save)
 
     def _save_if_due(self, descent: Descent) -> None:
-        if self._out is None or (start := time.monotonic()) < self._due:
-            return
-        if not self._owns_checkpoint and self._checkpoint.exists():
-            self._checkpoint.set_aside()
-        content = {"kind": EMBEDDING, "run": self._run, "finished": self._finished}
-        kept = {f"kept.{number}": x for number, (x, _) in enumerate(self.kept)}
-        curvatures = [k for _, k in self.kept]
-        self._checkpoint.write(content | {"curvatures": curvatures}, descent.state() | kept)
-        self._owns_checkpoint = True
-        self._due = start + CHECKPOINT_PAUSE * (time.monotonic() - start)
+        def packed() -> Packed:
+            content = {"kind": EMBEDDING, "run": self._run, "finished": self._finished}
+            kept = {f"kept.{number}": x for number, (x, _) in enumerate(self.kept)}
+            return content | {"curvatures": [k for _, k in self.kept]}, descent.state() | kept
+
+        if self._folder:
+            self._folder.save_if_due(packed)

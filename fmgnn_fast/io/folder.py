@@ -17,6 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fmgnn_fast.io.replacing import SAVED_FILE, keep_permissions, naming_write_errors
@@ -24,8 +25,7 @@ from fmgnn_fast.io.replacing import SAVED_FILE, keep_permissions, naming_write_e
 FORMAT = "fmgnn-fast"
 FORMAT_VERSION = 2
 EMBEDDING = "embedding"  # the `kind` of what `embed` saves. A network has no such entry.
-# Between two checkpoints lies this many times the last one's duration, so they cost about 5 %.
-CHECKPOINT_PAUSE = 20
+Packed = tuple[dict[str, Any], dict[str, Tensor]]  # what the JSON holds, and the tensors
 
 _log = logging.getLogger("fmgnn_fast")
 # What Python raises on content of an unexpected shape. Deep nesting is a RuntimeError.
@@ -85,8 +85,6 @@ class Slot:
                 )
 
     def write(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        from safetensors.torch import save_file
-
         self.claim()
         with one_writer(self.folder), self._staged():
             new_tensors, new_json = self._staging / "tensors", self._staging / "json"
@@ -104,9 +102,7 @@ class Slot:
             for file in set(self._tensor_files()) - {self._tensors(checksum)}:
                 file.unlink()
 
-    def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        from safetensors.torch import load_file
-
+    def read(self) -> Packed:
         if not self._json.is_file():
             raise ValueError(f"{self.folder} is not a model folder: it has no {self._json.name}")
         with self.parsing(f"{self._json.name} is not the JSON of a {self._name}"):

@@ -100,7 +100,7 @@ def read_nodes_of(
             table, columns = file.table, [file.id]
         # An id is also found with the apostrophe that our own CSV files put before a formula.
         escaped = writing.as_text(known)
-        is_ours = table.file and table.names == list(writing.LINK_COLUMNS)
+        is_ours = table.file and table.names in writing.PAIR_HEADERS
         is_alias = pc.not_equal(escaped, known) if is_ours else pc.invert(pc.is_in(escaped, known))
         database.register("aliases", pa.table({"id": (aliases := escaped.filter(is_alias))}))
         database.execute("DELETE FROM nodes WHERE id IN (FROM aliases)")

@@ -20,7 +20,7 @@ def replacing(path: Path) -> Iterator[Path]:
     A symbolic link stays, and the file that it leads to is replaced. A stream gets a copy.
     """
     target = None if is_stream(path) else Path(os.path.realpath(path))
-    check_not_saved(path)
+    _check_not_saved(path)
     with naming_write_errors(path):
         if target:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,26 @@ def replacing(path: Path) -> Iterator[Path]:
                 shutil.copyfileobj(content, stream)
 
 
-def check_not_saved(path: Path) -> None:
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    """No output may be, or lead by a link to, an input, another output or a model's file."""
+    for number, path in enumerate(outputs):
+        if path is None:
+            continue
+        _check_not_saved(path)
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder, and not a file")
+        if path.exists() and not path.is_file():  # a pipe or a device loses nothing
+            continue
+        real = Path(os.path.realpath(path))
+        for other in filter(None, (*inputs, *([] if is_stream(path) else outputs[:number]))):
+            is_same = path.exists() and other.exists() and path.samefile(other)
+            if is_same or real == Path(os.path.realpath(other)):
+                raise ValueError(f"{path} is also given as {other}, and would be overwritten")
+            if other.is_dir() and real.is_relative_to(other.resolve()):
+                raise ValueError(f"{path} would be written among the parts of the input {other}")
+
+
+def _check_not_saved(path: Path) -> None:
     """Refuses a path that leads to a file of any model folder. Only a new model replaces those."""
     for name in (path, Path(os.path.realpath(path))):
         beside = [name.with_name(f"{slot}.json") for slot in ("model", "checkpoint") if name.name]

@@ -16,7 +16,7 @@ from fmgnn_fast.io.tables import connect, is_parquet, literal
 _FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^-\d+(\.\d+)?$"
 _BATCH_CELLS = 2**20
-LINK_COLUMNS = ("source", "target", "score")
+PAIR_HEADERS = (["source", "target", "score"], ["source", "target", "distance"])
 
 
 def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> None:
@@ -52,6 +52,16 @@ def as_text(cells: pa.Array) -> pa.Array:
         pc.match_substring_regex(cells, _FORMULA), pc.match_substring_regex(cells, _SIGNED_NUMBER)
     )
     return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def write_pairs(path: Path, ids: pa.Array, pairs: np.ndarray, name: str, of: np.ndarray) -> None:
+    """The ids of `pairs [2, P]`, and a number of each under this name."""
+    source, target = (pa.DictionaryArray.from_arrays(side, ids) for side in pairs)
+    write_table(path, {"source": source, "target": target, name: of})
+
+
+def write_vectors(path: Path, ids: pa.Array, vectors: np.ndarray) -> None:
+    write_table(path, {"id": ids} | {f"e{i}": column for i, column in enumerate(vectors.T)})
 
 
 def write_word2vec(path: Path, ids: pa.Array, vectors: np.ndarray) -> None:

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from fmgnn_fast._devices import choose_device
 from fmgnn_fast.data.dataset import Dataset, as_dataset
+from fmgnn_fast.io.run_folder import RunFolder
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training import inference, memory, ranks
-from fmgnn_fast.training.checkpoints import RunFolder
+from fmgnn_fast.training.checkpoints import Checkpoints
 from fmgnn_fast.training.learner import Learner
 from fmgnn_fast.training.loop import Loop
 from fmgnn_fast.training.model import Model
@@ -68,7 +69,7 @@ class Trainer:
     device: torch.device
     progress: bool = False
     check_memory: bool = True
-    _folder: RunFolder | None = field(default=None, init=False)
+    _checkpoints: Checkpoints | None = field(default=None, init=False)
     _best: Model | None = field(default=None, init=False)  # of the finished seeds
 
     def run(
@@ -80,15 +81,14 @@ class Trainer:
     ) -> Model:
         """Trains the recipe's networks for each seed, counting up from the recipe's own."""
         seeds, self.device = as_count("seeds", seeds), ranks.join(self.device)
-        self._folder = folder = None if out is None else RunFolder(out)
         self._best, parts = None, list[Network]()
-        with folder or nullcontext():
-            if folder:
-                folder.claim(self.data, self.task, recipe, seeds)
-            if folder and resume:
-                if finished := folder.finished(self.device):
+        with nullcontext() if out is None else RunFolder(out) as folder:
+            saved = Checkpoints(folder, self.data, self.task, recipe, seeds) if folder else None
+            self._checkpoints = saved
+            if saved and resume:
+                if finished := saved.finished(self.device):
                     return finished
-                self._best, parts = folder.resume(self.device)
+                self._best, parts = saved.resume(self.device)
             for number in range(len(self._best.runs) if self._best else 0, seeds):
                 *of_parts, last = (replace(each, seed=each.seed + number) for each in recipe)
                 for settings in of_parts[len(parts) :]:
@@ -96,8 +96,8 @@ class Trainer:
                 self._keep_best(self.train(last, parts)[0])
                 parts = []
             assert self._best is not None
-            if folder:
-                folder.finish(self._best)
+            if saved:
+                saved.finish(self._best)
         return self._best
 
     def train(
@@ -124,8 +124,8 @@ class Trainer:
 
     def _train(self, learner: Learner, finished_parts: list[Network]) -> Model:
         task, network, loop = learner.task, learner.network, Loop(learner)
-        if self._folder:
-            self._folder.restore(loop)
+        if self._checkpoints:
+            self._checkpoints.restore(loop)
         self._run_loop(loop, network.settings, finished_parts)
 
         def scores() -> dict[str, Any]:
@@ -152,8 +152,8 @@ class Trainer:
             disable=not show,
         ) as bar:
             for loss in loop.run():
-                if self._folder:
-                    self._folder.save_if_due(loop, self._best, finished_parts)
+                if self._checkpoints:
+                    self._checkpoints.save_if_due(loop, self._best, finished_parts)
                 if show and now.epoch % settings.score_every == 0:  # reading the loss stalls a GPU
                     best = {} if now.best_val is None else {"val": f"{now.best_val:.3f}"}
                     bar.set_postfix({"loss": f"{loss:.3f}"} | best, refresh=False)

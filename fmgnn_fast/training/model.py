@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -13,16 +13,12 @@ from torch_geometric.data import Data
 from fmgnn_fast import _checks
 from fmgnn_fast._devices import choose_device
 from fmgnn_fast.data.dataset import Dataset, as_dataset
-from fmgnn_fast.io.folder import Slot
+from fmgnn_fast.io import id_arrays
+from fmgnn_fast.io.folder import Packed, Slot
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training import inference, saving
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.new_links import nearest_unlinked
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-MOST_NEW_LINKS = 100_000_000
 
 
 class Classes(NamedTuple):
@@ -98,17 +94,8 @@ class Model:
         self._require("link", "suggest links")
         network, dataset = self._network, self._dataset(data)
         count = min(as_count("count", count), dataset.num_nodes - 1)
-        nodes = torch.arange(dataset.num_nodes) if nodes is None else torch.as_tensor(nodes).cpu()
-        if nodes.dim() != 1 or nodes.dtype not in (torch.int32, torch.int64):
-            raise ValueError("nodes must be a vector of node numbers")
-        _checks.check_index_range("nodes", nodes, dataset.num_nodes)
-        if len(nodes) * count > MOST_NEW_LINKS:
-            raise ValueError(
-                f"{count:,} new links for each of {len(nodes):,} nodes are over the limit of "
-                f"{MOST_NEW_LINKS:,} rows of output: ask for fewer links (--top) or nodes (--only)"
-            )
+        sources = _checks.nodes_to_search(nodes, dataset.num_nodes, count).numpy()
         points = network.link_points(inference.embeddings(network, dataset).to(network.device))
-        sources = nodes.long().numpy()
         pairs = nearest_unlinked(points, network.curvature, dataset.topology, sources, count)
         return Links(pairs, network.link_logits(points, pairs.to(points.device)).sigmoid().cpu())
 
@@ -154,13 +141,11 @@ def load(folder: str | os.PathLike[str], device: str | torch.device = "auto") ->
     return to_device(model, choose_device(device))
 
 
-def pack(model: Model) -> saving.Packed:
+def pack(model: Model) -> Packed:
     content, tensors = saving.pack_network(model._network)
     parts, their_tensors = saving.pack_parts(model._parts)
     if model._ids is not None:
-        _, offsets, text = model._ids.buffers()
-        tensors["ids.offsets"] = torch.tensor(np.frombuffer(offsets, np.int64))
-        tensors["ids.utf8"] = torch.tensor(np.frombuffer(text, np.uint8))
+        tensors |= id_arrays.pack(model._ids)
     content |= {"directed": model._directed, "labels": model._labels, "columns": model._columns}
     content |= {"scores": model.scores, "runs": model.runs, "run": model._run}
     return content | parts, tensors | their_tensors
@@ -177,12 +162,8 @@ def unpack(content: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
         are_texts = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
         if not are_texts or len(labels) != (model._network.classes or len(labels)):
             raise ValueError("its labels are not a text for each class")
-    if ids := saving.inside("ids", tensors):
-        import pyarrow as pa
-
-        buffers = (pa.py_buffer(ids[name].numpy()) for name in ("offsets", "utf8"))
-        model._ids = pa.LargeStringArray.from_buffers(model._first.nodes, *buffers)
-        model._ids.validate(full=True)
+    if saving.inside("ids", tensors):
+        model._ids = id_arrays.unpack(tensors, model._first.nodes)
     return model
 
 

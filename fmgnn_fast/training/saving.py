@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.data.features import Scaling
-from fmgnn_fast.io.folder import Slot
+from fmgnn_fast.io.folder import Packed, Slot
 from fmgnn_fast.nn._settings import as_count, as_size
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.settings import Settings
-
-Packed = tuple[dict[str, Any], dict[str, Tensor]]
 
 # Version 1 lacked many settings. It worked as their defaults do, except for these.
 _VERSION_1: dict[str, Any] = {"scaling": "balanced", "negatives": "linked", "break_ties": True}

@@ -128,7 +128,7 @@ class Settings:
         return {name: new for name, new in asdict(self).items() if new != getattr(other, name)}
 
 
-_KINDS: dict[str, Any] = {f.name: (*get_args(f.type), f.type)[0] for f in fields(Settings)}
+KINDS: dict[str, Any] = {f.name: (*get_args(f.type), f.type)[0] for f in fields(Settings)}
 
 
 def recipe(
@@ -141,8 +141,8 @@ def recipe(
     overrides = dict(overrides)
     model = _checked("model", overrides.pop("model", "fmgnn"))
     for name in overrides:
-        if name not in _KINDS:
-            raise TypeError(f"unknown setting {name!r}: choose from {', '.join(_KINDS)}")
+        if name not in KINDS:
+            raise TypeError(f"unknown setting {name!r}: choose from {', '.join(KINDS)}")
         if model in RIVALS and model not in _READ_BY.get(name, RIVALS):
             raise ValueError(f"{model} has no setting {name}")
     names = (*HYBRID_PARTS, model) if model == HYBRID else (model,)
@@ -151,12 +151,12 @@ def recipe(
 
 def parse(text: str) -> dict[str, Any]:
     """Overrides from a text such as `scaling=idf,edge_attention=true`."""
-    overrides, known = {}, [name for name in _KINDS if name != "curvatures"]
+    overrides, known = {}, [name for name in KINDS if name != "curvatures"]
     for item in filter(str.strip, text.split(",")):
         name, _, value = (part.strip() for part in item.partition("="))
         if name not in known:
             raise ValueError(f"unknown setting {name!r}: choose from {', '.join(known)}")
-        kind = _KINDS[name]
+        kind = KINDS[name]
         try:
             overrides[name] = {"true": True, "false": False}[value] if kind is bool else kind(value)
         except (KeyError, ValueError):
@@ -168,7 +168,7 @@ def _checked(name: str, value: Any) -> Any:
     """The value in one of Python's own types, since NumPy's numbers have no place in JSON."""
     from fmgnn_fast.nn._settings import as_count, as_curvatures, as_fraction, as_size
 
-    kind, least = _KINDS[name], int(name not in _MAY_BE_ZERO)
+    kind, least = KINDS[name], int(name not in _MAY_BE_ZERO)
     if name == "curvatures":
         return as_curvatures(value)
     if kind is str:

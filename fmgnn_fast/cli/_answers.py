@@ -1,0 +1,98 @@
+"""What `fmgnn-fast predict` writes for a trained network, and for an embedding."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import torch
+
+from fmgnn_fast.io import id_arrays, reading, writing
+from fmgnn_fast.io.folder import Slot
+from fmgnn_fast.io.layout import Dialect, Layout
+
+if TYPE_CHECKING:
+    from fmgnn_fast.cli._files import FileOptions
+    from fmgnn_fast.embedding.result import Embedding
+    from fmgnn_fast.training.model import Model
+
+_WORD2VEC = (".txt", ".vec", ".w2v", ".word2vec")
+
+
+class ModelAnswers:
+    """Reads the graph as the model's own was read, but for the columns that the user names."""
+
+    def __init__(
+        self,
+        model: Model,
+        folder: Path,
+        edges: Path,
+        nodes: Path | None,
+        files: FileOptions,
+        id: str | None,
+    ) -> None:
+        with Slot(folder, "model").parsing("model.json does not describe its columns"):
+            saved = Layout.saved(model._columns)
+        layout, dialect = files.as_layout(saved, id), files.as_dialect()
+        features, ids = model._first.features, None
+        if features and nodes is None:
+            raise ValueError(f"the model takes {features} features for each node: pass --nodes")
+        if not features:
+            ids = id_arrays.numbers(model._first.nodes) if model._ids is None else model._ids
+            if nodes:
+                reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
+        data = reading.read_graph(
+            edges, nodes, layout, dialect, directed=model._directed, only_ids=ids
+        )
+        self._model, self._data, self._dialect = model, data, dialect
+        self._read = partial(
+            reading.read_nodes_of, known=data.ids, layout=Layout(remembered=saved.remembered)
+        )
+        self.plot = partial(model.plot, data)
+
+    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+        model, data = self._model, self._data
+        if model.task == "node":
+            classes, confidence = (part.numpy() for part in model.predict(data))
+            names = model.labels or id_arrays.numbers(model._first.classes or 0)
+            labels = pa.DictionaryArray.from_arrays(classes, names)
+            writing.write_table(path, {"id": data.ids, "label": labels, "confidence": confidence})
+            return
+        if pairs:
+            found = self._read(pairs, dialect=self._dialect.of("pairs"))
+            scores = model.score(data, found)
+        else:
+            nodes = self._read(only, dialect=self._dialect.of("only"))[0] if only else None
+            found, scores = model.new_links(data, top, nodes)
+        writing.write_pairs(path, data.ids, found.numpy(), "score", scores.numpy())
+
+    def write_vectors(self, path: Path) -> None:
+        writing.write_vectors(path, self._data.ids, self._model.embed(self._data).numpy())
+
+
+class EmbeddingAnswers:
+    def __init__(self, embedding: Embedding, dialect: Dialect) -> None:
+        self._embedding, self._dialect, self.plot = embedding, dialect, embedding.plot
+
+    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+        """The distances of the listed pairs, or else of each node and its `top` nearest."""
+        embedding, ids = self._embedding, self._embedding._ids
+        read = partial(reading.read_nodes_of, known=ids, layout=Layout())
+        if pairs:
+            found = read(pairs, dialect=self._dialect.of("pairs"))
+            distances = embedding.distances(found)
+        else:
+            nodes = read(only, dialect=self._dialect.of("only"))[0] if only else None
+            nodes = torch.arange(len(ids)) if nodes is None else nodes
+            targets, distances = embedding.nearest(top, nodes)
+            found = torch.stack([nodes[:, None].expand_as(targets), targets]).flatten(1)
+        writing.write_pairs(path, ids, found.numpy(), "distance", distances.flatten().numpy())
+
+    def write_vectors(self, path: Path) -> None:
+        """The factors' coordinates, one after the other."""
+        points = torch.cat([x for x, _ in self._embedding.factors], 1).numpy()
+        is_word2vec = path.suffix.lower() in _WORD2VEC
+        write = writing.write_word2vec if is_word2vec else writing.write_vectors
+        write(path, self._embedding._ids, points)

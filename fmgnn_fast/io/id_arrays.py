@@ -1,0 +1,26 @@
+"""The ids of nodes as one Arrow array, and that as the two tensors which a model folder holds."""
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+
+def numbers(count: int) -> pa.LargeStringArray:
+    """The ids of nodes or classes that have only numbers."""
+    return pa.array(np.arange(count)).cast(pa.large_string())
+
+
+def pack(ids: pa.LargeStringArray) -> dict[str, Tensor]:
+    _, offsets, text = ids.buffers()
+    return {
+        "ids.offsets": torch.tensor(np.frombuffer(offsets, np.int64, len(ids) + 1)),
+        "ids.utf8": torch.tensor(np.frombuffer(text, np.uint8)),
+    }
+
+
+def unpack(tensors: dict[str, Tensor], count: int) -> pa.LargeStringArray:
+    buffers = (pa.py_buffer(tensors[f"ids.{name}"].numpy()) for name in ("offsets", "utf8"))
+    ids = pa.LargeStringArray.from_buffers(count, *buffers)
+    ids.validate(full=True)
+    return ids
