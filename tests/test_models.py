@@ -132,7 +132,8 @@ def test_an_even_and_orthogonal_fmgnn_starts_with_the_angles_of_the_features(dat
 def test_orthogonal_reaches_every_layer(data, name):
     model, _ = network_for(data, name, coreset_size=4, orthogonal=True)
     weights = [p.detach() for key, p in model.named_parameters() if key.endswith("weight")]
-    assert len(weights) >= 2
+    weights = [weight for weight in weights if len(weight) > 1]  # GIL's gates are no layers
+    assert len(weights) >= (1 if name == "h2h-gcn" else 2)  # its layers are rotations as it is
     for weight in weights:
         torch.testing.assert_close(weight @ weight.T, torch.eye(8))
 

@@ -16,8 +16,8 @@ from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import Dataset
 from fmgnn_fast.data.sampling import Sampler
 from fmgnn_fast.nn._base import TangentConv
-from fmgnn_fast.training.network import Network, Step
-from fmgnn_fast.training.rivals import GAT, SAGE
+from fmgnn_fast.training.network import Network
+from fmgnn_fast.training.rivals import GAT, SAGE, Step
 
 _ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it is only summed
 
@@ -65,16 +65,16 @@ def run(
     """What the steps give for these distinct nodes or all, in slices on the network's device."""
     settings, everyone = network.eval().settings, np.arange(data.num_nodes)
     wanted = everyone if nodes is None else nodes
-    convs = [step for step in steps if isinstance(step, TangentConv)]
+    convs = [place for place, step in enumerate(steps) if isinstance(step, TangentConv)]
     state = len(settings.curvatures) * settings.hidden
     width = max(state, settings.coreset_size, network.classes or 0)
     first = torch.from_numpy(everyone if convs else wanted)
     parts = first.split(spill.rows_per_slice(max(width, data.num_features or 0)))
     slices: Iterable[Tensor] = (network.inputs(data, part.numpy()) for part in parts)
     to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
-    for step in steps:
+    for place, step in enumerate(steps):
         if isinstance(step, TangentConv):
-            targets = [everyone] * (step.hops - 1) + [wanted if step is convs[-1] else everyone]
+            targets = [everyone] * (step.hops - 1) + [wanted if place == convs[-1] else everyone]
             slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
         else:
             slices = map(step, slices)

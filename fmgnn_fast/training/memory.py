@@ -12,6 +12,7 @@ from fmgnn_fast.training.settings import RIVALS, Settings
 _FLOAT_BYTES = 4
 _EDGE_BYTES, _LINK_EDGE_BYTES = 60, 75
 _ATTENTION_EDGE_BYTES = 100  # in each layer
+_GIL_STATES, _GIL_EDGE_BYTES = 4, 700  # beside a GCN's states, and in each layer
 _COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments and the best epoch's
 _DENSE_SCALINGS = ("balanced", "standard", "rank")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -41,6 +42,8 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     edge_bytes = _EDGE_BYTES if classes else _LINK_EDGE_BYTES
     if settings.model == "gat":  # four numbers for each head, and the edge's ends
         edge_bytes += settings.layers * (2 * settings.hidden + 16)
+    if settings.model == "gil":
+        floats, edge_bytes = floats * _GIL_STATES, edge_bytes + settings.layers * _GIL_EDGE_BYTES
     edge_bytes += settings.layers * _ATTENTION_EDGE_BYTES * settings.edge_attention
     return inputs + data.num_nodes * floats * _FLOAT_BYTES + edges * edge_bytes
 

@@ -96,7 +96,7 @@ class Model:
         count = min(as_count("count", count), dataset.num_nodes - 1)
         sources = _checks.nodes_to_search(nodes, dataset.num_nodes, count).numpy()
         points = network.link_points(inference.embeddings(network, dataset).to(network.device))
-        pairs = nearest_unlinked(points, network.curvature, dataset.topology, sources, count)
+        pairs = nearest_unlinked(network, points, dataset.topology, sources, count)
         return Links(pairs, network.link_logits(points, pairs.to(points.device)).sigmoid().cpu())
 
     def plot(self, data: Data | Dataset, path: str | os.PathLike[str]) -> None:

@@ -1,6 +1,6 @@
 """Any model with its inputs and its decoder, as steps that run on a graph, a sample or a slice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice, repeat
 
@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 from torch_geometric.nn import Linear
 
 from fmgnn_fast import ops
+from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import Dataset
 from fmgnn_fast.data.features import DEGREE_COLUMNS, Scaling, with_degrees
 from fmgnn_fast.data.topology import Norm
@@ -18,14 +19,20 @@ from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn import FMGNN, ManifoldFusion
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.training.randomness import DrawingFrom, Dropout
-from fmgnn_fast.training.rivals import CURVATURES, FlatConv, Rival
+from fmgnn_fast.training.rivals import (
+    CURVATURES,
+    GIL,
+    H2HGCN,
+    FlatConv,
+    LinkDecoder,
+    Stack,
+    Step,
+    build_rival,
+)
 from fmgnn_fast.training.settings import RIVALS, Settings
 
 _EMBEDDING_NORM = 0.1
 _EVENING_ROUNDS = 30
-
-# A conv stands for its hops along the edges. Any other step acts on each node alone.
-Step = Callable[[Tensor], Tensor] | TangentConv
 
 
 class Network(torch.nn.Module):
@@ -50,7 +57,7 @@ class Network(torch.nn.Module):
         width = settings.hidden if features is None else scaling.width(features)
         width += DEGREE_COLUMNS * settings.degree_features
         self.gnn = (
-            Rival(settings, width, classes, self.dropout)
+            build_rival(settings, width, classes, self.dropout)
             if settings.model in RIVALS
             else build_fmgnn(settings, width, classes)
         )
@@ -85,7 +92,7 @@ class Network(torch.nn.Module):
     def norm(self) -> Norm:
         if self.settings.model == "sage":
             return "neighbor_mean"
-        is_mean = self.settings.mean_aggregation or self.settings.model == "gat"
+        is_mean = self.settings.mean_aggregation or self.settings.model in ("gat", "gil")
         return "mean" if is_mean else "symmetric"
 
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
@@ -97,7 +104,14 @@ class Network(torch.nn.Module):
 
     def steps(self) -> tuple[list[Step], list[Step]]:
         """The steps from the inputs to the embeddings, and those from there to the logits."""
-        gnn, layers = self.gnn, []
+        gnn = self.gnn
+        body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
+        if self.classes and self.settings.temperature != 1:
+            head.append(lambda logits: logits / self.settings.temperature)
+        return [*([] if self.features else [self._look_up]), *body], head
+
+    def _stacked_steps(self, gnn: FMGNN | Stack) -> tuple[list[Step], list[Step]]:
+        layers = []
         for index, conv in enumerate(gnn.convs):
             assert isinstance(conv, TangentConv)
             # Dropout scales by 0 or more, so it may come before the ReLU.
@@ -111,9 +125,7 @@ class Network(torch.nn.Module):
             head = [gnn.head]
         elif self.classes and len(layers) > 1:
             head = layers.pop()
-        if self.classes and self.settings.temperature != 1:
-            head.append(lambda logits: logits / self.settings.temperature)
-        return [*([] if self.features else [self._look_up]), *chain(*layers)], head
+        return [*chain(*layers)], head
 
     def forward(self, x: Tensor, graph: Graph | Sequence[Graph]) -> Tensor:
         """The output for all nodes or, with a block for each hop, for the last block's targets."""
@@ -136,13 +148,30 @@ class Network(torch.nn.Module):
         e, kind = embeddings, self.settings.link_embeddings
         if kind != "plain":
             e = F.normalize(e - e.mean(0) if kind == "centered" else e)
+        if mixture := self._link_mixture:
+            return mixture.points(e)
         # A tangent vector v ends 2‖v‖ from the origin. Halved, r and t mean the same in each space.
         return e if self.curvature is None else ops.expmap0(e / 2, self.curvature)
 
     def link_logits(self, points: Tensor, pairs: Tensor) -> Tensor:
         """The Fermi-Dirac decoder."""
+        if mixture := self._link_mixture:
+            return mixture(points, pairs)
         squared = ops.pair_sqdist(points, pairs, self.curvature)
         return (self.settings.radius - squared) / self.settings.temperature
+
+    def likeliest_links(self, points: Tensor, sources: Tensor, count: int) -> Tensor:
+        """`[S, count]`: the points that score highest with each of `sources [S, d]`, in order."""
+        if not (mixture := self._link_mixture):
+            return ops.knn(sources, points, count, self.curvature).indices
+        parts = sources.split(spill.rows_per_slice(len(points)))
+        return torch.cat([mixture.all_logits(part, points).topk(count).indices for part in parts])
+
+    @property
+    def _link_mixture(self) -> LinkDecoder | None:
+        """GIL alone does not score a link by one distance."""
+        decoder = self.gnn.decoder if isinstance(self.gnn, GIL) else None
+        return decoder if isinstance(decoder, LinkDecoder) else None
 
     def _look_up(self, inputs: Tensor) -> Tensor:
         vectors = self.embedding(inputs[:, 0])

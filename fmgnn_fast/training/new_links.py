@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fmgnn_fast import ops
 from fmgnn_fast.data import spill
 from fmgnn_fast.data.topology import Topology
+from fmgnn_fast.training.network import Network
 
 
 def nearest_unlinked(
-    points: Tensor, k: float | None, topology: Topology, nodes: np.ndarray, count: int
+    network: Network, points: Tensor, topology: Topology, nodes: np.ndarray, count: int
 ) -> Tensor:
     """Pairs `[2, P]`, by node and then by distance. The search is exact, so N² for all nodes."""
     linked = topology.either_way()
@@ -24,7 +24,7 @@ def nearest_unlinked(
         group = torch.from_numpy(np.flatnonzero(widths == width))
         for places in map(Tensor.numpy, group.split(spill.rows_per_slice(width))):
             sources = nodes[places]
-            targets = ops.knn(points[sources], points, width, k).indices.cpu().numpy()
+            targets = network.likeliest_links(points, points[sources], width).cpu().numpy()
             known = linked[np.repeat(sources, width), targets.ravel()].reshape(targets.shape)
             new = (known == 0) & (targets != sources[:, None])
             rows, columns = np.nonzero(new & (new.cumsum(1) <= count))

@@ -34,12 +34,12 @@ class Dropout(torch.nn.Module):
         self.share = share
         self.generator: Generator | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
-        dropped = round(self.share * _LEVELS)
+    def forward(self, x: Tensor, share: float | None = None) -> Tensor:
+        dropped = round((self.share if share is None else share) * _LEVELS)
         if not (self.training and dropped):
             return x
         if x.layout == torch.sparse_csr:
-            return with_values(x, self.forward(x.values()))
+            return with_values(x, self.forward(x.values(), share))
         if dropped == _LEVELS:
             return x * 0
         shape = (x[:, :1] if x.dim() == 3 else x).shape

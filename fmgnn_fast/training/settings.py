@@ -8,7 +8,10 @@ from typing import Any, get_args
 PLAIN = "fmgnn-plain"  # FMGNN as its paper has it
 HYBRID = "hybrid-gcn"  # one more layer, on the joined embeddings of three trained parts
 HYBRID_PARTS = ("gcn", "hgcn", "sgcn")
-RIVALS = ("mlp", "hnn", "gcn", "gat", "sage", "sgc", "hgcn", "hgnn", "sgcn", HYBRID)
+RIVALS = (
+    *("mlp", "hnn", "gcn", "gat", "sage", "sgc"),
+    *("hgcn", "hgnn", "h2h-gcn", "sgcn", "gil", HYBRID),
+)
 MODELS = ("fmgnn", PLAIN, *RIVALS)
 
 # The preset for a graph that nothing has been tuned on.
@@ -35,9 +38,9 @@ _MODEL_PRESETS: dict[str, dict[str, Any]] = {
 _READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("curvatures", "attention", "self_weight", "fusion", "edge_attention"), ()),
     "even_coreset": (),
-    "mean_aggregation": ("gcn", "sgc", "hgcn", "hgnn", "sgcn", HYBRID),
+    "mean_aggregation": ("gcn", "sgc", "hgcn", "hgnn", "h2h-gcn", "sgcn", HYBRID),
     "hops": ("sgc",),
-    "coreset_size": ("hgnn",),
+    "coreset_size": ("hgnn", "h2h-gcn"),
     "learn_curvature": ("hnn", "hgcn", "sgcn", HYBRID),
 }
 

@@ -1,10 +1,9 @@
-"""The models that the paper compares FMGNN with. Their layers have the same two halves as its own.
+"""The parts that several rivals share. Their layers have the same two halves as FMGNN's.
 
 The flat layers compute what PyG's layers of the same names do. But features stay sparse and no
 `[E, d]` array is made, without which they would take most of the time of an experiment.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,18 +15,19 @@ from torch_geometric.utils import softmax
 
 from fmgnn_fast import ops
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn import HGCNConv
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._sparse import SparseProduct
 from fmgnn_fast.training.randomness import Dropout
-from fmgnn_fast.training.settings import HYBRID, Settings
+from fmgnn_fast.training.settings import Settings
 
 BALL, SPHERE = -1.0, 1.0
 # The curvature of the space in which a model embeds, if that is one space and not flat.
-CURVATURES = {"hnn": BALL, "hgcn": BALL, "hgnn": BALL, "sgcn": SPHERE}
+CURVATURES = {"hnn": BALL, "hgcn": BALL, "hgnn": BALL, "h2h-gcn": BALL, "sgcn": SPHERE}
 
 _HEAD_WIDTH = 8
 Hop = Callable[[Tensor], Tensor]
+# A conv stands for its hops along the edges. Any other step acts on each node alone.
+Step = Callable[[Tensor], Tensor] | TangentConv
 
 
 class FlatConv(TangentConv):
@@ -64,9 +64,11 @@ class SAGE(FlatConv):
 class GAT(FlatConv):
     """`GATConv`. An edge's weight multiplies its share of the attention."""
 
-    def __init__(self, in_channels: int, out_channels: int, dropout: Dropout) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, dropout: Dropout, heads: int | None = None
+    ) -> None:
         super().__init__(in_channels, out_channels, hops=1, bias=True)
-        heads = 1 if out_channels % _HEAD_WIDTH else out_channels // _HEAD_WIDTH
+        heads = heads or (1 if out_channels % _HEAD_WIDTH else out_channels // _HEAD_WIDTH)
         self.dropout = dropout
         self.att_src = torch.nn.Parameter(torch.empty(1, heads, out_channels // heads))
         self.att_dst = torch.nn.Parameter(torch.empty_like(self.att_src))
@@ -74,16 +76,31 @@ class GAT(FlatConv):
             glorot(parameter)
 
     def _hop_along(self, graph: Graph, start: Tensor, own: Tensor, targets: Any = None) -> Hop:
-        heads, ends = start.unflatten(1, self.att_src.shape[1:]), graph._edge_index()
+        ends = graph._edge_index()
+        shares = self._dropped(edge_softmax(self._logits(start, graph, ends), graph, ends))
+        pairs = zip(self._by_head(start).unbind(1), shares.unbind(1), strict=True)
+        return lambda state: torch.cat([ops.aggregate(x, graph, share) for x, share in pairs], 1)
+
+    def _by_head(self, start: Tensor) -> Tensor:
+        return start.unflatten(1, self.att_src.shape[1:])
+
+    def _logits(self, start: Tensor, graph: Graph, ends: Tensor) -> Tensor:
+        """`[E, heads]`."""
+        heads = self._by_head(start)
         logits = (heads * self.att_src).sum(2).index_select(0, ends[0])
         logits = logits + (heads * self.att_dst).sum(2).index_select(0, ends[1])
-        logits = F.leaky_relu(logits, 0.2) + graph._edge_weight().log()[:, None]
-        shares, kept = softmax(logits, ends[1], num_nodes=graph.num_dst), 1 - self.dropout.share
-        if self.training and kept < 1:
-            mask = torch.empty_like(shares).bernoulli_(kept, generator=self.dropout.generator)
-            shares = shares * mask.div_(kept or 1)
-        pairs = zip(heads.unbind(1), shares.unbind(1), strict=True)
-        return lambda state: torch.cat([ops.aggregate(x, graph, share) for x, share in pairs], 1)
+        return F.leaky_relu(logits, 0.2)
+
+    def _dropped(self, shares: Tensor) -> Tensor:
+        if not (self.training and (kept := 1 - self.dropout.share) < 1):
+            return shares
+        mask = torch.empty_like(shares).bernoulli_(kept, generator=self.dropout.generator)
+        return shares * mask.div_(kept or 1)
+
+
+def edge_softmax(logits: Tensor, graph: Graph, ends: Tensor) -> Tensor:
+    """Of `[E, heads]`, over the edges into each node. An edge's weight multiplies its share."""
+    return softmax(logits + graph._edge_weight().log()[:, None], ends[1], num_nodes=graph.num_dst)
 
 
 class CentroidHead(torch.nn.Module):
@@ -96,41 +113,7 @@ class CentroidHead(torch.nn.Module):
         self.lin = torch.nn.Linear(settings.coreset_size, classes)
 
     def forward(self, v: Tensor) -> Tensor:
-        points, centroids = (ops.expmap0(part, BALL) for part in (v, self.centroids))
-        return self.lin(ops.cdist(points, centroids, BALL))
+        return self.lin(ops.cdist(ops.expmap0(v, BALL), self._centroid_points(), BALL))
 
-
-class Rival(torch.nn.Module):
-    """As in their papers, the last layer itself gives the classes. HGNN alone adds a head."""
-
-    def __init__(self, settings: Settings, width: int, classes: int | None, drop: Dropout) -> None:
-        super().__init__()
-        name, widths = settings.model, [width] + [settings.hidden] * settings.layers
-        if name == HYBRID:
-            name = "gcn" if classes else "mlp"
-        if classes and name != "hgnn":
-            widths[-1] = classes
-        pairs = itertools.pairwise(widths)
-        self.convs = torch.nn.ModuleList(_layer(name, *pair, settings, drop) for pair in pairs)
-        self.head = CentroidHead(settings, classes) if classes and name == "hgnn" else None
-
-
-def _layer(name: str, inputs: int, outputs: int, settings: Settings, drop: Dropout) -> TangentConv:
-    if name in ("hnn", "hgcn", "sgcn"):
-        # Chami et al. 2019, aggregating at the origin. With no hop it is Ganea et al. 2018.
-        k, learn = CURVATURES[name], settings.learn_curvature
-        curved = HGCNConv(inputs, outputs, curvature=k, learn_curvature=learn)
-        curved.hops = int(name != "hnn")
-        return curved
-    if name in ("sage", "gat"):
-        conv = SAGE(inputs, outputs) if name == "sage" else GAT(inputs, outputs, drop)
-    else:
-        # HGNN (Liu et al. 2019) is `exp(Â W log x)`, and between its layers `log` undoes `exp`.
-        hops = {"mlp": 0, "sgc": settings.hops}.get(name, 1)
-        conv = FlatConv(inputs, outputs, hops, bias=name in ("mlp", "gcn"))
-    # The scores in docs/results.md come from a random stream in which PyG's constructors had made
-    # these further draws.
-    for _ in range({"gcn": 2, "hgnn": 2, "gat": 1}.get(name, 0)):
-        glorot(conv.lin.weight)
-    torch.empty({"sage": 6, "sgc": 4}.get(name, 0)).uniform_()
-    return conv
+    def _centroid_points(self) -> Tensor:
+        return ops.expmap0(self.centroids, BALL)
