@@ -19,6 +19,7 @@ from fmgnn_fast.data.topology import Topology
 from fmgnn_fast.experiments import centroids, gromov, presets
 from fmgnn_fast.experiments.runner import Job
 from fmgnn_fast.training.fitting import Trainer
+from fmgnn_fast.training.learner import Learner
 from fmgnn_fast.training.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -86,7 +87,7 @@ def rows(text):
 @pytest.mark.parametrize("task", ["node", "link"])
 def test_scores_are_those_of_train_and_come_with_a_plot(folder, task):
     table = rows(reproduce(f"scores --task {task} --seeds 2").stdout)
-    assert len(table) == 1 + 14
+    assert len(table) == 1 + 16
     assert rows((folder / "results" / "scores.md").read_text("utf-8")) == table
     assert "hybrid-gcn" in ElementTree.parse(folder / "results" / "scores.svg").getroot().itertext()
     for model in ("hgnn", "hybrid-gcn", "fmgnn-plain", "fmgnn"):
@@ -137,11 +138,27 @@ def test_coreset_runs_each_size(fits):
 def test_stability_reseeds_one_part_at_a_time(fits):
     offsets = rows(reproduce("stability --seeds 2").stdout.split("\n\n")[0])
     del offsets["centroid offset"]
-    assert len(offsets) == 9
+    assert len(offsets) == 10
     assert all(float(offset) > 0 for (offset,) in offsets.values())
     first, _, *reseeded = (fit.data.x for fit in fits if fit.name == "hybrid-gcn")
     changed = [(x != first).any(0).view(3, 4).any(1).tolist() for x in reseeded]
     assert changed == torch.eye(3, dtype=torch.bool).tolist()
+
+
+def test_the_ablation_joins_gcn_and_the_plain_model_and_takes_no_test_score(fits, monkeypatch):
+    reproduce("scores --task node --model gcn,fmgnn-plain --seeds 1")
+    outputs, validate = [], Learner.validate
+
+    def noted(learner):
+        outputs.append(learner.network.eval()(*learner._all_edges).sum().item())
+        return validate(learner)
+
+    monkeypatch.setattr(Learner, "validate", noted)
+    monkeypatch.delattr(Learner, "exact_score")
+    table = rows(reproduce("ablation --seeds 1").stdout)
+    ends = table["a GCN"], table["+ attention: fmgnn-plain"]
+    assert ends == tuple([f"{100 * fit.val:.1f} ± 0.0"] for fit in fits)
+    assert len(set(outputs)) == len(table) - 2  # each row is a model of its own
 
 
 @pytest.mark.parametrize(("curvature", "unit"), [(None, 1), (-1.0, 2), (1.0, 2)])
@@ -238,7 +255,7 @@ def test_tuning_never_reads_a_test_score(folder, monkeypatch):
     [
         ("table", "scores"),
         ("scores --dataset Kora", "unknown dataset 'Kora'"),
-        ("scores --model gil", "scores has no model 'gil'"),
+        ("scores --model gin", "scores has no model 'gin'"),
         ("manifolds --model gcn", "it takes fmgnn-plain"),
         ("scores --trials 3", "--trials is for tune"),
         ("delta --seeds 3", "delta takes no --seeds"),

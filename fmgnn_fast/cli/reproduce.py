@@ -12,7 +12,7 @@ from typer import Argument, Option
 from fmgnn_fast.cli import _common
 from fmgnn_fast.cli._common import DEFAULT_ROOT, Device, Root, split_names
 
-Name = Literal["scores", "manifolds", "coreset", "stability", "delta", "tune"]
+Name = Literal["scores", "manifolds", "coreset", "stability", "ablation", "delta", "tune"]
 
 
 def reproduce(
@@ -22,7 +22,11 @@ def reproduce(
     model: Annotated[str, Option(help="Run only these models, as in gcn,fmgnn.")] = "",
     seeds: Annotated[
         int | None,
-        Option(min=1, help="Make this many runs for each score.", show_default="5; stability 10"),
+        Option(
+            min=1,
+            help="Make this many runs for each score.",
+            show_default="5; stability and ablation 10",
+        ),
     ] = None,
     trials: Annotated[
         int | None, Option(min=1, help="With tune, try this many settings for each model.")
@@ -43,6 +47,7 @@ def reproduce(
     manifolds  trains on each manifold alone, on each pair, and without fusion.
     coreset    varies the number of landmarks.
     stability  measures how far embeddings and scores move with the seed.
+    ablation   goes from a GCN to the paper's model a change at a time, on validation data.
     delta      measures how much each graph is like a tree (Gromov's δ).
     tune       searches for settings, which later experiments in --out then use.
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fmgnn_fast.data.datasets import PUBLIC
-from fmgnn_fast.experiments import gromov, scores, stability
+from fmgnn_fast.experiments import ablation, gromov, scores, stability
 from fmgnn_fast.experiments.plan import Plan
 from fmgnn_fast.experiments.presets import CONTROL, EQUAL
 from fmgnn_fast.experiments.report import Report
@@ -32,9 +32,10 @@ EXPERIMENTS = {
         stability.stability,
         _CITATIONS,
         ("node",),
-        (*HYBRID_PARTS, HYBRID, PLAIN, "fmgnn"),
+        (*HYBRID_PARTS, HYBRID, "gil", PLAIN, "fmgnn"),
         _ALL,
         seeds=10,
     ),
+    "ablation": Experiment(ablation.ablation, ("Cora",), ("node",), (), (), seeds=10),
     "delta": Experiment(gromov.delta, PUBLIC, ("link",), (), ()),
 }

@@ -75,7 +75,7 @@ def panels(titles: Sequence[str], height: float, sharey: bool = False) -> tuple[
     return figure, grid[: len(titles)]
 
 
-def dot_plot(columns: Mapping[str, Scores]) -> Figure:
+def dot_plot(columns: Mapping[str, Scores], kind: str = "test") -> Figure:
     """A panel for each column that has a score, with a dot for each seed and a bar at the mean."""
     columns = {title: column for title, column in columns.items() if any(column.values())}
     names = list(next(iter(columns.values()), ()))
@@ -87,5 +87,5 @@ def dot_plot(columns: Mapping[str, Scores]) -> Figure:
                 axes.plot(statistics.fmean(scores), row, "|", color="C3", markersize=10, mew=2)
         axes.set_yticks(range(len(names)), names)
         axes.set_ylim(len(names) - 0.5, -0.5)
-    figure.supxlabel("test score (%): each seed, and the mean", fontsize="medium")
+    figure.supxlabel(f"{kind} score (%): each seed, and the mean", fontsize="medium")
     return figure
