@@ -268,6 +268,8 @@ def test_any_model_is_drawn(tmp_path, name):
         ("node", {"features": 2000, "words": 40}, {"scaling": "none"}),
         ("node", {}, {"model": "gcn"}),
         ("node", {}, {"model": "gat"}),
+        ("link", {}, {"model": "gil"}),
+        ("node", {}, {"model": "h2h-gcn"}),
         ("node", {}, {"edge_attention": True}),
         ("link", {}, {}),
         ("link", None, {}),

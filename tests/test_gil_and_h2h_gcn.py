@@ -85,7 +85,7 @@ def test_new_links_are_those_that_score_highest(name):
     best = model.score(data, torch.stack([0 * others, others])).topk(3)
     pairs, scores = model.new_links(data, 3, nodes=torch.tensor([0]))
     assert torch.equal(pairs[1], others[best.indices])
-    torch.testing.assert_close(scores, best.values)
+    assert scores.numpy() == pytest.approx(best.values.numpy())
 
 
 def lifted(space):

@@ -12,7 +12,8 @@ from fmgnn_fast.training.settings import RIVALS, Settings
 _FLOAT_BYTES = 4
 _EDGE_BYTES, _LINK_EDGE_BYTES = 60, 75
 _ATTENTION_EDGE_BYTES = 100  # in each layer
-_GIL_STATES, _GIL_EDGE_BYTES = 4, 700  # beside a GCN's states, and in each layer
+_GIL_EDGE_BYTES = 450  # in each layer
+_RIVAL_STATES = {"gil": 9, "h2h-gcn": 5}  # for each one that a GCN keeps
 _COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments and the best epoch's
 _DENSE_SCALINGS = ("balanced", "standard", "rank")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -29,7 +30,8 @@ def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
 def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     """The peak of a step, beyond the graph and the weights. The factors are from measured runs."""
     is_rival, x = settings.model in RIVALS, data.x
-    state = settings.hidden * (1 if is_rival else len(settings.curvatures))
+    copies = _RIVAL_STATES.get(settings.model, 1) if is_rival else len(settings.curvatures)
+    state = settings.hidden * copies
     readout = 0 if is_rival else 2 * settings.coreset_size
     floats = (2 * settings.layers + 2) * state + readout + 4 * classes
     if settings.edge_attention:  # the gradient of the edges' weights needs each hop's states
@@ -43,7 +45,7 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     if settings.model == "gat":  # four numbers for each head, and the edge's ends
         edge_bytes += settings.layers * (2 * settings.hidden + 16)
     if settings.model == "gil":
-        floats, edge_bytes = floats * _GIL_STATES, edge_bytes + settings.layers * _GIL_EDGE_BYTES
+        edge_bytes += settings.layers * _GIL_EDGE_BYTES
     edge_bytes += settings.layers * _ATTENTION_EDGE_BYTES * settings.edge_attention
     return inputs + data.num_nodes * floats * _FLOAT_BYTES + edges * edge_bytes
 

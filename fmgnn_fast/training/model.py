@@ -80,6 +80,7 @@ class Model:
         """A row for each node: what its class is read from, and what links are distances in."""
         return inference.embeddings(self._network, self._dataset(data))
 
+    @torch.no_grad()
     def score(self, data: Data | Dataset, pairs: Tensor) -> Tensor:
         """From 0 to 1 for each of `pairs [2, P]`: how likely a link is, in either direction."""
         self._require("link", "score pairs")
@@ -89,6 +90,7 @@ class Model:
         _checks.check_index_range("pairs", pairs, dataset.num_nodes)
         return inference.link_logits(self._network, dataset, pairs).sigmoid().cpu()
 
+    @torch.no_grad()
     def new_links(self, data: Data | Dataset, count: int, nodes: Tensor | None = None) -> Links:
         """For each of `nodes`, or of all, the `count` likeliest links that the graph lacks."""
         self._require("link", "suggest links")
