@@ -1,10 +1,11 @@
-"""Squared distances between named rows, in float64. A bad index gives NaN and reads nothing.
+"""d² or d/sin_k(d) between named rows, in float64. A bad index gives NaN and reads nothing.
 
 Backward finds three numbers for each pair, sorts the pairs' ends by row and sums each row's
 segment, so the gradient is the same on every run.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import triton
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .formulas.distance import distance, distance_back
+from .formulas.homogeneous import arc_ratio
 from .formulas.radial import load_curvature
 from .formulas.skeleton import RowShape
 from .language import is_index, or_nan, store
@@ -30,6 +32,7 @@ def pair_kernel(
     terms: tl.tensor,  # backward: [4, count], the factors of x[u], x[v] and x[u] - x[v], and d_k
     rows: tl.int64,
     count: tl.int64,
+    RATIO: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -40,27 +43,37 @@ def pair_kernel(
     products = inner_products((x + u * TILE.width, x + v * TILE.width), valid, (), SHAPE, TILE)
     curvature = load_curvature(k)
     length = or_nan(valid, distance(products, curvature, SHAPE.unit))
-    if terms is None:
-        store(result + pair, length * length, live)
+    if RATIO:
+        value, by_length, by_k = arc_ratio(length, curvature)
     else:
-        d_length = 2 * length * tl.load(result + pair, live, other=0).to(tl.float64)
-        d = distance_back(products, curvature, d_length, SHAPE.unit)
+        value, by_length, by_k = length * length, 2 * length, 0
+    if terms is None:
+        store(result + pair, value, live)
+    else:
+        grad = tl.load(result + pair, live, other=0).to(tl.float64)
+        d = distance_back(products, curvature, grad * by_length, SHAPE.unit)
         for i in tl.static_range(4):
-            tl.store(terms + count.to(tl.int64) * i + pair, d[i] * (2 if i < 3 else 1), live)
+            term = 2 * d[i] if i < 3 else d[i] + grad * by_k
+            tl.store(terms + count.to(tl.int64) * i + pair, term, live)
 
 
-def forward(x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
+def forward(x: Tensor, pairs: Tensor, k: Tensor | None, ratio: bool = False) -> Tensor:
     out = x.new_empty(pairs.shape[1])
-    _launch(dense(x), pairs, k, out, None)
+    _launch(dense(x), pairs, k, out, None, ratio)
     return out
 
 
 def backward(
-    grad: Tensor, needs: Sequence[bool], x: Tensor, pairs: Tensor, k: Tensor | None
+    grad: Tensor,
+    needs: Sequence[bool],
+    x: Tensor,
+    pairs: Tensor,
+    k: Tensor | None,
+    ratio: bool = False,
 ) -> tuple[Tensor | None, None, Tensor]:
     x, rows = dense(x), x.shape[0]
     terms = x.new_empty(4, pairs.shape[1], dtype=torch.float64)
-    _launch(x, pairs, k, dense(grad), terms)
+    _launch(x, pairs, k, dense(grad), terms, ratio)
     d_x = None
     if needs[0]:
         # A bad end sorts past the last row. As a neighbour it gives NaN.
@@ -77,11 +90,14 @@ def backward(
     return d_x, None, terms[3].sum(0, keepdim=True)
 
 
+ratio_forward, ratio_backward = partial(forward, ratio=True), partial(backward, ratio=True)
+
+
 def _launch(
-    x: Tensor, pairs: Tensor, k: Tensor | None, result: Tensor, terms: Tensor | None
+    x: Tensor, pairs: Tensor, k: Tensor | None, result: Tensor, terms: Tensor | None, ratio: bool
 ) -> None:
     count = pairs.shape[1]
     shape = RowShape(outputs=0, after_x=1, y_sign=-1, unit=distance_unit(k))
     tile = RowTile.for_gathers(shape, x, count, double=True)
-    arguments = (x, dense(pairs), k, result, terms, x.shape[0], count, shape, tile)
+    arguments = (x, dense(pairs), k, result, terms, x.shape[0], count, ratio, shape, tile)
     launch(pair_kernel, blocks(count, tile.rows), *arguments, warps=GATHER_WARPS)

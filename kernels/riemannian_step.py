@@ -4,16 +4,14 @@ A warp takes a tile of rows. It sums their inner products, finds the coefficient
 reads the rows again, from the cache, to write the new points and momenta.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formulas.radial import Limit
+from .formulas.radial import rim_of
 from .formulas.riemannian_step import retract_and_transport, riemannian_gradient, source
 from .formulas.skeleton import RowShape
 from .language import inline, inner, is_index, plus_scaled, scaled, store, total
@@ -41,8 +39,6 @@ def update(
     nesterov: bool,
 ) -> Tensor:
     count, width = gradient.shape
-    radius = 1 - (1e-5 if x.dtype == torch.float64 else 4e-3)
-    rim = Limit(-radius * radius, math.inf)
     tile_rows = tile_size(_TILE_ROWS, count, 1024)
     tensors: dict[str, Any] = {"x": x, "gradient": gradient.contiguous(), "momentum": momentum}
     tensors |= {"mean_square": mean_square, "max_square": max_square}
@@ -60,7 +56,9 @@ def update(
         ROWS=tile_rows,
         COLUMNS=tile_size(min(_TILE_COLUMNS, power_of_two(width)), width, 256),
         NESTEROV=nesterov,
-        SHAPE=RowShape(has_time=manifold == "lorentz", options=_ExpmapOptions(), rim=rim),
+        SHAPE=RowShape(
+            has_time=manifold == "lorentz", options=_ExpmapOptions(), rim=rim_of(x.dtype)
+        ),
         warps=1,
     )
     return x

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formulas.radial import Limit, load_curvature
+from .formulas.radial import Limit, load_curvature, rim_of
 from .formulas.skeleton import RowOp, RowShape
 from .launch import blocks, dense, dense_rows, launch, multiprocessors, tile_size
 from .row_tile import LANES, RowTile, row_pass, vectors_of
@@ -132,7 +132,6 @@ class RowCall:
         op, x = self.op, self.x
         manifolds = 1 if self.k is None else len(self.k)
         has_bias = self.y is not None and self.y.dim() == 1
-        radius = 1 - (1e-5 if x.dtype == torch.float64 else 4e-3)
         return RowShape(
             from_x=x.shape[1] if x.dim() == 3 else 1,
             outputs={1: 0, 2: 1, 3: manifolds}[self.result_dims],
@@ -144,7 +143,7 @@ class RowCall:
             has_time=op.has_time,
             tangent=op.tangent,
             options=self.options,
-            rim=Limit(-radius * radius if self.projected else -math.inf, math.inf),
+            rim=rim_of(x.dtype) if self.projected else Limit(-math.inf, math.inf),
             unit=distance_unit(self.k),
         )
 

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLES = [
     pytest.param(code, id=f"{page}-{number}")
-    for page in ("README.md", "docs/examples.md", "docs/optim.md")
+    for page in ("README.md", "docs/examples.md", "docs/optim.md", "docs/porting.md")
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     )
@@ -19,8 +19,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example_trains(code):
-    if "import geoopt" in code:
-        pytest.importorskip("geoopt")
+    for extra in re.findall(r"^(?:import|from) (geoopt|hypll)\b", code, re.M):
+        pytest.importorskip(extra)
     torch.manual_seed(0)
     names = {}
     # PyG's Sequential imports its caller, and failing that runs the last Sequential's forward.

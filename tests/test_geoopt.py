@@ -17,6 +17,7 @@ from fmgnn_fast import geoopt as fast  # noqa: E402
 
 MANIFOLDS = [("Stereographic", -0.4), ("Stereographic", 0.3), ("PoincareBall", 1.3)]
 MANIFOLDS += [("SphereProjection", 0.7), ("Lorentz", 1.6)]
+EXACT = [(f"{name}Exact", k) for name, k in MANIFOLDS if name != "Lorentz"]
 # The arguments: points, tangents at the first point and at the origin, any vector, and others.
 SIGNATURES = {
     "expmap0": "o",
@@ -35,6 +36,8 @@ SIGNATURES = {
     "egrad2rgrad": "xa",
     "inner": "xuv",
     "retr": "xu",
+    "dist2plane": "xya",
+    "geodesic": "rxy",
 }
 CALLS = [
     (name, k, method)
@@ -42,7 +45,9 @@ CALLS = [
     for method in SIGNATURES
     if hasattr(getattr(geoopt, name), method)
 ]
+CALLS += [(name, k, "retr") for name, k in EXACT]
 each_manifold = pytest.mark.parametrize(("name", "k"), MANIFOLDS)
+each_stereographic = pytest.mark.parametrize(("name", "k"), MANIFOLDS[:-1])
 each_call = pytest.mark.parametrize(("name", "k", "method"), CALLS)
 
 
@@ -97,7 +102,7 @@ def test_options(name, k, method):
     manifolds = both(name, k)
     inputs = draw(manifolds[1], SIGNATURES[method], 2, 7)
     known = inspect.signature(getattr(manifolds[1], method)).parameters
-    flipped = {"keepdim": True, "project": False, "norm_tan": False}
+    flipped = {"keepdim": True, "project": False, "norm_tan": False, "signed": True, "scaled": True}
     options = {option: value for option, value in flipped.items() if option in known}
     assert_agree(manifolds, method, inputs, **options)
     if "dim" in known:  # several of geoopt's own methods mishandle it
@@ -119,6 +124,92 @@ def test_broadcast_distances(name, k, shapes):
     ]
     assert_agree(manifolds, "dist", inputs)
     assert_agree(manifolds, "dist2", inputs, keepdim=True)
+
+
+@each_manifold
+def test_cdist(name, k):
+    ours, theirs = both(name, k)
+    x, y = draw(theirs, "x", 2, 6)[0], draw(theirs, "y", 4)[0]
+    expected = theirs.dist(x[:, :, None], y)
+    assert_close(ours.cdist(x, y), expected)
+    assert_close(geoopt.Scaled(ours, 3.0).cdist(x, y), 3 * expected)
+
+
+@each_stereographic
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        (((6, 1), (1, 4), (1, 4)), {}),
+        (((2, 3, 1), (4,), (4,)), {"signed": True, "scaled": True, "keepdim": True}),
+        (((1, 6), (4, 1), ()), {"scaled": True}),
+        (((2, 6, 1), (2, 1, 4), (2, 1, 4)), {"signed": True}),
+        (((6,), (), ()), {}),
+        (((), (), (3,)), {"scaled": True}),
+        (((), (), ()), {}),
+    ],
+    ids=str,
+)
+def test_broadcast_planes(name, k, shapes, options):
+    manifolds = both(name, k)
+    inputs = [draw(manifolds[1], c, *shape)[0] for c, shape in zip("xya", shapes, strict=True)]
+    assert_agree(manifolds, "dist2plane", inputs, **options)
+
+
+def test_planes_along_another_axis_and_on_a_scaled_manifold():
+    manifolds = both("PoincareBall", 1.3)
+    (x,), (p, a) = draw(manifolds[1], "x", 6), draw(manifolds[1], "ya", 4)
+    assert_agree(manifolds, "dist2plane", [x[..., None], p.T, a.T], dim=-2)
+    assert_agree([geoopt.Scaled(m, 2.0) for m in manifolds], "dist2plane", [x[:, None], p, a])
+
+
+def test_planes_and_midpoints_never_hold_a_vector_for_each_pair():
+    ball, weights = fast.PoincareBall(), torch.rand(500, 500)
+    x = ball.projx(0.05 * torch.randn(500, 128)).requires_grad_()
+    with track_memory(x.device) as memory:
+        ball.dist2plane(x[:, None], x[None] / 2, x[None]).sum().backward()
+        ball.weighted_midpoint(x[None], weights, reducedim=[1]).sum().backward()
+    assert memory.peak < 500 * 500 * 128 * 4 / 8
+
+
+@each_stereographic
+@pytest.mark.parametrize(
+    ("points", "weights", "options"),
+    [
+        ((2, 7), None, {}),
+        ((2, 7), None, {"reducedim": [0], "lincomb": True, "keepdim": True}),
+        ((2, 7), (7,), {"reducedim": [-2], "project": False}),
+        ((2, 1, 7), (2, 3, 7), {"reducedim": [2], "lincomb": True}),
+        ((2, 3, 7), (2, 1, 7), {"reducedim": [0, 2], "posweight": True}),
+        ((2, 7), (2, 7), {"reducedim": [1], "posweight": True, "lincomb": True}),
+        ((2, 7), (2, 7), {"reducedim": [2], "dim": 1}),
+    ],
+    ids=str,
+)
+def test_weighted_midpoints(name, k, points, weights, options):
+    manifolds = both(name, k)
+    inputs = [draw(manifolds[1], "x", *points)[0].movedim(-1, options.get("dim", -1))]
+    if weights:
+        signs = 1 - 2 * (torch.arange(7) % 3 == 0) if options.get("posweight") else 1
+        inputs.append(signs * torch.rand(weights, dtype=torch.float64) / 4)
+    assert_agree(manifolds, "weighted_midpoint", inputs, **options)
+
+
+def test_a_midpoint_on_the_far_half_of_the_sphere():
+    manifolds = both("SphereProjection", 0.7)
+    points = draw(manifolds[1], "x", 7)[0] + 2
+    assert manifolds[0].weighted_midpoint(points).norm() > 3
+    assert_agree(manifolds, "weighted_midpoint", [points])
+
+
+@pytest.mark.parametrize(("name", "k"), EXACT)
+def test_exact_classes_retract_along_geodesics(name, k):
+    ours, theirs = both(name, k)
+    assert isinstance(ours, type(theirs))
+    assert isinstance(ours, getattr(fast, name.removesuffix("Exact")))
+    assert (ours.reversible, repr(ours)) == (theirs.reversible, repr(theirs))
+    x, u, v = draw(theirs, "xuv", 3)
+    assert_close(ours.retr_transp(x, u, v), theirs.retr_transp(x, u, v))
+    assert_close(ours.transp_follow_retr(x, u, v), theirs.transp_follow_retr(x, u, v))
 
 
 @pytest.mark.parametrize(

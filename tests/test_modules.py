@@ -20,6 +20,9 @@ LAYERS = {
     "FMGNN": lambda **options: FMGNN(WIDTH, 4, 2, 3, coreset_size=6, **options),
     "FMGNNConv": lambda **options: FMGNNConv(WIDTH, 4, hops=2, self_weight=0.1, **options),
     "HGCNConv": lambda **options: HGCNConv(WIDTH, 4, **options),
+    "local HGCNConv": lambda **options: HGCNConv(
+        WIDTH, 4, attention=True, local_aggregation=True, **options
+    ),
 }
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
@@ -142,7 +145,7 @@ def test_a_traced_layer_follows_its_sparse_features(grad):
 @pytest.mark.parametrize("learn_curvature", [False, True])
 def test_a_layer_built_on_meta_resets_to_an_ordinary_one(name, learn_curvature):
     options = {"learn_curvature": learn_curvature}
-    options |= {"curvature": -0.3} if name == "HGCNConv" else {"edge_attention": True}
+    options |= {"curvature": -0.3} if "HGCNConv" in name else {"edge_attention": True}
     with torch.device("meta"):
         late = LAYERS[name](**options)
     assert all(tensor.is_meta for tensor in late.state_dict().values())

@@ -1,13 +1,15 @@
-// Squared distances of chosen pairs of rows: Dist on gathered blocks. Backward finds each pair's
-// three coefficients, then lets every node collect its own pairs, so that nothing is scattered.
+// A function of the distances of chosen pairs of rows: Dist on gathered blocks. Backward finds each
+// pair's three coefficients, then lets every node collect its own pairs, so nothing is scattered.
 #include "cpu/lane_block.h"
 #include "cpu/parallel.h"
+#include "math/homogeneous.h"
 #include "math/point_ops.h"
 
 namespace fmgnn::FMGNN_TARGET {
 namespace {
 
 using V = Vec<double>;
+using D = Dual<V, 2>;  // with slopes in the distance and in k
 
 // A pair (u, v) adds `of_difference` (x_u - x_v) + `of_self[0]` x_u to the gradient of x_u, and the
 // mirror image to that of x_v.
@@ -15,9 +17,10 @@ struct Coefficients {
   double of_difference, of_self[2];
 };
 
-// Writes the squared distances or, in backward, the `coefficients`. The gradient in k is summed
+// Writes `function(distance, k)` or, in backward, the `coefficients`. The gradient in k is summed
 // here, since it belongs to no node.
-void measure_pairs(const PairSqdistCall& call, int threads, Coefficients* coefficients) {
+template <class Call, class Function>
+void measure_pairs(const Call& call, int threads, Function function, Coefficients* coefficients) {
   const Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
   const Split split(call.count, 3 * (call.width + 16));
   const TaskSums<double> d_k(split.tasks, 1);
@@ -37,12 +40,14 @@ void measure_pairs(const PairSqdistCall& call, int threads, Coefficients* coeffi
         Prefetcher nothing;
         block.multiply(nothing);
         const Distance<V> distance = Dist::of(block.state.dots, params);
-        const V d = distance.value();
-        if (!coefficients) return write_column(call.out, first, count, d * d);
-        const auto by = distance.back(2 * d * read_column<double>(call.grad, first, count));
+        const D f =
+            function(D::variable(distance.value(), 0), D::variable(splat<V>(params.k[0]), 1));
+        if (!coefficients) return write_column(call.out, first, count, f.value);
+        const V grad = read_column<double>(call.grad, first, count);
+        const auto by = distance.back(grad * f.slopes[0]);
         for (int r = 0; r < count; ++r) {
           coefficients[first + r] = {2 * by.difference2[r], {2 * by.xx[r], 2 * by.yy[r]}};
-          *d_k.of(task) += by.k[r];
+          *d_k.of(task) += by.k[r] + grad[r] * f.slopes[1][r];
         }
       });
     }
@@ -50,7 +55,8 @@ void measure_pairs(const PairSqdistCall& call, int threads, Coefficients* coeffi
   if (call.grad_k) d_k.total(0, 1, call.grad_k);
 }
 
-void collect_gradients(const PairSqdistCall& call, int threads, const Coefficients* coefficients) {
+template <class Call>
+void collect_gradients(const Call& call, int threads, const Coefficients* coefficients) {
   // A counting sort of the pairs' ends, which are the positions in `pairs`, by node.
   const int64_t ends = 2 * call.count, pitch = padded<double>(call.width);
   Buffer<int64_t> offsets(call.rows + 2), sorted(ends);
@@ -89,13 +95,24 @@ void collect_gradients(const PairSqdistCall& call, int threads, const Coefficien
   });
 }
 
+template <class Call, class Function>
+void of_pairs(const Call& call, int threads, Function function) {
+  if (!call.grad.data) return measure_pairs(call, threads, function, nullptr);
+  Buffer<Coefficients> coefficients(call.count);
+  measure_pairs(call, threads, function, coefficients);
+  if (call.grad_x.data) collect_gradients(call, threads, coefficients);
+}
+
 }  // namespace
 
 void pair_sqdist(const PairSqdistCall& call, int threads) {
-  if (!call.grad.data) return measure_pairs(call, threads, nullptr);
-  Buffer<Coefficients> coefficients(call.count);
-  measure_pairs(call, threads, coefficients);
-  if (call.grad_x.data) collect_gradients(call, threads, coefficients);
+  of_pairs(call, threads, [](const D& distance, const D&) { return distance * distance; });
+}
+
+void pair_arc_ratio(const PairArcRatioCall& call, int threads) {
+  of_pairs(call, threads, [ball = *call.k < 0](const D& distance, const D& k) {
+    return homogeneous::arc_ratio(distance, k, ball);
+  });
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -30,6 +30,13 @@ struct Arc {
 
   FMGNN_INLINE Arc(T sin2, T cos2) : sin2(sin2), half_sine(root(sin2 * cos2)) {}
 
+  // From sin_k(d/2) and cos_k(d/2), where the product of their squares could overflow.
+  static FMGNN_INLINE Arc from_half(T sine, T cosine) {
+    Arc arc(sine * sine, T{});
+    arc.half_sine = sine * cosine;
+    return arc;
+  }
+
   FMGNN_INLINE T value(const Metric<S>& m) const {
     if (m.flat) return (2 * m.unit) * half_sine;
     return m.inverse_root_k *

@@ -105,6 +105,23 @@ def pair_sqdist(x: Tensor, pairs: Tensor, k: float | None = None) -> Tensor:
     return dist(x.index_select(0, pairs[0]), x.index_select(0, pairs[1]), k).square()
 
 
+def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: float) -> Tensor:
+    """In a ball, by one matmul."""
+    root, units = math.sqrt(-k), a / _norm(a)
+    offsets = 2 * _dot(p, units) / (1 + k * _dot(p, p))
+    factors = 2 / (1 + k * _dot(x, x))
+    sines = (root * factors) * (x @ (units - k * offsets * p).T) - (
+        root * (factors - 1)
+    ) * offsets.T
+    return sines.asinh() / root
+
+
+def midpoint(x: Tensor, weights: Tensor, k: float) -> Tensor:
+    factors = 2 / (1 + k * _dot(x, x))
+    mean = (weights @ (factors * x)) / (weights @ (factors - 1))
+    return mean / (1 + (1 + k * _dot(mean, mean)).sqrt())
+
+
 def _reach(k: float) -> float:
     return 2.0 if k < 0 else 1.0
 

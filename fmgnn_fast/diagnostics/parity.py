@@ -26,6 +26,7 @@ from fmgnn_fast.op_table.declaration import (
     Seed,
     Vectors,
 )
+from fmgnn_fast.ops import _arguments
 from fmgnn_fast.ops._aggregate import diffuse
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
@@ -81,8 +82,10 @@ class Case:
             return getattr(ops, self.op)(**rest).to(self.first.dtype)
         if self.op == "diffuse":
             return diffuse(**rest)
-        if self.op == "dropout":
-            return RUN["dropout"](*rest.values())
+        if not op.formula:
+            if "k" in rest:
+                rest["k"] = _arguments.curvature(rest["k"], self.first)
+            return RUN[self.op](*rest.values())
         vectors = [rest.pop(name) for name in op.vectors]
         return row_op(self.op, *vectors, **rest)
 
@@ -159,6 +162,13 @@ def build(
 
         inputs = in_product, curvature, rows, columns, generator
         return Case(op, embedding_cases.arguments_of(op, *inputs))
+    if op == "plane_logits":  # whose products are those of its points
+        radius = radius_square.sqrt()
+        x, normals = 0.9 * radius * vectors(rows), 2 * vectors(columns)
+        of_planes = {"sizes": normals.square().sum(1), "offsets": radius * (uniform(columns) - 0.5)}
+        return Case(
+            op, {"x": x, "products": x @ normals.T, **of_planes, "k": curvature, "planes": "hnn"}
+        )
     arguments: dict[str, Any] = {}
     for name, argument in declared.arguments.items():
         match argument:

@@ -8,6 +8,21 @@ except ModuleNotFoundError as error:
     ) from error
 
 from fmgnn_fast.geoopt._lorentz import Lorentz
-from fmgnn_fast.geoopt._stereographic import PoincareBall, SphereProjection, Stereographic
+from fmgnn_fast.geoopt._stereographic import (
+    PoincareBall,
+    PoincareBallExact,
+    SphereProjection,
+    SphereProjectionExact,
+    Stereographic,
+    StereographicExact,
+)
 
-__all__ = ["Lorentz", "PoincareBall", "SphereProjection", "Stereographic"]
+__all__ = [
+    "Lorentz",
+    "PoincareBall",
+    "PoincareBallExact",
+    "SphereProjection",
+    "SphereProjectionExact",
+    "Stereographic",
+    "StereographicExact",
+]

@@ -1,12 +1,8 @@
-"""From geoopt's conventions (`dim`, `keepdim`, promotion, broadcasting) to those of the ops."""
+"""Leaves to geoopt what the kernels do not take."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-import torch
-from torch import Tensor
 
 Class = TypeVar("Class", bound=type)
 
@@ -24,63 +20,6 @@ def with_one_curvature(cls: Class) -> Class:
         return method
 
     for name, ours in list(vars(cls).items()):
-        if callable(ours) and not name.startswith("_"):
+        if callable(ours) and not name.startswith("_") and hasattr(cls.__bases__[0], name):
             setattr(cls, name, guarded(ours, getattr(cls.__bases__[0], name)))
     return cls
-
-
-def to_vectors(function: Callable[..., Tensor], *inputs: Tensor, dim: int) -> Tensor:
-    """Apply a function of vectors on the last axis to those on `dim`."""
-    out = function(*_vectors_last(inputs, dim))
-    return out if dim == -1 else out.movedim(-1, dim)
-
-
-def to_numbers(function: Callable[..., Tensor], *inputs: Tensor, dim: int, keepdim: bool) -> Tensor:
-    """As `to_vectors`, for a function that gives a number for each vector."""
-    out = function(*_vectors_last(inputs, dim))
-    return out.unsqueeze(dim) if keepdim else out
-
-
-def distances(
-    of_rows: Callable[[Tensor, Tensor], Tensor],
-    of_all_pairs: Callable[[Tensor, Tensor], Tensor],
-    x: Tensor,
-    y: Tensor,
-) -> Tensor:
-    """The distances of points that broadcast.
-
-    If that pairs many x with many y, `of_all_pairs` gets them as `[B, N, d]` and `[B, K, d]`.
-    """
-    if x.shape == y.shape:
-        return of_rows(x, y)
-    x, y = _same_rank((x, y))
-    last = x.dim() - 1
-    # The axes along which only x varies, only y varies, and both do.
-    own_x = [axis for axis in range(last) if y.shape[axis] == 1 and x.shape[axis] != 1]
-    own_y = [axis for axis in range(last) if x.shape[axis] == 1 and y.shape[axis] != 1]
-    shared = [axis for axis in range(last) if x.shape[axis] == y.shape[axis]]
-    order = shared + own_x + own_y
-    if not (own_x and own_y and len(order) == last):
-        return of_rows(x, y)
-    sizes = [(y if axis in own_y else x).shape[axis] for axis in order]
-    batches = math.prod(sizes[: len(shared)])
-
-    def stacked(points: Tensor, own: list[int]) -> Tensor:
-        count = math.prod([points.shape[axis] for axis in own])
-        return points.permute(*order, last).reshape(batches, count, points.shape[-1])
-
-    out = of_all_pairs(stacked(x, own_x), stacked(y, own_y))
-    return out.view(sizes).permute([order.index(axis) for axis in range(last)])
-
-
-def _vectors_last(inputs: tuple[Tensor, ...], dim: int) -> list[Tensor]:
-    dtype = inputs[0].dtype
-    for x in inputs[1:]:
-        dtype = torch.promote_types(dtype, x.dtype)
-    vectors = [x.to(dtype) for x in inputs]
-    return vectors if dim == -1 else [x.movedim(dim, -1) for x in _same_rank(tuple(vectors))]
-
-
-def _same_rank(inputs: tuple[Tensor, ...]) -> list[Tensor]:
-    rank = max([x.dim() for x in inputs])
-    return [x[(None,) * (rank - x.dim())] for x in inputs]

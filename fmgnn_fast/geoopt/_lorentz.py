@@ -4,16 +4,20 @@ from functools import partial
 
 import geoopt
 import torch.nn.functional as F
+from geoopt.manifolds.base import ScalingInfo
 from torch import Tensor
 
-from fmgnn_fast.geoopt._adapt import distances, to_numbers, to_vectors, with_one_curvature
+from fmgnn_fast.geoopt._adapt import with_one_curvature
 from fmgnn_fast.geoopt._lorentz_pairs import all_pairs
+from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
 from fmgnn_fast.ops._rows import row_op
 
 
 @with_one_curvature
 class Lorentz(geoopt.Lorentz):
     """`geoopt.Lorentz` on the kernels."""
+
+    __scaling__ = geoopt.Lorentz.__scaling__.copy()
 
     def expmap(
         self, x: Tensor, u: Tensor, *, norm_tan: bool = True, project: bool = True, dim: int = -1
@@ -39,6 +43,11 @@ class Lorentz(geoopt.Lorentz):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
         of_rows, of_all = partial(row_op, "lorentz_dist", k=self.k), partial(all_pairs, k=self.k)
         return to_numbers(partial(distances, of_rows, of_all), x, y, dim=dim, keepdim=keepdim)
+
+    @__scaling__(ScalingInfo(1))
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+        return Lorentz.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
         dist = partial(_from_origin, "lorentz_dist", k=self.k)

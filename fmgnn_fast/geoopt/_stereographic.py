@@ -4,16 +4,22 @@ from functools import partial
 
 import geoopt
 import torch
+from geoopt.manifolds.base import ScalingInfo
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.geoopt._adapt import distances, to_numbers, to_vectors, with_one_curvature
+from fmgnn_fast.geoopt._adapt import with_one_curvature
+from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
+from fmgnn_fast.ops._midpoint import midpoint_over
+from fmgnn_fast.ops._planes import broadcast_dist2plane
 from fmgnn_fast.ops._rows import row_op
 
 
 @with_one_curvature
 class Stereographic(geoopt.Stereographic):
     """`geoopt.Stereographic` on the kernels."""
+
+    __scaling__ = geoopt.Stereographic.__scaling__.copy()
 
     def expmap0(self, u: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
         return to_vectors(partial(_expmap0, k=self.k, project=project), u, dim=dim)
@@ -38,6 +44,26 @@ class Stereographic(geoopt.Stereographic):
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
         return to_numbers(partial(_dist, k=self.k), x, y, dim=dim, keepdim=keepdim).square()
+
+    @__scaling__(ScalingInfo(1))
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+        return Stereographic.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
+
+    def dist2plane(
+        self,
+        x: Tensor,
+        p: Tensor,
+        a: Tensor,
+        *,
+        dim: int = -1,
+        keepdim: bool = False,
+        signed: bool = False,
+        scaled: bool = False,
+    ) -> Tensor:
+        to_planes = partial(broadcast_dist2plane, k=self.k, scaled=scaled)
+        found = to_numbers(to_planes, x, p, a, dim=dim, keepdim=keepdim)
+        return found if signed else found.abs()
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
         from_origin = partial(ops.dist, y=x.new_zeros(x.shape[dim]), k=self.k)
@@ -78,6 +104,47 @@ class Stereographic(geoopt.Stereographic):
         product = v @ m.T if m.dim() == 2 else (m @ v.unsqueeze(-1)).squeeze(-1)
         return self.expmap0(product, project=project).movedim(-1, dim)
 
+    def geodesic(self, t: Tensor, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+        return self.expmap(x, t * self.logmap(x, y, dim=dim), dim=dim, project=False)
+
+    def weighted_midpoint(
+        self,
+        xs: Tensor,
+        weights: Tensor | None = None,
+        *,
+        reducedim: list[int] | None = None,
+        dim: int = -1,
+        keepdim: bool = False,
+        lincomb: bool = False,
+        posweight: bool = False,
+        project: bool = True,
+    ) -> Tensor:
+        k = self.k
+        spherical = not isinstance(self, geoopt.PoincareBall) and bool(k > 0)
+        if spherical and posweight:  # an antipode there is no mere change of sign
+            options = {"reducedim": reducedim, "dim": dim, "keepdim": keepdim, "project": project}
+            return super().weighted_midpoint(
+                xs, weights, lincomb=lincomb, posweight=True, **options
+            )
+        if reducedim is None:
+            reducedim = [axis for axis in range(xs.dim()) if axis != dim % xs.dim()]
+        weights = None if weights is None else weights.unsqueeze(dim)
+        middle = midpoint_over(xs, weights, k, reducedim, dim, project and not lincomb, posweight)
+        if spherical:  # as geoopt, the midpoint or its antipode, whichever is nearer to the points
+            ends = middle, self.antipode(middle, dim=dim)
+            with torch.no_grad():
+                lengths = [self.dist(end, xs, dim=dim, keepdim=True) for end in ends]
+            farther = (lengths[0] - lengths[1]).sum(reducedim, keepdim=True) > 0
+            middle = ends[1].where(farther, middle)
+        if lincomb:
+            points = xs.new_ones(()).expand(xs.narrow(dim, 0, 1).shape)
+            shares = (
+                points if weights is None else points * (weights.abs() if posweight else weights)
+            )
+            total = shares.sum(reducedim, keepdim=True)
+            middle = self.mobius_scalar_mul(total, middle, dim=dim, project=project)
+        return middle if keepdim else middle.squeeze(reducedim)
+
 
 class PoincareBall(Stereographic, geoopt.PoincareBall):
     """`geoopt.PoincareBall` on the kernels."""
@@ -85,6 +152,20 @@ class PoincareBall(Stereographic, geoopt.PoincareBall):
 
 class SphereProjection(Stereographic, geoopt.SphereProjection):
     """`geoopt.SphereProjection` on the kernels."""
+
+
+class StereographicExact(Stereographic, geoopt.StereographicExact):
+    """`geoopt.StereographicExact` on the kernels: its retraction is the exponential map."""
+
+    retr = Stereographic.expmap
+
+
+class PoincareBallExact(StereographicExact, PoincareBall, geoopt.PoincareBallExact):
+    """`geoopt.PoincareBallExact` on the kernels."""
+
+
+class SphereProjectionExact(StereographicExact, SphereProjection, geoopt.SphereProjectionExact):
+    """`geoopt.SphereProjectionExact` on the kernels."""
 
 
 def _expmap0(u: Tensor, k: Tensor, project: bool) -> Tensor:

@@ -5,6 +5,7 @@ from fmgnn_fast.nn._decoder import FermiDiracDecoder
 from fmgnn_fast.nn._fusion import ManifoldFusion
 from fmgnn_fast.nn._hgcn import HGCNConv
 from fmgnn_fast.nn._model import FMGNN
+from fmgnn_fast.nn._planes import HyperbolicMLR, PoincareLinear
 from fmgnn_fast.nn._readout import CoresetReadout
 
 __all__ = [
@@ -13,5 +14,7 @@ __all__ = [
     "FMGNNConv",
     "FermiDiracDecoder",
     "HGCNConv",
+    "HyperbolicMLR",
     "ManifoldFusion",
+    "PoincareLinear",
 ]

@@ -1,13 +1,20 @@
 """The layer of Chami et al., "Hyperbolic Graph Convolutional Neural Networks" (2019)."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import ops
+from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._normalize import Edges
 from fmgnn_fast.nn._settings import as_curvature
+from fmgnn_fast.ops._linear import widened
+from fmgnn_fast.ops._midpoint import aggregate_logs
+from fmgnn_fast.ops._rows import row_op
 
 
 class HGCNConv(TangentConv, Curved):
@@ -20,9 +27,16 @@ class HGCNConv(TangentConv, Curved):
         out_channels: the width of the output.
         curvature: below 0 a Poincaré ball.
         learn_curvature: train it, as the parameter `k`.
+        attention: multiply the weight of an edge j → i by `sigmoid(att([t_i, t_j]))`, where t are
+            the states that `transform` gives, and `att` is a linear layer.
+        local_aggregation: sum in the tangent space of the target's own point, not at the origin.
         bias: whether there is a b.
         cached: keep the first graph, and do not look at the edges again.
     """
+
+    # For a layer that was pickled before it had these settings.
+    attention = False
+    local_aggregation = False
 
     def __init__(
         self,
@@ -31,17 +45,24 @@ class HGCNConv(TangentConv, Curved):
         *,
         curvature: float | Tensor = -1.0,
         learn_curvature: bool = False,
+        attention: bool = False,
+        local_aggregation: bool = False,
         bias: bool = True,
         cached: bool = False,
     ) -> None:
         super().__init__(in_channels, out_channels, bias, cached)
         self.curvature = as_curvature(curvature)
         self._hold_curvature(curvature, self.curvature, learn_curvature)
+        self.attention, self.local_aggregation = attention, local_aggregation
+        if attention:
+            self.att = torch.nn.Linear(2 * self.out_channels, 1)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self._reset_curvature(self.curvature)
+        if self.attention:
+            self.att.reset_parameters()
 
     def forward(
         self,
@@ -52,6 +73,8 @@ class HGCNConv(TangentConv, Curved):
     ) -> Tensor:
         """`x` is `[N, in]` (dense or sparse CSR) or a pair `(x_src, x_dst)`."""
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
+        if isinstance(graph, Graph) and (sources is not x or graph.num_src != graph.num_dst):
+            self._check_bipartite()
         return self.diffuse(self.transform(sources), graph)
 
     def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
@@ -60,3 +83,39 @@ class HGCNConv(TangentConv, Curved):
         if self.bias is not None:
             points = ops.mobius_add(points, ops.expmap0(self.bias, self.k), self.k)
         return ops.logmap0(points, self.k)
+
+    def _hop_along(
+        self, graph: Graph, start: Tensor, own: Tensor, targets: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        if not (self.attention or self.local_aggregation):
+            return super()._hop_along(graph, start, own, targets)
+        graph = self._explained(graph)
+        pairs, weights = graph._edge_index(), graph._edge_weight()
+        if targets is not None:
+            pairs = torch.stack([pairs[0], targets[pairs[1]]])
+        if self.attention:
+            weights = weights * self._gates(start, pairs)
+        if not self.local_aggregation:
+            return lambda state: ops.aggregate(state, graph, weights)
+
+        def hop(state: Tensor) -> Tensor:
+            points = ops.expmap0(widened(state), self.k)
+            centers = points[: graph.num_dst] if targets is None else points[targets]
+            steps = aggregate_logs(points, graph, weights, pairs, centers, self.k)
+            return ops.logmap0(row_op("expmap", centers, steps, k=self.k), self.k).to(state.dtype)
+
+        return hop
+
+    def _gates(self, start: Tensor, pairs: Tensor) -> Tensor:
+        """`att` is linear, so each node is scored once as a target and once as a source."""
+        states = widened(start)
+        of_target, of_source = self.att.weight.view(2, -1).to(states.dtype) @ states.T
+        of_target = of_target + self.att.bias
+        return (of_source.index_select(0, pairs[0]) + of_target.index_select(0, pairs[1])).sigmoid()
+
+    def _check_bipartite(self) -> None:
+        if self.attention or self.local_aggregation:
+            raise ValueError(
+                "on a bipartite graph the targets have no state of their own, so attention and "
+                "local_aggregation must be False"
+            )

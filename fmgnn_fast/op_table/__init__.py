@@ -230,6 +230,50 @@ _OF_LAYERS = [
         api="nn",
         float32_only=True,
     ),
+    Op(
+        "plane_logits",
+        {
+            "x": _ROWS,
+            "products": Floats("rows columns"),  # of x with the normals
+            # For "ganea" each plane's scale and β; else its normal's square and its offset.
+            "sizes": Lengths("columns"),
+            "offsets": Floats("columns"),
+            "k": _K,
+            "planes": Choice(("hnn", "ganea", "lorentz")),
+        },
+        "rows columns",
+        api="nn",
+    ),
+    Op(
+        "logits_to_point",
+        {"v": Vectors(_VECTOR, extent=(12.0, 1.3)), "k": _K},
+        _VECTOR,
+        api="nn",
+        projected=True,
+    ),
+    # These three have the time as coordinate 0.
+    Op("homogeneous_lift", {"x": _ROWS, "k": _K}, _VECTOR, "homogeneous.lift", api="nn"),
+    Op(
+        "homogeneous_midpoint",
+        {"x": _LORENTZ_POINTS, "k": _K, "project": Flag(True)},
+        _VECTOR,
+        "homogeneous.midpoint",
+        api="nn",
+        projected=True,
+    ),
+    Op(
+        "homogeneous_tangent",
+        {"x": _ROWS, "y": _ROWS, "k": _K},
+        _VECTOR,
+        "homogeneous.tangent",
+        api="nn",
+    ),
+    Op(
+        "pair_arc_ratio",
+        {"x": _ROWS, "pairs": Indices("2 count", "int64", into="rows"), "k": _K},
+        "count",
+        api="nn",
+    ),
 ]
 
 _EMBEDDING = [

@@ -6,6 +6,8 @@ from fmgnn_fast.ops._embedding import distortion, product_cdist, ranks, sampled_
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent
 from fmgnn_fast.ops._knn import knn
 from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
+from fmgnn_fast.ops._midpoint import midpoint
+from fmgnn_fast.ops._planes import dist2plane
 from fmgnn_fast.ops._readout import coreset_readout
 
 __all__ = [
@@ -13,12 +15,14 @@ __all__ = [
     "cdist",
     "coreset_readout",
     "dist",
+    "dist2plane",
     "distortion",
     "expmap0",
     "fuse",
     "fuse_tangent",
     "knn",
     "logmap0",
+    "midpoint",
     "mobius_add",
     "pair_sqdist",
     "product_cdist",

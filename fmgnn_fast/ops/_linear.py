@@ -1,5 +1,8 @@
 """The layers' dense product. Not public: it gives what `F.linear` gives."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,3 +33,17 @@ def linear(x: Tensor, weight: Tensor, relu: bool = False, rate: float = 0.0) -> 
     if x.dim() == 2:
         return RUN["linear"](x, weight, relu)
     return RUN["linear"](x.flatten(0, -2), weight, relu).unflatten(0, x.shape[:-1])
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 if it is a half."""
+    return x if x.itemsize >= 4 else x.float()
+
+
+def unrounded(product: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
+    """`product(first, *others)` out of autocast's reach, for a result that later cancels."""
+    device = first.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return product(first, *others)
+    with torch.autocast(device, enabled=False):
+        return product(first, *others)

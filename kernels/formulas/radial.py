@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 import triton.language as tl
 
 from ..language import inline, static_global
@@ -21,6 +22,12 @@ REACH = static_global(Limit(-(2.0**2), 1.0**2))
 STEP = static_global(Limit(-(1.0**2), 0.4**2))
 CAP = static_global(Limit(-(math.tanh(2.1) ** 2), math.tan(1.1) ** 2))  # on points: reach + 0.1
 CONFORMAL_FLOOR = tl.constexpr(2.0**-54)
+
+
+def rim_of(dtype: torch.dtype) -> Limit:
+    """Where a result of this dtype is shortened in a ball."""
+    radius = 1 - (1e-5 if dtype == torch.float64 else 4e-3)
+    return Limit(-radius * radius, math.inf)
 
 
 @inline

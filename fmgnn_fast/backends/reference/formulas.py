@@ -38,6 +38,7 @@ _TAN_SERIES = (
     21844 / 6081075,
     929569 / 638512875,
 )
+_SIN_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
 
 
 def exp(v: Tensor, k: Tensor) -> Tensor:
@@ -166,6 +167,13 @@ def tan_ratio(z: Tensor) -> Tensor:
     small, root = _split(z)
     closed = torch.where(z > 0, root.tan(), root.tanh()) / root
     return torch.where(small, _series(z.where(small, 0), _TAN_SERIES), closed)
+
+
+def sin_ratio(z: Tensor) -> Tensor:
+    """`sin_k(r) / r` at `z = k r²`."""
+    small, root = _split(z)
+    closed = torch.where(z > 0, root.sin(), root.clamp_max(300).sinh()) / root
+    return torch.where(small, _series(z.where(small, 0), _SIN_SERIES), closed)
 
 
 def artan_ratio(z: Tensor, conformal_denom: Tensor) -> Tensor:

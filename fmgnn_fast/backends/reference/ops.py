@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends.reference import embedding, formulas
+from fmgnn_fast.backends.reference import embedding, formulas, homogeneous, planes
 from fmgnn_fast.backends.reference.dropout import factors
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
@@ -80,11 +80,19 @@ def cdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
+    return _of_pairs(formulas.sqdist, x, pairs, k)
+
+
+def pair_arc_ratio(x: Tensor, pairs: Tensor, k: Tensor) -> Tensor:
+    return _of_pairs(homogeneous.arc_ratio, x, pairs, k)
+
+
+def _of_pairs(formula: Callable[..., Tensor], x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
     points, pairs = _with_row_of_nan(x, pairs)
 
     def of_pairs(some: Tensor) -> Tensor:
         first, second = (points.index_select(0, ends) for ends in some.unbind(1))
-        return _like(x, formulas.sqdist(first, second, k).squeeze(-1))
+        return _like(x, formula(first, second, k).squeeze(-1))
 
     return _in_chunks(of_pairs, pairs.T, dim=0, slice_elements=2 * x.shape[1])
 
@@ -193,6 +201,18 @@ def dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
 
 def dropout_linear(x: Tensor, weight: Tensor, seed: Tensor, rate: float, relu: bool) -> Tensor:
     return linear(dropout(x.relu() if relu else x, seed, rate), weight, False)
+
+
+def plane_logits(
+    x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
+) -> Tensor:
+    wide = _wide(x), _wide(products), _wide(sizes), _wide(offsets)
+    return _like(x, planes.logits(*wide, _finite_or_nan(k), form))
+
+
+def logits_to_point(v: Tensor, k: Tensor) -> Tensor:
+    k = _finite_or_nan(k).clamp_max(0)
+    return _like(v, formulas.project(planes.point(_wide(v), k), k, v.dtype))
 
 
 def method(

@@ -1,0 +1,50 @@
+"""Hyperplane logits, and the Poincaré linear layer's point. Conventions as in `formulas`."""
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast.backends.reference.formulas import (
+    artan_ratio,
+    conformal_denom,
+    root,
+    sin_ratio,
+    square,
+)
+
+_LONGEST_LOGIT = 40.0  # in radii
+
+
+def logits(
+    x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
+) -> Tensor:
+    if form == "lorentz":
+        along, time = products, root((1 - k * square(x)).clamp_min(0))
+    else:
+        factor = 2 / conformal_denom(x, k)
+        along, time = factor * products, factor - 1
+    if form == "ganea":
+        return sizes * _arsin(along - time * offsets, k)
+    unit, norms = 2 if form == "hnn" else 1, sizes.clamp_min(1e-30).sqrt()
+    cosine = 1 - 2 * k * _sin(unit * offsets / 2, k).square()
+    return unit * norms * _arsin(cosine * along / norms - time * _sin(unit * offsets, k), k)
+
+
+def point(v: Tensor, k: Tensor) -> Tensor:
+    """A very long logit puts its row on the rim, where all may shrink by one amount."""
+    longest = _LONGEST_LOGIT * k.abs().rsqrt().detach()
+    top = v.abs().amax(-1, keepdim=True).detach()
+    shrunk = v.sign() * (v.abs() - top + longest.where(top > longest, top)).clamp_min(0)
+    w = _sin(torch.where(top > longest, shrunk, v), k)
+    return w / (1 + (1 - k * square(w)).sqrt())
+
+
+def _sin(r: Tensor, k: Tensor) -> Tensor:
+    return r * sin_ratio(k * r.square())
+
+
+def _arsin(u: Tensor, k: Tensor) -> Tensor:
+    """Twice `artan_k` of the half angle's tangent. Past a sphere's pole it stays at the pole."""
+    u = u / (k * u.square()).clamp_min(1).sqrt()
+    cosine = root((1 - k * u.square()).clamp_min(0))
+    tan = u / (1 + cosine)
+    return 2 * tan * artan_ratio(k * tan.square(), 2 / (1 + cosine))

@@ -1,0 +1,88 @@
+"""Signed distances to hyperplanes: one matrix product, and one scalar function of its result."""
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks
+from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, curvature, with_shape
+from fmgnn_fast.ops._axes import distances
+from fmgnn_fast.ops._linear import unrounded, widened
+from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._rows import row_op
+
+
+def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = False) -> Tensor:
+    """Signed distances `[..., K]` from points `[..., d]` to K hyperplanes.
+
+    Plane j passes through the point `p[j]`, and is positive on the side of its normal `a[j]`.
+    `scaled` multiplies its distances by `‖a[j]‖`.
+    """
+    _checks.check_floats(x=x, p=p, a=a)
+    check_points("x", x)
+    width = x.shape[-1]
+    _checks.check_shape("p", p, p.dim() == 2 and p.shape[1] == width, "[K, {}]", width)
+    _checks.check_shape("a", a, a.shape == p.shape, "[K, d], that of p")
+    k, rows = curvature(k, x), widened(as_rows(x))
+    p, a = p.to(k.dtype), a.to(k.dtype)  # 1 + k‖p‖² cancels near the boundary
+    units, norms = _units_and_norms(a)
+    conformal_denom = (1 + k * p.square().sum(1, keepdim=True)).clamp_min(2**-54)
+    offsets = 2 * (p * units).sum(1, keepdim=True) / conformal_denom
+    normals = (units - k * offsets * p).to(rows.dtype)
+    scales = norms.to(rows.dtype) if scaled else rows.new_ones(p.shape[0])
+    products = unrounded(torch.mm, rows, normals.T)
+    out = RUN["plane_logits"](rows, products, scales, offsets[:, 0].to(rows.dtype), k, "ganea")
+    return _shaped_like(x, out)
+
+
+def broadcast_dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, scaled: bool) -> Tensor:
+    """`dist2plane` for three arguments `[..., d]` that broadcast. Not public: geoopt offers it."""
+
+    def of_rows(points: Tensor, planes: Tensor) -> Tensor:
+        through, normals = widened(planes).chunk(2, -1)
+        moved = row_op("mobius_sum", -through, widened(points), k=k, project=False)
+        units, norms = _units_and_norms(normals)
+        products = (moved * units).sum(-1)
+        rows = moved.expand(*products.shape, moved.shape[-1])
+        to_plane = rows.new_ones(1), rows.new_zeros(1), curvature(k, x), "ganea"
+        out = RUN["plane_logits"](as_rows(rows), products.reshape(-1, 1), *to_plane)
+        return (out.view_as(products) * norms if scaled else out.view_as(products)).to(x.dtype)
+
+    def of_all_pairs(points: Tensor, planes: Tensor) -> Tensor:
+        if len(points) != 1:
+            return of_rows(points[:, :, None], planes[:, None])
+        through, normals = planes.squeeze(0).chunk(2, -1)
+        return dist2plane(points, through, normals, k, scaled=scaled)
+
+    return distances(of_rows, of_all_pairs, x, torch.cat(torch.broadcast_tensors(p, a), -1))
+
+
+def plane_logits(
+    x: Tensor,
+    normals: Tensor,
+    offsets: Tensor | None,
+    k: Curvature,
+    *,
+    form: str = "hnn",
+    to_point: bool = False,
+) -> Tensor:
+    """The logits `[..., K]` of HNN++, or of the Lorentz model, for normals `[d, K]`.
+
+    `to_point` ends with the point of the Poincaré linear layer. Not public: the layers offer it.
+    """
+    _checks.check_floats(x=x, weight=normals)
+    width, count = normals.shape
+    _checks.check_shape("x", x, x.shape[-1:] == (width,), "[..., {}]", width)
+    k, rows, normals = curvature(k, x), widened(as_rows(x)), widened(normals)
+    offsets = rows.new_zeros(count) if offsets is None else offsets
+    products, squares = unrounded(torch.mm, rows, normals), normals.square().sum(0)
+    out = RUN["plane_logits"](rows, products, squares, offsets, k, form)
+    return _shaped_like(x, RUN["logits_to_point"](out, k) if to_point else out)
+
+
+def _units_and_norms(a: Tensor) -> tuple[Tensor, Tensor]:
+    norms = torch.linalg.vector_norm(a, dim=-1)
+    return a / norms.clamp_min(1e-15)[..., None], norms
+
+
+def _shaped_like(x: Tensor, rows: Tensor) -> Tensor:
+    return with_shape(rows.to(x.dtype), (*x.shape[:-1], rows.shape[1]))

@@ -1,0 +1,199 @@
+"""Hyperplane logits and their layers, against the papers' definitions and at their edges."""
+
+import math
+
+import pytest
+import torch
+from judge import assert_parity, each_dtype, heavy
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+from fmgnn_fast import ops, use_backend
+from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.diagnostics.parity import build
+from fmgnn_fast.nn import HyperbolicMLR, PoincareLinear
+
+F32, F64 = torch.float32, torch.float64
+FORMS = ["hnn", "ganea", "lorentz"]
+LAYERS = {
+    **{form: lambda form=form, **more: HyperbolicMLR(5, 4, form=form, **more) for form in FORMS},
+    "linear": lambda **more: PoincareLinear(5, 4, **more),
+}
+each_layer = pytest.mark.parametrize("name", LAYERS)
+compiled = pytest.mark.compiled(slow=True)
+on_kernels = pytest.mark.only("reference", "cpu", "triton")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def layer_and_points(name, **settings):
+    layer = LAYERS[name](**settings).double()
+    if layer.bias is not None:
+        layer.bias.detach().normal_(std=0.2)
+    return layer, 0.2 * torch.randn(2, 3, 5, dtype=F64)
+
+
+def square(x):
+    return x.square().sum(-1, keepdim=True)
+
+
+def ganea(x, p, a, k):
+    """Signed distances in a ball, through the Möbius sum of each pair."""
+    with use_backend("reference"):
+        z = ops.mobius_add(-p, x[..., None, :], k)
+    sine = 2 * (z * normalize(a, dim=-1)).sum(-1) / (1 + k * square(z)[..., 0])
+    return ((-k) ** 0.5 * sine).asinh() / (-k) ** 0.5
+
+
+def by_definition(name, x, weight, bias, k):
+    root, norms = (-k) ** 0.5, weight.norm(dim=1)
+    if name == "lorentz":  # Minkowski's product with the plane's unit normal
+        time = (square(x) - 1 / k).sqrt()
+        product = (root * bias).cosh() * (x @ weight.T) / norms - (root * bias).sinh() * time
+        return norms * (root * product).asinh() / root
+    # HNN++ is Ganea's form with the plane's point on the line of its normal.
+    tangents = bias if name == "ganea" else bias[:, None] * normalize(weight, dim=1)
+    length = root * square(tangents).sqrt()
+    logits = 2 * norms * ganea(x, tangents * length.tanh() / length, weight, k)
+    if name != "linear":
+        return logits
+    space = (root * logits).sinh() / root
+    return space / (1 + (1 - k * square(space)).sqrt())
+
+
+@on_kernels
+@each_layer
+def test_layers_follow_their_definitions(cell, name):
+    layer, x = layer_and_points(name, curvature=-0.7, learn_curvature=True)
+    layer, x = layer.to(cell.device), x.to(cell.device).requires_grad_()
+    results = layer(x), by_definition(name, x, layer.weight, layer.bias, layer.k)
+    gradients = [torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()]) for y in results]
+    assert_close(*results, atol=1e-12, rtol=1e-12)
+    assert_close(*gradients, atol=1e-11, rtol=1e-11)
+
+
+@pytest.mark.parametrize("k", [-2.0, 0.0, 0.8])
+def test_dist2plane_is_the_least_distance_to_the_plane(k):
+    """In two dimensions the plane is a geodesic, which is searched."""
+    x, (p, a) = 0.15 * torch.randn(9, 2, dtype=F64), 0.15 * torch.randn(2, 1, 2, dtype=F64)
+    along = torch.linspace(-1, 1, 20_001, dtype=F64)[:, None] * normalize(
+        a.flip(1) * a.new_tensor([1, -1])
+    )
+    line = ops.mobius_add(p, ops.expmap0(along, k), k)
+    found = ops.dist2plane(x, p, a, k)
+    assert_close(found.abs(), ops.cdist(x, line, k).amin(1, True), atol=1e-6, rtol=0)
+    assert torch.equal(found > 0, ops.mobius_add(-p, x, k) @ a.T > 0)
+    assert_close(ops.dist2plane(x, p, a, k, scaled=True), found * a.norm())
+
+
+def test_the_linear_layer_puts_its_point_at_the_logits_from_the_coordinate_planes():
+    (linear, x), classifier = layer_and_points("linear"), LAYERS["hnn"]().double()
+    classifier.load_state_dict(linear.state_dict())
+    axes = torch.eye(4, dtype=F64)
+    assert_close(ops.dist2plane(linear(x), 0 * axes, axes, -1.0), classifier(x))
+
+
+@compiled
+@pytest.mark.op("plane_logits")
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("columns", [1, 70, heavy(300)])
+@pytest.mark.parametrize("k", [-1.3, 0.0, heavy(-1e-7)])
+def test_each_form(cell, form, columns, k):
+    case = build("plane_logits", columns=columns, k=k).replace(planes=form)
+    assert_parity(case.rounded(F32), cell)
+
+
+@compiled
+@pytest.mark.op("plane_logits")
+@pytest.mark.parametrize("norm", [0.0, 1e-12, 0.996, 1 - 1e-6])
+def test_points_at_the_origin_and_by_the_boundary(cell, norm):
+    case = build("plane_logits")
+    scale = norm / case.first.norm(dim=1, keepdim=True)
+    case = case.replace(x=scale * case.first, products=scale * case.arguments["products"])
+    assert_parity(case.rounded(F32), cell)
+
+
+@compiled
+@pytest.mark.op("logits_to_point")
+@each_dtype(F32, heavy(F64))
+@pytest.mark.parametrize("scale", [0.0, 1e-12, 10.0, heavy(1e6)])
+def test_logits_whose_sinh_would_vanish_or_overflow(cell, dtype, scale):
+    case = build("logits_to_point", width=40)
+    case.first[:, 1] = -case.first[:, 0]  # so that the direction depends on two of them
+    case.first[:, 2:] /= 1e3
+    assert_parity(case.replace(v=scale * case.first).rounded(dtype), cell)
+
+
+@on_kernels
+@each_layer
+@pytest.mark.parametrize("norm", [0.0, 1.0, 1e8])
+def test_any_point_and_a_zero_normal_give_finite_results(cell, name, norm):
+    layer, x = layer_and_points(name, learn_curvature=True)
+    layer.weight.detach()[0] = 0
+    x[0, 0] = torch.eye(5)[0]
+    x = (norm * normalize(x, dim=-1)).to(cell.device, F32).requires_grad_()
+    out = layer.to(cell.device, F32)(x)
+    gradients = torch.autograd.grad(out.sum(), [x, *layer.parameters()])
+    assert all(tensor.isfinite().all() for tensor in (out, *gradients))
+
+
+@compiled
+@pytest.mark.parametrize("op", ["plane_logits", "logits_to_point"])
+def test_a_nan_stays_in_its_row(cell, op):
+    case = build(op).rounded(F32)
+    case.first[5, 2] = math.nan
+    found = case.on(cell.device).call().cpu()
+    assert torch.equal(found.isnan(), (torch.arange(19) == 5)[:, None].expand_as(found))
+
+
+@pytest.mark.slow
+@compiled
+@pytest.mark.op("plane_logits")
+def test_more_rows_than_one_task_or_program_takes(cell):
+    assert_parity(build("plane_logits", rows=2100, columns=40).rounded(F32), cell)
+
+
+@each_layer
+def test_halves_autocast_and_no_bias(name):
+    layer, x = layer_and_points(name, bias=False)
+    zero = torch.full((4, 5) if name == "ganea" else (4,), 1e-30, dtype=F64)
+    x = x.bfloat16()
+    expected = by_definition(name, x.double(), layer.weight, zero, -1.0)
+    assert_close(layer.float()(x), expected.bfloat16())
+    with torch.autocast("cpu"):
+        assert_close(layer(x.float()), expected.float(), atol=parity.VALUE_TOLERANCE, rtol=0)
+    assert layer(x[:0]).shape == (0, 3, 4)
+
+
+@pytest.mark.slow
+@each_layer
+def test_layers_compile_and_export(name):
+    layer, x = layer_and_points(name, learn_curvature=True)
+    traced = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    found, expected = (
+        torch.autograd.grad(f(x).sum(), [*layer.parameters()]) for f in (traced, layer)
+    )
+    assert_close(found, expected)
+    assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: HyperbolicMLR(5, 4, form="klein"), ValueError, "form must be one of"),
+        (lambda: HyperbolicMLR(5, 0), ValueError, "out_channels must be at least 1"),
+        (lambda: HyperbolicMLR(5, 4, form="lorentz", curvature=1), ValueError, "at most 0"),
+        (lambda: PoincareLinear(5, 4, curvature=1), ValueError, "at most 0"),
+        (lambda: PoincareLinear(5, 4)(torch.ones(3, 4)), ValueError, r"x must .*\[..., 5\]"),
+        (lambda: LAYERS["ganea"]()(torch.ones(3, 4)), ValueError, r"x must .*\[..., 5\]"),
+        (lambda: PoincareLinear(5, 4)(torch.ones(3, 5).long()), TypeError, "x must"),
+        (lambda: ops.dist2plane(*torch.ones(3, 4), -1.0), ValueError, r"p must .*\[K, 4\]"),
+        (lambda: ops.dist2plane(*torch.ones(2, 3, 4), torch.ones(4), -1.0), ValueError, "a must"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
