@@ -2,8 +2,7 @@
 // along a row; the scalar stage between them runs across rows, one in each lane.
 #pragma once
 
-#include "cpu/stage.h"
-#include "math/skeleton.h"
+#include "cpu/operands.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -13,11 +12,87 @@ __attribute__((noinline)) V sum_parts(const V* parts) {
   return lane_sums(parts);
 }
 
+// Out of line: every layout of a pass shares it.
+template <class Pass, class V>
+__attribute__((noinline)) void scalar_stage(const Params<Scalar<V>>& params,
+                                            RowState<Pass, V>& state) {
+  Pass::coefficients(params, state);
+}
+
+// The two steps along rows of `length` elements, which fill at least one vector. If they are no
+// whole number of vectors, the first is short, and the second overlaps it. `row_at(r)` gives a
+// row's Operands, and `request(r, at)` is the moment to prefetch.
+template <class Pass, class S>
+struct AlongRows {
+  using Op = typename Pass::Op;
+  using V = Vec<S>;
+  static constexpr int sources = Pass::sources, targets = Pass::targets;
+
+  int64_t length, head;
+  int count;
+
+  AlongRows(int64_t length, int count)
+      : length(length), head(uint64_t(length - 1) % kLanes<S> + 1), count(count) {}
+
+  // Lanes past `count` repeat the last row.
+  template <class RowAt, class Request>
+  FMGNN_INLINE void multiply(RowState<Pass, V>& state, RowAt row_at, Request request) const {
+    const auto in_space = (lane_numbers<S>() >= S(Op::has_time)) & (lane_numbers<S>() < S(head));
+    V parts[sources][sources][kLanes<S>];
+    for (int lane = 0; lane < kLanes<S>; ++lane) {
+      V sums[sources][sources], v[sources];
+      const int r = smaller(lane, count - 1);
+      const auto row = row_at(r);
+      request(r, 0);
+      row.read(0, v);
+      FMGNN_UNROLL
+      for (int i = 0; i < sources; ++i) {
+        if (i == Op::time) continue;
+        if constexpr (Op::has_time) time_product(state, i)[lane] = v[i][0];
+        v[i] = select(in_space, v[i], V{});
+      }
+      for_pairs<Pass>([&](int i, int j) { sums[i][j] = v[i] * v[j]; });
+      for (int64_t at = head; at < length; at += kLanes<S>) {
+        request(r, at);
+        row.read(at, v);
+        for_pairs<Pass>([&](int i, int j) { sums[i][j] += v[i] * v[j]; });
+      }
+      for_pairs<Pass>([&](int i, int j) { parts[i][j][lane] = sums[i][j]; });
+    }
+    for_pairs<Pass>([&](int i, int j) { state.dots[i][j] = sum_parts(parts[i][j]); });
+  }
+
+  template <class RowAt, class Request>
+  FMGNN_INLINE void combine(const RowState<Pass, V>& state, RowAt row_at, Request request) const {
+    for (int r = 0; r < count; ++r) {
+      V coefficients[targets][sources];
+      FMGNN_UNROLL
+      for (int i = 0; i < targets * sources; ++i) {
+        coefficients[i / sources][i % sources] =
+            splat<V>(state.coefficients[i / sources][i % sources][r]);
+      }
+      const auto row = row_at(r);
+      int64_t at = 0, next = head;
+      do {
+        request(r, at);
+        row.combine(at, coefficients, [&](int t, V sum) {
+          if constexpr (Op::has_time) {
+            if (at == 0) sum = select(lane_numbers<S>() == 0, coefficients[t][Op::time], sum);
+          }
+          if (row.is_bias(t) && at == 0) sum = select(lane_numbers<S>() < S(head), sum, V{});
+          return sum;
+        });
+        at = next, next += kLanes<S>;
+      } while (at < length);
+    }
+  }
+};
+
+// The skeleton on a Stage's blocks, for a kernel that drives the steps itself.
 template <class Pass, class S>
 struct RowBlock {
   using Op = typename Pass::Op;
   using V = Vec<S>;
-  static constexpr int sources = Pass::sources, targets = Pass::targets;
 
   int64_t pitch;  // from one vector of a row to the next
   Block<S> x, y, z, grad;
@@ -27,64 +102,22 @@ struct RowBlock {
 
   void multiply(Prefetcher& ahead) {
     Prefetcher requests = ahead;
-    V parts[sources][sources][kLanes<S>];
-    for (int r = 0; r < kLanes<S>; ++r) {
-      V sums[sources][sources] = {}, v[sources];
-      const Row row = row_at(r);
-      for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
-        row.read(column, v);
-        if (Op::has_time && column == 0) take_times(r, v);
-        requests.step();
-        requests.step();
-        for_pairs([&](int i, int j) { sums[i][j] += v[i] * v[j]; });
-      }
-      for_pairs([&](int i, int j) { parts[i][j][r] = sums[i][j]; });
-    }
+    steps().multiply(
+        state, [&](int r) { return row_at(r); }, [&](int, int64_t) { twice(requests); });
     ahead = requests;
-    for_pairs([&](int i, int j) { state.dots[i][j] = sum_parts(parts[i][j]); });
   }
 
-  __attribute__((noinline)) void find_coefficients(const Params<S>& params) {
-    Pass::coefficients(params, state);
-  }
+  void find_coefficients(const Params<S>& params) { scalar_stage(params, state); }
 
-  // Forward, all targets go to `to_x`. Backward, each operand has its own; a bias's is added.
+  // The targets are those of Operands.
   void combine(const Block<S>& to_x, const Block<S>& to_y, const Block<S>& to_z,
                Prefetcher requests) const {
-    constexpr int in_x = Pass::backward ? Op::from_x : targets;
-    for (int r = 0; r < x.count; ++r) {
-      V coefficients[targets][sources], v[sources];
-      FMGNN_UNROLL
-      for (int i = 0; i < targets * sources; ++i) {
-        coefficients[i / sources][i % sources] =
-            splat<V>(state.coefficients[i / sources][i % sources][r]);
-      }
-      const Row row = row_at(r);
-      S *const first = to_x.row[r], *const second = to_y.row[r], *const third = to_z.row[r];
-      for (int64_t column = 0; column < row.pitch; column += kLanes<S>) {
-        row.read(column, v);
-        requests.step();
-        requests.step();
-        FMGNN_UNROLL
-        for (int t = 0; t < targets; ++t) {
-          V sum = coefficients[t][0] * v[0];
-          FMGNN_UNROLL
-          for (int s = 1; s < sources; ++s) {
-            if (s != Op::time) sum += coefficients[t][s] * v[s];
-          }
-          if constexpr (Op::has_time) {
-            if (column == 0) sum = select(lane_numbers<S>() == 0, coefficients[t][Op::time], sum);
-          }
-          if (t < in_x) {
-            store(first + t * row.pitch + column, sum);
-          } else if (Op::has_bias) {
-            add_to(second + column, sum);
-          } else {
-            store((t == in_x ? second : third) + column, sum);
-          }
-        }
-      }
-    }
+    const auto with_targets = [&](int r) {
+      Operands<Pass, S> row = row_at(r);
+      row.to_x = to_x.row[r], row.to_y = to_y.row[r], row.to_z = to_z.row[r];
+      return row;
+    };
+    steps().combine(state, with_targets, [&](int, int64_t) { twice(requests); });
   }
 
   // The whole pass, for an op with no operand y whose rows are in cache.
@@ -101,48 +134,15 @@ struct RowBlock {
   }
 
  private:
-  struct Row {
-    const S *x, *y, *z, *grad;
-    int64_t pitch;
+  // The rounding tells the compiler that no vector is short.
+  FMGNN_INLINE AlongRows<Pass, S> steps() const { return {pitch & -kLanes<S>, x.count}; }
 
-    FMGNN_INLINE void read(int64_t column, V (&v)[sources]) const {
-      FMGNN_UNROLL
-      for (int i = 0; i < Op::from_x; ++i) v[i] = load<S>(x + i * pitch + column);
-      if constexpr (Op::second != Second::none) v[Op::from_x] = load<S>(y + column);
-      if constexpr (Op::has_z) v[2] = load<S>(z + column);
-      if constexpr (Op::y_sign != 0) v[Op::inputs] = Op::y_sign > 0 ? v[0] + v[1] : v[0] - v[1];
-      FMGNN_UNROLL
-      for (int i = Op::basis; i < sources; ++i) {
-        v[i] = load<S>(grad + (i - Op::basis) * pitch + column);
-      }
-    }
-  };
-
-  FMGNN_INLINE Row row_at(int r) const {
-    return {x.row[r], Op::second != Second::none ? y.row[r] : nullptr,
-            Op::has_z ? z.row[r] : nullptr, sources > Op::basis ? grad.row[r] : nullptr, pitch};
+  FMGNN_INLINE Operands<Pass, S> row_at(int r) const {
+    return {pitch, x.row[r], Op::second != Second::none ? y.row[r] : nullptr,
+            Op::has_z ? z.row[r] : nullptr, Pass::sources > Op::basis ? grad.row[r] : nullptr};
   }
 
-  // Moves each source's first element out of its vector, to be its product with the time axis.
-  FMGNN_INLINE void take_times(int r, V (&v)[sources]) {
-    FMGNN_UNROLL
-    for (int i = 0; Op::has_time && i < sources; ++i) {
-      if (i == Op::time) continue;
-      state.dots[smaller(i, Op::time)][larger(i, Op::time)][r] = v[i][0];
-      v[i] = select(lane_numbers<S>() == 0, V{}, v[i]);
-    }
-  }
-
-  template <class Run>
-  static FMGNN_INLINE void for_pairs(Run run) {
-    FMGNN_UNROLL
-    for (int i = 0; i < sources; ++i) {
-      FMGNN_UNROLL
-      for (int j = 0; j < sources; ++j) {
-        if (i <= j && i != Op::time && j != Op::time && Pass::uses(i, j)) run(i, j);
-      }
-    }
-  }
+  static FMGNN_INLINE void twice(Prefetcher& requests) { requests.step(), requests.step(); }
 };
 
 }  // namespace fmgnn::FMGNN_TARGET

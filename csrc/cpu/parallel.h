@@ -27,11 +27,11 @@ struct Split {
   }
 
   // Calls `run(first, count)` for each block of a task.
-  template <class S, class Run>
+  template <class S, int Rows = kLanes<S>, class Run>
   FMGNN_INLINE void for_blocks(int64_t task, Run run) const {
     const int64_t end = smaller(rows, (task + 1) * rows_per_task);
-    for (int64_t first = task * rows_per_task; first < end; first += kLanes<S>) {
-      run(first, int(smaller(kLanes<S>, end - first)));
+    for (int64_t first = task * rows_per_task; first < end; first += Rows) {
+      run(first, int(smaller(Rows, end - first)));
     }
   }
 };
@@ -64,15 +64,26 @@ class TaskQueue {
   int count_, at_, left_;
 };
 
+// Out of line, so that a kernel is compiled once for its two callers.
+template <class Work>
+__attribute__((noinline)) void run_queue(Work& work, TaskQueue& queue) {
+  work(queue);
+}
+
 // Calls `work(queue)` on each thread that has something to do.
 template <class Work>
 void in_parallel(int threads, int64_t tasks, Work work) {
   const int count = int(larger(1, smaller(threads, tasks)));
+  if (count == 1) {  // even a team of one would cost more than a small kernel
+    TaskQueue::Run all{0, tasks};
+    TaskQueue queue(&all, 1, 0);
+    return run_queue(work, queue);
+  }
   Buffer<TaskQueue::Run> runs(count);
   for (int t = 0; t < count; ++t) runs[t] = {tasks * t / count, tasks * (t + 1) / count};
   std::exception_ptr error;
   // The team keeps torch's size: OpenMP would otherwise stop and start threads.
-#pragma omp parallel num_threads(threads) if (count > 1)
+#pragma omp parallel num_threads(threads)
   try {
 #ifdef _OPENMP
     const int thread = omp_get_thread_num();
@@ -80,7 +91,7 @@ void in_parallel(int threads, int64_t tasks, Work work) {
     const int thread = 0;
 #endif
     TaskQueue queue(runs, count, thread);
-    if (thread < count) work(queue);
+    if (thread < count) run_queue(work, queue);
   } catch (...) {
 #pragma omp critical
     error = std::current_exception();

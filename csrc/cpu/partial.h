@@ -24,7 +24,7 @@ template <class V, class E>
 FMGNN_INLINE V load_first(const E* from, int64_t count) {
   const int64_t bytes = count * sizeof(E);
 #if defined(__AVX512F__)
-  if (bytes != sizeof(V)) {
+  if (!__builtin_constant_p(bytes) || bytes != sizeof(V)) {
     const uint32_t mask = halves_mask(bytes);
     if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi16(mask, from));
     if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi16(mask, from));
@@ -46,7 +46,7 @@ template <class V, class E>
 FMGNN_INLINE void store_first(E* to, V value, int64_t count) {
   const int64_t bytes = count * sizeof(E);
 #if defined(__AVX512F__)
-  if (bytes != sizeof(V)) {
+  if (!__builtin_constant_p(bytes) || bytes != sizeof(V)) {
     const uint32_t mask = halves_mask(bytes);
     if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi16(to, mask, __m512i(value));
     if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi16(to, mask, __m256i(value));

@@ -7,7 +7,7 @@ namespace fmgnn::FMGNN_TARGET {
 namespace {
 
 template <class S>
-Params<S> read_params(const AnyPass<S>& pass, const RowCall& call) {
+Params<S> read_params(const PassShape& pass, const RowCall& call) {
   Params<S> params = params_of<S>(call, pass.k_count);
   for (int n = 0; pass.has_lam && n < pass.k_count; ++n) {
     S row[kMaxManifolds + kLanes<S>];
@@ -28,54 +28,61 @@ void write_param_gradients(const RowCall& call, int k_count, const TaskSums<doub
 
 }  // namespace
 
-template <class S>
-void run_pass(const AnyPass<S>& pass, const RowCall& call, int threads) {
+template <template <class> class Staging, class S, class E>
+void run_pass(const PassShape& pass, RunBlock<S, E> run_block, const RowCall& call, int threads) {
+  constexpr bool in_columns = std::is_same_v<Staging<E>, ColumnStage<E>>;
   const bool backward = call.grad.data, gives_numbers = pass.outputs == 0;
   const bool has_grad = backward && !gives_numbers, sums_bias = backward && pass.has_bias;
-  const bool y_has_rows = pass.has_y && !pass.has_bias;
+  const bool writes_y = backward && pass.has_y, writes_z = backward && pass.has_z;
   const int64_t width = call.width;
   const int param_count = backward ? pass.params : 0;
-  const Params<S> params = read_params(pass, call);
+  const Params<S> params = read_params<S>(pass, call);
   const Split split(call.rows, pass.sources * (width + 16));
   const TaskSums<double> param_sums(split.tasks, param_count);
-  const TaskSums<S> bias_sums(split.tasks, sums_bias ? width : 0);
+  const TaskSums<E> bias_sums(split.tasks, sums_bias ? width : 0);
 
   in_parallel(threads, split.tasks, [&](TaskQueue& queue) {
-    Stage<S> x(call.x, pass.from_x, width), y(call.y, pass.has_y, width),
-        z(call.z, pass.has_z, width);
-    Stage<S> grad(call.grad, has_grad * pass.outputs, width);
-    Stage<S> to_x(backward ? call.grad_x : call.out, backward ? pass.from_x : pass.outputs, width);
-    Stage<S> to_y(call.grad_y, backward && y_has_rows, width);
-    Stage<S> to_z(call.grad_z, backward && pass.has_z, width);
-    BlockWork<S> work{.width = width, .params = params};
+    Staging<E> x(call.x, pass.from_x * width), y(call.y, pass.has_y * width);
+    Staging<E> z(call.z, pass.has_z * width), grad(call.grad, has_grad * pass.outputs * width);
+    Staging<E> to_x(backward ? call.grad_x : call.out,
+                    (backward ? pass.from_x : pass.outputs) * width);
+    Staging<E> to_y(call.grad_y, writes_y * width), to_z(call.grad_z, writes_z * width);
+    BlockWork<S, E> work;
+    work.width = width, work.params = params;
 
     for (int64_t task; queue.next(task);) {
       for (int i = 0; i < param_count; ++i) work.d_params[i] = Vec<S>{};
-      // Flattened, since a call for each row would cost more than a narrow row's arithmetic.
-      split.for_blocks<S>(task, [&](int64_t first, int count) __attribute__((flatten)) {
+      split.for_blocks<E, Staging<E>::kRows>(task, [&](int64_t first, int count) {
+        const auto for_numbers = [&](auto run) {
+          for (int top = 0; top < count; top += kLanes<S>) {
+            run(work.numbers[top / kLanes<S>], first + top, smaller(kLanes<S>, count - top));
+          }
+        };
+        work.count = count;
         work.x = x.read(first, count);
         if (pass.has_y) work.y = y.read(first, count);
         if (pass.has_z) work.z = z.read(first, count);
         if (has_grad) work.grad = grad.read(first, count);
-        if (backward && gives_numbers) work.number = read_column<S>(call.grad, first, count);
-
-        const int64_t next = first + count;
-        work.next_x = x.range(next, call.rows);
-        if (y_has_rows) work.next_y = y.range(next, call.rows);
-        if (has_grad) work.next_grad = grad.range(next, call.rows);
+        if (backward && gives_numbers) {
+          for_numbers([&](auto& v, int64_t row, int n) { v = read_column<S>(call.grad, row, n); });
+        }
         if (!backward && gives_numbers) {
-          pass.run_block(work);
-          return write_column(call.out, first, count, work.number);
+          run_block(work);
+          return for_numbers(
+              [&](auto v, int64_t row, int n) { write_column(call.out, row, n, v); });
         }
         work.to_x = to_x.target(first, count);
-        if (sums_bias) work.to_y = Block<S>::strided(bias_sums.of(task), 0, count);
-        if (backward && y_has_rows) work.to_y = to_y.target(first, count);
-        if (backward && pass.has_z) work.to_z = to_z.target(first, count);
-        pass.run_block(work);
+        if (writes_y) work.to_y = to_y.target(first, count);
+        if (sums_bias && !in_columns) work.to_y = {bias_sums.of(task), 0};
+        if (writes_z) work.to_z = to_z.target(first, count);
+        run_block(work);
         to_x.flush(first, count);
-        if (backward && y_has_rows) to_y.flush(first, count);
-        if (backward && pass.has_z) to_z.flush(first, count);
+        if (writes_y && !sums_bias) to_y.flush(first, count);
+        if (writes_z) to_z.flush(first, count);
       });
+      if constexpr (in_columns) {
+        if (sums_bias) to_y.move_sums_to(bias_sums.of(task));
+      }
       for (int i = 0; i < param_count; ++i) param_sums.of(task)[i] = lane_sum(work.d_params[i]);
     }
   });
@@ -84,7 +91,12 @@ void run_pass(const AnyPass<S>& pass, const RowCall& call, int threads) {
   if (sums_bias && call.grad_y.data) bias_sums.write_totals(call.grad_y, 1, width);
 }
 
-template void run_pass(const AnyPass<float>&, const RowCall&, int);
-template void run_pass(const AnyPass<double>&, const RowCall&, int);
+#define FMGNN_RUN_PASS(Staging, S, E) \
+  template void run_pass<Staging, S, E>(const PassShape&, RunBlock<S, E>, const RowCall&, int);
+FMGNN_RUN_PASS(RowStage, float, float)
+FMGNN_RUN_PASS(RowStage, double, double)
+FMGNN_RUN_PASS(RowStage, double, float)
+FMGNN_RUN_PASS(ColumnStage, float, float)
+FMGNN_RUN_PASS(ColumnStage, double, double)
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -90,6 +90,19 @@ FMGNN_INLINE Words narrow(Floats x, Float16) {
   return (value < 0x1p-14f ? subnormal : value < 0x1p16f ? normal : beyond) | (bits >> 16 & 0x8000);
 }
 
+// GCC 12 would widen floats in two halves, for four instructions in place of one.
+template <class To, class From>
+FMGNN_INLINE To convert(From x) {
+  if constexpr (kIsDouble<To> && !kIsDouble<From>) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtps_pd(0xff, x);
+#elif defined(__AVX2__)
+    return _mm256_cvtps_pd(x);
+#endif
+  }
+  return __builtin_convertvector(x, To);
+}
+
 // The first `count` lanes come from memory, and the rest are 0.
 template <class S, class E>
 FMGNN_INLINE Vec<S> load(const E* from, int64_t count = kLanes<S>) {
@@ -98,9 +111,9 @@ FMGNN_INLINE Vec<S> load(const E* from, int64_t count = kLanes<S>) {
   const Raw raw = load_first<Raw>(from, count);
   if constexpr (std::is_enum_v<E>) {
     const auto words = __builtin_convertvector(raw, VectorOf<uint32_t, n>);
-    return __builtin_convertvector(widen<VectorOf<float, n>>(words, E{}), Vec<S>);
+    return convert<Vec<S>>(widen<VectorOf<float, n>>(words, E{}));
   } else {
-    return __builtin_convertvector(raw, Vec<S>);
+    return convert<Vec<S>>(raw);
   }
 }
 

@@ -14,13 +14,16 @@ template <class T>
 class Buffer {
  public:
   explicit Buffer(int64_t size)
-      : size_(size), data_(static_cast<T*>(operator new(size * sizeof(T), kAlignment))) {
+      : size_(size),
+        data_(size ? static_cast<T*>(operator new(size * sizeof(T), kAlignment)) : nullptr) {
     clear();
   }
   Buffer(const Buffer&) = delete;
   ~Buffer() { operator delete(data_, kAlignment); }
 
-  void clear() { memset(data_, 0, size_ * sizeof(T)); }
+  void clear() {
+    if (size_) memset(data_, 0, size_ * sizeof(T));
+  }
   operator T*() const { return data_; }
 
  private:
@@ -75,8 +78,9 @@ template <class S>
 Vec<S> read_column(const Rows& rows, int64_t first, int count) {
   Vec<S> column{};
   with_element(rows.dtype, [&]<class E>() {
-    E numbers[kLanes<S>] = {};
     const E* from = static_cast<const E*>(rows.data);
+    if (rows.stride == 1) return void(column = load<S>(from + first, count));
+    E numbers[kLanes<S>] = {};
     for (int r = 0; r < count; ++r) numbers[r] = from[(first + r) * rows.stride];
     column = load<S>(numbers);
   });

@@ -1,5 +1,5 @@
 // Row ops on one manifold. Those with no limits meet the boundary, where 1 + k‖x‖² cancels, so
-// they run in double whatever the dtype.
+// they run in double whatever the dtype, but for the vector work within a Float32Zone.
 #pragma once
 
 #include "math/mobius.h"
@@ -12,6 +12,7 @@ inline namespace point_ops {
 template <class Map>
 struct Radial : RowShape<Signature{}> {
   static constexpr bool needs_double = Map::needs_double;
+  static constexpr Float32Zone float32_zone = Map::float32_zone;
 
   template <class T>
   static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<Scalar<T>>& p, Out<T>& out) {
@@ -31,6 +32,7 @@ struct Radial : RowShape<Signature{}> {
 
 struct ExpMap {
   static constexpr bool needs_double = true;
+  static constexpr Float32Zone float32_zone{1, reach_limit()};
   template <class T>
   static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
     const Factor<T> exp = free_exp(z, p.k[0] < 0);
@@ -42,6 +44,7 @@ struct ExpMap {
 
 struct LogMap {
   static constexpr bool needs_double = true;
+  static constexpr Float32Zone float32_zone{1};
   template <class T>
   static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
     return log_ratio(z, p.k[0]);
@@ -50,6 +53,7 @@ struct LogMap {
 
 struct ProjectMap {
   static constexpr bool needs_double = true;
+  static constexpr Float32Zone float32_zone{1, {-0.99, INFINITY}};
   template <class T>
   static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
     return Shorten<T>(z, p.rim);
@@ -58,6 +62,7 @@ struct ProjectMap {
 
 struct LiftMap {
   static constexpr bool needs_double = false;
+  static constexpr Float32Zone float32_zone{};
   template <class T>
   static FMGNN_INLINE Factor<T> factor(T z, const Params<Scalar<T>>&) {
     return limited_exp(z, reach_limit());
@@ -72,6 +77,7 @@ using Project = Radial<ProjectMap>;
 //     ((1 + k‖x‖²) s - k‖s‖² x) / ((1 + k‖x‖²)(1 + k‖y‖²) - k‖s‖²).
 struct MobiusAdd : RowShape<Signature{.second = Second::sum}> {
   static constexpr bool needs_double = true;
+  static constexpr Float32Zone float32_zone{2};
 
   template <class T>
   struct Sum {
@@ -134,6 +140,7 @@ struct MobiusAdd : RowShape<Signature{.second = Second::sum}> {
 // Basis: x, y, x - y.
 struct Dist : RowShape<Signature{.second = Second::difference, .outputs = 0}> {
   static constexpr bool needs_double = true;
+  static constexpr Float32Zone float32_zone{2};
 
   template <class T>
   static FMGNN_INLINE Distance<T> of(const Gram<T>& gram, const Params<double>& p) {
@@ -148,11 +155,13 @@ struct Dist : RowShape<Signature{.second = Second::difference, .outputs = 0}> {
   template <class T>
   static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<double>& p,
                                     const Out<T>& d_out, Out<T>&, Gram<T>& d_gram, T* d_k) {
-    const auto d = of(gram, p).back(d_out[0][0]);
+    const Distance<T> distance = of(gram, p);
+    const auto d = distance.back(d_out[0][0]);
     d_gram[0][0] += d.xx;
     d_gram[1][1] += d.yy;
     d_gram[2][2] += d.difference2;
-    *d_k += d.k;
+    // Asking again lets the compiler move its series and logarithm into the branch.
+    if (!p.k_is_fixed) *d_k += distance.back(d_out[0][0]).k;
   }
 };
 

@@ -48,12 +48,15 @@ template <int Doublings = 2, class T>
 FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
   static_assert(kIsDouble<T>);
   constexpr double part = 1.0 / (1 << Doublings);
+  const auto near = (z >= -4) & (z <= 1);
+  if constexpr (!std::is_floating_point_v<T>) {  // on a GPU the threads would part ways
+    if (all_lanes(near)) return tan_ratio(z);
+  }
   const T length = root(magnitude(z));
   const T turns = (length * (1 / kPi) + kRounder<T>)-kRounder<T>;
   // Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
   const T reduced = ball ? at_most(length, 2 / part) : length - turns * kPi;
   const double sign = ball ? -1 : 1;
-  const auto near = magnitude(z) <= 1;
   const Factor<T> ratio = tan_ratio(select(near, z, (sign * part * part) * reduced * reduced));
   T tan = part * reduced * ratio.value;
   FMGNN_UNROLL

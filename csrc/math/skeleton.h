@@ -25,6 +25,7 @@ struct Params {
   Limit rim;         // where results in a ball are shortened
   S temperature;     // multiplies the attention's logits
   RowOptions options;
+  bool k_is_fixed;  // its gradient may then be left out
 };
 
 // `k` may be null (Euclidean). A curvature that is not finite becomes NaN, as do all results.
@@ -47,6 +48,7 @@ FMGNN_INLINE Params<S> params_of(const RowCall& call, int k_count) {
   Params<S> params = make_params<S>(call.k, k_count, call.x.dtype);
   if (!call.options.project) params.rim.ball = -INFINITY;
   params.options = call.options;
+  params.k_is_fixed = !call.grad_k;
   return params;
 }
 
@@ -72,6 +74,13 @@ struct Signature {
   bool has_lam = false;
 };
 
+// Where an op that `needs_double` loses no digits to inner products and combinations in float32:
+// k‖v‖² is within the limit for its first `vectors` vectors. By default that is nowhere.
+struct Float32Zone {
+  int vectors = 0;
+  Limit limit{-0.75, 0.25};  // for points: well off the boundary, and off any pair's antipode
+};
+
 template <Signature Of>
 struct RowShape {
   static constexpr int from_x = Of.from_x, outputs = Of.outputs, k_count = Of.k_count;
@@ -84,6 +93,7 @@ struct RowShape {
   static constexpr int time = has_time ? basis - 1 : -1;
   static constexpr int params = k_count + has_lam * k_count * k_count;  // k[m], then lam[n][m]
   static constexpr bool needs_double = false, on_duals = false;
+  static constexpr Float32Zone float32_zone{};
 
   template <class T>
   using Gram = T[basis][basis];
