@@ -84,7 +84,6 @@ struct Transp : DualShape<Signature{.second = Second::difference, .has_z = true}
 // Basis: x, v. The result is v (1 + k‖x‖²) for Power 1, and v/λ² for Power 2.
 template <int Power>
 struct Rescale : DualShape<Signature{.second = Second::vector}> {
-  static constexpr Float32Zone float32_zone{1};
   static FMGNN_INLINE constexpr bool uses(int, int j) { return j == 0; }
   template <class D>
   static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
