@@ -113,7 +113,7 @@ def test_training_learns(task, least):
     assert Trainer(small_graph(), task, CPU).run([settings]).scores["test"] > least
 
 
-# Each is the loss of the third step, from the first release. The scores in docs/results.md hold
+# Each is the loss of the third step, from when the scores in docs/results.md were made. They hold
 # only as long as every run draws what it drew then.
 @pytest.mark.parametrize(
     ("task", "model", "options", "loss"),
@@ -129,6 +129,10 @@ def test_training_learns(task, least):
         ("node", "hgnn", {}, 2.628886),
         ("link", "hgcn", {}, 1.072546),
         ("node", "sgcn", {}, 1.089347),
+        ("node", "gil", {}, 1.190912),
+        ("link", "gil", {}, 0.881494),
+        ("node", "h2h-gcn", {}, 1.266205),
+        ("link", "h2h-gcn", {}, 0.911943),
     ],
 )
 def test_the_random_stream_is_that_of_the_published_scores(task, model, options, loss):

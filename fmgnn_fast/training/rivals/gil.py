@@ -145,11 +145,8 @@ class _Planes(torch.nn.Module):
         self.log_scales = torch.nn.Parameter(torch.zeros(classes))
 
     def forward(self, points: Tensor) -> Tensor:
-        p, a = ops.expmap0(self.anchors, BALL), F.normalize(self.normals)
-        offsets = (p * a).sum(1) / (1 - p.square().sum(1))
-        squares = points.square().sum(1, keepdim=True)
-        products = linear(points, a + 2 * offsets[:, None] * p) - (1 + squares) * offsets
-        return (2 * products / (1 - squares)).asinh() * self.log_scales.exp()
+        anchors = ops.expmap0(self.anchors, BALL)
+        return ops.dist2plane(points, anchors, self.normals, BALL) * self.log_scales.exp()
 
 
 class _Classes(_Mixture):
