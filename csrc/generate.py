@@ -239,6 +239,8 @@ def test_kind(operand: d.Operand) -> str:
     if isinstance(operand, d.Vectors):
         return "hyperboloid_points" if operand.on_hyperboloid else "vectors"
     if isinstance(operand, d.Curvatures):
+        if operand.hyperbolic:
+            return "hyperbolic_curvature"
         return "squared_radius" if operand.squared_radius else "curvatures"
     if isinstance(operand, d.Indices):
         return "offsets" if isinstance(operand, d.Offsets) else operand.dtype
@@ -271,6 +273,7 @@ def test_cases() -> Iterator[str]:
                 *([f'.into = sizes["{operand.into}"]'] if isinstance(operand, d.Indices) else []),
             )
             for name, operand in op.operands.items()
+            if not isinstance(operand, d.Result)
         ]
         call = f"{call_type(op)}{{{f'.op = RowOp::{op.name}' if op.formula else ''}}}"
         names = [", ".join(f'"{name}"' for name in part) for part in (op.size_names, op.options)]
@@ -279,6 +282,7 @@ def test_cases() -> Iterator[str]:
         yield f"     .operands = {{{', '.join(operands)}}},"
         yield f"     .result = {test_operand('out', 'floats', op.result_axes)},"
         yield f"     .on_cuda = {int('cuda' in op.backends)},"
+        yield f"     .keeps_result = {int(op.keeps_result)},"
         yield f"     .float32_only = {int(op.float32_only)}}},"
     yield "  };\n}"
 

@@ -22,7 +22,7 @@ _MODULE_OF = {
 
 def __getattr__(name: str) -> Any:
     # The layers load PyG and scikit-learn, which users of the ops alone should not wait for.
-    if name in ("nn", "geoopt", "hypll", "optim"):
+    if name in ("nn", "lorentz", "geoopt", "hypll", "optim"):
         return importlib.import_module(f"fmgnn_fast.{name}")
     if name in _MODULE_OF:
         return getattr(importlib.import_module(f"fmgnn_fast.{_MODULE_OF[name]}"), name)

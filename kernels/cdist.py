@@ -6,6 +6,7 @@ from torch import Tensor
 
 from . import all_pairs
 from .formulas.distance import EUCLIDEAN, GEODESIC
+from .formulas.pair_function import PairFunction
 from .launch import multiprocessors
 
 
@@ -15,17 +16,27 @@ def _is_few_to_many(x: Tensor, y: Tensor) -> bool:
     return x.dtype == y.dtype and rows <= 32 and columns >= 128 * multiprocessors(x.device)
 
 
-def forward(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
-    function = EUCLIDEAN if k is None else GEODESIC
+def _function(given: PairFunction | None, k: Tensor | None) -> PairFunction:
+    return given or (EUCLIDEAN if k is None else GEODESIC)
+
+
+def forward(x: Tensor, y: Tensor, k: Tensor | None, distance: PairFunction | None = None) -> Tensor:
+    """`distance` is symmetric in its two points. By default it is the stereographic one."""
+    function = _function(distance, k)
     if _is_few_to_many(x, y):
         return all_pairs.forward(function, y, x, k).mT.contiguous()
     return all_pairs.forward(function, x, y, k)
 
 
 def backward(
-    grad: Tensor, needs: Sequence[bool], x: Tensor, y: Tensor, k: Tensor | None
+    grad: Tensor,
+    needs: Sequence[bool],
+    x: Tensor,
+    y: Tensor,
+    k: Tensor | None,
+    distance: PairFunction | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    function = EUCLIDEAN if k is None else GEODESIC
+    function = _function(distance, k)
     if _is_few_to_many(x, y):
         swapped = needs[1], needs[0], needs[2]
         d_y, d_x, d_k = all_pairs.backward(function, grad.mT, swapped, y, x, k)

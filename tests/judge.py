@@ -45,6 +45,11 @@ def heavy(*values):
     return pytest.param(*values, marks=pytest.mark.heavy)
 
 
+def affordable(op, rows):
+    """The contrastive loss pairs all rows, so a few of its tiles are as much work as any case."""
+    return min(rows, 301) if op == "lorentz_space_contrastive_loss" else rows
+
+
 def assert_parity(case, cell, *, ill_conditioned=False):
     """The value and every gradient have the right dtype, device and numbers."""
     placed = case.on(cell.device)

@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from judge import GEOMETRIC_OPS, each_dtype, every_op, every_op_and_sampled_method, heavy
+from judge import (
+    GEOMETRIC_OPS,
+    affordable,
+    each_dtype,
+    every_op,
+    every_op_and_sampled_method,
+    heavy,
+)
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from fmgnn_fast import ops, use_backend
@@ -169,7 +176,7 @@ def test_an_input_changed_before_backward_is_an_error(cell):
 @pytest.mark.only("cpu")
 @each_dtype(torch.float32, heavy(torch.float64))
 def test_the_same_bits_on_every_run_and_thread_count(cell, op, dtype):
-    case = build(op, rows=6001, width=24, columns=40).rounded(dtype)
+    case = build(op, rows=affordable(op, 6001), width=24, columns=40).rounded(dtype)
     threads = torch.get_num_threads()
     results = []
     try:

@@ -96,6 +96,8 @@ def test_results_stop_at_the_projection_radius(cell, op, dtype, k):
     radius = 1 / math.sqrt(-k)
     near_the_rim = 0.999 if dtype == torch.float64 else 0.98
     norm = radius * {"expmap0": 50, "logits_to_point": 50, "project": 2}.get(op, near_the_rim)
+    if op == "lorentz_space_to_ball":
+        norm = min(1e6, torch.finfo(dtype).max)
     case = build(op, k=k)
     if op == "mobius_scalar_mul":
         case = case.replace(r=torch.tensor(3.0, dtype=torch.float64))

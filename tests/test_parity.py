@@ -6,6 +6,7 @@ from judge import (
     DISTANCE_OPS,
     HALVES,
     ONE_MANIFOLD_OPS,
+    affordable,
     assert_parity,
     each_dtype,
     every_op_and_method,
@@ -55,7 +56,7 @@ def test_widths_in_the_other_dtypes(cell, op, dtype, width):
 @every_op_and_sampled_method
 @pytest.mark.parametrize("rows", [0, 1, *map(heavy, [2, 16, 17, 65, 3001])])
 def test_row_counts(cell, op, rows):
-    assert_parity(build(op, rows=rows).rounded(F32), cell)
+    assert_parity(build(op, rows=affordable(op, rows)).rounded(F32), cell)
 
 
 @pytest.mark.parametrize("op", ONE_MANIFOLD_OPS)

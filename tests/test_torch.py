@@ -84,6 +84,12 @@ def test_an_op_compiles_whole_and_once(op):
             )
 
 
+def test_an_op_of_two_arguments_compiles_with_no_gradient():
+    function = torch.compile(fmgnn_fast.ops.expmap0, fullgraph=True, backend="eager")
+    v = torch.randn(5, 3)
+    assert_close(function(v, -1.0), fmgnn_fast.ops.expmap0(v, -1.0))
+
+
 @pytest.mark.parametrize(
     ("name", "compiler"),
     [

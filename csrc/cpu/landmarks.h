@@ -74,10 +74,19 @@ struct Landmarks {
       const Block<S> points = block(index);
       terms[index].measure(points, pitch, function);
       S* const panel = column(index);
-      for (int r = 0; r < kLanes<S>; ++r) {
-        for (int64_t c = 0; c < width; ++c) panel[c * kPanel + r] = points.row[r][c];
+      for (int64_t c = 0; c < width; c += kLanes<S>) {
+        write_transposed(points.shifted(c), smaller(kLanes<S>, width - c), panel + c * kPanel);
       }
     }
+  }
+
+ private:
+  __attribute__((noinline)) static void write_transposed(const Block<S>& points,
+                                                         int64_t coordinates, S* panel) {
+    Vec<S> square[kLanes<S>];
+    for (int r = 0; r < kLanes<S>; ++r) square[r] = load<S>(points.row[r]);
+    transpose(square);
+    for (int64_t c = 0; c < coordinates; ++c) store(panel + c * kPanel, square[c]);
   }
 };
 

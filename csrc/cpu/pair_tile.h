@@ -8,6 +8,16 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
+template <class S>
+PairProducts<double> pair_products(const S* x, const S* y, int64_t pitch) {
+  Vec<double> xx{}, xy{}, yy{}, difference2{};
+  for (int64_t c = 0; c < pitch; c += kLanes<double>) {
+    const Vec<double> a = load<double>(x + c), b = load<double>(y + c);
+    xx += a * a, xy += a * b, yy += b * b, difference2 += (a - b) * (a - b);
+  }
+  return {lane_sum(xx), lane_sum(xy), lane_sum(yy), lane_sum(difference2)};
+}
+
 template <template <class> class FunctionIn, class S>
 class PairTile {
   using Function = FunctionIn<S>;
@@ -171,13 +181,7 @@ class PairTile {
   }
 
   PairProducts<double> exact_products(int r, int64_t j) const {
-    const S* const point = y.rows + smaller(j, y.count - 1) * y.pitch;
-    Vec<double> xx{}, xy{}, yy{}, difference2{};
-    for (int64_t c = 0; c < y.pitch; c += kLanes<double>) {
-      const Vec<double> a = load<double>(x_.row[r] + c), b = load<double>(point + c);
-      xx += a * a, xy += a * b, yy += b * b, difference2 += (a - b) * (a - b);
-    }
-    return {lane_sum(xx), lane_sum(xy), lane_sum(yy), lane_sum(difference2)};
+    return pair_products(x_.row[r], y.rows + smaller(j, y.count - 1) * y.pitch, y.pitch);
   }
 
   void add_exact_gradient(int r, int64_t j, S grad, S* d_x, S* d_y, double* d_k) const {

@@ -54,20 +54,6 @@ class RowStage {
   Buffer<E> buffer_;
 };
 
-// Lane j of v[i] changes places with lane i of v[j].
-template <int Half = 1, class V>
-FMGNN_INLINE void transpose(V (&v)[kLanes<Scalar<V>>]) {
-  constexpr int n = kLanes<Scalar<V>>;
-  constexpr auto lanes = std::make_integer_sequence<int, n>{};
-  FMGNN_UNROLL
-  for (int i = 0; i < n; ++i) {
-    if (i & Half) continue;
-    const V a = v[i], b = v[i + Half];
-    v[i] = halves<Half, false>(a, b, lanes), v[i + Half] = halves<Half, true>(a, b, lanes);
-  }
-  if constexpr (2 * Half < n) transpose<2 * Half>(v);
-}
-
 // Narrow rows would leave most lanes empty, so here they are transposed. `block[g]` is a group of
 // one row for each lane, as `size` vectors. Lanes past the block's end repeat its last row.
 template <class S>

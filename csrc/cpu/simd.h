@@ -161,6 +161,20 @@ FMGNN_INLINE V halves(V a, V b, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
+// Lane j of v[i] changes places with lane i of v[j].
+template <int Half = 1, class V>
+FMGNN_INLINE void transpose(V (&v)[kLanes<Scalar<V>>]) {
+  constexpr int n = kLanes<Scalar<V>>;
+  constexpr auto lanes = std::make_integer_sequence<int, n>{};
+  FMGNN_UNROLL
+  for (int i = 0; i < n; ++i) {
+    if (i & Half) continue;
+    const V a = v[i], b = v[i + Half];
+    v[i] = halves<Half, false>(a, b, lanes), v[i + Half] = halves<Half, true>(a, b, lanes);
+  }
+  if constexpr (2 * Half < n) transpose<2 * Half>(v);
+}
+
 // Lane i of the result is the sum of the lanes of parts[i]: a transposition that adds as it goes,
 // for three instructions a vector.
 template <class V, int Count = kLanes<Scalar<V>>>

@@ -40,6 +40,7 @@ enum class Kind {
   vectors,
   hyperboloid_points,
   curvatures,
+  hyperbolic_curvature,
   squared_radius,
   edge_weights,
   int32,
@@ -69,7 +70,7 @@ struct Case {
   std::vector<std::string> sizes, options;
   std::vector<Operand> operands;
   Operand result;
-  bool on_cuda, float32_only;
+  bool on_cuda, keeps_result, float32_only;
 };
 
 // Sets the call's field of this name to `make(field)`, if `make` takes a field of its type.
@@ -149,6 +150,8 @@ inline Values random_operand(const Operand& operand, int position) {
     case Kind::curvatures:
     case Kind::edge_weights:
       return random_values(count, 1);
+    case Kind::hyperbolic_curvature:  // and any scalar that follows it
+      return count == 1 ? Values{-0.875} : Values{-0.875, 0.125};
     case Kind::squared_radius:
       return {0.875};
     case Kind::int32:
@@ -226,7 +229,8 @@ inline std::vector<Values> evaluate(const Case& test, const Runner& run, const S
       arrays.push_back(Array::of_indices<int32_t>(given));
     } else if (kind == Kind::int64 || kind == Kind::offsets || kind == Kind::seed) {
       arrays.push_back(Array::of_indices<int64_t>(given));
-    } else if (kind == Kind::curvatures || kind == Kind::squared_radius) {
+    } else if (kind == Kind::curvatures || kind == Kind::hyperbolic_curvature ||
+               kind == Kind::squared_radius) {
       arrays.emplace_back(given, DType::float64);
     } else if (kind == Kind::edge_weights) {
       arrays.emplace_back(given, storage.dtype == DType::float64 ? DType::float64 : DType::float32);
@@ -246,6 +250,7 @@ inline std::vector<Values> evaluate(const Case& test, const Runner& run, const S
   if (!grad) return results;
 
   set_field(call, "out", AsMemory{});
+  if (test.keeps_result) set_field(call, "result", AsMemory{arrays[out].rows(test.result.width)});
   size_t next = attach("grad", test.result, grad) + 1;
   for (const Operand& operand : test.operands) {
     if (operand.differentiable) attach("grad_" + operand.field, operand, nullptr);

@@ -25,7 +25,7 @@ _HUGE_BYTES = 4 << 20
 def kernels(backend: str, bind: Bind) -> dict[str, Kernel]:
     """For each op that the table says the back end has."""
     return {
-        name: (_CdistKernel if name == "cdist" else _NativeKernel)(op, bind)
+        name: (_CdistKernel if name.endswith("cdist") else _NativeKernel)(op, bind)
         for name, op in EVERY_OP.items()
         if backend in op.backends
     }

@@ -14,6 +14,7 @@ from fmgnn_fast.backends.kernel import Gradients, Kernel
 from fmgnn_fast.kernels import (
     aggregate,
     cdist,
+    contrastive,
     distortion,
     dropout,
     pair_sqdist,
@@ -23,6 +24,7 @@ from fmgnn_fast.kernels import (
     riemannian_step,
     sampled_loss,
 )
+from fmgnn_fast.kernels.formulas import lorentz_space
 from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.probe import probe
 from fmgnn_fast.kernels.row_kernel import RowCall
@@ -81,6 +83,11 @@ KERNELS = {
     **{name: _row_kernel(op, op.formula) for name, op in TABLE.items() if op.formula},
     "riemannian_step": Kernel(riemannian_step.update),
     "cdist": Kernel(cdist.forward, cdist.backward),
+    "lorentz_space_cdist": Kernel(
+        functools.partial(cdist.forward, distance=lorentz_space.GEODESIC),
+        functools.partial(cdist.backward, distance=lorentz_space.GEODESIC),
+    ),
+    "lorentz_space_contrastive_loss": Kernel(contrastive.forward, contrastive.backward),
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
     "pair_arc_ratio": Kernel(pair_sqdist.ratio_forward, pair_sqdist.ratio_backward),
     "plane_logits": Kernel(planes.logits_forward, planes.logits_backward),

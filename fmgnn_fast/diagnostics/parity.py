@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmgnn_fast import lorentz as lorentz_ops
 from fmgnn_fast import ops
 from fmgnn_fast.backends import use_backend
 from fmgnn_fast.backends.reference import formulas, lorentz
 from fmgnn_fast.diagnostics import embedding_cases
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.op_table import TABLE, declaration
 from fmgnn_fast.op_table.declaration import (
     Curvatures,
     Flag,
@@ -80,6 +81,11 @@ class Case:
             return getattr(ops, self.op)(**rest)
         if op.api == "embedding":  # `ranks` gives float32 for a half
             return getattr(ops, self.op)(**rest).to(self.first.dtype)
+        if op.api == "lorentz":
+            function = getattr(lorentz_ops, self.op.removeprefix("lorentz_space_"))
+            if function is lorentz_ops.contrastive_loss:
+                rest["reduction"] = "none"
+            return function(**rest)
         if self.op == "diffuse":
             return diffuse(**rest)
         if not op.formula:
@@ -119,6 +125,8 @@ def build(
     if isinstance(k, str):
         k = (0.0, -1.0, 1.0) if declared.has_manifolds or declared.api == "embedding" else -1.0
     curvature = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
+    if getattr(declared.operands.get("k"), "hyperbolic", False):
+        curvature = -curvature.abs()
     radius_square = 1 / curvature.abs().clamp_min(0.25)
     sizes = {"rows": rows, "width": width, "manifolds": curvature.numel(), "count": 3 * rows}
     sizes |= {"columns": columns, "landmarks": columns, "copies": 3, "entries": width}
@@ -174,6 +182,8 @@ def build(
         match argument:
             case Vectors():
                 arguments[name] = points(argument)
+            case declaration.Result():
+                continue
             case Floats():
                 arguments[name] = 2 * uniform(*shape_of(argument)) - 1
             case Indices():

@@ -4,6 +4,7 @@ from fmgnn_fast.nn._conv import FMGNNConv
 from fmgnn_fast.nn._decoder import FermiDiracDecoder
 from fmgnn_fast.nn._fusion import ManifoldFusion
 from fmgnn_fast.nn._hgcn import HGCNConv
+from fmgnn_fast.nn._lorentz import LorentzBatchNorm, LorentzLinear
 from fmgnn_fast.nn._model import FMGNN
 from fmgnn_fast.nn._planes import HyperbolicMLR, PoincareLinear
 from fmgnn_fast.nn._readout import CoresetReadout
@@ -15,6 +16,8 @@ __all__ = [
     "FermiDiracDecoder",
     "HGCNConv",
     "HyperbolicMLR",
+    "LorentzBatchNorm",
+    "LorentzLinear",
     "ManifoldFusion",
     "PoincareLinear",
 ]

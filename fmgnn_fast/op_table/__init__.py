@@ -20,6 +20,7 @@ from .declaration import (
     Number,
     Offsets,
     Op,
+    Result,
     Seed,
     Vectors,
 )
@@ -179,6 +180,56 @@ _GEOOPT = [
     _of_geoopt("lorentz_transp", [_X, _X, _V], _VECTOR, "lorentz.transp", _LORENTZ_K),
 ]
 
+_FAR = Vectors(_VECTOR, extent=(4.0, 4.0))
+_NEGATIVE_K = Curvatures("1", hyperbolic=True)
+
+
+def _k_and(**scalar: float) -> Curvatures:
+    return Curvatures("2", hyperbolic=True, followed_by=scalar)
+
+
+def _of_lorentz(
+    name: str,
+    arguments: dict[str, Argument],
+    result: str,
+    api: str = "lorentz",
+    projected: bool = False,
+) -> Op:
+    """A row op on the hyperboloid's space coordinates."""
+    formula = f"lorentz_space.{name}"
+    return Op(f"lorentz_space_{name}", arguments, result, formula, api=api, projected=projected)
+
+
+_LORENTZ = [
+    _of_lorentz("expmap0", {"v": _FAR, "k": _NEGATIVE_K}, _VECTOR),
+    _of_lorentz("logmap0", {"x": _FAR, "k": _NEGATIVE_K}, _VECTOR),
+    _of_lorentz("to_ball", {"x": _FAR, "k": _NEGATIVE_K}, _VECTOR, projected=True),
+    _of_lorentz("from_ball", {"x": _ROWS, "k": _NEGATIVE_K}, _VECTOR),
+    _of_lorentz("translate", {"x": _FAR, "y": _FAR, "k": _NEGATIVE_K}, _VECTOR),
+    _of_lorentz("dist", {"x": _FAR, "y": _FAR, "k": _NEGATIVE_K}, _NUMBER),
+    _of_lorentz("exterior_angle", {"x": _FAR, "y": _FAR, "k": _NEGATIVE_K}, _NUMBER),
+    _of_lorentz("half_aperture", {"x": _FAR, "k": _k_and(min_radius=0.3)}, _NUMBER),
+    _of_lorentz("residual", {"x": _FAR, "y": _FAR, "k": _k_and(weight=0.7)}, _VECTOR),
+    _of_lorentz("rise", {"x": _FAR, "k": _NEGATIVE_K}, _NUMBER, api="nn"),
+    _of_lorentz("normalize", {"x": _LORENTZ_POINTS, "k": _k_and(r=0.25)}, _VECTOR, api="nn"),
+    Op(
+        "lorentz_space_cdist",
+        {
+            "x": Vectors("batches rows width", extent=_FAR.extent),
+            "y": Vectors("batches columns width", extent=_FAR.extent),
+            "k": _NEGATIVE_K,
+        },
+        "batches rows columns",
+        api="lorentz",
+    ),
+    Op(
+        "lorentz_space_contrastive_loss",
+        {"x": _FAR, "y": _FAR, "k": _k_and(scale=2.5), "result": Result("rows 2")},
+        "rows 2",
+        api="lorentz",
+    ),
+]
+
 _RATE = Number(0.0, 1.0, example=0.3)
 
 _OF_LAYERS = [
@@ -321,7 +372,7 @@ _EMBEDDING = [
     ),
 ]
 
-TABLE = {op.name: op for op in (*_PUBLIC, *_GEOOPT, *_EMBEDDING, *_OF_LAYERS)}
+TABLE = {op.name: op for op in (*_PUBLIC, *_GEOOPT, *_LORENTZ, *_EMBEDDING, *_OF_LAYERS)}
 
 
 class StepRates(NamedTuple):

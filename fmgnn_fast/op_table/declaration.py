@@ -87,10 +87,23 @@ class Vectors(Floats):
 
 
 @dataclass
+class Result(Floats):
+    """The op's last tensor. Forward is given None, and backward what forward returned.
+
+    A backward pass that is given None computes it again.
+    """
+
+    optional: bool = field(default=True, kw_only=True)
+    differentiable: bool = field(default=False, kw_only=True)
+    backward_only: bool = field(default=True, kw_only=True)
+
+
+@dataclass
 class Curvatures(Operand):
     """In float64, since rounding a curvature would move the boundary of its ball."""
 
     squared_radius: bool = False  # Lorentz's k, which is positive
+    hyperbolic: bool = False  # it is at most 0
     followed_by: Mapping[str, float] = field(default_factory=dict)  # more scalars, and test values
 
 
@@ -201,6 +214,7 @@ class Op:
         self.defaults = {
             n: a.default if isinstance(a, Flag) else None for n, a in arguments.items()
         }
+        self.keeps_result = any(isinstance(a, Result) for a in arguments.values())
         self.has_manifolds = "k" in self.operands and self.operands["k"].shape == "manifolds"
         self.options = {n: a for n, a in arguments.items() if isinstance(a, Option)}
         self.schema = schema or ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())

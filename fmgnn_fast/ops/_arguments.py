@@ -49,6 +49,18 @@ def curvatures(k: Curvatures, like: Tensor, axis: str = "manifolds") -> Tensor:
     return torch.cat([curvature(one, like) for one in numbers])
 
 
+def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
+    """A number that travels with the curvatures, in their form."""
+    if isinstance(value, Tensor):
+        _checks.check_shape(name, value, value.numel() == 1, "[] (one number)")
+        finite = not _checks.is_readable(value) or bool(value.isfinite())
+    else:
+        finite = isinstance(value, float | int | Real) and -math.inf < value < math.inf
+    if not finite:
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    return curvature(value, like)
+
+
 def check_points(name: str, x: Tensor) -> None:
     _checks.check_shape(name, x, x.dim() >= 1 and x.shape[-1] >= 1, "[..., d] with d >= 1")
 

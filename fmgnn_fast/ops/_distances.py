@@ -17,6 +17,11 @@ def dist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
 
 def cdist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
     """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+    return all_pairs("cdist", x, y, k)
+
+
+def all_pairs(op: str, x: Tensor, y: Tensor, k: Curvature | None) -> Tensor:
+    """Run an op of the table that has the arguments of `cdist`."""
     _checks.check_floats(x=x, y=y)
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")
     _checks.check_shape("y", y, y.dim() >= 2, "[..., K, d]")
@@ -28,7 +33,7 @@ def cdist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
         x, y = x.reshape(1, batches * rows, width), y.reshape(1, columns, width)
     else:
         x, y = expanded_x.reshape(batches, rows, width), expanded_y.reshape(batches, columns, width)
-    return RUN["cdist"](x, y, optional_curvature(k, x)).view(*leading, rows, columns)
+    return RUN[op](x, y, optional_curvature(k, x)).view(*leading, rows, columns)
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Curvature | None = None) -> Tensor:

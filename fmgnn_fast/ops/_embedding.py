@@ -5,14 +5,11 @@ The distance in a product is the root of the sum of the factors' squared distanc
 narrower than d is padded with zeros, which its gradient keeps at zero. Kernels compute in float64.
 """
 
-import math
-from numbers import Real
-
 import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast.ops._arguments import Curvature, Curvatures, curvature, curvatures
+from fmgnn_fast.ops._arguments import Curvature, Curvatures, curvature, curvatures, scalar
 from fmgnn_fast.ops._distances import cdist
 from fmgnn_fast.ops._registry import RUN
 
@@ -50,7 +47,7 @@ def sampled_loss(
     if sparse_grad and x.requires_grad and torch.is_grad_enabled():
         touched, indices = _renumbered(indices, len(x))
         points = _SparseRows.apply(x, touched).view(-1, *points.shape[1:])
-    scalars = torch.cat([each_k, _scalar("scale", scale, x), _scalar("margin", margin, x)])
+    scalars = torch.cat([each_k, scalar("scale", scale, x), scalar("margin", margin, x)])
     return RUN["sampled_loss"](points, *indices, scalars, loss, squared).view(positives.shape)
 
 
@@ -164,14 +161,3 @@ def _check_index(name: str, index: Tensor, x: Tensor) -> None:
     _checks.check_device(name, index.device, "x", x)
     if index.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must have dtype int64 or int32, got {index.dtype}")
-
-
-def _scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
-    if isinstance(value, Tensor):
-        _checks.check_shape(name, value, value.numel() == 1, "[] (one number)")
-        finite = not _checks.is_readable(value) or bool(value.isfinite())
-    else:
-        finite = isinstance(value, float | int | Real) and -math.inf < value < math.inf
-    if not finite:
-        raise ValueError(f"{name} must be a finite number, got {value!r}")
-    return curvature(value, like)

@@ -1,6 +1,7 @@
 """Nearest neighbours, a block of distances at a time."""
 
 import math
+from collections.abc import Callable
 from numbers import Integral
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from fmgnn_fast.ops._embedding import checked_pairs
 # A block's rows and columns. On the CPU it stays in cache; a GPU wants few launches.
 _CPU_BLOCK = 256, 4096
 _GPU_BLOCK = 4096, 4096
+
+Distance = Callable[..., Tensor]  # of x, y and k
 
 
 class Neighbors(NamedTuple):
@@ -31,6 +34,19 @@ def knn(
     Row j of `y` is passed over for point i of `x`, counted in row-major order, if `exclude [2, E]`
     holds `(i, j)`. Where fewer than `count` rows remain, the rest have index -1 and distance inf.
     """
+    return nearest_by(dist, cdist, x, y, count, k, exclude)
+
+
+def nearest_by(
+    dist: Distance,
+    cdist: Distance,
+    x: Tensor,
+    y: Tensor,
+    count: int,
+    k: Curvature | None,
+    exclude: Tensor | None,
+) -> Neighbors:
+    """`knn` in the space that has these two functions."""
     _checks.check_floats(x=x, y=y)
     check_points("x", x)
     _checks.check_shape("y", y, y.shape[1:] == x.shape[-1:], "[K, d], as wide as x")
@@ -46,7 +62,9 @@ def knn(
     with torch.no_grad():
         height = rows * max(1, columns // max(1, len(y)))
         blocks = zip(points.split(height), _by_block(exclude, points, y, height), strict=True)
-        nearest = torch.cat([_search(*block, y.split(columns), count, k) for block in blocks])
+        nearest = torch.cat(
+            [_search(cdist, *block, y.split(columns), count, k) for block in blocks]
+        )
     # The gradients of a point's pairs are summed before they are rounded to a half.
     wide = torch.promote_types(x.dtype, torch.float32)
     points, y = points.to(wide), y.to(wide)
@@ -72,7 +90,12 @@ def _by_block(exclude: Tensor | None, x: Tensor, y: Tensor, height: int) -> list
 
 
 def _search(
-    x: Tensor, exclude: Tensor | None, blocks: tuple[Tensor, ...], count: int, k: Tensor | None
+    cdist: Distance,
+    x: Tensor,
+    exclude: Tensor | None,
+    blocks: tuple[Tensor, ...],
+    count: int,
+    k: Tensor | None,
 ) -> Tensor:
     # Distances rounded to a half would tie.
     x = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -27,7 +27,8 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     the reference, so that none is silently wrong. The dispatcher costs more than a small kernel,
     so a plain call, of which it would only pass on the arguments, goes around it.
     """
-    name, formula, bilinear = op.name, function_of(op), op.bilinear
+    name, formula = op.name, function_of(op)
+    bilinear, keeps_result = op.bilinear, op.keeps_result
     forward_op, backward_op = _register(op)
     tensor_count = len(op.arguments) - len(op.options)
 
@@ -70,16 +71,21 @@ def define_op(op: Op) -> Callable[..., Tensor]:
             return None
         return run(values)
 
-    def forward(ctx: Any, backend: str, *args: Any) -> Tensor:
+    def forward(ctx: Any, *given: Any) -> Tensor:
+        # The compiler leaves out `ctx` if there are as many parameters as arguments, `*` or not.
+        backend, args = given[0], given[1:]
         ctx.backend, ctx.options = backend, args[tensor_count:]
         first, *others = args[:tensor_count]
         if bilinear and not ctx.needs_input_grad[2]:
             first = first.new_zeros(()).expand(first.shape)
-        ctx.save_for_backward(first, *others)
         if torch.compiler.is_compiling():
-            return forward_op(backend, *args)
-        out = directly(backend, [*args]) if is_plain(args) else None
-        return dispatched(backend, *args) if out is None else out
+            out = forward_op(backend, *args)
+        elif not is_plain(args) or (out := directly(backend, [*args])) is None:
+            out = dispatched(backend, *args)
+        if keeps_result:
+            others[-1] = out
+        ctx.save_for_backward(first, *others)
+        return out
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]

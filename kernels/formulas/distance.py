@@ -38,15 +38,15 @@ _LN2 = tl.constexpr(math.log(2))
 
 
 @inline
-def _is_flat(k: tl.tensor) -> tl.tensor:
+def is_flat(k: tl.tensor) -> tl.tensor:
     return tl.abs(k) < (1e-200 if k.dtype == tl.float64 else 1e-30)
 
 
 @inline
-def _arc_length(
+def arc_length(
     sin2: tl.tensor, half_sine: tl.tensor, k: tl.tensor, UNIT: tl.constexpr
 ) -> tl.tensor:
-    if _is_flat(k):
+    if is_flat(k):
         length = half_sine * (2 * UNIT)
     else:
         root_k = tl.sqrt(tl.abs(k))
@@ -55,7 +55,7 @@ def _arc_length(
 
 
 @inline
-def _arc_by_k(tan: tl.tensor, length: tl.tensor, k: tl.tensor) -> tl.tensor:
+def arc_by_k(tan: tl.tensor, length: tl.tensor, k: tl.tensor) -> tl.tensor:
     """∂d/∂k at fixed sin2, from tan = tan_k(d/2). It is (tan - d/2)/k."""
     z = k * tan * tan
     closed = (tan - length * 0.5) * (1 / k)
@@ -77,7 +77,7 @@ def _pair_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
 def distance(products: tl.tuple, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """From (‖x‖², <x, y>, ‖y‖², ‖x - y‖²) in float64: right up to the boundary and the antipode."""
     sin2, half_sine = _pair_arc(products, k)
-    return _arc_length(sin2, half_sine, k, UNIT)
+    return arc_length(sin2, half_sine, k, UNIT)
 
 
 @inline
@@ -94,7 +94,7 @@ def distance_back(
     d_sin2 = d_value * slope * UNIT
     d_zx = -d_sin2 * sin2 * x_log_slope
     d_zy = -d_sin2 * sin2 * y_log_slope
-    by_k = _arc_by_k(sin2 * slope, _arc_length(sin2, half_sine, k, 1), k)
+    by_k = arc_by_k(sin2 * slope, arc_length(sin2, half_sine, k, 1), k)
     d_k = d_value * by_k + d_zx * xx + d_zy * yy
     return d_zx * k, d_zy * k, d_sin2 * x_inverse * y_inverse, d_k
 
@@ -120,11 +120,17 @@ def _hardware_log2(x: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _long_arc_in_ball(z: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
+def long_arc_in_ball(z: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
     """log(sinh + cosh) / √-k, from z = k sin2."""
     inverse_root_k = tl.rsqrt(tl.abs(k))
     exponential = half_sine * (-2 * k * inverse_root_k) + (1 - 2 * z)
     return _hardware_log2(exponential) * (inverse_root_k * _LN2)
+
+
+@inline
+def tile_arc_in_ball(z: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
+    short = half_sine * _polynomial(z, _SHORT_ARC_IN_BALL, 3)
+    return tl.where(z > _SHORT_ARC, short, long_arc_in_ball(z, half_sine, k))
 
 
 @inline
@@ -162,11 +168,10 @@ def _tile_forward(
 ) -> tl.tensor:
     _, z, half_sine2 = _tile_arc(xy, x_terms, y_terms, k)
     half_sine = tl.sqrt(half_sine2)
-    if _is_flat(k):
+    if is_flat(k):
         length = half_sine * (2 * UNIT)
     elif k < 0:
-        short = half_sine * _polynomial(z, _SHORT_ARC_IN_BALL, 3)
-        length = tl.where(z > _SHORT_ARC, short, _long_arc_in_ball(z, half_sine, k))
+        length = tile_arc_in_ball(z, half_sine, k)
     else:
         length = or_nan(z < _NEAR_ANTIPODE, _arc_on_sphere(z, half_sine, k))
     return length
@@ -191,8 +196,8 @@ def _tile_adjoint(
     d_xx, d_yy = d_difference2 + d_log * (k * x_inverse), d_difference2 + d_log * (k * y_inverse)
     # Short arcs need no length here. A branch would hold all of a block's numbers in registers.
     half_sine = half_sine2 * slope
-    length = tl.where(k < 0, _long_arc_in_ball(z, half_sine, k), _arc_on_sphere(z, half_sine, k))
-    by_k = _arc_by_k(sin2 * slope, length, k)
+    length = tl.where(k < 0, long_arc_in_ball(z, half_sine, k), _arc_on_sphere(z, half_sine, k))
+    by_k = arc_by_k(sin2 * slope, length, k)
     d_k = d_value * by_k + d_log * (xx * x_inverse + yy * y_inverse)
     fits = (half_sine2 > 0) & (z < _NEAR_ANTIPODE)
     return fits, (-2 * d_difference2, d_xx, d_yy, d_k)

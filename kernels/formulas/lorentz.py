@@ -33,7 +33,7 @@ def _with_time(g: tl.tuple, out: tl.tuple) -> tl.tuple:
 
 
 @inline
-def _boost(z: tl.tensor) -> tl.tuple:
+def boost(z: tl.tensor) -> tl.tuple:
     """cosh √z and sinh √z / √z with their slopes, for 0 <= z <= 300²."""
     tanh, tanh_slope = tan_ratio(-at_most(z, 1))
     length = tl.sqrt(z)
@@ -46,7 +46,7 @@ def _boost(z: tl.tensor) -> tl.tuple:
 
 
 @inline
-def _arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
+def arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
     """a / sinh a at q = cosh a - 1."""
     inverse, inverse_denom = 1 / (q[0] + 2), (q[0] + 2) * 0.5
     log, log_slope = log_ratio_given(-q[0] * inverse, (inverse_denom, inverse_denom), -k[0])
@@ -113,7 +113,7 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
         _minkowski(g, 1, 1), mul(along, add(affine(xu, 2), mul(along, _minkowski(g, 0, 0))))
     )
     z = affine(floored(affine(floored(div(square, k), 0), -1), -(300**2)), -1)
-    cosh, sinh = _boost(z[0])
+    cosh, sinh = boost(z[0])
     of_u = through(z, sinh)
     of_x = add(through(z, cosh), mul(of_u, along))
     if SHAPE.options.project:
@@ -130,7 +130,7 @@ def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y."""
     k = params[0]
     q = _pair(g, k)[0]
-    return (mul(_arc_ratio(q, k), square_root(_sinh_square(q, k))),)
+    return (mul(arc_ratio(q, k), square_root(_sinh_square(q, k))),)
 
 
 @row_op(y_sign=-1, has_time=True)
@@ -138,7 +138,7 @@ def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The direction is y - (1 + q) x."""
     k = params[0]
     pair = _pair(g, k)
-    of_difference = affine(mul(_arc_ratio(pair[0], k), _stretch(g, k, pair, 0, 1)), -1)
+    of_difference = affine(mul(arc_ratio(pair[0], k), _stretch(g, k, pair, 0, 1)), -1)
     return _with_time(g, (mul(of_difference, pair[0]), fixed(0, of_difference), of_difference))
 
 

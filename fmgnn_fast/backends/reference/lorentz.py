@@ -26,19 +26,19 @@ def egrad2rgrad(x: Tensor, u: Tensor, k: Tensor) -> Tensor:
 
 def expmap(x: Tensor, u: Tensor, k: Tensor, *, project: bool, to_tangent: bool) -> Tensor:
     u = _to_tangent(x, u, k) if to_tangent else u
-    cosh, sinh_ratio = _boost((_minkowski(u, u) / k).clamp(0, LONGEST_STEP**2))
+    cosh, sinh_ratio = boost((_minkowski(u, u) / k).clamp(0, LONGEST_STEP**2))
     end = cosh * x + sinh_ratio * u
     return _on_hyperboloid(end, k) if project else end
 
 
 def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     q, _ = _excess(x, y, k)
-    return _arc_ratio(q) * root(k * q * (q + 2))
+    return arc_ratio(q) * root(k * q * (q + 2))
 
 
 def logmap(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     q, close = _excess(x, y, k)
-    return _arc_ratio(q) * _heading(x, y, k, q, close)
+    return arc_ratio(q) * _heading(x, y, k, q, close)
 
 
 def transp(x: Tensor, y: Tensor, v: Tensor, k: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def _on_hyperboloid(x: Tensor, k: Tensor) -> Tensor:
     return torch.cat([(k + square(space)).sqrt(), space], -1)
 
 
-def _boost(z: Tensor) -> tuple[Tensor, Tensor]:
+def boost(z: Tensor) -> tuple[Tensor, Tensor]:
     """`cosh √z` and `sinh √z / √z`, smooth at 0."""
     near = z < 1
     tanh_ratio, length = tan_ratio(-z.where(near, 0)), z.masked_fill(near, 1).sqrt()
@@ -75,7 +75,7 @@ def _excess(x: Tensor, y: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(close, by_difference, by_product).clamp_min(0), close
 
 
-def _arc_ratio(q: Tensor) -> Tensor:
+def arc_ratio(q: Tensor) -> Tensor:
     """`a / sinh a` at `q = cosh a - 1`, through `tanh²(a/2) = q/(q + 2)`."""
     conformal_denom = 2 / (q + 2)
     return conformal_denom * artan_ratio(-q / (q + 2), conformal_denom)

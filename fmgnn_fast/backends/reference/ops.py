@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends.reference import embedding, formulas, homogeneous, planes
+from fmgnn_fast.backends.reference import embedding, formulas, homogeneous, lorentz_space, planes
 from fmgnn_fast.backends.reference.dropout import factors
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
@@ -71,12 +71,22 @@ def dist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
 
 
 def cdist(x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
-    columns = _wide(y)[:, None]
+    return _all_pairs(formulas.dist, x, y, k)
 
-    def of_rows(rows: Tensor) -> Tensor:
-        return _like(x, formulas.dist(_wide(rows)[:, :, None], columns, k).squeeze(-1))
 
-    return _in_chunks(of_rows, x, dim=1, slice_elements=y.numel())
+def lorentz_space_cdist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    return _all_pairs(lorentz_space.dist, x, y, k)
+
+
+def lorentz_space_contrastive_loss(x: Tensor, y: Tensor, k: Tensor, _result: object) -> Tensor:
+    def one_way(points: Tensor, others: Tensor) -> Tensor:
+        def of_rows(rows: Tensor) -> Tensor:
+            return lorentz_space.contrastive_loss(points, others, rows, k[0], k[1])
+
+        rows = torch.arange(x.shape[0], device=x.device)
+        return _in_chunks(of_rows, rows, dim=0, slice_elements=y.numel())
+
+    return _like(x, torch.stack([one_way(_wide(x), _wide(y)), one_way(_wide(y), _wide(x))], 1))
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
@@ -225,6 +235,15 @@ def method(
     to_tangent: bool,
 ) -> Tensor:
     return _ROW_OPS[name](x, y, z, params, project, to_tangent)
+
+
+def _all_pairs(formula: Callable[..., Tensor], x: Tensor, y: Tensor, k: Tensor | None) -> Tensor:
+    columns = _wide(y)[:, None]
+
+    def of_rows(rows: Tensor) -> Tensor:
+        return _like(x, formula(_wide(rows)[:, :, None], columns, k).squeeze(-1))
+
+    return _in_chunks(of_rows, x, dim=1, slice_elements=y.numel())
 
 
 def _in_chunks(

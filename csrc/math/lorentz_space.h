@@ -1,0 +1,261 @@
+// The hyperboloid of curvature k < 0, whose points are given by their space coordinates alone.
+// docs/lorentz.md has the formulas. Of a point at the distance r from the origin,
+//
+//     cosh = cosh(√-k r) = √(1 - k‖x‖²)        rise = (cosh - 1)/-k = ‖x‖²/(1 + cosh)
+#pragma once
+
+#include "math/lorentz.h"
+
+namespace fmgnn::FMGNN_TARGET::lorentz_space {
+
+template <class D>
+FMGNN_INLINE D cosh_of(const D& norm2, const D& k) {
+  return square_root(1 + -(k * norm2));
+}
+
+template <class D>
+FMGNN_INLINE D rise_of(const D& norm2, const D& k) {
+  return norm2 / (1 + cosh_of(norm2, k));
+}
+
+template <class D>
+FMGNN_INLINE D absolute(const D& a) {
+  return choose(a.value < 0, -a, a);
+}
+
+// 1/√a, and 0 at 0.
+template <class D>
+FMGNN_INLINE D inverse_root(const D& a) {
+  return choose(a.value == 0, 0, D(1) / square_root(a));
+}
+
+template <class D, int B>
+FMGNN_INLINE PairProducts<D> products_of(const Given<D, B>& g) {
+  return {g.gram[0][0], g.gram[0][1], g.gram[1][1], g.gram[2][2]};
+}
+
+// What the distance and the angle of two points are made of.
+template <class D>
+struct Pair {
+  D x_cosh, y_cosh;
+  D gap;  // the rise of x less that of y
+  // x spans the same area with y as with y - x, and the shorter of those two cancels less.
+  decltype(D{}.value < 0) close;
+  D with_x, area2;  // <x, the shorter>, and the area's square
+
+  FMGNN_INLINE Pair(const PairProducts<D>& p, const D& k)
+      : x_cosh(cosh_of(p.xx, k)),
+        y_cosh(cosh_of(p.yy, k)),
+        gap((p.xx - p.yy) / (x_cosh + y_cosh)),
+        close(p.difference2.value < p.yy.value),
+        with_x(choose(close, p.xy - p.xx, p.xy)) {
+    const D shorter2 = choose(close, p.difference2, p.yy);
+    area2 = p.xx * shorter2 - with_x * with_x;
+    // Far out, the rounding of this difference would push apart the points of one ray.
+    const auto rounding = 0x1p-50 * p.xx.value * (shorter2.value + magnitude(with_x.value));
+    area2.value = select(area2.value < rounding, decltype(area2.value){}, area2.value);
+  }
+};
+
+// The rise of a pair's distance, as a sum of positive terms for either sign of <x, y>.
+template <class D>
+FMGNN_INLINE D rise_between(const PairProducts<D>& p, const D& k) {
+  const Pair<D> pair(p, k);
+  const D coshes = pair.x_cosh * pair.y_cosh;
+  const auto acute = p.xy.value > 0;
+  const D spread = 0.5 * (p.difference2 - k * (pair.gap * pair.gap + 2 * pair.area2));
+  const D above = choose(acute, spread, p.xx + p.yy - k * p.xx * p.yy);
+  return above / (coshes + choose(acute, -(k * p.xy), 1)) - choose(acute, 0, p.xy);
+}
+
+template <class T, class S>
+FMGNN_INLINE Arc<T> arc_of(T rise, S k) {
+  const T sin2 = S(0.5) * rise;
+  return {sin2, 1 - k * sin2};
+}
+
+template <class D>
+FMGNN_INLINE D distance(const PairProducts<D>& p, const D& k, const Metric<double>& metric) {
+  const D rise = rise_between(p, k);
+  const auto arc = arc_of(rise.value, metric.k);
+  return rise.into({arc.value(metric), 0.5 * arc.by_sin2(metric)}) +
+         k.into({decltype(k.value){}, arc.by_k(metric)});
+}
+
+struct Expmap0 : DualShape<Signature{}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D z = -(g.k * g.gram[0][0]);
+    out[0] = z.into(lorentz::Boost(z.value).sinh);
+  }
+};
+
+struct Logmap0 : DualShape<Signature{}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D q = -(g.k * rise_of(g.gram[0][0], g.k));
+    out[0] = q.into(lorentz::arc_ratio(q.value));
+  }
+};
+
+struct Rise : DualShape<Signature{.outputs = 0}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    out[0] = rise_of(g.gram[0][0], g.k);
+  }
+};
+
+struct ToBall : DualShape<Signature{}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D scale = D(1) / (1 + cosh_of(g.gram[0][0], g.k));
+    const D z = g.k * g.gram[0][0] * scale * scale;
+    out[0] = scale * z.into(Shorten(z.value, g.fixed.rim));
+  }
+};
+
+struct FromBall : DualShape<Signature{}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    out[0] = D(2) / floored(1 + g.k * g.gram[0][0], kConformalDenomFloor);
+  }
+};
+
+// Basis: x, y, x - y.
+struct Dist : DualShape<Signature{.second = Second::difference, .outputs = 0}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    out[0] = distance(products_of(g), g.k, g.fixed.metric);
+  }
+};
+
+// Basis: x, y, x - y. The direction from x to y has a part along x and one across it.
+struct ExteriorAngle : DualShape<Signature{.second = Second::difference, .outputs = 0}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const Pair<D> pair(products_of(g), g.k);
+    const D across = square_root(pair.area2);
+    const D climb = choose(pair.close, g.k * pair.gap, pair.y_cosh);
+    const D along = pair.x_cosh * pair.with_x - g.gram[0][0] * climb;
+
+    const auto scale = 1 / (pair.x_cosh.value * pair.y_cosh.value);  // or the squares overflow
+    const auto up = across.value * scale, on = along.value * scale, length2 = up * up + on * on;
+    const auto inverse2 = 1 / length2, inverse = root(inverse2);
+    const auto angle = circular_angle(up * inverse, 1 - on * inverse);
+    const D found = across.into({angle, on * inverse2 * scale}) -
+                    along.into({decltype(angle){}, up * inverse2 * scale});
+    out[0] = choose(length2 == 0, 0, found);
+  }
+};
+
+// Of the cone at x. Within 2r of the origin, in radii, the cone is a half-space.
+struct HalfAperture : DualShape<Signature{.outputs = 0, .k_count = 2}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D z = -(g.k * g.gram[0][0]), sine = 2 * g.r / square_root(z);
+    const auto cosine = root(1 - sine.value * sine.value);
+    const D angle = sine.into({circular_angle(sine.value, 1 - cosine), 1 / cosine});
+    out[0] = choose((z.value == 0) | (sine.value >= 1), kPi / 2, angle);
+  }
+};
+
+// Basis: x, y, x - y. The centroid with the weights 1 and r.
+struct Residual : DualShape<Signature{.second = Second::difference, .k_count = 2}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D rise = rise_between(products_of(g), g.k);
+    out[0] = inverse_root(absolute((1 + g.r) * (1 + g.r) - 2 * g.r * g.k * rise));
+    out[1] = g.r * out[0];
+  }
+};
+
+// Basis: x, y. The image of y as the origin moves straight to x.
+struct Translate : DualShape<Signature{.second = Second::vector}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    out[0] = cosh_of(g.gram[1][1], g.k) - g.k * g.gram[0][1] / (1 + cosh_of(g.gram[0][0], g.k));
+    out[1] = 1;
+  }
+};
+
+// Basis: a weighted sum of (cosh, x), and the time axis. The result is the centroid, after a 0.
+// The sum's squared length cancels, so it is taken as at least r times that of its time.
+struct Normalize : DualShape<Signature{.has_time = true, .k_count = 2}> {
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D time2 = g.gram[0][1] * g.gram[0][1], least = g.r * time2;
+    const D length2 = absolute(time2 + g.k * g.gram[0][0]);
+    out[0] = inverse_root(choose(length2.value < least.value, least, length2));
+  }
+};
+
+// The distance as a pair function (see pair_function.h). A point's term is its rise.
+template <class S>
+class Geodesic {
+ public:
+  static constexpr PairProduct product = PairProduct::dot;
+  static constexpr bool symmetric = false;
+  static constexpr int variants = 2;
+
+  FMGNN_INLINE explicit Geodesic(const double* k)
+      : exact_(*k + (*k - *k), false), metric_(exact_.k, false) {}
+
+  FMGNN_INLINE int variant() const { return !metric_.flat && metric_.k < 0; }
+
+  template <class W>
+  FMGNN_INLINE PointTerms<W> terms(W norm2) const {
+    const W cosh = root(1 - exact_.k * norm2), rise = norm2 / (1 + cosh), slope = 0.5 / cosh;
+    return {rise, slope, rise * rise * slope};
+  }
+
+  template <class T>
+  FMGNN_INLINE T value(T xy, T x, T y) const {
+    return arc_of(upright(x, y) - xy, metric_.k).value(metric_);
+  }
+
+  template <class T>
+  FMGNN_INLINE PairAdjoint<T> adjoint(T xy, T x, T y, T grad) const {
+    const S k = metric_.k;
+    const Arc<T> arc = arc_of(upright(x, y) - xy, k);
+    const T d_rise = S(0.5) * grad * arc.by_sin2(metric_);
+    return {-d_rise, d_rise * (1 - k * y), d_rise * (1 - k * x),
+            grad * arc.by_k(metric_) - d_rise * (x * y)};
+  }
+
+  // A pair does not fit if <x, y> cancels over five bits, or if its squares leave the normal range.
+  template <class T>
+  FMGNN_INLINE auto fits(T xy, T x, T y) const {
+    const T rise = upright(x, y) - xy;
+    return (rise > S(1.0 / 32) * upright(x, y) + S(1e-30)) &
+           (rise * (1 - metric_.k * rise) < S(1e30));
+  }
+
+  FMGNN_INLINE double exact_value(PairProducts<double> products) const {
+    return exact<0>(products).value;
+  }
+
+  FMGNN_INLINE ExactAdjoint exact_adjoint(PairProducts<double> products, double grad) const {
+    const Dual<double, 5> d = grad * exact<5>(products);
+    const auto [xx, xy, yy, difference2, k] = d.slopes;
+    return {xx + difference2, yy + difference2, xy - 2 * difference2, k};
+  }
+
+ private:
+  template <class T>
+  FMGNN_INLINE T upright(T x, T y) const {
+    return x + y * (1 - metric_.k * x);
+  }
+
+  template <int Directions>
+  FMGNN_INLINE Dual<double, Directions> exact(PairProducts<double> p) const {
+    using D = Dual<double, Directions>;
+    const PairProducts<D> products{D::variable(p.xx, 0), D::variable(p.xy, 1), D::variable(p.yy, 2),
+                                   D::variable(p.difference2, 3)};
+    return distance(products, D::variable(exact_.k, 4), exact_);
+  }
+
+  Metric<double> exact_;
+  Metric<S> metric_;
+};
+
+}  // namespace fmgnn::FMGNN_TARGET::lorentz_space

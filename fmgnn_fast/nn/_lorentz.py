@@ -1,0 +1,146 @@
+"""Layers on the points of `fmgnn_fast.lorentz`: space coordinates in, and out."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fmgnn_fast import _checks, lorentz
+from fmgnn_fast.lorentz._points import time_of
+from fmgnn_fast.nn._curvature import Curved
+from fmgnn_fast.nn._settings import as_curvature, as_fraction, as_size
+
+
+class _OnHyperboloid(Curved):
+    def __init__(self, curvature: float | Tensor, learn_curvature: bool) -> None:
+        super().__init__()
+        self.curvature = as_curvature(curvature)
+        if self.curvature >= 0:
+            raise ValueError(f"curvature must be below 0, got {self.curvature}")
+        self._hold_curvature(curvature, self.curvature, learn_curvature)
+
+
+class LorentzLinear(_OnHyperboloid):
+    """The point whose space coordinates are `W (time, x) + b`: the layer of Hypformer and HELM.
+
+    `weight` is `[out, 1 + in]` with the time's column first, as in their checkpoints.
+
+    Args:
+        in_channels: the space coordinates of the input.
+        out_channels: those of the output.
+        curvature: below 0.
+        learn_curvature: train it, as the parameter `k`.
+        bias: whether there is a b.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        curvature: float | Tensor = -1.0,
+        learn_curvature: bool = False,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(curvature, learn_curvature)
+        self.in_channels = as_size("in_channels", in_channels, "features")
+        self.out_channels = as_size("out_channels", out_channels, "classes")
+        self.weight = Parameter(torch.empty(self.out_channels, 1 + self.in_channels))
+        self.bias = Parameter(torch.empty(self.out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # The time is at least as large as all else together, so its column starts at 0.
+        torch.nn.init.xavier_uniform_(self.weight[:, 1:])
+        torch.nn.init.zeros_(self.weight[:, 0])
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+        self._reset_curvature(self.curvature)
+
+    def forward(self, x: Tensor) -> Tensor:
+        _check_width(x, self.in_channels)
+        out = torch.nn.functional.linear(x, self.weight[:, 1:], self.bias)
+        return out.addcmul_(time_of(x, self.k).to(out.dtype), self.weight[:, 0].to(out.dtype))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, curvature={self.curvature}"
+
+
+class LorentzBatchNorm(_OnHyperboloid):
+    """The batch norm of Bdeir et al., "Fully Hyperbolic Convolutional Neural Networks" (2024).
+
+    It moves the centroid of all points to the origin, scales their mean distance from there to
+    `weight`, and moves the origin to `expmap0(bias)`. In evaluation it uses running averages.
+
+    Args:
+        channels: the space coordinates of a point, which lie along the last axis.
+        curvature: below 0.
+        learn_curvature: train it, as the parameter `k`.
+        eps: is added to the mean distance.
+        momentum: a batch's share of the running averages.
+    """
+
+    running_mean: Tensor  # a tangent vector at the origin
+    running_distance: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        curvature: float | Tensor = -1.0,
+        learn_curvature: bool = False,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+    ) -> None:
+        super().__init__(curvature, learn_curvature)
+        self.channels = as_size("channels", channels, "width")
+        if not 0 < eps < math.inf:
+            raise ValueError(f"eps must be a finite number above 0, got {eps}")
+        self.eps, self.momentum = float(eps), as_fraction("momentum", momentum)
+        self.weight, self.bias = Parameter(torch.empty(())), Parameter(torch.empty(self.channels))
+        self.register_buffer("running_mean", torch.empty(self.channels))
+        self.register_buffer("running_distance", torch.empty(()))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for ones in self.weight, self.running_distance:
+            torch.nn.init.ones_(ones)
+        for zeros in self.bias, self.running_mean:
+            torch.nn.init.zeros_(zeros)
+        self._reset_curvature(self.curvature)
+
+    def forward(self, x: Tensor) -> Tensor:
+        _check_width(x, self.channels)
+        # A half would round the centroid by more than the spread of far points.
+        k, points = (
+            self.k,
+            x.reshape(-1, self.channels).to(torch.promote_types(x.dtype, torch.float32)),
+        )
+        if self.training:
+            _checks.check_shape("x", x, points.shape[0] > 1, "[..., d] with 2 or more points")
+            mean = lorentz.centroid(points, None, k)
+        else:
+            mean = lorentz.expmap0(self.running_mean.to(points.dtype), k)
+        tangents = lorentz.logmap0(lorentz.translate(-mean, points, k), k)
+        distance = self.running_distance
+        if self.training:
+            distance = torch.linalg.vector_norm(tangents, dim=1).mean()
+            self._track(mean, distance)
+        scaled = lorentz.expmap0(tangents * (self.weight / (distance + self.eps)), k)
+        center = lorentz.expmap0(self.bias.to(points.dtype), k)
+        return lorentz.translate(center, scaled, k).to(x.dtype).view(x.shape)
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, distance: Tensor) -> None:
+        tangent = lorentz.logmap0(mean, self.k)
+        for average, value in (self.running_mean, tangent), (self.running_distance, distance):
+            average.lerp_(value.to(average.dtype), self.momentum)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, curvature={self.curvature}"
+
+
+def _check_width(x: Tensor, width: int) -> None:
+    _checks.check_floats(x=x)
+    _checks.check_shape("x", x, x.shape[-1:] == (width,), "[..., {}], with no time", width)

@@ -1,0 +1,259 @@
+"""The hyperboloid of curvature k < 0, whose points are given by their space coordinates alone.
+
+docs/lorentz.md has the formulas. Of a point at the distance r from the origin,
+
+    cosh = cosh(√-k r) = √(1 - k‖x‖²)        rise = (cosh - 1)/-k = ‖x‖²/(1 + cosh)
+"""
+
+import triton.language as tl
+
+from ..language import inline, or_nan
+from .distance import arc_by_k, arc_length, is_flat, long_arc_in_ball, tile_arc_in_ball
+from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
+from .elementary import PI, circular_angle
+from .lorentz import arc_ratio, boost
+from .pair_function import PairFunction
+from .radial import CONFORMAL_FLOOR, shorten
+from .skeleton import row_op
+
+
+@inline
+def _cosh(norm2: tl.tuple, k: tl.tuple) -> tl.tuple:
+    return square_root(affine(mul(k, norm2), -1, 1))
+
+
+@inline
+def _rise(norm2: tl.tuple, k: tl.tuple) -> tl.tuple:
+    return div(norm2, affine(_cosh(norm2, k), 1, 1))
+
+
+@inline
+def _absolute(a: tl.tuple) -> tl.tuple:
+    return choose(a[0] < 0, affine(a, -1), a)
+
+
+@inline
+def _inverse_root(a: tl.tuple) -> tl.tuple:
+    """1/√a, and 0 at 0."""
+    return choose(a[0] == 0, fixed(0, a), div(fixed(1, a), square_root(a)))
+
+
+@inline
+def _products(g: tl.tuple) -> tl.tuple:
+    return g[0][0], g[0][1], g[1][1], g[2][2]
+
+
+@inline
+def _pair(products: tl.tuple, k: tl.tuple) -> tl.tuple:
+    """What the distance and the angle of two points are made of.
+
+    x spans the same area with y as with y - x, and the shorter of those two cancels less. The
+    result is both points' cosh; the rise of x less that of y; whether y - x is the shorter;
+    <x, the shorter>; and the area's square.
+    """
+    xx, xy, yy, difference2 = products
+    x_cosh, y_cosh = _cosh(xx, k), _cosh(yy, k)
+    gap, close = div(sub(xx, yy), add(x_cosh, y_cosh)), difference2[0] < yy[0]
+    shorter2, with_x = choose(close, difference2, yy), choose(close, sub(xy, xx), xy)
+    area2, slope = sub(mul(xx, shorter2), squared(with_x))
+    # Far out, the rounding of this difference would push apart the points of one ray.
+    rounding = xx[0] * (shorter2[0] + tl.abs(with_x[0])) * 2.0**-50
+    return x_cosh, y_cosh, gap, close, with_x, (tl.where(area2 < rounding, 0.0, area2), slope)
+
+
+@inline
+def _rise_between(products: tl.tuple, k: tl.tuple) -> tl.tuple:
+    """The rise of a pair's distance, as a sum of positive terms for either sign of <x, y>."""
+    xx, xy, yy, difference2 = products
+    x_cosh, y_cosh, gap, _, _, area2 = _pair(products, k)
+    acute = xy[0] > 0
+    spread = affine(sub(difference2, mul(k, add(squared(gap), affine(area2, 2)))), 0.5)
+    above = choose(acute, spread, sub(add(xx, yy), mul(k, mul(xx, yy))))
+    below = sub(mul(x_cosh, y_cosh), choose(acute, mul(k, xy), fixed(-1, xy)))
+    return sub(div(above, below), choose(acute, fixed(0, xy), xy))
+
+
+@inline
+def _arc(rise: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """In float64: the distance with this rise, and its slopes in the rise and in k."""
+    sin2 = rise * 0.5
+    half_sine = tl.sqrt(sin2 * (1 - k * sin2))
+    length, slope = arc_length(sin2, half_sine, k, 1), tl.where(half_sine == 0, 0.0, 1 / half_sine)
+    return length, slope * 0.5, arc_by_k(sin2 * slope, length, k)
+
+
+@row_op()
+def expmap0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    z = affine(mul(params[0], g[0][0]), -1)
+    return (through(z, boost(z[0])[1]),)
+
+
+@row_op()
+def logmap0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    k = params[0]
+    c = affine(k, -1)
+    return (arc_ratio(mul(c, _rise(g[0][0], k)), c),)
+
+
+@row_op()
+def rise(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    return (_rise(g[0][0], params[0]),)
+
+
+@row_op()
+def to_ball(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    k = params[0]
+    scale = div(fixed(1, g[0][0]), affine(_cosh(g[0][0], k), 1, 1))
+    z = mul(mul(k, g[0][0]), squared(scale))
+    return (mul(scale, through(z, shorten(z[0], SHAPE.rim))),)
+
+
+@row_op()
+def from_ball(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    below = floored(affine(mul(params[0], g[0][0]), 1, 1), CONFORMAL_FLOOR)
+    return (div(fixed(2, below), below),)
+
+
+@row_op(y_sign=-1)
+def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y, x - y."""
+    k = params[0]
+    rise = _rise_between(_products(g), k)
+    length, by_rise, by_k = _arc(rise[0], k[0])
+    return ((length, by_rise * rise[1] + by_k * k[1]),)
+
+
+@row_op(y_sign=-1)
+def exterior_angle(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y, x - y. The direction from x to y has a part along x and one across it."""
+    k = params[0]
+    x_cosh, y_cosh, gap, close, with_x, area2 = _pair(_products(g), k)
+    across = square_root(area2)
+    along = sub(mul(x_cosh, with_x), mul(g[0][0], choose(close, mul(k, gap), y_cosh)))
+
+    scale = 1 / (x_cosh[0] * y_cosh[0])  # or the squares overflow
+    up, on = across[0] * scale, along[0] * scale
+    length2 = up * up + on * on
+    inverse = 1 / tl.sqrt(length2)
+    angle = circular_angle(up * inverse, 1 - on * inverse)
+    slope = (on * across[1] - up * along[1]) * (scale / length2)
+    return (choose(length2 == 0, fixed(0, along), (angle, slope)),)
+
+
+@row_op()
+def half_aperture(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Of the cone at x. Within 2r of the origin, in radii, the cone is a half-space."""
+    k, r = params
+    z = affine(mul(k, g[0][0]), -1)
+    sine = div(affine(r, 2), square_root(z))
+    cosine = tl.sqrt(1 - sine[0] * sine[0])
+    angle = through(sine, (circular_angle(sine[0], 1 - cosine), 1 / cosine))
+    return (choose((z[0] == 0) | (sine[0] >= 1), affine(fixed(0.5, z), PI), angle),)
+
+
+@row_op(y_sign=-1)
+def residual(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y, x - y. The centroid with the weights 1 and r."""
+    k, r = params
+    spread = mul(mul(affine(r, -2), k), _rise_between(_products(g), k))
+    scale = _inverse_root(_absolute(add(spread, squared(affine(r, 1, 1)))))
+    return scale, mul(r, scale), fixed(0, scale)
+
+
+@row_op()
+def translate(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: x, y. The image of y as the origin moves straight to x."""
+    k = params[0]
+    of_x = sub(_cosh(g[1][1], k), div(mul(k, g[0][1]), affine(_cosh(g[0][0], k), 1, 1)))
+    return of_x, fixed(1, of_x)
+
+
+@row_op(has_time=True)
+def normalize(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Basis: a weighted sum of (cosh, x), and the time axis. It gives the centroid, after a 0.
+
+    The sum's squared length cancels, so it is taken as at least r times that of its time.
+    """
+    k, r = params
+    time2 = squared(g[0][1])
+    length2, least = _absolute(add(time2, mul(k, g[0][0]))), mul(r, time2)
+    return _inverse_root(choose(length2[0] < least[0], least, length2)), fixed(0, length2)
+
+
+@inline
+def _tile_terms(square: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """The rise, and 1/(2 cosh), which is its slope in ‖x‖²."""
+    cosh = tl.sqrt(1 - k * square)
+    return (square / (1 + cosh)).to(tl.float32), (0.5 / cosh).to(tl.float32)
+
+
+@inline
+def _tile_arc(xy: tl.tensor, x_rise: tl.tensor, y_rise: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """As in distance.py. No pair fits if <x, y> cancels over five bits, or a square overflows."""
+    upright = x_rise + y_rise * (1 - k * x_rise)
+    sin2 = (upright - xy) * 0.5
+    z = k * sin2
+    half_sine2 = sin2 - z * sin2
+    return sin2, z, or_nan((sin2 > upright * (1 / 64) + 1e-29) & (half_sine2 < 1e30), half_sine2)
+
+
+@inline
+def _tile_forward(
+    xy: tl.tensor, x_terms: tl.tuple, y_terms: tl.tuple, k: tl.tensor, UNIT: tl.constexpr
+) -> tl.tensor:
+    _, z, half_sine2 = _tile_arc(xy, x_terms[0], y_terms[0], k)
+    half_sine = tl.sqrt(half_sine2)
+    return half_sine * 2 if is_flat(k) else tile_arc_in_ball(z, half_sine, k)
+
+
+@inline
+def _tile_adjoint(
+    xy: tl.tensor,
+    x_terms: tl.tuple,
+    y_terms: tl.tuple,
+    k: tl.tensor,
+    d_value: tl.tensor,
+    UNIT: tl.constexpr,
+) -> tl.tuple:
+    x_rise, x_slope = x_terms
+    y_rise, y_slope = y_terms
+    sin2, z, half_sine2 = _tile_arc(xy, x_rise, y_rise, k)
+    slope = tl.rsqrt(half_sine2)
+    d_rise = d_value * slope * 0.5
+    d_xx, d_yy = d_rise * (1 - k * y_rise) * x_slope, d_rise * (1 - k * x_rise) * y_slope
+    by_k = arc_by_k(sin2 * slope, long_arc_in_ball(z, half_sine2 * slope, k), k)
+    gap = x_rise - y_rise
+    d_k = d_value * by_k + 2 * d_rise * (gap * x_slope) * (gap * y_slope)
+    return half_sine2 > 0, (-d_rise, d_xx, d_yy, d_k)
+
+
+@inline
+def _exact_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
+    xx, xy, yy, difference2 = products
+    # No slope is read, so any number serves as one.
+    duals = (xx, xx), (xy, xy), (yy, yy), (difference2, difference2)
+    return _arc(_rise_between(duals, (k, k))[0], k)
+
+
+@inline
+def _exact_forward(products: tl.tuple, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    return _exact_arc(products, k)[0]
+
+
+@inline
+def _exact_adjoint(
+    products: tl.tuple, k: tl.tensor, d_value: tl.tensor, UNIT: tl.constexpr
+) -> tl.tuple:
+    """Through rise = (‖x - y‖² + k gap²)/2, where gap is the difference of the points' rises."""
+    xx, yy = products[0], products[2]
+    _, by_rise, by_k = _exact_arc(products, k)
+    x_cosh, y_cosh = tl.sqrt(1 - k * xx), tl.sqrt(1 - k * yy)
+    gap, d_half = (xx - yy) / (x_cosh + y_cosh), d_value * by_rise * 0.5
+    x_share, y_share = gap / x_cosh, gap / y_cosh
+    d_k = d_value * by_k + d_half * x_share * y_share
+    return d_half * k * x_share, -d_half * k * y_share, d_half, d_k
+
+
+GEODESIC = PairFunction(
+    2, _tile_terms, _tile_forward, _tile_adjoint, _exact_forward, _exact_adjoint
+)
