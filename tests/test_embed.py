@@ -20,6 +20,7 @@ from fmgnn_fast.cli import app
 from fmgnn_fast.embedding.closure import Closure
 from fmgnn_fast.embedding.descent import Descent
 from fmgnn_fast.embedding.hierarchy import Hierarchy
+from fmgnn_fast.embedding.space import Space
 
 slow = pytest.mark.slow
 
@@ -107,6 +108,27 @@ def test_a_hierarchy_is_kept_and_scored_as_published(links, space):
     assert scores["mean_rank"] == pytest.approx(np.mean(ranks))
     assert scores["map"] == pytest.approx(np.mean(precisions))
     assert scores["map"] > max(0.8, scores["flat"]["map"])
+
+
+@pytest.mark.parametrize("links", [tree(1500, 2), dag(1500, 2000, 0)], ids=["tree", "forest"])
+def test_an_offset_moves_its_subtree_and_gets_its_gradient(links):
+    task, space = Hierarchy(links, 1500, str, 0), Space.parse("H3,S2,E3")
+    points = task.start(space, np.random.default_rng(0), torch.device("cpu"))
+    x, k = points.product()
+    weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
+    points.backward((x * weights).sum() + k.sum(), x, k)
+
+    held = [group["params"][0] for group in points.groups]
+    leaves = [parameter.clone().requires_grad_() for parameter in held]
+    nodes, scales, loss = np.arange(1500), leaves[-1].exp(), 0
+    paths = torch.tensor((nodes <= nodes[:, None]) & (nodes[:, None] < task.closure.end)).double()
+    for f, (sign, dim) in enumerate(space):
+        directions = torch.nn.functional.normalize(paths @ (leaves[f] * points._units[f]))
+        expected = scales[f] * ops.expmap0(directions * leaves[3 + f][:, None] / 2, sign)
+        torch.testing.assert_close(x[:, f, :dim], expected)
+        loss += (expected * weights[:, f, :dim]).sum() + sign / scales[f] ** 2
+    for parameter, gradient in zip(held, torch.autograd.grad(loss, leaves), strict=True):
+        torch.testing.assert_close(parameter.grad, gradient)
 
 
 def test_held_out_links_do_not_follow_from_the_others():

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.embedding.closure import Closure, adjacency
-from fmgnn_fast.embedding.coordinates import ManifoldPoints
 from fmgnn_fast.embedding.negatives import Negatives
 from fmgnn_fast.embedding.space import Factor, Space
+from fmgnn_fast.embedding.subtrees import Subtrees
 from fmgnn_fast.embedding.task import Factors, Scores
 
 # These were tuned on WordNet's nouns and its subtrees, and checked on generated hierarchies.
 _POSITIVES = 10  # of an anchor, in one step
 _NODES_PER_UNIT_WEIGHT = 80  # a uniform negative counts N / 80 times
-_RANK_POWER, _MOST_RANK = 0.5, 1e6
-_SCALE, _RATE = 1.8, 0.3  # in curved space
-_FLAT_SCALE, _FLAT_RATE = 0.3, 0.6
+_RANK_POWER, _FLAT_RANK_POWER, _MOST_RANK = 0.25, 0.0, 1e6  # a power of 0 is the logarithm
+_SCALE, _RATE = 1.8, 0.3  # in curved space; the rate is that of the radii
+_FLAT_SCALE, _FLAT_RATE = 2.0, 2.0
 _ON_SPHERE, _RATE_OF_SCALES = 1 / 8, 0.005
-_ROOT_RADIUS, _LEAF_RADIUS = 1.0, 11.8  # float64 points are kept within 12.2 of the origin
+_ROOT_RADIUS, _LEAF_RADIUS = 1.0, 11.8
 _SPREAD_RANGE = 4.7  # the logarithm of the longest random vector of a node over the shortest
 _OF_BRANCHES = 0.6  # how much the ancestors off a node's own path count in its direction
 
@@ -48,7 +48,7 @@ class Hierarchy:
         self._negatives = Negatives(closure, np.random.default_rng(seed))
         self._held_out: np.ndarray | None = None
         self.steps_per_epoch = max(_STEPS_PER_EPOCH, -(-len(self._anchors) // _MOST_ANCHORS))
-        self.default_epochs = int(np.clip(1.2e7 / count, 6, 400))
+        self.default_epochs = int(np.clip(6e6 / count, 4, 400))
 
     def facts(self) -> dict[str, int]:
         roots = self.closure.count - len(self._anchors)
@@ -57,17 +57,18 @@ class Hierarchy:
     def candidates(self, dim: int) -> list[Space]:
         return [Space.split(dim, -1)]
 
-    def start(
-        self, space: Space, random: np.random.Generator, device: torch.device
-    ) -> ManifoldPoints:
+    def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Subtrees:
         """A node lies farther out the fewer descendants it has, in about its parents' direction."""
         closure = self.closure
         share = 1 - np.log(closure.size) / math.log(closure.size.max())
         radius = _ROOT_RADIUS + (_LEAF_RADIUS - _ROOT_RADIUS) * share
         # Nothing lies so far out on a sphere, so there lengths are shorter, and the scale larger.
         sizes = [_ON_SPHERE if factor.sign > 0 else 1.0 for factor in space]
-        tangents = [
-            torch.from_numpy(_directions(closure, factor, random) * (radius * size / 2)[:, None])
+        starts = [
+            (
+                torch.from_numpy(_directions(closure, factor, random)).to(device),
+                torch.from_numpy(radius * size).to(device),
+            )
             for factor, size in zip(space, sizes, strict=True)
         ]
         scale, rate = (_FLAT_SCALE, _FLAT_RATE) if space.is_flat else (_SCALE, _RATE)
@@ -75,15 +76,15 @@ class Hierarchy:
         rates = [rate * size for size in sizes]
         # Ranks in one factor are the same at every curvature. In a product they are not.
         of_scales = _RATE_OF_SCALES * (len(space) > 1)
-        return ManifoldPoints(space, [v.to(device) for v in tangents], scales, rates, of_scales)
+        return Subtrees(closure, space, starts, scales, rates, of_scales)
 
     def find_gradients(
-        self, points: ManifoldPoints, random: np.random.Generator, progress: float
+        self, points: Subtrees, random: np.random.Generator, progress: float
     ) -> None:
         """An anchor's ancestors share its negatives, so a pair costs a few distances, not fifty.
 
         The softmax loss is the logarithm of a smooth rank. A uniform negative stands for many
-        nodes, and a near one for itself. The root of the rank, not its logarithm, is minimised, so
+        nodes, and a near one for itself. A power of the rank, not its logarithm, is minimised, so
         that the few ancestors that lie very far away count: the mean rank is made of those.
         """
         anchors, (x, k) = self._anchors, points.product()
@@ -102,10 +103,11 @@ class Hierarchy:
         log_weight = math.log(max(1, self.closure.count / _NODES_PER_UNIT_WEIGHT))
         of_uniform = ops.sampled_loss(x, rows, positives, uniform, k, margin=log_weight)
         of_near = ops.sampled_loss(x, rows, positives, near, k)
+        power = _FLAT_RANK_POWER if points.space.is_flat else _RANK_POWER
         with torch.no_grad():  # rank = exp(of_uniform) + exp(of_near) - 1
             log_rank = torch.logaddexp(of_uniform, of_near)
             log_rank += (-(-log_rank).exp()).log1p()
-            log_slope = _RANK_POWER * log_rank.clamp(max=math.log(_MOST_RANK)) - log_rank
+            log_slope = power * log_rank.clamp(max=math.log(_MOST_RANK)) - log_rank
             slopes = [weights[:, None] * (log_slope + part).exp() for part in (of_uniform, of_near)]
         points.backward((of_uniform * slopes[0]).sum() + (of_near * slopes[1]).sum(), x, k)
 
