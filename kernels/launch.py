@@ -14,6 +14,11 @@ VECTOR_BYTES = 16  # the widest load of a thread
 # The interpreter's time goes with the number of tiles, not their size, so there they grow.
 GROW_TILES = bool(INTERPRETED)
 
+# Triton's own search for a compiled kernel takes several times as long as the launch. So for each
+# kind of launch: the kernel that it found, and the names of the arguments that follow `args`.
+_found: dict[tuple[Any, ...], tuple[Any, list[str]]] = {}
+_MOST_REMEMBERED = 4096
+
 
 def launch(
     kernel: Any, programs: int, *args: Any, warps: int, registers: int | None = None, **named: Any
@@ -24,17 +29,46 @@ def launch(
     """
     if programs == 0:
         return
-    first = next(arg for arg in (*args, *named.values()) if isinstance(arg, Tensor))
-    named = {name: static(arg) for name, arg in named.items()}
-    # Like a GPU, the interpreter should say nothing of the NaNs that `tl.where` discards.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(first):
-        if registers and not INTERPRETED and _target() == "cuda":
-            named["maxnreg"] = registers
-        kernel[(programs,)](*map(static, args), **named, num_warps=warps, enable_fp_fusion=True)
+    if INTERPRETED:
+        # Like a GPU, the interpreter should say nothing of the NaNs that `tl.where` discards.
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*args, **named)
+        return
+    values = (*args, *named.values())
+    for first in values:
+        if isinstance(first, Tensor):
+            break
+    with torch.cuda.device_of(first):
+        device = triton.runtime.driver.active.get_current_device()
+        kind = kernel.fn, device, warps, registers, tuple(named), _specialized_on(values)
+        if found := _found.get(kind):
+            compiled, names = found
+            compiled[programs, 1, 1](*args, *map(named.__getitem__, names))
+            return
+        on_nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
+        compiled = kernel[(programs,)](
+            *map(static, args),
+            **{name: static(arg) for name, arg in named.items()},
+            **({"maxnreg": registers} if registers and on_nvidia else {}),
+            num_warps=warps,
+            enable_fp_fusion=True,
+        )
+    # On AMD's cards Triton also specializes on the size of each storage.
+    if on_nvidia and compiled is not None and len(values) == len(kernel.arg_names):
+        if len(_found) >= _MOST_REMEMBERED:
+            _found.clear()
+        _found[kind] = compiled, kernel.arg_names[len(args) :]
 
 
-def _target() -> str:
-    return triton.runtime.driver.active.get_current_target().backend
+def _specialized_on(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that may choose the compiled kernel: a tensor's dtype and alignment, and other values."""
+    traits: list[Any] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            traits += x.dtype, x.data_ptr() % VECTOR_BYTES == 0
+        else:
+            traits += type(x), _specialized_on(x) if isinstance(x, tuple) else x
+    return tuple(traits)
 
 
 def multiprocessors(device: torch.device) -> int:

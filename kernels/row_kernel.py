@@ -4,7 +4,7 @@
 # mypy: disable-error-code="assignment"
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from .formulas.radial import Limit, load_curvature, rim_of
 from .formulas.skeleton import RowOp, RowShape
 from .launch import blocks, dense, dense_rows, launch, multiprocessors, tile_size
 from .row_tile import LANES, RowTile, row_pass, vectors_of
+
+OPERANDS = ("x", "y", "z", "k", "lam")
 
 _SLOTS = tl.constexpr(32)  # enough for the gradients of k and lam
 # What a multiprocessor may have read and not yet read again: about its L1, and its share of the L2.
@@ -100,33 +102,52 @@ class RowCall:
     registers: int | None = None  # of a thread; by default the assembler chooses
 
     def forward(self) -> Tensor:
-        x, shape = self.x, self._shape()
-        row = {1: (), 2: (x.shape[-1],), 3: (shape.outputs, x.shape[-1])}[self.result_dims]
-        out = x.new_empty(x.shape[0], *row)
-        self._launch(shape, *self._plan(shape), result=out, result_stride=math.prod(row))
-        return out
+        return self.prepare_forward()(self.x, self.y, self.z, self.k, self.lam)
 
     def backward(self, grad: Tensor, needed: Container[str]) -> dict[str, Tensor]:
         """The gradients of the `needed` operands, by name."""
+        return self.prepare_backward(needed)(grad, self.x, self.y, self.z, self.k, self.lam)
+
+    def prepare_forward(self) -> Callable[..., Tensor]:
+        """`forward` as a function of the OPERANDS, for any that differ from these only in value."""
+        shape, (rows, *_, width) = self._shape(), self.x.shape
+        row = {1: (), 2: (width,), 3: (shape.outputs, width)}[self.result_dims]
+        run, stride = self._launcher(shape, *self._plan(shape)), math.prod(row)
+
+        def forward(x: Tensor, *others: Any) -> Tensor:
+            out = x.new_empty(rows, *row)
+            run(x, *others, out, stride, None, None, None, None)
+            return out
+
+        return forward
+
+    def prepare_backward(self, needed: Container[str]) -> Callable[..., dict[str, Tensor]]:
+        """The same for `backward`, whose function takes the incoming gradient first."""
         shape = replace(self._shape(), backward=True)
         tile, programs = self._plan(shape)
-        vectors = {"x": self.x, "y": self.y, "z": self.z}
-        d = {name: v.new_empty(v.shape) for name, v in vectors.items() if v is not None}
-        if shape.has_bias:
-            d["y"] = self.x.new_zeros(programs, tile.width, dtype=torch.float64)
-        d_params = self.x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
-        result, stride = dense_rows(grad) if shape.outputs else (dense(grad), 1)
-        targets = {"d_x": d["x"], "d_y": d.get("y"), "d_z": d.get("z"), "d_params": d_params}
-        self._launch(shape, tile, programs, result=result, result_stride=stride, **targets)
+        run, m = self._launcher(shape, tile, programs), shape.manifolds
 
-        m = shape.manifolds
-        if shape.has_bias and "y" in needed:
-            d["y"] = d["y"].sum(0)
-        if "k" in needed:
-            d["k"] = d_params[:, :m].sum(0)
-        if "lam" in needed:
-            d["lam"] = d_params[:, m : m + m * m].sum(0).view(m, m)
-        return {name: gradient for name, gradient in d.items() if name in needed}
+        def backward(grad: Tensor, x: Tensor, y: Any, z: Any, *params: Any) -> dict[str, Tensor]:
+            d = {"x": x.new_empty(x.shape)}
+            if shape.has_bias:
+                d["y"] = x.new_zeros(programs, tile.width, dtype=torch.float64)
+            elif y is not None:
+                d["y"] = y.new_empty(y.shape)
+            if z is not None:
+                d["z"] = z.new_empty(z.shape)
+            d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
+            result = dense_rows(grad) if shape.outputs else (dense(grad), 1)
+            run(x, y, z, *params, *result, d["x"], d.get("y"), d.get("z"), d_params)
+
+            if shape.has_bias and "y" in needed:
+                d["y"] = d["y"].sum(0)
+            if "k" in needed:
+                d["k"] = d_params[:, :m].sum(0)
+            if "lam" in needed:
+                d["lam"] = d_params[:, m : m + m * m].sum(0).view(m, m)
+            return {name: gradient for name, gradient in d.items() if name in needed}
+
+        return backward
 
     def _shape(self) -> RowShape:
         op, x = self.op, self.x
@@ -161,42 +182,25 @@ class RowCall:
         resident = 64 if fitting >= 16 else 8 if fitting >= 8 else 4
         return tile, min(blocks(rows, tile.rows), resident * multiprocessors(x.device))
 
-    def _launch(
-        self,
-        shape: RowShape,
-        tile: RowTile,
-        programs: int,
-        *,
-        result: Tensor,
-        result_stride: int,
-        **gradients: Any,
-    ) -> None:
-        x, x_stride = dense_rows(self.x)
-        y, y_stride = self.y, 0
-        if y is not None:
-            y, y_stride = (dense(y), 0) if shape.has_bias else dense_rows(y)
-        z, z_stride = (None, 0) if self.z is None else dense_rows(self.z)
-        launch(
-            row_kernel,
-            programs,
-            x=x,
-            y=y,
-            z=z,
-            k=self.k,
-            lam=None if self.lam is None else self.lam.contiguous(),
-            result=result,
-            **(gradients or dict.fromkeys(("d_x", "d_y", "d_z", "d_params"))),
-            rows=self.x.shape[0],
-            X_STRIDE=x_stride,
-            Y_STRIDE=y_stride,
-            Z_STRIDE=z_stride,
-            RESULT_STRIDE=result_stride,
-            OP=self.op.adjoint if shape.backward and not shape.dual else self.op.formula,
-            SHAPE=shape,
-            TILE=tile,
-            warps=1,
-            registers=self.registers,
-        )
+    def _launcher(self, shape: RowShape, tile: RowTile, programs: int) -> Callable[..., None]:
+        """It keeps none of this call's tensors."""
+        formula = self.op.adjoint if shape.backward and not shape.dual else self.op.formula
+        rows, registers = self.x.shape[0], self.registers
+
+        def run(
+            x: Tensor, y: Any, z: Any, k: Any, lam: Any, result: Tensor, stride: int, *d: Any
+        ) -> None:
+            x, x_stride = dense_rows(x)
+            y_stride = z_stride = 0
+            if y is not None:
+                y, y_stride = (dense(y), 0) if shape.has_bias else dense_rows(y)
+            if z is not None:
+                z, z_stride = dense_rows(z)
+            tensors = x, y, z, k, None if lam is None else lam.contiguous(), result, *d
+            constants = x_stride, y_stride, z_stride, stride, formula, shape, tile
+            launch(row_kernel, programs, *tensors, rows, *constants, warps=1, registers=registers)
+
+        return run
 
 
 def distance_unit(k: Tensor | None) -> float:

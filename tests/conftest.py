@@ -129,6 +129,8 @@ def cell(request, monkeypatch):
     """Makes a back end the current one, and says which device its tensors belong on."""
     backend, _, variant = request.param.partition("-")
     on_gpu = torch.cuda.is_available() and backend in ("triton", "cuda")
+    # A test may change how launches are planned, so it starts with no plans and leaves none.
+    monkeypatch.setattr("fmgnn_fast.ops._launch._prepared", {})
     with contextlib.ExitStack() as stack:
         if backend == "cpu":
             monkeypatch.setattr("fmgnn_fast.backends.cpu.instruction_set", variant)

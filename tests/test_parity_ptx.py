@@ -54,6 +54,25 @@ def test_every_op(cell, op, dtype):
     assert_parity(case_of(op, dtype), cell)
 
 
+@pytest.mark.parametrize(
+    "op", ["mobius_add", *(pytest.param(op, marks=slow) for op in ("cdist", "pair_sqdist"))]
+)
+def test_a_repeated_launch_skips_the_jit_unless_an_alignment_changes(cell, op, monkeypatch):
+    import triton
+
+    assert_parity(case_of(op, F32), cell)
+    searches, run = [], triton.JITFunction.run
+    monkeypatch.setattr(
+        triton.JITFunction, "run", lambda *a, **named: searches.append(a) or run(*a, **named)
+    )
+    case = case_of(op, F32, seed=1)
+    assert_parity(case, cell)
+    assert not searches
+    unaligned = torch.tensor([0.0, -1.0], dtype=torch.float64, requires_grad=True)[1]
+    torch.testing.assert_close(case.replace(k=unaligned).call(), case.call())
+    assert searches
+
+
 @slow
 @pytest.mark.parametrize("op", [op for op in parity.CURVED_OPS if op not in parity.MANIFOLD_OPS])
 @pytest.mark.parametrize("k", [0.0, 0.6])

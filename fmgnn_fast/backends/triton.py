@@ -5,12 +5,12 @@ import functools
 import importlib
 from collections.abc import Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fmgnn_fast.backends.kernel import Gradients, Kernel
+from fmgnn_fast.backends.kernel import Gradients, Kernel, Pass, PreparingKernel, needed
 from fmgnn_fast.kernels import (
     aggregate,
     cdist,
@@ -27,7 +27,7 @@ from fmgnn_fast.kernels import (
 from fmgnn_fast.kernels.formulas import lorentz_space
 from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.probe import probe
-from fmgnn_fast.kernels.row_kernel import RowCall
+from fmgnn_fast.kernels.row_kernel import OPERANDS, RowCall
 from fmgnn_fast.op_table import TABLE, Op
 
 
@@ -56,31 +56,40 @@ def _card_reason(index: int) -> str | None:
     return None
 
 
-def _row_kernel(op: Op, formula: str) -> Kernel:
-    module, name = formula.split(".")
-    row_op = getattr(importlib.import_module(f"fmgnn_fast.kernels.formulas.{module}"), name)
-    options_type = dataclasses.make_dataclass("Options", op.options, frozen=True)
-    fields = [op.fields.get(argument, "") for argument in op.arguments]
+class _RowKernel(PreparingKernel):
+    def __init__(self, op: Op, formula: str) -> None:
+        super().__init__()
+        module, name = formula.split(".")
+        formulas = importlib.import_module(f"fmgnn_fast.kernels.formulas.{module}")
+        self._op, self._formula = op, getattr(formulas, name)
+        self._options_type = dataclasses.make_dataclass("Options", op.options, frozen=True)
 
-    def bind(args: Sequence[Any]) -> RowCall:
-        given = dict(zip(op.arguments, args, strict=True))
-        return RowCall(
-            op=row_op,
+    def prepare(self, values: Sequence[Any], needs: Sequence[bool] | None = None) -> Pass:
+        op, given = self._op, dict(zip(self._op.arguments, values, strict=False))
+        call = RowCall(
+            op=self._formula,
             result_dims=len(op.result_axes),
             projected=op.projected and given.get("project", True),
-            options=options_type(**{name: given[name] for name in op.options}),
+            options=self._options_type(**{name: given[name] for name in op.options}),
             **{op.fields[name]: given[name] for name in op.operands},
         )
+        fields = [op.fields.get(argument, "") for argument in op.arguments]
+        # An operand that the op lacks is the None that is put after the values.
+        operands = itemgetter(*(fields.index(name) if name in fields else -1 for name in OPERANDS))
+        if needs is None:
+            forward = call.prepare_forward()
+            return lambda values: forward(*operands([*values, None]))
+        backward = call.prepare_backward(set(compress(fields, needs)))
 
-    def backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        gradients = bind(args).backward(grad, set(compress(fields, needs)))
-        return [gradients.get(field) for field in fields]
+        def gradients(values: list[Any]) -> Gradients:
+            found = backward(values[-1], *operands([*values, None]))
+            return needed(list(map(found.get, fields)), needs, values)
 
-    return Kernel(lambda *args: bind(args).forward(), backward)
+        return gradients
 
 
-KERNELS = {
-    **{name: _row_kernel(op, op.formula) for name, op in TABLE.items() if op.formula},
+KERNELS: dict[str, Kernel] = {
+    **{name: _RowKernel(op, op.formula) for name, op in TABLE.items() if op.formula},
     "riemannian_step": Kernel(riemannian_step.update),
     "cdist": Kernel(cdist.forward, cdist.backward),
     "lorentz_space_cdist": Kernel(

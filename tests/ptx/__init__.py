@@ -28,5 +28,8 @@ def executed(architecture=90, *, assemble=False, last_programs=None):
     with (
         executing(architecture, assemble, last_programs) as reports,
         mock.patch("fmgnn_fast.backends.triton.unavailable_reason", return_value=None),
+        # The caller may change how launches are planned, or watch Triton's JIT.
+        mock.patch("fmgnn_fast.ops._launch._prepared", {}),
+        mock.patch("fmgnn_fast.kernels.launch._found", {}),
     ):
         yield reports
