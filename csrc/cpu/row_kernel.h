@@ -192,6 +192,44 @@ void run_wide_block_in_zone(BlockWork<double, float>& work) {
   WideGroup<Pass, float, float>(work, 0).combine(state);
 }
 
+// For a number that, but where `Op::needs_space`, depends on one vector's time alone. Of such a
+// block only the first cache line of each row is read.
+template <class Pass, class E>
+void run_wide_block_by_time(BlockWork<double, E>& work) {
+  using Op = typename Pass::Op;
+  static_assert(Op::inputs == 1 && Op::outputs == 0);
+  constexpr int n = kLanes<double>;
+  const int count = work.count;
+  RowState<Pass, Vec<double>> states[kLanes<E> / n] = {};
+  for (int g = 0; g * n < count; ++g) {
+    Vec<double> time;
+    FMGNN_UNROLL
+    for (int lane = 0; lane < n; ++lane) {
+      time[lane] = *work.x[smaller(g * n + lane, count - 1)];
+      __builtin_prefetch(work.x[g * n + lane + 2 * kLanes<E>]);
+    }
+    if (!all_lanes(Op::needs_space(time, work.params) == 0)) return run_wide_block<Pass>(work);
+    time_product(states[g], 0) = time;
+  }
+  for (int g = 0; g * n < count; ++g) run_scalar_stage(work, g, states[g]);
+  for (int r = 0; Pass::backward && r < count; ++r) {
+    memset(work.to_x[r], 0, work.width * sizeof(E));
+    *work.to_x[r] = E(states[r / n].coefficients[0][Op::time][r % n]);
+  }
+}
+
+template <class Pass, class S, class E>
+constexpr RunBlock<S, E> wide_route() {
+  using Op = typename Pass::Op;
+  if constexpr (requires(Params<S> params) { Op::needs_space(S{}, params); }) {
+    return run_wide_block_by_time<Pass, E>;
+  } else if constexpr (Op::float32_zone.vectors > 0 && !std::is_same_v<S, E>) {
+    return run_wide_block_in_zone<Pass>;
+  } else {
+    return run_wide_block<Pass, S, E>;
+  }
+}
+
 template <class Op>
 void run_row_op(const RowCall& call, int threads) {
   static_assert(Op::k_count <= kMaxManifolds && Op::params <= kMaxParams);
@@ -210,12 +248,10 @@ void run_row_op(const RowCall& call, int threads) {
     }
     if constexpr (Op::needs_double) {
       if (call.x.dtype != DType::float64) {
-        RunBlock<S, float> run = run_wide_block<Pass, S, float>;
-        if constexpr (Op::float32_zone.vectors > 0) run = run_wide_block_in_zone<Pass>;
-        return run_pass<RowStage>(pass, run, call, threads);
+        return run_pass<RowStage>(pass, wide_route<Pass, S, float>(), call, threads);
       }
     }
-    run_pass<RowStage>(pass, run_wide_block<Pass, S, S>, call, threads);
+    run_pass<RowStage>(pass, wide_route<Pass, S, S>(), call, threads);
   });
 }
 

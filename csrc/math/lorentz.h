@@ -129,6 +129,24 @@ struct Dist : DualShape<Signature{.second = Second::difference, .has_time = true
   }
 };
 
+// Dist from the origin (√k, 0, ...).
+struct Dist0 : DualShape<Signature{.has_time = true, .outputs = 0}> {
+  // Pair's `close`. For any other point the time alone decides.
+  template <class T>
+  static FMGNN_INLINE auto needs_space(T time, const Params<double>& p) {
+    const T lag = time - p.metric.root_k, times = time * p.metric.root_k;
+    return (lag * p.metric.root_k < 0x1p-10 * times) & (lag * lag < times);
+  }
+
+  template <class D>
+  static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D radius = square_root(g.k), lag = time_of(g, 0) - radius;
+    const auto close = needs_space(time_of(g, 0).value, g.fixed);
+    const D q = floored(choose(close, 0.5 * (g.gram[0][0] - lag * lag) / g.k, lag / radius), 0);
+    out[0] = q.into(arc_ratio(q.value)) * square_root(g.k * q * (2 + q));
+  }
+};
+
 // Basis: x, y, x - y. The direction is y - (1 + q) x.
 struct Logmap : DualShape<Signature{.second = Second::difference, .has_time = true}> {
   template <class D>

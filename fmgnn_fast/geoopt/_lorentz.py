@@ -50,7 +50,7 @@ class Lorentz(geoopt.Lorentz):
         return Lorentz.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
-        dist = partial(_from_origin, "lorentz_dist", k=self.k)
+        dist = partial(row_op, "lorentz_dist0", k=self.k)
         return to_numbers(dist, x, dim=dim, keepdim=keepdim)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor, *, dim: int = -1) -> Tensor:

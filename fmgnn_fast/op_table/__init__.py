@@ -178,6 +178,7 @@ _GEOOPT = [
     _of_geoopt("lorentz_dist", [_X, _X], _NUMBER, "lorentz.dist", _LORENTZ_K),
     _of_geoopt("lorentz_logmap", [_X, _X], _VECTOR, "lorentz.logmap", _LORENTZ_K),
     _of_geoopt("lorentz_transp", [_X, _X, _V], _VECTOR, "lorentz.transp", _LORENTZ_K),
+    Op("lorentz_dist0", {"x": _X, "k": _LORENTZ_K}, _NUMBER, "lorentz.dist0", api="geoopt"),
 ]
 
 _FAR = Vectors(_VECTOR, extent=(4.0, 4.0))

@@ -133,6 +133,18 @@ def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return (mul(arc_ratio(q, k), square_root(_sinh_square(q, k))),)
 
 
+@row_op(has_time=True)
+def dist0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """`dist` from the origin (√k, 0, …)."""
+    k, time = params[0], _time(g, 0)
+    radius = square_root(k)
+    lag, times = sub(time, radius), time[0] * radius[0]
+    close = (lag[0] * radius[0] < times / 1024) & (lag[0] * lag[0] < times)
+    by_difference = affine(div(sub(g[0][0], squared(lag)), k), 0.5)
+    q = floored(choose(close, by_difference, div(lag, radius)), 0)
+    return (mul(_arc_ratio(q, k), square_root(_sinh_square(q, k))),)
+
+
 @row_op(y_sign=-1, has_time=True)
 def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The direction is y - (1 + q) x."""

@@ -1,6 +1,7 @@
 """The hyperboloid `⟨x,x⟩ = -k` of docs/geoopt.md. Time is coordinate 0; k is the squared radius."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fmgnn_fast.backends.reference.formulas import artan_ratio, dot, root, square, tan_ratio
@@ -34,6 +35,13 @@ def expmap(x: Tensor, u: Tensor, k: Tensor, *, project: bool, to_tangent: bool) 
 def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     q, _ = _excess(x, y, k)
     return arc_ratio(q) * root(k * q * (q + 2))
+
+
+def dist0(x: Tensor, k: Tensor) -> Tensor:
+    """`dist` from the origin. But for points close to it, only the time counts."""
+    origin = F.pad(k.sqrt(), (0, x.shape[-1] - 1))
+    _, close = _excess(origin, F.pad(x[..., :1], (0, x.shape[-1] - 1)), k)
+    return dist(origin, torch.cat([x[..., :1], x[..., 1:].where(close, 0)], -1), k)
 
 
 def logmap(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
