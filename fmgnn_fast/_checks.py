@@ -1,6 +1,6 @@
 """Argument checks. Each error names the argument and what was expected."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
 MOST_RESULTS = 100_000_000
 # The types of arguments that change nothing about how torch runs an op.
-PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
 
 
-def is_plain(args: Iterable[object]) -> bool:
+def is_plain(args: Sequence[object]) -> bool:
     """Whether a call is eager, unseen by any tracer, transform, mode, profiler or subclass."""
     return not (
         is_dynamo_compiling()
@@ -31,7 +31,18 @@ def is_plain(args: Iterable[object]) -> bool:
         or forward_ad._current_level >= 0
         or _is_tracing()
         or _profiler_enabled()
-    ) and PLAIN_TYPES.issuperset(map(type, args))
+    ) and (_PLAIN_TYPES.issuperset(map(type, args)) or all(map(_is_plain_type, map(type, args))))
+
+
+def _is_plain_type(kind: type) -> bool:
+    """A subclass that overrides nothing in torch, such as geoopt's parameters, joins the set."""
+    if (
+        issubclass(kind, Tensor)
+        and kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    ):
+        _PLAIN_TYPES.add(kind)
+    return kind in _PLAIN_TYPES
 
 
 def is_transformed() -> bool:

@@ -88,7 +88,7 @@ def on_a_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 0))
     monkeypatch.setattr(torch.version, "hip", None)
-    caches = triton._card_reason, backends._warn_once, backends._load
+    caches = triton._card_reason, backends._warn_once, backends._load, backends._remembered_default
     for cache in caches:
         cache.cache_clear()
     yield mock.Mock(torch.Tensor, device=torch.device("cuda", 0))

@@ -21,9 +21,9 @@ def missing(monkeypatch):
         backends, "unavailable_reason", lambda name, _: "it is missing" if name in names else None
     )
     monkeypatch.setattr(parity, "worst_errors", lambda name, device: {"dist": (0, 0)})
-    backends._default_on_cpu.cache_clear()
+    backends._remembered_default.cache_clear()
     yield names
-    backends._default_on_cpu.cache_clear()
+    backends._remembered_default.cache_clear()
 
 
 def check():

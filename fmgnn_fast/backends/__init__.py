@@ -44,7 +44,6 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
-_CPU = torch.device("cpu")
 # `os.environ.get` takes a microsecond to miss, so every call asks the dict behind it.
 _ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("FMGNN_BACKEND")  # type: ignore[attr-defined]
 
@@ -90,14 +89,14 @@ def kernel(name: str, op: str) -> Kernel:
 
 
 def _choose(device: torch.device, op: str | None, name: str | None) -> str:
-    if name is None and _VARIABLE not in _ENVIRONMENT and device == _CPU:
-        return _default_on_cpu(op)
+    if name is None and _VARIABLE not in _ENVIRONMENT:
+        return _remembered_default(device, op)
     return _choose_anew(device, op, name)
 
 
 @functools.cache
-def _default_on_cpu(op: str | None) -> str:
-    return _choose_anew(_CPU, op, None)
+def _remembered_default(device: torch.device, op: str | None) -> str:
+    return _choose_anew(device, op, None)
 
 
 def _choose_anew(device: torch.device, op: str | None, name: str | None) -> str:

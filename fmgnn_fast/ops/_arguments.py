@@ -20,10 +20,15 @@ _NUMBERS = {float, int}
 
 def curvature(k: Curvature | None, like: Tensor) -> Tensor:
     """`k` as float64 `[1]` on the device of `like`: rounding it would move the ball's boundary."""
-    if type(k) is not float and isinstance(k, Tensor):
+    if _checks.is_plain((k, like)) and like.is_cpu:  # the usual calls, spared the checks below
+        if type(k) is float:
+            return _shared((k,))
+        if isinstance(k, Tensor) and (number := _fixed_number(k)) is not None:
+            return _shared((number,))
+    if isinstance(k, Tensor):
         _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
         return _from_tensor(k, like)
-    return _from_numbers((k if type(k) is float else _finite(k),), like)
+    return _from_numbers((_finite(k),), like)
 
 
 def optional_curvature(k: Curvature | None, like: Tensor) -> Tensor | None:
@@ -100,6 +105,15 @@ def _finite(k: object) -> float:
     if not -math.inf < float(k) < math.inf:
         raise ValueError(f"k must be a finite curvature, got {k}")
     return float(k)
+
+
+def _fixed_number(k: Tensor) -> float | None:
+    """The value of a 0-dim tensor on the CPU, if it is a finite float and needs no gradient."""
+    is_learned = k.requires_grad and torch.is_grad_enabled()
+    if is_learned or not k.is_cpu or k.dim() or k.layout is not torch.strided:
+        return None
+    number = k.item()
+    return number if type(number) is float and math.isfinite(number) else None
 
 
 def _from_tensor(k: Tensor, like: Tensor) -> Tensor:

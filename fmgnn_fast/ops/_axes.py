@@ -1,5 +1,6 @@
 """From other libraries' conventions (`dim`, `keepdim`, promotion, broadcasting) to the ops'."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -52,10 +53,12 @@ def distances(
 
 
 def _vectors_last(inputs: tuple[Tensor, ...], dim: int) -> list[Tensor]:
-    dtype = inputs[0].dtype
-    for x in inputs[1:]:
-        dtype = torch.promote_types(dtype, x.dtype)
-    vectors = [x.to(dtype) for x in inputs]
+    vectors, dtype = list(inputs), inputs[0].dtype
+    for x in inputs:
+        if x.dtype != dtype:
+            dtype = functools.reduce(torch.promote_types, [x.dtype for x in inputs])
+            vectors = [x.to(dtype) for x in inputs]
+            break
     return vectors if dim == -1 else [x.movedim(dim, -1) for x in same_rank(tuple(vectors))]
 
 
