@@ -102,6 +102,14 @@ def test_files_take_any_model_with_settings_and_seeds(tmp_path, monkeypatch, mod
     assert labels[1:] == ["c0", "c1"] * 30
 
 
+def test_warnings_stand_on_their_own_lines_whatever_the_rank_is_called(tmp_path, monkeypatch):
+    words, env = f"train --epochs 2 {SMALL} --out", {"RANK": "1", "WORLD_SIZE": "2"}
+    kill_at(monkeypatch, Learner, "step", 1, KeyboardInterrupt)
+    assert "holds no checkpoint" in run(words, tmp_path, "--resume", **env).stderr
+    lines = run(words, tmp_path, **env).stderr.splitlines()
+    assert any(line.startswith(f"Warning: {tmp_path} held the checkpoint") for line in lines)
+
+
 def test_the_estimate_of_memory_can_be_overridden(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 10**6)
     assert "--no-check-memory" in run(f"train --epochs 1 {SMALL}").stderr
@@ -169,7 +177,7 @@ print(json.dumps(dict([losses(), fmgnn_fast.use_backend("reference")(losses)()])
         ("train --dataset Kora", "Cora, CiteSeer, PubMed"),
         ("train --dataset Cora --root missing", "missing/Cora/raw must hold"),
         ("train --task graph", "--task"),
-        ("train --model gil", "choose one of fmgnn"),
+        ("train --model resnet", "choose one of fmgnn"),
         ("train --model gcn --curvatures 1", "gcn has no setting curvatures"),
         ("train --settings speed=1", "unknown setting 'speed'"),
         ("train --settings fusion=no", "fusion must be true or false"),
@@ -226,6 +234,10 @@ def test_check(monkeypatch):
     assert (result.exit_code, "cpu: ok" in result.stdout) == (0, True)
 
 
+def test_the_list_of_commands_has_whole_sentences():
+    assert "..." not in run("--help").stdout.partition("Commands:")[2]
+
+
 def test_version():
     assert run("--version").stdout == f"fmgnn-fast {metadata.version('fmgnn-fast')}\n"
 
@@ -249,11 +261,11 @@ def test_each_option_has_a_whole_sentence(name):
     [
         ("--nodes 50 --edges 200", "50 nodes, 200 edges"),
         ("Cora", "600 nodes"),
-        ("e.csv", "3 nodes"),
+        ("e.csv --source 1 --target 2 --encoding cp1252", "3 nodes"),
     ],
 )
 def test_profile(root, monkeypatch, graph, size):
-    if graph == "e.csv":
+    if "e.csv" in graph:
         pytest.importorskip("duckdb")
     monkeypatch.chdir(root)
     (root / "e.csv").write_text("a,b\nb,c\n")

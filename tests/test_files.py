@@ -243,6 +243,12 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         ("Rome Bern\nNew York Rome\nBern Oslo\n", None, None, "names with spaces"),
         ("a,likes,b\nb,knows,c\nc,likes,a\n", None, None, "ends are the columns 1 and 3"),
         ("0,a,b\n1,a,c\n2,c,a\n0,b,a\n", None, None, "ends are the columns 2 and 3"),
+        ("0,10,20\n1,20,30\n2,30,10\n3,10,40\n4,40,20\n", None, None, "the columns 2 and 3"),
+        ("time,u,v\n70,1,2\n71,2,3\n72,3,1\n73,1,4\n74,2,4\n", None, None, "columns u and v"),
+        ("1 -> 2\n2 -> 3\n3 -> 1\n4 -> 1\n5 -> 1\n", None, None, "the columns 1 and 3"),
+        ("0,1,1\n1,0,0\n1,1,0\n0,0,1\n1,0,1\n", None, None, "an adjacency matrix"),
+        ("%MatrixMarket matrix coordinate\n3 3 2\n1 2 1\n", None, None, "Matrix Market"),
+        (gzip.compress(EDGES.encode()), None, None, "end its name in .parquet, .gz"),
         ("0,1\n", ",paper,x\n0,2,5\n1,0,6\n2,1,7\n", None, "--id 1 or --id 2"),
         (
             "a,b\nb,c\n",
@@ -262,6 +268,27 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
 def test_a_mistake_is_named(edges, nodes, layout, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         read(edges, nodes, layout)
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "layout", "warning"),
+    [
+        ("".join(f"{i},{i % 4},{(i + 1) % 4}\n" for i in range(9)), None, None, "columns 2 and 3"),
+        ("1,2\n2,3\n3,NA\n", None, None, "no numbers, unlike most: 1, such as 'NA'"),
+        ("(1,2)\n(2,3)\n(1,3)\n", None, None, "begin with a bracket"),
+        ("1,2,1e-50\n2,3,1\n", None, Layout(weight="3"), "weigh 0 in float32 and are no edge: 1"),
+        ("1,2\n", "f,kind,node_id\n2,a,1\n1,b,2\n", KIND, "column node_id is taken for a feature"),
+        ("1,2\n", ",paper,kind\n0,3,a\n1,1,b\n2,2,a\n", KIND, "column paper is taken for a"),
+    ],
+)
+def test_a_doubtful_reading_gets_a_warning(edges, nodes, layout, warning, caplog):
+    read(edges, nodes, layout)
+    assert warning in caplog.text
+
+
+def test_a_rating_is_not_taken_for_an_end(caplog):
+    assert read("".join(f"{i},{100 + i % 7},{1 + i % 5}\n" for i in range(40))).num_nodes == 47
+    assert "Warning" not in caplog.text
 
 
 def test_many_batches_keep_their_order_and_large_features_are_mapped(monkeypatch):
@@ -291,6 +318,7 @@ def test_the_database_fetches_no_extension():
         "index,u,v,note\n0,a,b,x\n1,b,c,y\n",
         "weight,dst,src\n1,b,a\n1,c,b\n",
         ",0,1\n0,a,b\n1,b,c\n",
+        "id,target_id,source_id\n7,b,a\n8,c,b\n",
         ",next\na,b\nb,c\n",
         "user,item,from,to\na,b,2001,2002\nb,c,2003,2004\n",
         "sep=,\na,b\nb,c\n",

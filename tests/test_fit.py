@@ -329,6 +329,10 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
         ({"y": torch.zeros(240, dtype=torch.long)}, {}, "two or more different labels"),
         ({"y": torch.zeros(240)}, {}, "integer classes"),
         ({"edge_index": torch.tensor([[0], [240]])}, {}, "data.edge_index"),
+        ({"train_mask": torch.arange(240)}, {}, "True or False of each node"),
+        ({"x": torch.ones(240, 2) * 1j}, {}, "real numbers"),
+        ({"num_nodes": 2**32}, {}, "the limit is 2,147,483,646"),
+        ({}, {"device": "cuda:99"}, "there is no device cuda:99"),
         ({}, {"task": "graph"}, "task must be"),
         ({}, {"resume": True}, "resume needs out"),
         ({}, {"max_batches": 3}, "needs a batch_size"),
@@ -359,6 +363,22 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch, page, outcome):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
     assert eval(outcome, names)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fit_trains_where_the_caller_has_switched_gradients_off(mode):
+    data = communities()
+    expected = small_fit(data).embed(data)
+    with mode():
+        assert torch.equal(small_fit(communities()).embed(data), expected)
+
+
+def test_a_model_answers_under_autocast_and_for_numpys_labels():
+    data = communities()
+    with torch.autocast("cpu"):
+        trained = small_fit(data.update({"y": data.y.numpy()}))
+        found = trained.predict(data).confidence
+    torch.testing.assert_close(found, trained.predict(data).confidence, atol=0.05, rtol=0)
 
 
 def test_results_that_overflow_are_named():

@@ -175,7 +175,7 @@ def test_json_and_resuming_a_finished_run():
         ("train --edges edges.csv --dataset Cora", "--dataset cannot be used with --edges"),
         ("train --edges edges.csv --task node", "--task node needs --nodes and --label"),
         ("train --edges edges.csv --resume", "--resume needs --out"),
-        ("train --edges edges.csv --out nodes.csv", "nodes.csv"),
+        ("train --edges edges.csv --out nodes.csv", "nodes.csv: a file stands where a folder"),
         ("train --edges none.csv", "there is no file none.csv"),
         (f"train {FILES}", "column kind is"),
         (f"train {FILES} --label kind --lr 1e38", "diverged"),

@@ -53,6 +53,13 @@ def test_written_text_is_exact_unless_a_spreadsheet_would_run_it(monkeypatch):
     assert pq.read_table("out.parquet")["id"].to_pylist() == exact + formulas
 
 
+def test_a_name_that_promises_compression_is_not_given_to_plain_text():
+    writing.write_table(Path("out.csv.zst"), TABLE)
+    assert pa.input_stream("out.csv.zst", "zstd").read().decode() == TEXT
+    with pytest.raises(ValueError, match=r"compressed as \.gz or \.zst"):
+        writing.write_table(Path("out.csv.bz2"), TABLE)
+
+
 @posix
 def test_a_replaced_file_keeps_its_mode_and_the_links_to_it():
     Path("real.csv").touch(0o600)

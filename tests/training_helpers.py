@@ -32,7 +32,7 @@ def small(options):
 
 
 def small_fit(data, task="node", **options):
-    return fit(data, task, device="cpu", **small(options))
+    return fit(data, task, **{"device": "cpu"} | small(options))
 
 
 def learner_for(data, task="node", directed=False, device=CPU, **options):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import typer
+from tqdm import tqdm
 from typer.core import TyperCommand
 
 from fmgnn_fast.cli._common import fail
@@ -41,7 +43,8 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
     ]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in parameters}
-    app.command(cls=_GroupedHelp)(command)
+    summary = str(function.__doc__).partition("\n")[0]  # Typer would cut it to one line
+    app.command(cls=_GroupedHelp, short_help=summary)(command)
 
 
 class _GroupedHelp(TyperCommand):
@@ -59,10 +62,15 @@ class _GroupedHelp(TyperCommand):
                 formatter.write_dl(records)
 
 
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage(), sys.stderr)
+
+
 @contextmanager
 def _messages() -> Iterator[None]:
     """Under torchrun every process reads the files, and only the first reports on them."""
-    log, handler = logging.getLogger("fmgnn_fast"), logging.StreamHandler()
+    log, handler = logging.getLogger("fmgnn_fast"), _AboveProgressBars()
     log.addHandler(handler)
     log.setLevel(logging.INFO if ranks.is_first() else logging.ERROR)
     try:

@@ -15,6 +15,7 @@ from fmgnn_fast import _checks
 from fmgnn_fast.data import spill
 from fmgnn_fast.data.sparse import take_rows
 from fmgnn_fast.data.topology import Edges, Topology
+from fmgnn_fast.graph import _MAX_NODES
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,13 +46,13 @@ class Dataset:
     topology: Topology
     x: Tensor | None = None  # [N, F] on the CPU, not scaled; dense, mapped from disk, or CSR
     y: np.ndarray | None = None  # [N]: a class or NO_LABEL
-    masks: dict[str, np.ndarray] = field(default_factory=dict)  # the split of the nodes, if given
     ids: pa.LargeStringArray | None = None
     labels: list[str] | None = None  # the name of each class
     columns: dict[str, Any] = field(default_factory=dict)  # where all this was in the files
     # float64 [F], if `x` holds differences from it: float32 would round a column that lies far
     # from 0 for its spread.
     x_origin: Tensor | None = None
+    masks: dict[str, np.ndarray] = field(default_factory=dict)  # the split of the nodes, if given
     published: Published | None = None
     cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 
@@ -106,11 +107,10 @@ def as_dataset(data: Data | Dataset, directed: bool, with_labels: bool = False) 
         return data
     dataset = Dataset(topology_of(data, directed), _features(data))
     if with_labels:
-        if data.y is None or data.y.is_floating_point():
+        if data.y is None or (y := _per_node(data, "y")).dtype.kind not in "iub":
             raise ValueError(f"data.y must hold integer classes, with {NO_LABEL} for no label")
-        dataset.y = _per_node(data, "y").astype(np.int64)
-        given = [name for name in SPLITS if f"{name}_mask" in data]
-        dataset.masks = {name: _per_node(data, f"{name}_mask").astype(bool) for name in given}
+        dataset.y = y.astype(np.int64)
+        dataset.masks = {name: _mask(data, name) for name in SPLITS if f"{name}_mask" in data}
     return dataset
 
 
@@ -123,6 +123,8 @@ def topology_of(data: Data, directed: bool) -> Topology:
     edge_index, weights = _checks.unwrapped(data.edge_index).cpu(), data.edge_weight
     if not data.num_nodes:
         raise ValueError("data has no nodes")
+    if data.num_nodes >= _MAX_NODES:
+        raise ValueError(f"data has {data.num_nodes:,} nodes, and the limit is {_MAX_NODES - 1:,}")
     _checks.check_index_range("data.edge_index", edge_index, data.num_nodes)
     if weights is not None:
         count, weights = edge_index.shape[1], weights.detach().float().cpu()
@@ -139,6 +141,8 @@ def _features(data: Data) -> Tensor | None:
     x, nodes = torch.as_tensor(data.x).detach().cpu(), data.num_nodes
     fits = x.dim() == 2 and x.shape[0] == nodes and x.shape[1] > 0
     _checks.check_shape("data.x", x, fits, f"[{nodes}, F]")
+    if x.is_complex():
+        raise ValueError(f"data.x must hold real numbers, got {x.dtype}")
     if x.layout == torch.strided:
         slices = x.split(spill.rows_per_slice(x.shape[1]))
         bad = torch.cat([~rows.float().isfinite().all(1) for rows in slices]).nonzero()
@@ -152,7 +156,14 @@ def _features(data: Data) -> Tensor | None:
 
 
 def _per_node(data: Data, name: str) -> np.ndarray:
-    values, nodes = data[name], data.num_nodes
+    values, nodes = torch.as_tensor(data[name]), data.num_nodes
     fits = values.shape in ((nodes,), (nodes, 1))
     _checks.check_shape(f"data.{name}", values, fits, f"[{nodes}]")
-    return values.flatten().cpu().numpy()
+    return (values.double() if values.is_floating_point() else values).numpy(force=True).ravel()
+
+
+def _mask(data: Data, split: str) -> np.ndarray:
+    mask = _per_node(data, f"{split}_mask")
+    if (mask != mask.astype(bool)).any():
+        raise ValueError(f"data.{split}_mask must say True or False of each node, not list nodes")
+    return mask.astype(bool)

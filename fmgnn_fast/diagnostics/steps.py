@@ -15,8 +15,10 @@ from fmgnn_fast.training.learner import adam
 from fmgnn_fast.training.network import build_fmgnn
 from fmgnn_fast.training.settings import Settings
 
+_FEATURES, _CLASSES = 128, 16
 
-def read_for_timing(path: Path, *how: Any, features: int = 128, classes: int = 16) -> Data:
+
+def read_for_timing(path: Path, *how: Any) -> Data:
     """The undirected graph in a file of edges, with random features and labels.
 
     `how` is the layout and the dialect, as `read_graph` takes them.
@@ -25,8 +27,8 @@ def read_for_timing(path: Path, *how: Any, features: int = 128, classes: int = 1
 
     graph = read_graph(path, None, *how)
     nodes, random = graph.num_nodes, torch.Generator().manual_seed(0)
-    x = torch.randn(nodes, features, generator=random)
-    y = torch.randint(classes, (nodes,), generator=random)
+    x = torch.randn(nodes, _FEATURES, generator=random)
+    y = torch.randint(_CLASSES, (nodes,), generator=random)
     return Data(x, graph.edges().ends.flip(0), y=y, num_nodes=nodes)
 
 

@@ -22,7 +22,7 @@ def read(path: Path, layout: Layout, dialect: Dialect, preserve: str) -> EdgeLis
     """In a hierarchy, columns headed child and parent are found in either order."""
     if preserve == "hierarchy" and layout.source is layout.target is None:
         layout = replace(layout, remembered={"source": "child", "target": "parent"})
-    return read_edge_list(path, layout, dialect)
+    return read_edge_list(path, layout, dialect.of("edges"))[0]
 
 
 def as_edge_list(edges: Any, weight: Any, preserve: str) -> EdgeList:

@@ -47,6 +47,13 @@ def check_ids(
                 f"{edges.path} has a second header, {', '.join(ids.take(named).to_pylist())}, "
                 "unlike its first. Give joined files the same columns, and delete that row"
             )
+    # Nothing but the edges vouches for these ids, and a footer or a missing value is one too.
+    own = ids[listed:]
+    texts = own.filter(pc.invert(pc.match_substring_regex(own, r"^-?\d[-+\d.eE]*$")))
+    if 2 * len(texts) < len(own):
+        warn_of_some(texts, f"in {edges.path} that are no numbers, unlike most")
+    in_brackets = own.filter(pc.match_substring_regex(own, r"^[\[({]"))
+    warn_of_some(in_brackets, f"in {edges.path} that begin with a bracket, as a list does")
     # `#3,4` may be an edge that was commented out, unless the id `#3` is met elsewhere too.
     if edges.dialect.comments is None and len(marked := matching("^[#%]")):
         is_source, is_target = (np.isin(marked, side) for side in ends)

@@ -47,9 +47,8 @@ def look_up(
     # A join keeps no promise of order, but nearly keeps the order, which this sort is fast on.
     order = np.argsort(np.concatenate(rows), kind="stable")
     del rows
-    return np.concatenate(places, 1).take(order, 1), np.concatenate(weights)[
-        order
-    ] if weights else None
+    ends = np.concatenate(places, 1).take(order, 1)
+    return ends, np.concatenate(weights)[order] if weights else None
 
 
 def _unknown_id(table: Table, row: int, column: int, listed_in: str) -> ValueError:

@@ -55,12 +55,11 @@ class Layout:
         for texts in (single, layout.edge_header, layout.node_header, layout.features or ()):
             if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
                 raise TypeError("the name of a column must be text")
-        defaults = dict(
-            zip(("source", "target", "id"), (*cls.plain_ends(layout.edge_header), 0), strict=True)
-        )
+        source, target = cls.plain_ends(layout.edge_header)
+        defaults = {"source": str(source + 1), "target": str(target + 1), "id": "1"}
         for key in _ROLES:
             header = layout.node_header if key == "id" else layout.edge_header
-            if header and (column := columns.get(key) or str(defaults.get(key, -1) + 1)) != "0":
+            if header and (column := columns.get(key) or defaults.get(key)):
                 is_number = column.isdecimal() and column not in header
                 names[key] = header[int(column) - 1] if is_number else column
         return replace(layout, remembered=names)
@@ -68,12 +67,8 @@ class Layout:
     @staticmethod
     def plain_ends(header: Sequence[str]) -> list[int]:
         """The columns that a saved layout means if it names neither end."""
-        names = list(map(fold, header))
-        return (
-            [*map(names.index, ("source", "target"))]
-            if {"source", "target"} <= {*names}
-            else [0, 1]
-        )
+        names, ends = list(map(fold, header)), ("source", "target")
+        return [*map(names.index, ends)] if {*ends} <= {*names} else [0, 1]
 
 
 def names_among(columns: Iterable[str | None], header: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import NO_LABEL
 from fmgnn_fast.io.headers import find_header, index_columns
 from fmgnn_fast.io.layout import Dialect, Layout, fold, names_among
-from fmgnn_fast.io.tables import Database, Row, Table, first_row
+from fmgnn_fast.io.tables import Database, Row, Table, first_row, log
 
 _ID_NAME = re.compile(r"(.*[ _.-])?id|node(id)?|vertex")
 _FEATURE_ADVICE = ". Every column but --id and --label is a feature, unless --features names them"
@@ -65,6 +65,11 @@ class NodeFile:
                 "feature: see --id and --features"
             )
         table.report(id=[self.id], label=[self._label], features=self.features)
+        if found is layout.features is None and (other := self._other_id()) is not None:
+            log.warning(
+                f"Warning: in {path}, column {table.name(other)} is taken for a feature, but may "
+                "hold ids: see --id and --features"
+            )
 
     def read(self) -> Nodes:
         table, texts, origin = self.table, list[pa.RecordBatch](), np.zeros(len(self.features))
@@ -84,10 +89,12 @@ class NodeFile:
             nodes = nodes._replace(y=y.to_numpy().astype(np.int64), labels=labels)
         return nodes
 
+    def _named_as_ids(self) -> list[int]:
+        return [i for i, name in enumerate(self.table.names) if _ID_NAME.fullmatch(fold(name))]
+
     def _default_id(self) -> int:
         """The first column, unless that is the label or row numbers and another is named as ids."""
-        table, names = self.table, enumerate(map(fold, self.table.names))
-        named = table.named("id") or [i for i, name in names if _ID_NAME.fullmatch(name)]
+        table, named = self.table, self.table.named("id") or self._named_as_ids()
         if named and 0 in (*index_columns(table), self._label, *named):
             return 0 if 0 in named else named[0]
         pairs = [row.cells[:2] for row in table.head if table.count > 1 and self._label != 1]
@@ -99,6 +106,15 @@ class NodeFile:
                     "one may be row numbers: say which is the id, with --id 1 or --id 2"
                 )
         return 0
+
+    def _other_id(self) -> int | None:
+        """A feature that is named as ids are, or that is distinct integers behind row numbers."""
+        table, named = self.table, [i for i in self._named_as_ids() if i in self.features]
+        if named or self.id not in index_columns(table) or not self.features:
+            return named[0] if named else None
+        cells = [row.cells[self.features[0]] for row in table.head]
+        is_key = all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+        return self.features[0] if is_key else None
 
     def _features(self, texts: list[pa.RecordBatch], origin: np.ndarray) -> Iterator[np.ndarray]:
         """Yields batches of the features less `origin`, which it sets. `texts` gets the rest."""

@@ -13,13 +13,13 @@ from fmgnn_fast.data.dataset import NO_LABEL, Dataset
 from fmgnn_fast.data.topology import Topology
 from fmgnn_fast.io import ambiguities, ids, writing
 from fmgnn_fast.io.edge_file import open_edges
+from fmgnn_fast.io.edge_list import NO_IDS, read_edge_list
 from fmgnn_fast.io.layout import Dialect, Layout
 from fmgnn_fast.io.node_file import NodeFile, Nodes
-from fmgnn_fast.io.tables import connect
+from fmgnn_fast.io.tables import connect, log
 from fmgnn_fast.io.text_file import COMMENT
 
 _DEFAULT_LAYOUT, _DEFAULT_DIALECT = Layout(), Dialect()
-_NO_IDS = pa.array([], pa.large_string())
 _MODEL = "the model, which has embeddings only for the nodes that it was trained on"
 
 
@@ -33,32 +33,25 @@ def read_graph(
     only_ids: pa.LargeStringArray | None = None,
 ) -> Dataset:
     """The nodes are `only_ids`, or those with features, or else all that either file names."""
-    listed, listed_in = (Nodes(_NO_IDS), "") if only_ids is None else (Nodes(only_ids), _MODEL)
-    if nodes is not None and only_ids is None:
+    listed, listed_in = Nodes(NO_IDS), ""
+    if only_ids is not None:
+        listed, listed_in, nodes = Nodes(only_ids), _MODEL, None
+    if nodes:
         with connect() as database:
             file = NodeFile(database, nodes, layout, dialect.of("nodes"))
-            listed, table = file.read(), file.table
-        layout = replace(
-            layout, features=[*map(table.name, file.features)], node_header=table.names
-        )
-        layout = replace(layout, id=table.name(file.id) if file.id else layout.id)
-        listed_in = f"column {table.name(file.id)} of {nodes}" if file.features else ""
-
-    with connect() as database:
-        ids.add(database, listed.ids, np.arange(count := len(listed.ids)))
-        table, columns, weight = open_edges(
-            database, edges, layout, dialect.of("edges"), bool(listed_in)
-        )
-        unlisted = _NO_IDS if listed_in else ids.unlisted(table, columns)
-        ids.add(database, unlisted, count + np.arange(len(unlisted)))
-        ends, weights = ids.look_up(table, columns, listed_in, weight)
-        all_ids = pa.concat_arrays([listed.ids, unlisted])
-        if only_ids is None:
-            ambiguities.check_ids(table, all_ids, count, ends, nodes)
-
+            listed, name = file.read(), file.table.name
+        layout = replace(layout, features=[*map(name, file.features)], node_header=file.table.names)
+        layout = replace(layout, id=name(file.id)) if file.id else layout
+        listed_in = f"column {name(file.id)} of {nodes}" if file.features else ""
+    (all_ids, ends, weights), layout = read_edge_list(
+        edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes
+    )
     topology = Topology.from_edges(ends, weights, len(all_ids), directed)
-    if nodes is not None and only_ids is None:
-        if ends.min() >= count:
+    unlisted = all_ids[len(listed.ids) :]
+    if weights is not None and (zeros := np.count_nonzero(weights == 0)):
+        log.warning(f"Warning: rows of {edges} that weigh 0 in float32 and are no edge: {zeros:,}")
+    if nodes:
+        if ends.min() >= len(listed.ids):
             raise ValueError(
                 f"none of the ids in {nodes}, such as {all_ids[0].as_py()!r}, is in {edges}, which "
                 f"has {unlisted[0].as_py()!r}: see --id, --source and --target"
@@ -70,19 +63,9 @@ def read_graph(
         ambiguities.warn_of_some(unlisted, f"in {edges} but not in {nodes}")
         ambiguities.warn_of_some(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
     y = None if listed.y is None else np.append(listed.y, np.full(len(unlisted), NO_LABEL))
-    if layout.source is layout.target is None and columns != layout.plain_ends(table.names):
-        layout = replace(layout, source=table.name(columns[0]), target=table.name(columns[1]))
-    saved = asdict(replace(layout, label=None, edge_header=table.names))
-    del saved["remembered"]
-    return Dataset(
-        topology,
-        listed.x,
-        y,
-        ids=all_ids,
-        labels=listed.labels,
-        columns=saved,
-        x_origin=listed.x_origin,
-    )
+    columns = asdict(replace(layout, label=None))
+    del columns["remembered"]
+    return Dataset(topology, listed.x, y, all_ids, listed.labels, columns, listed.x_origin)
 
 
 def read_nodes_of(

@@ -93,6 +93,8 @@ def naming_write_errors(path: Path) -> Iterator[None]:
     """The system's message names a temporary file or none, so this names the user's path."""
     try:
         yield
+    except (FileExistsError, NotADirectoryError) as error:
+        raise OSError(f"cannot write {path}: a file stands where a folder must be") from error
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 

@@ -174,7 +174,7 @@ class Table:
                 raise self.error(
                     first_row(batch, batch["extra"].is_valid()),
                     "it has more cells than the header. Quote a cell that holds the delimiter, "
-                    "or name every column in the header",
+                    "or name every column in the header, also one of row names",
                 )
             yield batch
 
@@ -281,8 +281,9 @@ class Table:
         except UnicodeError as error:
             advice = self.dialect.advice("--encoding", "encoding=NAME")
             raise ValueError(
-                f"cannot read {self.path}: it is not text in {self.dialect.encoding}. Save it as "
-                f"CSV in UTF-8, or {advice} with cp1252 for Windows' usual text, utf-16, or another"
+                f"cannot read {self.path}: it is not text in {self.dialect.encoding}. For other "
+                f"text, {advice} with cp1252 for Windows' usual text, utf-16, or another. Else "
+                "save it as CSV, or end its name in .parquet, .gz, .bz2 or .zst if that is its kind"
             ) from error
         # While Arrow pulls the batches, DuckDB's errors reach Python as Arrow's own.
         except (duckdb.Error, OSError, pa.ArrowException) as error:

@@ -17,7 +17,7 @@ from fmgnn_fast.io.layout import ALIGNED, Dialect
 COMMENT = r"^\s*[#%]+\s"
 HEAD_ROWS = 50
 MOST_LINE_BYTES = 32_000_000
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 # As in browsers, latin-1 means Windows-1252, which has quotes where latin-1 has control codes.
 _CODECS = {"utf-8": "utf-8-sig", "latin-1": "cp1252"}
 
@@ -35,7 +35,7 @@ class TextFile:
             lines = [line.rstrip("\n") for line in (first, *islice(data, HEAD_ROWS))]
         if "\0" in first:
             raise UnicodeError
-        if first.lower().startswith("%%matrixmarket"):
+        if re.match("%+matrixmarket", first.lower()):
             raise ValueError(
                 f"{path} is a Matrix Market file, and not a table with a row for each edge. Delete "
                 "its first line and its line of sizes, or convert it with scipy.io.mmread"
@@ -50,9 +50,8 @@ class TextFile:
         self._prepare(scratch)
         rows = (cells for _, cells in self._records() if not re.match(COMMENT, f"{cells[0]} "))
         self.width = max(map(len, islice(rows, HEAD_ROWS)), default=2)
-        self._top = next((line for line in lines if self.delimiter in line), "").split(
-            self.delimiter
-        )
+        top = next((line for line in lines if self.delimiter in line), "")
+        self._top = top.split(self.delimiter)
         # Only a program that quotes all text, as R does, quotes a plain word.
         quotes_all = self.has_quotes and any(re.fullmatch(r'"\w+"', cell) for cell in self._top)
         self.missing = ["", "NA"] if quotes_all else [""]
@@ -125,7 +124,7 @@ class TextFile:
         self.readable, self._codec = copy, "utf-8-sig"
 
     def _open(self) -> io.TextIOWrapper:
-        compression = _COMPRESSIONS.get(self.readable.suffix.lower())
+        compression = COMPRESSIONS.get(self.readable.suffix.lower())
         return io.TextIOWrapper(pa.input_stream(self.readable.absolute(), compression), self._codec)
 
     def _blocks(self, text: io.TextIOWrapper) -> Iterator[str]:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from fmgnn_fast.io.replacing import replacing
 from fmgnn_fast.io.tables import connect, is_parquet, literal
+from fmgnn_fast.io.text_file import COMPRESSIONS
 
 # A spreadsheet runs a cell that begins so. Text that already has apostrophes before such a start
 # gets one more, so that no two ids become one.
@@ -20,12 +21,13 @@ PAIR_HEADERS = (["source", "target", "score"], ["source", "target", "distance"])
 
 
 def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> None:
-    """The format follows from the name: `.parquet`, `.tsv`, or else CSV; `.gz` compresses text.
+    """The format follows from the name: `.parquet`, `.tsv`, or else CSV; `.gz` or `.zst` packs it.
 
     It is written in slices, so the texts of a `DictionaryArray` are never all spelled out at once.
     """
     delimiter = "\t" if ".tsv" in path.name.lower() else ","
-    compression = "gzip" if path.suffix.lower() == ".gz" else "none"
+    if (compression := COMPRESSIONS.get(path.suffix.lower(), "none")) == "bz2":
+        raise ValueError(f"cannot write {path}: results are compressed as .gz or .zst")
     options = f"FORMAT csv, DELIMITER '{delimiter}', COMPRESSION {compression}"
     count, rows = len(next(iter(columns.values()))), max(1, _BATCH_CELLS // len(columns))
 

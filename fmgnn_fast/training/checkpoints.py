@@ -1,6 +1,7 @@
 """What a training keeps in its folder, and how it goes on from there."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,7 @@ from fmgnn_fast.training.model import Model, pack, to_device, unpack
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.settings import Settings
 
+_log = logging.getLogger("fmgnn_fast")
 _WHEN_TO_STOP = ("epochs", "patience")  # these have no bearing on the steps so far
 
 
@@ -46,6 +48,7 @@ class Checkpoints:
         """The best model of the finished seeds, and the finished parts of the present one."""
         slot = self._folder.checkpoint
         if (packed := ranks.from_first(lambda: _read(slot))) is None:
+            _log.warning(f"Warning: {slot.folder} holds no checkpoint, so the run starts anew")
             return None, []
         content, tensors = packed
         if content.get("kind") == EMBEDDING:

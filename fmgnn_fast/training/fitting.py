@@ -59,7 +59,8 @@ def fit(
         raise ValueError("resume needs out, the folder of the run")
     dataset = as_dataset(data, directed, with_labels=task == "node")
     trainer = Trainer(dataset, task, choose_device(device), progress, check_memory)
-    return trainer.run(chosen, seeds, out, resume)
+    with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has switched off
+        return trainer.run(chosen, seeds, out, resume)
 
 
 @dataclass

@@ -121,4 +121,4 @@ def _diffuse(
 
 
 def _collect(slices: Iterable[Tensor]) -> Tensor:
-    return spill.collect(part.cpu().numpy() for part in slices)
+    return spill.collect(part.cpu().float().numpy() for part in slices)  # NumPy lacks bfloat16
