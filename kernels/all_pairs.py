@@ -137,7 +137,7 @@ def backward(
     x: Tensor,
     y: Tensor,
     k: Tensor | None,
-) -> tuple[Tensor, Tensor | None, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     x, y = dense(x), dense(y)
     batches, rows, columns = grad.shape
     tile = PairTile.plan(function, x, y, (needs[1], needs[2]))
@@ -158,4 +158,8 @@ def backward(
     if needs[1]:
         by_share = workspace.d_y.view(shares, batches, panels * scratch[1], tile.width)
         d_y = by_share[:, :, :columns].sum(0)
-    return d_x[0] if panels == 1 else d_x.sum(0), d_y, workspace.d_k.sum(0)
+    return (
+        d_x[0] if panels == 1 else d_x.sum(0),
+        d_y,
+        workspace.d_k.sum(0) if tile.needs_k else None,
+    )

@@ -35,7 +35,7 @@ def backward(
     y: Tensor,
     k: Tensor | None,
     distance: PairFunction | None = None,
-) -> tuple[Tensor | None, Tensor | None, Tensor]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     function = _function(distance, k)
     if _is_few_to_many(x, y):
         swapped = needs[1], needs[0], needs[2]

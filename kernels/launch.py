@@ -1,6 +1,8 @@
 """The host's side of every kernel: operands, tile sizes, the grid and the launch."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +10,8 @@ import triton
 from torch import Tensor
 
 from .language import INTERPRETED, static
+
+T = TypeVar("T")
 
 VECTOR_BYTES = 16  # the widest load of a thread
 
@@ -35,7 +39,8 @@ def launch(
             kernel[(programs,)](*args, **named)
         return
     values = (*args, *named.values())
-    for first in values:
+    for value in values:
+        first = value[0] if type(value) is tuple else value
         if isinstance(first, Tensor):
             break
     with torch.cuda.device_of(first):
@@ -60,6 +65,12 @@ def launch(
         _found[kind] = compiled, kernel.arg_names[len(args) :]
 
 
+def planned(plan: Callable[..., T]) -> Callable[..., T]:
+    """Keeps the results of a function that chooses tiles from hashable arguments."""
+    kept = functools.lru_cache(_MOST_REMEMBERED)(lambda grow, *args: plan(*args))
+    return lambda *args: kept(GROW_TILES, *args)
+
+
 def _specialized_on(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """All that may choose the compiled kernel: a tensor's dtype and alignment, and other values."""
     traits: list[Any] = []
@@ -71,6 +82,7 @@ def _specialized_on(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(traits)
 
 
+@functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 1

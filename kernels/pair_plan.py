@@ -156,7 +156,8 @@ def prepare(y: Tensor, k: Tensor | None, tile: PairTile) -> tuple[Tensor, Tensor
     prepared = y, parts, y.new_empty(groups, tile.slots, GROUP.value, dtype=torch.float32)
     programs = 0 if tile.double else batches * blocks(columns, tile.rows)
     k_stride = int(k is not None and len(k) > 1)
-    tile = replace(tile, needs_y=False, needs_k=False)  # one variant for forward and backward
+    if tile.needs_y or tile.needs_k:  # one variant serves forward and backward
+        tile = replace(tile, needs_y=False, needs_k=False)
     launch_tiles(prepare_kernel, programs, *prepared, k, columns, k_stride, tile)
     return prepared
 
@@ -188,7 +189,7 @@ class Workspace(NamedTuple):
             y.new_empty(programs, groups * tile.needs_y, tile.rows, GROUP.value, dtype=dtype),
             y.new_empty(programs, rows, tile.width, dtype=dtype),
             y.new_zeros(programs, sets, columns * tile.needs_y, tile.width, dtype=dtype),
-            y.new_zeros(programs, sets, dtype=torch.float64),
+            (y.new_zeros if tile.needs_k else y.new_empty)(programs, sets, dtype=torch.float64),
         )
 
     @staticmethod

@@ -18,7 +18,7 @@ from .formulas.point_ops import LIFT, lift, lift_back
 from .formulas.radial import load_curvature
 from .formulas.skeleton import RowShape
 from .language import accumulate, condition, inline
-from .launch import blocks, dense, multiprocessors, working_dtype
+from .launch import blocks, dense, multiprocessors, planned, working_dtype
 from .pair_plan import (
     PROGRAMS_PER_MULTIPROCESSOR,
     PairTile,
@@ -161,7 +161,7 @@ def backward(
     if sums is None:
         return d_v, None, None
     of_coreset = lifted.backward(sums[0].transpose(0, 1), ("x", "k"))
-    return d_v, of_coreset["x"][:, 0], sums[1] + of_coreset["k"]
+    return d_v, of_coreset["x"][:, 0], None if sums[1] is None else sums[1] + of_coreset["k"]
 
 
 def _cached_programs(v: Tensor, floats_each: int) -> int:
@@ -183,12 +183,12 @@ def _run(
     result: Tensor,
     d_v: Tensor | None = None,
     needs: tuple[bool, bool] | None = None,
-) -> tuple[Tensor, Tensor] | None:
+) -> tuple[Tensor, Tensor | None] | None:
     """Forward, or with `d_v` backward. Returns the gradients of `lifted` and `k`, if needed."""
     y = dense(lifted.transpose(0, 1))
     (rows, manifolds, width), columns = v.shape, y.shape[1]
-    # The tile meets the lifted nodes, which have the dtype of y.
-    tile = PairTile.plan(GEODESIC, y[:, :1].expand(-1, rows, -1), y, needs or (False, False))
+    plan = _plan(rows, y.shape, y.dtype, attention, needs)
+    tile = plan.distances
     sizes = tile.rows, columns, manifolds, tile
     floats_each = manifolds * tile.rows * columns + Workspace.floats_each(*sizes)
     sharing = PROGRAMS_PER_MULTIPROCESSOR if d_v is None else tile.sharing_in_backward
@@ -200,15 +200,20 @@ def _run(
     workspace = None if d_v is None else Workspace.allocate(y, programs, *sizes)
     of_backward = (d_v, torch.empty_like(points), tuple(workspace)) if workspace else (None,) * 3
     tensors = (v, prepare(y, k, tile), k, result, points, distances, *of_backward)
-    plan = _plan(y, tile, attention, backward=d_v is not None)
     launch_tiles(readout_kernel, programs, *tensors, rows, plan, sharing=sharing)
     if workspace is None or not tile.needs_y:
         return None
-    return workspace.d_y.sum(0), workspace.d_k.sum(0)
+    return workspace.d_y.sum(0), workspace.d_k.sum(0) if tile.needs_k else None
 
 
-def _plan(y: Tensor, tile: PairTile, attention: str, *, backward: bool) -> _Plan:
-    manifolds, columns, width = y.shape
+@planned
+def _plan(
+    rows: int, of_y: torch.Size, dtype: torch.dtype, attention: str, needs: tuple[bool, bool] | None
+) -> _Plan:
+    """Backward has `needs`. The tile meets the lifted nodes, which have the dtype of y."""
+    manifolds, columns, width = of_y
+    x, y = (torch.empty(size, dtype=dtype, device="meta") for size in ((rows, width), of_y))
+    tile, backward = PairTile.plan(GEODESIC, x, y, needs or (False, False)), needs is not None
 
     def stage(shape: RowShape, width: int) -> _Stage:
         # With the coreset's item size a node is lifted by the same sums, so d(c, c) is exactly 0.

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from .formulas.radial import Limit, load_curvature, rim_of
 from .formulas.skeleton import RowOp, RowShape
-from .launch import blocks, dense, dense_rows, launch, multiprocessors, tile_size
+from .launch import blocks, dense, dense_rows, launch, multiprocessors, planned, tile_size
+from .program_sums import program_sums
 from .row_tile import LANES, RowTile, row_pass, vectors_of
 
 OPERANDS = ("x", "y", "z", "k", "lam")
@@ -110,9 +111,9 @@ class RowCall:
 
     def prepare_forward(self) -> Callable[..., Tensor]:
         """`forward` as a function of the OPERANDS, for any that differ from these only in value."""
-        shape, (rows, *_, width) = self._shape(), self.x.shape
+        (shape, tile, programs), (rows, *_, width) = self._plan(backward=False), self.x.shape
         row = {1: (), 2: (width,), 3: (shape.outputs, width)}[self.result_dims]
-        run, stride = self._launcher(shape, *self._plan(shape)), math.prod(row)
+        run, stride = self._launcher(shape, tile, programs), math.prod(row)
 
         def forward(x: Tensor, *others: Any) -> Tensor:
             out = x.new_empty(rows, *row)
@@ -123,11 +124,12 @@ class RowCall:
 
     def prepare_backward(self, needed: Container[str]) -> Callable[..., dict[str, Tensor]]:
         """The same for `backward`, whose function takes the incoming gradient first."""
-        shape = replace(self._shape(), backward=True)
-        tile, programs = self._plan(shape)
+        shape, tile, programs = self._plan(backward=True)
         run, m = self._launcher(shape, tile, programs), shape.manifolds
 
-        def backward(grad: Tensor, x: Tensor, y: Any, z: Any, *params: Any) -> dict[str, Tensor]:
+        def backward(
+            grad: Tensor, x: Tensor, y: Any, z: Any, k: Any, lam: Any
+        ) -> dict[str, Tensor]:
             d = {"x": x.new_empty(x.shape)}
             if shape.has_bias:
                 d["y"] = x.new_zeros(programs, tile.width, dtype=torch.float64)
@@ -137,50 +139,28 @@ class RowCall:
                 d["z"] = z.new_empty(z.shape)
             d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
             result = dense_rows(grad) if shape.outputs else (dense(grad), 1)
-            run(x, y, z, *params, *result, d["x"], d.get("y"), d.get("z"), d_params)
+            run(x, y, z, k, lam, *result, d["x"], d.get("y"), d.get("z"), d_params)
 
-            if shape.has_bias and "y" in needed:
-                d["y"] = d["y"].sum(0)
-            if "k" in needed:
-                d["k"] = d_params[:, :m].sum(0)
-            if "lam" in needed:
-                d["lam"] = d_params[:, m : m + m * m].sum(0).view(m, m)
+            # The gradients that all rows share: each one's operand, and where the programs put it.
+            shared = [("k", k, d_params, 0), ("lam", lam, d_params, m)]
+            parts = []
+            for name, operand, sums, first in shared + [("y", y, d.get("y"), 0)] * shape.has_bias:
+                if operand is not None and name in needed:
+                    d[name] = operand.new_empty(operand.shape)
+                    parts.append((sums, first, d[name]))
+            program_sums(parts)
             return {name: gradient for name, gradient in d.items() if name in needed}
 
         return backward
 
-    def _shape(self) -> RowShape:
-        op, x = self.op, self.x
-        manifolds = 1 if self.k is None else len(self.k)
-        has_bias = self.y is not None and self.y.dim() == 1
-        return RowShape(
-            from_x=x.shape[1] if x.dim() == 3 else 1,
-            outputs={1: 0, 2: 1, 3: manifolds}[self.result_dims],
-            manifolds=manifolds,
-            has_bias=has_bias,
-            after_x=(self.y is not None) + (self.z is not None) - has_bias,
-            dual=op.adjoint is None,
-            y_sign=op.y_sign,
-            has_time=op.has_time,
-            tangent=op.tangent,
-            options=self.options,
-            rim=rim_of(x.dtype) if self.projected else Limit(-math.inf, math.inf),
-            unit=distance_unit(self.k),
-        )
-
-    def _plan(self, shape: RowShape) -> tuple[RowTile, int]:
-        """The tile of one warp, and the number of programs."""
-        x = self.x
-        rows, width, itemsize = x.shape[0], x.shape[-1], x.element_size()
-        singular = width == 1 and self.lam is not None  # fusion's Gram matrix has rank 1
-        double = not self.op.limited or x.dtype == torch.float64 or singular
-        groups = tile_size(32 // LANES, blocks(rows, LANES), 256)
-        tile = RowTile.plan(shape, width, itemsize, double=double, groups=groups, steps=LANES)
-        fitting = _CACHE_BYTES // (tile.rows * (shape.sources - shape.has_bias) * width * itemsize)
-        # A multiprocessor holds 8 warps whatever their registers. With more, the programs take
-        # turns, which evens out their ends. But no more may run than have their rows in the cache.
-        resident = 64 if fitting >= 16 else 8 if fitting >= 8 else 4
-        return tile, min(blocks(rows, tile.rows), resident * multiprocessors(x.device))
+    def _plan(self, *, backward: bool) -> tuple[RowShape, RowTile, int]:
+        """The shape, the tile of one warp, and the number of programs."""
+        x, y, k = self.x, self.y, self.k
+        has_bias = y is not None and y.dim() == 1
+        after_x = (y is not None) + (self.z is not None) - has_bias
+        operands = x.shape, x.dtype, has_bias, after_x, None if k is None else k.shape[0]
+        settings = self.op, self.result_dims, self.projected, self.options, self.lam is not None
+        return _plan(*operands, *settings, backward, multiprocessors(x.device))
 
     def _launcher(self, shape: RowShape, tile: RowTile, programs: int) -> Callable[..., None]:
         """It keeps none of this call's tensors."""
@@ -203,6 +183,48 @@ class RowCall:
         return run
 
 
-def distance_unit(k: Tensor | None) -> float:
+@planned
+def _plan(
+    size: torch.Size,  # of x
+    dtype: torch.dtype,
+    has_bias: bool,
+    after_x: int,
+    curvatures: int | None,
+    op: RowOp,
+    result_dims: int,
+    projected: bool,
+    options: Any,
+    has_lam: bool,
+    backward: bool,
+    processors: int,
+) -> tuple[RowShape, RowTile, int]:
+    rows, width, manifolds = size[0], size[-1], curvatures or 1
+    shape = RowShape(
+        from_x=size[1] if len(size) == 3 else 1,
+        outputs={1: 0, 2: 1, 3: manifolds}[result_dims],
+        manifolds=manifolds,
+        has_bias=has_bias,
+        after_x=after_x,
+        dual=op.adjoint is None,
+        y_sign=op.y_sign,
+        has_time=op.has_time,
+        tangent=op.tangent,
+        options=options,
+        rim=rim_of(dtype) if projected else Limit(-math.inf, math.inf),
+        unit=distance_unit(curvatures),
+        backward=backward,
+    )
+    singular = width == 1 and has_lam  # fusion's Gram matrix has rank 1
+    double = not op.limited or dtype == torch.float64 or singular
+    groups = tile_size(32 // LANES, blocks(rows, LANES), 256)
+    tile = RowTile.plan(shape, width, dtype.itemsize, double=double, groups=groups, steps=LANES)
+    fitting = _CACHE_BYTES // (tile.rows * (shape.sources - has_bias) * width * dtype.itemsize)
+    # A multiprocessor holds 8 warps whatever their registers. With more, the programs take
+    # turns, which evens out their ends. But no more may run than have their rows in the cache.
+    resident = 64 if fitting >= 16 else 8 if fitting >= 8 else 4
+    return shape, tile, min(blocks(rows, tile.rows), resident * processors)
+
+
+def distance_unit(k: object) -> float:
     """With no curvature a distance is Euclidean, which is half of d_0 = 2‖x - y‖."""
     return 0.5 if k is None else 1.0

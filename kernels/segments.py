@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .language import inline, is_index, or_nan, store, total
-from .launch import VECTOR_BYTES, blocks, dense, launch, power_of_two, tile_size
+from .launch import VECTOR_BYTES, blocks, dense, launch, planned, power_of_two, tile_size
 
 SHARE = 256
 
@@ -188,25 +188,33 @@ def segment_sums(
     With `blend = (start, w)` it gives `(1 - w) sum + w start[i]`. The result has `dtype`, or x's.
     """
     x, offsets, graph = dense(x), dense(offsets), (dense(neighbors), dense(weights))
-    rows, width, shares = len(offsets) - 1, x.shape[1], len(neighbors) // SHARE
-    # One warp, each thread with a vector or two of each gathered row.
-    vector = min(width & -width, VECTOR_BYTES // x.element_size()) or 1
-    columns = min(power_of_two(width), 32 * vector * (1 if x.element_size() == 2 else 2))
-    tile = _Tile(
-        width,
-        SHARE,
-        tile_size(8 if own_weights is None else 4, len(neighbors) // max(rows, 1), 32),
-        tile_size(max(32 * vector // columns, 1), rows, 128),
-        tile_size(columns, width, 256),
-    )
+    rows, (x_rows, width), edges = offsets.shape[0] - 1, x.shape, neighbors.shape[0]
+    shares = edges // SHARE
+    tile = _plan(rows, width, edges, SHARE, x.element_size(), own_weights is not None)
     across = blocks(width, tile.columns)
     partial, out = weights.new_empty(shares, width), x.new_empty(rows, width, dtype=dtype)
     operands = (x, offsets, graph, own_weights)
-    common: dict[str, Any] = {"partial": partial, "x_rows": len(x), "rows": rows, "TILE": tile}
+    common: dict[str, Any] = {"partial": partial, "x_rows": x_rows, "rows": rows, "TILE": tile}
     programs = blocks(shares, tile.rows) * across
     launch(shares_kernel, programs, *operands, shares=shares, **common, warps=1)
     programs = blocks(rows, tile.rows) * across
     start, self_weight = blend or (None, 0.0)
-    common |= {"start": start, "self_weight": self_weight, "out": out, "edges": len(neighbors)}
+    common |= {"start": start, "self_weight": self_weight, "out": out, "edges": edges}
     launch(segments_kernel, programs, *operands, **common, warps=1)
     return out
+
+
+@planned
+def _plan(
+    rows: int, width: int, edges: int, share: int, itemsize: int, has_own_weights: bool
+) -> _Tile:
+    """One warp, each thread with a vector or two of each gathered row."""
+    vector = min(width & -width, VECTOR_BYTES // itemsize) or 1
+    columns = min(power_of_two(width), 32 * vector * (1 if itemsize == 2 else 2))
+    return _Tile(
+        width,
+        share,
+        tile_size(4 if has_own_weights else 8, edges // max(rows, 1), 32),
+        tile_size(max(32 * vector // columns, 1), rows, 128),
+        tile_size(columns, width, 256),
+    )

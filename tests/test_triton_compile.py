@@ -18,6 +18,7 @@ sys.path.append(str(ROOT / "bench"))
 
 import counts  # noqa: E402
 import machine_code  # noqa: E402
+import step_counts  # noqa: E402
 from triton_ahead_of_time import TARGETS, compiled, cubin_file, uses  # noqa: E402
 
 pytestmark = pytest.mark.compiled
@@ -141,3 +142,11 @@ def test_a_close_pair_costs_no_more_among_many_columns():
 @pytest.mark.parametrize(("rows", "columns"), [(1, 4096), (1, 100_000), (100, 4096), (4096, 4096)])
 def test_few_rows_fill_the_multiprocessors(rows, columns):
     assert min(counts.cdist_programs(rows, columns)) >= counts.MULTIPROCESSORS
+
+
+@slow
+def test_a_small_step_makes_few_launches():
+    """docs/triton.md has the counts. Python calls differ between versions of torch."""
+    counts = step_counts.counts_of(step_counts.model_step(sparse=False))
+    assert 0 < counts["triton"] <= 20
+    assert 0 < counts["torch"] <= 16

@@ -108,7 +108,7 @@ class FMGNN(torch.nn.Module):
         """The head's logits or, without a head, the embedding itself."""
         if self.head is None:
             return embedding
-        if not is_plain_linear(self.head) or self.head.bias is None:
+        if not (embedding.is_cpu and is_plain_linear(self.head)) or self.head.bias is None:
             return self.head(embedding)
         logits = linear(embedding, self.head.weight)
         return logits + self.head.bias.to(logits.dtype)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks, ops
-from fmgnn_fast.graph import Graph
+from fmgnn_fast.graph import Adjacency, Graph
 from fmgnn_fast.nn._memo import GraphMemo
 
 
@@ -46,9 +46,10 @@ def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
     """Built without a wait for the device: indices that cannot be checked are clamped."""
     if _checks.is_readable(columns):
         _checks.check_index_range("x.col_indices()", columns, width)
-    nodes = offsets.shape[0] - 1
     positions = torch.arange(columns.shape[0], dtype=offsets.dtype, device=offsets.device)
-    rows = torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True)
-    columns = columns.clamp(0, width - 1)
-    ones = torch.ones_like(columns, dtype=torch.float32)
-    return Graph._from_checked(columns, rows, width, nodes, ones)
+    rows = torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True, out_int32=True)
+    columns = columns.clamp(0, width - 1).int()
+    # The entries are in incoming order already, and the weights come with each call.
+    incoming = Adjacency(offsets.long(), columns, positions.long())
+    unset = columns.new_empty(0, dtype=torch.float32)
+    return Graph(incoming, Adjacency.group(columns, rows, width), (unset, unset))

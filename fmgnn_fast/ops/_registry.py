@@ -77,7 +77,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         ctx.backend, ctx.options = backend, args[tensor_count:]
         first, *others = args[:tensor_count]
         if bilinear and not ctx.needs_input_grad[2]:
-            first = first.new_zeros(()).expand(first.shape)
+            first = first.new_empty(()).expand(first.shape)
         if torch.compiler.is_compiling():
             out = forward_op(backend, *args)
         elif not is_plain(args) or (out := directly(backend, [*args])) is None:

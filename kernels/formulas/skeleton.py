@@ -27,7 +27,7 @@ from ..language import constant, inline, plus_scaled, repeated, replaced
 from .radial import Limit
 
 
-@dataclass
+@dataclass(eq=False)
 class RowOp:
     """A row op's device functions, and what they ask of the kernel."""
 
