@@ -142,7 +142,7 @@ def dist0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     close = (lag[0] * radius[0] < times / 1024) & (lag[0] * lag[0] < times)
     by_difference = affine(div(sub(g[0][0], squared(lag)), k), 0.5)
     q = floored(choose(close, by_difference, div(lag, radius)), 0)
-    return (mul(_arc_ratio(q, k), square_root(_sinh_square(q, k))),)
+    return (mul(arc_ratio(q, k), square_root(_sinh_square(q, k))),)
 
 
 @row_op(y_sign=-1, has_time=True)
