@@ -10,7 +10,7 @@ from ..language import constant, inline
 from .distance import _arc_by_k, _arc_length
 from .dual import affine, div, fixed, floored, mul, square_root, squared
 from .elementary import at_least, at_most
-from .lorentz import _boost
+from .lorentz import boost
 from .radial import conformal, shorten
 from .sine import sine
 
@@ -64,7 +64,7 @@ def coordinate(logit: tl.tensor, top: tl.tensor, k: tl.tensor) -> tl.tuple:
     longest = (40 if logit.dtype == tl.float64 else 20) / tl.sqrt(tl.abs(k))
     size = at_least(tl.abs(logit) - top + longest, 0)
     v = tl.where(top > longest, tl.where(logit < 0, -size, size), logit)
-    cosh, sinh = _boost(-k * v * v)
+    cosh, sinh = boost(-k * v * v)
     return v * sinh[0], cosh[0], -v * v * v * sinh[1]
 
 

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from ..language import inline
 from .dual import affine, div, fixed, floored, mul, squared, through
-from .lorentz import _boost
+from .lorentz import boost
 from .radial import free_exp
 
 
@@ -13,7 +13,7 @@ def sine(z: tl.tuple, k: tl.tensor) -> tl.tuple:
     """sin_k(r)/r and cos_k(r) at z = k r², in float64. In a ball √-k r stops at 300."""
     if k < 0:
         square = affine(floored(z, -(300**2)), -1)
-        cosh, sinh = _boost(square[0])
+        cosh, sinh = boost(square[0])
         ratio, cosine = through(square, sinh), through(square, cosh)
     else:  # from the tangent of half the angle
         quarter = affine(z, 0.25)
