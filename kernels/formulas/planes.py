@@ -7,7 +7,7 @@ From the product P of a point with a plane's normal, every form of logit is
 import triton.language as tl
 
 from ..language import constant, inline
-from .distance import _arc_by_k, _arc_length
+from .distance import arc_by_k, arc_length
 from .dual import affine, div, fixed, floored, mul, square_root, squared
 from .elementary import at_least, at_most
 from .lorentz import boost
@@ -50,8 +50,8 @@ def arcsine(u: tl.tensor, k: tl.tensor) -> tl.tuple:
     size = tl.where(tl.abs(u) > largest, largest, tl.abs(u))
     cosine = tl.sqrt(at_least(1 - k * size * size, 0))
     slope = tl.where((size == largest) | (cosine == 0), 0.0, 1 / cosine)
-    length, half = _arc_length(size * size, size * cosine, k, 1), tl.where(u < 0, -0.5, 0.5)
-    return half * length, slope, half * _arc_by_k(size * slope, length, k)
+    length, half = arc_length(size * size, size * cosine, k, 1), tl.where(u < 0, -0.5, 0.5)
+    return half * length, slope, half * arc_by_k(size * slope, length, k)
 
 
 @inline
