@@ -406,3 +406,13 @@ def test_extreme_input_gives_finite_results(cell, name, k, method, size):
         inputs = [p if c in "xy" else x for c, p, x in zip(letters, points, inputs, strict=True)]
     out, gradients = results(manifold, method, inputs)
     assert all(x.isfinite().all() for x in (out, *gradients))
+
+
+def test_a_ball_follows_its_curvature_when_that_changes():
+    ours, theirs = both("PoincareBall", 0.7)
+    x = torch.full((2, 3), 0.2, dtype=torch.float64)
+    with torch.no_grad():
+        for step in 0.0, 0.5, -2.0:
+            for ball in ours, theirs:
+                ball.isp_c.data += step
+            assert_close(ours.expmap0(x), theirs.expmap0(x), atol=0, rtol=1e-12)

@@ -8,7 +8,8 @@ from geoopt.manifolds.base import ScalingInfo
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.geoopt._adapt import with_one_curvature
+from fmgnn_fast.geoopt._adapt import k_of, with_one_curvature
+from fmgnn_fast.ops._arguments import Curvature
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
 from fmgnn_fast.ops._midpoint import midpoint_over
 from fmgnn_fast.ops._planes import broadcast_dist2plane
@@ -22,28 +23,28 @@ class Stereographic(geoopt.Stereographic):
     __scaling__ = geoopt.Stereographic.__scaling__.copy()
 
     def expmap0(self, u: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
-        return to_vectors(partial(_expmap0, k=self.k, project=project), u, dim=dim)
+        return to_vectors(partial(_expmap0, k=k_of(self), project=project), u, dim=dim)
 
     def logmap0(self, x: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(ops.logmap0, k=self.k), x, dim=dim)
+        return to_vectors(partial(ops.logmap0, k=k_of(self)), x, dim=dim)
 
     def expmap(self, x: Tensor, u: Tensor, *, project: bool = True, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "expmap", k=self.k, project=project), x, u, dim=dim)
+        return to_vectors(partial(row_op, "expmap", k=k_of(self), project=project), x, u, dim=dim)
 
     def logmap(self, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "logmap", k=self.k), x, y, dim=dim)
+        return to_vectors(partial(row_op, "logmap", k=k_of(self)), x, y, dim=dim)
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(ops.project, k=self.k), x, dim=dim)
+        return to_vectors(partial(ops.project, k=k_of(self)), x, dim=dim)
 
     def retr(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "retr", k=self.k), x, u, dim=dim)
+        return to_vectors(partial(row_op, "retr", k=k_of(self)), x, u, dim=dim)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        return to_numbers(partial(_dist, k=self.k), x, y, dim=dim, keepdim=keepdim)
+        return to_numbers(partial(_dist, k=k_of(self)), x, y, dim=dim, keepdim=keepdim)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        return to_numbers(partial(_dist, k=self.k), x, y, dim=dim, keepdim=keepdim).square()
+        return to_numbers(partial(_dist, k=k_of(self)), x, y, dim=dim, keepdim=keepdim).square()
 
     @__scaling__(ScalingInfo(1))
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
@@ -66,26 +67,27 @@ class Stereographic(geoopt.Stereographic):
         return found if signed else found.abs()
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
-        from_origin = partial(ops.dist, y=x.new_zeros(x.shape[dim]), k=self.k)
-        return to_numbers(from_origin, x, dim=dim, keepdim=keepdim)
+        return to_numbers(partial(_dist0, k=k_of(self)), x, dim=dim, keepdim=keepdim)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "transp", k=self.k), x, y, v, dim=dim)
+        return to_vectors(partial(row_op, "transp", k=k_of(self)), x, y, v, dim=dim)
 
     def transp0(self, y: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "transp0", k=self.k), y, u, dim=dim)
+        return to_vectors(partial(row_op, "transp0", k=k_of(self)), y, u, dim=dim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "egrad2rgrad", k=self.k), x, u, dim=dim)
+        return to_vectors(partial(row_op, "egrad2rgrad", k=k_of(self)), x, u, dim=dim)
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False, dim: int = -1
     ) -> Tensor:
-        inner = partial(row_op, "inner", k=self.k)
+        inner = partial(row_op, "inner", k=k_of(self))
         return to_numbers(inner, x, u, u if v is None else v, dim=dim, keepdim=keepdim)
 
     def mobius_add(self, x: Tensor, y: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
-        return to_vectors(partial(row_op, "mobius_sum", k=self.k, project=project), x, y, dim=dim)
+        return to_vectors(
+            partial(row_op, "mobius_sum", k=k_of(self), project=project), x, y, dim=dim
+        )
 
     def mobius_scalar_mul(
         self, r: Tensor, x: Tensor, *, dim: int = -1, project: bool = True
@@ -93,7 +95,7 @@ class Stereographic(geoopt.Stereographic):
         if not isinstance(r, Tensor):
             r = torch.tensor(r, dtype=torch.float64)
         if r.dim() <= x.dim() and r.numel() == 1:
-            scale = partial(row_op, "mobius_scalar_mul", k=self.k, r=r, project=project)
+            scale = partial(row_op, "mobius_scalar_mul", k=k_of(self), r=r, project=project)
             return to_vectors(scale, x, dim=dim)
         return self.expmap0(r * self.logmap0(x, dim=dim), dim=dim, project=project)
 
@@ -168,11 +170,15 @@ class SphereProjectionExact(StereographicExact, SphereProjection, geoopt.SphereP
     """`geoopt.SphereProjectionExact` on the kernels."""
 
 
-def _expmap0(u: Tensor, k: Tensor, project: bool) -> Tensor:
+def _expmap0(u: Tensor, k: Curvature, project: bool) -> Tensor:
     if project:
         return ops.expmap0(u, k)
     return row_op("expmap", u.new_zeros(u.shape[-1]), u, k=k, project=False)
 
 
-def _dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+def _dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     return distances(partial(ops.dist, k=k), partial(ops.cdist, k=k), x, y)
+
+
+def _dist0(x: Tensor, k: Curvature) -> Tensor:
+    return ops.dist(x, x.new_zeros(x.shape[-1:]).expand_as(x), k)

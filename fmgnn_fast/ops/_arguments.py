@@ -23,7 +23,7 @@ def curvature(k: Curvature | None, like: Tensor) -> Tensor:
     if _checks.is_plain((k, like)) and like.is_cpu:  # the usual calls, spared the checks below
         if type(k) is float:
             return _shared((k,))
-        if isinstance(k, Tensor) and (number := _fixed_number(k)) is not None:
+        if isinstance(k, Tensor) and (number := fixed_number(k)) is not None:
             return _shared((number,))
     if isinstance(k, Tensor):
         _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
@@ -89,6 +89,8 @@ def broadcast_leading(vectors: dict[str, Tensor], kept: int) -> tuple[Tensor, ..
     if all(x.shape[:-kept] == first.shape[:-kept] for _, x in others):
         return tuple(vectors.values())
     try:
+        if kept == 1:  # this takes a fifth of the time of the general way
+            return torch.broadcast_tensors(*vectors.values())
         leading = torch.broadcast_shapes(*(x.shape[:-kept] for x in vectors.values()))
     except RuntimeError:
         shapes = " and ".join(str(list(x.shape)) for x in vectors.values())
@@ -107,7 +109,7 @@ def _finite(k: object) -> float:
     return float(k)
 
 
-def _fixed_number(k: Tensor) -> float | None:
+def fixed_number(k: Tensor) -> float | None:
     """The value of a 0-dim tensor on the CPU, if it is a finite float and needs no gradient."""
     is_learned = k.requires_grad and torch.is_grad_enabled()
     if is_learned or not k.is_cpu or k.dim() or k.layout is not torch.strided:

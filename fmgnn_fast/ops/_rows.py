@@ -53,11 +53,14 @@ def row_op(
     out = run(*arguments)
     if shape is None or len(shape) == 2:
         return out
-    return out.view(shape if out.dim() == 2 else shape[:-1])
+    return out.view(*shape) if out.dim() == 2 else out.view(shape[:-1])
 
 
 def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], torch.Size]:
     """The vectors as matrices, and the shape that they broadcast to."""
+    shape = getattr(vectors[0], "shape", ())
+    if len(shape) > 2 and shape[-1] > 0 and all(_is_dense(v, shape) for v in vectors):
+        return tuple([v.flatten(0, -2) for v in vectors]), vectors[0].shape
     given = dict(zip(op.vectors, vectors, strict=True))
     _checks.check_floats(**given)
     check_points(op.vectors[0], vectors[0])
@@ -67,3 +70,7 @@ def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tor
         else:
             vectors = broadcast_leading(given, 1)
     return tuple(as_rows(v) for v in vectors), vectors[0].shape
+
+
+def _is_dense(v: object, shape: Sequence[int]) -> bool:
+    return isinstance(v, Tensor) and v.layout == torch.strided and v.shape == shape
