@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     add("--benchmark", action="store_true", help="run the benchmarks, and not the tests")
     add("--device", default="auto", help="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     add("--size", choices=("tiny", "default", "large"), default="default", help="tiny rehearses")
+    add("--long", action="store_true", help="also the comparisons that a CPU's run leaves out")
     add("--contenders", help="only these back ends or kinds, as in ours,floor,compiled")
     add("--rounds", type=int, help="time every contender this often, however slow it is")
     add("--dropout", type=float, default=0.0, help="the dropout of the models in a training step")
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "long: at the default size, a CPU runs it only with --long")
     if not config.option.benchmark:
         return
     if config.args_source != pytest.Config.ArgsSource.ARGS:
@@ -49,6 +51,13 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_pycollect_makemodule(module_path, parent):
     if not parent.config.option.benchmark:
         raise pytest.UsageError(f"{module_path.name} holds benchmarks: add --benchmark")
+
+
+def pytest_collection_modifyitems(config, items):
+    plan = config.stash.get(PLAN, None)
+    if plan and plan.size == "default" and not (plan.on_gpu or config.option.long):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
 def pytest_generate_tests(metafunc):

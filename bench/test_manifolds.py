@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -34,6 +35,13 @@ SIGNATURES = {
 CALLS = [("PoincareBall", method) for method in SIGNATURES]
 CALLS += [("Lorentz", method) for method in SIGNATURES if "mobius" not in method]
 
+# Rows and width. The last is set by the plan.
+SIZES = {"32x16": (32, 16), "1024x16": (1024, 16), "8192x5": (8192, 5), "many": None}
+GAINS = {"1024x16": 4, "8192x5": 6}  # for the ball's expmap0 and dist
+# With these two, the methods on which geoopt does the least work run at every size.
+AT_EVERY_SIZE = [("PoincareBall", method) for method in ("expmap0", "dist", "inner", "transp0")]
+AT_EVERY_SIZE += [("Lorentz", method) for method in ("dist0", "dist")]
+
 
 @pytest.fixture
 def geoopt():
@@ -52,7 +60,7 @@ def parity_check(plan):
     return check
 
 
-def comparison(plan, name, about, build, inputs, targets, floors=()):
+def comparison(plan, name, about, build, inputs, targets, floors=(), named=True):
     """`build` takes a manifold, ours or geoopt's, and gives the call to time."""
 
     def on(package):
@@ -60,13 +68,15 @@ def comparison(plan, name, about, build, inputs, targets, floors=()):
 
     # geoopt's results are compared with ours at the timed size, gradients included.
     ours = on_backends(plan.backends("expmap"), partial(on, "fmgnn_fast.geoopt"))
+    if not named:  # to name the back end in each call would cost a small one a tenth of its time
+        ours = [Contender(ours[0].name, "ours", partial(on, "fmgnn_fast.geoopt"))]
     contenders = [*ours, *floors, Contender("geoopt", "geoopt", partial(on, "geoopt"))]
     return Comparison(f"`{name}`: {about}", parity_check(plan), contenders, inputs, targets)
 
 
 @torch.no_grad()
-def draw(manifold, letter, rows, plan):
-    width = plan.variants[0].width
+def draw(manifold, letter, rows, plan, width=None):
+    width = width or plan.variants[0].width
 
     def vectors(count, seed):
         random = torch.Generator(plan.device).manual_seed(seed)
@@ -76,8 +86,9 @@ def draw(manifold, letter, rows, plan):
         return torch.tensor(0.7, device=plan.device) if letter == "r" else 2 * vectors(width, 0)
     v = vectors(rows, ord(letter))
     if letter in "uv":
-        return manifold.proju(draw(manifold, "x", rows, plan), v).contiguous()
+        return manifold.proju(draw(manifold, "x", rows, plan, width), v).contiguous()
     v[:, 0] = 0
+    v[:, -1] += 0.1 * v[:, -1].sign()  # near the origin, geoopt's gradients differ from ours
     return v if letter == "o" else manifold.expmap0(v)
 
 
@@ -96,34 +107,47 @@ def both_passes(function, inputs):
     return call
 
 
-@pytest.mark.parametrize(("name", "method"), CALLS)
-def test_method(compare, plan, geoopt, name, method):
-    rows = plan.pick(tiny=12, cpu=200_000, gpu=2_000_000)
+def method_cases():
+    for (name, method), size, passes in product(CALLS, SIZES, ("forward", "both")):
+        usual = passes == "both" and (size == "32x16" or (name, method) in AT_EVERY_SIZE)
+        yield pytest.param(name, method, size, passes, marks=[pytest.mark.long] * (not usual))
+
+
+@pytest.mark.parametrize(("name", "method", "size", "passes"), list(method_cases()))
+def test_method(compare, plan, geoopt, name, method, size, passes):
+    if (plan.tiny or plan.on_gpu) and (passes == "forward" or size in GAINS):
+        pytest.skip("only a CPU's targets are set here")
+    many = plan.pick(tiny=12, cpu=200_000, gpu=2_000_000), plan.variants[0].width
+    rows, width = SIZES[size] or many
     manifold = getattr(geoopt, name)().to(plan.device)
-    inputs = [draw(manifold, letter, rows, plan) for letter in SIGNATURES[method]]
+    inputs = [draw(manifold, letter, rows, plan, width) for letter in SIGNATURES[method]]
 
     def build(manifold):
-        # Without keepdim, geoopt's inner on a ball builds [N, N].
-        function = partial(
-            getattr(manifold, method), **{"keepdim": True} if method == "inner" else {}
-        )
+        function = getattr(manifold, method)
+        if method == "inner":  # without keepdim, geoopt's on a ball builds [N, N]
+            function = partial(function, keepdim=True)
         if (type(manifold), method) == (geoopt.Lorentz, "egrad2rgrad"):  # it writes into u
-            return both_passes(lambda x, u: function(x, u.clone()), inputs)
-        return both_passes(function, inputs)
+            function = partial(on_a_copy, function)
+        return both_passes(function, inputs) if passes == "both" else partial(function, *inputs)
 
-    # The inputs are read twice and get gradients; a result's gradient is read.
-    vectors = [x for x in inputs if x.shape[:1] == (rows,)][
-        (name, method) == ("Lorentz", "inner") :
-    ]
-    moved = (3 * len(vectors) + 2 * ("dist" not in method and method != "inner")) * vectors[
-        0
-    ].nbytes
-    about = f"`{method}` forward and backward, {plan.variants[0]}, N = {rows:,}"
-    floor = copies(moved, plan.device)[:1]
-    compare(comparison(plan, name, about, build, inputs, [faster(5, "geoopt")], floor))
+    has_gain = name == "PoincareBall" and method in ("expmap0", "dist") and passes == "both"
+    targets, floor = [faster(GAINS.get(size, 1) if has_gain else 1, "geoopt")], []
+    if (size, passes) == ("many", "both"):
+        # The inputs are read twice and get gradients; a result's gradient is read.
+        vectors = sum(letter not in "rm" for letter in SIGNATURES[method])
+        vectors -= (name, method) == ("Lorentz", "inner")
+        moved = 3 * vectors + 2 * ("dist" not in method and method != "inner")
+        floor = copies(moved * inputs[-1].nbytes, plan.device)[:1]
+        targets.append(faster(5, "geoopt"))
+    about = f"`{method}` forward{' and backward' * (passes == 'both')} on `[{rows}, {width}]`"
+    compare(comparison(plan, name, about, build, inputs, targets, floor, named=size == "many"))
 
 
-@pytest.mark.parametrize("name", ["PoincareBall", "Lorentz"])
+def on_a_copy(function, x, u):
+    return function(x, u.clone())
+
+
+@pytest.mark.parametrize("name", ["PoincareBall", pytest.param("Lorentz", marks=pytest.mark.long)])
 def test_all_pairs(compare, plan, geoopt, name):
     """geoopt needs about 0.2 GB for each thousand rows: `large` is for a host with 24 GB."""
     rows = 80_000 if plan.large else plan.pick(tiny=12, cpu=30_000, gpu=200_000)
@@ -139,6 +163,7 @@ def test_all_pairs(compare, plan, geoopt, name):
     compare(comparison(plan, name, about, build, inputs, targets))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", [None, 1024], ids=["all links", "1024 links"])
 def test_embeddings(compare, plan, geoopt, batch):
     """A step of Nickel and Kiela's Poincaré embeddings (2017): each link against 10 other nodes."""

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import graphs
-from harness.comparison import Contender, bandwidth, faster, time_within
+from harness.comparison import Comparison, Contender, bandwidth, faster, time_within
 from harness.op_cases import aggregate_case, row_case
 
-from fmgnn_fast import ops
+from fmgnn_fast import backend_for, ops
 from fmgnn_fast.backends import OPS
 from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.op_table import TABLE
@@ -17,6 +17,11 @@ from fmgnn_fast.op_table import TABLE
 # Every op has a row: its own, below or in test_manifolds.py or test_embed.py, or a small op's.
 WITH_OWN_ROWS = ("fuse_tangent", "cdist", "coreset_readout", "aggregate")
 SMALL_OPS = [op for op in parity.COMPARED_OPS if op not in WITH_OWN_ROWS and TABLE[op].api == "ops"]
+AS_FAST_AS_COMPILED = ("dist", "expmap0", "project", "mobius_add")
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def rows(plan):
@@ -32,11 +37,11 @@ def against(plan, case, passes, rivals, *, cpu=(), gpu=(), extra=()):
     return case.comparison(passes, rivals, plan.either(cpu=list(cpu), gpu=list(gpu)), extra)
 
 
-@pytest.mark.parametrize("passes", ["forward", "backward", "both"])
+@pytest.mark.parametrize("passes", ["forward", "backward", long("both")])
 def test_fuse_tangent(compare, plan, variant, passes):
     case = row_case("fuse_tangent", plan, variant, rows(plan))
     rivals, cpu, gpu = {
-        "forward": (["eager"], [time_within(1.5, "copy")], [bandwidth(0.85)]),
+        "forward": (["eager"], [time_within(1.3, "copy")], [bandwidth(0.85)]),
         "backward": ([], [], [bandwidth(0.8)]),
         "both": (
             ["eager", "compiled", "geoopt"],
@@ -73,7 +78,7 @@ def test_cdist(compare, plan, variant, k, passes):
     compare(against(plan, case, passes, ["eager"], cpu=cpu, gpu=gpu, extra=extra))
 
 
-@pytest.mark.parametrize("passes", ["forward", "both"])
+@pytest.mark.parametrize("passes", ["forward", long("both")])
 def test_coreset_readout(compare, plan, variant, passes):
     case = row_case("coreset_readout", plan, variant, rows(plan), 5 if plan.tiny else 100)
     if passes == "forward":
@@ -83,7 +88,7 @@ def test_coreset_readout(compare, plan, variant, passes):
         compare(against(plan, case, passes, ["eager", "compiled"], **targets))
 
 
-@pytest.mark.parametrize("passes", ["forward", "both"])
+@pytest.mark.parametrize("passes", ["forward", long("both")])
 def test_aggregate(compare, plan, variant, passes):
     case, matrix = graph_case(plan, variant, graphs.GPU_SHAPE if plan.on_gpu else "DBLP")
     if passes == "both":
@@ -93,13 +98,30 @@ def test_aggregate(compare, plan, variant, passes):
     compare(case.comparison(passes, [], targets, sparse_products(matrix, case.arguments["x"])))
 
 
-@pytest.mark.parametrize("passes", ["forward", "both"])
-@pytest.mark.parametrize("op", SMALL_OPS)
+@pytest.mark.parametrize("passes", [long("forward"), "both"])
+@pytest.mark.parametrize("op", [op if op in AS_FAST_AS_COMPILED else long(op) for op in SMALL_OPS])
 def test_small_op(compare, plan, op, passes):
     case = row_case(op, plan, plan.variants[0], rows(plan))
     # `fuse` would compile for as long as `fuse_tangent`, and a GPU's minutes go to its variants.
-    compiled = ["compiled"] if passes == "both" and op != "fuse" and not plan.on_gpu else []
-    compare(against(plan, case, passes, rivals_of(op, "eager", "geoopt", *compiled)))
+    compiled = ["compiled"] if op != "fuse" and not plan.on_gpu else []
+    cpu = [time_within(1, "compiled")] * (op in AS_FAST_AS_COMPILED)
+    compare(against(plan, case, passes, rivals_of(op, "eager", "geoopt", *compiled), cpu=cpu))
+
+
+def test_a_call(compare, plan):
+    """What an op costs before it does any work. As in most programs, no back end is named."""
+    case = parity.build("expmap0", rows=32, width=16).rounded(torch.float32).on(plan.device)
+    v = case.first
+
+    def check():
+        torch.testing.assert_close(case.call().cpu(), parity.expect(case)["value"].float())
+
+    contenders = [
+        Contender(backend_for(v, "expmap0"), "ours", lambda: partial(ops.expmap0, v, -1.0)),
+        Contender("torch.tanh", "floor", lambda: partial(torch.tanh, v), same=False),
+    ]
+    about = "`expmap0` on `[32, 16]`, with no gradient"
+    compare(Comparison(about, check, contenders, [v], [time_within(4, "torch.tanh")]))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -94,6 +94,7 @@ def test_a_rival_that_does_not_fit_is_reported():
 @pytest.mark.slow
 def test_rehearsal(tmp_path):
     chosen = "(float32 and forward and not flat) or few_rows or hidden or Cora or tenfold"
+    chosen += " or a_call or (dist0 and both)"
     command = [sys.executable, "-m", "pytest", "--benchmark", "--size=tiny", "--device=cpu", "-k"]
     command += [chosen, "--contenders=cpu,floor,eager,geoopt,pyg,torch", "-p", "no:cacheprovider"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}

@@ -135,8 +135,10 @@ def _time(entries: list[_Entry], plan: Plan, loop: Callable[..., None]) -> None:
         return plan.rounds or int(np.clip(_SECONDS_EACH / entry.seconds, least, _MOST_ROUNDS))
 
     def sample(entry: _Entry) -> float:
-        repeats = 1 if plan.tiny else int(np.clip(_SAMPLE_SECONDS / entry.seconds, 1, 50))
+        repeats = 1 if plan.tiny else int(np.clip(_SAMPLE_SECONDS / entry.seconds, 1, 1000))
         entry.row.samples.append(seconds_per_call(entry.call, plan.device, repeats))
+        # The first calls of a scripted function, and any call under the profiler, are slower.
+        entry.seconds = min(entry.seconds, entry.row.samples[-1])
         return entry.row.samples[-1]
 
     first, *others = entries
