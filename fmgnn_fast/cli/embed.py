@@ -126,6 +126,6 @@ def _print_verdict(report: dict[str, Any], chosen: bool) -> None:
         error = "distortion" if report["preserve"] == "distances" else "error (1 - MAP)"
         side = "below" if gain >= 0 else "above"
         typer.echo(
-            f"Its {error} is {abs(gain):.0%} {side} that of flat space in as many dimensions. "
+            f"Its {error} is {abs(gain):.1%} {side} that of flat space in as many dimensions. "
             "Flat space catches up from about 50 dimensions."
         )

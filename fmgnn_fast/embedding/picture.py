@@ -14,6 +14,7 @@ from torch import Tensor
 from fmgnn_fast import ops
 
 _MOST_POINTS, _MOST_EDGES, _MOST_LABELS, _MOST_ACROSS = 5000, 10_000, 12, 3
+_LABEL_SIZE = 0.2, 0.03  # as shares of a picture's width
 _BENDS = 17  # points along an edge
 # A ball is drawn with its distances from the origin shortened alike, so that none is over this.
 # At their true size, most points of a hierarchy would lie within a pixel of the boundary.
@@ -37,29 +38,40 @@ def draw(
     down = math.ceil(len(factors) / across)
     figure = Figure((7 * across, 7.4 * down), layout="constrained")
     figure.suptitle(
-        f"{len(nodes):,} of {len(ids):,} nodes and {ends.shape[1]:,} of {edges.shape[1]:,} edges; "
-        "the lighter a node, the more edges it has"
+        f"{len(nodes):,} of {len(ids):,} nodes and {ends.shape[1]:,} of {edges.shape[1]:,} edges\n"
+        "The lighter a node, the more edges it has"
     )
     for number, (x, k) in enumerate(factors, 1):
         axes, sign = figure.add_subplot(down, across, number), float(np.sign(k))
         points, shortened = _in_a_plane(x[nodes] * math.sqrt(abs(k) or 1), sign)
+        # The sphere's far pole lies at infinity.
+        limit = 1.05 if k < 0 else 4 if k > 0 else float(points.abs().max())
         lines = _geodesics(points[ends[0]], points[ends[1]], sign).numpy()
         axes.add_collection(LineCollection(list(lines), colors="0.55", linewidths=0.3, zorder=1))
         size, colors = min(30, 2 + 6000 / len(nodes)), degrees[nodes].log1p().numpy()
         left, up = points.flip(0).T.numpy()  # the nodes with the most edges are drawn last
         axes.scatter(left, up, s=size, c=colors[::-1], linewidths=0, zorder=2)
-        for node, point in zip(nodes[:_MOST_LABELS].tolist(), points.tolist(), strict=False):
-            axes.annotate(ids[node].as_py()[:30], point, fontsize=8, parse_math=False)
+        for row in _spread_out(points.numpy(), 2 * limit):
+            label = ids[int(nodes[row])].as_py()[:30]
+            axes.annotate(label, points[row].tolist(), ha="center", fontsize=8, parse_math=False)
         name = "Poincaré disc" if k < 0 else "Sphere, projected" if k > 0 else "Flat space"
         about = f", from {x.shape[1]} dimensions" * (x.shape[1] > 2)
         about += f"\nradii drawn at {shortened:.2f} of their length" * (shortened < 1)
         axes.set(title=f"{name} (k = {k:.3g}){about}", aspect="equal")
         if k:  # the ball's boundary, or the sphere's equator
             axes.add_patch(Circle((0, 0), 1, fill=False, color="gray"))
-            limit = 1.05 if k < 0 else 4  # the sphere's far pole lies at infinity
             axes.set(xlim=(-limit, limit), ylim=(-limit, limit))
             axes.set_axis_off()
     figure.savefig(path, dpi=150)
+
+
+def _spread_out(points: np.ndarray, extent: float) -> list[int]:
+    """The first rows whose labels do not cover those of earlier ones."""
+    rows, room = [0], extent * np.array(_LABEL_SIZE)
+    for row, point in enumerate(points):
+        if len(rows) < _MOST_LABELS and (abs(points[rows] - point) > room).any(1).all():
+            rows.append(row)
+    return rows
 
 
 def _in_a_plane(x: Tensor, sign: float) -> tuple[Tensor, float]:
