@@ -78,13 +78,19 @@ def test_sampled_pairs(compare, plan, batch):
         return step
 
     def in_gensim():
-        """It draws its negatives as it goes, and takes its default batches of 10."""
+        """With its defaults: batches of 10, and only 10 negatives, which it draws as it goes.
+
+        It draws all of them again until none is an ancestor, which with 50 takes many times longer.
+        """
         from gensim.models.poincare import PoincareModel
 
-        model = PoincareModel(all_pairs.T.tolist(), size=WIDTH, negative=NEGATIVES, burn_in=0)
-        model.all_relations = [
-            model.all_relations[i] for i in random.choice(all_pairs.shape[1], batch)
-        ]
+        # gensim copies its counts for each new node that it reads, so it is given the nodes first.
+        model = PoincareModel([(0, 1)], size=WIDTH, burn_in=0)
+        model.kv.index_to_key = nodes = list(range(closure.count))
+        model.kv.key_to_index = dict(zip(nodes, nodes, strict=True))
+        model.kv.expandos["count"] = np.bincount(all_pairs.flatten())
+        model.build_vocab(all_pairs[:, np.isin(all_pairs[0], pairs[0])].T.tolist())
+        model.all_relations = [*map(tuple, pairs.T.tolist())]
         return lambda: model.train(epochs=1) or start
 
     contenders = [

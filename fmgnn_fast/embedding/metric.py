@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.embedding.coordinates import Tangents
-from fmgnn_fast.embedding.space import Space
+from fmgnn_fast.embedding.space import Factor, Space
 from fmgnn_fast.embedding.task import Factors, Scores
 
 # These were tuned on the graphs in docs/embed.md. Lengths are in units of the mean path.
@@ -76,12 +76,16 @@ class Metric:
         return {"components": int(self._components), "sampled": self._is_sampled}
 
     def candidates(self, dim: int) -> list[Space]:
-        """Each factor of a product has at least two dimensions, and a sphere gets any odd one."""
-        return [
+        """Each factor of a product has at least two dimensions. A sphere gets any odd one, and is
+        also tried with less than half."""
+        spaces = [
             Space(Space.split(dim, *signs)[::-1])
             for signs in ((-1,), (1,), (-1, -1), (1, -1), (1, -1, -1))
             if len(signs) == 1 or dim >= 2 * len(signs)
         ]
+        if (less := 2 * dim // 5) >= 2:
+            spaces.append(Space([Factor(-1, dim - less), Factor(1, less)]))
+        return spaces
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Tangents:
         """Classical scaling, whose axes are dealt out to the factors in turn, with some noise."""
