@@ -54,7 +54,7 @@ def test_fuse_tangent(compare, plan, variant, passes):
 
 @pytest.mark.parametrize(
     ("k", "passes"),
-    [(-1.0, "forward"), (1.0, "forward"), (None, "forward"), (-1.0, "both")],
+    [(-1.0, "forward"), long(1.0, "forward"), long(None, "forward"), long(-1.0, "both")],
     ids=["ball-forward", "sphere-forward", "flat-forward", "ball-both"],
 )
 def test_cdist(compare, plan, variant, k, passes):
@@ -78,7 +78,8 @@ def test_cdist(compare, plan, variant, k, passes):
     compare(against(plan, case, passes, ["eager"], cpu=cpu, gpu=gpu, extra=extra))
 
 
-@pytest.mark.parametrize("passes", ["forward", long("both")])
+@pytest.mark.long
+@pytest.mark.parametrize("passes", ["forward", "both"])
 def test_coreset_readout(compare, plan, variant, passes):
     case = row_case("coreset_readout", plan, variant, rows(plan), 5 if plan.tiny else 100)
     if passes == "forward":
@@ -124,7 +125,7 @@ def test_a_call(compare, plan):
     compare(Comparison(about, check, contenders, [v], [time_within(4, "torch.tanh")]))
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [long(op) if op == "cdist" else op for op in OPS])
 def test_few_rows(compare, plan, op):
     """The cost of a call on a graph like Cora, where the reference and geoopt's `cdist` fit too."""
     variant, count = plan.variants[0], 12 if plan.tiny else graphs.SHAPES["Cora"].nodes
