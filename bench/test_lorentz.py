@@ -20,8 +20,6 @@ from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.op_table import TABLE
 
 ROW_OPS = [op.formula.split(".")[1] for op in TABLE.values() if op.api == "lorentz" and op.formula]
-# Compiling takes longer than timing, so the others wait for `--contenders=ours,floor,compiled`.
-ALWAYS_COMPILED = ("expmap0", "dist")
 
 
 @cache
@@ -78,8 +76,8 @@ def test_lorentz_row_op(compare, plan, name):
     rows, width = plan.pick(tiny=12, cpu=200_000, gpu=2_000_000), plan.variants[0].width
     count = len(TABLE[f"lorentz_space_{name}"].vectors)
     leaves = [points(plan, rows, width, 0.5 if name == "from_ball" else 1.0) for _ in range(count)]
-    compiles = name in ALWAYS_COMPILED or "compiled" in plan.contenders
-    rivals = ["copy", *["compiled", "eager"] * compiles]
+    # Compiling takes longer than timing, so all ops but one wait until `--contenders` asks.
+    rivals = ["copy", "compiled"] if name == "dist" else ["copy", *plan.contenders]
     targets = [time_within(1.5, "copy"), time_within(1, "compiled")]
     compare(comparison(plan, name, f"N = {rows:,}, d = {width}", leaves, [-1.0], rivals, targets))
 
@@ -93,13 +91,11 @@ def test_lorentz_cdist(compare, plan):
     compare(comparison(plan, "cdist", about, leaves, [-1.0], ["eager"], []))
 
 
-@pytest.mark.parametrize("batch", [256, 2048, 32_768])
+@pytest.mark.parametrize("batch", [256, 2048])
 def test_contrastive_loss(compare, plan, batch):
     """With a trained curvature and scale, and matches a little closer than other pairs."""
-    if plan.large != (batch > 2048):
-        pytest.skip("the largest batch, and no other, runs with --size=large")
     torch.manual_seed(0)
-    batch, width = (batch // 128, 8) if plan.tiny else (batch, 512)
+    batch, width = (batch // 128, 8) if plan.tiny else (batch * (16 if plan.large else 1), 512)
     x = points(plan, batch, width, 1.0)
     leaves = [x, 0.3 * x + points(plan, batch, width, 1.0), x.new_tensor(-1), x.new_tensor(14)]
     rivals = [] if plan.large else ["eager", "compiled"]

@@ -6,6 +6,9 @@
 //
 // The rows of x and of y are cut into as many bands. In round s, task t takes band t of y and band
 // t + s of x. So no two tasks of a round add to the same sums, and none needs a copy of them.
+#include <optional>
+#include <vector>
+
 #include "cpu/all_pairs.h"
 #include "math/lorentz_space.h"
 
@@ -52,6 +55,9 @@ class GradientSums {
   S* row(int64_t r) const {
     return gradient_.data ? (staged_ ? buffer_ : static_cast<S*>(gradient_.data)) + r * pitch_
                           : nullptr;
+  }
+  Prefetcher::Range range(int64_t first, int64_t count) const {
+    return {reinterpret_cast<char*>(row(first)), reinterpret_cast<char*>(row(first + count))};
   }
   void clear(int64_t first, int64_t count) const {
     if (gradient_.data) memset(row(first), 0, count * pitch_ * sizeof(S));
@@ -116,10 +122,10 @@ class ContrastiveLoss {
       const Buffer<S> own(lanes * pitch_);
       for_blocks(tile, band, [&](int64_t row, const Block<S>& distances) {
         scalars[1] += to_gradients(distances, row, column, tile.y.count, grads);
-        Prefetcher nothing;
-        tile.backward(distances, Block<S>::strided(own, pitch_, distances.count), d_y.row(column),
-                      d_k, nothing);
         S* const sums = d_x.row(row);
+        Prefetcher ahead(d_x.range(row, distances.count), {}, {});
+        tile.backward(distances, Block<S>::strided(own, pitch_, distances.count), d_y.row(column),
+                      d_k, ahead);
         for (int64_t c = 0; sums && c < distances.count * pitch_; c += lanes) {
           add_to(sums + c, load<S>(own + c));
         }
@@ -215,13 +221,19 @@ class ContrastiveLoss {
   template <class Run>
   void for_tiles(Run run) const {
     const auto end_of = [&](int64_t first) { return smaller(first + band_rows_, call_.rows); };
+    // Each thread keeps its tile, since faulting in a new one costs about as much as using it.
+    std::vector<std::optional<Tile>> tiles(threads_);
     for (int64_t round = 0; round < bands_; ++round) {
+      std::atomic<int> taken = 0;
       in_parallel(threads_, bands_, [&](TaskQueue& queue) {
+        std::optional<Tile>& kept = tiles[taken++];
         for (int64_t task; queue.next(task);) {
           const int64_t first = (task + round) % bands_ * band_rows_, start = task * band_rows_;
           for (int64_t column = start; column < end_of(start); column += kChunk) {
-            Tile tile(smaller(kChunk, call_.rows - column), call_.width, call_.k);
-            for (int64_t j = 0; j < tile.y.count; ++j) {
+            const int64_t count = smaller(kChunk, call_.rows - column);
+            Tile& tile =
+                kept && kept->y.count == count ? *kept : kept.emplace(count, call_.width, call_.k);
+            for (int64_t j = 0; j < count; ++j) {
               read_row<S>(call_.y, column + j, 0, call_.width, tile.y.rows + j * pitch_);
             }
             tile.pack();
