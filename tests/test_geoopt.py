@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import pickle
 
 import pytest
@@ -377,6 +378,21 @@ def test_equal_and_close_points_in_float32(cell, name):
     near = manifold.expmap(x, 1e-3 * u)
     length = manifold.inner(x, u).sqrt()
     assert_close(manifold.dist(x, near), 1e-3 * length, rtol=0.01, atol=0)
+
+
+@pytest.mark.only("reference", "cpu", "triton")
+def test_lorentz_distances_of_equal_halves_and_of_the_farthest_doubles(cell):
+    manifold, directions = fast.Lorentz().double().to(cell.device), torch.eye(3).repeat(3, 1)
+    near = on_hyperboloid(
+        manifold, directions.to(cell.device), torch.linspace(0.3, 9, 9).to(cell.device)
+    )
+    assert not manifold.dist(near.bfloat16(), near.bfloat16()).any()
+    far = on_hyperboloid(manifold, directions[:2].to(cell.device), near.new_tensor([350, 350]))
+    distance = manifold.dist(far.requires_grad_(), far.detach().flip(0))
+    assert_close(distance, torch.full_like(distance, 700 - math.log(2)))
+    assert_close(
+        torch.autograd.grad(distance.sum(), far)[0][:, 0] * far[:, 0], torch.ones_like(distance)
+    )
 
 
 @pytest.mark.only("reference", "cpu", "triton")

@@ -50,6 +50,14 @@ FMGNN_INLINE Factor<T> arc_ratio(T q) {
   return {value, -inverse * (value + 4 * inverse * inverse * log.slope)};
 }
 
+// √k a at q = cosh a - 1. It never squares q, which would overflow at half the distance.
+template <class D>
+FMGNN_INLINE D arc_length(const D& q, const D& k) {
+  const auto sinh = root(q.value) * root(2 + q.value);
+  const auto slope = select(sinh == 0, decltype(q.value){}, 1 / sinh);
+  return square_root(k) * q.into({log_one_plus(q.value + sinh), slope});
+}
+
 // Points x and y, at 0 and 1 in a basis that ends with x - y and the time axis.
 template <class D, int B>
 struct Pair {
@@ -62,6 +70,7 @@ struct Pair {
     const D by_product = -1 + -minkowski(g, 0, 1) / g.k;
     const auto times = time_of(g, 0).value * time_of(g, 1).value, lag = time_of(g, B - 2).value;
     close = (by_product.value * g.k.value < 0x1p-10 * times) & (lag * lag < times);
+    close |= g.gram[B - 2][B - 2].value + lag * lag == 0;  // a half can round a point past that
     q = floored(choose(close, 0.5 * minkowski(g, B - 2, B - 2) / g.k, by_product), 0);
   }
 
@@ -125,7 +134,7 @@ struct Dist : DualShape<Signature{.second = Second::difference, .has_time = true
   template <class D>
   static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
     const D q = Pair(g).q;
-    out[0] = q.into(arc_ratio(q.value)) * square_root(g.k * q * (2 + q));
+    out[0] = arc_length(q, g.k);
   }
 };
 
@@ -143,7 +152,7 @@ struct Dist0 : DualShape<Signature{.has_time = true, .outputs = 0}> {
     const D radius = square_root(g.k), lag = time_of(g, 0) - radius;
     const auto close = needs_space(time_of(g, 0).value, g.fixed);
     const D q = floored(choose(close, 0.5 * (g.gram[0][0] - lag * lag) / g.k, lag / radius), 0);
-    out[0] = q.into(arc_ratio(q.value)) * square_root(g.k * q * (2 + q));
+    out[0] = arc_length(q, g.k);
   }
 };
 

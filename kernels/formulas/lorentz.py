@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..language import inline
 from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
-from .elementary import at_most, tan_ratio
+from .elementary import at_most, log_one_plus, tan_ratio
 from .radial import CONFORMAL_FLOOR, log_ratio_given
 from .skeleton import row_op
 
@@ -55,6 +55,14 @@ def arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
 
 
 @inline
+def _arc_length(q: tl.tuple, k: tl.tuple) -> tl.tuple:
+    """√k a at q = cosh a - 1. It never squares q, which would overflow at half the distance."""
+    sinh = tl.sqrt(q[0]) * tl.sqrt(q[0] + 2)
+    angle = log_one_plus(q[0] + sinh), tl.where(sinh == 0, 0.0, 1 / sinh)
+    return mul(square_root(k), through(q, angle))
+
+
+@inline
 def _pair(g: tl.tuple, k: tl.tuple) -> tl.tuple:
     """q = cosh(distance/√k) - 1 of x and y, and whether they are close.
 
@@ -64,6 +72,8 @@ def _pair(g: tl.tuple, k: tl.tuple) -> tl.tuple:
     by_product = affine(div(_minkowski(g, 0, 1), k), -1, -1)
     times, time_difference = _time(g, 0)[0] * _time(g, 1)[0], _time(g, DIFFERENCE)[0]
     close = (by_product[0] * k[0] < times / 1024) & (time_difference * time_difference < times)
+    # A half can round a point past that bound, and it is still 0 from itself.
+    close |= g[DIFFERENCE][DIFFERENCE][0] + time_difference * time_difference == 0
     by_difference = affine(div(_minkowski(g, DIFFERENCE, DIFFERENCE), k), 0.5)
     return floored(choose(close, by_difference, by_product), 0), close
 
@@ -130,7 +140,7 @@ def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y."""
     k = params[0]
     q = _pair(g, k)[0]
-    return (mul(arc_ratio(q, k), square_root(_sinh_square(q, k))),)
+    return (_arc_length(q, k),)
 
 
 @row_op(has_time=True)
@@ -142,7 +152,7 @@ def dist0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     close = (lag[0] * radius[0] < times / 1024) & (lag[0] * lag[0] < times)
     by_difference = affine(div(sub(g[0][0], squared(lag)), k), 0.5)
     q = floored(choose(close, by_difference, div(lag, radius)), 0)
-    return (mul(arc_ratio(q, k), square_root(_sinh_square(q, k))),)
+    return (_arc_length(q, k),)
 
 
 @row_op(y_sign=-1, has_time=True)

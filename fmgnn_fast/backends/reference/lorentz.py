@@ -34,7 +34,7 @@ def expmap(x: Tensor, u: Tensor, k: Tensor, *, project: bool, to_tangent: bool) 
 
 def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     q, _ = _excess(x, y, k)
-    return arc_ratio(q) * root(k * q * (q + 2))
+    return 2 * k.sqrt() * root(q / 2).asinh()
 
 
 def dist0(x: Tensor, k: Tensor) -> Tensor:
@@ -79,6 +79,7 @@ def _excess(x: Tensor, y: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """`q = cosh(distance/√k) - 1`, and whether the points are so close that `⟨x,y⟩` loses it."""
     by_product, difference, times = -_minkowski(x, y) / k - 1, x - y, x[..., :1] * y[..., :1]
     close = (k * by_product < times / 1024) & (difference[..., :1].square() < times)
+    close = close | (square(difference) == 0)  # a half can round a point past that bound
     by_difference = _minkowski(difference, difference) / (2 * k)
     return torch.where(close, by_difference, by_product).clamp_min(0), close
 
