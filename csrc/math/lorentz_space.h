@@ -38,17 +38,18 @@ FMGNN_INLINE PairProducts<D> products_of(const Given<D, B>& g) {
 template <class D>
 struct Pair {
   D x_cosh, y_cosh;
-  D gap;  // the rise of x less that of y
   // x spans the same area with y as with y - x, and the shorter of those two cancels less.
   decltype(D{}.value < 0) close;
   D with_x, area2;  // <x, the shorter>, and the area's square
+  D gap;            // the rise of x less that of y
 
   FMGNN_INLINE Pair(const PairProducts<D>& p, const D& k)
       : x_cosh(cosh_of(p.xx, k)),
         y_cosh(cosh_of(p.yy, k)),
-        gap((p.xx - p.yy) / (x_cosh + y_cosh)),
         close(p.difference2.value < p.yy.value),
         with_x(choose(close, p.xy - p.xx, p.xy)) {
+    // Taken from `with_x`, it shares that rounding, which then cancels in the angle.
+    gap = choose(close, -(2 * with_x + p.difference2), p.xx - p.yy) / (x_cosh + y_cosh);
     const D shorter2 = choose(close, p.difference2, p.yy);
     area2 = p.xx * shorter2 - with_x * with_x;
     // Far out, the rounding of this difference would push apart the points of one ray.
@@ -57,15 +58,31 @@ struct Pair {
   }
 };
 
-// The rise of a pair's distance, as a sum of positive terms for either sign of <x, y>.
-template <class D>
-FMGNN_INLINE D rise_between(const PairProducts<D>& p, const D& k) {
-  const Pair<D> pair(p, k);
-  const D coshes = pair.x_cosh * pair.y_cosh;
-  const auto acute = p.xy.value > 0;
-  const D spread = 0.5 * (p.difference2 - k * (pair.gap * pair.gap + 2 * pair.area2));
-  const D above = choose(acute, spread, p.xx + p.yy - k * p.xx * p.yy);
-  return above / (coshes + choose(acute, -(k * p.xy), 1)) - choose(acute, 0, p.xy);
+// The rise of a pair's distance. Its value is a sum of positive terms for either sign of <x, y>.
+// Its slopes are those of two shorter forms, which lose no more digits than the vectors' sum will:
+// (‖x - y‖² + k gap²)/2 for close points, and else (cosh(x) cosh(y) - 1)/-k - <x, y>.
+template <class T, int N>
+FMGNN_INLINE Dual<T, N> rise_between(const PairProducts<Dual<T, N>>& p, const Dual<T, N>& dual_k) {
+  const auto plain = [](const Dual<T, N>& a) { return Dual<T, 0>::variable(a.value, 0); };
+  const Pair<Dual<T, 0>> pair({plain(p.xx), plain(p.xy), plain(p.yy), plain(p.difference2)},
+                              plain(dual_k));
+  const T xx = p.xx.value, xy = p.xy.value, yy = p.yy.value, difference2 = p.difference2.value;
+  const T k = dual_k.value, x_cosh = pair.x_cosh.value, y_cosh = pair.y_cosh.value,
+          gap = pair.gap.value;
+  const auto acute = xy > 0;
+  const T spread = 0.5 * (difference2 - k * (gap * gap + 2 * pair.area2.value));
+  const T above = select(acute, spread, xx + yy - k * xx * yy);
+  const T below = x_cosh * y_cosh + select(acute, -k * xy, splat<T>(1));
+
+  const auto close = pair.close & (difference2 < xx);
+  const T half = 0.5 / (x_cosh * y_cosh);
+  const T by_xx = select(close, k * gap, y_cosh) * (y_cosh * half);
+  const T by_yy = select(close, -k * gap, x_cosh) * (x_cosh * half);
+  return {above / below - select(acute, T{}, xy), [&](int i) __attribute__((always_inline)) {
+            return by_xx * p.xx.slopes[i] + by_yy * p.yy.slopes[i] +
+                   gap * gap * half * dual_k.slopes[i] +
+                   select(close, 0.5 * p.difference2.slopes[i], -p.xy.slopes[i]);
+          }};
 }
 
 template <class T, class S>

@@ -53,8 +53,10 @@ def _pair(products: tl.tuple, k: tl.tuple) -> tl.tuple:
     """
     xx, xy, yy, difference2 = products
     x_cosh, y_cosh = _cosh(xx, k), _cosh(yy, k)
-    gap, close = div(sub(xx, yy), add(x_cosh, y_cosh)), difference2[0] < yy[0]
+    close = difference2[0] < yy[0]
     shorter2, with_x = choose(close, difference2, yy), choose(close, sub(xy, xx), xy)
+    # Taken from `with_x`, the gap shares its rounding, which then cancels in the angle.
+    gap = div(choose(close, sub(affine(with_x, -2), difference2), sub(xx, yy)), add(x_cosh, y_cosh))
     area2, slope = sub(mul(xx, shorter2), squared(with_x))
     # Far out, the rounding of this difference would push apart the points of one ray.
     rounding = xx[0] * (shorter2[0] + tl.abs(with_x[0])) * 2.0**-50
@@ -63,14 +65,25 @@ def _pair(products: tl.tuple, k: tl.tuple) -> tl.tuple:
 
 @inline
 def _rise_between(products: tl.tuple, k: tl.tuple) -> tl.tuple:
-    """The rise of a pair's distance, as a sum of positive terms for either sign of <x, y>."""
+    """The rise of a pair's distance, as a sum of positive terms for either sign of <x, y>.
+
+    Its slopes are those of two shorter forms, which lose no more digits than the vectors' sum will:
+    (‖x - y‖² + k gap²)/2 for close points, and else (cosh(x) cosh(y) - 1)/-k - <x, y>.
+    """
     xx, xy, yy, difference2 = products
-    x_cosh, y_cosh, gap, _, _, area2 = _pair(products, k)
+    pair = _pair(products, k)
+    x_cosh, y_cosh, gap, area2 = pair[0][0], pair[1][0], pair[2][0], pair[5][0]
     acute = xy[0] > 0
-    spread = affine(sub(difference2, mul(k, add(squared(gap), affine(area2, 2)))), 0.5)
-    above = choose(acute, spread, sub(add(xx, yy), mul(k, mul(xx, yy))))
-    below = sub(mul(x_cosh, y_cosh), choose(acute, mul(k, xy), fixed(-1, xy)))
-    return sub(div(above, below), choose(acute, fixed(0, xy), xy))
+    spread = (difference2[0] - k[0] * (gap * gap + 2 * area2)) * 0.5
+    above = tl.where(acute, spread, xx[0] + yy[0] - k[0] * xx[0] * yy[0])
+    below = x_cosh * y_cosh + tl.where(acute, -k[0] * xy[0], 1.0)
+
+    close, half = pair[3] & (difference2[0] < xx[0]), 0.5 / (x_cosh * y_cosh)
+    by_xx = tl.where(close, k[0] * gap, y_cosh) * (y_cosh * half)
+    by_yy = tl.where(close, -k[0] * gap, x_cosh) * (x_cosh * half)
+    slope = by_xx * xx[1] + by_yy * yy[1] + gap * gap * half * k[1]
+    slope += tl.where(close, difference2[1] * 0.5, -xy[1])
+    return above / below - tl.where(acute, 0.0, xy[0]), slope
 
 
 @inline

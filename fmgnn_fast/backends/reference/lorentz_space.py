@@ -36,11 +36,13 @@ def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
 
 def exterior_angle(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     xx, step = square(x), y - x
-    shorter = step.where(square(step) < square(y), y)  # both have the same part across x
+    close = square(step) < square(y)
+    shorter = step.where(close, y)  # both have the same part across x
     aside = shorter - dot(shorter, x) / xx.masked_fill(xx == 0, 1) * x
     is_rounding = square(aside) < (16 * torch.finfo(x.dtype).eps) ** 2 * square(shorter)
     across = root(square(aside).masked_fill(is_rounding | (xx == 0), 0))
-    along = dot(_over_root(x, xx), _cosh(x, k) * y - _cosh(y, k) * x)
+    climb = _climb(x, y, k).where(close, _cosh(y, k))
+    along = dot(_over_root(x, xx), _cosh(x, k) * shorter - climb * x)
     return torch.atan2(across, along.masked_fill((across == 0) & (along == 0), 1))
 
 
@@ -77,6 +79,11 @@ def _cosh(x: Tensor, k: Tensor) -> Tensor:
     return (1 - k * square(x)).sqrt()
 
 
+def _climb(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """`cosh(y) - cosh(x)`, with all its digits for close points."""
+    return -k * dot(y - x, x + y) / (_cosh(x, k) + _cosh(y, k))
+
+
 def _rise_between(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """`(cosh(√-k distance) - 1)/-k`, through the ball, where nothing cancels after the squaring."""
     return square(_step_in_ball(x, y, k)) * (1 + _cosh(x, k)) * (1 + _cosh(y, k)) / 2
@@ -85,8 +92,7 @@ def _rise_between(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
 def _step_in_ball(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """`to_ball(y) - to_ball(x)`, from `y - x` if the points are close."""
     u, step = to_ball(x, k), y - x
-    climb = -k * dot(step, x + y) / (_cosh(x, k) + _cosh(y, k))
-    close = 4 * square(step) < square(x)
+    close, climb = 4 * square(step) < square(x), _climb(x, y, k)
     return torch.where(close, (step - climb * u) / (1 + _cosh(y, k)), to_ball(y, k) - u)
 
 
