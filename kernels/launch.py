@@ -33,7 +33,7 @@ def launch(
     """
     if programs == 0:
         return
-    if INTERPRETED:
+    if INTERPRETED.value:
         # Like a GPU, the interpreter should say nothing of the NaNs that `tl.where` discards.
         with np.errstate(all="ignore"):
             kernel[(programs,)](*args, **named)
@@ -43,7 +43,9 @@ def launch(
         first = value[0] if type(value) is tuple else value
         if isinstance(first, Tensor):
             break
-    with torch.cuda.device_of(first):
+    # This is `torch.cuda.device_of`, without its five calls in Python.
+    previous = torch.cuda._exchange_device(first.get_device())
+    try:
         device = triton.runtime.driver.active.get_current_device()
         kind = kernel.fn, device, warps, registers, tuple(named), _specialized_on(values)
         if found := _found.get(kind):
@@ -58,6 +60,8 @@ def launch(
             num_warps=warps,
             enable_fp_fusion=True,
         )
+    finally:
+        torch.cuda._maybe_exchange_device(previous)
     # On AMD's cards Triton also specializes on the size of each storage.
     if on_nvidia and compiled is not None and len(values) == len(kernel.arg_names):
         if len(_found) >= _MOST_REMEMBERED:
