@@ -19,11 +19,9 @@ from torch_geometric.nn import GATConv
 
 from fmgnn_fast.diagnostics import baselines, parity, steps
 from fmgnn_fast.nn import HGCNConv
-from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.training.settings import Settings
 
-OPS = ["plane_logits", "logits_to_point", "pair_arc_ratio"]
-OPS += [op for op in TABLE if op.startswith("homogeneous")]
+OPS = ("plane_logits", "logits_to_point", "conformal_factor", "midpoint_from_sum", "pair_logmap")
 
 
 @cache
@@ -85,7 +83,7 @@ def test_weighted_midpoint(compare, plan, shape):
         )
 
     contenders = [
-        *on_backends(plan.backends("homogeneous_lift"), partial(on, ours)),
+        *on_backends(plan.backends("conformal_factor"), partial(on, ours)),
         Contender(
             "eager", "eager", lambda: both_passes(partial(baselines.midpoint, k=-1.0), inputs)
         ),
@@ -102,6 +100,7 @@ def test_weighted_midpoint(compare, plan, shape):
 def test_hypll_mlp(compare, plan, curvature):
     pytest.importorskip("hypll")
     from hypll import nn, optim
+    from hypll.manifolds.euclidean import Euclidean
     from hypll.manifolds.poincare_ball import Curvature, PoincareBall
     from hypll.tensors import TangentTensor
 
@@ -114,8 +113,7 @@ def test_hypll_mlp(compare, plan, curvature):
     def stepper(linear, relu, optimizer, logits):
         torch.manual_seed(0)
         layers = [m for pair in itertools.pairwise(widths) for m in (linear(*pair), relu())]
-        with plan.device:
-            model = torch.nn.Sequential(*layers[:-1]).to(plan.device)
+        model = torch.nn.Sequential(*layers[:-1]).to(plan.device)
         optimizer = optimizer(model.parameters(), 1e-3)
 
         def step():
@@ -142,6 +140,8 @@ def test_hypll_mlp(compare, plan, curvature):
     contenders = [
         *on_backends(plan.backends("plane_logits"), partial(hyperbolic, hypll.PoincareBall)),
         Contender("flat MLP", "torch", flat, same=False),
+        # What no ball can save: the matmuls, and HypLL's optimiser and tensor classes.
+        Contender("HypLL, flat", "floor", partial(hyperbolic, lambda _: Euclidean()), same=False),
         Contender("HypLL", "eager", partial(hyperbolic, PoincareBall)),
     ]
     about = f"A step of a HypLL MLP, widths {widths}, batch {batch}, {curvature} curvature"
@@ -173,7 +173,7 @@ def test_hgcn(compare, plan, hidden):
         HGCNConv, attention=True, local_aggregation=True, learn_curvature=True, cached=True
     )
     contenders = [
-        *on_backends(plan.backends("pair_arc_ratio"), partial(stepper, conv, data.edge_index)),
+        *on_backends(plan.backends("pair_logmap"), partial(stepper, conv, data.edge_index)),
         Contender("GAT", "pyg", partial(stepper, GATConv, data.edge_index), same=False),
     ]
     about = f"A step of HGCN with attention and local aggregation, {hidden} wide, on {about}"

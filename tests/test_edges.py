@@ -102,7 +102,7 @@ def test_results_stop_at_the_projection_radius(cell, op, dtype, k):
     if op == "mobius_scalar_mul":
         case = case.replace(r=torch.tensor(3.0, dtype=torch.float64))
     case = with_vectors(case, lambda _: norm * normalize(case.first, dim=-1))
-    if op == "homogeneous_midpoint":  # a sum outside the light cone, from weights of both signs
+    if op == "midpoint_from_sum":  # a sum outside the light cone, from weights of both signs
         case.first[:, 0] /= 100
     norms = case.rounded(dtype).on(cell.device).call().double().norm(dim=-1) / radius
     epsilon = 1e-5 if dtype == torch.float64 else 4e-3

@@ -87,13 +87,13 @@ def test_close_points_on_the_rim_keep_their_midpoint(cell):
 
 
 @pytest.mark.compiled(slow=True)
-@pytest.mark.op("pair_arc_ratio")
+@pytest.mark.op("pair_logmap")
 @pytest.mark.parametrize("apart", [0.0, 1e-6, 1e-3])
 @pytest.mark.parametrize("k", [-1.0, 1.0])
-def test_arc_ratios_of_equal_and_close_points(cell, apart, k):
-    x = build("pair_arc_ratio", k=k).first
+def test_logarithms_of_equal_and_close_points(cell, apart, k):
+    x = build("pair_logmap", k=k).first
     points, pairs = torch.cat([x, x + apart * x.roll(1, 1)]), torch.arange(38).view(2, 19)
-    assert_parity(build("pair_arc_ratio", k=k).replace(x=points, pairs=pairs).rounded(F32), cell)
+    assert_parity(build("pair_logmap", k=k).replace(x=points, pairs=pairs).rounded(F32), cell)
 
 
 def hgcn(conv, x, matrix):

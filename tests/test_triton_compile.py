@@ -36,7 +36,7 @@ ONE_OF_EACH = [
     ("coreset_readout", FIXED_CORESET),
     ("riemannian_step", {}),
     ("dropout", {}),
-    *((op, {}) for op in ("plane_logits", "logits_to_point")),
+    *((op, {}) for op in ("plane_logits", "logits_to_point", "pair_logmap")),
     *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks")),
 ]
 # The sizes that the kernels are designed for.

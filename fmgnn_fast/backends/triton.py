@@ -98,7 +98,7 @@ KERNELS: dict[str, Kernel] = {
     ),
     "lorentz_space_contrastive_loss": Kernel(contrastive.forward, contrastive.backward),
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
-    "pair_arc_ratio": Kernel(pair_sqdist.ratio_forward, pair_sqdist.ratio_backward),
+    "pair_logmap": Kernel(pair_sqdist.logmap_forward, pair_sqdist.logmap_backward),
     "plane_logits": Kernel(planes.logits_forward, planes.logits_backward),
     "logits_to_point": Kernel(planes.point_forward, planes.point_backward),
     "aggregate": Kernel(aggregate.forward, aggregate.backward),

@@ -1,12 +1,13 @@
 """The layer of Chami et al., "Hyperbolic Graph Convolutional Neural Networks" (2019)."""
 
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch_geometric.typing import OptPairTensor, Size
 
-from fmgnn_fast import ops
+from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._curvature import Curved
@@ -15,6 +16,8 @@ from fmgnn_fast.nn._settings import as_curvature
 from fmgnn_fast.ops._linear import widened
 from fmgnn_fast.ops._midpoint import aggregate_logs
 from fmgnn_fast.ops._rows import row_op
+
+_PAIRS: WeakKeyDictionary[Graph, Tensor] = WeakKeyDictionary()
 
 
 class HGCNConv(TangentConv, Curved):
@@ -90,9 +93,9 @@ class HGCNConv(TangentConv, Curved):
         if not (self.attention or self.local_aggregation):
             return super()._hop_along(graph, start, own, targets)
         graph = self._explained(graph)
-        pairs, weights = graph._edge_index(), graph._edge_weight()
+        pairs, weights = _pairs_of(graph), graph._edge_weight()
         if targets is not None:
-            pairs = torch.stack([pairs[0], targets[pairs[1]]])
+            pairs = torch.stack([targets[pairs[0]], pairs[1]])
         if self.attention:
             weights = weights * self._gates(start, pairs)
         if not self.local_aggregation:
@@ -111,7 +114,7 @@ class HGCNConv(TangentConv, Curved):
         states = widened(start)
         of_target, of_source = self.att.weight.view(2, -1).to(states.dtype) @ states.T
         of_target = of_target + self.att.bias
-        return (of_source.index_select(0, pairs[0]) + of_target.index_select(0, pairs[1])).sigmoid()
+        return (of_target.index_select(0, pairs[0]) + of_source.index_select(0, pairs[1])).sigmoid()
 
     def _check_bipartite(self) -> None:
         if self.attention or self.local_aggregation:
@@ -119,3 +122,13 @@ class HGCNConv(TangentConv, Curved):
                 "on a bipartite graph the targets have no state of their own, so attention and "
                 "local_aggregation must be False"
             )
+
+
+def _pairs_of(graph: Graph) -> Tensor:
+    """Each edge's target and source. Outside a trace they are kept for as long as the graph is."""
+    if not _checks.is_plain((graph._incoming.edges,)):
+        return graph._edge_index().flip(0)
+    if graph not in _PAIRS:
+        with torch.inference_mode(False):  # so that any later call may save them for backward
+            _PAIRS[graph] = graph._edge_index().flip(0)
+    return _PAIRS[graph]

@@ -303,27 +303,19 @@ _OF_LAYERS = [
         api="nn",
         projected=True,
     ),
-    # These three have the time as coordinate 0.
-    Op("homogeneous_lift", {"x": _ROWS, "k": _K}, _VECTOR, "homogeneous.lift", api="nn"),
+    Op("conformal_factor", {"x": _ROWS, "k": _K}, _NUMBER, "midpoint.conformal_factor", api="nn"),
     Op(
-        "homogeneous_midpoint",
+        "midpoint_from_sum",
         {"x": _LORENTZ_POINTS, "k": _K, "project": Flag(True)},
         _VECTOR,
-        "homogeneous.midpoint",
+        "midpoint.from_sum",
         api="nn",
         projected=True,
     ),
     Op(
-        "homogeneous_tangent",
-        {"x": _ROWS, "y": _ROWS, "k": _K},
-        _VECTOR,
-        "homogeneous.tangent",
-        api="nn",
-    ),
-    Op(
-        "pair_arc_ratio",
+        "pair_logmap",
         {"x": _ROWS, "pairs": Indices("2 count", "int64", into="rows"), "k": _K},
-        "count",
+        "2 count",  # the factors of x[u] and x[v] in the logarithm of x[v] at x[u]
         api="nn",
     ),
 ]

@@ -1,17 +1,17 @@
-"""Midpoints and sums of logarithms: both are a weighted sum in homogeneous coordinates."""
+"""Midpoints and sums of logarithms: each is a weighted sum of points, and a step on its result."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from fmgnn_fast import _checks
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._arguments import Curvature, check_points, curvature
-from fmgnn_fast.ops._axes import same_rank, to_vectors
+from fmgnn_fast.ops._axes import same_rank, to_numbers, to_vectors
 from fmgnn_fast.ops._linear import unrounded, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
@@ -28,18 +28,19 @@ def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
     """
     _checks.check_floats(x=x)
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")
-    lifted = to_homogeneous(x, k)
-    if weights is None:
-        total = lifted.sum(-2)
-    elif isinstance(weights, Graph):
-        total = aggregate(lifted, weights)
-    else:
+    check_points("x", x)
+    if isinstance(weights, Graph):
+        points = widened(x)
+        factors = row_op("conformal_factor", points, k=k).unsqueeze(-1)
+        total = aggregate(torch.cat([factors - 1, factors * points], -1), weights)
+        return _from_sum(total, k).to(x.dtype)
+    if weights is not None:
         _checks.check_floats(x=x, weights=weights)
         count = x.shape[-2]
         fits = weights.shape[-1:] == (count,)
         _checks.check_shape("weights", weights, fits, "[..., {}], one for each point", count)
-        total = unrounded(torch.matmul, weights.to(lifted.dtype), lifted)
-    return from_homogeneous(total, k).to(x.dtype)
+        x, weights = x if weights.dim() == 1 else x.unsqueeze(-3), weights.unsqueeze(-1)
+    return midpoint_over(x, weights, k, [-2], -1, project=True).squeeze(-2).to(x.dtype)
 
 
 def midpoint_over(
@@ -56,17 +57,18 @@ def midpoint_over(
     With `mirror`, a negative weight counts for the point -x. Not public: the manifolds offer it.
     """
     dtype = x.dtype if weights is None else torch.result_type(x, weights)
-    lifted = to_vectors(partial(to_homogeneous, k=k), x.to(dtype), dim=dim)
-    if weights is None:
-        total = lifted.sum(list(axes), keepdim=True) if axes else lifted
+    x, dim = widened(x.to(dtype)), dim - x.dim() * (dim >= 0)
+    factors = to_numbers(partial(row_op, "conformal_factor", k=k), x, dim=dim, keepdim=True)
+    weights = x.new_ones(()) if weights is None else weights.to(x.dtype)
+    weights, factors, x = same_rank((weights, factors, x))
+    time = _weighted_sum(weights.abs() if mirror else weights, factors - 1, axes)
+    # The factors go into the smaller operand.
+    if math.prod(map(max, weights.shape, factors.shape)) <= x.numel():
+        space = _weighted_sum(weights * factors, x, axes)
     else:
-        dim -= x.dim() * (dim >= 0)
-        weights, lifted = same_rank((weights.to(lifted.dtype), lifted))
-        total = _weighted_sum(weights, lifted, axes)
-        if mirror:
-            time = _weighted_sum(weights.abs(), lifted.narrow(dim, 0, 1), axes)
-            total = torch.cat([time, total.narrow(dim, 1, x.shape[dim])], dim)
-    return to_vectors(partial(from_homogeneous, k=k, project=project), total, dim=dim).to(dtype)
+        space = _weighted_sum(weights, factors * x, axes)
+    total = torch.cat([time, space], dim)
+    return to_vectors(partial(_from_sum, k=k, project=project), total, dim=dim).to(dtype)
 
 
 def _weighted_sum(weights: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -80,28 +82,20 @@ def _weighted_sum(weights: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     return total
 
 
-def to_homogeneous(x: Tensor, k: Curvature) -> Tensor:
-    """`(λ - 1, λ x)`, of width d + 1 and in float32 at least."""
-    check_points("x", x)
-    return row_op("homogeneous_lift", pad(widened(x), (1, 0)), k=k)
-
-
-def from_homogeneous(total: Tensor, k: Curvature, project: bool = True) -> Tensor:
-    """The midpoint, from a weighted sum of `to_homogeneous`."""
-    return row_op("homogeneous_midpoint", total, k=k, project=project)[..., 1:].contiguous()
+def _from_sum(total: Tensor, k: Curvature, project: bool = True) -> Tensor:
+    """The midpoint, from a weighted sum of `(λ - 1, λ x)`."""
+    return row_op("midpoint_from_sum", total, k=k, project=project)[..., 1:].contiguous()
 
 
 def aggregate_logs(
     x: Tensor, graph: Graph, weights: Tensor, pairs: Tensor, centers: Tensor, k: Curvature
 ) -> Tensor:
-    """`Σ w log_c(x[source])` over each target's incoming edges, with one number for an edge.
+    """`Σ w log_c(x[source])` over each target's incoming edges, with no vector for an edge.
 
-    `centers [N_dst, d]` are the targets' points c. `pairs [2, E]` names the ends of each edge of
-    the graph as rows of `x`. Not public: `HGCNConv` offers it.
+    `centers [N_dst, d]` are the targets' points c. `pairs [2, E]` names each edge's target and its
+    source as rows of `x`. Not public: `HGCNConv` offers it.
     """
-    k = curvature(k, x)
-    weights = weights * RUN["pair_arc_ratio"](widened(x), pairs, k)
-    # The sum is far longer than its tangent part near the boundary, so it takes every digit.
-    total = aggregate(to_homogeneous(x.to(k.dtype), k), graph, weights.to(k.dtype))
-    tangents = row_op("homogeneous_tangent", pad(centers.to(k.dtype), (1, 0)), total, k=k)
-    return tangents[:, 1:].to(x.dtype)
+    factors = RUN["pair_logmap"](x, pairs, curvature(k, x))
+    of_center, of_source = (factors * weights.to(x.dtype)).unbind()
+    shares = aggregate(x.new_ones(x.shape[0], 1), graph, of_center)
+    return torch.addcmul(aggregate(x, graph, of_source), shares, centers)

@@ -6,7 +6,7 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, curvature, with_shape
 from fmgnn_fast.ops._axes import distances
-from fmgnn_fast.ops._linear import unrounded, widened
+from fmgnn_fast.ops._linear import linear, unrounded, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -29,7 +29,7 @@ def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = 
     offsets = 2 * (p * units).sum(1, keepdim=True) / conformal_denom
     normals = (units - k * offsets * p).to(rows.dtype)
     scales = norms.to(rows.dtype) if scaled else rows.new_ones(p.shape[0])
-    products = unrounded(torch.mm, rows, normals.T)
+    products = unrounded(linear, rows, normals)
     out = RUN["plane_logits"](rows, products, scales, offsets[:, 0].to(rows.dtype), k, "ganea")
     return _shaped_like(x, out)
 
@@ -74,7 +74,7 @@ def plane_logits(
     _checks.check_shape("x", x, x.shape[-1:] == (width,), "[..., {}]", width)
     k, rows, normals = curvature(k, x), widened(as_rows(x)), widened(normals)
     offsets = rows.new_zeros(count) if offsets is None else offsets
-    products, squares = unrounded(torch.mm, rows, normals), normals.square().sum(0)
+    products, squares = unrounded(linear, rows, normals.T), normals.square().sum(0)
     out = RUN["plane_logits"](rows, products, squares, offsets, k, form)
     return _shaped_like(x, RUN["logits_to_point"](out, k) if to_point else out)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast._checks import is_transformed
-from fmgnn_fast.backends.reference import embedding, formulas, homogeneous, lorentz_space, planes
+from fmgnn_fast.backends.reference import embedding, formulas, lorentz_space, planes, stereographic
 from fmgnn_fast.backends.reference.dropout import factors
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
@@ -90,11 +90,11 @@ def lorentz_space_contrastive_loss(x: Tensor, y: Tensor, k: Tensor, _result: obj
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
-    return _of_pairs(formulas.sqdist, x, pairs, k)
+    return _of_pairs(formulas.sqdist, x, pairs, k).squeeze(1)
 
 
-def pair_arc_ratio(x: Tensor, pairs: Tensor, k: Tensor) -> Tensor:
-    return _of_pairs(homogeneous.arc_ratio, x, pairs, k)
+def pair_logmap(x: Tensor, pairs: Tensor, k: Tensor) -> Tensor:
+    return _of_pairs(stereographic.logmap_factors, x, pairs, k).T.contiguous()
 
 
 def _of_pairs(formula: Callable[..., Tensor], x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
@@ -102,7 +102,7 @@ def _of_pairs(formula: Callable[..., Tensor], x: Tensor, pairs: Tensor, k: Tenso
 
     def of_pairs(some: Tensor) -> Tensor:
         first, second = (points.index_select(0, ends) for ends in some.unbind(1))
-        return _like(x, formula(first, second, k).squeeze(-1))
+        return _like(x, formula(first, second, k))
 
     return _in_chunks(of_pairs, pairs.T, dim=0, slice_elements=2 * x.shape[1])
 

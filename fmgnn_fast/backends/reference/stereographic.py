@@ -1,5 +1,6 @@
 """geoopt's methods of the κ-stereographic model (docs/geoopt.md). Conventions as in `formulas`."""
 
+import torch
 from torch import Tensor
 
 from fmgnn_fast.backends.reference import formulas
@@ -25,6 +26,13 @@ def logmap(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
         / formulas.denominator(-x, y, k, square(y - x))
     )
     return conformal_denom(x, k) * formulas.artan_ratio(k * square(w), w_denom) * w
+
+
+def logmap_factors(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """Those of x and y in `logmap`: the tangent part of y, stretched by `d/sin_k(d)`."""
+    stretch = 1 / (formulas.sin_ratio(k * formulas.sqdist(x, y, k)) * conformal_denom(y, k))
+    of_y = stretch * conformal_denom(x, k)
+    return torch.cat([stretch * k * square(x - y) - of_y, of_y], -1)
 
 
 def transp(x: Tensor, y: Tensor, v: Tensor, k: Tensor) -> Tensor:
