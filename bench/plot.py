@@ -21,7 +21,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter
 from fmgnn_fast.diagnostics.measure import select_device
 
 _DEFAULT_OUT = Path(__file__).parent.parent / "docs" / "scaling.svg"
-_DEGREE = 10
+_DEGREE, _DROPOUT = 10, 0.5
 _SLOWEST_SECONDS = 4.0  # a rival that takes longer stays out of the larger sizes
 
 Curves = dict[str, dict[int, float]]  # seconds, by contender and number of nodes
@@ -34,7 +34,7 @@ def main(
 ) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-    plan = Plan(select_device(device), rounds=3)
+    plan = Plan(select_device(device), rounds=3, dropout=_DROPOUT)
     machine, curves = describe_machine(plan), measure(plan, sorted(map(int, nodes.split(","))))
     out.with_suffix(".json").write_text(
         json.dumps({"machine": machine, "seconds": curves}, indent=1)
@@ -74,7 +74,7 @@ def draw(curves: Curves, machine: dict[str, Any], out: Path) -> None:
     cpu = f"{machine['processor']}, {machine['threads']} threads"
     axes.set(
         title=f"One training step ({cpu if machine['device'] == 'CPU' else machine['device']})",
-        xlabel=f"nodes, with {_DEGREE} edges each (float32, d = 64, K = 100, 2 layers)",
+        xlabel=f"nodes, with {_DEGREE} edges each (d = 64, K = 100, 2 layers, dropout {_DROPOUT})",
         ylabel="seconds",
     )
     axes.xaxis.set_major_formatter(EngFormatter())

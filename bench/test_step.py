@@ -70,12 +70,15 @@ def test_citations(compare, plan, graph, dropout):
 
 def test_dblp(compare, plan, dropout):
     step = Step(plan, plan.variants[0], "DBLP", dropout)
-    targets = [faster(10, "eager"), memory_under(4), memory_within(1, "GCN on edge_index")]
+    targets = [memory_under(4), memory_within(1, "GCN on edge_index")]
     if dropout:
         targets += [time_within(0.9, "GCN on CSR")]
     else:
         targets += [time_within(0.8, "GCN on edge_index"), time_within(1.25, "GCN on CSR")]
-    rivals = step.gcns() + step.baselines("eager", *["compiled"] * plan.large)
+    # Plain PyTorch takes a minute here, so by default it runs in one of the two cases.
+    plain = ["eager"] * bool(dropout or plan.large or plan.on_gpu) + ["compiled"] * plan.large
+    targets += [faster(10, "eager")] * bool(plain)
+    rivals = step.gcns() + step.baselines(*plain)
     compare(step.comparison(rivals, plan.either(cpu=targets, gpu=[])))
 
 

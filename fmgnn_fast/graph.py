@@ -25,7 +25,8 @@ class Adjacency(NamedTuple):
     def group(ends: Tensor, other_ends: Tensor, nodes: int) -> Adjacency:
         sorted_ends, edges = ends.int().sort(stable=True)
         starts = torch.arange(nodes + 1, dtype=torch.int32, device=ends.device)
-        return Adjacency(torch.searchsorted(sorted_ends, starts), other_ends.int()[edges], edges)
+        neighbors = other_ends.int().index_select(0, edges)
+        return Adjacency(torch.searchsorted(sorted_ends, starts), neighbors, edges)
 
     def in_edge_order(self, values: Tensor) -> Tensor:
         return torch.empty_like(values).scatter(0, self.edges, values)
