@@ -58,7 +58,7 @@ def row_op(
 
 def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], torch.Size]:
     """The vectors as matrices, and the shape that they broadcast to."""
-    shape = getattr(vectors[0], "shape", ())
+    shape: Sequence[int] = getattr(vectors[0], "shape", ())
     if len(shape) > 2 and shape[-1] > 0 and all(_is_dense(v, shape) for v in vectors):
         return tuple([v.flatten(0, -2) for v in vectors]), vectors[0].shape
     given = dict(zip(op.vectors, vectors, strict=True))
