@@ -53,7 +53,9 @@ def draw(
         axes.scatter(left, up, s=size, c=colors[::-1], linewidths=0, zorder=2)
         for row in _spread_out(points.numpy(), 2 * limit):
             label = ids[int(nodes[row])].as_py()[:30]
-            axes.annotate(label, points[row].tolist(), ha="center", fontsize=8, parse_math=False)
+            axes.annotate(
+                label, tuple(points[row].tolist()), ha="center", fontsize=8, parse_math=False
+            )
         name = "Poincaré disc" if k < 0 else "Sphere, projected" if k > 0 else "Flat space"
         about = f", from {x.shape[1]} dimensions" * (x.shape[1] > 2)
         about += f"\nradii drawn at {shortened:.2f} of their length" * (shortened < 1)

@@ -6,6 +6,7 @@ stays where it began. Here a node has a radius, and a direction that is its pare
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,11 @@ from fmgnn_fast.embedding.space import Factor, Space
 # By the sign of the curvature. Float64 points are kept within 12.2 of a ball's origin, and a
 # sphere's far pole lies at infinity.
 _MOST_RADIUS = {-1: 12.2, 0: math.inf, 1: math.pi - 0.1}
-_NORM_AT_HALF_RADIUS = {-1: torch.tanh, 0: torch.clone, 1: torch.tan}
+_NORM_AT_HALF_RADIUS: dict[int, Callable[..., Tensor]] = {
+    -1: torch.tanh,
+    0: torch.clone,
+    1: torch.tan,
+}
 _LEAST_RADIUS, _LEAST_OFFSET = 1e-3, 1e-9
 _SOLE_ROOT = 1e-3  # the length of its direction, which would only push all nodes to one side
 _RUN = 1024  # rows that one running sum covers
