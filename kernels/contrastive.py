@@ -53,7 +53,7 @@ def backward(
         d_x[rows] = of_x[0]
         if of_y is not None:
             d_y += of_y[0]
-        if needs[2]:
+        if of_k is not None:
             d_scalars[:1] += of_k
     return d_x, d_y, d_scalars
 
