@@ -130,6 +130,8 @@ def build(
     radius_square = 1 / curvature.abs().clamp_min(0.25)
     sizes = {"rows": rows, "width": width, "manifolds": curvature.numel(), "count": 3 * rows}
     sizes |= {"columns": columns, "landmarks": columns, "copies": 3, "entries": width}
+    if op == "pair_logmap" and rows == 1:  # a lone point's gradient is 0, so it has no scale
+        sizes["rows"] = 2
     numbers = {n: a.example for n, a in declared.options.items() if isinstance(a, Number)}
 
     def shape_of(operand: Operand) -> list[int]:
