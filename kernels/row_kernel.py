@@ -143,8 +143,9 @@ class RowCall:
 
             # The gradients that all rows share: each one's operand, and where the programs put it.
             shared = [("k", k, d_params, 0), ("lam", lam, d_params, m)]
+            of_bias = [("y", y, d["y"], 0)] if shape.has_bias else []
             parts = []
-            for name, operand, sums, first in shared + [("y", y, d.get("y"), 0)] * shape.has_bias:
+            for name, operand, sums, first in shared + of_bias:
                 if operand is not None and name in needed:
                     d[name] = operand.new_empty(operand.shape)
                     parts.append((sums, first, d[name]))
