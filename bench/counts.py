@@ -39,7 +39,8 @@ def last_launch(call: Callable[[], Any]) -> Any:
     """The executor's report on the last all-pairs kernel that `call` launches."""
     with ptx.executed(90, assemble=True) as reports, use_backend("triton"):
         call()
-    return [report for report in reports if report.kernel.name != "row_kernel"][-1]
+    others = "row_kernel", "program_sums_kernel"
+    return [report for report in reports if report.kernel.name not in others][-1]
 
 
 def instructions(report: Any) -> int:

@@ -96,14 +96,16 @@ def test_no_spills_few_registers_and_wide_loads(call):
         assert spilled == 0, kernel.name
         most = in_backward if kernel is backward else 128
         assert registers <= most or kernel.name not in TILE_KERNELS, kernel.name
-        # That kernel reads only y, whose four halves are 64 bits.
-        assert uses(kernel, WIDE_LOAD) or ("dtype" in how and kernel.name == "prepare_kernel")
+        # One reads a few sums of each program, and one y, whose four halves are 64 bits.
+        reads_little = ["program_sums_kernel", *["prepare_kernel"] * ("dtype" in how)]
+        assert uses(kernel, WIDE_LOAD) or kernel.name in reads_little
 
 
 @each_call([call for call in TUNED if "fuse" in call[0]])
 def test_fusion_is_one_launch_each_way_with_a_row_to_a_thread(call):
     """A thread that held several rows would have each scalar instruction once for each."""
-    forward, backward = compiled("sm_90", call[0], **call[1])
+    forward, backward, sums = compiled("sm_90", call[0], **call[1])
+    assert sums.name == "program_sums_kernel"  # of the gradients of lam, k and the bias
     for kernel in forward, backward:  # only the scalar stage takes square roots
         assert 0 < kernel.asm["ptx"].count("sqrt.") <= kernel.asm["ttgir"].count("math.sqrt")
 
