@@ -257,6 +257,8 @@ def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
         case = case.replace(attention="mean")
     incoming = randn(*parity.expect(case)["value"].shape).to(cell.device, dtype)
     arguments = case.replace(**{n: in_nan(x, layout) for n, x in case.floats.items()}).arguments
+    if (op, layout) == ("lorentz_space_contrastive_loss", "expanded"):
+        arguments["y"] = case.arguments["y"]  # were all pairs equal, the gradient would be zero
     assert_parity(Case(op, arguments, in_nan(incoming, layout)), cell)
 
 
