@@ -86,7 +86,8 @@ def lorentz_space_contrastive_loss(x: Tensor, y: Tensor, k: Tensor, _result: obj
         rows = torch.arange(x.shape[0], device=x.device)
         return _in_chunks(of_rows, rows, dim=0, slice_elements=y.numel())
 
-    return _like(x, torch.stack([one_way(_wide(x), _wide(y)), one_way(_wide(y), _wide(x))], 1))
+    points = _wide(x), _wide(y)  # once, so that both directions' gradients add before they round
+    return _like(x, torch.stack([one_way(*points), one_way(*points[::-1])], 1))
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Tensor | None) -> Tensor:
