@@ -177,7 +177,7 @@ def test_planes_and_midpoints_never_hold_a_vector_for_each_pair():
     ("points", "weights", "options"),
     [
         ((2, 7), None, {}),
-        ((2, 7), None, {"reducedim": [0], "lincomb": True, "keepdim": True}),
+        ((2, 2), None, {"reducedim": [0], "lincomb": True, "keepdim": True}),
         ((2, 7), (7,), {"reducedim": [-2], "project": False}),
         ((2, 1, 7), (2, 3, 7), {"reducedim": [2], "lincomb": True}),
         ((2, 3, 7), (2, 1, 7), {"reducedim": [0, 2], "posweight": True}),
@@ -193,6 +193,17 @@ def test_weighted_midpoints(name, k, points, weights, options):
         signs = 1 - 2 * (torch.arange(7) % 3 == 0) if options.get("posweight") else 1
         inputs.append(signs * torch.rand(weights, dtype=torch.float64) / 4)
     assert_agree(manifolds, "weighted_midpoint", inputs, **options)
+
+
+@each_stereographic
+def test_twice_a_midpoint_keeps_its_digits_near_the_pole(name, k):
+    """It is Σ λx / Σ (λ - 1). On the sphere one result is 18 long, and geoopt's is 1e-9 off."""
+    ours, theirs = both(name, k)
+    (x,) = draw(theirs, "x", 2, 7)
+    factors = 2 / (1 + ours.k * x.square().sum(-1, keepdim=True))
+    expected = (factors * x).sum(0) / (factors - 1).sum(0)
+    found = ours.weighted_midpoint(x, reducedim=[0], lincomb=True)
+    assert_close(found, expected, atol=1e-12, rtol=1e-12)
 
 
 def test_a_midpoint_on_the_far_half_of_the_sphere():

@@ -42,7 +42,11 @@ def recorded(op):
             linear(x, weight, rate=0.5 * (op != "linear")).backward(torch.randn(5, 4))
         else:
             parity.evaluate(parity.build(op, rows=5, width=3, columns=4).rounded(torch.float32))
-    return dict(zip(["grad", "needs", *TABLE[op].arguments], call.args[1:], strict=True))
+    arguments = dict(zip(["grad", "needs", *TABLE[op].arguments], call.args[1:], strict=True))
+    # A backward pass that needs only its first input's shape is given one number, never written.
+    if not any((first := call.args[3]).stride()):
+        arguments[next(iter(TABLE[op].arguments))] = torch.randn(first.shape)
+    return arguments
 
 
 class Call:
