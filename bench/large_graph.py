@@ -25,7 +25,7 @@ PHASES = {
     "read the files, build the graph": (reading, "read_graph"),
     "split, scale the features": (fitting.Trainer, "prepare"),
     "train and validate": (fitting.Trainer, "_run_loop"),
-    "test, exactly": (learner.Learner, "exact_score"),
+    "test, exactly": (learner.Learner, "exact_guesses"),
     "predict every node": (model.Model, "predict"),
     "write the predictions": (writing, "write_table"),
 }

@@ -245,7 +245,7 @@ def test_version():
 def test_the_help_of_train_has_groups_and_defaults():
     text = " ".join(run("train --help").stdout.split())
     assert re.search(
-        r"Your own graph: --edges .* The network: --hidden [^-]* 32 with --edges",
+        r"Your own graph: --edges .* The network: --hidden [^-]* chosen for the graph",
         text.replace("(", " "),
     )
 

@@ -154,7 +154,7 @@ def test_the_ablation_joins_gcn_and_the_plain_model_and_takes_no_test_score(fits
         return validate(learner)
 
     monkeypatch.setattr(Learner, "validate", noted)
-    monkeypatch.delattr(Learner, "exact_score")
+    monkeypatch.delattr(Learner, "exact_guesses")
     table = rows(reproduce("ablation --seeds 1").stdout)
     ends = table["a GCN"], table["+ attention: fmgnn-plain"]
     assert ends == tuple([f"{100 * fit.val:.1f} ± 0.0"] for fit in fits)

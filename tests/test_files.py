@@ -213,8 +213,7 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         (EDGES + "7,\n", None, None, "e.csv, row 6: the id in column target is empty"),
         (EDGES + "7,a,b\n", None, None, "e.csv, row 6: it has more cells than the header"),
         (EDGES, NODES + "x,big,1\n", KIND, "n.csv, row 7: column size is 'big', which is not"),
-        (EDGES, NODES + "x,,1\n", KIND, "n.csv, row 7: column size is empty"),
-        (EDGES, NODES + "x,nan,1\n", KIND, "n.csv, row 7: column size is 'nan'"),
+        (EDGES, NODES + "x,inf,1\n", KIND, "n.csv, row 7: column size is 'inf'"),
         (EDGES, NODES + "7,1,1\n", KIND, "n.csv, row 7: the id '7' is also in row 3"),
         (EDGES, NODES, Layout(label="class"), "no column 'class': its columns are 'id', 'size'"),
         (EDGES, NODES, Layout(label="id"), "cannot be the label and also the id"),
@@ -288,7 +287,7 @@ def test_a_doubtful_reading_gets_a_warning(edges, nodes, layout, warning, caplog
 
 def test_a_rating_is_not_taken_for_an_end(caplog):
     assert read("".join(f"{i},{100 + i % 7},{1 + i % 5}\n" for i in range(40))).num_nodes == 47
-    assert "Warning" not in caplog.text
+    assert "the ends may be" not in caplog.text
 
 
 def test_many_batches_keep_their_order_and_large_features_are_mapped(monkeypatch):

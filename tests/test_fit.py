@@ -105,7 +105,7 @@ def test_every_model_trains_and_is_saved(tmp_path, name, task, has_features, bat
     ("task", "setting"),
     [
         *(("node", {"scaling": name}) for name in ("none", "standard", "rank", "unit")),
-        *(("link", {"scaling": name}) for name in ("binary", "idf", "lsa")),
+        *(("link", {"scaling": name}) for name in ("binary", "words", "idf", "lsa")),
         *(("node", {name: True}) for name in ("learn_curvature", "edge_attention", "orthogonal")),
         *(("link", {name: True}) for name in ("even_coreset", "mean_aggregation")),
         ("node", {"degree_features": True}),
@@ -203,7 +203,7 @@ def test_slices_and_unsampled_batches_equal_the_whole_graph(monkeypatch, options
     torch.testing.assert_close(torch.cat(slices), expected)
     out, (rows,) = sampled._sampled(network, [nodes], salt=0)
     torch.testing.assert_close(network.logits(out, rows), expected[nodes[0]])
-    assert sampled.exact_score(whole.task.val) == pytest.approx(whole.validate())
+    assert torch.equal(sampled.exact_guesses(whole.task.val), whole.exact_guesses(whole.task.val))
 
 
 def test_the_network_is_the_public_model():
@@ -237,6 +237,21 @@ def test_the_loader_gives_batches_as_pyg_does():
         assert sum(batch.num_sampled_nodes) == batch.num_nodes
         seeds += batch.n_id[: batch.batch_size].tolist()
     assert seeds == (data.y >= 0).nonzero().flatten().tolist()
+
+
+def test_the_loader_takes_a_count_for_each_hop():
+    data = communities()
+    for loader in (
+        fmgnn_fast.NeighborLoader(data, [2, -1, 0]),
+        fmgnn_fast.NeighborLoader(data, num_neighbors=[2, -1, 0], depth=3),
+    ):
+        batch = loader(torch.tensor([0]))
+        sampled = (batch.edge_index[1].bincount() - 1).split(batch.num_sampled_nodes[:3])
+        degrees = data.edge_index[1].bincount()[batch.n_id[1:3]]
+        assert [sampled[0].tolist(), sampled[1].tolist()] == [[2], degrees.tolist()]
+        assert not sampled[2].any()
+    with pytest.raises(ValueError, match="depth is 3, but there are counts for 2 hops"):
+        fmgnn_fast.NeighborLoader(data, [2, 2], 3)
 
 
 @pytest.mark.parametrize("attention", ["centered", "paper", "mean"])
@@ -344,6 +359,9 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
         ({}, {"coreset_size": 10_000}, "coreset_size must be at most"),
         ({}, {"layers": 1000, "hops": 1000}, "layers times hops"),
         ({}, {"seed": 2**64}, "seed must be at most"),
+        ({}, {"folds": 1}, "folds must be 2 or more"),
+        ({}, {"folds": 999}, "180 labels are too few"),
+        ({"test_mask": torch.arange(240) < 9}, {"folds": 2}, "a split of its own"),
         ({}, {"seeds": 0}, "seeds must be at least 1"),
         ({}, {"model": "gcn", "hops": 2}, "gcn has no setting hops"),
         ({}, {"fusion": "no"}, "fusion must be true or false"),

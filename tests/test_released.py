@@ -45,7 +45,8 @@ def test_each_name_takes_the_calls_that_it_took(name):
     positional, defaults, stars = ways_to_call(released)
     positional_now, defaults_now, stars_now = ways_to_call(surface.parameters(value))
     assert positional_now[: len(positional)] == positional
-    assert {n: defaults_now.get(n, "gone") for n in defaults} == defaults
+    assert defaults.keys() <= defaults_now.keys()
+    assert {n: default and defaults_now[n] for n, default in defaults.items()} == defaults
     assert [n for n, default in defaults_now.items() if n not in defaults and not default] == []
     assert stars <= stars_now
 

@@ -87,6 +87,8 @@ def forge(slot, change):
         (lambda c, t: c.update(features=None, nodes=10**12), "damaged"),
         (lambda c, t: c.update(classes=10**9), "classes must be at most"),
         (lambda c, t: c.update(labels=["a"]), "a text for each class"),
+        (lambda c, t: c.update(reports=[{"test_count": "many"}]), "damaged"),
+        (lambda c, t: t.update({"reranker.offset": torch.zeros(())}), "damaged"),
         (lambda c, t: c.pop("scores"), "lacks 'scores'"),
         (lambda c, t: t["gnn.head.bias"].fill_(torch.nan), "finite"),
         (lambda c, t: t.update({"scaling.mean": torch.zeros(4)}), "not those of balanced"),
@@ -146,6 +148,8 @@ def test_a_kill_at_any_write_leaves_a_whole_model_and_resumes(trained, tmp_path,
         ("node", True, {"epochs": 3, "batch_size": 64, "consistency": 1, "fusion": False}, 9),
         ("link", True, {"epochs": 4, "seeds": 3}, 12),
         ("node", True, {"epochs": 2, "seeds": 2, "model": "hybrid-gcn"}, 16),
+        ("node", True, {"epochs": 2, "seeds": 2, "folds": 2}, 12),
+        ("node", True, {"epochs": 1, "folds": 2, "model": "hybrid-gcn"}, 12),
     ],
 )
 def test_a_resumed_run_ends_on_the_same_model(
@@ -164,6 +168,7 @@ def test_a_resumed_run_ends_on_the_same_model(
     for _ in range(2):
         resumed = small_fit(data, task, **options)
         assert (resumed.scores, resumed.runs) == (whole.scores, whole.runs)
+        assert resumed.report == whole.report
         assert torch.equal(resumed.embed(data), whole.embed(data))
 
 

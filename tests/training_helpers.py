@@ -28,15 +28,16 @@ def communities(features=True, nodes=240):
 
 def small(options):
     landmarks = {} if options.get("model") in RIVALS else {"coreset_size": 8}
-    return {"hidden": 8, "epochs": 2} | landmarks | options
+    return {"hidden": 8, "epochs": 2, "folds": 0} | landmarks | options
 
 
 def small_fit(data, task="node", **options):
     return fit(data, task, **{"device": "cpu"} | small(options))
 
 
-def learner_for(data, task="node", directed=False, device=CPU, **options):
-    dataset = as_dataset(data, directed, with_labels=True)
+def learner_for(data, task="node", directed=False, device=CPU, users=None, **options):
+    dataset = as_dataset(data, directed, with_labels=task == "node")
+    dataset.users = users
     return Trainer(dataset, task, device).prepare(recipe(small(options))[-1])
 
 

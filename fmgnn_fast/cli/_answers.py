@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,33 +33,41 @@ class ModelAnswers:
         nodes: Path | None,
         files: FileOptions,
         id: str | None,
+        with_probabilities: bool,
     ) -> None:
+        self._with_probabilities = with_probabilities
         with Slot(folder, "model").parsing("model.json does not describe its columns"):
-            saved = Layout.saved(model._columns)
+            saved = replace(Layout.saved(model._columns), bipartite=model._users is not None)
         layout, dialect = files.as_layout(saved, id), files.as_dialect()
         features, ids = model._first.features, None
         if features and nodes is None:
             raise ValueError(f"the model takes {features} features for each node: pass --nodes")
+        if features and saved.bipartite:
+            raise ValueError("a bipartite model with features answers only in Python")
         if not features:
             ids = id_arrays.numbers(model._first.nodes) if model._ids is None else model._ids
             if nodes:
                 reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
         data = reading.read_graph(
-            edges, nodes, layout, dialect, directed=model._directed, only_ids=ids
+            edges,
+            nodes,
+            layout,
+            dialect,
+            directed=model._directed,
+            only_ids=ids,
+            users=model._users,
         )
         self._model, self._data, self._dialect = model, data, dialect
+        of_pairs = Layout(bipartite=saved.bipartite, remembered=saved.remembered)
         self._read = partial(
-            reading.read_nodes_of, known=data.ids, layout=Layout(remembered=saved.remembered)
+            reading.read_nodes_of, known=data.ids, layout=of_pairs, users=data.users
         )
         self.plot = partial(model.plot, data)
 
     def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
         model, data = self._model, self._data
         if model.task == "node":
-            classes, confidence = (part.numpy() for part in model.predict(data))
-            names = model.labels or id_arrays.numbers(model._first.classes or 0)
-            labels = pa.DictionaryArray.from_arrays(classes, names)
-            writing.write_table(path, {"id": data.ids, "label": labels, "confidence": confidence})
+            self._write_classes(path)
             return
         if pairs:
             found = self._read(pairs, dialect=self._dialect.of("pairs"))
@@ -69,7 +78,21 @@ class ModelAnswers:
         writing.write_pairs(path, data.ids, found.numpy(), "score", scores.numpy())
 
     def write_vectors(self, path: Path) -> None:
-        writing.write_vectors(path, self._data.ids, self._model.embed(self._data).numpy())
+        writing.write_vectors(
+            path, self._data.ids, self._model.embed(self._data).numpy(), self._data.users
+        )
+
+    def _write_classes(self, path: Path) -> None:
+        model, data, of_each_class = self._model, self._data, {}
+        names = model.labels or [*map(str, range(model._first.classes or 0))]
+        if self._with_probabilities:
+            confidence, classes = (table := model.probabilities(data)).max(1)
+            of_each_class = {f"p_{name}": p for name, p in zip(names, table.numpy().T, strict=True)}
+        else:
+            classes, confidence = model.predict(data)
+        labels = pa.DictionaryArray.from_arrays(classes.numpy(), names)
+        columns = {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
+        writing.write_table(path, columns | of_each_class)
 
 
 class EmbeddingAnswers:

@@ -38,6 +38,9 @@ def predict(
             "file. Its name picks the format: .parquet, .tsv, or else CSV."
         ),
     ] = None,
+    probabilities: Annotated[
+        bool, _output("--probabilities", help="Add every class's probability to --out.")
+    ] = False,
     embeddings: Annotated[
         Path | None,
         _output(
@@ -80,6 +83,8 @@ def predict(
         _common.fail("give --pairs, or --top and --only, but not both")
     if (pairs or top or only) and not out:
         _common.fail("--pairs, --top and --only need --out")
+    if probabilities and not out:
+        _common.fail("--probabilities needs --out")
     check_outputs(outputs, [edges, nodes, pairs, only])
     place, _ = _common.find_device(device)
     from fmgnn_fast._loading import load
@@ -88,6 +93,8 @@ def predict(
 
     model = load(folder, place)
     answers: EmbeddingAnswers | ModelAnswers
+    if probabilities and (isinstance(model, Embedding) or model.task != "node"):
+        _common.fail("--probabilities needs a model trained on classes")
     if isinstance(model, Embedding):
         if edges or nodes:
             typer.echo("Warning: an embedding holds its graph, so no other is read.", err=True)
@@ -97,7 +104,7 @@ def predict(
     elif model.task == "node" and (pairs or top or only):
         _common.fail("--pairs, --top and --only need a model trained with --task link")
     else:
-        answers = ModelAnswers(model, folder, edges, nodes, files, id)
+        answers = ModelAnswers(model, folder, edges, nodes, files, id, probabilities)
     if out:
         answers.write(out, pairs, only, top or _DEFAULT_TOP)
     if embeddings:

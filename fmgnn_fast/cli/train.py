@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import json
-import statistics
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict, make_dataclass
+from dataclasses import asdict, make_dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from fmgnn_fast.cli import _common, _files
+from fmgnn_fast.cli import _common, _files, _scores
 from fmgnn_fast.cli._common import DEFAULT_ROOT, Device
 from fmgnn_fast.io.layout import Layout
 from fmgnn_fast.training import ranks
 from fmgnn_fast.training.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
-
-if TYPE_CHECKING:
-    from fmgnn_fast.training.model import Model
 
 _public = partial(typer.Option, rich_help_panel="A public graph")
 _own = partial(typer.Option, rich_help_panel="Your own graph")
@@ -44,14 +40,23 @@ _SETTING_HELP = {
         "weight_decay": "Decay the weights by this much, but never λ or a curvature.",
         "epochs": "Train for at most this many epochs.",
         "patience": "Stop after this many epochs without a better validation score.",
+        "folds": "Score classes by cross-validation in this many folds, then fit on all labels. "
+        "0 holds out one split.",
+        "class_weights": "Give each class the same weight in the loss, however few labels it has.",
     },
+}
+_FIXED_DEFAULTS = {
+    "curvatures": "0,-1,1",
+    "attention": "centered",
+    "weight_decay": "0.5 / training examples with --edges, else tuned",
+    "patience": f"{OWN_GRAPH['patience']} with --edges, else tuned",
+    "folds": "5 for fewer than 2,000 labels in --nodes, else 0",
+    "class_weights": "off",
 }
 
 
 def _setting_flag(group: str, name: str) -> tuple[str, Any, None]:
-    value = OWN_GRAPH.get(name, getattr(Settings, name))
-    words = {"curvatures": "0,-1,1", "weight_decay": "0.5 / training examples"}.get(name, value)
-    default, help = f"{words} with --edges, else tuned", _SETTING_HELP[group][name]
+    default, help = _FIXED_DEFAULTS.get(name, "chosen for the graph"), _SETTING_HELP[group][name]
     option = typer.Option(help=help, show_default=default, rich_help_panel=group)
     kind = str if name == "curvatures" else KINDS[name]
     return name, Annotated[kind | None, option], None
@@ -63,7 +68,9 @@ _SettingFlags: Any = make_dataclass(
 
 # The flags that mean nothing without another one.
 _NEEDS = {
-    **dict.fromkeys(("nodes", "directed", *_files.FileOptions.__annotations__), "edges"),
+    **dict.fromkeys(
+        ("nodes", "directed", "bipartite", "split", *_files.FileOptions.__annotations__), "edges"
+    ),
     **dict.fromkeys(("label", "features", "id"), "nodes"),
     **dict.fromkeys(("neighbors", "max_batches"), "batch_size"),
     "resume": "out",
@@ -105,6 +112,22 @@ def train(
     directed: Annotated[
         bool, _own("--directed", help="Send messages only from an edge's source to its target.")
     ] = False,
+    bipartite: Annotated[
+        bool,
+        _own(
+            "--bipartite",
+            help="The edges lead from users to items, each with ids of their own. Only items are "
+            "then suggested.",
+        ),
+    ] = False,
+    split: Annotated[
+        str | None,
+        _own(
+            help="This column says train, val or test: in --nodes for classes, and in --edges for "
+            "links.",
+            show_default="a split is drawn",
+        ),
+    ] = None,
     files: _files.FileOptions,
     id: _files.Id = None,
     flags: _SettingFlags,
@@ -156,9 +179,10 @@ def train(
     resume: Annotated[bool, _run("--resume", help="Go on from the checkpoint in --out.")] = False,
     as_json: Annotated[bool, _run("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Train a model, stop early on validation, and print its test score.
+    """Train a model, stop early on validation, and print its test score beside cheap baselines.
 
-    On a public graph, the defaults are those tuned for that graph, the task and the model.
+    On a public graph, the defaults are those tuned for that graph, the task and the model. On your
+    own they are chosen from the data, and printed.
     """
     given = {name: value for name, value in (locals() | vars(flags)).items() if value is not None}
     present = {name for name, value in given.items() if value is not False}.union(files.given())
@@ -171,9 +195,12 @@ def train(
     task = task or ("link" if edges and not label else "node")
     if edges and task == "node" and not label:
         _common.fail("--task node needs --nodes and --label, the column of the classes")
+    if bipartite and nodes:
+        _common.fail("--bipartite learns links from the edges alone, and takes no --nodes")
     place, backend = _common.find_device(device)
     from fmgnn_fast.data import datasets
     from fmgnn_fast.experiments.presets import tuned
+    from fmgnn_fast.training.defaults import recipe_for
     from fmgnn_fast.training.fitting import Trainer
 
     overrides = {name: given[name] for name in KINDS if name in given}
@@ -184,26 +211,34 @@ def train(
         if edges:
             from fmgnn_fast.io.reading import read_graph
 
-            name, chosen = str(edges), recipe(overrides)
+            name, released = str(edges), recipe(overrides)
             names = None if features is None else _common.split_names(features)
-            layout = files.as_layout(Layout(label=label, features=names), id)
+            layout = Layout(label=label, features=names, bipartite=bipartite)
+            if task == "node":
+                layout = replace(layout, node_split=split)
+            else:
+                layout = replace(layout, edge_split=split)
+            layout = files.as_layout(layout, id)
             data = read_graph(edges, nodes, layout, files.as_dialect(), directed=directed)
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)
+            chosen = recipe_for(data, task, overrides)
         else:
-            name = datasets.canonical_name(dataset)
+            name, released = datasets.canonical_name(dataset), None
             chosen = recipe(overrides, partial(tuned, name, task))
             data = datasets.for_training(datasets.load(name, root, task))
         trainer = Trainer(data, task, place, progress=True, check_memory=check_memory)
-        best = trainer.run(chosen, seeds, out, resume)
+        best = trainer.run(chosen, seeds, out, resume, released)
     if not ranks.is_first():
         return
-    about = {"dataset": name, "task": task, "model": chosen[-1].model, "backend": backend}
-    result = about | _summary(best) | {"device": str(place)}
+    used = replace(best._network.settings, seed=chosen[-1].seed)  # a resumed run keeps its own
+    about = {"dataset": name, "task": task, "model": used.model, "backend": backend}
+    result = about | _scores.summary(best) | {"device": str(place)}
     if as_json:
-        typer.echo(json.dumps(result | {"settings": asdict(chosen[-1])}))
+        typer.echo(json.dumps(result | {"settings": asdict(used)}))
         return
-    _print(result, best, chosen[-1].seed, as_table=seeds > 1 or not edges)
+    _scores.print_scores(result, best, used, as_table=seeds > 1 or not edges)
+    _scores.print_comparison(result, used.folds, data.y)
     if out or edges:
         typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
 
@@ -213,35 +248,3 @@ def _parse_curvatures(text: str) -> tuple[float, ...]:
         return tuple(map(float, text.split(",")))
     except ValueError:
         raise ValueError(f"--curvatures must be numbers, as in 0,-1,1, got {text!r}") from None
-
-
-def _summary(model: Model) -> dict[str, Any]:
-    """A score is None if the graph is too small to hold anything out for it."""
-    tests, vals = ([run[k] for run in model.runs if run[k] is not None] for k in ("test", "val"))
-    return {
-        "metric": model.scores["metric"],
-        "test_mean": statistics.fmean(tests) if tests else None,
-        "test_std": statistics.pstdev(tests) if tests else None,
-        "test_runs": tests,
-        "val_mean": statistics.fmean(vals) if vals else None,
-    }
-
-
-def _print(result: dict[str, Any], model: Model, first_seed: int, as_table: bool) -> None:
-    name, backend = result["dataset"], f"(back end: {result['backend']})"
-    if any(None in run.values() for run in model.runs):
-        typer.echo(f"{name}: too small to hold out a test, so there is no score")
-        return
-    score = f"{name}: test {result['metric']} {result['test_mean']:.4f}"
-    if not as_table:
-        val, epoch = model.scores["val"], model.scores["epoch"]
-        typer.echo(f"{score}, validation {val:.4f}, epoch {epoch} {backend}")
-        return
-    _common.print_table(
-        ("seed", "best epoch", "validation", "test"),
-        (
-            (str(seed), str(run["epoch"]), f"{run['val']:.4f}", f"{run['test']:.4f}")
-            for seed, run in enumerate(model.runs, first_seed)
-        ),
-    )
-    typer.echo(f"{score} ± {result['test_std']:.4f} {backend}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,9 @@ class Dataset:
     # from 0 for its spread.
     x_origin: Tensor | None = None
     masks: dict[str, np.ndarray] = field(default_factory=dict)  # the split of the nodes, if given
+    # The links `[2, n]` for "val" and "test", if that split is given.
+    held_links: dict[str, np.ndarray] = field(default_factory=dict)
+    users: int | None = None  # in a bipartite graph, the first so many nodes; the rest are items
     published: Published | None = None
     cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 
@@ -63,6 +67,10 @@ class Dataset:
     @property
     def num_features(self) -> int | None:
         return None if self.x is None else self.x.shape[1]
+
+    @property
+    def node_metric(self) -> str:
+        return self.published.metric if self.published else "accuracy"
 
     @property
     def has_unit_rows(self) -> bool:
@@ -82,6 +90,8 @@ class Dataset:
     def describe(self) -> str:
         edges = self.topology.matrix.nnz // (1 if self.topology.directed else 2)
         parts = [f"{self.num_nodes:,} nodes", f"{edges:,} edges"]
+        if self.users is not None:
+            parts[0] = f"{self.users:,} users, {self.num_nodes - self.users:,} items"
         parts.append(f"{self.num_features:,} features" if self.num_features else "no features")
         if self.y is not None:
             parts.append(f"{(self.y >= 0).sum():,} labels in {self.y.max() + 1:,} classes")
@@ -91,6 +101,8 @@ class Dataset:
         """Tells whether a run is resumed on the data that it began with."""
         matrix = self.topology.matrix
         arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
+        arrays += [np.ascontiguousarray(links) for links in self.held_links.values()]
+        arrays += [] if self.users is None else [np.array([self.users])]
         buffers = [] if self.ids is None else self.ids.buffers()[1:]
         columns = {key: value for key, value in self.columns.items() if key in _DIGESTED}
         digest = hashlib.sha256(repr((self.labels, columns, list(self.masks))).encode())
@@ -112,6 +124,19 @@ def as_dataset(data: Data | Dataset, directed: bool, with_labels: bool = False) 
         dataset.y = y.astype(np.int64)
         dataset.masks = {name: _mask(data, name) for name in SPLITS if f"{name}_mask" in data}
     return dataset
+
+
+def with_users(data: Dataset, count: Any) -> Dataset:
+    """The same graph as a bipartite one, whose first `count` nodes are users."""
+    users, matrix = operator.index(count), data.topology.matrix
+    if not 0 < users < data.num_nodes:
+        raise ValueError(f"users must be from 1 to {data.num_nodes - 1:,}, got {users:,}")
+    of_users, of_items = np.split(matrix.indices, [matrix.indptr[users]])
+    if (of_users < users).any() or (of_items >= users).any():
+        raise ValueError(
+            f"each edge must join a user, one of the first {users:,} nodes, to one of the others"
+        )
+    return replace(data, users=users)
 
 
 def topology_of(data: Data, directed: bool) -> Topology:

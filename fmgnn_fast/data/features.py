@@ -14,13 +14,15 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.preprocessing import QuantileTransformer, normalize
 from torch import Tensor
 
+from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import Dataset
-from fmgnn_fast.data.sparse import take_rows, to_matrix, to_tensor
+from fmgnn_fast.data.sparse import is_mostly_zero, take_rows, to_matrix, to_tensor
 
 _MOST_DEGREE = 5
 DEGREE_COLUMNS = _MOST_DEGREE + 2
 _TOPICS = 128
 _MOST_QUANTILES = 10_000
+_SAMPLE_ROWS = 1000
 
 # What each scaling learns from the features, with the number of axes of each array.
 _AFFINE = {"mean": 1, "factor": 1}
@@ -28,6 +30,7 @@ _LEARNED = {
     "balanced": _AFFINE,
     "standard": _AFFINE,
     "rank": _AFFINE | {"quantiles": 2},
+    "words": _AFFINE | {"is_word": 1},
     "idf": {"idf": 1},
     "lsa": {"idf": 1, "mean": 1, "axes": 2},
 }
@@ -61,6 +64,8 @@ class Scaling(NamedTuple):
             x, origin = to_tensor(normalize(_exact(x, origin))), None
         if self.name == "none" and origin is None:
             return x.float()
+        if self.name == "words":
+            return to_tensor(_scale_words(self.learned, to_matrix(x.double()), origin)).float()
         if self.name not in ("balanced", "standard"):
             x, origin = to_tensor(_transform(self.name, self.learned, _exact(x, origin))), None
         if "factor" not in self.learned:
@@ -81,6 +86,16 @@ class Scaling(NamedTuple):
         return self.learned["axes"].shape[1] if self.name == "lsa" else features
 
 
+def usual_scaling(data: Dataset) -> str:
+    """`words` if the features are many and mostly 0, or else `balanced`."""
+    assert data.x is not None
+    if "usual" not in data.cache:
+        count = min(_SAMPLE_ROWS, spill.rows_per_slice(data.x.shape[1]), data.num_nodes)
+        rows = take_rows(data.x, np.linspace(0, data.num_nodes - 1, count, dtype=np.int64))
+        data.cache["usual"] = "words" if is_mostly_zero(rows.to_dense()) else "balanced"
+    return str(data.cache["usual"])
+
+
 def with_degrees(x: Tensor, degrees: Tensor) -> Tensor:
     """Appends a one-hot degree, capped, and a constant, as Chami et al. 2019 do on Airport."""
     one_hot = F.one_hot(degrees.long().clamp_max(_MOST_DEGREE), _MOST_DEGREE + 1)
@@ -88,7 +103,7 @@ def with_degrees(x: Tensor, degrees: Tensor) -> Tensor:
 
 
 def _exact(x: Tensor, origin: Tensor | None) -> Any:
-    return to_matrix(x.double() if origin is None else x + origin)
+    return to_matrix(x.double() if origin is None else x.to_dense() + origin)
 
 
 def _dense(x: Any) -> np.ndarray:
@@ -116,6 +131,8 @@ def _learn(name: str, data: Dataset) -> dict[str, Tensor]:
     assert data.x is not None
     if name not in _LEARNED:
         return {}
+    if name == "words":
+        return _learn_words(data)
     if name in ("balanced", "standard"):
         origin = 0 if data.x_origin is None else data.x_origin
         return _affine(lambda: (x.double().add_(origin) for x in data.feature_slices()), name)
@@ -132,6 +149,45 @@ def _learn(name: str, data: Dataset) -> dict[str, Tensor]:
         topics = PCA(min(_TOPICS, min(x.shape) - 1), random_state=0).fit(weights.transform(x))
         learned |= {"mean": topics.mean_, "axes": topics.components_.T}
     return {key: torch.from_numpy(array.copy()) for key, array in learned.items()}
+
+
+def _learn_words(data: Dataset) -> dict[str, Tensor]:
+    """A word is a column that is mostly 0, or all 0 and 1. Where it occurs, its mean square is 1.
+
+    The other columns are standardised, and then each weighs as much as a word that occurs.
+    """
+    assert data.x is not None
+    nodes, width = data.x.shape
+    counts, ones, squares = np.zeros((3, width))
+    for rows in [data.x] if data.x.is_sparse_csr else data.feature_slices():
+        entries = scipy.sparse.coo_array(to_matrix(rows.double()))
+        values = entries.data
+        terms = (values != 0, values == 1, values**2)
+        for sums, term in zip((counts, ones, squares), terms, strict=True):
+            sums += np.bincount(entries.col, term, width)
+    origin = np.zeros(width) if data.x_origin is None else data.x_origin.numpy()
+    is_word = ((2 * counts <= nodes) | (ones == counts)) & (origin == 0)
+    mean, factor = np.zeros(width), np.sqrt(np.maximum(counts, 1) / np.where(squares, squares, 1))
+    if len(others := np.flatnonzero(~is_word)):
+        columns = torch.from_numpy(others)
+        plain = _affine(lambda: (x[:, columns].double() for x in data.feature_slices()), "standard")
+        mean[others] = plain["mean"].numpy() + origin[others]
+        factor[others] = plain["factor"].numpy() / max(counts @ is_word / nodes, len(others)) ** 0.5
+    learned = {"mean": mean, "factor": factor, "is_word": is_word.astype(float)}
+    return {name: torch.from_numpy(array) for name, array in learned.items()}
+
+
+def _scale_words(learned: dict[str, Tensor], x: Any, origin: Tensor | None) -> Any:
+    """The words, in rows of length 1, and then the other columns."""
+    mean = (learned["mean"] - (0 if origin is None else origin)).numpy()
+    factor, is_word = learned["factor"].numpy(), learned["is_word"].numpy() > 0
+    x = scipy.sparse.csr_array(x)
+    if mean[is_word].any():  # in a later file, a word may lie far from 0
+        x = scipy.sparse.csr_array(x.toarray() - mean * is_word)
+    words = x[:, is_word] @ scipy.sparse.diags_array(factor[is_word])
+    others = (x[:, ~is_word].toarray() - mean[~is_word]) * factor[~is_word]
+    words = normalize(words) if is_word.any() else words
+    return scipy.sparse.hstack([words, scipy.sparse.csr_array(others)], "csr")
 
 
 def _affine(slices: Callable[[], Iterable[Tensor]], name: str) -> dict[str, Tensor]:

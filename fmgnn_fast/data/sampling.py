@@ -1,5 +1,6 @@
 """Neighbour sampling behind PyG's loader interface, in NumPy."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -20,8 +21,9 @@ _UNSEEN = -1
 class Sampler(BaseSampler):
     """Numbers the nodes and edges hop by hop, seeds first, as PyG's `NeighborSampler` does."""
 
-    def __init__(self, topology: Topology, norm: Norm, neighbors: int | None, depth: int) -> None:
-        self._topology, self._norm, self._neighbors, self._depth = topology, norm, neighbors, depth
+    def __init__(self, topology: Topology, norm: Norm, neighbors: Sequence[int | None]) -> None:
+        """`neighbors` has for each hop from the seeds the most edges into a node, or None."""
+        self._topology, self._norm, self._neighbors = topology, norm, neighbors
         self._places = np.full(topology.num_nodes, _UNSEEN, np.int32)  # in the batch being made
 
     def sample_from_nodes(self, index: NodeSamplerInput, **kwargs: Any) -> SamplerOutput:
@@ -39,7 +41,7 @@ class Sampler(BaseSampler):
 
         Each graph leaves out the farthest ring, whose work is done. The salt fixes the sample.
         """
-        if not self._depth:
+        if not self._neighbors:
             return seeds, []
         out = self._sample(seeds, salt)
         nodes = list(accumulate(out.num_sampled_nodes))
@@ -56,8 +58,8 @@ class Sampler(BaseSampler):
         first, count = 0, len(rings[0])
         try:
             self._places[rings[0]] = np.arange(count)
-            for _ in range(self._depth):
-                rows = self._topology.incoming(rings[-1], self._norm, self._neighbors, salt)
+            for most in self._neighbors:
+                rows = self._topology.incoming(rings[-1], self._norm, most, salt)
                 unseen = np.sort(rows.sources[self._places[rows.sources] == _UNSEEN])
                 # np.unique hashes, which took a fifth of a training step.
                 rings.append(unseen[np.diff(unseen, prepend=_UNSEEN) > 0])
@@ -88,15 +90,26 @@ class NeighborLoader(NodeLoader):
 
     Args:
         data: the graph. Its edges are taken as they are, with their direction.
-        neighbors: the most edges that are sampled into each node; None takes all.
-        depth: how many hops to sample, which is the model's `num_layers * hops`.
+        neighbors: the most edges that are sampled into each node, where None takes all. As in PyG,
+            a list has a count for each hop from the seeds outwards, and -1 there takes all.
+        depth: how many hops to sample, which is the model's `num_layers * hops`. A list needs none.
+        num_neighbors: PyG's name for the list.
         kwargs: those of PyG's `NodeLoader`, such as `input_nodes`, `batch_size` and `shuffle`.
     """
 
-    def __init__(self, data: Data, neighbors: int | None, depth: int, **kwargs: Any) -> None:
-        most = None if neighbors is None else as_count("neighbors", neighbors)
-        topology = topology_of(data, directed=True)
-        sampler = Sampler(topology, "symmetric", most, as_size("depth", depth, "hops"))
+    def __init__(
+        self,
+        data: Data,
+        neighbors: int | Sequence[int] | None = None,
+        depth: int | None = None,
+        *,
+        num_neighbors: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if neighbors is not None and num_neighbors is not None:
+            raise TypeError("give neighbors or num_neighbors, but not both")
+        counts = _counts_by_hop(neighbors if num_neighbors is None else num_neighbors, depth)
+        sampler = Sampler(topology_of(data, directed=True), "symmetric", counts)
         per_node = {key: data[key] for key in data.node_attrs() if not key.startswith("edge_")}
         super().__init__(Data(num_nodes=data.num_nodes, **per_node), sampler, **kwargs)
 
@@ -105,3 +118,14 @@ class NeighborLoader(NodeLoader):
         batch.edge_index = torch.stack([out.row, out.col])
         batch.edge_weight = out.metadata[2]
         return batch
+
+
+def _counts_by_hop(neighbors: Any, depth: int | None) -> list[int | None]:
+    if not np.ndim(neighbors):
+        if depth is None:
+            raise TypeError("give a depth, or a list with a count of neighbors for each hop")
+        most = None if neighbors is None else as_count("neighbors", neighbors)
+        return [most] * as_size("depth", depth, "hops")
+    if depth not in (None, as_size("the number of hops", len(neighbors), "hops")):
+        raise ValueError(f"depth is {depth}, but there are counts for {len(neighbors)} hops")
+    return [None if n in (-1, None) else as_count("neighbors", n, 0) for n in neighbors]

@@ -7,6 +7,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+_LEAST_SPARSE_COLUMNS = 64
+
+
+def is_mostly_zero(rows: Tensor) -> bool:
+    """Whether these dense rows are wide and empty enough to be kept as CSR."""
+    return rows.shape[1] >= _LEAST_SPARSE_COLUMNS and 2 * int(rows.count_nonzero()) < rows.numel()
+
 
 def to_matrix(x: Tensor) -> Any:
     """A view of the same numbers."""

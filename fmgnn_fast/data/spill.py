@@ -29,5 +29,12 @@ def collect(slices: Iterable[np.ndarray]) -> Tensor:
     return torch.from_numpy(flat.reshape(-1, *part.shape[1:]))
 
 
+def split_by_work(items: np.ndarray, work: np.ndarray) -> list[np.ndarray]:
+    """Slices of about equal work, so that one with hubs has fewer items."""
+    return np.split(
+        items, np.flatnonzero(np.diff(np.cumsum(work, dtype=float) // SLICE_ELEMENTS)) + 1
+    )
+
+
 def rows_per_slice(width: int) -> int:
     return max(1, SLICE_ELEMENTS // width)

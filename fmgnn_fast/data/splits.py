@@ -5,6 +5,8 @@ serve any size. Each keeps its own random stream: the published scores and saved
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Generator, Tensor
 
 from fmgnn_fast.data.dataset import SPLITS, DataError, Dataset
 
-_LEAST_TO_SPLIT = 20  # labels or links; with fewer, all of a user's go to training
+LEAST_TO_SPLIT = 20  # labels or links; with fewer, all of a user's go to training
 _MOST_VAL, _MOST_TEST = 50_000, 100_000
 
 
@@ -53,47 +55,99 @@ def split_nodes(data: Dataset, seed: int) -> list[Tensor]:
         order = torch.randperm(len(y), generator=Generator().manual_seed(seed))
         return data.published.split.cut(order, torch.from_numpy(y))
     # Two of every ten nodes of a class are held out, but never its first.
-    random = np.random.default_rng([seed, 0])
-    shuffled = random.permutation(np.flatnonzero(labelled))
-    by_class = shuffled[np.argsort(y[shuffled], kind="stable")]
-    spare = by_class[1:][np.diff(y[by_class]) == 0] if len(shuffled) >= _LEAST_TO_SPLIT else y[:0]
+    shuffled, by_class = _shuffled_by_class(y, random := np.random.default_rng([seed, 0]))
+    spare = by_class[1:][np.diff(y[by_class]) == 0] if len(by_class) >= LEAST_TO_SPLIT else y[:0]
     val = random.permutation(spare[4::10])[:_MOST_VAL]
     test = random.permutation(spare[9::10])[:_MOST_TEST]
     train = np.setdiff1d(shuffled, np.append(val, test), assume_unique=True)
     return [torch.from_numpy(part) for part in (train, val, test)]
 
 
-def split_links(data: Dataset, seed: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    """85/5/10 of the links, with as many pairs without a link as there are held-out links.
+def split_fold(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:
+    """One fold is for the test, or with None no fold. The other labels are all for training."""
+    assert data.y is not None
+    if data.masks or data.published:
+        raise DataError("this graph has a split of its own, so it cannot have folds")
+    _, by_class = _shuffled_by_class(data.y, np.random.default_rng([seed, 0]))
+    if folds > len(by_class):
+        raise DataError(f"{len(by_class):,} labels are too few for {folds:,} folds")
+    is_test = np.arange(len(by_class)) % folds == fold
+    return [torch.from_numpy(by_class[part]) for part in (~is_test, slice(0), is_test)]
 
-    Returns the training links, the held-out links and the unlinked pairs, each `[2, n]`, and how
-    many of the latter two are for validation. Those come first.
-    """
+
+def _shuffled_by_class(y: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The labelled nodes in a random order, and in that order within each class."""
+    shuffled = random.permutation(np.flatnonzero(y >= 0))
+    return shuffled, shuffled[np.argsort(y[shuffled], kind="stable")]
+
+
+class LinkSplit(NamedTuple):
+    """Pairs `[2, n]`. In `held_out` and `unlinked`, the first `val` are for validation."""
+
+    train: Tensor
+    held_out: Tensor
+    unlinked: Tensor
+    val: int
+
+
+def split_links(data: Dataset, seed: int) -> LinkSplit:
+    """As given or 85/5/10, with as many pairs without a link as there are held-out links."""
     links, nodes = data.topology.links(), data.num_nodes
     count = links.shape[1]
     if data.published:
         return _split_published_links(pair_keys(torch.from_numpy(links), nodes), nodes, seed)
     if not count:
         raise DataError("to learn links, the graph needs an edge between two different nodes")
-    val, test = min(count // 20, _MOST_VAL), min(count // 10, _MOST_TEST)
-    wanted = val + test if count >= _LEAST_TO_SPLIT else 0
-    # A nearly complete graph has fewer unlinked pairs, and then fewer links are held out.
     random = np.random.default_rng([seed, 0])
-    low, high = np.sort(random.integers(nodes, size=(2, 4 * wanted + 100)), 0)
-    pairs = np.stack(np.divmod(random.permutation(np.unique(low * nodes + high)), nodes))
-    unlinked = pairs[:, (pairs[0] != pairs[1]) & ~data.topology.are_linked(pairs)][:, :wanted]
-    held = random.choice(count, unlinked.shape[1], replace=False)
+    if data.held_links:
+        held, val = _given_links(data, links, random)
+        unlinked = _unlinked_pairs(data, len(held), random)
+        if unlinked.shape[1] < len(held):
+            raise DataError("the graph has too few pairs without a link to test so many links")
+    else:
+        val, test = min(count // 20, _MOST_VAL), min(count // 10, _MOST_TEST)
+        # A nearly complete graph has fewer unlinked pairs, and then fewer links are held out.
+        unlinked = _unlinked_pairs(data, val + test if count >= LEAST_TO_SPLIT else 0, random)
+        held = random.choice(count, (unlinked.shape[1],), replace=False)
     train, held_out = torch.from_numpy(np.delete(links, held, 1)), torch.from_numpy(links[:, held])
-    return train, held_out, torch.from_numpy(unlinked), val
+    return LinkSplit(train, held_out, torch.from_numpy(unlinked), val)
 
 
-def _split_published_links(
-    keys: Tensor, nodes: int, seed: int
-) -> tuple[Tensor, Tensor, Tensor, int]:
+def _given_links(
+    data: Dataset, links: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    """The places of the held-out links, and how many of them are for validation."""
+
+    def keys(pairs: np.ndarray) -> np.ndarray:
+        return pairs.min(0).astype(np.int64) * data.num_nodes + pairs.max(0)
+
+    is_val, is_test = (np.isin(keys(links), keys(data.held_links[name])) for name in SPLITS[1:])
+    val, train = np.flatnonzero(is_val & ~is_test), np.flatnonzero(~is_val & ~is_test)
+    if not len(train):
+        raise DataError("the split leaves no link to train on")
+    if not len(val):
+        val = random.permutation(train)[: min(len(train) // 20, _MOST_VAL)]
+    return np.append(val, np.flatnonzero(is_test)), len(val)
+
+
+def _unlinked_pairs(data: Dataset, most: int, random: np.random.Generator) -> np.ndarray:
+    nodes, draws = data.num_nodes, 4 * most + 100
+    if data.users is None:
+        low, high = np.sort(random.integers(nodes, size=(2, draws)), 0)
+    else:
+        low, high = (
+            random.integers(data.users, size=draws),
+            random.integers(data.users, nodes, draws),
+        )
+    pairs = np.stack(np.divmod(random.permutation(np.unique(low * nodes + high)), nodes))
+    return pairs[:, (pairs[0] != pairs[1]) & ~data.topology.are_linked(pairs)][:, :most]
+
+
+def _split_published_links(keys: Tensor, nodes: int, seed: int) -> LinkSplit:
     count, generator = len(keys), Generator().manual_seed(seed)
-    if not _LEAST_TO_SPLIT <= count <= nodes * (nodes - 1) // 4:
+    if not LEAST_TO_SPLIT <= count <= nodes * (nodes - 1) // 4:
         raise DataError(
-            f"link prediction needs {_LEAST_TO_SPLIT} or more links, and as many pairs without "
+            f"link prediction needs {LEAST_TO_SPLIT} or more links, and as many pairs without "
             f"one: got {count} links among {nodes} nodes"
         )
     held = count // 20 + count // 10
@@ -104,7 +158,7 @@ def _split_published_links(
     unlinked = unlinked[torch.randperm(len(unlinked), generator=generator)[:held]]
     parts = shuffled[held:].sort().values, shuffled[:held], unlinked
     train, held_out, unlinked = (torch.stack([part // nodes, part % nodes]) for part in parts)
-    return train, held_out, unlinked, count // 20
+    return LinkSplit(train, held_out, unlinked, count // 20)
 
 
 def pair_keys(pairs: Tensor, nodes: int) -> Tensor:
@@ -113,9 +167,15 @@ def pair_keys(pairs: Tensor, nodes: int) -> Tensor:
     return (first.minimum(second) * nodes + first.maximum(second)).sort().values
 
 
-def draw_pairs(keys: Tensor, nodes: int, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
+def draw_pairs(
+    keys: Tensor, nodes: int, count: int, generator: Generator, users: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Uniform pairs `u <= v`, and which of them are neither a loop nor among the `pair_keys`."""
-    first, second = torch.randint(nodes, (2, count), generator=generator, device=keys.device)
+    draw = partial(torch.randint, generator=generator, device=keys.device)
+    if users is None:
+        first, second = draw(nodes, (2, count))
+    else:
+        first, second = draw(users, [count]), draw(users, nodes, [count])
     low, high = first.minimum(second), first.maximum(second)
     drawn = low * nodes + high
     nearest = keys[torch.searchsorted(keys, drawn).clamp_max(len(keys) - 1)]

@@ -54,6 +54,7 @@ class Topology:
         self.matrix, self.directed = matrix, directed
         self.num_nodes: int = matrix.shape[0]
         self.degrees = np.diff(matrix.indptr)
+        self._either_way = None if directed else matrix
         self._scales: dict[Norm, tuple[np.ndarray, np.ndarray, int]] = {}
 
     @classmethod
@@ -68,7 +69,9 @@ class Topology:
         return cls(matrix if directed else matrix.maximum(matrix.T), directed)
 
     def either_way(self) -> sparse.csr_array:
-        return self.matrix.maximum(self.matrix.T) if self.directed else self.matrix
+        if self._either_way is None:
+            self._either_way = self.matrix.maximum(self.matrix.T)
+        return self._either_way
 
     def edges(self) -> Edges:
         targets = np.repeat(np.arange(self.num_nodes), self.degrees)

@@ -51,7 +51,7 @@ def as_edge_list(edges: Any, weight: Any, preserve: str) -> EdgeList:
 
 def checked(graph: EdgeList, preserve: str) -> EdgeList:
     """Without self-loops, which say nothing of either a hierarchy or a distance."""
-    ids, ends, weights = graph
+    ids, ends, weights = graph[:3]
     is_loop = ends[0] == ends[1]
     if is_loop.all():
         raise ValueError("there is no edge between two different nodes, so nothing to embed")

@@ -113,7 +113,7 @@ class Plan:
 
 
 def _fit(graph: EdgeList, plan: Plan, stages: Stages) -> Embedding:
-    ids, ends, weights = graph
+    ids, ends, weights = graph[:3]
     task: Task
     if plan.preserve == "hierarchy":
         task = Hierarchy(ends, len(ids), lambda node: ids[node].as_py(), plan.seed)

@@ -4,11 +4,12 @@ import re
 from itertools import combinations
 from pathlib import Path
 
-from fmgnn_fast.io.headers import END_NAMES, find_header, index_columns, is_number
+from fmgnn_fast.io.headers import END_NAMES, find_header, index_columns
 from fmgnn_fast.io.layout import Dialect, Layout, fold, names_among
-from fmgnn_fast.io.tables import Database, Row, Table, literal, log
+from fmgnn_fast.io.tables import Database, Row, Table, is_number, literal, log
 
 _OF_AN_ID = re.compile("[ _.-]?(node)?[ _.-]?(id)?$")  # as in `source_id` and `FromNodeId`
+_SIDE_NAMES = ("user", "item")
 _SAMPLE_ROWS = 100_000
 _NAME_THEM = "say which columns are the two ends, as in --source 1 --target 2"
 
@@ -33,23 +34,24 @@ def open_edges(
         return all(map(is_number, row.cells[:2])) or bool(table.fetch(f"{query} LIMIT 1"))
 
     given, known = (layout.source, layout.target), [*map(layout.remembered.get, END_NAMES[0])]
-    names = names_among([*given, layout.weight], layout.edge_header)
+    names = names_among([*given, layout.weight, layout.edge_split], layout.edge_header)
     expected = [names, layout.edge_header, names_among(known, ()), *END_NAMES]
     table.use_header(find_header(table, 2, expected, is_edge, knows_all_ids), layout.edge_header)
     weight = table.find(layout.weight, layout.remembered.get("weight"))
-    found = [*map(table.find, given, known)]
+    found, split = [*map(table.find, given, known)], table.find(layout.edge_split)
+    named = _named_ends(table, [_SIDE_NAMES] * layout.bipartite + [*END_NAMES])
     ends = [default if column is None else column for default, column in enumerate(found)]
-    if found == [None, None] or (not any(given) and None in found and _named_ends(table)):
-        ends = _named_ends(table) or _first_ends(table, weight)
+    if found == [None, None] or (not any(given) and None in found and named):
+        ends = named or _first_ends(table, [weight, split], layout.bipartite)
     if len({*ends, weight}) < 3:
         raise ValueError(f"in {path}, --source, --target and --weight must be different columns")
-    table.report(source=ends[:1], target=ends[1:], weight=[weight])
+    table.report(source=ends[:1], target=ends[1:], weight=[weight], split=[split])
     return table, ends, weight
 
 
-def _named_ends(table: Table) -> list[int] | None:
+def _named_ends(table: Table, usual: list[tuple[str, str]]) -> list[int] | None:
     stems = [_OF_AN_ID.sub("", fold(name)) for name in table.names]
-    for names in END_NAMES:
+    for names in usual:
         ends = [column for name in names for column in table.named(name)]
         ends = ends or [i for name in names for i, stem in enumerate(stems) if stem == name]
         if len(ends) == 2 and (names[0] != "from" or min(ends) < 2):  # later ones may be dates
@@ -57,16 +59,18 @@ def _named_ends(table: Table) -> list[int] | None:
     return None
 
 
-def _first_ends(table: Table, weight: int | None) -> list[int]:
+def _first_ends(table: Table, taken: list[int | None], is_bipartite: bool) -> list[int]:
     """The first two columns after a data frame's row numbers."""
     counters = [i for i in index_columns(table) if table.head[0].cells[i].isdecimal()]
-    free = [i for i in range(table.count) if i not in (weight, *counters)]
-    if len(free) > 2 and (other := _other_shape(table, free) or _other_ends(table, free)):
+    free = [i for i in range(table.count) if i not in (*taken, *counters)]
+    if len(free) < 3:
+        return free if len(free) == 2 else [0, 1]
+    if other := _other_shape(table, free) or (not is_bipartite and _other_ends(table, free)):
         raise ValueError(
             f"{table.path} may be {other}. It must have a row for each edge. If it does, "
             f"{_NAME_THEM}, or head them source and target"
         )
-    return free[:2] if len(free) > 1 else [0, 1]
+    return free[:2]
 
 
 def _other_shape(table: Table, columns: list[int]) -> str | None:

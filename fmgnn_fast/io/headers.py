@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from fmgnn_fast.io.layout import fold
-from fmgnn_fast.io.tables import Row, Table, log
+from fmgnn_fast.io.tables import Row, Table, is_number, log
 
 END_NAMES = (("source", "target"), ("src", "dst"), ("from", "to"))
 # What pandas and R call the row numbers that they save with a data frame.
@@ -62,10 +62,6 @@ def index_columns(table: Table) -> list[int]:
     """The columns that are named as a data frame's row numbers."""
     names = enumerate(map(fold, table.names))
     return [i for i, name in names if _INDEX_NAME.fullmatch(name) or (i, name) == (0, "index")]
-
-
-def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell))
 
 
 def _is_above_numbers(row: Row, table: Table) -> bool:

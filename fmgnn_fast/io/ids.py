@@ -25,13 +25,24 @@ def unlisted(table: Table, columns: Sequence[int]) -> pa.LargeStringArray:
 
 
 def look_up(
-    table: Table, columns: Sequence[int], listed_in: str, weight: int | None = None
+    table: Table,
+    columns: Sequence[int],
+    listed_in: str,
+    weight: int | None = None,
+    users: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """The node numbers `[columns, rows]`, in the file's order, and the weights."""
+    """The node numbers `[columns, rows]`, in the file's order, and the weights.
+
+    With a number of `users`, the first column's ids are among those, and the second's are not.
+    """
     rows, places, weights = [], [], []
-    joins = " ".join(f"LEFT JOIN nodes n{i} ON n{i}.id = {table.id(i)}" for i in columns)
+    joins = " ".join(
+        f"LEFT JOIN nodes n{i} ON n{i}.id = {table.id(i)}"
+        + ("" if users is None else f" AND n{i}.place {side} {users}")
+        for i, side in zip(columns, ("<", ">="), strict=False)
+    )
     fields = [f"n{i}.place AS p{i}" for i in columns]
-    fields += [] if weight is None else [f"{table.number(weight, 'FLOAT')} AS weight"]
+    fields += [] if weight is None else [f"{table.number(f'c{weight}', 'FLOAT')} AS weight"]
     for batch in table.scan(", ".join(fields), joins):
         found = {i: batch[f"p{i}"] for i in columns}
         if unknown := [
@@ -57,7 +68,9 @@ def _unknown_id(table: Table, row: int, column: int, listed_in: str) -> ValueErr
         cause = f"the id in column {table.name(column)} is empty or missing"
         return table.error(row, f"{cause}. If that row is a title or a note, begin it with '# '")
     query = f"SELECT min(id) FROM nodes WHERE {LOOKS.format('id')} = {LOOKS.format(literal(value))}"
-    if alike := table.fetch(query)[0][0]:
+    if (alike := table.fetch(query)[0][0]) == value:
+        advice = ", on that side. A source must be a user, and a target an item"
+    elif alike:
         advice = f". It is written {value!a}, and only looks like {alike!a}"
     elif value.startswith("#"):
         advice = ". --comments or --no-comments says what # means"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from math import isfinite
 from typing import Any
 
 _ROLES = ("source", "target", "weight", "id")
+_KINDS = ("number", "boolean", "date", "vector", "category")
 ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 
 
@@ -32,6 +35,27 @@ class Dialect:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """How a column becomes features. docs/files.md describes the kinds."""
+
+    kind: str
+    length: int = 1  # of a vector
+    means: Sequence[float] = ()  # those in training, which stand in for a missing value
+    marks_missing: bool = False  # with a further feature of 0 or 1
+    categories: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        are_texts = all(isinstance(category, str) for category in self.categories)
+        is_whole = self.kind in _KINDS and type(self.marks_missing) is bool and are_texts
+        is_whole &= bool(self.categories) == (self.kind == "category")
+        is_whole &= operator.index(self.length) > 0 and (self.kind == "vector" or self.length == 1)
+        if not (
+            is_whole and len(self.means) in (0, self.length) and all(map(isfinite, self.means))
+        ):
+            raise ValueError(f"a column cannot have this encoding of the kind {self.kind!r}")
+
+
+@dataclass(frozen=True)
 class Layout:
     """Columns by name or by number from 1. None is the default. A model keeps its layout."""
 
@@ -41,6 +65,11 @@ class Layout:
     id: str | None = None
     label: str | None = None
     features: Sequence[str] | None = None
+    node_split: str | None = None
+    edge_split: str | None = None
+    bipartite: bool = False  # the sources are users and the targets items, each with their own ids
+    # A model's, one for each feature, or none if all are plain numbers. None learns them.
+    encodings: Sequence[Encoding] | None = None
     # The headers in training, which stand in for those that a later file lacks.
     edge_header: Sequence[str] = ()
     node_header: Sequence[str] = ()
@@ -50,7 +79,12 @@ class Layout:
     @classmethod
     def saved(cls, columns: Mapping[str, Any]) -> Layout:
         """From what `read_graph` gave a model to keep."""
-        layout, names = cls(**columns), {}
+        encodings = [Encoding(**each) for each in columns.get("encodings") or ()]
+        layout, names = replace(cls(**columns), encodings=encodings), {}
+        if encodings and len(encodings) != len(layout.features or ()):
+            raise ValueError("there must be an encoding for each feature")
+        if any(each.kind != "category" and not each.means for each in encodings):
+            raise ValueError("an encoding of numbers must have their means")
         single = [columns[key] for key in (*_ROLES, "label") if columns.get(key) is not None]
         for texts in (single, layout.edge_header, layout.node_header, layout.features or ()):
             if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
@@ -63,6 +97,11 @@ class Layout:
                 is_number = column.isdecimal() and column not in header
                 names[key] = header[int(column) - 1] if is_number else column
         return replace(layout, remembered=names)
+
+    def to_save(self) -> dict[str, Any]:
+        """Without what only training reads."""
+        columns = asdict(replace(self, label=None, node_split=None, edge_split=None))
+        return {key: value for key, value in columns.items() if key != "remembered"}
 
     @staticmethod
     def plain_ends(header: Sequence[str]) -> list[int]:

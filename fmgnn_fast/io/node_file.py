@@ -8,19 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 from torch import Tensor
 
-from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import NO_LABEL
+from fmgnn_fast.io.feature_columns import FeatureColumns
 from fmgnn_fast.io.headers import find_header, index_columns
 from fmgnn_fast.io.layout import Dialect, Layout, fold, names_among
+from fmgnn_fast.io.split_column import read_split
 from fmgnn_fast.io.tables import Database, Row, Table, first_row, log
 
 _ID_NAME = re.compile(r"(.*[ _.-])?id|node(id)?|vertex")
-_FEATURE_ADVICE = ". Every column but --id and --label is a feature, unless --features names them"
-# A column whose values are this many times its range loses 8 of float32's 24 bits to its offset.
-_FAR_FROM_ZERO = 256
 
 
 class Nodes(NamedTuple):
@@ -29,6 +26,7 @@ class Nodes(NamedTuple):
     x_origin: Tensor | None = None
     y: np.ndarray | None = None
     labels: list[str] | None = None
+    masks: dict[str, np.ndarray] | None = None
 
 
 class NodeFile:
@@ -49,22 +47,26 @@ class NodeFile:
         def is_node(row: Row) -> bool:
             return known is not None and pc.index(known, row.cells[0]).as_py() >= 0
 
-        names = names_among([layout.id, layout.label, *(layout.features or ())], trained)
+        given = [layout.id, layout.label, layout.node_split, *(layout.features or ())]
+        names = names_among(given, trained)
         plain_list = ["id"] if table.file and table.file.width == 1 else []
         expected = [names, trained, names_among([remembered], ()), plain_list]
         table.use_header(find_header(table, 1, expected, is_node), trained)
         self._label, found = table.find(layout.label), table.find(layout.id, remembered)
         self.id = self._default_id() if found is None else found
-        others = {self.id, self._label, *index_columns(table)}
-        self.features = [i for i in range(table.count) if i not in others]
+        self._split = table.find(layout.node_split)
+        others = {self.id, self._label, self._split, *index_columns(table)}
+        columns = [i for i in range(table.count) if i not in others]
         if layout.features is not None:  # a name in training's header is never a number
-            self.features = [table.column(name, name not in trained) for name in layout.features]
-        if self._label in (self.id, *self.features):
+            columns = [table.column(name, name not in trained) for name in layout.features]
+        if self._label in (self.id, *columns):
             raise ValueError(
                 f"in {path}, column {layout.label} cannot be the label and also the id or a "
                 "feature: see --id and --features"
             )
-        table.report(id=[self.id], label=[self._label], features=self.features)
+        self.features = FeatureColumns(table, columns, layout.encodings)
+        columns = self.features.columns
+        table.report(id=[self.id], label=[self._label], split=[self._split], features=columns)
         if found is layout.features is None and (other := self._other_id()) is not None:
             log.warning(
                 f"Warning: in {path}, column {table.name(other)} is taken for a feature, but may "
@@ -72,17 +74,16 @@ class NodeFile:
             )
 
     def read(self) -> Nodes:
-        table, texts, origin = self.table, list[pa.RecordBatch](), np.zeros(len(self.features))
-        x = spill.collect(self._features(texts, origin))
-        cells = pa.Table.from_batches(texts)
+        table, cells = self.table, pa.Table.from_batches(self._ids_and_labels())
         nodes = Nodes(cells["id"].cast(pa.large_string()).combine_chunks())
         table.database.register("listed", pa.table({"id": nodes.ids}))
         if table.fetch("SELECT id FROM listed GROUP BY id HAVING count(*) > 1 LIMIT 1"):
             query = f"SELECT {table.id(self.id)}, min(row), max(row) FROM {table.rows} GROUP BY 1"
             name, first, last = table.fetch(f"{query} HAVING count(*) > 1 ORDER BY 2 LIMIT 1")[0]
             raise table.error(last, f"the id {name!r} is also in row {table.line_of(first)}")
-        if self.features:
-            nodes = nodes._replace(x=x, x_origin=torch.from_numpy(origin) if origin.any() else None)
+        x, origin = self.features.read()
+        masks = None if self._split is None else read_split(table, self._split)
+        nodes = nodes._replace(x=x, x_origin=origin, masks=masks)
         if self._label is not None:
             labels = sorted(cells["label"].unique().drop_null().to_pylist())
             y = pc.index_in(cells["label"], pa.array(labels, pa.string())).fill_null(NO_LABEL)
@@ -109,30 +110,19 @@ class NodeFile:
 
     def _other_id(self) -> int | None:
         """A feature that is named as ids are, or that is distinct integers behind row numbers."""
-        table, named = self.table, [i for i in self._named_as_ids() if i in self.features]
-        if named or self.id not in index_columns(table) or not self.features:
+        table, features = self.table, self.features.columns
+        named = [i for i in self._named_as_ids() if i in features]
+        if named or self.id not in index_columns(table) or not features:
             return named[0] if named else None
-        cells = [row.cells[self.features[0]] for row in table.head]
+        cells = [row.cells[features[0]] for row in table.head]
         is_key = all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
-        return self.features[0] if is_key else None
+        return features[0] if is_key else None
 
-    def _features(self, texts: list[pa.RecordBatch], origin: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields batches of the features less `origin`, which it sets. `texts` gets the rest."""
-        table, features = self.table, self.features
-        label = "NULL" if self._label is None else table.text(self._label)
-        numbers = ", ".join(map(table.number, features)) or "0::DOUBLE"
-        fields = f"{table.id(self.id)} AS id, {label} AS label, [{numbers}] AS x"
-        for batch in table.scan(fields, cells=2 + 2 * len(features)):
+    def _ids_and_labels(self) -> Iterator[pa.RecordBatch]:
+        table = self.table
+        label = "NULL::TEXT" if self._label is None else table.text(self._label)
+        for batch in table.scan(f"{table.id(self.id)} AS id, {label} AS label"):
             if batch["id"].null_count:
                 row = first_row(batch, batch["id"].is_null())
                 raise table.error(row, f"the id in column {table.name(self.id)} is empty")
-            x = batch["x"].flatten().to_numpy(zero_copy_only=False).reshape(len(batch), -1)
-            if not (fits := np.abs(x) <= np.finfo(np.float32).max).all():
-                place, column = np.argwhere(~fits)[0]
-                row = batch["row"][place].as_py()
-                raise table.not_a_number(row, features[column], "a number", _FEATURE_ADVICE)
-            if features and not texts:
-                is_far = (_FAR_FROM_ZERO * np.ptp(x, axis=0) < np.abs(x[0])) & (x[0] != 1)
-                origin[is_far] = x[0, is_far]
-            texts.append(batch.select(["id", "label"]))
-            yield np.subtract(x, origin if features else 0, out=np.empty(x.shape, np.float32))
+            yield batch.select(["id", "label"])

@@ -1,6 +1,6 @@
 """A graph from its files, and pairs or ids of a graph that has been read."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from fmgnn_fast.data.dataset import NO_LABEL, Dataset
+from fmgnn_fast.data.dataset import NO_LABEL, SPLITS, Dataset
 from fmgnn_fast.data.topology import Topology
 from fmgnn_fast.io import ambiguities, ids, writing
 from fmgnn_fast.io.edge_file import open_edges
@@ -31,8 +31,13 @@ def read_graph(
     *,
     directed: bool = False,
     only_ids: pa.LargeStringArray | None = None,
+    users: int | None = None,
 ) -> Dataset:
-    """The nodes are `only_ids`, or those with features, or else all that either file names."""
+    """The nodes are `only_ids`, or those with features, or else all that either file names.
+
+    `users` is how many of `only_ids` are users, if the layout is bipartite.
+    """
+    is_for_links = layout.label is None and layout.encodings is None  # and for training
     listed, listed_in = Nodes(NO_IDS), ""
     if only_ids is not None:
         listed, listed_in, nodes = Nodes(only_ids), _MODEL, None
@@ -40,12 +45,19 @@ def read_graph(
         with connect() as database:
             file = NodeFile(database, nodes, layout, dialect.of("nodes"))
             listed, name = file.read(), file.table.name
-        layout = replace(layout, features=[*map(name, file.features)], node_header=file.table.names)
+        layout = replace(
+            layout,
+            features=[*map(name, file.features.columns)],
+            encodings=[encoding for _, encoding in file.features.encodings],
+            node_header=file.table.names,
+        )
         layout = replace(layout, id=name(file.id)) if file.id else layout
-        listed_in = f"column {name(file.id)} of {nodes}" if file.features else ""
-    (all_ids, ends, weights), layout = read_edge_list(
-        edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes
+        listed_in = f"column {name(file.id)} of {nodes}" if layout.features else ""
+    (all_ids, ends, weights, users, split), layout = read_edge_list(
+        edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes, users
     )
+    if is_for_links and users is None:
+        ambiguities.warn_of_two_sides(edges, layout.edge_header, ends)
     topology = Topology.from_edges(ends, weights, len(all_ids), directed)
     unlisted = all_ids[len(listed.ids) :]
     if weights is not None and (zeros := np.count_nonzero(weights == 0)):
@@ -59,17 +71,28 @@ def read_graph(
         is_alone = topology.degrees == 0
         if directed:
             is_alone[topology.matrix.indices] = False
-        ambiguities.warn_of_labels(listed.labels or [])
+        if listed.labels and listed.y is not None:
+            ambiguities.warn_of_labels(listed.labels, int((listed.y >= 0).sum()))
         ambiguities.warn_of_some(unlisted, f"in {edges} but not in {nodes}")
         ambiguities.warn_of_some(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
     y = None if listed.y is None else np.append(listed.y, np.full(len(unlisted), NO_LABEL))
-    columns = asdict(replace(layout, label=None))
-    del columns["remembered"]
-    return Dataset(topology, listed.x, y, all_ids, listed.labels, columns, listed.x_origin)
+    data = Dataset(topology, listed.x, y, all_ids, listed.labels, layout.to_save(), listed.x_origin)
+    if listed.masks:
+        data.masks = {name: np.pad(mask, (0, len(unlisted))) for name, mask in listed.masks.items()}
+        if not data.masks["train"].any():  # then it is what the other parts leave
+            del data.masks["train"]
+    if split:
+        data.held_links = {name: ends[:, split[name]] for name in SPLITS[1:]}
+    data.users = users
+    return data
 
 
 def read_nodes_of(
-    path: Path, known: pa.LargeStringArray, layout: Layout, dialect: Dialect
+    path: Path,
+    known: pa.LargeStringArray,
+    layout: Layout,
+    dialect: Dialect,
+    users: int | None = None,
 ) -> Tensor:
     """The numbers of the nodes in a file: `[2, P]` if it is the file of pairs, or else `[1, P]`."""
     if dialect.comments is None and pc.any(pc.match_substring_regex(known, COMMENT)).as_py():
@@ -79,7 +102,9 @@ def read_nodes_of(
         if dialect.file == "pairs":
             table, columns, _ = open_edges(database, path, layout, dialect, knows_all_ids=True)
         else:
-            file = NodeFile(database, path, replace(layout, features=()), dialect, known)
+            file = NodeFile(
+                database, path, replace(layout, features=(), encodings=()), dialect, known
+            )
             table, columns = file.table, [file.id]
         # An id is also found with the apostrophe that our own CSV files put before a formula.
         escaped = writing.as_text(known)
@@ -88,4 +113,4 @@ def read_nodes_of(
         database.register("aliases", pa.table({"id": (aliases := escaped.filter(is_alias))}))
         database.execute("DELETE FROM nodes WHERE id IN (FROM aliases)")
         ids.add(database, aliases, np.flatnonzero(is_alias))
-        return torch.from_numpy(ids.look_up(table, columns, "the graph")[0]).long()
+        return torch.from_numpy(ids.look_up(table, columns, "the graph", users=users)[0]).long()

@@ -21,6 +21,7 @@ from fmgnn_fast.io.text_file import COMMENT, HEAD_ROWS, MOST_LINE_BYTES, TextFil
 log = logging.getLogger("fmgnn_fast")
 Database = duckdb.DuckDBPyConnection
 _BATCH_CELLS = 2**21
+_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 _BLANKS = " \t\xa0"
 _MOST_NODE_COLUMNS, _MOST_OTHER_COLUMNS = 100_000, 2_000
 
@@ -43,6 +44,7 @@ def connect() -> Iterator[Database]:
         duckdb.connect(config=config | {"temp_directory": scratch}) as database,
     ):
         database.execute("SET enable_progress_bar = false")
+        database.execute("SET GLOBAL TimeZone = 'UTC'")  # for the times that name no zone
         database.execute("CREATE TABLE nodes (id TEXT, place INTEGER)")  # see `ids`
         # The edges must stream past the ids, and DuckDB can only guess which of them are more.
         database.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
@@ -124,7 +126,7 @@ class Table:
             raise ValueError(f"{self.path} has {len(found)} columns named {name!r}: give a number")
         if found or (may_be_number and name.isdecimal() and 1 <= int(name) <= self.count):
             return found[0] if found else int(name) - 1
-        present = f"its columns are {self._list(range(self.count))}"
+        present = f"its columns are {self.listed(range(self.count))}"
         raise ValueError(
             f"{self.path} has no column {name!r}: {present if self.names else 'it has no header'}. "
             f"A column can also be given by its number, from 1 to {self.count}"
@@ -141,8 +143,22 @@ class Table:
         uses["left out"] = sorted(set(range(self.count)).difference(*uses.values()))
         top = f"header in row {self.line_of(self.header.number)}" if self.header else "no header"
         form = f"delimiter {self.file.delimiter!r}, {top}" if self.file else "Parquet"
-        listed = "; ".join(f"{role} = {self._list(used)}" for role, used in uses.items() if used)
+        listed = "; ".join(f"{role} = {self.listed(used)}" for role, used in uses.items() if used)
         log.info(f"Reading {self.path} ({form}): {listed}")
+
+    def listed(self, columns: Sequence[int]) -> str:
+        names = self.names or [""] * self.count
+        shown = [repr(names[i]) if names[i] else f"column {i + 1}" for i in columns[:12]]
+        return ", ".join(shown) + (f" and {len(columns) - 12:,} more" if len(columns) > 12 else "")
+
+    def begins_with_numbers(self, column: int) -> bool:
+        return all(is_number(row.cells[column]) for row in self.head)
+
+    def holds_lists(self, column: int) -> bool:
+        """Parquet's, or numbers between brackets in a text."""
+        cells = [row.cells[column] for row in self.head if row.cells[column]]
+        are_lists = bool(cells) and all(re.match(r"\[ ?[-.\d]", cell) for cell in cells)
+        return are_lists or self._types[column].endswith("]")
 
     def text(self, column: int) -> str:
         """SQL for the cell as it was given, or NULL for a blank one or a NaN."""
@@ -157,9 +173,8 @@ class Table:
             return rf"regexp_replace({self.text(column)}, '\.0+$', '')"
         return self.text(column)
 
-    def number(self, column: int, kind: str = "DOUBLE") -> str:
+    def number(self, cell: str, kind: str = "DOUBLE") -> str:
         """SQL for the cell as a float, or NULL."""
-        cell = f"c{column}"
         if self.file and self.dialect.decimal_comma:
             cell = f"translate({cell}, ',.', '.?')"  # 1.234 is then no number, and not a wrong one
         return f"try_cast({cell} AS {kind})"
@@ -211,11 +226,6 @@ class Table:
     def _read_head(self) -> None:
         query = f"SELECT row, coalesce(COLUMNS('^c')::TEXT, '') FROM {self.rows} LIMIT {HEAD_ROWS}"
         self.head = [Row(number, tuple(cells)) for number, *cells in self.fetch(query)]
-
-    def _list(self, columns: Sequence[int]) -> str:
-        names = self.names or [""] * self.count
-        shown = [repr(names[i]) if names[i] else f"column {i + 1}" for i in columns[:12]]
-        return ", ".join(shown) + (f" and {len(columns) - 12:,} more" if len(columns) > 12 else "")
 
     def _parquet(self) -> str:
         """A folder holds parts. Subfolders such as `topic=art` add a column, as Spark means it."""
@@ -294,6 +304,10 @@ class Table:
             elif self.path.suffix.lower() == ".gz" and not self.file:
                 cause = f"the gzip file is damaged or cut short ({cause})"
             raise ValueError(f"cannot read {self.path}: {cause}") from error
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
 
 
 def first_row(batch: pa.RecordBatch, chosen: pa.Array | np.ndarray) -> int:

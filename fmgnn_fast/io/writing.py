@@ -62,8 +62,12 @@ def write_pairs(path: Path, ids: pa.Array, pairs: np.ndarray, name: str, of: np.
     write_table(path, {"source": source, "target": target, name: of})
 
 
-def write_vectors(path: Path, ids: pa.Array, vectors: np.ndarray) -> None:
-    write_table(path, {"id": ids} | {f"e{i}": column for i, column in enumerate(vectors.T)})
+def write_vectors(path: Path, ids: pa.Array, vectors: np.ndarray, users: int | None = None) -> None:
+    columns = {"id": ids}
+    if users is not None:
+        is_item = (np.arange(len(ids)) >= users).astype(np.int8)
+        columns["side"] = pa.DictionaryArray.from_arrays(is_item, ["user", "item"])
+    write_table(path, columns | {f"e{i}": column for i, column in enumerate(vectors.T)})
 
 
 def write_word2vec(path: Path, ids: pa.Array, vectors: np.ndarray) -> None:

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import operator
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +22,15 @@ _log = logging.getLogger("fmgnn_fast")
 _WHEN_TO_STOP = ("epochs", "patience")  # these have no bearing on the steps so far
 
 
+@dataclass
+class Done:
+    """What a run has finished before its present loop."""
+
+    best: Model | None = None  # of the finished seeds
+    guesses: list[list[int]] = field(default_factory=list)  # of this seed's finished folds
+    parts: list[Network] = field(default_factory=list)  # of the hybrid that is being trained
+
+
 class Checkpoints:
     """Claims the folder. Only the first process touches its files."""
 
@@ -28,11 +38,24 @@ class Checkpoints:
         self, folder: RunFolder, data: Dataset, task: str, recipe: Sequence[Settings], seeds: int
     ) -> None:
         ranks.from_first(folder.claim)
-        *parts, last = map(asdict, recipe)
-        parts = [{k: part[k] for k in part if k not in _WHEN_TO_STOP} for part in parts]
-        run = {"data": ranks.from_first(data.digest), "task": task, "seeds": seeds, "parts": parts}
-        self._folder, self._run = folder, _as_json(last | run)
+        self._about = {"data": ranks.from_first(data.digest), "task": task, "seeds": seeds}
+        self._folder, self._run = folder, self._describe(recipe)
         self._loop_state: Packed | None = None
+
+    def adopt(self, recipe: Sequence[Settings]) -> bool:
+        """Takes this recipe in place of its own, if the run in the folder began with it."""
+        folder, run = self._folder, self._describe(recipe)
+
+        def began_with_it() -> bool:
+            is_finished = not folder.checkpoint.exists()
+            packed = _read(folder.model if is_finished else folder.checkpoint)
+            began = _as_json(packed and packed[0].get("run"))
+            free = {} if is_finished else {name: run[name] for name in _WHEN_TO_STOP}
+            return isinstance(began, dict) and began | free == run
+
+        if is_adopted := ranks.from_first(began_with_it):
+            self._run = run
+        return is_adopted
 
     def finished(self, device: torch.device) -> Model | None:
         """This very run's model, if the run came to its end."""
@@ -44,12 +67,11 @@ class Checkpoints:
             model = unpack(*packed)
         return to_device(model, device)
 
-    def resume(self, device: torch.device) -> tuple[Model | None, list[Network]]:
-        """The best model of the finished seeds, and the finished parts of the present one."""
+    def resume(self, device: torch.device) -> Done:
         slot = self._folder.checkpoint
         if (packed := ranks.from_first(lambda: _read(slot))) is None:
             _log.warning(f"Warning: {slot.folder} holds no checkpoint, so the run starts anew")
-            return None, []
+            return Done()
         content, tensors = packed
         if content.get("kind") == EMBEDDING:
             raise ValueError(f"the run in {slot.folder} was begun by embed, not train")
@@ -57,9 +79,11 @@ class Checkpoints:
             began = _as_json(content["run"]) | {name: self._run[name] for name in _WHEN_TO_STOP}
             best = content["best"] and unpack(content["best"], saving.inside("seed", tensors))
             parts = saving.unpack_parts(content, tensors)
+            guesses = [list(map(operator.index, fold)) for fold in content["guesses"]]
             self._loop_state = content["progress"], tensors
         self._folder.take_over(began, self._run)
-        return to_device(best, device) if best else None, [part.to(device) for part in parts]
+        parts = [part.to(device) for part in parts]
+        return Done(to_device(best, device) if best else None, guesses, parts)
 
     def restore(self, loop: Loop) -> None:
         """The first loop after `resume` is the one that the checkpoint interrupted."""
@@ -68,11 +92,12 @@ class Checkpoints:
             with self._folder.checkpoint.parsing():
                 loop.restore(*state)
 
-    def save_if_due(self, loop: Loop, best: Model | None, parts: list[Network]) -> None:
+    def save_if_due(self, loop: Loop, done: Done) -> None:
         def packed() -> Packed:
-            (progress, tensors), (content, of_parts) = loop.state(), saving.pack_parts(parts)
-            best_content, of_best = pack(best) if best else (None, {})
+            (progress, tensors), (content, of_parts) = loop.state(), saving.pack_parts(done.parts)
+            best_content, of_best = pack(done.best) if done.best else (None, {})
             content |= {"run": self._run, "progress": progress, "best": best_content}
+            content["guesses"] = done.guesses
             return content, tensors | of_parts | saving.nested("seed", of_best)
 
         if ranks.is_first():
@@ -81,6 +106,11 @@ class Checkpoints:
     def finish(self, model: Model) -> None:
         model._run = self._run
         ranks.from_first(lambda: self._folder.finish(model.save))
+
+    def _describe(self, recipe: Sequence[Settings]) -> Any:
+        *parts, last = map(asdict, recipe)
+        parts = [{k: part[k] for k in part if k not in _WHEN_TO_STOP} for part in parts]
+        return _as_json(last | self._about | {"parts": parts})
 
 
 def _read(slot: Slot) -> Packed | None:

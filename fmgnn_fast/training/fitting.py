@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,17 +13,19 @@ from torch_geometric.data import Data
 from tqdm import tqdm
 
 from fmgnn_fast._devices import choose_device
-from fmgnn_fast.data.dataset import Dataset, as_dataset
+from fmgnn_fast.data.dataset import Dataset, as_dataset, with_users
 from fmgnn_fast.io.run_folder import RunFolder
 from fmgnn_fast.nn._settings import as_count
-from fmgnn_fast.training import inference, memory, ranks
-from fmgnn_fast.training.checkpoints import Checkpoints
+from fmgnn_fast.training import assessment, inference, memory, ranks
+from fmgnn_fast.training.assessment import Outcome
+from fmgnn_fast.training.checkpoints import Checkpoints, Done
+from fmgnn_fast.training.defaults import recipe_for
 from fmgnn_fast.training.learner import Learner
-from fmgnn_fast.training.loop import Loop
+from fmgnn_fast.training.loop import Loop, Progress
 from fmgnn_fast.training.model import Model
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.settings import Settings, recipe
-from fmgnn_fast.training.tasks import TASKS, count_classes
+from fmgnn_fast.training.tasks import TASKS, LinkTask, NodeTask, Task, count_classes
 
 
 def fit(
@@ -29,6 +33,7 @@ def fit(
     task: str = "node",
     *,
     directed: bool = False,
+    users: int | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
@@ -44,6 +49,7 @@ def fit(
             `val_mask` and `test_mask`. Without `x`, an embedding is learned for each node.
         task: `"node"` learns the classes in `y`, and `"link"` the edges.
         directed: messages go only from source to target.
+        users: makes the graph bipartite. So many nodes are users, and the later ones are items.
         out: a folder for checkpoints and, at the end, the model.
         resume: go on from the checkpoint in `out`, if there is one.
         device: by default a GPU if there is one.
@@ -52,15 +58,17 @@ def fit(
         check_memory: refuse a run that is estimated not to fit in the free memory.
         settings: any in docs/training.md, such as `model`, `hidden`, `epochs` and `batch_size`.
     """
-    chosen = recipe(settings)
+    released = recipe(settings)
     if task not in TASKS:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
     if resume and out is None:
         raise ValueError("resume needs out, the folder of the run")
     dataset = as_dataset(data, directed, with_labels=task == "node")
+    if users is not None:
+        dataset = with_users(dataset, users)
     trainer = Trainer(dataset, task, choose_device(device), progress, check_memory)
     with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has switched off
-        return trainer.run(chosen, seeds, out, resume)
+        return trainer.run(recipe_for(dataset, task, settings), seeds, out, resume, released)
 
 
 @dataclass
@@ -71,7 +79,7 @@ class Trainer:
     progress: bool = False
     check_memory: bool = True
     _checkpoints: Checkpoints | None = field(default=None, init=False)
-    _best: Model | None = field(default=None, init=False)  # of the finished seeds
+    _done: Done = field(default_factory=Done, init=False)
 
     def run(
         self,
@@ -79,37 +87,45 @@ class Trainer:
         seeds: int = 1,
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
+        released_recipe: Sequence[Settings] | None = None,
     ) -> Model:
-        """Trains the recipe's networks for each seed, counting up from the recipe's own."""
+        """Trains the recipe's networks for each seed, counting up from the recipe's own.
+
+        A run that began with `released_recipe`, the defaults of an earlier release, keeps it.
+        """
         seeds, self.device = as_count("seeds", seeds), ranks.join(self.device)
-        self._best, parts = None, list[Network]()
+        self._done = Done()
         with nullcontext() if out is None else RunFolder(out) as folder:
             saved = Checkpoints(folder, self.data, self.task, recipe, seeds) if folder else None
             self._checkpoints = saved
             if saved and resume:
+                if released_recipe and saved.adopt(released_recipe):
+                    recipe = released_recipe
                 if finished := saved.finished(self.device):
                     return finished
-                self._best, parts = saved.resume(self.device)
-            for number in range(len(self._best.runs) if self._best else 0, seeds):
-                *of_parts, last = (replace(each, seed=each.seed + number) for each in recipe)
-                for settings in of_parts[len(parts) :]:
-                    parts.append(self._train(self.prepare(settings), parts)._network)
-                self._keep_best(self.train(last, parts)[0])
-                parts = []
-            assert self._best is not None
+                self._done = saved.resume(self.device)
+            for number in range(len(self._done.best.runs) if self._done.best else 0, seeds):
+                model = self._run_seed([replace(each, seed=each.seed + number) for each in recipe])
+                self._done = Done(_better(self._done.best, model))
+            assert self._done.best is not None
             if saved:
-                saved.finish(self._best)
-        return self._best
+                saved.finish(self._done.best)
+        return self._done.best
 
     def train(
         self, settings: Settings, parts: Sequence[Network] = (), split_seed: int | None = None
     ) -> tuple[Model, Dataset]:
         """One network, and the graph as it saw it. The test is scored once, at the end."""
         learner = self.prepare(settings, parts, split_seed)
-        return self._train(learner, list(parts)), learner.task.data
+        outcome = Outcome.of(learner, self._run_loop(learner))
+        return self._model([*parts, learner.network], outcome), learner.task.data
 
     def prepare(
-        self, settings: Settings, parts: Sequence[Network] = (), split_seed: int | None = None
+        self,
+        settings: Settings,
+        parts: Sequence[Network] = (),
+        split_seed: int | None = None,
+        fold: int | None = None,
     ) -> Learner:
         """The split depends on `split_seed` alone, which is the settings' seed unless given."""
         if self.check_memory:
@@ -117,35 +133,47 @@ class Trainer:
             memory.check(self.data, settings, classes, self.device)
         seed = settings.seed if split_seed is None else split_seed
         examples_on = torch.device("cpu") if settings.batch_size else self.device
-        task = TASKS[self.task](self.data, settings, seed, examples_on)
+        new_task = partial(NodeTask, fold=fold) if self.task == "node" else LinkTask
+        task: Task = new_task(self.data, settings, seed, examples_on)
         task.data = inference.with_embeddings(task.data, parts)
         generator = torch.Generator().manual_seed(settings.seed)
         network = Network.untrained(settings, task.data, task.classes, generator)
         return Learner(network.to(self.device), task, generator)
 
-    def _train(self, learner: Learner, finished_parts: list[Network]) -> Model:
-        task, network, loop = learner.task, learner.network, Loop(learner)
-        if self._checkpoints:
-            self._checkpoints.restore(loop)
-        self._run_loop(loop, network.settings, finished_parts)
-
-        def scores() -> dict[str, Any]:
-            val = loop.progress.best_val
-            if val is None and task.val.size:
-                val = learner.exact_score(task.val).value
-            test = learner.exact_score(task.test).value if task.test.size else None
-            epoch = loop.progress.best_epoch
-            return {"metric": task.metric, "epoch": epoch, "val": val, "test": test}
-
-        network.dropout.generator, data = None, self.data
-        model = Model([*finished_parts, network], data.topology.directed, ranks.from_first(scores))
-        model._ids, model._labels, model._columns = data.ids, data.labels, data.columns
+    def _run_seed(self, recipe: Sequence[Settings]) -> Model:
+        done, settings = self._done, recipe[-1]
+        for fold in range(len(done.guesses), settings.folds):
+            done.guesses.append(self._run_recipe(recipe, fold)[1].guesses.tolist())
+            done.parts = []
+        learner, outcome = self._run_recipe(recipe)
+        model = self._model([*done.parts, learner.network], outcome)
+        if self.task == "link":
+            assess = partial(assessment.of_links, self.data, learner, done.parts, outcome)
+        else:
+            guesses = list(chain(*done.guesses)) if settings.folds else outcome.guesses
+            assess = partial(assessment.of_classes, self.data, settings, outcome.scores, guesses)
+        model.scores, report = ranks.from_first(assess)
+        model._reports = [report]
         return model
 
-    def _run_loop(self, loop: Loop, settings: Settings, finished_parts: list[Network]) -> None:
+    def _run_recipe(
+        self, recipe: Sequence[Settings], fold: int | None = None
+    ) -> tuple[Learner, Outcome]:
+        parts = self._done.parts
+        for settings in recipe[len(parts) : -1]:
+            self._run_loop(learner := self.prepare(settings, fold=fold), fold)
+            parts.append(learner.network)
+        learner = self.prepare(recipe[-1], parts, fold=fold)
+        return learner, Outcome.of(learner, self._run_loop(learner, fold))
+
+    def _run_loop(self, learner: Learner, fold: int | None = None) -> Progress:
+        loop, settings = Loop(learner), learner.network.settings
+        if self._checkpoints:
+            self._checkpoints.restore(loop)
         now, show = loop.progress, self.progress and ranks.is_first()
+        stage = ", all labels" if fold is None else f", fold {fold + 1} of {settings.folds}"
         with tqdm(
-            desc=f"{settings.model}, seed {settings.seed}",
+            desc=f"{settings.model}, seed {settings.seed}{stage if settings.folds else ''}",
             total=settings.epochs * loop.batches,
             initial=now.epoch * loop.batches + now.batch,
             unit="step",
@@ -154,14 +182,27 @@ class Trainer:
         ) as bar:
             for loss in loop.run():
                 if self._checkpoints:
-                    self._checkpoints.save_if_due(loop, self._best, finished_parts)
+                    self._checkpoints.save_if_due(loop, self._done)
                 if show and now.epoch % settings.score_every == 0:  # reading the loss stalls a GPU
                     best = {} if now.best_val is None else {"val": f"{now.best_val:.3f}"}
                     bar.set_postfix({"loss": f"{loss:.3f}"} | best, refresh=False)
                 bar.update()
+        learner.network.dropout.generator = None
+        return now
 
-    def _keep_best(self, model: Model) -> None:
-        earlier = self._best.runs if self._best else []
-        if not self._best or (model.scores["val"] or 0) > (self._best.scores["val"] or 0):
-            self._best = model
-        self._best.runs = [*earlier, model.scores]
+    def _model(self, networks: list[Network], outcome: Outcome) -> Model:
+        data = self.data
+        model = Model(networks, data.topology.directed, outcome.scores)
+        model._ids, model._labels, model._columns = data.ids, data.labels, data.columns
+        model._reranker, model._users = outcome.reranker, data.users
+        return model
+
+
+def _better(best: Model | None, model: Model) -> Model:
+    """The one that is better on validation, with the scores and reports of all their seeds."""
+    runs, reports = (best.runs, best._reports) if best else ([], [])
+    runs, reports = [*runs, model.scores], [*reports, *model._reports]
+    if not best or (model.scores["val"] or 0) > (best.scores["val"] or 0):
+        best = model
+    best.runs, best._reports = runs, reports
+    return best

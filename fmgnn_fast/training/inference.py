@@ -24,7 +24,7 @@ _ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it 
 
 def embeddings(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
     """Those of these distinct nodes or of all, on the host."""
-    return _collect(run(network, network.steps()[0], data, nodes))
+    return collect(run(network, network.steps()[0], data, nodes))
 
 
 def class_logits(
@@ -49,7 +49,7 @@ def with_embeddings(data: Dataset, parts: Sequence[Network]) -> Dataset:
     tables = [embeddings(part, data) for part in parts]
     rows = spill.rows_per_slice(sum(table.shape[1] for table in tables))
     slices = zip(*(table.split(rows) for table in tables), strict=True)
-    return replace(data, x=_collect(torch.cat(row, 1) for row in slices), x_origin=None, cache={})
+    return replace(data, x=collect(torch.cat(row, 1) for row in slices), x_origin=None, cache={})
 
 
 def distinct(nodes: Tensor) -> tuple[np.ndarray, Tensor]:
@@ -94,7 +94,7 @@ def _diffuse(
     targets: list[np.ndarray],
 ) -> Tensor:
     """The conv's hops, each into its own targets."""
-    start, topology, device = _collect(slices), data.topology, network.device
+    start, topology, device = collect(slices), data.topology, network.device
     width = start.shape[1:].numel()
 
     def plain_sum(state: Tensor, part: np.ndarray) -> Tensor:
@@ -109,16 +109,14 @@ def _diffuse(
 
     hop_into, per_edge = plain_sum, _ELEMENTS_PER_EDGE
     if isinstance(conv, SAGE | GAT) or network.settings.edge_attention:
-        hop_into, per_edge, sampler = on_a_block, width, Sampler(topology, network.norm, None, 1)
+        hop_into, per_edge, sampler = on_a_block, width, Sampler(topology, network.norm, [None])
 
     def hop(nodes: np.ndarray, state: Tensor) -> Tensor:
-        # The slices are of about equal work, so one with hubs has fewer nodes.
-        work = np.cumsum(width + per_edge * topology.degrees[nodes].astype(np.int64))
-        parts = np.split(nodes, np.flatnonzero(np.diff(work // spill.SLICE_ELEMENTS)) + 1)
-        return _collect(hop_into(state, part) for part in parts)
+        work = width + per_edge * topology.degrees[nodes].astype(np.int64)
+        return collect(hop_into(state, part) for part in spill.split_by_work(nodes, work))
 
     return conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
 
 
-def _collect(slices: Iterable[Tensor]) -> Tensor:
+def collect(slices: Iterable[Tensor]) -> Tensor:
     return spill.collect(part.cpu().float().numpy() for part in slices)  # NumPy lacks bfloat16

@@ -138,12 +138,14 @@ class Learner:
             else:
                 out, rows = network(*self._all_edges), nodes
             parts.append(self._judge(network.logits(out, rows), answers))
-        return self._score(part for own in ranks.gather(parts) for part in own)
+        everyones = (part for own in ranks.gather(parts) for part in own)
+        guesses, answers, losses = map(torch.cat, zip(*everyones, strict=True))
+        return Score(self.task.merit(guesses, answers), float(losses.mean()))
 
     @torch.no_grad()
-    def exact_score(self, examples: Examples) -> Score:
-        """With every edge, in this process alone."""
-        network, data, (nodes, answers) = self.network.eval(), self.task.data, examples
+    def exact_guesses(self, examples: Examples) -> Tensor:
+        """With every edge, in this process alone. They come back on the CPU."""
+        network, data, nodes = self.network.eval(), self.task.data, examples.nodes
         slices: Iterable[Tensor]
         if not self._settings.batch_size:
             slices = [network.logits(network(*self._all_edges), nodes)]
@@ -151,11 +153,7 @@ class Learner:
             slices = inference.class_logits(network, data, nodes[0].numpy())
         else:
             slices = [inference.link_logits(network, data, nodes)]
-        parts = []
-        for logits in slices:
-            parts.append(self._judge(logits, answers[: len(logits)]))
-            answers = answers[len(logits) :]
-        return self._score(parts)
+        return torch.cat([self._guesses(logits) for logits in slices])
 
     def _prepare(self, edges: Edges | None) -> tuple[Any, Any]:
         """For these edges or all: the network's arguments, or else the data and their sampler."""
@@ -166,7 +164,7 @@ class Learner:
                 shape = data.num_nodes, data.topology.directed
                 topology = Topology.from_edges(edges.ends.numpy(), weights, *shape)
                 data = replace(data, topology=topology)
-            return data, Sampler(data.topology, network.norm, settings.neighbors, network.depth)
+            return data, Sampler(data.topology, network.norm, [settings.neighbors] * network.depth)
         x, edges = self._x, edges or data.edges()
         if settings.degree_features:  # those of all edges would give the masked links away
             x = with_degrees(x, edges.ends[1].bincount(minlength=len(x)).to(x.device))
@@ -203,13 +201,12 @@ class Learner:
 
     def _judge(self, logits: Tensor, answers: Tensor) -> list[Tensor]:
         """Each example's guess, answer and loss. The logits of all might not fit in memory."""
-        check_finite(logits)
         losses = self.task.losses(logits, answers.to(logits.device))
-        return [part.cpu() for part in (self.task.guesses(logits), answers, losses)]
+        return [self._guesses(logits), answers.cpu(), losses.cpu()]
 
-    def _score(self, parts: Iterable[list[Tensor]]) -> Score:
-        guesses, answers, losses = map(torch.cat, zip(*parts, strict=True))
-        return Score(self.task.score(guesses, answers), float(losses.mean()))
+    def _guesses(self, logits: Tensor) -> Tensor:
+        check_finite(logits)
+        return self.task.guesses(logits).cpu()
 
 
 def check_finite(values: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fmgnn_fast.training.learner import ORDER, Learner, check_finite
 from fmgnn_fast.training.tasks import Batch
 
-_LEAST_TO_CHOOSE = 20  # validation examples; fewer would choose an epoch by chance
+LEAST_TO_CHOOSE = 20  # validation examples; fewer would choose an epoch by chance
 _SCORE_TYPES = {float, type(None)}
 
 
@@ -67,7 +67,7 @@ class Loop:
         if now.epoch % settings.score_every and now.epoch < settings.epochs:
             return
         check_finite(loss)
-        if self._learner.task.val.size < _LEAST_TO_CHOOSE:
+        if self._learner.task.val.size < LEAST_TO_CHOOSE:
             now.best_epoch = now.epoch
             return
         score = self._learner.validate()

@@ -12,13 +12,15 @@ from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
 from fmgnn_fast._devices import choose_device
-from fmgnn_fast.data.dataset import Dataset, as_dataset
+from fmgnn_fast.data.dataset import Dataset, as_dataset, with_users
 from fmgnn_fast.io import id_arrays
 from fmgnn_fast.io.folder import Packed, Slot
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training import inference, saving
 from fmgnn_fast.training.network import Network
-from fmgnn_fast.training.new_links import nearest_unlinked
+from fmgnn_fast.training.new_links import Search
+from fmgnn_fast.training.report import Report, mean_report
+from fmgnn_fast.training.reranker import Evidence, Reranker
 
 
 class Classes(NamedTuple):
@@ -44,6 +46,9 @@ class Model:
         self._directed = directed
         self.scores = scores  # metric, val, test and the chosen epoch
         self.runs = [scores]  # the scores of every seed, of which this model's were the best
+        self._reports: list[Report] = [{}]  # of every seed
+        self._reranker: Reranker | None = None
+        self._users: int | None = None
         self._ids: pa.LargeStringArray | None = None
         self._labels: list[str] | None = None
         self._columns: dict[str, Any] = {}
@@ -52,6 +57,11 @@ class Model:
     @property
     def task(self) -> str:
         return "link" if self._network.classes is None else "node"
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The size of the test, an interval, and the baselines' scores, as means over the seeds."""
+        return dict(mean_report(self._reports))
 
     @property
     def ids(self) -> list[str] | None:
@@ -76,6 +86,12 @@ class Model:
             found.confidence[rows], found.classes[rows] = logits.softmax(1).max(1)
         return found
 
+    def probabilities(self, data: Data | Dataset) -> Tensor:
+        """`[N, classes]`: the probability of every class."""
+        self._require("node", "predict classes")
+        slices = inference.class_logits(self._network, self._dataset(data))
+        return inference.collect(logits.softmax(1) for logits in slices)
+
     def embed(self, data: Data | Dataset) -> Tensor:
         """A row for each node: what its class is read from, and what links are distances in."""
         return inference.embeddings(self._network, self._dataset(data))
@@ -88,18 +104,23 @@ class Model:
         _checks.check_index_pairs("pairs", pairs, "P")
         pairs = _checks.unwrapped(pairs).cpu()
         _checks.check_index_range("pairs", pairs, dataset.num_nodes)
-        return inference.link_logits(self._network, dataset, pairs).sigmoid().cpu()
+        logits = inference.link_logits(self._network, dataset, pairs).cpu()
+        if self._reranker is not None:
+            logits = self._reranker(logits, Evidence(dataset).of(pairs.numpy()))
+        return logits.sigmoid()
 
     @torch.no_grad()
     def new_links(self, data: Data | Dataset, count: int, nodes: Tensor | None = None) -> Links:
-        """For each of `nodes`, or of all, the `count` likeliest links that the graph lacks."""
+        """For each of `nodes`, or of all, the `count` likeliest links that the graph lacks.
+
+        In a bipartite graph, the nodes are users and their links lead to items.
+        """
         self._require("link", "suggest links")
-        network, dataset = self._network, self._dataset(data)
-        count = min(as_count("count", count), dataset.num_nodes - 1)
-        sources = _checks.nodes_to_search(nodes, dataset.num_nodes, count).numpy()
-        points = network.link_points(inference.embeddings(network, dataset).to(network.device))
-        pairs = nearest_unlinked(network, points, dataset.topology, sources, count)
-        return Links(pairs, network.link_logits(points, pairs.to(points.device)).sigmoid().cpu())
+        dataset = self._dataset(data)
+        count = min(as_count("count", count), dataset.num_nodes - (dataset.users or 1))
+        sources = _checks.nodes_to_search(nodes, dataset.users or dataset.num_nodes, count).numpy()
+        pairs, logits = Search(self._network, dataset, self._reranker).likeliest(sources, count)
+        return Links(torch.from_numpy(pairs), logits.sigmoid())
 
     def plot(self, data: Data | Dataset, path: str | os.PathLike[str]) -> None:
         """Draw the nodes in each geometry, with its attention weight, as PNG, SVG or PDF."""
@@ -123,6 +144,10 @@ class Model:
                 f"the model has learned embeddings for {network.nodes} nodes, "
                 f"and the graph has {dataset.num_nodes}"
             )
+        if self._users is not None:
+            if dataset.num_nodes != network.nodes:
+                raise ValueError("a model of users and items answers only for its own nodes")
+            dataset = with_users(dataset, self._users)
         return inference.with_embeddings(dataset, self._parts)
 
     def _require(self, task: str, action: str) -> None:
@@ -148,6 +173,9 @@ def pack(model: Model) -> Packed:
     parts, their_tensors = saving.pack_parts(model._parts)
     if model._ids is not None:
         tensors |= id_arrays.pack(model._ids)
+    if model._reranker is not None:
+        tensors |= saving.nested("reranker", model._reranker.state_dict())
+    content |= {"reports": model._reports, "users": model._users}
     content |= {"directed": model._directed, "labels": model._labels, "columns": model._columns}
     content |= {"scores": model.scores, "runs": model.runs, "run": model._run}
     return content | parts, tensors | their_tensors
@@ -155,15 +183,27 @@ def pack(model: Model) -> Packed:
 
 def unpack(content: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     """On the CPU. It raises on any content that `pack` cannot have made."""
-    own = {name: t for name, t in tensors.items() if not name.startswith(("ids.", "parts."))}
+    others = ("ids.", "parts.", "reranker.")
+    own = {name: t for name, t in tensors.items() if not name.startswith(others)}
     networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
     model = Model(networks, bool(content["directed"]), dict(content["scores"]))
     model.runs, model._run = list(map(dict, content["runs"])), content["run"]
     model._labels, model._columns = content["labels"], dict(content["columns"])
+    model._reports = list(map(dict, content["reports"]))
     if (labels := model._labels) is not None:
         are_texts = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
         if not are_texts or len(labels) != (model._network.classes or len(labels)):
             raise ValueError("its labels are not a text for each class")
+    mean_report(model._reports)  # raises unless they hold numbers
+    if content["users"] is not None:
+        model._users = as_count("users", content["users"])
+    if weights := saving.inside("reranker", tensors):
+        saving.check_numbers(weights)
+        # Copied, since a product's last bit depends on how its factors are aligned in memory.
+        weights = {name: tensor.float().clone() for name, tensor in weights.items()}
+        with torch.device("meta"):
+            model._reranker = Reranker()
+        model._reranker.load_state_dict(weights, assign=True)
     if saving.inside("ids", tensors):
         model._ids = id_arrays.unpack(tensors, model._first.nodes)
     return model

@@ -28,10 +28,10 @@ def read(slot: Slot) -> Packed:
             content["run"] = defaults | content["run"] | {"seeds": 1, "parts": []}
         if "progress" in content:  # a resumed run fits the scaling again
             kept = {k: v for k, v in tensors.items() if k.split("/")[1] not in _VERSION_1_SCALING}
-            return content | {"best": None, "parts": []}, kept
+            return content | {"best": None, "parts": [], "guesses": []}, kept
         content |= {"settings": defaults | content["settings"], "unit_rows": False, "parts": []}
         renamed = {f"scaling.{k}" if k in _VERSION_1_SCALING else k: v for k, v in tensors.items()}
-        return content | {"runs": [content["scores"]]}, renamed
+        return content | {"runs": [content["scores"]], "reports": [{}], "users": None}, renamed
 
 
 def pack_network(network: Network) -> Packed:
@@ -49,9 +49,7 @@ def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Netwo
         None if content[name] is None else as_size(name, content[name], name)
         for name in ("features", "classes")
     )
-    for name, tensor in tensors.items():
-        if not (tensor.is_floating_point() and tensor.isfinite().all()):
-            raise ValueError(f"{name} does not hold finite floating-point numbers")
+    check_numbers(tensors)
     learned = {name: array.double() for name, array in inside("scaling", tensors).items()}
     scaling = Scaling(settings.scaling if features else "none", learned, bool(content["unit_rows"]))
     with torch.device("meta"):
@@ -59,6 +57,12 @@ def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Netwo
     weights = {name: t.float() for name, t in tensors.items() if not name.startswith("scaling.")}
     network.load_state_dict(weights, assign=True)
     return network
+
+
+def check_numbers(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.isfinite().all()):
+            raise ValueError(f"{name} does not hold finite floating-point numbers")
 
 
 def pack_parts(parts: list[Network]) -> Packed:

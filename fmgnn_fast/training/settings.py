@@ -14,7 +14,8 @@ RIVALS = (
 )
 MODELS = ("fmgnn", PLAIN, *RIVALS)
 
-# The preset for a graph that nothing has been tuned on.
+# The preset for a graph that nothing has been tuned on, from which `defaults` departs. Runs of
+# format version 1 began on exactly this one.
 OWN_GRAPH: dict[str, Any] = {
     "hidden": 32,
     "coreset_size": 64,
@@ -47,7 +48,7 @@ _READ_BY: dict[str, tuple[str, ...]] = {
 _CHOICES = {
     "model": MODELS,
     "attention": ("centered", "paper", "mean"),
-    "scaling": ("none", "balanced", "standard", "rank", "unit", "binary", "idf", "lsa"),
+    "scaling": ("none", "balanced", "standard", "rank", "unit", "binary", "words", "idf", "lsa"),
     "link_embeddings": ("plain", "unit", "centered"),
     "negatives": ("all", "linked"),
 }
@@ -55,7 +56,7 @@ _CHOICES = {
 _LIMITS = {"hidden": "width", "layers": "layers", "hops": "hops", "coreset_size": "landmarks"}
 _MOST_HOPS_IN_ALL = 20_000
 _LARGEST_COUNT = 2**62
-_MAY_BE_ZERO = ("hops", "links_per_step", "seed")
+_MAY_BE_ZERO = ("hops", "links_per_step", "folds", "seed")
 _FRACTIONS = ("self_weight", "dropout", "mask_links")
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 
@@ -85,12 +86,15 @@ class Settings:
     # The loss
     temperature: float = 1.0  # divides the logits: Fermi-Dirac's t
     consistency: float = 0.0  # nodes: the weight of a loss that needs no labels
+    class_weights: bool = False  # nodes: each class counts the same, however few labels it has
     radius: float = 2.0  # links: Fermi-Dirac's r
     link_embeddings: str = "plain"  # or of length 1: "unit", or "centered" on their mean first
     negatives: str = "all"  # links: pairs are drawn among all nodes, or those that are "linked"
     mask_links: float = 0.0  # links: the share that an epoch hides from the model, and asks for
     links_per_step: int = 0  # links: the most that a step's loss asks for, or 0 for all
+    rerank: bool = False  # links: short paths between a pair add to its score
     # The loop
+    folds: int = 0  # nodes: score by cross-validation in so many folds, then fit on all labels
     dropout: float = 0.0
     lr: float = 0.01
     weight_decay: float | None = 0.0  # with None, it falls with the number of examples
@@ -117,6 +121,8 @@ class Settings:
             raise ValueError(f"layers times hops must be at most {_MOST_HOPS_IN_ALL:,}")
         if self.mask_links == 1:
             raise ValueError("mask_links must be below 1, or no link carries a message")
+        if self.folds == 1:
+            raise ValueError("folds must be 2 or more, or 0 for one split")
         if not self.temperature:
             raise ValueError("temperature must be above 0")
         if self.max_batches and not self.batch_size:

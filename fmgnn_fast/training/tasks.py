@@ -29,6 +29,10 @@ class Examples(NamedTuple):
     def size(self) -> int:
         return len(self.answers)
 
+    @property
+    def links(self) -> np.ndarray:
+        return self.nodes[:, self.answers > 0].cpu().numpy()
+
     def take(self, which: Batch) -> Examples:
         return Examples(self.nodes[:, which], self.answers[which])
 
@@ -41,9 +45,6 @@ class Task(Protocol):
     epoch_size: int  # how many of them an epoch asks for
     val: Examples
     test: Examples
-
-    def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
-        """Draws the split from the seed, and keeps the examples on the device."""
 
     def begin_epoch(self, generator: Generator) -> Edges | None:
         """The edges that messages cross in this epoch, unless they are all those of `data`."""
@@ -59,26 +60,43 @@ class Task(Protocol):
     def score(self, guesses: Tensor, answers: Tensor) -> float:
         """From 0 to 1; higher is better."""
 
+    def merit(self, guesses: Tensor, answers: Tensor) -> float:
+        """The score that chooses the epoch."""
+
 
 class NodeTask:
-    """The classes of nodes."""
+    """The classes of nodes. With folds, `fold` is the one to test, and None fits all labels."""
 
-    def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        data: Dataset,
+        settings: Settings,
+        seed: int,
+        device: torch.device,
+        fold: int | None = None,
+    ) -> None:
         assert data.y is not None
         if len(np.unique(data.y[data.y >= 0])) < 2:
             raise DataError("to learn classes, the nodes need two or more different labels")
         self.data, y = data, torch.from_numpy(data.y)
-        self.metric = data.published.metric if data.published else "accuracy"
+        self.metric = data.node_metric
         self.classes: int | None = count_classes(data)
+        folds = settings.folds
+        parts = (
+            splits.split_fold(data, seed, folds, fold) if folds else splits.split_nodes(data, seed)
+        )
         self._train, self.val, self.test = (
-            Examples(nodes[None].to(device), y[nodes].to(device))
-            for nodes in splits.split_nodes(data, seed)
+            Examples(nodes[None].to(device), y[nodes].to(device)) for nodes in parts
         )
         self.train_size = self.epoch_size = self._train.size
         if not self.train_size:
             raise DataError("the masks leave no labelled node to train on")
         if data.published and not (self.val.size and self.test.size):
             raise DataError("the graph is too small for its split")
+        self._weights: Tensor | None = None
+        if settings.class_weights:
+            weights = balancing_weights(data.y[parts[0].numpy()], count_classes(data))
+            self._weights = torch.from_numpy(weights).float()
 
     def begin_epoch(self, generator: Generator) -> None:
         return None
@@ -87,15 +105,21 @@ class NodeTask:
         return self._train.take(which)
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
-        return F.cross_entropy(logits, answers, reduction="none")
+        weights = None if self._weights is None else self._weights.to(logits)
+        return F.cross_entropy(logits, answers, weights, reduction="none")
 
     def guesses(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
     def score(self, guesses: Tensor, answers: Tensor) -> float:
-        if self.metric == "f1":
-            return float(f1_score(answers, guesses, zero_division=0))
-        return int((guesses == answers).sum()) / len(answers)
+        return class_score(self.metric, guesses.numpy(), answers.numpy())
+
+    def merit(self, guesses: Tensor, answers: Tensor) -> float:
+        if self._weights is None:
+            return self.score(guesses, answers)
+        # Plain accuracy would choose an epoch that neglects the rare classes.
+        weights = balancing_weights(answers.numpy())[answers.numpy()]
+        return float(np.average(guesses == answers, weights=weights))
 
 
 class LinkTask:
@@ -108,6 +132,8 @@ class LinkTask:
     metric = "auc"
 
     def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
+        if settings.folds or settings.class_weights:
+            raise DataError("folds and class_weights are for the classes of nodes, not for links")
         self.classes: int | None = None
         self._settings, self._topology = settings, data.topology
         train, held_out, unlinked, val = splits.split_links(data, seed)
@@ -125,7 +151,11 @@ class LinkTask:
         else:
             is_linked = np.zeros(data.num_nodes, bool)
             is_linked[train.numpy()] = True
-            self._linked = np.flatnonzero(is_linked)
+            linked = np.flatnonzero(is_linked)
+            # The nodes that each end of a pair is drawn from.
+            self._linked = (
+                np.split(linked, [is_linked[: data.users].sum()]) if data.users else [linked] * 2
+            )
 
     def begin_epoch(self, generator: Generator) -> Edges | None:
         """With `mask_links`, the loss asks for links that carry no messages, as the test does."""
@@ -143,10 +173,13 @@ class LinkTask:
         if self._settings.negatives == "linked":
             # Otherwise a node with no link would be pushed away from all others and never pulled,
             # though it is the likeliest to lack a link.
-            drawn = torch.from_numpy(random.choice(self._linked, links.shape))
+            ends = [random.choice(side, links.shape[1]) for side in self._linked]
+            drawn = torch.from_numpy(np.stack(ends))
             return _contrast(links, drawn.to(links.device))
-        count = links.shape[1]
-        drawn, is_unlinked = splits.draw_pairs(self._keys, self.data.num_nodes, count, generator)
+        count, data = links.shape[1], self.data
+        drawn, is_unlinked = splits.draw_pairs(
+            self._keys, data.num_nodes, count, generator, data.users
+        )
         examples = _contrast(links, drawn)
         # Ignoring the few draws that hit a link, and not dropping them, spares a GPU the wait.
         examples.answers[count:] *= is_unlinked
@@ -161,8 +194,22 @@ class LinkTask:
     def score(self, guesses: Tensor, answers: Tensor) -> float:
         return float(roc_auc_score(answers > 0, guesses))
 
+    merit = score
 
-TASKS: dict[str, type[Task]] = {"node": NodeTask, "link": LinkTask}
+
+TASKS = ("node", "link")
+
+
+def class_score(metric: str, guesses: np.ndarray, answers: np.ndarray) -> float:
+    if metric == "f1":
+        return float(f1_score(answers, guesses, zero_division=0))
+    return int((guesses == answers).sum()) / len(answers)
+
+
+def balancing_weights(y: np.ndarray, classes: int = 0) -> np.ndarray:
+    """For each class. The labels then weigh 1 on average, and every class the same in all."""
+    counts = np.bincount(y, minlength=classes)
+    return len(y) / np.count_nonzero(counts) / np.maximum(counts, 1)
 
 
 def count_classes(data: Dataset) -> int:

@@ -1,0 +1,207 @@
+"""From a table's columns to a matrix of features, which is CSR if it is mostly 0."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from fmgnn_fast.data import spill
+from fmgnn_fast.data.sparse import is_mostly_zero, to_tensor
+from fmgnn_fast.io.layout import Encoding
+from fmgnn_fast.io.survey import ADVICE, WANTED, as_number, list_encoding, survey
+from fmgnn_fast.io.tables import Table, first_row, log
+
+# A column whose values are this many times its range loses 8 of float32's 24 bits to its offset.
+_FAR_FROM_ZERO = 256
+_NUMBER = Encoding("number")
+
+
+class Features(NamedTuple):
+    x: Tensor | None = None
+    origin: Tensor | None = None  # as `Dataset.x_origin`
+
+
+class FeatureColumns:
+    """`encodings` has those columns that can serve. They are learned, or else a model's."""
+
+    def __init__(
+        self, table: Table, columns: Sequence[int], saved: Sequence[Encoding] | None
+    ) -> None:
+        self._table, self._is_saved = table, saved is not None
+        self.encodings = list(zip(columns, saved or [_NUMBER] * len(columns), strict=True))
+        # Most tables are all numbers. Only a column that shows something else is surveyed.
+        self._surveyed: set[int] = set()
+        if saved is None:
+            self._learn([i for i in columns if not table.begins_with_numbers(i)])
+
+    @property
+    def columns(self) -> list[int]:
+        return [column for column, _ in self.encodings]
+
+    def read(self) -> Features:
+        if not self.encodings:
+            return Features()
+        scan = _Scan(self._table, self.encodings)
+        x, gaps = scan.matrix(), scan.columns_with_gaps()
+        if self._is_saved:
+            for column, found in survey(self._table, [*gaps]).items():
+                found.check(self._table, column, gaps[column].kind, bool(gaps[column].means))
+        elif late := [column for column in gaps if column not in self._surveyed]:
+            self._learn(late)
+            return self.read()
+        else:
+            self.encodings = scan.with_means()
+            self._report()
+        if scan.has_gaps:
+            _fill(x, scan.stand_ins(self.encodings))
+        return Features(x, torch.from_numpy(scan.origin) if scan.origin.any() else None)
+
+    def _learn(self, columns: list[int]) -> None:
+        table, left_out = self._table, defaultdict[str, list[int]](list)
+        found = {i: list_encoding(table, i) for i in columns if table.holds_lists(i)}
+        for column, cells in survey(table, [i for i in columns if i not in found]).items():
+            found[column] = encoding = cells.encoding()
+            if isinstance(encoding, Encoding) and encoding.kind in WANTED:
+                cells.check(table, column, encoding.kind, allows_missing=True)
+        self._surveyed.update(columns)
+        before, self.encodings = self.encodings, []
+        for column, usual in before:
+            if isinstance(outcome := found.get(column, usual), str):
+                left_out[outcome].append(column)
+            else:
+                self.encodings.append((column, outcome))
+        for reason, unfit in left_out.items():
+            log.warning(f"Warning: left out of {table.path} as {reason}: {table.listed(unfit)}")
+
+    def _report(self) -> None:
+        groups = defaultdict[str, list[int]](list)
+        for column, encoding in self.encodings:
+            if encoding.kind != "number":
+                groups[encoding.kind].append(column)
+            if encoding.marks_missing:
+                groups["with missing values"].append(column)
+        if groups:
+            listed = "; ".join(f"{kind} = {self._table.listed(of)}" for kind, of in groups.items())
+            log.info(f"Encoding {self._table.path}: {listed}")
+
+
+class _Scan:
+    """One pass. The matrix has the single numbers, the vectors, the marks, and the categories."""
+
+    def __init__(self, table: Table, encodings: list[tuple[int, Encoding]]) -> None:
+        self._table, self._encodings = table, encodings
+        self._singles = [(i, each) for i, each in encodings if each.kind in WANTED]
+        self._vectors = [(i, each) for i, each in encodings if each.kind == "vector"]
+        self._categories = [(i, each) for i, each in encodings if each.kind == "category"]
+        self._numeric = self._singles + self._vectors
+        lengths = [each.length for _, each in self._numeric]
+        self._starts = np.cumsum([0, *lengths])
+        self._marked = self._starts[:-1][[each.marks_missing for _, each in self._numeric]]
+        self._sums, self._gaps = np.zeros((2, self._starts[-1]))
+        self._rows = 0
+        one_hot = sum(len(each.categories) for _, each in self._categories)
+        self.origin = np.zeros(self._starts[-1] + len(self._marked) + one_hot)
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._gaps.any())
+
+    def matrix(self) -> Tensor:
+        """In float32, less `origin`, and with NaN where a cell gave no number."""
+        slices = self._slices()
+        first = next(slices)
+        if not is_mostly_zero(torch.from_numpy(first)):
+            return spill.collect(chain([first], slices))
+        return to_tensor(sparse.vstack([*map(_as_csr, chain([first], slices))], "csr"))
+
+    def columns_with_gaps(self) -> dict[int, Encoding]:
+        return dict(self._singles[i] for i in np.flatnonzero(self._gaps[: len(self._singles)]))
+
+    def with_means(self) -> list[tuple[int, Encoding]]:
+        means = np.split(self._sums / np.maximum(self._rows - self._gaps, 1), self._starts[1:-1])
+        own = {
+            column: mean.tolist() for (column, _), mean in zip(self._numeric, means, strict=False)
+        }
+        return [(i, replace(each, means=own.get(i, ()))) for i, each in self._encodings]
+
+    def stand_ins(self, encodings: list[tuple[int, Encoding]]) -> np.ndarray:
+        """For each column of the matrix, what takes the place of a missing value."""
+        known = dict(encodings)
+        means = [*chain.from_iterable(known[column].means for column, _ in self._numeric)]
+        return np.pad(means, (0, len(self.origin) - len(means))) - self.origin
+
+    def _slices(self) -> Iterator[np.ndarray]:
+        for rows, x, others in self._batches():
+            is_gap = np.isnan(x)
+            if (is_huge := np.abs(x) > np.finfo(np.float32).max).any():
+                place, at = np.argwhere(is_huge)[0]
+                column, _ = self._numeric[np.searchsorted(self._starts, at, "right") - 1]
+                raise self._table.not_a_number(int(rows[place]), column, "a number", ADVICE)
+            if not self._rows:
+                first = x[(~is_gap).argmax(0), np.arange(x.shape[1])]
+                spread = np.fmax.reduce(x) - np.fmin.reduce(x)
+                is_far = (_FAR_FROM_ZERO * spread < np.abs(first)) & (first != 1)
+                self.origin[np.flatnonzero(is_far)] = first[is_far]
+            self._rows += len(x)
+            self._sums += x.sum(0, where=~is_gap) if is_gap.any() else x.sum(0)
+            self._gaps += np.count_nonzero(is_gap, 0) if is_gap.any() else 0
+            out = np.empty((len(x), len(self.origin)), np.float32)
+            np.subtract(x, self.origin[: x.shape[1]], out=out[:, : x.shape[1]])
+            out[:, x.shape[1] :] = np.hstack([is_gap[:, self._marked], *others])
+            yield out
+
+    def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, list[np.ndarray]]]:
+        """The numbers of the rows, their numbers in float64, and each one-hot block."""
+        table = self._table
+        singles = ", ".join(as_number(table, f"c{i}", each.kind) for i, each in self._singles)
+        fields = [f"[{singles}]::DOUBLE[] AS x"]
+        fields += [f"coalesce({table.text(i)}, '') AS f{i}" for i, _ in self._categories]
+        fields += [
+            f"coalesce(try_cast(c{i} AS DOUBLE[]), if(c{i} IS NULL, [], ['inf'::DOUBLE])) AS f{i}"
+            for i, _ in self._vectors
+        ]
+        for batch in table.scan(", ".join(fields), cells=2 + 2 * len(self.origin)):
+            x = batch["x"].flatten().to_numpy(zero_copy_only=False).reshape(len(batch), -1)
+            vectors = [self._vector(batch, i, each.length) for i, each in self._vectors]
+            one_hot = [_one_hot(batch[f"f{i}"], each.categories) for i, each in self._categories]
+            yield batch["row"].to_numpy(), np.hstack([x, *vectors]) if vectors else x, one_hot
+
+    def _vector(self, batch: pa.RecordBatch, column: int, length: int) -> np.ndarray:
+        lengths = pc.list_value_length(cells := batch[f"f{column}"]).to_numpy()
+        if (is_wrong := (lengths != length) & (lengths > 0)).any():
+            cause = f"column {self._table.name(column)} is not a list of {length:,} numbers"
+            raise self._table.error(first_row(batch, is_wrong), cause)
+        rows = np.full((len(batch), length), np.nan)
+        rows[lengths > 0] = cells.flatten().to_numpy(zero_copy_only=False).reshape(-1, length)
+        return rows
+
+
+def _one_hot(cells: pa.Array, categories: Sequence[str]) -> np.ndarray:
+    from sklearn.preprocessing import OneHotEncoder  # slow to load, and few tables need it
+
+    known = np.array(categories, object)
+    encoder = OneHotEncoder(categories=[known], handle_unknown="ignore", sparse_output=False)
+    return encoder.fit_transform(cells.to_numpy(zero_copy_only=False)[:, None])
+
+
+def _as_csr(rows: np.ndarray) -> sparse.csr_array:
+    places = np.flatnonzero(rows != 0)  # several times as fast as SciPy's own conversion
+    return sparse.csr_array((rows.ravel()[places], np.divmod(places, rows.shape[1])), rows.shape)
+
+
+def _fill(x: Tensor, stand_ins: np.ndarray) -> None:
+    values = torch.from_numpy(stand_ins).float()
+    if x.is_sparse_csr:
+        is_gap = x.values().isnan()
+        x.values()[is_gap] = values[x.col_indices()[is_gap]]
+        return
+    for rows in x.split(spill.rows_per_slice(x.shape[1])):
+        torch.where(rows.isnan(), values, rows, out=rows)

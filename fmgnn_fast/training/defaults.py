@@ -1,0 +1,116 @@
+"""The default settings for a graph that nothing has been tuned on, chosen from its data."""
+
+import logging
+from collections.abc import Mapping
+from functools import reduce
+from operator import matmul
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.linear_model import RidgeCV
+
+from fmgnn_fast.data import splits
+from fmgnn_fast.data.dataset import Dataset
+from fmgnn_fast.data.features import usual_scaling
+from fmgnn_fast.data.paths import Paths
+from fmgnn_fast.training import baselines, ranks
+from fmgnn_fast.training.settings import OWN_GRAPH, Settings, recipe
+from fmgnn_fast.training.tasks import count_classes
+
+_log = logging.getLogger("fmgnn_fast")
+_FEW_LABELS, _FOLDS = 2000, 5
+_MOST_PROBED, _MOST_PROBED_CLASSES = 500, 32
+_WIDE, _DENSE = 32, 10  # in features, and in the mean degree
+_MOST_TWO_STEP_PATHS, _MOST_REACH = 5e9, 200_000  # a reranker's time follows these
+
+# Few labels train few weights: one layer, which the graph smooths, and a loss on all the nodes.
+_SMOOTH: dict[str, Any] = {
+    "layers": 1,
+    "self_weight": 0.15,
+    "consistency": 1.0,
+    "temperature": 0.8,
+    "dropout": 0.5,
+    "lr": 0.02,
+    "epochs": 100,
+}
+_SAMPLED_HOPS = 2  # a sample grows tenfold with each
+_OWN_FEATURES: dict[str, Any] = {"self_weight": 0.9}
+# Links between texts start from the cosines of smoothed words.
+_COSINES: dict[str, Any] = {
+    "layers": 1,
+    "hops": 2,
+    "even_coreset": True,
+    "link_embeddings": "centered",
+    "radius": 0.8,
+    "temperature": 0.15,
+    "lr": 0.03,
+}
+
+
+def recipe_for(data: Dataset, task: str, overrides: Mapping[str, Any]) -> list[Settings]:
+    """As `recipe`, on the defaults that suit this data. The choice is logged."""
+    given = recipe(overrides)[-1]
+    chosen: dict[str, Any] = {} if data.x is None else {"scaling": usual_scaling(data)}
+    if task == "link":
+        chosen |= _for_links(data, given)
+    else:
+        chosen |= _for_classes(data, given, has_layers="layers" in overrides)
+    news = {k: v for k, v in chosen.items() if k not in overrides and v != getattr(given, k)}
+    if news and ranks.is_first():
+        listed = ", ".join(f"{name}={str(value).lower()}" for name, value in news.items())
+        _log.info(f"Defaults for this graph: {listed}")
+    return recipe(overrides, lambda model: Settings.preset(model, OWN_GRAPH | chosen))
+
+
+def _for_links(data: Dataset, given: Settings) -> dict[str, Any]:
+    paths = Paths(data.topology)
+    has_few_paths = np.square(paths.degrees).sum() <= _MOST_TWO_STEP_PATHS
+    chosen: dict[str, Any] = {
+        "rerank": bool(has_few_paths and paths.reach(3).mean() <= _MOST_REACH)
+    }
+    if not given.batch_size:  # a sampler would have to be built anew in each epoch
+        chosen["mask_links"] = 0.2
+    has_words = data.x is not None and usual_scaling(data) == "words"
+    return chosen | (_COSINES if given.model == "fmgnn" and has_words else {})
+
+
+def _for_classes(data: Dataset, given: Settings, has_layers: bool) -> dict[str, Any]:
+    assert data.y is not None
+    classes, is_few = (
+        count_classes(data),
+        splits.LEAST_TO_SPLIT <= (data.y >= 0).sum() < _FEW_LABELS,
+    )
+    chosen: dict[str, Any] = {"folds": _FOLDS} if is_few and not data.masks else {}
+    train = splits.split_nodes(data, given.seed)[0].numpy()
+    if given.model != "fmgnn" or len(train) < splits.LEAST_TO_SPLIT // 2:
+        return chosen
+    if data.x is not None and _does_the_graph_mislead(data, train):
+        return chosen | _OWN_FEATURES
+    if len(train) >= _FEW_LABELS or (data.num_features or _WIDE) < _WIDE:
+        return chosen
+    # In a dense graph a few hops reach far, and average out more of the noise.
+    hops, prior = (3, 0.4) if data.topology.degrees.mean() > _DENSE else (5, 1.0)
+    chosen |= _SMOOTH | {"hidden": min(max(2 * classes, 16), 64)}
+    chosen["weight_decay"] = float(f"{prior / len(train):.2g}")
+    if data.x is None:  # a node's own learned vector would memorise a label that should spread
+        hops, chosen["self_weight"] = 2 * hops, 0.0
+    hops = _SAMPLED_HOPS if given.batch_size else hops
+    return chosen | {"hops": max(1, hops // (given.layers if has_layers else 1))}
+
+
+def _does_the_graph_mislead(data: Dataset, train: np.ndarray) -> bool:
+    """Whether X fits the labels clearly better than Â²X, in ridge regression with one left out."""
+    assert data.y is not None
+    nodes = np.sort(np.random.default_rng(0).permutation(train)[:_MOST_PROBED])
+    common = np.argsort(-np.bincount(data.y[nodes]), kind="stable")[:_MOST_PROBED_CLASSES]
+    one_hot, errors = np.equal.outer(data.y[nodes], common).astype(float), []
+    for hops in (0, 2):
+        slices = [reduce(matmul, factors) for factors in baselines.smoothed(data, nodes, hops)]
+        x = sparse.vstack(slices, "csr") if sparse.issparse(slices[0]) else np.concatenate(slices)
+        spread = float((x * x).sum() / len(nodes)) or 1.0
+        ridge = RidgeCV(spread * np.logspace(-2, 1, 4), store_cv_results=True)
+        squares = ridge.fit(x.astype(float), one_hot).cv_results_.sum(1)
+        errors.append(squares[:, squares.mean(0).argmin()])
+    gains = errors[1] - errors[0]
+    return bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
