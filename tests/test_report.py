@@ -107,8 +107,9 @@ def test_the_defaults_follow_the_data():
 
     data = texts()
     smooth = chosen(data)
-    assert (smooth.scaling, smooth.folds, smooth.layers, smooth.hops) == ("words", 5, 1, 3)
-    assert (chosen(data, layers=2).hops, chosen(data, batch_size=8).hops) == (1, 2)
+    assert (smooth.scaling, smooth.folds, smooth.layers, smooth.hops) == ("words", 5, 1, 5)
+    assert (chosen(data, layers=2).hops, chosen(data, batch_size=8).hops) == (2, 2)
+    assert chosen(generate(300, 6000, features=100, classes=3, words=6)).hops == 3
     assert (chosen(data, model="gcn").layers, chosen(data, folds=0).folds) == (2, 0)
     assert chosen(data, "link").rerank
     noise = torch.randint(300, (2, 2400), generator=torch.Generator().manual_seed(0))

@@ -57,6 +57,8 @@ def features(data):
         ("csv", ["1", "2+"] * 4, [[1, 0], [0, 1]] * 4),
         ("csv", ["1970-01-02", "1970-01-02T03:00:00+02:00"], [[DAY], [DAY + 3600]]),
         ("csv", ["2024-01-01 00:00:01", "2024-01-01"], [[1_704_067_201], [1_704_067_200]]),
+        ("csv", ["13.01.1970", "2/1/1970 01:00"], [[12 * DAY], [DAY + 3600]]),
+        ("csv", ["1/13/1970", "2/1/1970"], [[12 * DAY], [31 * DAY]]),
         ("parquet", [datetime.date(1970, 1, 3), None], [[2 * DAY, 0], [2 * DAY, 1]]),
         ("parquet", [datetime.datetime(1970, 1, 2, tzinfo=datetime.UTC)], [[DAY]]),
         (
@@ -67,7 +69,7 @@ def features(data):
         ("parquet", pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2)), [[1, 2], [3, 4]]),
         ("csv", ["[1, 2]", "[3, 4.5]"], [[1, 2], [3, 4.5]]),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_column_is_encoded_and_its_saved_encoding_repeats_that(suffix, cells, expected):
     data = read(suffix, f=cells)
@@ -81,6 +83,11 @@ def test_a_column_is_encoded_and_its_saved_encoding_repeats_that(suffix, cells, 
     [
         (["one text", "another", "a third"], "text that seldom repeats"),
         ([None, None, None], "empty"),
+        (
+            ["1/2/2024"] * 3,
+            "dates that may begin with the day or the month; write them as 2024-01-31",
+        ),
+        (["1.2.3", "1.2.4", "01/02/03"], "text that seldom repeats"),
         ([[1.0], [1.0, 2.0], [3.0]], "lists of several lengths"),
         ([["a"], ["b"], ["a"]], "lists that hold no numbers"),
         ([{"a": 1}, {"a": 2}, {"a": 3}], "text that seldom repeats"),

@@ -9,7 +9,7 @@ from math import isfinite
 from typing import Any
 
 _ROLES = ("source", "target", "weight", "id")
-_KINDS = ("number", "boolean", "date", "vector", "category")
+_KINDS = ("number", "boolean", "date", "day_first", "month_first", "vector", "category")
 ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 
 

@@ -8,7 +8,14 @@ from fmgnn_fast.io.layout import Encoding
 from fmgnn_fast.io.tables import Table, literal
 
 ADVICE = ". Every column but --id and --label is a feature, unless --features names them"
-WANTED = {"number": "a number", "boolean": "true or false", "date": "a date such as 2024-01-31"}
+WANTED = {
+    "number": "a number",
+    "boolean": "true or false",
+    "date": "a date such as 2024-01-31",
+    "day_first": "a date such as 31/01/2024",
+    "month_first": "a date such as 01/31/2024",
+}
+_DATE_FORMATS = {"day_first": "%d/%m/%Y", "month_first": "%m/%d/%Y"}
 _MOST_CATEGORIES, _MOST_CODES = 1000, 20
 
 
@@ -28,6 +35,8 @@ class Survey(NamedTuple):
         """Or why the column cannot serve."""
         if not self.filled:
             return "empty"
+        if not any(self.first_misfit[kind] for kind in _DATE_FORMATS):
+            return "dates that may begin with the day or the month; write them as 2024-01-31"
         for kind, row in self.first_misfit.items():
             if row is None:
                 return Encoding(kind, marks_missing=self.missing > 0)
@@ -48,8 +57,13 @@ class Survey(NamedTuple):
 
 def as_number(table: Table, cell: str, kind: str) -> str:
     """SQL for a cell of one of the kinds in WANTED as a float, or NULL."""
-    if kind == "date":
-        return f"epoch(try_cast({cell} AS TIMESTAMPTZ))"
+    if kind == "date":  # DuckDB alone would take the first number of 01/02/03 for a year
+        date = f"epoch(try_cast({cell} AS TIMESTAMPTZ))"
+        return rf"CASE WHEN regexp_matches({cell}::TEXT, '^\s*\d{{4}}\D') THEN {date} END"
+    if kind in _DATE_FORMATS:
+        formats = [_DATE_FORMATS[kind] + time for time in ("", " %H:%M", " %H:%M:%S")]
+        date = f"epoch(try_strptime(translate({cell}::TEXT, '.-', '//'), {formats}))"
+        return rf"CASE WHEN regexp_matches({cell}::TEXT, '^\s*\d+\D\d+\D\d{{4}}') THEN {date} END"
     return f"try_cast({cell} AS BOOLEAN)::DOUBLE" if kind == "boolean" else table.number(cell)
 
 
