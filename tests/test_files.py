@@ -287,7 +287,7 @@ def test_a_doubtful_reading_gets_a_warning(edges, nodes, layout, warning, caplog
 
 def test_a_rating_is_not_taken_for_an_end(caplog):
     assert read("".join(f"{i},{100 + i % 7},{1 + i % 5}\n" for i in range(40))).num_nodes == 47
-    assert "the ends may be" not in caplog.text
+    assert "Warning" not in caplog.text
 
 
 def test_many_batches_keep_their_order_and_large_features_are_mapped(monkeypatch):

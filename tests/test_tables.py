@@ -234,5 +234,5 @@ def test_users_get_only_items():
 
 def test_two_sides_without_the_flag_get_a_warning(caplog):
     write("e.csv", [("buyer", "film", "stars"), *((f"u{i}", f"f{i % 5}", 1) for i in range(30))])
-    reading.read_graph(Path("e.csv"))
+    reading.read_graph(Path("e.csv"), to_learn_links=True)
     assert "pass --bipartite" in caplog.text

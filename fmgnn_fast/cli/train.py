@@ -219,7 +219,14 @@ def train(
             else:
                 layout = replace(layout, edge_split=split)
             layout = files.as_layout(layout, id)
-            data = read_graph(edges, nodes, layout, files.as_dialect(), directed=directed)
+            data = read_graph(
+                edges,
+                nodes,
+                layout,
+                files.as_dialect(),
+                directed=directed,
+                to_learn_links=task == "link",
+            )
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)
             chosen = recipe_for(data, task, overrides)

@@ -32,12 +32,12 @@ def read_graph(
     directed: bool = False,
     only_ids: pa.LargeStringArray | None = None,
     users: int | None = None,
+    to_learn_links: bool = False,
 ) -> Dataset:
     """The nodes are `only_ids`, or those with features, or else all that either file names.
 
     `users` is how many of `only_ids` are users, if the layout is bipartite.
     """
-    is_for_links = layout.label is None and layout.encodings is None  # and for training
     listed, listed_in = Nodes(NO_IDS), ""
     if only_ids is not None:
         listed, listed_in, nodes = Nodes(only_ids), _MODEL, None
@@ -56,7 +56,7 @@ def read_graph(
     (all_ids, ends, weights, users, split), layout = read_edge_list(
         edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes, users
     )
-    if is_for_links and users is None:
+    if to_learn_links and users is None:
         ambiguities.warn_of_two_sides(edges, layout.edge_header, ends)
     topology = Topology.from_edges(ends, weights, len(all_ids), directed)
     unlisted = all_ids[len(listed.ids) :]
