@@ -28,6 +28,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from fmgnn_fast.data import datasets
 from fmgnn_fast.data.sparse import to_matrix, to_tensor
+from fmgnn_fast.nn._sparse import with_values
 
 LABELS_PER_CLASS, SUGGESTIONS, SOURCES = 20, 10, 3000
 
@@ -54,11 +55,27 @@ def word_columns(x: sparse.csr_array) -> dict[str, np.ndarray]:
     return {f"w{i}": column for i, column in enumerate(x.T.toarray())}
 
 
+class Product(torch.autograd.Function):
+    """`matrix @ dense` with a ready transpose. torch's own backward pass sorts one in each step."""
+
+    @staticmethod
+    def forward(ctx, matrix, transposed, dense):
+        ctx.transposed = transposed
+        return matrix @ dense
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, None, ctx.transposed @ grad
+
+
 def gcn(x: sparse.csr_array, edge_index: torch.Tensor, y: torch.Tensor, train: np.ndarray):
     """Kipf and Welling's settings, on rows of length 1, with X and Â as CSR."""
     ends, weights = gcn_norm(edge_index, num_nodes=len(y))
-    a = torch.sparse_coo_tensor(ends, weights, (len(y), len(y))).to_sparse_csr()
-    words = to_tensor(normalize(x))
+    a, words = (
+        to_tensor(sparse.csr_array((weights.numpy(), tuple(ends.numpy())))),
+        to_tensor(normalize(x)),
+    )
+    places = to_tensor(to_matrix(with_values(words, torch.arange(x.nnz))).T)
     first, second = torch.nn.Linear(x.shape[1], 16), torch.nn.Linear(16, int(y.max()) + 1)
     for layer in first, second:
         torch.nn.init.xavier_uniform_(layer.weight)
@@ -66,9 +83,10 @@ def gcn(x: sparse.csr_array, edge_index: torch.Tensor, y: torch.Tensor, train: n
 
     def logits(training: bool) -> torch.Tensor:
         kept = F.dropout(words.values(), 0.5, training)
-        rows = torch.sparse_csr_tensor(words.crow_indices(), words.col_indices(), kept, words.shape)
-        hidden = F.dropout((a @ (rows @ first.weight.T) + first.bias).relu(), 0.5, training)
-        return a @ (hidden @ second.weight.T) + second.bias
+        rows, columns = with_values(words, kept), with_values(places, kept[places.values()])
+        hidden = Product.apply(a, a, Product.apply(rows, columns, first.weight.T)) + first.bias
+        hidden = F.dropout(hidden.relu(), 0.5, training)
+        return Product.apply(a, a, hidden @ second.weight.T) + second.bias
 
     parameters = [*first.parameters(), *second.parameters()]
     optimizer = torch.optim.Adam(parameters, 0.01, weight_decay=5e-4)
