@@ -17,7 +17,7 @@ import duckdb
 from fmgnn_fast import cli
 from fmgnn_fast.io import reading, writing
 from fmgnn_fast.io.tables import literal
-from fmgnn_fast.training import fitting, learner, model
+from fmgnn_fast.training import fitting, learner, model, report
 
 CLASSES, FEATURES = 16, 32
 TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"
@@ -26,6 +26,7 @@ PHASES = {
     "split, scale the features": (fitting.Trainer, "prepare"),
     "train and validate": (fitting.Trainer, "_run_loop"),
     "test, exactly": (learner.Learner, "exact_guesses"),
+    "baselines": (report, "of_classes"),
     "predict every node": (model.Model, "predict"),
     "write the predictions": (writing, "write_table"),
 }

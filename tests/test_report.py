@@ -116,6 +116,11 @@ def test_the_defaults_follow_the_data():
     data.update({"x": torch.eye(3)[data.y], "edge_index": noise, "test_mask": data.y < 0})
     own = chosen(data)
     assert (own.scaling, own.folds, own.self_weight) == ("balanced", 0, 0.9)
+    data = generate(300, 12_000, features=100, classes=3, words=6)
+    data.x = (
+        torch.randn(300, 8, generator=torch.Generator().manual_seed(0)) + torch.eye(8)[data.y] / 2
+    )
+    assert chosen(data).self_weight == 0  # only many neighbours together tell the class
 
 
 def test_paths_are_products_of_the_adjacency_matrix(monkeypatch):

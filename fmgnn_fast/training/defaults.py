@@ -24,7 +24,7 @@ _MOST_PROBED, _MOST_PROBED_CLASSES = 500, 32
 _WIDE, _DENSE = 32, 10  # in features, and in the mean degree
 _MOST_TWO_STEP_PATHS, _MOST_REACH = 5e9, 200_000  # a reranker's time follows these
 
-# Few labels train few weights: one layer, which the graph smooths, and a loss on all the nodes.
+# For few labels or many words: one layer, which the graph smooths, and a loss on all the nodes.
 _SMOOTH: dict[str, Any] = {
     "layers": 1,
     "self_weight": 0.15,
@@ -32,10 +32,10 @@ _SMOOTH: dict[str, Any] = {
     "temperature": 0.8,
     "dropout": 0.5,
     "lr": 0.02,
-    "epochs": 100,
 }
 _SAMPLED_HOPS = 2  # a sample grows tenfold with each
-_OWN_FEATURES: dict[str, Any] = {"self_weight": 0.9}
+_OWN_FEATURES = 0.9  # the self weight where the graph misleads
+_LEAST_GAIN = 0.1  # of the squared error
 # Links between texts start from the cosines of smoothed words.
 _COSINES: dict[str, Any] = {
     "layers": 1,
@@ -71,8 +71,7 @@ def _for_links(data: Dataset, given: Settings) -> dict[str, Any]:
     }
     if not given.batch_size:  # a sampler would have to be built anew in each epoch
         chosen["mask_links"] = 0.2
-    has_words = data.x is not None and usual_scaling(data) == "words"
-    return chosen | (_COSINES if given.model == "fmgnn" and has_words else {})
+    return chosen | (_COSINES if given.model == "fmgnn" and _has_words(data) else {})
 
 
 def _for_classes(data: Dataset, given: Settings, has_layers: bool) -> dict[str, Any]:
@@ -85,32 +84,58 @@ def _for_classes(data: Dataset, given: Settings, has_layers: bool) -> dict[str, 
     train = splits.split_nodes(data, given.seed)[0].numpy()
     if given.model != "fmgnn" or len(train) < splits.LEAST_TO_SPLIT // 2:
         return chosen
-    if data.x is not None and _does_the_graph_mislead(data, train):
-        return chosen | _OWN_FEATURES
-    if len(train) >= _FEW_LABELS or (data.num_features or _WIDE) < _WIDE:
+    # A node's own learned vector would memorise a label that should spread.
+    self_weight = 0.0 if data.x is None else _better_self_weight(data, train)
+    if self_weight is not None:
+        chosen["self_weight"] = self_weight
+    if len(train) < _FEW_LABELS:
+        is_smooth = (data.num_features or _WIDE) >= _WIDE
+    else:
+        is_smooth = _has_words(data) and not given.batch_size
+    if not is_smooth or self_weight == _OWN_FEATURES:
         return chosen
+    if len(train) < _FEW_LABELS:
+        chosen["epochs"] = 100
     # In a dense graph a few hops reach far, and average out more of the noise.
     hops, prior = (3, 0.4) if data.topology.degrees.mean() > _DENSE else (5, 1.0)
-    chosen |= _SMOOTH | {"hidden": min(max(2 * classes, 16), 64)}
+    chosen = _SMOOTH | chosen | {"hidden": min(max(2 * classes, 16), 64)}
     chosen["weight_decay"] = float(f"{prior / len(train):.2g}")
-    if data.x is None:  # a node's own learned vector would memorise a label that should spread
-        hops, chosen["self_weight"] = 2 * hops, 0.0
-    hops = _SAMPLED_HOPS if given.batch_size else hops
+    hops = _SAMPLED_HOPS if given.batch_size else hops * (2 if data.x is None else 1)
     return chosen | {"hops": max(1, hops // (given.layers if has_layers else 1))}
 
 
-def _does_the_graph_mislead(data: Dataset, train: np.ndarray) -> bool:
-    """Whether X fits the labels clearly better than Â²X, in ridge regression with one left out."""
+def _has_words(data: Dataset) -> bool:
+    return data.x is not None and usual_scaling(data) == "words"
+
+
+def _better_self_weight(data: Dataset, train: np.ndarray) -> float | None:
+    """One in place of the usual, if ridge regression on mixes of X and Â²X clearly calls for it.
+
+    A node's own features may be the noise that its neighbours average out, or the only signal.
+    """
     assert data.y is not None
     nodes = np.sort(np.random.default_rng(0).permutation(train)[:_MOST_PROBED])
     common = np.argsort(-np.bincount(data.y[nodes]), kind="stable")[:_MOST_PROBED_CLASSES]
-    one_hot, errors = np.equal.outer(data.y[nodes], common).astype(float), []
-    for hops in (0, 2):
+    one_hot = np.equal.outer(data.y[nodes], common).astype(float)
+
+    def rows(hops: int) -> Any:
         slices = [reduce(matmul, factors) for factors in baselines.smoothed(data, nodes, hops)]
         x = sparse.vstack(slices, "csr") if sparse.issparse(slices[0]) else np.concatenate(slices)
+        return x.astype(float)
+
+    def errors(self_weight: float) -> np.ndarray:
+        """Of each node, when it is left out."""
+        x = self_weight * own + (1 - self_weight) * smooth
         spread = float((x * x).sum() / len(nodes)) or 1.0
         ridge = RidgeCV(spread * np.logspace(-2, 1, 4), store_cv_results=True)
-        squares = ridge.fit(x.astype(float), one_hot).cv_results_.sum(1)
-        errors.append(squares[:, squares.mean(0).argmin()])
-    gains = errors[1] - errors[0]
-    return bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
+        squares = ridge.fit(x, one_hot).cv_results_.sum(1)
+        return squares[:, squares.mean(0).argmin()]
+
+    def beats(ours: np.ndarray, theirs: np.ndarray) -> bool:
+        gains = theirs - ours
+        return gains.mean() > max(2 * gains.std() / len(gains) ** 0.5, _LEAST_GAIN * theirs.mean())
+
+    own, smooth = rows(0), rows(2)
+    if beats(errors(_OWN_FEATURES), of_neighbours := errors(0.0)):
+        return _OWN_FEATURES
+    return 0.0 if beats(of_neighbours, errors(OWN_GRAPH["self_weight"])) else None
