@@ -247,7 +247,7 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         ("1 -> 2\n2 -> 3\n3 -> 1\n4 -> 1\n5 -> 1\n", None, None, "the columns 1 and 3"),
         ("0,1,1\n1,0,0\n1,1,0\n0,0,1\n1,0,1\n", None, None, "an adjacency matrix"),
         ("%MatrixMarket matrix coordinate\n3 3 2\n1 2 1\n", None, None, "Matrix Market"),
-        (gzip.compress(EDGES.encode()), None, None, "end its name in .parquet, .gz"),
+        (gzip.compress(EDGES.encode(), mtime=0), None, None, "end its name in .parquet, .gz"),
         ("0,1\n", ",paper,x\n0,2,5\n1,0,6\n2,1,7\n", None, "--id 1 or --id 2"),
         (
             "a,b\nb,c\n",
