@@ -35,7 +35,7 @@ _SMOOTH: dict[str, Any] = {
 }
 _SAMPLED_HOPS = 2  # a sample grows tenfold with each
 _OWN_FEATURES = 0.9  # the self weight where the graph misleads
-_LEAST_GAIN = 0.1  # of the squared error
+_LEAST_GAIN = 0.15  # of the squared error
 # Links between texts start from the cosines of smoothed words.
 _COSINES: dict[str, Any] = {
     "layers": 1,
@@ -133,7 +133,7 @@ def _better_self_weight(data: Dataset, train: np.ndarray) -> float | None:
 
     def beats(ours: np.ndarray, theirs: np.ndarray) -> bool:
         gains = theirs - ours
-        return gains.mean() > max(2 * gains.std() / len(gains) ** 0.5, _LEAST_GAIN * theirs.mean())
+        return gains.mean() > max(3 * gains.std() / len(gains) ** 0.5, _LEAST_GAIN * theirs.mean())
 
     own, smooth = rows(0), rows(2)
     if beats(errors(_OWN_FEATURES), of_neighbours := errors(0.0)):
