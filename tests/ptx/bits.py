@@ -6,6 +6,12 @@ from .decoding import decodes, elementwise
 from .formats import PRED, U32, U64, UNSIGNED
 
 
+def _ones_in(x):
+    """NumPy has this from version 2 on."""
+    bits = np.unpackbits(np.array(x)[..., None].view(np.uint8), axis=-1)
+    return bits.sum(-1, dtype=np.uint8)
+
+
 @decodes("mov")
 def _move(opcode):
     """A vector on either side lists the parts of the register on the other, the lowest first."""
@@ -114,7 +120,7 @@ def _permute_bytes(opcode):
 
 @decodes("popc")
 def _count_ones(opcode):
-    return elementwise(np.bitwise_count, U32, opcode.format)
+    return elementwise(_ones_in, U32, opcode.format)
 
 
 @decodes("clz")
@@ -122,6 +128,6 @@ def _count_leading_zeros(opcode):
     def count(x):
         for by in (1, 2, 4, 8, 16, 32):
             x = x | x >> by
-        return np.bitwise_count(~x)
+        return _ones_in(~x)
 
     return elementwise(count, U32, opcode.format)
