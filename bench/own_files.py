@@ -35,8 +35,8 @@ LABELS_PER_CLASS, SUGGESTIONS, SOURCES = 20, 10, 3000
 
 def command(*words: object) -> float:
     """Its seconds on the clock, in a process of its own."""
-    program, start = "from fmgnn_fast.cli import main; main()", time.perf_counter()
-    subprocess.run([sys.executable, "-c", program, *map(str, words)], check=True, stdout=sys.stderr)
+    line, start = [sys.executable, "-m", "fmgnn_fast", *map(str, words)], time.perf_counter()
+    subprocess.run(line, check=True, stdout=sys.stderr)
     return time.perf_counter() - start
 
 

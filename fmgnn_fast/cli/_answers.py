@@ -84,7 +84,7 @@ class ModelAnswers:
 
     def _write_classes(self, path: Path) -> None:
         model, data, of_each_class = self._model, self._data, {}
-        names = model.labels or [*map(str, range(model._first.classes or 0))]
+        names = model.labels or id_arrays.numbers(model._first.classes or 0).to_pylist()
         if self._with_probabilities:
             confidence, classes = (table := model.probabilities(data)).max(1)
             of_each_class = {f"p_{name}": p for name, p in zip(names, table.numpy().T, strict=True)}

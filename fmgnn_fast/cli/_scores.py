@@ -66,9 +66,8 @@ def print_comparison(result: dict[str, Any], folds: int, y: np.ndarray | None) -
     else:
         assert y is not None
         tested = f"{count:,} nodes"
-        tested += f", by cross-validation in {folds} folds; the model then learned from all" * bool(
-            folds
-        )
+        if folds:
+            tested += f", by cross-validation in {folds} folds; the model then learned from all"
         sizes = np.unique(y[y >= 0], return_counts=True)[1]
         if sizes.max() >= _UNEVEN * sizes.min():
             rows["macro_f1"] = result["macro_f1"], result["macro_f1_baselines"]

@@ -13,6 +13,7 @@ import torch
 from torch import Generator, Tensor
 
 from fmgnn_fast.data.dataset import SPLITS, DataError, Dataset
+from fmgnn_fast.data.topology import Topology
 
 LEAST_TO_SPLIT = 20  # labels or links; with fewer, all of a user's go to training
 _MOST_VAL, _MOST_TEST = 50_000, 100_000
@@ -117,11 +118,10 @@ def _given_links(
     data: Dataset, links: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, int]:
     """The places of the held-out links, and how many of them are for validation."""
-
-    def keys(pairs: np.ndarray) -> np.ndarray:
-        return pairs.min(0).astype(np.int64) * data.num_nodes + pairs.max(0)
-
-    is_val, is_test = (np.isin(keys(links), keys(data.held_links[name])) for name in SPLITS[1:])
+    is_val, is_test = (
+        Topology.from_edges(data.held_links[name], None, data.num_nodes, False).are_linked(links)
+        for name in SPLITS[1:]
+    )
     val, train = np.flatnonzero(is_val & ~is_test), np.flatnonzero(~is_val & ~is_test)
     if not len(train):
         raise DataError("the split leaves no link to train on")

@@ -76,10 +76,8 @@ def _for_links(data: Dataset, given: Settings) -> dict[str, Any]:
 
 def _for_classes(data: Dataset, given: Settings, has_layers: bool) -> dict[str, Any]:
     assert data.y is not None
-    classes, is_few = (
-        count_classes(data),
-        splits.LEAST_TO_SPLIT <= (data.y >= 0).sum() < _FEW_LABELS,
-    )
+    classes = count_classes(data)
+    is_few = splits.LEAST_TO_SPLIT <= (data.y >= 0).sum() < _FEW_LABELS
     chosen: dict[str, Any] = {"folds": _FOLDS} if is_few and not data.masks else {}
     train = splits.split_nodes(data, given.seed)[0].numpy()
     if given.model != "fmgnn" or len(train) < splits.LEAST_TO_SPLIT // 2:

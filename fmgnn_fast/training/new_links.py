@@ -28,7 +28,7 @@ class Search:
     def __init__(self, network: Network, data: Dataset, reranker: Reranker | None = None) -> None:
         self._network, self._data, self._reranker = network, data, reranker
         self._points = network.link_points(inference.embeddings(network, data).to(network.device))
-        self._linked, self._first_target = data.topology.either_way(), data.users or 0
+        self._first_target = data.users or 0
 
     def likeliest(self, nodes: np.ndarray, count: int) -> tuple[np.ndarray, Tensor]:
         """Pairs by node and then by logit, and those logits. It is exact, so N² for all nodes."""
@@ -96,7 +96,9 @@ class Search:
         """A place in `nodes` and a target, for each node's nearest ones among the unlinked."""
         points, candidates = self._points, self._points[self._first_target :]
         # Enough candidates even if all of a node's links are among them; rounded up to form groups.
-        enough = np.diff(self._linked.indptr)[nodes].astype(np.int64) + 1 + count
+        enough = (
+            np.diff(self._data.topology.either_way().indptr)[nodes].astype(np.int64) + 1 + count
+        )
         widths = np.minimum(2 ** np.ceil(np.log2(enough)), len(candidates)).astype(np.int64)
         found = [np.empty((2, 0), np.int64)]
         with _progress(len(nodes)) as bar:
