@@ -48,7 +48,6 @@ _SETTING_HELP = {
 _FIXED_DEFAULTS = {
     "curvatures": "0,-1,1",
     "attention": "centered",
-    "weight_decay": "0.5 / training examples with --edges, else tuned",
     "patience": f"{OWN_GRAPH['patience']} with --edges, else tuned",
     "folds": "5 for fewer than 2,000 labels in --nodes, else 0",
     "class_weights": "off",
