@@ -195,7 +195,10 @@ def test_the_last_rows_of_more_than_2_to_the_31_elements(monkeypatch, op):
 def test_the_default_model_trains_as_on_the_cpu():
     pytest.importorskip("triton", reason="Triton has no wheel for this platform")
     data = generate(ROWS, 1000, features=32, classes=4, words=6)
-    steps, reports = train_compiled.compare(lambda: fmgnn_fast.fit(data, epochs=4, device="cpu"))
+    # So few labels would be cross-validated, which trains the same model once more for each fold.
+    steps, reports = train_compiled.compare(
+        lambda: fmgnn_fast.fit(data, epochs=4, folds=0, device="cpu")
+    )
     assert len(steps) == 4
     assert all(step.agrees for step in steps), steps
     assert len({step.compiled_loss for step in steps}) == 4
