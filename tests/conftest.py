@@ -9,9 +9,11 @@ cell is `triton` as compiled, on the executor of tests/ptx.
 import contextlib
 import math
 import os
+import random
 from typing import NamedTuple
 
 import matrix
+import numpy as np
 import pytest
 import torch
 
@@ -117,6 +119,13 @@ def _instruction_sets():
     except ImportError:
         return ["baseline"]  # its cells then fail, and say why
     return _C.instruction_sets()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same inputs whichever tests ran before it in its process."""
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(0)
 
 
 @pytest.fixture(autouse=True)

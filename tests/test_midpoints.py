@@ -18,11 +18,6 @@ on_kernels = pytest.mark.only("reference", "cpu", "triton")
 each_curvature = pytest.mark.parametrize("k", [-1.4, 0.0, 0.6])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def square(x):
     return x.square().sum(-1, keepdim=True)
 

@@ -24,11 +24,6 @@ compiled = pytest.mark.compiled(slow=True)
 on_kernels = pytest.mark.only("reference", "cpu", "triton")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def layer_and_points(name, **settings):
     layer = LAYERS[name](**settings).double()
     if layer.bias is not None:

@@ -44,7 +44,7 @@ def losses_of(learner):
 
 
 def step_examples(learner):
-    return learner.task.examples(slice(None), learner.generator, np.random.default_rng())
+    return learner.task.examples(slice(None), learner.generator, np.random.default_rng(0))
 
 
 def unordered(pairs):
