@@ -1,5 +1,7 @@
 """Op × back end × dtype × shape: values and every gradient, against the float64 reference."""
 
+import math
+
 import pytest
 import torch
 from judge import (
@@ -323,6 +325,14 @@ def test_pair_sqdist_pairs(cell, kind):
     pairs, (rows, _) = edges(kind)
     strided_int32 = pairs.int().T.contiguous().T
     assert_parity(build("pair_sqdist", rows=rows).replace(pairs=strided_int32).rounded(F32), cell)
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float64], ids=str)
+@pytest.mark.parametrize(("found", "error"), [(0.0, 0.0), (math.nan, math.inf)])
+def test_an_error_from_zeros_is_never_nan(dtype, found, error):
+    # `max` over the errors would overlook a NaN that is not the first.
+    results = ({"value": torch.full((3,), entry, dtype=dtype)} for entry in (found, 0))
+    assert parity.errors(*results) == {"value": error}
 
 
 @pytest.mark.only("reference", "cpu", "triton")

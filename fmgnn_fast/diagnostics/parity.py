@@ -229,12 +229,13 @@ def expect(case: Case) -> Result:
 def errors(found: Result, expected: Result) -> dict[str, float]:
     """Each tensor's largest error, relative to its largest entry. A NaN counts as infinite."""
     return {
-        name: _error(found[name].cpu().double(), right, least_scale=1 if name == "k" else 1e-300)
+        name: _error(found[name], right, least_scale=1 if name == "k" else 1e-300)
         for name, right in expected.items()
     }
 
 
 def _error(found: Tensor, expected: Tensor, least_scale: float) -> float:
+    found, expected = (x.detach().cpu().double() for x in (found, expected))
     if found.shape != expected.shape or not (found - expected).isfinite().all():
         return math.inf
     if found.numel() == 0:
