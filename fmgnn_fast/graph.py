@@ -43,8 +43,9 @@ class Graph:
     ) -> None:
         """`weights` are in the order of the edges, or a pair as `_ordered_weights` gives it."""
         self._incoming, self._outgoing, self._weights = incoming, outgoing, weights
-        # Trained weights change between steps, so they are put in order at each use.
-        if isinstance(weights, Tensor) and not weights.requires_grad:
+        # Trained weights change between steps, so they are put in order at each use. So are traced
+        # ones, since `jit.trace` requires the same ops with and without gradients.
+        if isinstance(weights, Tensor) and not (weights.requires_grad or torch.jit.is_tracing()):
             self._weights = self._ordered_weights()
 
     @classmethod

@@ -27,11 +27,6 @@ LAYERS = {
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def graph_of(nodes):
     return torch.randn(nodes, WIDTH).relu(), torch.randint(nodes, (2, 3 * nodes))
 
@@ -121,6 +116,25 @@ def test_a_recorded_layer_follows_its_edges(name, recorder, cached):
     with pytest.raises((IndexError, RuntimeError), match=r"edge_index|out of range"):
         recorded(x, edges + 100)
     assert torch.equal(layer(*first), before)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in LAYERS), ("FMGNN", {"edge_attention": True})],
+    ids=[*LAYERS, "edge_attention"],
+)
+def test_a_traced_layer_trains_its_edge_weights(name, options):
+    def weighted_graph_of(nodes):
+        x, edges = graph_of(nodes)
+        return x, edges, torch.rand(edges.shape[1], requires_grad=True)
+
+    layer = LAYERS[name](**options)
+    recorded, inputs = torch.jit.trace(layer, weighted_graph_of(9)), weighted_graph_of(14)
+    ours, expected = recorded(*inputs), layer(*inputs)
+    assert_close(ours, expected)
+    trained, grad = [inputs[2], *layer.parameters()], torch.randn_like(expected)
+    assert_close(*(torch.autograd.grad(out, trained, grad) for out in (ours, expected)))
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

@@ -76,7 +76,8 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         backend, args = given[0], given[1:]
         ctx.backend, ctx.options = backend, args[tensor_count:]
         first, *others = args[:tensor_count]
-        if bilinear and not ctx.needs_input_grad[2]:
+        # `jit.trace` looks in here too, and must see the same ops with and without gradients.
+        if bilinear and not ctx.needs_input_grad[2] and not torch.jit.is_tracing():
             first = first.new_empty(()).expand(first.shape)
         if torch.compiler.is_compiling():
             out = forward_op(backend, *args)
