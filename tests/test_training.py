@@ -44,7 +44,8 @@ def losses_of(learner):
 
 
 def step_examples(learner):
-    return learner.task.examples(slice(None), learner.generator, np.random.default_rng(0))
+    rng = np.random.default_rng(np.random.randint(2**31))  # another one for each step
+    return learner.task.examples(slice(None), learner.generator, rng)
 
 
 def unordered(pairs):
