@@ -43,9 +43,8 @@ def losses_of(learner):
     return [float(loss) for loss in Loop(learner).run()]
 
 
-def step_examples(learner):
-    rng = np.random.default_rng(np.random.randint(2**31))  # another one for each step
-    return learner.task.examples(slice(None), learner.generator, rng)
+def step_examples(learner, step=0):
+    return learner.task.examples(slice(None), learner.generator, learner.random(step))
 
 
 def unordered(pairs):
@@ -91,7 +90,7 @@ def test_held_out_links_carry_no_message(directed):
 def test_training_draws_its_unlinked_pairs_anew(negatives):
     learner = prepare("link", negatives=negatives)
     train = unordered(learner.task.data.edges().ends)
-    first, second = step_examples(learner), step_examples(learner)
+    first, second = step_examples(learner, 0), step_examples(learner, 1)
     assert unordered(first.nodes[:, first.answers > 0]) == train
     drawn = first.nodes[:, first.answers < 0]
     assert unordered(drawn) != unordered(second.nodes[:, second.answers < 0])
@@ -214,7 +213,7 @@ def test_masked_links_carry_no_message_and_are_what_the_loss_asks_for(directed):
 def test_a_step_asks_for_at_most_so_many_training_links(most, asked):
     learner = prepare("link", links_per_step=most)
     train = unordered(learner.task.data.edges().ends)
-    first, second = (step_examples(learner).nodes.chunk(2, 1)[0] for _ in range(2))
+    first, second = (step_examples(learner, step).nodes.chunk(2, 1)[0] for step in range(2))
     assert first.shape[1] == (asked or len(train))
     assert unordered(first) <= train
     assert torch.equal(first, second) == (asked is None)
