@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from . import all_pairs
-from .formulas.lorentz_space import GEODESIC, dist
+from .formulas.lorentz_pairs import GEODESIC
+from .formulas.lorentz_space import dist
 from .launch import working_dtype
 from .row_kernel import RowCall
 

@@ -24,7 +24,7 @@ from fmgnn_fast.kernels import (
     riemannian_step,
     sampled_loss,
 )
-from fmgnn_fast.kernels.formulas import lorentz_space
+from fmgnn_fast.kernels.formulas import lorentz_pairs
 from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.probe import probe
 from fmgnn_fast.kernels.row_kernel import OPERANDS, RowCall
@@ -93,8 +93,8 @@ KERNELS: dict[str, Kernel] = {
     "riemannian_step": Kernel(riemannian_step.update),
     "cdist": Kernel(cdist.forward, cdist.backward),
     "lorentz_space_cdist": Kernel(
-        functools.partial(cdist.forward, distance=lorentz_space.GEODESIC),
-        functools.partial(cdist.backward, distance=lorentz_space.GEODESIC),
+        functools.partial(cdist.forward, distance=lorentz_pairs.GEODESIC),
+        functools.partial(cdist.backward, distance=lorentz_pairs.GEODESIC),
     ),
     "lorentz_space_contrastive_loss": Kernel(contrastive.forward, contrastive.backward),
     "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
