@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast.lorentz._points import dist, hyperbolic
+from fmgnn_fast.lorentz._points import hyperbolic
 from fmgnn_fast.ops._arguments import Curvature, curvature, scalar
 from fmgnn_fast.ops._distances import all_pairs
-from fmgnn_fast.ops._knn import Neighbors, nearest_by
 from fmgnn_fast.ops._registry import RUN
 
 
@@ -15,14 +14,6 @@ def cdist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
     _checks.check_floats(x=x)
     return all_pairs("lorentz_space_cdist", x, y, curvature(hyperbolic(k), x))
-
-
-def knn(
-    x: Tensor, y: Tensor, count: int, k: Curvature, *, exclude: Tensor | None = None
-) -> Neighbors:
-    """For each point of `x [..., d]`, the `count` nearest rows of `y [K, d]`, as `ops.knn`."""
-    _checks.check_floats(x=x)
-    return nearest_by(dist, cdist, x, y, count, curvature(hyperbolic(k), x), exclude)
 
 
 def contrastive_loss(
