@@ -1,15 +1,17 @@
 """Programs written against a release keep working, and the files that it saved open whole."""
 
 import ast
+import copy
 import csv
 import json
 import pkgutil
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
-from released import surface
+from released import examples, surface
 from released.examples import FITS, TRAIN_ON_FILES, answers, graph_data, layer_examples
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
@@ -18,11 +20,25 @@ from typer.testing import CliRunner
 import fmgnn_fast
 from fmgnn_fast.cli import app
 
-SAVED = Path(__file__).parent / "released" / "b453be6"
-SURFACE = json.loads((SAVED / "surface.json").read_text())
-LAYERS = ("model", "model with options", "conv", "hgcn", "fusion", "readout", "decoder")
+SAVED = Path(__file__).parent / "released"
+RELEASES = "b453be6", "65cb00e"
+SECOND = RELEASES[1]
+SURFACES = {one: json.loads((SAVED / one / "surface.json").read_text()) for one in RELEASES}
 FLOAT32 = {"rtol": 1e-5, "atol": 1e-5}
 AFTER_MORE_STEPS = {"rtol": 1e-3, "atol": 1e-3}  # Adam magnifies another processor's rounding
+
+
+def cases(of_both, of_second=()):
+    """Each release with each name that it has saved."""
+    return [*product(RELEASES, of_both), *product([SECOND], of_second)]
+
+
+LAYERS = cases(
+    ("model", "model with options", "conv", "hgcn", "fusion", "readout", "decoder"),
+    ("hgcn with options", "mlr", "poincare linear", "lorentz linear", "lorentz batch norm"),
+)
+PROGRAMS = cases(("model", "decoder"), ("hgcn with options", "mlr", "lorentz linear"))
+RUNS = cases([*FITS][:3], [*FITS][3:])
 
 
 def ways_to_call(signature):
@@ -35,12 +51,15 @@ def ways_to_call(signature):
     return positional, defaults, {star for star in ("vararg", "kwarg") if getattr(found, star)}
 
 
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_each_name_takes_the_calls_that_it_took(name):
-    if "geoopt" in name:
-        pytest.importorskip("geoopt")
+@pytest.mark.parametrize(
+    ("name", "released"), dict.fromkeys(n for s in SURFACES.values() for n in s["names"].items())
+)
+def test_each_name_takes_the_calls_that_it_took(name, released):
+    for extra in ("geoopt", "hypll"):
+        if extra in name:
+            pytest.importorskip(extra)
     value = pkgutil.resolve_name(name)
-    if (released := SURFACE["names"][name]) is None:
+    if released is None:
         return
     positional, defaults, stars = ways_to_call(released)
     positional_now, defaults_now, stars_now = ways_to_call(surface.parameters(value))
@@ -51,28 +70,31 @@ def test_each_name_takes_the_calls_that_it_took(name):
     assert stars <= stars_now
 
 
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_each_command_keeps_its_flags(command):
-    assert set(SURFACE["flags"][command]) - set(surface.flags()[command]) == set()
+@pytest.mark.parametrize("release", RELEASES)
+def test_each_command_keeps_its_flags(release):
+    now = surface.flags()
+    for command, flags in SURFACES[release]["flags"].items():
+        assert set(flags) - set(now[command]) == set(), command
 
 
-def test_the_registered_ops_keep_their_schemas():
-    assert set(SURFACE["schemas"]) - set(surface.schemas()) == set()
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_registered_ops_keep_their_schemas(release):
+    assert set(SURFACES[release]["schemas"]) - set(surface.schemas()) == set()
 
 
 @pytest.fixture
-def layers():
-    return torch.load(SAVED / "layers.pt", weights_only=False)
+def layers(release):
+    return torch.load(SAVED / release / "layers.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("release", "name"), LAYERS)
 def test_a_state_dict_loads(layers, name):
     layer, saved = layer_examples()[name][0], layers[name]
     layer.load_state_dict(saved["state"])
     assert_close(layer(*saved["inputs"]), saved["output"], **FLOAT32)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("release", "name"), LAYERS)
 def test_a_pickled_layer_runs_trains_and_saves(layers, name):
     saved = layers[name]
     layer, inputs = saved["layer"], saved["inputs"]
@@ -85,28 +107,53 @@ def test_a_pickled_layer_runs_trains_and_saves(layers, name):
     assert type(layer).__name__ in repr(layer)
 
 
-def test_pickled_manifolds_run():
+@pytest.mark.parametrize("release", RELEASES)
+def test_pickled_manifolds_run(release):
     pytest.importorskip("geoopt")
-    for saved in torch.load(SAVED / "manifolds.pt", weights_only=False).values():
+    for saved in torch.load(SAVED / release / "manifolds.pt", weights_only=False).values():
         assert_close(saved["manifold"].dist(saved["x"], saved["y"]), saved["dist"], **FLOAT32)
 
 
-@pytest.mark.parametrize("name", ["model", "decoder"])
-def test_an_exported_program_runs(layers, name):
-    program, saved = torch.export.load(SAVED / f"{name}.pt2"), layers[name]
-    assert "fmgnn_fast" in program.graph_module.code
+@pytest.mark.parametrize(("release", "name"), PROGRAMS)
+def test_an_exported_program_runs(layers, release, name):
+    program = torch.export.load(SAVED / release / f"{name}.pt2".replace(" ", "-"))
+    saved = layers[name]
+    assert "fmgnn_fast" in program.graph_module.code or name == "lorentz linear"
     assert_close(program.module()(*saved["inputs"]), saved["output"], **FLOAT32)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", examples.OPTIMIZERS)
+def test_an_optimizer_goes_on_from_its_state_dict_and_from_its_pickle(name, dtype):
+    saved = torch.load(SAVED / SECOND / "optimizers.pt", weights_only=False)[name, dtype]
+    loaded = examples.optimizer_example(name, saved["points"])
+    loaded.load_state_dict(copy.deepcopy(saved["state"]))  # the pickle shares its tensors
+    tolerance = {"rtol": 2**-7, "atol": 1e-4} if dtype == torch.bfloat16 else {}  # one last bit
+    for optimizer in loaded, saved["optimizer"]:
+        assert_close(examples.after_a_step(optimizer), saved["next"], **tolerance)
+
+
 @pytest.fixture
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "saved"))
+def in_a_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED / release, tmp_path / "saved"))
+
+
+@pytest.fixture
+def adam_steps():
+    """The number of each step that an optimiser takes."""
+    steps = []
+
+    def note(optimizer, *_):
+        steps.append(int(next(iter(optimizer.state.values()))["step"]))
+
+    with register_optimizer_step_post_hook(note):
+        yield steps
 
 
 @pytest.mark.usefixtures("in_a_copy")
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize(("release", "name"), RUNS)
 def test_a_model_folder_gives_its_answers_and_saves_again(name):
-    expected, data = torch.load("fits.pt")[name], graph_data(features=FITS[name][1])
+    expected, data = torch.load("fits.pt")[name], graph_data(FITS[name][1])
     fmgnn_fast.load(f"{name}-finished", device="cpu").save("again")
     for folder in (f"{name}-finished", "again"):
         model = fmgnn_fast.load(folder, device="cpu")
@@ -115,23 +162,45 @@ def test_a_model_folder_gives_its_answers_and_saves_again(name):
 
 
 @pytest.mark.usefixtures("in_a_copy")
-@pytest.mark.parametrize("name", FITS)
-def test_a_checkpoint_resumes(name):
-    task, features, settings = FITS[name]
-    data, steps = graph_data(features), []
-    hook = register_optimizer_step_post_hook
-    with hook(lambda optimizer, *_: steps.append(next(iter(optimizer.state.values()))["step"] + 0)):
-        model = fmgnn_fast.fit(
-            data, task, out=f"{name}-unfinished", resume=True, device="cpu", **settings
-        )
-    assert steps[0] == 5  # the checkpoint holds four
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_a_checkpoint_resumes(name, adam_steps):
+    task, kind, settings = FITS[name]
+    data, out = graph_data(kind), f"{name}-unfinished"
+    model = fmgnn_fast.fit(data, task, out=out, resume=True, device="cpu", **settings)
+    assert adam_steps[0] == 5  # the checkpoint holds four
     if name != "defaults":
         expected = torch.load("fits.pt")[name]["answers"]
         assert_close(answers(model, data), expected, **AFTER_MORE_STEPS)
 
 
 @pytest.mark.usefixtures("in_a_copy")
-@pytest.mark.parametrize("folder", ["files-finished", "files-unfinished"])
+@pytest.mark.parametrize(("release", "name"), cases((), examples.EMBEDDINGS))
+def test_an_embedding_gives_its_answers_and_saves_again(name):
+    expected = torch.load("embeddings.pt")[name]
+    fmgnn_fast.load(f"{name}-finished", device="cpu").save("again")
+    for folder in (f"{name}-finished", "again"):
+        embedding = fmgnn_fast.load(folder, device="cpu")
+        assert embedding.ids == expected["ids"]
+        assert expected["scores"].items() <= embedding.scores.items()
+        assert_close(embedding.factors, expected["factors"], rtol=0, atol=0)
+        assert_close(tuple(embedding.nearest(3)), expected["nearest"])
+
+
+@pytest.mark.usefixtures("in_a_copy")
+@pytest.mark.parametrize(("release", "name"), cases((), examples.EMBEDDINGS))
+def test_an_embedding_resumes(name, adam_steps):
+    settings = examples.EMBEDDINGS[name] | {"resume": True, "device": "cpu"}
+    expected = torch.load("embeddings.pt")[name]["factors"]
+    finished = fmgnn_fast.embed(examples.tree(), name, out=f"{name}-finished", **settings)
+    assert adam_steps == []
+    assert_close(finished.factors, expected, rtol=0, atol=0)
+    resumed = fmgnn_fast.embed(examples.tree(), name, out=f"{name}-unfinished", **settings)
+    assert 5 in adam_steps[:2]  # the checkpoint holds four, and one more may make room for them
+    assert_close(resumed.factors, expected, **AFTER_MORE_STEPS)
+
+
+@pytest.mark.usefixtures("in_a_copy")
+@pytest.mark.parametrize(("release", "folder"), cases(["files-finished", "files-unfinished"]))
 def test_a_run_on_files_resumes_and_predicts(folder):
     pytest.importorskip("duckdb")
 

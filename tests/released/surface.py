@@ -6,8 +6,8 @@ import inspect
 import torch
 import typer
 
-MODULES = ("", ".ops", ".nn", ".geoopt", ".backends", ".backends.reference", ".parity", ".cli")
-LOADED_ON_USE = ("fit", "load", "Model", "NeighborLoader")
+MODULES = ("", ".ops", ".nn", ".lorentz", ".optim", ".geoopt", ".hypll", ".backends", ".cli")
+LOADED_ON_USE = ("fit", "embed", "load", "Model", "Embedding", "NeighborLoader")
 
 
 def public_names():
@@ -46,7 +46,6 @@ def flags():
 
 
 def schemas():
-
     import fmgnn_fast.nn  # noqa: F401
 
     every = map(str, torch._C._jit_get_all_schemas())
