@@ -139,9 +139,7 @@ def test_a_nan_reaches_only_the_results_that_depend_on_it(cell, op):
     assert_close(found, expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("block", [(256, 4096), (4, 16)], ids=str)
-def test_knn_passes_over_exclusions(block, monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.ops._knn._CPU_BLOCK", block)
+def test_knn_passes_over_exclusions():
     x, y, _, k, exclude = build("ranks", k=-1.0, rows=20, columns=40).arguments.values()
     all_but_two = torch.stack([torch.full((38,), 7), torch.arange(38)])
     exclude = torch.cat([exclude[:, exclude[0] != 7], all_but_two], 1)

@@ -11,9 +11,7 @@ from fmgnn_fast.diagnostics.measure import track_memory
 
 @pytest.mark.parametrize("k", [None, -1.0])
 @pytest.mark.parametrize("count", [0, 3, 30])
-def test_knn_across_blocks(cell, k, count, monkeypatch):
-    for name in ("_CPU_BLOCK", "_GPU_BLOCK"):
-        monkeypatch.setattr(f"fmgnn_fast.ops._knn.{name}", (4, 14))
+def test_knn_matches_a_sort(cell, k, count):
     case = parity.build("cdist", rows=6, columns=30).on(cell.device)
     x, y = case.first.view(2, 3, -1).requires_grad_(), case.arguments["y"].requires_grad_()
     found, expected = ops.knn(x, y, count, k), ops.cdist(x, y, k).topk(count, largest=False)

@@ -12,14 +12,15 @@ Pass = Callable[[list[Any]], Any]
 
 
 def _no_backward(*args: object) -> Gradients:
-    raise RuntimeError("an op that updates its arguments has no gradient")
+    raise RuntimeError("an update or a search has no gradient")
 
 
 class Kernel:
     """Both passes of an op, on the arguments of its schema in `fmgnn_fast.ops`.
 
     `forward(*args)` returns a fresh contiguous tensor in the dtype of the first argument.
-    An op that updates its arguments returns the first, and has no `backward`.
+    An op that updates its arguments returns the first, a search returns int64, and neither has a
+    `backward`.
     `backward(grad, needs, *args)` returns the gradients of the leading arguments, in their order
     and shapes, in any floating dtype; where `needs` is false it may give None.
     Any argument, and `grad`, may be strided or expanded.

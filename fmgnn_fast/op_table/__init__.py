@@ -8,6 +8,7 @@ Released names and schemas never change, since exported programs hold them.
 from typing import NamedTuple
 
 from .declaration import (
+    OTHER_LIMITS,
     Absent,
     Argument,
     Choice,
@@ -22,6 +23,7 @@ from .declaration import (
     Op,
     Result,
     Seed,
+    Size,
     Vectors,
 )
 
@@ -37,6 +39,7 @@ _K = Curvatures("1")
 _K_OR_EUCLIDEAN = Curvatures("1", optional=True)
 _EACH_K = Curvatures("manifolds")
 _LORENTZ_K = Curvatures("1", squared_radius=True)
+_MANIFOLD = Choice(("stereographic", "lorentz"))
 
 _PUBLIC = [
     Op(
@@ -397,11 +400,34 @@ UPDATES = {
             "max_square": _state("rows 1"),
             "k": Curvatures("1", differentiable=False),
             "rates": Curvatures(str(len(StepRates._fields)), differentiable=False),
-            "manifold": Choice(("stereographic", "lorentz")),
+            "manifold": _MANIFOLD,
             "nesterov": Flag(False),
         },
         "",
         api="optim",
     )
 }
-EVERY_OP = TABLE | UPDATES
+
+# These give indices, so they have no gradient either.
+SEARCHES = {
+    "nearest": Op(
+        "nearest",
+        {
+            "x": Vectors("rows width", differentiable=False),
+            "y": Vectors("columns width", differentiable=False),
+            "bias": Floats("columns", optional=True, differentiable=False),
+            # A CSR of the rows of y that each row of x passes over, ascending. They may repeat.
+            "offsets": Offsets("rows+1", "int64", into="edges", optional=True),
+            "excluded": Indices("edges", "int64", into="columns", optional=True),
+            # None asks for the Euclidean distance, on either manifold.
+            "k": Curvatures("1", optional=True, differentiable=False),
+            "count": Size(1, OTHER_LIMITS[1], example=5),
+            "manifold": _MANIFOLD,
+        },
+        # By distance plus bias, with NaN last and ties by index. Then -1, if too few remain.
+        "rows count",
+        result_into="columns",
+        backends=(),
+    )
+}
+EVERY_OP = TABLE | UPDATES | SEARCHES

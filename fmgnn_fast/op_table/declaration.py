@@ -159,6 +159,11 @@ class Number:
     example: int | float
 
 
+@dataclass
+class Size(Number):
+    """The size of the result's axis of its name."""
+
+
 Option = Flag | Choice | Number
 Argument = Operand | Absent | Option
 
@@ -174,6 +179,8 @@ class Op:
         formula: for a row op, `"module.function"`. That names its formula in backends/reference
             and kernels/formulas, and as `module::Function` in csrc/math. Any other op has a
             kernel of its own in each back end, and a function of its name in reference/ops.py.
+        result_into: if the result is int64 positions, the axis that they point into. Such an op
+            has no backward pass either.
         backends: those with a kernel for it. The reference has every op.
         api: the module of fmgnn_fast that offers it, or "embedding" for the ops of
             `fmgnn_fast.ops` whose points lie in a product of spaces.
@@ -192,6 +199,7 @@ class Op:
         result: str,
         formula: str | None = None,
         *,
+        result_into: str | None = None,
         backends: tuple[str, ...] = ("cpu", "triton"),
         api: str = "ops",
         projected: bool = False,
@@ -201,6 +209,7 @@ class Op:
     ) -> None:
         self.name, self.arguments, self.formula = name, dict(arguments), formula
         self.result, self.result_axes = result, parse_shape(result)
+        self.result_into = result_into
         self.kernel = "row_op" if formula else name  # its entry point in csrc
         self.backends, self.api = backends, api
         self.projected, self.bilinear, self.float32_only = projected, bilinear, float32_only
@@ -231,16 +240,19 @@ class Op:
                     source = list(arguments).index(n), index, axis.extra
                     self._size_sources.setdefault(axis.size_name, source)
         self.size_names = tuple(self._size_sources)
+        self._size_options = {
+            n: i for i, (n, a) in enumerate(arguments.items()) if isinstance(a, Size)
+        }
 
     def __repr__(self) -> str:
         return f"{self.name}({self.schema})"
 
     def sizes_of(self, args: Sequence[Any]) -> dict[str, int]:
-        """The size of each named axis, in a call whose shapes are right."""
+        """The size of each named axis, in a call whose shapes are right. A None has no entries."""
         return {
-            name: args[position].shape[axis] - extra
+            name: 0 if args[position] is None else args[position].shape[axis] - extra
             for name, (position, axis, extra) in self._size_sources.items()
-        }
+        } | {name: args[position] for name, position in self._size_options.items()}
 
     def result_shape(self, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[axis.name] if axis.name else axis.extra for axis in self.result_axes]
@@ -249,6 +261,8 @@ class Op:
 def _schema_type(argument: Argument) -> str:
     if isinstance(argument, Operand):
         return "Tensor?" if argument.optional else "Tensor"
+    if isinstance(argument, Size):
+        return "SymInt"
     if isinstance(argument, Number):
         return type(argument.most).__name__
     return "bool" if isinstance(argument, Flag) else "str"

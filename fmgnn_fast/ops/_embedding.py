@@ -87,26 +87,36 @@ def ranks(
     (points, each_k), others = _as_product("x", x, k), _like_x(y, x)
     queries, targets = checked_pairs("pairs", pairs, x, y)
     rows, excluded = checked_pairs("exclude", pairs[:, :0] if exclude is None else exclude, x, y)
-    # The kernel skips a repeated exclusion, and shares its work among a row's pairs, if adjacent.
-    columns = y.shape[0]
-    keys = (rows * columns + excluded).sort().values
-    offsets = torch.searchsorted(keys, torch.arange(x.shape[0] + 1, device=x.device) * columns)
+    # The kernel shares its work among a row's pairs, if they are adjacent.
     queries, order = queries.sort(stable=True)
     wide = torch.promote_types(x.dtype, torch.float32)
-    indices = queries, targets[order], offsets, keys % columns
+    indices = queries, targets[order], *by_row(rows, excluded, x, y)
     found = RUN["ranks"](points.to(wide), others.to(wide), *indices, each_k)
     return torch.empty_like(found).index_copy(0, order, found)
 
 
 def checked_pairs(name: str, pairs: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of `x` and of `y` that `pairs [2, P]` names."""
-    _checks.check_index_pairs(name, pairs, "P")
-    _checks.check_device(name, pairs.device, "x", x)
-    of_x, of_y = _checks.unwrapped(pairs).long()
+    of_x, of_y = unchecked_pairs(name, pairs, x)
     return (
         _checks.in_range(f"{name}[0]", of_x, x.shape[0]),
         _checks.in_range(f"{name}[1]", of_y, y.shape[0]),
     )
+
+
+def unchecked_pairs(name: str, pairs: Tensor, x: Tensor) -> Tensor:
+    """`pairs [2, P]` as int64. All is checked but its values."""
+    _checks.check_index_pairs(name, pairs, "P")
+    _checks.check_device(name, pairs.device, "x", x)
+    return _checks.unwrapped(pairs).long()
+
+
+def by_row(of_x: Tensor, of_y: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Pairs as a CSR: the offsets of each row of `x`, and its rows of `y` in ascending order."""
+    columns = y.shape[0]
+    keys = (of_x * columns + of_y).sort().values
+    offsets = torch.searchsorted(keys, torch.arange(x.shape[0] + 1, device=x.device) * columns)
+    return offsets, keys % columns
 
 
 class _SparseRows(torch.autograd.Function):

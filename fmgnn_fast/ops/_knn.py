@@ -1,4 +1,4 @@
-"""Nearest neighbours, a block of distances at a time."""
+"""Nearest neighbours: one op finds them, and `dist` measures them again, with gradients."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, optional_curvature
-from fmgnn_fast.ops._distances import cdist, dist
-from fmgnn_fast.ops._embedding import checked_pairs
+from fmgnn_fast.ops._distances import dist
+from fmgnn_fast.ops._embedding import by_row, checked_pairs, unchecked_pairs
+from fmgnn_fast.ops._search import SEARCH
 
-# A block's rows and columns. On the CPU it stays in cache; a GPU wants few launches.
-_CPU_BLOCK = 256, 4096
-_GPU_BLOCK = 4096, 4096
+# The coordinates of neighbours that are gathered at once. On the CPU they stay in cache; a GPU
+# wants few launches.
+_CPU_GATHER, _GPU_GATHER = 2**18, 2**25
 
 Distance = Callable[..., Tensor]  # of x, y and k
 
@@ -26,87 +27,90 @@ class Neighbors(NamedTuple):
 
 
 def knn(
-    x: Tensor, y: Tensor, count: int, k: Curvature | None = None, *, exclude: Tensor | None = None
+    x: Tensor,
+    y: Tensor,
+    count: int,
+    k: Curvature | None = None,
+    *,
+    exclude: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Neighbors:
     """For each point of `x [..., d]`, the `count` nearest rows of `y [K, d]`, nearest first.
 
     Both results are `[..., count]`, and the distances are differentiable. `[N, K]` is never held.
+    `bias [K]` is added to each row's distances, for the order and in the result. A NaN comes last.
     Row j of `y` is passed over for point i of `x`, counted in row-major order, if `exclude [2, E]`
     holds `(i, j)`. Where fewer than `count` rows remain, the rest have index -1 and distance inf.
     """
-    return nearest_by(dist, cdist, x, y, count, k, exclude)
+    return nearest_by(dist, "stereographic", x, y, count, k, exclude, bias)
 
 
 def nearest_by(
     dist: Distance,
-    cdist: Distance,
+    manifold: str,
     x: Tensor,
     y: Tensor,
     count: int,
     k: Curvature | None,
     exclude: Tensor | None,
+    bias: Tensor | None,
 ) -> Neighbors:
-    """`knn` in the space that has these two functions."""
+    """`knn` on the manifold of this name, whose distance is `dist`."""
+    _check_arguments(x, y, count, bias)
+    # Distances rounded to a half would tie.
+    points = as_rows(x).to(torch.promote_types(x.dtype, torch.float32))
+    count, k = int(count), optional_curvature(k, x)
+    offsets, excluded, is_refused = _exclusions(exclude, points, y)
+    if count:
+        nearest = SEARCH["nearest"](points, y, bias, offsets, excluded, k, count, manifold)
+    else:
+        nearest = points.new_empty((points.shape[0], 0), dtype=torch.int64)
+    found = _measure(dist, points, y, nearest, k)
+    if bias is not None:
+        found = found + bias.to(found.dtype)[nearest]
+    if exclude is not None:
+        found = found.masked_fill(nearest < 0, math.inf)
+    if is_refused is not None:
+        nearest, found = nearest.masked_fill(is_refused, -1), found.where(~is_refused, math.nan)
+    shape = (*x.shape[:-1], count)
+    return Neighbors(nearest.view(shape), found.to(x.dtype).view(shape))
+
+
+def _check_arguments(x: Tensor, y: Tensor, count: int, bias: Tensor | None) -> None:
     _checks.check_floats(x=x, y=y)
     check_points("x", x)
     _checks.check_shape("y", y, y.shape[1:] == x.shape[-1:], "[K, d], as wide as x")
     if not isinstance(count, int | Integral):
         raise TypeError(f"count must be an integer, got {count!r}")
-    if not 0 <= count <= len(y):
-        raise ValueError(f"count must be from 0 to the {len(y)} rows of y, got {count}")
-    count, k, points = int(count), optional_curvature(k, x), as_rows(x)
-    rows, columns = _CPU_BLOCK if x.is_cpu else _GPU_BLOCK
-    if not x.is_cpu:  # few points take wider blocks, so that a launch still fills the card
-        columns = max(columns, rows * columns // max(1, len(points)))
-    columns = max(columns, 4 * count)
-    with torch.no_grad():
-        height = rows * max(1, columns // max(1, len(y)))
-        blocks = zip(points.split(height), _by_block(exclude, points, y, height), strict=True)
-        nearest = torch.cat(
-            [_search(cdist, *block, y.split(columns), count, k) for block in blocks]
-        )
-    # The gradients of a point's pairs are summed before they are rounded to a half.
-    wide = torch.promote_types(x.dtype, torch.float32)
-    points, y = points.to(wide), y.to(wide)
-    # One gather for all rows if y needs a gradient, since each gather's is as large as y.
-    step = len(points) if y.requires_grad and torch.is_grad_enabled() else rows
-    parts = zip(points.split(step or 1), nearest.split(step or 1), strict=True)
-    distances = [dist(some[:, None], y[chosen], k) for some, chosen in parts]
-    found, shape = torch.cat(distances).to(x.dtype), (*x.shape[:-1], count)
-    if exclude is not None:
-        found = found.masked_fill(nearest < 0, math.inf)
-    return Neighbors(nearest.view(shape), found.view(shape))
+    if not 0 <= count <= y.shape[0]:
+        raise ValueError(f"count must be from 0 to the {y.shape[0]} rows of y, got {count}")
+    if bias is not None:
+        _checks.check_floats(x=x, bias=bias)
+        _checks.check_shape("bias", bias, bias.shape == y.shape[:1], "[K], one for each row of y")
 
 
-def _by_block(exclude: Tensor | None, x: Tensor, y: Tensor, height: int) -> list[Tensor | None]:
-    """For each block of `height` points, its exclusions `[2, E]`, with rows counted within it."""
-    blocks = max(1, -(-len(x) // height))
+def _exclusions(
+    exclude: Tensor | None, x: Tensor, y: Tensor
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The CSR of the pairs. On a GPU, where an error would need a wait, also whether one is bad."""
     if exclude is None:
-        return [None] * blocks
-    rows, columns = checked_pairs("exclude", exclude, x, y)
-    block, order = (rows // height).sort()
-    sizes = block.bincount(minlength=blocks).tolist()
-    return list(torch.stack([rows % height, columns])[:, order].split(sizes, 1))
+        return None, None, None
+    if x.is_cpu:
+        return *by_row(*checked_pairs("exclude", exclude, x, y), x, y), None
+    given = unchecked_pairs("exclude", exclude, x)
+    of_x, of_y = given[0].clamp(0, x.shape[0] - 1), given[1].clamp(0, y.shape[0] - 1)
+    return *by_row(of_x, of_y, x, y), ((of_x != given[0]) | (of_y != given[1])).any()
 
 
-def _search(
-    cdist: Distance,
-    x: Tensor,
-    exclude: Tensor | None,
-    blocks: tuple[Tensor, ...],
-    count: int,
-    k: Tensor | None,
-) -> Tensor:
-    # Distances rounded to a half would tie.
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    best, nearest, first = x[:, :0], x[:, :0].long(), 0
-    for block in blocks:
-        distances = cdist(x, block, k)
-        if exclude is not None:
-            rows, columns = exclude[:, (exclude[1] >= first) & (exclude[1] < first + len(block))]
-            distances[rows, columns - first] = math.inf
-        values, places = distances.topk(min(count, len(block)), largest=False)
-        best, kept = torch.cat([best, values], 1).topk(count, largest=False)
-        nearest = torch.cat([nearest, places + first], 1).gather(1, kept)
-        first += len(block)
-    return nearest if exclude is None else nearest.masked_fill(best == math.inf, -1)
+def _measure(dist: Distance, x: Tensor, y: Tensor, nearest: Tensor, k: Tensor | None) -> Tensor:
+    """The distance of each row of `x` from the rows of `y` that `nearest` names for it."""
+    if y.requires_grad and torch.is_grad_enabled():
+        # One gather, since the gradient of each is as large as y. It is summed before it is
+        # rounded to a half.
+        return dist(x[:, None], y.to(x.dtype)[nearest], k)
+    most = _CPU_GATHER if x.is_cpu else _GPU_GATHER
+    step = max(1, most // max(1, nearest.shape[1] * x.shape[1]))
+    if torch.compiler.is_exporting() or x.shape[0] <= step:  # a split would fix a program's rows
+        return dist(x[:, None], y[nearest], k)
+    parts = zip(x.split(step), nearest.split(step), strict=True)
+    return torch.cat([dist(some[:, None], y[chosen], k) for some, chosen in parts])

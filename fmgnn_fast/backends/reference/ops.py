@@ -189,17 +189,55 @@ def ranks(
     excluded: Tensor,
     k: Tensor,
 ) -> Tensor:
-    owners = torch.searchsorted(offsets, torch.arange(len(excluded), device=x.device), right=True)
-    entries = (owners - 1) * len(y) + excluded
-    exclusions = entries.where(entries.diff(prepend=entries[:1] - 1) != 0, -1).sort().values
+    times_listed = _exclusion_counter(offsets, excluded, len(y))
 
     def of_pairs(pairs: Tensor) -> Tensor:
-        keys = pairs[:, :1] * len(y) + torch.arange(len(y), device=x.device)
-        listed = torch.searchsorted(exclusions, keys + 1) - torch.searchsorted(exclusions, keys)
-        weights = _wide(1 - listed)
+        weights = _wide(1 - times_listed(pairs[:, 0]))
         return _like(x, embedding.ranks(_wide(x[pairs[:, 0]]), _wide(y), pairs[:, 1], weights, k))
 
     return _in_chunks(of_pairs, torch.stack([queries, targets], 1), dim=0, slice_elements=y.numel())
+
+
+def nearest(
+    x: Tensor,
+    y: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    excluded: Tensor | None,
+    k: Tensor | None,
+    count: int,
+    manifold: str,
+) -> Tensor:
+    distance = lorentz_space.dist if manifold == "lorentz" and k is not None else formulas.dist
+    points, times_listed = _wide(y), None
+    if offsets is not None and excluded is not None:
+        times_listed = _exclusion_counter(offsets, excluded, y.shape[0])
+
+    def of_rows(rows: Tensor) -> Tensor:
+        scores = distance(_wide(x[rows, None]), points, k).squeeze(-1)  # type: ignore[arg-type]
+        order = (scores if bias is None else scores + _wide(bias)).argsort(dim=1, stable=True)
+        if times_listed is not None:
+            is_excluded, places = (times_listed(rows) > 0).gather(1, order).sort(stable=True)
+            order = order.gather(1, places).masked_fill(is_excluded, -1)
+        return torch.nn.functional.pad(order, (0, count - y.shape[0]), value=-1).contiguous()
+
+    rows = torch.arange(x.shape[0], device=x.device)
+    return _in_chunks(of_rows, rows, dim=0, slice_elements=y.numel())
+
+
+def _exclusion_counter(
+    offsets: Tensor, excluded: Tensor, columns: int
+) -> Callable[[Tensor], Tensor]:
+    """From rows `[R]` to how often the CSR lists each column for them. Adjacent repeats are one."""
+    places = torch.arange(excluded.shape[0], device=excluded.device)
+    entries = (torch.searchsorted(offsets, places, right=True) - 1) * columns + excluded
+    exclusions = entries.where(entries.diff(prepend=entries[:1] - 1) != 0, -1).sort().values
+
+    def times_listed(rows: Tensor) -> Tensor:
+        keys = rows[:, None] * columns + torch.arange(columns, device=rows.device)
+        return torch.searchsorted(exclusions, keys + 1) - torch.searchsorted(exclusions, keys)
+
+    return times_listed
 
 
 def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
