@@ -3,8 +3,9 @@
 import re
 import statistics
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,14 +31,26 @@ def executed_instructions(cubin: Path, runs_of_ptx_line: Mapping[int, int]) -> C
     """How often each machine opcode runs, given how often each line of the PTX does.
 
     The assembler records which line each instruction came from. It also moves some across blocks,
-    so a straight run of instructions counts as often as the line of its median instruction.
+    so a straight run of instructions counts as often as the line of its median instruction. Where
+    it has unrolled a loop, the copies of a line share that line's runs.
     """
-    counts: Counter[str] = Counter()
-    for block in _basic_blocks(cubin):
+    blocks = _basic_blocks(cubin)
+    copies = _copies_of_lines(blocks)
+    counts: dict[str, float] = defaultdict(float)
+    for block in blocks:
         runs = statistics.median_high(runs_of_ptx_line.get(line, 0) for _, line in block)
+        sharing = statistics.median_low(copies[line] for line in {line for _, line in block})
         for opcode, _ in block:
-            counts[opcode] += runs
-    return counts
+            counts[opcode] += runs / sharing
+    return Counter({opcode: round(count) for opcode, count in counts.items()})
+
+
+def _copies_of_lines(blocks: list[list[tuple[str, int]]]) -> dict[int, int]:
+    """A line may become several instructions, so its rarest opcode tells how often it is there."""
+    copies: dict[int, int] = {}
+    for (_, line), count in Counter(chain.from_iterable(blocks)).items():
+        copies[line] = min(count, copies.get(line, count))
+    return copies
 
 
 def _basic_blocks(cubin: Path) -> list[list[tuple[str, int]]]:
