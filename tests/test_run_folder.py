@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from training_helpers import Killed, communities, kill_at, learner_for, small_fit
 
-from fmgnn_fast import load
+from fmgnn_fast import embed, load
 from fmgnn_fast.io import folder
 from fmgnn_fast.io.folder import Slot
 from fmgnn_fast.training import ranks
@@ -134,7 +135,7 @@ def test_a_kill_at_any_write_leaves_a_whole_model_and_resumes(trained, tmp_path,
             with pytest.raises(Killed):
                 small_fit(data, seed=1, out=out)
         assert torch.equal(load(out, "cpu").embed(data), new if call == 11 else old)
-        small_fit(data, seed=1, out=out, resume=True)
+        small_fit(data, seed=1, out=out, resume=(out / "checkpoint.json").exists())
         assert torch.equal(load(out, "cpu").embed(data), new)
         assert len(list(out.iterdir())) == 2
 
@@ -183,6 +184,29 @@ def test_a_run_that_does_not_resume_keeps_the_checkpoint_aside(tmp_path, monkeyp
     assert str(aside.parent) in caplog.text
     kill_at(monkeypatch, Learner, "step", 1)
     small_fit(data, out=aside.parent, resume=True)
+
+
+def embed_path(**options):
+    options = {"epochs": 1, "space": "H2", "baseline": False, "device": "cpu"} | options
+    return embed(torch.tensor([[1, 2], [0, 1]]), "hierarchy", **options)
+
+
+@pytest.mark.parametrize(
+    ("held", "resumed", "message"),
+    [
+        ("embedding", "embedding", "a finished embedding with other seed"),
+        ("network", "embedding", "a finished network:"),
+        ("checkpoint", "embedding", "begun by train"),
+    ],
+)
+def test_resuming_never_replaces_another_run(tmp_path, monkeypatch, held, resumed, message):
+    runs = {"embedding": embed_path, "network": partial(small_fit, communities())}
+    runs["checkpoint"] = partial(killed_fit, monkeypatch, 1, communities())
+    runs[held](out=tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=message):
+        runs[resumed](out=tmp_path, seed=1, resume=True)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def test_a_folder_has_one_writer(trained, tmp_path, monkeypatch):

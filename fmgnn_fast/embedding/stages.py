@@ -46,9 +46,14 @@ class Stages:
         model, checkpoint = self._folder.model, self._folder.checkpoint
         if not checkpoint.exists():
             content, tensors = model.read() if model.exists() else ({}, {})
+            if content.get("run") != self._run:
+                self._folder.refuse_other_model(self._run, EMBEDDING)
+                return None
             with model.parsing():
-                return result.unpack(content, tensors) if content.get("run") == self._run else None
+                return result.unpack(content, tensors)
         content, tensors = checkpoint.read()
+        if content.get("kind") != EMBEDDING:
+            raise ValueError(f"the run in {checkpoint.folder} was begun by train, not embed")
         with checkpoint.parsing():
             began = dict(content["run"])
         self._folder.take_over(began, self._run)
