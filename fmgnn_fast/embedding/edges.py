@@ -12,7 +12,7 @@ import torch
 
 from fmgnn_fast import _checks
 from fmgnn_fast.io import id_arrays
-from fmgnn_fast.io.edge_list import EdgeList, read_edge_list
+from fmgnn_fast.io.id_arrays import EdgeList
 from fmgnn_fast.io.layout import Dialect, Layout
 
 _log = logging.getLogger("fmgnn_fast")
@@ -20,6 +20,8 @@ _log = logging.getLogger("fmgnn_fast")
 
 def read(path: Path, layout: Layout, dialect: Dialect, preserve: str) -> EdgeList:
     """In a hierarchy, columns headed child and parent are found in either order."""
+    from fmgnn_fast.io.edge_list import read_edge_list  # only files need DuckDB
+
     if preserve == "hierarchy" and layout.source is layout.target is None:
         layout = replace(layout, remembered={"source": "child", "target": "parent"})
     return read_edge_list(path, layout, dialect.of("edges"))[0]

@@ -18,7 +18,7 @@ from fmgnn_fast.embedding.result import Embedding
 from fmgnn_fast.embedding.space import MOST_DIMENSIONS, Space
 from fmgnn_fast.embedding.stages import Stages
 from fmgnn_fast.embedding.task import Scores, Task
-from fmgnn_fast.io.edge_list import EdgeList
+from fmgnn_fast.io.id_arrays import EdgeList
 from fmgnn_fast.io.run_folder import RunFolder
 
 DEFAULT_DIM = 10

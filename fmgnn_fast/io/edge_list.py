@@ -2,26 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fmgnn_fast.io import ambiguities, ids
 from fmgnn_fast.io.edge_file import open_edges
+from fmgnn_fast.io.id_arrays import EdgeList
 from fmgnn_fast.io.layout import Dialect, Layout
 from fmgnn_fast.io.split_column import read_split
 from fmgnn_fast.io.tables import connect
 
 NO_IDS = pa.array([], pa.large_string())
-
-
-class EdgeList(NamedTuple):
-    ids: pa.LargeStringArray
-    ends: np.ndarray  # [2, E]: places in `ids`
-    weights: np.ndarray | None
-    users: int | None = None  # in a bipartite graph, the first so many ids
-    split: dict[str, np.ndarray] | None = None  # a mask of the edges for each part
 
 
 def read_edge_list(

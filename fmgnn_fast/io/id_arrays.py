@@ -1,9 +1,19 @@
 """The ids of nodes as one Arrow array, and that as the two tensors which a model folder holds."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+
+
+class EdgeList(NamedTuple):
+    ids: pa.LargeStringArray
+    ends: np.ndarray  # [2, E]: places in `ids`
+    weights: np.ndarray | None
+    users: int | None = None  # in a bipartite graph, the first so many ids
+    split: dict[str, np.ndarray] | None = None  # a mask of the edges for each part
 
 
 def numbers(count: int) -> pa.LargeStringArray:
