@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from fmgnn_fast import ops
+from fmgnn_fast import _replaced_parameters, ops  # noqa: F401  (it must see models being built)
 from fmgnn_fast.backends import backend_for, use_backend
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.ops._debug import debug

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
 MOST_RESULTS = 100_000_000
+_STRIDED = torch.strided
 # The types of arguments that change nothing about how torch runs an op.
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
 
@@ -52,11 +53,13 @@ def is_transformed() -> bool:
 
 def is_traced() -> bool:
     """Whether the ops are being recorded: by the compiler, `torch.jit.trace` or `make_fx`."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    )
+    return torch.compiler.is_compiling() or is_traced_eagerly()
+
+
+def is_traced_eagerly() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording, which see no Python."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(proxy) is not None
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -70,10 +73,35 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def check_dense(name: str, value: object) -> None:
+    """Its storage must not have been freed either: torch's own ops would read it, and crash."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided:
+    if value.layout is not _STRIDED:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+    if value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a nested one")
+    if is_dynamo_compiling() or not (type(value) in _PLAIN_TYPES or _is_plain_type(type(value))):
+        return
+    try:
+        held = value.untyped_storage().nbytes()
+    except NotImplementedError:  # it is wrapped by a transform
+        return
+    if held < value.nbytes and not is_traced():
+        needed = int(value.storage_offset()) * value.itemsize + span_of(value)
+        if needed > held:
+            raise storage_error(name, needed, held)
+
+
+def span_of(x: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    steps = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return (1 + steps) * x.itemsize if x.numel() else 0
+
+
+def storage_error(name: str, needed: int, held: int) -> RuntimeError:
+    return RuntimeError(
+        f"{name} needs {needed} bytes of storage, but has {held}: it was resized or freed"
+    )
 
 
 def check_shape(name: str, tensor: Tensor, holds: bool, expected: str, *sizes: object) -> None:
@@ -92,20 +120,22 @@ def check_device(name: str, device: torch.device, first_name: str, first: Tensor
 
 def check_floats(**tensors: Tensor) -> None:
     """All are dense, on one device and of one dtype, except that a half may meet float32."""
-    first_name, first = next(iter(tensors.items()))
+    first_name = None
     for name, tensor in tensors.items():
         check_dense(name, tensor)
-        if tensor.dtype not in FLOATS:
+        if (dtype := tensor.dtype) not in FLOATS:
             raise TypeError(
-                f"{name} must have dtype float64, float32, bfloat16 or float16, got {tensor.dtype}"
+                f"{name} must have dtype float64, float32, bfloat16 or float16, got {dtype}"
             )
-        if name == first_name:
+        if first_name is None:
+            first_name, first, first_dtype = name, tensor, dtype
             continue
-        check_device(name, tensor.device, first_name, first)
-        pair = (first.dtype, tensor.dtype)
-        if pair[0] != pair[1] and (torch.float32 not in pair or torch.float64 in pair):
+        if not (tensor.is_cpu and first.is_cpu):
+            check_device(name, tensor.device, first_name, first)
+        pair = (first_dtype, dtype)
+        if dtype != first_dtype and (torch.float32 not in pair or torch.float64 in pair):
             raise TypeError(
-                f"{name} must have the dtype of {first_name}, {first.dtype}, got {tensor.dtype} "
+                f"{name} must have the dtype of {first_name}, {first_dtype}, got {dtype} "
                 "(only float32 and a half dtype may be mixed)"
             )
 

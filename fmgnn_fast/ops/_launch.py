@@ -8,10 +8,9 @@ So `checked_pass` stands before every launch.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fmgnn_fast import backends
+from fmgnn_fast import _checks, backends
 from fmgnn_fast.backends.kernel import Kernel, Pass
 from fmgnn_fast.op_table.declaration import Op
 from fmgnn_fast.ops._validation import check_backend, check_indices, check_signature, demands_of
@@ -20,7 +19,10 @@ from fmgnn_fast.ops._validation import check_backend, check_indices, check_signa
 # For each signature: the pass, and for each tensor its position, item size and span in bytes.
 _prepared: dict[tuple[Any, ...], tuple[Pass, list[tuple[int, int, int]]]] = {}
 _MOST_REMEMBERED = 4096
-_STRIDED = torch.strided
+
+
+class NoMemoryError(RuntimeError):
+    """A tensor whose values only torch's dispatcher can reach, such as a wrapper or a fake."""
 
 
 def launch(
@@ -42,14 +44,17 @@ def checked_pass(
     """The pass to call on `values`, on a back end that has the op. Every call pays for this."""
     kernel = backends.kernel(backend, op.name)
     signature: list[Any] = [kernel, None if needs is None else tuple(needs)]
-    for x in values:
-        if x is not None and isinstance(x, Tensor):
-            strides = x.layout is _STRIDED and x.stride()
-            signature += x.shape, strides, x.dtype, x.is_cpu or x.device, x.is_neg()
-        else:
-            signature.append(x)
-    key = tuple(signature)
-    if (prepared := _prepared.get(key)) is None:
+    try:
+        for x in values:
+            if x is not None and isinstance(x, Tensor):
+                signature += x.shape, x.stride(), x.dtype, x.is_cpu or x.device, x.is_neg()
+            else:
+                signature.append(x)
+        prepared = _prepared.get(key := tuple(signature))
+    except (RuntimeError, TypeError):  # some layouts have no strides, or no plain shape
+        check_signature(op, backend, values, needs)
+        raise
+    if prepared is None:
         check_signature(op, backend, values, needs)
         if len(_prepared) >= _MOST_REMEMBERED:
             _prepared.clear()
@@ -60,15 +65,34 @@ def checked_pass(
 
 
 def _check_storage(op: Op, values: Sequence[Any], spans: list[tuple[int, int, int]]) -> None:
-    """A storage can shrink or be freed under a tensor that keeps its shape, as sharding does."""
+    """Each tensor must have memory of its own, and enough. A signature shows neither.
+
+    A storage can shrink or be freed under a tensor that keeps its shape, as sharding does. That of
+    a wrapper, or of a fake or zero tensor, has the right size and no address.
+    """
     for position, itemsize, span in spans:
         x = values[position]
+        try:
+            storage = x.untyped_storage()
+            address = storage.data_ptr()
+        except RuntimeError:
+            raise _no_memory(_name_at(op, position), x) from None
         needed = x.storage_offset() * itemsize + span
-        if needed > (held := x.untyped_storage().nbytes()):
-            raise RuntimeError(
-                f"{(*op.arguments, 'grad')[position]} needs {needed} bytes of storage, "
-                f"but has {held}: it was resized or freed"
-            )
+        if (needed > storage.nbytes() or not address) and span:
+            if needed > storage.nbytes():
+                raise _checks.storage_error(_name_at(op, position), needed, storage.nbytes())
+            raise _no_memory(_name_at(op, position), x)
+
+
+def _name_at(op: Op, position: int) -> str:
+    return (*op.arguments, "grad")[position]
+
+
+def _no_memory(name: str, x: Tensor) -> NoMemoryError:
+    _checks.check_dense(name, x)
+    return NoMemoryError(
+        f"{name} must hold its values in memory of its own, which this {type(x).__name__} does not"
+    )
 
 
 def _prepare(

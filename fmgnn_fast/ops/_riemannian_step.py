@@ -1,15 +1,16 @@
 """The update behind `fmgnn_fast.optim`. It works in place and has no gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fmgnn_fast import backends
+from fmgnn_fast import _checks, backends
+from fmgnn_fast.backends.kernel import Pass
 from fmgnn_fast.backends.reference.riemannian_step import Manifold, named_manifold, step_on
 from fmgnn_fast.op_table import UPDATES, StepRates
-from fmgnn_fast.ops._arguments import Curvature, curvature
-from fmgnn_fast.ops._launch import checked_pass
+from fmgnn_fast.ops._arguments import Curvature, curvature, scalar
+from fmgnn_fast.ops._launch import NoMemoryError, checked_pass
 from fmgnn_fast.ops._validation import check_arguments, check_indices
 
 _OP = UPDATES["riemannian_step"]
@@ -33,29 +34,44 @@ class StepTensors(NamedTuple):
     max_square: Tensor | None = None
 
 
-@torch.no_grad()
 def riemannian_step(
     manifold: KernelManifold | Manifold, tensors: StepTensors, rates: StepRates, nesterov: bool
 ) -> None:
-    """On a `KernelManifold` the tensors are matrices, and the two squares have one column."""
-    if not isinstance(manifold, KernelManifold):
-        return step_on(manifold, *tensors, rates, nesterov)
+    """On a `KernelManifold` the tensors are matrices, and the two squares have one column.
+
+    Call it under `no_grad`. On a GPU, a rate may be a 0-dim tensor there.
+    """
     x, gradient = tensors.x, tensors.gradient
+    if not isinstance(manifold, KernelManifold):
+        widened = gradient.to(torch.float32 if x.dtype in _checks.HALVES else x.dtype)
+        return step_on(manifold, x, widened, *tensors[2:], rates, nesterov)
     if tensors.indices is None and gradient.shape[:1] != x.shape[:1]:
         raise ValueError(f"gradient must have the {len(x)} rows of x, got {len(gradient)}")
     if tensors.momentum is None:
         rates = rates._replace(momentum_decay=0.0, momentum_gain=1.0)
     k = curvature(manifold.k, x)
-    scalars = torch.tensor(rates, dtype=k.dtype, device="cpu").to(x.device, non_blocking=True)
-    args = [*tensors, k, scalars, manifold.name, nesterov]
-    backend = backends.backend_for(x, _OP.name)
-    if backend == "reference":
+    args = [*tensors, k, _as_vector(rates, k), manifold.name, nesterov]
+    if (update := _kernel_for(args)) is None:
         check_arguments(_OP, args)
         check_indices(_OP, args)
-        widened = tensors._replace(gradient=gradient.to(k.dtype))
-        return step_on(named_manifold(manifold.name, k, x.dtype), *widened, rates, nesterov)
-    update = checked_pass(_OP, backend, args)
+        named = named_manifold(manifold.name, k, x.dtype)
+        return step_on(named, x, gradient.to(k.dtype), *tensors[2:], rates, nesterov)
     if len(gradient):
         update(args)
     # Autograd must know that a point which it has saved is no longer the same.
     torch.autograd.graph.increment_version(x)
+
+
+def _kernel_for(args: list[Any]) -> Pass | None:
+    """None for the reference, which also serves tensors that only torch's own ops can read."""
+    backend = backends.backend_for(args[0], _OP.name)
+    try:
+        return None if backend == "reference" else checked_pass(_OP, backend, args)
+    except NoMemoryError:
+        return None
+
+
+def _as_vector(rates: StepRates, k: Tensor) -> Tensor:
+    if k.is_cuda:  # a copy from the host could not be captured
+        return torch.cat([scalar(*rate, k) for rate in zip(rates._fields, rates, strict=True)])
+    return torch.tensor(rates, dtype=k.dtype, device="cpu").to(k.device, non_blocking=True)

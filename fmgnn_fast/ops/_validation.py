@@ -158,16 +158,18 @@ def _shape_error(name: str, operand: Operand, tensor: Tensor, detail: str) -> Va
 def demands_of(op: Op, values: Sequence[Any]) -> list[Demand]:
     demands, is_forward = [], len(values) == len(op.arguments)
     for position, (name, x) in enumerate(zip((*op.arguments, "grad"), values, strict=False)):
-        if not isinstance(x, Tensor) or x.numel() == 0:
+        if not isinstance(x, Tensor):
             continue
-        span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        if x.numel() == 0:  # a result may still be made in its likeness
+            demands.append(Demand(position, 0, False))
+            continue
         operand = op.operands.get(name)
         if operand is not None and operand.updated:
             _check_writable(name, x)
         takes_strides = operand is None or isinstance(operand, Floats)
         is_unread = operand is not None and operand.backward_only and is_forward
         needs_copy = x.is_neg() or not (takes_strides or is_unread or x.is_contiguous())
-        demands.append(Demand(position, span * x.itemsize, needs_copy))
+        demands.append(Demand(position, _checks.span_of(x), needs_copy))
     return demands
 
 

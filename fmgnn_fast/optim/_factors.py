@@ -1,17 +1,23 @@
 """The manifolds that a parameter lies on, and the part of its tensors that each one updates."""
 
+import copy
 import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fmgnn_fast._checks import HALVES
+from fmgnn_fast._replaced_parameters import was_on_a_manifold
 from fmgnn_fast.ops._arguments import check_points
 from fmgnn_fast.ops._riemannian_step import KernelManifold, StepTensors
+from fmgnn_fast.optim._shards import whole
 
 
 class Flat:
     """The manifold of an ordinary parameter."""
+
+    ndim = 0
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return u
@@ -38,7 +44,7 @@ class Factor(NamedTuple):
     square_columns: slice
     shape: tuple[int, ...]
 
-    def part_of(self, whole: StepTensors) -> StepTensors:
+    def part_of(self, tensors: StepTensors) -> StepTensors:
         """Views of contiguous tensors, as `riemannian_step` takes them."""
         on_kernel = isinstance(self.manifold, KernelManifold)
 
@@ -46,15 +52,16 @@ class Factor(NamedTuple):
             if tensor is None:
                 return None
             if not on_kernel:
-                return tensor[..., columns].unflatten(-1, self.shape)
-            return tensor.view(-1, tensor.shape[-1])[:, columns]
+                return tensor[..., columns].view(tensor.shape[:-1] + self.shape)
+            rows = tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
+            return rows if columns.stop - columns.start == rows.shape[1] else rows[:, columns]
 
-        indices, points_per_row = whole.indices, whole.x.shape[1:-1].numel()
+        indices, points_per_row = tensors.indices, tensors.x.shape[1:-1].numel()
         if on_kernel and indices is not None and points_per_row != 1:
             within = torch.arange(points_per_row, device=indices.device)
             indices = (indices[:, None] * points_per_row + within).flatten()
-        x, gradient, momentum = (view(t, self.columns) for t in (*whole[:2], whole.momentum))
-        squares = (view(t, self.square_columns) for t in (whole.mean_square, whole.max_square))
+        x, gradient, momentum = (view(t, self.columns) for t in (*tensors[:2], tensors.momentum))
+        squares = (view(t, self.square_columns) for t in (tensors.mean_square, tensors.max_square))
         return StepTensors(x, gradient, indices, momentum, *squares)
 
 
@@ -63,11 +70,39 @@ def manifold_of(parameter: Tensor, curvature: float | Tensor | None) -> Any:
     manifold = getattr(parameter, "manifold", None)
     if manifold is not None:
         return _with_kernel(manifold)
-    return Flat() if curvature is None else KernelManifold("stereographic", curvature)
+    return Flat() if curvature is None else KernelManifold("stereographic", whole(curvature))
+
+
+def point_axes(manifold: Any) -> int:
+    """How many of a parameter's last axes make one point."""
+    return getattr(manifold, "ndim", 1)
+
+
+def check_not_flattened(parameter: Any, curvature: float | Tensor | None) -> None:
+    """The first FSDP cuts parameters into vectors, in which the points cannot be told apart."""
+    if not getattr(parameter, "_fsdp_flattened", False):
+        return
+    joined = getattr(parameter, "_param_infos", ())
+    if point_axes(manifold_of(parameter, curvature)) or any(
+        was_on_a_manifold(part.module, part.param_name) for part in joined
+    ):
+        raise ValueError(
+            "FullyShardedDataParallel has flattened a parameter that lies on a manifold: "
+            "use fully_shard, or name the parameter in ignored_states"
+        )
+
+
+def in_float32(manifold: Any) -> Any:
+    """A copy of a manifold that `half()` has reached, whose methods then take float32."""
+    if isinstance(manifold, torch.nn.Module):
+        held = *manifold.parameters(), *manifold.buffers()
+        if any(tensor.dtype in HALVES for tensor in held):
+            return copy.deepcopy(manifold).float()
+    return manifold
 
 
 def factors_of(parameter: Tensor, manifold: Any) -> list[Factor]:
-    """Empty for a manifold that neither has a kernel nor is a product: it is updated whole."""
+    """Empty for a manifold that neither has a kernel nor is a product: it is updated tensors."""
     if isinstance(manifold, KernelManifold):
         check_points("a parameter on a manifold", parameter)
         parts = [(manifold, parameter.shape[-1:])]
@@ -78,7 +113,7 @@ def factors_of(parameter: Tensor, manifold: Any) -> list[Factor]:
     factors, start, square_start = [], 0, 0
     for index, (part, shape) in enumerate(parts):
         if isinstance(part, KernelManifold) and len(shape) != 1:  # several points in one factor
-            part = manifold.manifolds[index]
+            part = in_float32(manifold.manifolds[index])
         width = torch.Size(shape).numel()
         square_width = 1 if isinstance(part, KernelManifold) else width
         columns = slice(start, start := start + width)
@@ -104,8 +139,12 @@ def expanded(squares: Tensor, factors: list[Factor]) -> Tensor:
 
 
 def _with_kernel(manifold: Any) -> Any:
-    name = _kernel_names().get(type(manifold))
-    return KernelManifold(name, manifold.k) if name and manifold.k.numel() == 1 else manifold
+    if type(manifold) not in _kernel_names():
+        return in_float32(manifold)
+    if (name := _kernel_names()[type(manifold)]) is None:
+        return manifold
+    k = manifold.k
+    return KernelManifold(name, whole(k)) if k.numel() == 1 else in_float32(manifold)
 
 
 @functools.cache

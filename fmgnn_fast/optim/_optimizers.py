@@ -1,5 +1,10 @@
-"""The optimisers' state and options. Both take the same step, with different rates."""
+"""The optimisers' options, counts and rates. Both take the same step, with different rates.
 
+On the CPU, counts and rates are Python's numbers. On a GPU those that change are tensors there, so
+that a step neither waits nor freezes them when it is captured in a CUDA graph.
+"""
+
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,73 +12,156 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fmgnn_fast import _checks
+from fmgnn_fast._replaced_parameters import restore_manifolds
 from fmgnn_fast.op_table import StepRates
-from fmgnn_fast.ops._riemannian_step import StepTensors, riemannian_step
-from fmgnn_fast.optim._factors import Factor, Flat, compacted, expanded, factors_of, manifold_of
-
-Group = dict[str, Any]
-_SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
+from fmgnn_fast.optim._factors import check_not_flattened, manifold_of
+from fmgnn_fast.optim._state import (
+    SQUARES,
+    UNSTARTED,
+    Group,
+    completed,
+    is_capturing,
+    loaded,
+    saved,
+)
+from fmgnn_fast.optim._update import Step, stabilize, update
 
 
 class _RiemannianOptimizer(torch.optim.Optimizer):
     _STATE: tuple[str, ...]  # geoopt's names for the momentum, and for any squares
+    _host_lost_count = False
 
-    def _start_step(self, group: Group) -> Iterator[tuple[Tensor, StepRates]]:
-        """Counts the step, and yields each parameter that has a gradient, with its state ready."""
-        raise NotImplementedError
+    def _steps(
+        self, group: Group, parameters: list[Tensor], is_skipped: Tensor | None
+    ) -> Iterator[tuple[StepRates, Tensor | None]]:
+        """For parameters on one device: readies their state, and yields the rates of each.
 
-    def _steps_taken(self, group: Group) -> list[int]:
+        With the rates comes whether the momentum starts in this step, if it may.
+        """
         raise NotImplementedError
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the loss of `closure`."""
         loss = None if closure is None else closure()
-        with torch.no_grad():
+        if _checks.is_traced_eagerly():
+            raise RuntimeError(
+                "an optimiser's step cannot be traced, as the trace would freeze its count and "
+                "rates: trace the model alone, or capture the step in a CUDA graph"
+            )
+        # With `fused=True`, GradScaler sets these two and leaves the rest to the step.
+        scale, overflows = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if overflows is not None and not (isinstance(overflows, Tensor) and overflows.is_cuda):
+            if overflows:
+                return loss
+            overflows = None
+        with torch.no_grad(), torch._C._DisableAutocast():
             for group in self.param_groups:
-                for parameter, rates in self._start_step(group):
-                    self._update(parameter, group, rates)
-                every = group.get("stabilize")
-                if every and any(steps % every == 0 for steps in self._steps_taken(group)):
-                    self.stabilize_group(group)
+                self._step_group(group, scale, overflows)
         return loss
 
-    def _update(self, parameter: Tensor, group: Group, rates: StepRates) -> None:
-        manifold = manifold_of(parameter, group.get("curvature"))
-        factors, nesterov = factors_of(parameter, manifold), group.get("nesterov", False)
-        held: list[Any] = [parameter, *map(self.state[parameter].get, self._STATE)]
-        gradient, indices = _gradient_rows(parameter, manifold)
-        if not factors:
-            tensors = StepTensors(parameter, gradient, indices, *held[1:])
-            return riemannian_step(manifold, tensors, rates, nesterov)
-        dense: list[Any] = [None if t is None else t.contiguous() for t in held]
-        whole = StepTensors(dense[0], gradient.contiguous(), indices, *dense[1:])
-        for factor in factors:
-            riemannian_step(factor.manifold, factor.part_of(whole), rates, nesterov)
-        for original, updated in zip(held, dense, strict=True):
-            if updated is not original:
-                original.copy_(updated)
+    def _step_group(self, group: Group, scale: Tensor | None, overflows: Tensor | None) -> None:
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                by_device.setdefault(parameter.device, []).append(parameter)
+        group["step"] = group.get("step", 0) + 1
+        for device, parameters in by_device.items():
+            is_skipped = _is_skipped(overflows, device)
+            if is_skipped is not None and device.type != "cuda" and is_skipped:
+                continue
+            steps = self._steps(group, parameters, is_skipped)
+            for parameter, (rates, starts) in zip(parameters, steps, strict=True):
+                step = Step(rates, group.get("nesterov", False), scale, is_skipped, starts)
+                state = [*map(self.state[parameter].get, self._STATE)]
+                update(parameter, manifold_of(parameter, group.get("curvature")), state, step)
+        if every := group.get("stabilize"):
+            self._stabilize_if_due(group, every, overflows)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A curvature belongs to the model, so each group keeps its own."""
-        curvatures = [group["curvature"] for group in self.param_groups]
-        super().load_state_dict(state_dict)
-        for group, curvature in zip(self.param_groups, curvatures, strict=True):
-            group["curvature"] = curvature
+    def _stabilize_if_due(self, group: Group, every: int, overflows: Tensor | None) -> None:
+        """After a replay or a skip on the GPU, only its counts say which steps are due."""
+        if overflows is not None or any(map(is_capturing, group["params"])):
+            self._host_lost_count = True
+        for parameter in group["params"]:
+            count = self.state[parameter].get("step")
+            if self._host_lost_count and isinstance(count, Tensor):
+                is_idle, is_skipped = count % every != 0, _is_skipped(overflows, count.device)
+                self._stabilize(parameter, is_idle if is_skipped is None else is_idle | is_skipped)
+            elif group["step"] % every == 0:
+                self._stabilize(parameter, _is_skipped(overflows, parameter.device))
 
     def stabilize(self) -> None:
         """Put points and momenta back on their manifolds, which rounding slowly moves them off."""
         for group in self.param_groups:
             self.stabilize_group(group)
 
-    @torch.no_grad()
     def stabilize_group(self, group: Group) -> None:
-        for parameter in group["params"]:
-            if (manifold := getattr(parameter, "manifold", None)) is None:
-                continue  # each step has kept a group with a `curvature` inside its ball
-            parameter.copy_(manifold.projx(parameter))
-            if (momentum := self.state[parameter].get(self._STATE[0])) is not None:
-                momentum.copy_(manifold.proju(parameter, momentum))
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for parameter in group["params"]:
+                self._stabilize(parameter, None)
+
+    def _stabilize(self, parameter: Tensor, is_skipped: Tensor | None) -> None:
+        # Each step has kept a group with a `curvature` inside its ball.
+        if (manifold := getattr(parameter, "manifold", None)) is not None:
+            stabilize(parameter, manifold, self.state[parameter].get(self._STATE[0]), is_skipped)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        restore_manifolds(param_group["params"])
+
+    def _add_options(self, **options: Any) -> None:
+        self.defaults |= options
+        for group in self.param_groups:
+            for name, value in options.items():
+                group.setdefault(name, value)
+            for parameter in group["params"]:
+                check_not_flattened(parameter, group["curvature"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """In geoopt's layout, where the squares have the shape of their parameter."""
+        with self.register_state_dict_post_hook(
+            lambda _, state_dict: self._in_saved_layout(state_dict), prepend=True
+        ):
+            return super().state_dict()
+
+    def _in_saved_layout(self, state_dict: dict[str, Any]) -> None:
+        states = state_dict["state"]
+        for key, parameter, group in self._keyed(state_dict):
+            states[key] = saved(states[key], parameter, group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A curvature belongs to the model, so each group keeps its own."""
+        groups, states = self.param_groups, {}
+
+        def take_states(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            """Torch would round them to the dtypes of their parameters."""
+            rest = dict(given["state"])
+            for key, parameter, group in self._keyed(given):
+                states[parameter] = loaded(rest.pop(key), parameter, group)
+            return given | {"state": rest}
+
+        def put_states(_: object) -> None:
+            self.state.update(states)
+            for old, new in zip(groups, self.param_groups, strict=True):
+                new["curvature"] = old["curvature"]
+                if isinstance(old["lr"], Tensor):  # it stays on its device
+                    new["lr"] = old["lr"].detach().fill_(float(new["lr"]))
+                counts = [states[p]["step"] for p in new["params"] if "step" in states.get(p, ())]
+                new["step"] = max(counts, default=new.get("step", 0))
+
+        with (
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(put_states, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _keyed(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor, Group]]:
+        """Each key that has state, with its parameter and group. Torch checks their numbers."""
+        for group, listed in zip(self.param_groups, state_dict["param_groups"], strict=False):
+            for parameter, key in zip(group["params"], listed["params"], strict=False):
+                if key in state_dict["state"]:
+                    yield key, parameter, group
 
 
 class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
@@ -84,7 +172,7 @@ class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
     of ordinary parameters are points of that stereographic space. A group may set either itself.
     """
 
-    _STATE = ("exp_avg", *_SQUARES)
+    _STATE = ("exp_avg", *SQUARES)
 
     def __init__(
         self,
@@ -95,59 +183,46 @@ class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
         **kwargs: Any,
     ) -> None:
         super().__init__(params, *args, **kwargs)
-        _add_options(self, stabilize=stabilize, curvature=curvature)
+        self._add_options(stabilize=stabilize, curvature=curvature)
 
-    def _start_step(self, group: Group) -> Iterator[tuple[Tensor, StepRates]]:
-        for option in ("maximize", "decoupled_weight_decay", "capturable", "differentiable"):
+    def _step_group(self, group: Group, scale: Tensor | None, overflows: Tensor | None) -> None:
+        for option in ("maximize", "decoupled_weight_decay", "differentiable"):
             if group.get(option):
                 raise ValueError(f"RiemannianAdam does not support {option}=True")
-        beta1, beta2 = map(float, group["betas"])
-        for parameter in _with_gradients(group):
-            state = self.state[parameter]
-            if not state:
-                zeros, factors = torch.zeros_like(parameter), _factors(parameter, group)
-                state.update(step=0, exp_avg=zeros)
-                for name in _SQUARES[: 1 + group["amsgrad"]]:
-                    state[name] = compacted(zeros, factors) if factors else zeros.clone()
-            state["step"] = steps = int(state["step"]) + 1
-            rates = StepRates(
-                weight_decay=group.get("weight_decay", 0.0),
-                momentum_decay=beta1,
-                momentum_gain=1 - beta1,
-                step_size=float(group["lr"]) / (1 - beta1**steps),
-                square_decay=beta2,
-                square_correction=1 / (1 - beta2**steps),
-                eps=group["eps"],
-            )
-            yield parameter, rates
+        super()._step_group(group, scale, overflows)
 
-    def _steps_taken(self, group: Group) -> list[int]:
-        return [self.state[parameter]["step"] for parameter in _with_gradients(group)]
+    def _steps(
+        self, group: Group, parameters: list[Tensor], is_skipped: Tensor | None
+    ) -> Iterator[tuple[StepRates, None]]:
+        names = ("step", *self._STATE[: 2 + group["amsgrad"]])
+        states = [completed(self.state[p], names, p, group) for p in parameters]
+        rate = functools.partial(_rate, like=parameters[0])
+        lr, beta1, beta2 = rate(group["lr"]), *map(rate, group["betas"])
+        decay, eps = rate(group.get("weight_decay", 0.0)), rate(group["eps"])
 
-    def state_dict(self) -> dict[str, Any]:
-        """In geoopt's layout, where the squares have the shape of their parameter."""
-        saved = super().state_dict()
-        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
-            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                if key in saved["state"]:
-                    saved["state"][key] = _converted(
-                        saved["state"][key], expanded, parameter, group
-                    )
-        return saved
+        def corrected(steps: Any) -> tuple[Any, Any]:
+            return lr / (1 - beta1**steps), (1 - beta2**steps) ** -1
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        for group in self.param_groups:
-            for parameter in filter(self.state.__contains__, group["params"]):
-                self.state[parameter] = _converted(
-                    self.state[parameter], compacted, parameter, group
-                )
+        if parameters[0].is_cuda:
+            counts = [_counted(state["step"], is_skipped) for state in states]
+            pairs = list(zip(*corrected(torch.stack(counts)), strict=True))
+        else:
+            for state in states:
+                state["step"] += 1
+            pairs = [corrected(state["step"]) for state in states]
+        for step_size, correction in pairs:
+            yield StepRates(decay, beta1, 1 - beta1, step_size, beta2, correction, eps), None
+
+    def _in_saved_layout(self, state_dict: dict[str, Any]) -> None:
+        super()._in_saved_layout(state_dict)
+        for group in state_dict["param_groups"]:
+            group.pop("step", None)  # geoopt's Adam counts for each parameter only
 
 
 class RiemannianSGD(_RiemannianOptimizer):
     """Riemannian SGD (Bonnabel 2013) with momentum, for dense and for sparse gradients.
 
-    The arguments are geoopt's. `stabilize` and `curvature` are as in `RiemannianAdam`.
+    The arguments are geoopt's. `stabilize`, `curvature` and `fused` are as in `RiemannianAdam`.
     """
 
     _STATE = ("momentum_buffer",)
@@ -155,7 +230,7 @@ class RiemannianSGD(_RiemannianOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float,
+        lr: float | Tensor,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -163,6 +238,7 @@ class RiemannianSGD(_RiemannianOptimizer):
         stabilize: int | None = None,
         *,
         curvature: float | Tensor | None = None,
+        fused: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         for name, value in defaults.items():
@@ -171,59 +247,56 @@ class RiemannianSGD(_RiemannianOptimizer):
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
         super().__init__(params, defaults | {"dampening": dampening, "nesterov": nesterov})
-        _add_options(self, stabilize=stabilize, curvature=curvature)
+        self._add_options(stabilize=stabilize, curvature=curvature)
+        self._step_supports_amp_scaling = bool(fused)
 
-    def _start_step(self, group: Group) -> Iterator[tuple[Tensor, StepRates]]:
-        group["step"] = group.get("step", 0) + 1
-        rates = StepRates(
-            weight_decay=group.get("weight_decay", 0.0),
-            momentum_decay=group["momentum"],
-            momentum_gain=1 - group["dampening"] if group["momentum"] else 1.0,
-            step_size=float(group["lr"]),
-        )
-        for parameter in _with_gradients(group):
+    def _steps(
+        self, group: Group, parameters: list[Tensor], is_skipped: Tensor | None
+    ) -> Iterator[tuple[StepRates, Tensor | None]]:
+        rate, momentum = functools.partial(_rate, like=parameters[0]), float(group["momentum"])
+        gain = 1 - rate(group["dampening"]) if momentum else 1.0
+        rates = StepRates(rate(group.get("weight_decay", 0.0)), momentum, gain, rate(group["lr"]))
+        for parameter in parameters:
             state = self.state[parameter]
-            if group["momentum"] > 0 and not state:
-                # As in geoopt, the momentum starts from the Euclidean gradient.
-                state["momentum_buffer"] = parameter.grad.to_dense().clone()
-            yield parameter, rates
+            if momentum:
+                completed(state, self._STATE, parameter, group)
+            if parameter.is_cuda and group.get("stabilize"):
+                state.setdefault("step", group["step"] - 1)
+                _counted(completed(state, ["step"], parameter, group)["step"], is_skipped)
+            starts = state.get(UNSTARTED)
+            yield rates, starts
+            # The host does not know whether a step was skipped, and so whether the momentum began.
+            if starts is not None and is_skipped is not None:
+                starts.logical_and_(is_skipped)
+            elif starts is not None:
+                del state[UNSTARTED]
 
-    def _steps_taken(self, group: Group) -> list[int]:
-        return [group["step"]]
-
-
-def _add_options(optimizer: torch.optim.Optimizer, **options: Any) -> None:
-    optimizer.defaults |= options
-    for group in optimizer.param_groups:
-        for name, value in options.items():
-            group.setdefault(name, value)
-
-
-def _with_gradients(group: Group) -> list[Any]:
-    return [parameter for parameter in group["params"] if parameter.grad is not None]
-
-
-def _factors(parameter: Tensor, group: Group) -> list[Factor]:
-    return factors_of(parameter, manifold_of(parameter, group.get("curvature")))
+    def _in_saved_layout(self, state_dict: dict[str, Any]) -> None:
+        super()._in_saved_layout(state_dict)
+        for group in state_dict["param_groups"]:  # geoopt's SGD counts for each group only
+            states = [state_dict["state"].get(key, {}) for key in group["params"]]
+            if counts := [state.pop("step") for state in states if "step" in state]:
+                group["step"] = max(counts)
 
 
-def _converted(
-    state: dict[str, Any], convert: Callable[..., Tensor], parameter: Tensor, group: Group
-) -> dict[str, Any]:
-    """A copy of a parameter's state, with its squares in the other layout."""
-    factors = _factors(parameter, group)
-    return {n: convert(x, factors) if factors and n in _SQUARES else x for n, x in state.items()}
+def _counted(count: Tensor, is_skipped: Tensor | None) -> Tensor:
+    return count.add_(1 if is_skipped is None else ~is_skipped)
 
 
-def _gradient_rows(parameter: Any, manifold: Any) -> tuple[Tensor, Tensor | None]:
-    """The dense gradient; or the rows that a sparse one touches, and their distinct indices."""
-    gradient = parameter.grad
-    if not gradient.is_sparse:
-        return gradient, None
-    if parameter.dim() == 1 and not isinstance(manifold, Flat):  # the whole of it is one point
-        return gradient.to_dense(), None
-    gradient = gradient.coalesce()
-    if gradient.sparse_dim() == 1:
-        return gradient.values(), gradient.indices()[0]
-    indices = gradient.indices()[0].unique()
-    return gradient.index_select(0, indices).to_dense(), indices
+def _is_skipped(overflows: Tensor | None, device: torch.device) -> Tensor | None:
+    if overflows is None:
+        return None
+    return overflows.to(device, non_blocking=device.type == "cuda").reshape(()) != 0
+
+
+def _rate(value: float | Tensor, like: Tensor) -> Any:
+    """A number, or a tensor that stays on the GPU so that a replay reads its present value."""
+    if isinstance(value, Tensor) and like.is_cuda:
+        if value.is_cuda:
+            return value.reshape(()).to(like.device, torch.float64, non_blocking=True)
+        if is_capturing(like):
+            raise ValueError(
+                f"a rate that is a tensor must be on {like.device} for a captured step, "
+                "or the replays would not see it change"
+            )
+    return float(value)

@@ -32,21 +32,26 @@ def step_on(
     rates: StepRates,
     nesterov: bool,
 ) -> None:
-    """Update the point and its state in place, computing in the dtype of the gradient."""
-    rows = ... if indices is None else indices
+    """Update the point and its state in place, computing in the dtype of the gradient.
+
+    A rate may also be a 0-dim tensor.
+    """
 
     def read(state: Tensor) -> Tensor:
-        return state[rows].to(gradient.dtype)
+        return (state if indices is None else state[indices]).to(gradient.dtype)
 
     def write(state: Tensor, value: Tensor) -> Tensor:
-        state[rows] = value.to(state.dtype)
+        if indices is None:
+            state.copy_(value)
+        else:
+            state[indices] = value.to(state.dtype)
         return value
 
     point = read(x)
-    slope = direction = manifold.egrad2rgrad(point, gradient.add(point, alpha=rates.weight_decay))
+    slope = direction = manifold.egrad2rgrad(point, _plus(gradient, point, rates.weight_decay))
     if momentum is not None:
-        average = (rates.momentum_decay * read(momentum)).add_(slope, alpha=rates.momentum_gain)
-        direction = slope.add(average, alpha=rates.momentum_decay) if nesterov else average
+        average = _plus(rates.momentum_decay * read(momentum), slope, rates.momentum_gain)
+        direction = _plus(slope, average, rates.momentum_decay) if nesterov else average
     if mean_square is not None:
         square = manifold.component_inner(point, slope)
         mean = write(mean_square, read(mean_square).lerp(square, 1 - rates.square_decay))
@@ -59,6 +64,12 @@ def step_on(
         point, average = manifold.retr_transp(point, -rates.step_size * direction, average)
         write(momentum, average)
         write(x, point)
+
+
+def _plus(a: Tensor, b: Tensor, scale: float | Tensor) -> Tensor:
+    if isinstance(scale, Tensor):
+        return a.addcmul(b, scale)
+    return a.add(b, alpha=scale) if scale else a
 
 
 class _Stereographic(NamedTuple):
