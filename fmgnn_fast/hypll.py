@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 
 from fmgnn_fast import ops
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
+from fmgnn_fast.ops._derivatives import squared_distance
 from fmgnn_fast.ops._midpoint import midpoint_over
 from fmgnn_fast.ops._planes import plane_logits
 from fmgnn_fast.ops._rows import row_op
@@ -106,9 +107,9 @@ class PoincareBall(poincare_ball.PoincareBall):
         mean = (self.frechet_mean(x, axes, keepdim=True) if mu is None else mu).tensor
         for axis in sorted(axes) if mean.dim() != x.dim() else ():
             mean = mean.unsqueeze(axis)
-        dist = partial(ops.dist, k=-self.c())
-        lengths = to_numbers(dist, x.tensor, mean, dim=x.man_dim, keepdim=keepdim)
-        return lengths.square().mean(axes, keepdim=keepdim)
+        dist2 = partial(squared_distance, ops.dist, partial(row_op, "inner"), k=-self.c())
+        squares = to_numbers(dist2, x.tensor, mean, dim=x.man_dim, keepdim=keepdim)
+        return squares.mean(axes, keepdim=keepdim)
 
     def _map(
         self, op: str, dim: int, *vectors: ManifoldTensor | TangentTensor, **flags: Any

@@ -91,20 +91,13 @@ def test_forward_mode_agrees_with_reverse_mode(cell, op):
     torch.testing.assert_close(torch.func.jvp(function, leaves, tangents)[1], dual.tangent)
 
 
-@every_op_and_sampled_method
-@pytest.mark.only("reference", "cpu")
-@pytest.mark.slow
-def test_torch_func(cell, op):
-    function, (first, *rest) = as_function(small(op))
-
-    def of_first(x):
-        return function(x, *rest)
-
-    batch = torch.stack([first, first / 2])
-    torch.testing.assert_close(torch.vmap(of_first)(batch), torch.stack([*map(of_first, batch)]))
-    jacobian = torch.autograd.functional.jacobian(of_first, first)
-    torch.testing.assert_close(torch.func.jacrev(of_first)(first), jacobian)
-    torch.testing.assert_close(torch.func.jacfwd(of_first)(first), jacobian)
+@every_op
+def test_batched_gradients(cell, op):
+    function, leaves = as_function(small(op).on(cell.device))
+    value = function(*leaves)
+    batch = torch.randn(2, *value.shape).to(value)
+    found = torch.autograd.grad(value, leaves, batch, retain_graph=True, is_grads_batched=True)
+    torch.testing.assert_close([x[1] for x in found], torch.autograd.grad(value, leaves, batch[1]))
 
 
 @pytest.mark.parametrize(

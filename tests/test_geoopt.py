@@ -443,3 +443,23 @@ def test_a_ball_follows_its_curvature_when_that_changes():
             for ball in ours, theirs:
                 ball.isp_c.data += step
             assert_close(ours.expmap0(x), theirs.expmap0(x), atol=0, rtol=1e-12)
+
+
+@each_manifold
+def test_the_hessian_of_dist2_at_equal_points_is_twice_the_metric(name, k):
+    manifold = both(name, k)[0]
+    x, u = draw(manifold, "xu")
+
+    def along_u(t):
+        return manifold.dist2(x, x + t * u).sum()
+
+    for hessian in torch.autograd.functional.hessian, lambda f, t: torch.func.hessian(f)(t):
+        assert_close(hessian(along_u, x.new_zeros(())), 2 * manifold.inner(x, u))
+
+
+@each_stereographic
+def test_a_midpoint_needs_no_look_at_the_curvature(name, k):
+    manifold = both(name, k)[0]
+    xs = (draw(manifold, "x", 2, 7)[0] + 0.1) * (20 if k > 0 and name != "PoincareBall" else 0.5)
+    expected = [manifold.weighted_midpoint(some) for some in xs]
+    assert_close(torch.vmap(manifold.weighted_midpoint)(xs), torch.stack(expected))

@@ -1,7 +1,12 @@
 """`LorentzLinear` and `LorentzBatchNorm`."""
 
+import copy
+import math
+
 import pytest
 import torch
+from public_calls import LAYERS, OPS, answers, example
+from torch.optim.swa_utils import update_bn
 from torch.testing import assert_close
 
 from fmgnn_fast import lorentz
@@ -73,16 +78,80 @@ def test_layers_in_bfloat16(how):
     assert all(parameter.grad.isfinite().all() for parameter in layers.parameters())
 
 
-@pytest.mark.slow
-def test_a_block_compiles_whole():
-    x, layers = points(9, 4, dtype=torch.float32), model()
+@pytest.mark.parametrize("spoiled", [math.inf, math.nan])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_passes_over_a_batch_that_overflowed(spoiled, momentum):
+    batches, norms = points(3, 8, 3) + 1, [LorentzBatchNorm(3).double() for _ in range(2)]
+    batches[1, 4, 0] = spoiled
+    for norm, seen in zip(norms, (batches, batches[::2]), strict=True):
+        norm.momentum = momentum
+        for batch in seen:
+            norm(batch)
+    assert_close(*(norm.eval()(batches[0]) for norm in norms))
 
-    def loss(x):
-        h, k = layers(x), layers[0].k
-        return lorentz.contrastive_loss(h, lorentz.residual(h, lorentz.attention(h, h, h, k), k), k)
 
-    outs = loss(x), torch.compile(loss, fullgraph=True, backend="aot_eager")(x)
-    assert_close(*((out, torch.autograd.grad(out, list(layers.parameters()))) for out in outs))
+def test_running_averages_that_were_saved_as_nan_start_anew():
+    norm, x = LorentzBatchNorm(3).double(), points(8, 3)
+    norm.running_mean.fill_(math.nan), norm.running_distance.fill_(math.nan)
+    assert_close(norm(x), norm.eval()(x))
+
+
+@pytest.mark.parametrize("convert", [copy.deepcopy, torch.nn.SyncBatchNorm.convert_sync_batchnorm])
+def test_update_bn_sets_the_averages_to_the_means_of_the_batches(convert):
+    norm = convert(LorentzBatchNorm(3, curvature=K, momentum=0.3).double())
+    for batches in (points(4, 8, 3) + 1).split(2):
+        update_bn(batches, norm)
+        centroids = lorentz.centroid(batches, None, K)
+        assert_close(norm.running_mean, lorentz.logmap0(centroids, K).mean(0))
+        assert_close(norm.running_distance, lorentz.dist(batches, centroids[:, None], K).mean())
+    assert norm.momentum == 0.3
+    assert [*norm.state_dict()] == ["weight", "bias", "running_mean", "running_distance"]
+
+
+def test_batch_norm_tracks_under_transforms_as_in_a_loop():
+    looped, mapped, batches = *(LorentzBatchNorm(3).double() for _ in range(2)), points(2, 8, 3)
+    torch.vmap(torch.func.grad(lambda x: mapped(x).sum()))(batches)
+    for batch in batches:
+        looped(batch)
+    assert_close(mapped.state_dict(), looped.state_dict())
+
+
+def test_a_shared_curvature_trains_on_past_zero():
+    """The distances to be learned are those of flat space."""
+    x, layer = points(32, 4, dtype=torch.float32), LorentzLinear(4, 4, learn_curvature=True)
+    flat, seen, optimizer = torch.cdist(x, x), [], torch.optim.Adam(layer.parameters(), 0.02)
+    for _ in range(300):
+        optimizer.zero_grad()
+        h = layer(x)
+        loss = (lorentz.cdist(h, h, layer.k) - flat).square().mean()
+        loss.backward()
+        optimizer.step()
+        seen.append(layer.k.item())
+    assert max(seen) > 0
+    assert loss < 0.01
+
+
+@pytest.mark.parametrize("name", [n for n in OPS + LAYERS if "lorentz." in n or "Lorentz" in n])
+def test_a_trained_curvature_above_zero_counts_as_its_negative(name):
+    module, inputs = example(name)
+    value, slope = answers(module, inputs, [module.k])
+    module.k.detach().neg_()
+    assert_close(answers(module, inputs, [module.k]), (value, -slope))
+    with torch.no_grad():
+        assert_close(module(*inputs), value)
+    module.k.detach().zero_()
+    assert all(x.isfinite().all() for x in answers(module, inputs))
+
+
+@pytest.mark.parametrize("name", [n for n in LAYERS if n != "nn.FermiDiracDecoder"])
+@pytest.mark.parametrize("k", [0.0, 0.01, 3.0])
+@pytest.mark.pairwise
+def test_every_layer_takes_a_curvature_that_has_passed_zero(name, k):
+    module, inputs = example(name)
+    for path, parameter in module.named_parameters():
+        if path.endswith("k"):
+            parameter.detach().fill_(k)
+    assert all(x.isfinite().all() for x in answers(module, inputs))
 
 
 @pytest.mark.parametrize(

@@ -75,10 +75,9 @@ def test_a_node_with_no_edges_goes_to_the_origin(cell, k):
 
 @on_kernels
 def test_close_points_on_the_rim_keep_their_midpoint(cell):
-    """docs/numerics.md gives this bound."""
     x = 0.996 * normalize(torch.randn(50, 1, 8) + 1e-4 * torch.randn(50, 4, 8), dim=-1)
     found, expected = (ops.midpoint(x.to(cell.device, dtype), None, -1.0) for dtype in (F32, F64))
-    assert_close(found.double(), expected, atol=1e-4, rtol=0)
+    assert_close(found.double(), expected, atol=5e-7, rtol=0)
 
 
 @pytest.mark.compiled(slow=True)

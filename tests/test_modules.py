@@ -155,25 +155,6 @@ def test_a_traced_layer_follows_its_sparse_features(grad):
     assert_close(recorded(*parts(x.flip(0, 1))), conv(x.flip(0, 1), edges))
 
 
-@each_layer
-@pytest.mark.parametrize("learn_curvature", [False, True])
-def test_a_layer_built_on_meta_resets_to_an_ordinary_one(name, learn_curvature):
-    options = {"learn_curvature": learn_curvature}
-    options |= {"curvature": -0.3} if "HGCNConv" in name else {"edge_attention": True}
-    with torch.device("meta"):
-        late = LAYERS[name](**options)
-    assert all(tensor.is_meta for tensor in late.state_dict().values())
-    for tensor in late.to_empty(device="cpu").state_dict().values():
-        tensor.fill_(torch.nan)
-    ordinary, inputs = LAYERS[name](**options), graph_of(9)
-    start = copy.deepcopy(dict(ordinary.named_buffers()))
-    for layer in (late, ordinary):
-        torch.manual_seed(1)
-        layer.reset_parameters()
-    assert_close(dict(late.named_buffers()), start, atol=0, rtol=0)
-    assert torch.equal(late(*inputs), ordinary(*inputs))
-
-
 def test_curvatures_on_meta_are_refused():
     with torch.device("meta"), pytest.raises(ValueError, match="meta device"):
         ManifoldFusion(torch.tensor([0.0, -1.0]))

@@ -1,17 +1,21 @@
 """Hyperplane logits and their layers, against the papers' definitions and at their edges."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 from judge import assert_parity, each_dtype, heavy
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import normalize
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fmgnn_fast import ops, use_backend
+from fmgnn_fast import lorentz, ops, use_backend
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import build
 from fmgnn_fast.nn import HyperbolicMLR, PoincareLinear
+from fmgnn_fast.ops._planes import plane_logits
 
 F32, F64 = torch.float32, torch.float64
 FORMS = ["hnn", "ganea", "lorentz"]
@@ -163,16 +167,50 @@ def test_halves_autocast_and_no_bias(name):
     assert layer(x[:0]).shape == (0, 3, 4)
 
 
-@pytest.mark.slow
-@each_layer
-def test_layers_compile_and_export(name):
-    layer, x = layer_and_points(name, learn_curvature=True)
-    traced = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    found, expected = (
-        torch.autograd.grad(f(x).sum(), [*layer.parameters()]) for f in (traced, layer)
-    )
-    assert_close(found, expected)
-    assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+class RoundedMatmuls(TorchDispatchMode):
+    """Cuts float32 operands to TF32's 10 bits, as a GPU does when it is allowed to."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm) and args[0].dtype == F32:
+            args = [(x.view(torch.int32) & -(2**13)).view(F32) for x in args]
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def reduced_matmul_precision():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with RoundedMatmuls():
+            yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+CANCELLING = {
+    "dist2plane": lambda x, w: ops.dist2plane(x, x[:5] / 2, w[:5, :16], -1.0),
+    "hnn": lambda x, w: plane_logits(x, w[:16, :5] - 0.5, w[0, :5], -1.0),
+    "midpoint": lambda x, w: ops.midpoint(x, w**20, -1.0),
+    "centroid": lambda x, w: lorentz.centroid(8 * x, w**20, -1.0),
+    "attention": lambda x, w: lorentz.attention(*[8 * x] * 3, -1.0, attn_mask=w),
+}
+
+
+@pytest.mark.only("reference", "cpu")
+@pytest.mark.parametrize("name", CANCELLING)
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.pairwise
+def test_products_that_cancel_keep_their_digits_under_tf32(cell, name, recorded):
+    function = CANCELLING[name]
+    x, w = (0.99 * normalize(torch.randn(20, 16))).requires_grad_(), torch.rand(20, 20)
+    right = function(x.double(), w.double())
+    if recorded:  # before the setting changes
+        function = make_fx(function)(x, w)
+    with reduced_matmul_precision():
+        found = function(x, w)
+        gradient = torch.autograd.grad(found.sum(), x)[0]
+    assert_close(found, right.float(), atol=2e-5, rtol=1e-5)
+    right_gradient = torch.autograd.grad(right.sum(), x)[0]
+    assert (gradient - right_gradient).abs().max() < 1e-3 * right_gradient.abs().max()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""The rest of PyTorch: opcheck, compile, export, autocast, checkpoints and transforms."""
+"""The registered ops under opcheck and `debug`, and the compiler on each form of a graph.
+
+test_with_torch.py holds every public name to the rest of PyTorch.
+"""
 
 import subprocess
 import sys
@@ -8,11 +11,10 @@ import torch
 from judge import every_op_and_method
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 
 import fmgnn_fast
-from fmgnn_fast import Graph, backends, ops
+from fmgnn_fast import Graph, backends
 from fmgnn_fast.backends.kernel import Kernel
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.nn import FMGNN, FMGNNConv, HGCNConv
@@ -72,18 +74,6 @@ def test_opcheck(op):
         assert set(torch.library.opcheck(overload, args).values()) == {"SUCCESS"}
 
 
-@one_quick("op", every_op_and_method.args[1], "cdist")
-def test_an_op_compiles_whole_and_once(op):
-    function = torch.compile(parity.Case.call, fullgraph=True, dynamic=True, backend="aot_eager")
-    for rows, stance in ((9, "default"), (14, "fail_on_recompile")):
-        case = parity.build(op, rows=rows, width=5, columns=rows + 2).rounded(torch.float32)
-        leaves = [x.requires_grad_() for x in case.floats.values()]
-        with torch.compiler.set_stance(stance):
-            assert_close(
-                with_gradients(function(case), leaves), with_gradients(case.call(), leaves)
-            )
-
-
 def test_an_op_of_two_arguments_compiles_with_no_gradient():
     function = torch.compile(fmgnn_fast.ops.expmap0, fullgraph=True, backend="eager")
     v = torch.randn(5, 3)
@@ -92,14 +82,9 @@ def test_an_op_of_two_arguments_compiles_with_no_gradient():
 
 @pytest.mark.parametrize(
     ("name", "compiler"),
-    [
-        ("FMGNNConv", "aot_eager"),
-        pytest.param("HGCNConv", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("FMGNN", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("FMGNN", "inductor", marks=pytest.mark.slow),
-    ],
+    [("FMGNNConv", "aot_eager"), pytest.param("FMGNN", "inductor", marks=pytest.mark.slow)],
 )
-def test_a_layer_compiles_whole_and_once(name, compiler):
+def test_a_compiled_layer_checks_its_edges(name, compiler):
     module = module_named(name)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=compiler)
     for nodes, stance in ((9, "default"), (14, "fail_on_recompile")):
@@ -127,63 +112,10 @@ def test_other_forms_compile(form):
         assert_close(*(with_gradients(out, module.parameters()) for out in outs))
 
 
-@pytest.mark.slow
-def test_knn_compiles():
-    x, y = torch.rand(9, 3) / 2, torch.rand(20, 3) / 2
-    compiled = torch.compile(ops.knn, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_close(compiled(x, y, 4, -1.0), ops.knn(x, y, 4, -1.0))
-
-
-@one_quick("name", MODULES, "FMGNNConv")
-def test_an_exported_layer_takes_any_graph_and_trains(name, tmp_path):
-    module, any_size = module_named(name), torch.export.Dim.DYNAMIC
-    program = torch.export.export(
-        module, graph_of(9), dynamic_shapes=({0: any_size}, {1: any_size})
-    )
-    torch.export.save(program, tmp_path / "model.pt2")
-    loaded, inputs = torch.export.load(tmp_path / "model.pt2").module(), graph_of(14)
-    inputs[0].requires_grad_()
-    assert_close(*(with_gradients(m(*inputs), inputs[:1]) for m in (loaded, module)))
-
-
 @each_module
-def test_autocast(name):
-    module, inputs = module_named(name), graph_of(30)
-    expected = with_gradients(module(*inputs), module.parameters())
+def test_a_conv_gives_a_half_under_autocast(name):
     with torch.autocast("cpu", torch.bfloat16):
-        out = module(*inputs)
-    assert out.dtype == torch.bfloat16
-    found = with_gradients(out.float(), module.parameters())
-    for a, b in zip((found[0], *found[1]), (expected[0], *expected[1]), strict=True):
-        assert (a - b).norm() < 0.05 * b.norm()
-
-
-@each_module
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(name, reentrant):
-    module, (x, edges) = module_named(name), graph_of(9)
-    _, expected = with_gradients(module(x.requires_grad_(), edges), [x, *module.parameters()])
-    checkpoint(module, x, edges, use_reentrant=reentrant).sin().sum().backward()
-    assert_close([leaf.grad for leaf in (x, *module.parameters())], expected)
-
-
-@one_quick("name", MODULES, "HGCNConv")
-def test_transforms_and_second_derivatives_of_a_layer(name):
-    module, (x, edges) = module_named(name).double(), graph_of(6)
-    batch = torch.stack([x, x.flip(0)]).double()
-
-    def loss(state, x):
-        return torch.func.functional_call(module, state, (x, edges)).sin().sum()
-
-    state = dict(module.named_parameters())
-    each = torch.vmap(torch.func.grad(loss), (None, 0))(state, batch)
-    expected = with_gradients(module(batch[1], edges), state.values())[1]
-    assert_close([gradient[1] for gradient in each.values()], expected)
-    leaf = batch[0].requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda x: loss(state, x), leaf, check_forward_ad=True, fast_mode=True
-    )
-    assert torch.autograd.gradgradcheck(lambda x: loss(state, x), leaf, fast_mode=True)
+        assert module_named(name)(*graph_of(9)).dtype == torch.bfloat16
 
 
 @every_op_and_method

@@ -25,6 +25,20 @@ NAMES = ("reference", "cpu", "triton", "cuda")
 OPS = tuple(name for name, op in TABLE.items() if op.api == "ops")
 METHODS = tuple(name for name, op in TABLE.items() if op.api == "geoopt")
 
+# Each public function, and the op of the table that it runs, or that does its main step.
+_FUNCTIONS = {
+    **{name: name for name, op in TABLE.items() if op.api in ("ops", "embedding")},
+    **{n.replace("_space_", "."): n for n, op in TABLE.items() if op.api == "lorentz"},
+    "dist2plane": "plane_logits",
+    "knn": "nearest",
+    "midpoint": "midpoint_from_sum",
+    "product_cdist": "cdist",
+    "lorentz.attention": "lorentz_space_normalize",
+    "lorentz.centroid": "lorentz_space_normalize",
+    "lorentz.knn": "nearest",
+    "lorentz.with_time": "lorentz_space_rise",
+}
+
 # The default on a GPU, for the ops that have two kernels there. It is `triton` until timings say
 # otherwise, and `make gpu-check` ends with the entries that its timings suggest.
 GPU_DEFAULTS = {
@@ -64,12 +78,20 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(tensor: Tensor, op: str | None = None) -> str:
-    """The name of the back end that would run `op` on this tensor."""
+    """The name of the back end that would run `op`, such as "cdist" or "lorentz.dist", here."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, got {type(tensor).__name__}")
     if op is not None and op not in EVERY_OP:
-        raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
+        op = _kernel_of(op)
     return _choose(tensor.device, op, _choice.name)
+
+
+def _kernel_of(function: str) -> str:
+    """The op of the table behind a public function. A bare name is first sought in `ops`."""
+    for name in str(function).removeprefix("ops."), f"lorentz.{function}":
+        if name in _FUNCTIONS:
+            return _FUNCTIONS[name]
+    raise ValueError(f"op must be one of {', '.join(_FUNCTIONS)}, got {function!r}")
 
 
 def unavailable_reason(name: str, device: torch.device) -> str | None:

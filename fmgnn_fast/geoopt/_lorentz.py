@@ -10,6 +10,7 @@ from torch import Tensor
 from fmgnn_fast.geoopt._adapt import with_one_curvature
 from fmgnn_fast.geoopt._lorentz_pairs import all_pairs
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
+from fmgnn_fast.ops._derivatives import squared_distance
 from fmgnn_fast.ops._rows import row_op
 
 
@@ -41,8 +42,11 @@ class Lorentz(geoopt.Lorentz):
         return to_vectors(partial(row_op, "lorentz_project", k=self.k), x, dim=dim)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        of_rows, of_all = partial(row_op, "lorentz_dist", k=self.k), partial(all_pairs, k=self.k)
-        return to_numbers(partial(distances, of_rows, of_all), x, y, dim=dim, keepdim=keepdim)
+        return to_numbers(partial(_dist, k=self.k), x, y, dim=dim, keepdim=keepdim)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        dist2 = partial(squared_distance, _dist, _inner, k=self.k)
+        return to_numbers(dist2, x, y, dim=-1, keepdim=keepdim)
 
     @__scaling__(ScalingInfo(1))
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
@@ -67,6 +71,14 @@ class Lorentz(geoopt.Lorentz):
     ) -> Tensor:
         inner = partial(row_op, "lorentz_inner", k=1.0)
         return to_numbers(inner, u, u if v is None else v, dim=dim, keepdim=keepdim)
+
+
+def _dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    return distances(partial(row_op, "lorentz_dist", k=k), partial(all_pairs, k=k), x, y)
+
+
+def _inner(x: Tensor, u: Tensor, v: Tensor, k: Tensor) -> Tensor:
+    return row_op("lorentz_inner", u, v, k=1.0)
 
 
 def _from_origin(name: str, *vectors: Tensor, k: Tensor, project: bool = True) -> Tensor:

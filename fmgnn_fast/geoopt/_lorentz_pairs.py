@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmgnn_fast import _checks, backends, ops
+from fmgnn_fast.ops._derivatives import is_beyond_kernels
+from fmgnn_fast.ops._precision import widest
 
 # The row kernel takes `q = cosh(distance/√k) - 1` from x - y where `k q < _CLOSE x₀ y₀`.
 _CLOSE = 1 / 1024
@@ -78,7 +80,7 @@ class _AllPairs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         with backends.use_backend(ctx.backend):
-            if torch.is_grad_enabled() or _checks.is_transformed():
+            if is_beyond_kernels(grad):
                 return torch.func.vjp(_directly, *inputs)[1](grad)
             # The tiles' gradients are summed before they are rounded to a half.
             x, y, k = leaves = [
@@ -96,7 +98,7 @@ class _AllPairs(torch.autograd.Function):
 
 
 def _directly(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    dtype, wide = x.dtype, torch.float32 if x.is_mps else torch.float64
+    dtype, wide = x.dtype, widest(x)
     x, y, k = x.to(wide), y.to(wide), k.to(wide)
     x_time, y_time = x[..., :1], y[..., :1].mT
     times, lag = x_time * y_time, x_time - y_time

@@ -7,12 +7,14 @@ import torch
 from geoopt.manifolds.base import ScalingInfo
 from torch import Tensor
 
-from fmgnn_fast import ops
+from fmgnn_fast import _checks, ops
 from fmgnn_fast.geoopt._adapt import k_of, with_one_curvature
-from fmgnn_fast.ops._arguments import Curvature
+from fmgnn_fast.ops._arguments import Curvature, curvature
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
+from fmgnn_fast.ops._derivatives import squared_distance
 from fmgnn_fast.ops._midpoint import midpoint_over
 from fmgnn_fast.ops._planes import broadcast_dist2plane
+from fmgnn_fast.ops._precision import widened
 from fmgnn_fast.ops._rows import row_op
 
 
@@ -44,7 +46,10 @@ class Stereographic(geoopt.Stereographic):
         return to_numbers(partial(_dist, k=k_of(self)), x, y, dim=dim, keepdim=keepdim)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        return to_numbers(partial(_dist, k=k_of(self)), x, y, dim=dim, keepdim=keepdim).square()
+        dist2 = partial(
+            squared_distance, _dist, partial(row_op, "inner"), k=curvature(k_of(self), x)
+        )
+        return to_numbers(dist2, x, y, dim=dim, keepdim=keepdim)
 
     @__scaling__(ScalingInfo(1))
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
@@ -122,7 +127,9 @@ class Stereographic(geoopt.Stereographic):
         project: bool = True,
     ) -> Tensor:
         k = self.k
-        spherical = not isinstance(self, geoopt.PoincareBall) and bool(k > 0)
+        # Where k cannot be read, the sphere's steps run, and leave the other manifolds as they are.
+        is_ball, is_known = isinstance(self, geoopt.PoincareBall), _checks.is_readable(k)
+        spherical = not is_ball and (not (is_known or posweight) or bool(k > 0))
         if spherical and posweight:  # an antipode there is no mere change of sign
             options = {"reducedim": reducedim, "dim": dim, "keepdim": keepdim, "project": project}
             return super().weighted_midpoint(
@@ -133,11 +140,11 @@ class Stereographic(geoopt.Stereographic):
         weights = None if weights is None else weights.unsqueeze(dim)
         middle = midpoint_over(xs, weights, k, reducedim, dim, project and not lincomb, posweight)
         if spherical:  # as geoopt, the midpoint or its antipode, whichever is nearer to the points
-            ends = middle, self.antipode(middle, dim=dim)
+            ends = middle, _antipode(middle, k, dim)
             with torch.no_grad():
                 lengths = [self.dist(end, xs, dim=dim, keepdim=True) for end in ends]
             farther = (lengths[0] - lengths[1]).sum(reducedim, keepdim=True) > 0
-            middle = ends[1].where(farther, middle)
+            middle = ends[1].where(farther & (k > 0), middle)
         if lincomb:
             points = xs.new_ones(()).expand(xs.narrow(dim, 0, 1).shape)
             shares = (
@@ -168,6 +175,12 @@ class PoincareBallExact(StereographicExact, PoincareBall, geoopt.PoincareBallExa
 
 class SphereProjectionExact(StereographicExact, SphereProjection, geoopt.SphereProjectionExact):
     """`geoopt.SphereProjectionExact` on the kernels."""
+
+
+def _antipode(x: Tensor, k: Tensor, dim: int) -> Tensor:
+    """On a sphere. As in geoopt, the origin stays where it is."""
+    scale = k.reshape(()) * widened(x).square().sum(dim, keepdim=True)
+    return (-x / scale.where(scale > 0, 1)).to(x.dtype)
 
 
 def _expmap0(u: Tensor, k: Curvature, project: bool) -> Tensor:

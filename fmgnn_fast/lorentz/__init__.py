@@ -3,8 +3,9 @@
 `k` is the curvature, at most 0, as in `fmgnn_fast.ops`. docs/lorentz.md has the formulas.
 """
 
+from fmgnn_fast.lorentz._attention import attention
 from fmgnn_fast.lorentz._knn import knn
-from fmgnn_fast.lorentz._means import attention, centroid
+from fmgnn_fast.lorentz._means import centroid
 from fmgnn_fast.lorentz._pairs import cdist, contrastive_loss
 from fmgnn_fast.lorentz._points import (
     dist,

@@ -7,6 +7,7 @@ from fmgnn_fast import _checks
 from fmgnn_fast.lorentz._points import hyperbolic
 from fmgnn_fast.ops._arguments import Curvature, curvature, scalar
 from fmgnn_fast.ops._distances import all_pairs
+from fmgnn_fast.ops._precision import for_a_loss
 from fmgnn_fast.ops._registry import RUN
 
 
@@ -29,5 +30,5 @@ def contrastive_loss(
     _checks.check_shape("y", y, y.shape == x.shape, "[N, d], a match for each row of x")
     _checks.check_choice("reduction", reduction, ("mean", "none"))
     scalars = torch.cat([curvature(hyperbolic(k), x), scalar("scale", scale, x)])
-    losses = RUN["lorentz_space_contrastive_loss"](x, y, scalars, None)
+    losses = RUN["lorentz_space_contrastive_loss"](for_a_loss(x), for_a_loss(y), scalars, None)
     return losses.mean() if reduction == "mean" else losses

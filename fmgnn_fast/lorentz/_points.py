@@ -9,6 +9,8 @@ from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, curvature, scalar
 from fmgnn_fast.ops._rows import row_op
 
+_FLATTEST = -1e-6
+
 
 def expmap0(v: Tensor, k: Curvature) -> Tensor:
     """The point at the distance `‖v‖` from the origin, in the direction of `v`."""
@@ -37,7 +39,9 @@ def from_ball(x: Tensor, k: Curvature) -> Tensor:
 
 def with_time(x: Tensor, k: Curvature) -> Tensor:
     """`(√(‖x‖² - 1/k), x)`, of width d + 1: a point of geoopt's `Lorentz(k=-1/k)`."""
-    return torch.cat([time_of(x, k), x], -1)
+    if not _is_trained(k) and _number(k) == 0:
+        raise ValueError("k must be below 0, since flat space has no time coordinate")
+    return torch.cat([time_of(x, curved(k) if _is_trained(k) else hyperbolic(k)), x], -1)
 
 
 def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
@@ -70,23 +74,38 @@ def half_aperture(x: Tensor, k: Curvature, min_radius: float | Tensor = 0.1) -> 
 
 def rise_of(x: Tensor, k: Curvature) -> Tensor:
     """`(cosh - 1)/-k` as `[..., 1]`, with the cosh of the distance from the origin in radii."""
-    return row_op("lorentz_space_rise", x, k=hyperbolic(k))[..., None]
+    return row_op("lorentz_space_rise", x, k=k)[..., None]
 
 
 def time_of(x: Tensor, k: Curvature) -> Tensor:
     """The time coordinate, as `[..., 1]`."""
     rise = rise_of(x, k)
-    if _number(k) == 0:
-        raise ValueError("k must be below 0, since flat space has no time coordinate")
     inverse_radius = (-curvature(k, x)[0]).sqrt()  # 0-dim, so the result keeps the dtype of x
     return rise * inverse_radius + 1 / inverse_radius
 
 
 def hyperbolic(k: Curvature) -> Curvature:
-    """Refuses a positive `k`, which is likely another project's `c = -k` or geoopt's `-1/k`."""
-    if (given := _number(k)) is not None and given > 0:
+    """`k`, at most 0. A fixed one above 0 is likely another project's `c = -k`, and is refused."""
+    if (given := _number(k)) is not None and given > 0 and not _is_trained(k):
         raise ValueError(f"k must be at most 0, since it is the curvature itself, got {given}")
-    return k
+    return k if given is not None and given <= 0 else reflected(k)
+
+
+def reflected(k: Curvature) -> Curvature:
+    """A tensor as `-|k|`. One that is trained past 0 keeps its gradient, unlike a clamped one."""
+    if not (isinstance(k, Tensor) and k.is_floating_point()):
+        return k
+    return k.sub(k.relu(), alpha=2)  # unlike `abs`, it has a slope at 0
+
+
+def curved(k: Curvature) -> Curvature:
+    """`reflected`, and short of flat space, where the time is infinite."""
+    k = reflected(k)
+    return k.clamp_max(_FLATTEST) if isinstance(k, Tensor) else k
+
+
+def _is_trained(k: Curvature) -> bool:
+    return isinstance(k, torch.nn.Parameter) or (isinstance(k, Tensor) and k.requires_grad)
 
 
 def _number(value: object) -> float | None:

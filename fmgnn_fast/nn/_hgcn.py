@@ -13,8 +13,8 @@ from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._normalize import Edges
 from fmgnn_fast.nn._settings import as_curvature
-from fmgnn_fast.ops._linear import widened
 from fmgnn_fast.ops._midpoint import aggregate_logs
+from fmgnn_fast.ops._precision import widened
 from fmgnn_fast.ops._rows import row_op
 
 _PAIRS: WeakKeyDictionary[Graph, Tensor] = WeakKeyDictionary()

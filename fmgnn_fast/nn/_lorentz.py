@@ -1,15 +1,19 @@
 """Layers on the points of `fmgnn_fast.lorentz`: space coordinates in, and out."""
 
 import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fmgnn_fast import _checks, lorentz
-from fmgnn_fast.lorentz._points import time_of
+from fmgnn_fast.lorentz._points import curved, reflected, time_of
 from fmgnn_fast.nn._curvature import Curved
+from fmgnn_fast.nn._running import track
 from fmgnn_fast.nn._settings import as_curvature, as_fraction, as_size
+from fmgnn_fast.ops._precision import widened
 
 
 class _OnHyperboloid(Curved):
@@ -61,7 +65,9 @@ class LorentzLinear(_OnHyperboloid):
     def forward(self, x: Tensor) -> Tensor:
         _check_width(x, self.in_channels)
         out = torch.nn.functional.linear(x, self.weight[:, 1:], self.bias)
-        return out.addcmul_(time_of(x, self.k).to(out.dtype), self.weight[:, 0].to(out.dtype))
+        return out.addcmul_(
+            time_of(x, curved(self.k)).to(out.dtype), self.weight[:, 0].to(out.dtype)
+        )
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, curvature={self.curvature}"
@@ -71,7 +77,8 @@ class LorentzBatchNorm(_OnHyperboloid):
     """The batch norm of Bdeir et al., "Fully Hyperbolic Convolutional Neural Networks" (2024).
 
     It moves the centroid of all points to the origin, scales their mean distance from there to
-    `weight`, and moves the origin to `expmap0(bias)`. In evaluation it uses running averages.
+    `weight`, and moves the origin to `expmap0(bias)`. In evaluation it uses running averages,
+    which pass over a batch that has overflowed.
 
     Args:
         channels: the space coordinates of a point, which lie along the last axis.
@@ -83,6 +90,7 @@ class LorentzBatchNorm(_OnHyperboloid):
 
     running_mean: Tensor  # a tangent vector at the origin
     running_distance: Tensor
+    _batches: int | Tensor = 0  # in the averages, while the momentum is None
 
     def __init__(
         self,
@@ -97,11 +105,37 @@ class LorentzBatchNorm(_OnHyperboloid):
         self.channels = as_size("channels", channels, "width")
         if not 0 < eps < math.inf:
             raise ValueError(f"eps must be a finite number above 0, got {eps}")
-        self.eps, self.momentum = float(eps), as_fraction("momentum", momentum)
+        self.eps = float(eps)
+        self._hold_momentum(as_fraction("momentum", momentum))
         self.weight, self.bias = Parameter(torch.empty(())), Parameter(torch.empty(self.channels))
         self.register_buffer("running_mean", torch.empty(self.channels))
         self.register_buffer("running_distance", torch.empty(()))
         self.reset_parameters()
+
+    def _hold_momentum(self, momentum: float) -> None:
+        """`swa_utils.update_bn` sets the momentum of each `_BatchNorm` to None, so one holds ours.
+
+        If this layer were one itself, `convert_sync_batchnorm` would put a flat one in its place.
+        """
+        self.averaging = _BatchNorm(0, momentum=momentum, affine=False, track_running_stats=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "momentum" in state:  # it was pickled with the momentum as a number of its own
+            self._hold_momentum(vars(self).pop("momentum"))
+
+    @property
+    def momentum(self) -> float | None:
+        """None gives equal shares to all batches since the last call of `train`."""
+        return self.averaging.momentum
+
+    @momentum.setter
+    def momentum(self, value: float | None) -> None:
+        self.averaging.momentum = value
+
+    def train(self, mode: bool = True) -> Self:
+        self._batches = 0
+        return super().train(mode)
 
     def reset_parameters(self) -> None:
         for ones in self.weight, self.running_distance:
@@ -113,10 +147,7 @@ class LorentzBatchNorm(_OnHyperboloid):
     def forward(self, x: Tensor) -> Tensor:
         _check_width(x, self.channels)
         # A half would round the centroid by more than the spread of far points.
-        k, points = (
-            self.k,
-            x.reshape(-1, self.channels).to(torch.promote_types(x.dtype, torch.float32)),
-        )
+        k, points = reflected(self.k), widened(x.reshape(-1, self.channels))
         if self.training:
             _checks.check_shape("x", x, points.shape[0] > 1, "[..., d] with 2 or more points")
             mean = lorentz.centroid(points, None, k)
@@ -126,16 +157,17 @@ class LorentzBatchNorm(_OnHyperboloid):
         distance = self.running_distance
         if self.training:
             distance = torch.linalg.vector_norm(tangents, dim=1).mean()
-            self._track(mean, distance)
+            self._track(lorentz.logmap0(mean.detach(), k), distance)
         scaled = lorentz.expmap0(tangents * (self.weight / (distance + self.eps)), k)
         center = lorentz.expmap0(self.bias.to(points.dtype), k)
         return lorentz.translate(center, scaled, k).to(x.dtype).view(x.shape)
 
-    @torch.no_grad()
-    def _track(self, mean: Tensor, distance: Tensor) -> None:
-        tangent = lorentz.logmap0(mean, self.k)
-        for average, value in (self.running_mean, tangent), (self.running_distance, distance):
-            average.lerp_(value.to(average.dtype), self.momentum)
+    def _track(self, tangent: Tensor, distance: Tensor) -> None:
+        averages, values = (self.running_mean, self.running_distance), (tangent, distance)
+        if self.momentum is None:
+            self._batches = self._batches + track(averages, values, 1 / (self._batches + 1))
+        else:
+            track(averages, values, self.momentum)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, curvature={self.curvature}"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fmgnn_fast import _checks
 from fmgnn_fast.op_table.declaration import LIMITS
+from fmgnn_fast.ops._precision import widest
 
 Curvature = float | Tensor
 Curvatures = Sequence[Curvature] | Tensor
@@ -133,7 +134,7 @@ def _from_tensor(k: Tensor, like: Tensor) -> Tensor:
             _finite(number)
     if k.dim() != 1:
         k = k.reshape(1)
-    dtype, device = _widest(like), like.device
+    dtype, device = widest(like), like.device
     return (k if k.dtype == dtype and k.device == device else k.to(device, dtype)).contiguous()
 
 
@@ -160,9 +161,5 @@ def _filled(numbers: tuple[float, ...], like: Tensor) -> Tensor:
         finite = [_finite(number) for number in numbers]
         return torch.tensor(finite, dtype=torch.float64, device=like.device)
     # A fill, unlike a copy from the host, neither waits nor breaks the capture of a CUDA graph.
-    parts = [like.new_full((1,), _finite(number), dtype=_widest(like)) for number in numbers]
+    parts = [like.new_full((1,), _finite(number), dtype=widest(like)) for number in numbers]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _widest(like: Tensor) -> torch.dtype:
-    return torch.float32 if like.is_mps else torch.float64

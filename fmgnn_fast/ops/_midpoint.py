@@ -1,6 +1,8 @@
-"""Midpoints and sums of logarithms: each is a weighted sum of points, and a step on its result."""
+"""Midpoints and sums of logarithms: each is a weighted sum of points, and a step on its result.
 
-import math
+The last step of a midpoint cancels by λ², so it and its sum are in float64.
+"""
+
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,9 +14,10 @@ from fmgnn_fast.graph import Graph
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._arguments import Curvature, check_points, curvature
 from fmgnn_fast.ops._axes import same_rank, to_numbers, to_vectors
-from fmgnn_fast.ops._linear import unrounded, widened
+from fmgnn_fast.ops._precision import widened, widest
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._weighted_sum import weighted_sum
 
 
 def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
@@ -30,10 +33,10 @@ def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")
     check_points("x", x)
     if isinstance(weights, Graph):
-        points = widened(x)
+        k, points = curvature(k, x), x.to(widest(x))
         factors = row_op("conformal_factor", points, k=k).unsqueeze(-1)
         total = aggregate(torch.cat([factors - 1, factors * points], -1), weights)
-        return _from_sum(total, k).to(x.dtype)
+        return _from_sum(total, k, x.dtype, project=True)
     if weights is not None:
         _checks.check_floats(x=x, weights=weights)
         count = x.shape[-2]
@@ -58,33 +61,37 @@ def midpoint_over(
     """
     dtype = x.dtype if weights is None else torch.result_type(x, weights)
     x, dim = widened(x.to(dtype)), dim - x.dim() * (dim >= 0)
+    k = curvature(k, x)  # once, so that the parts of its gradient cancel before they are rounded
     factors = to_numbers(partial(row_op, "conformal_factor", k=k), x, dim=dim, keepdim=True)
     weights = x.new_ones(()) if weights is None else weights.to(x.dtype)
     weights, factors, x = same_rank((weights, factors, x))
-    time = _weighted_sum(weights.abs() if mirror else weights, factors - 1, axes)
-    # The factors go into the smaller operand.
-    if math.prod(map(max, weights.shape, factors.shape)) <= x.numel():
-        space = _weighted_sum(weights * factors, x, axes)
+    time_weights = weights.abs() if mirror else weights
+    # The factors go into the smaller operand. Time and space must share each rounding of them.
+    if _broadcast_size(weights, factors) <= x.numel():
+        time = (time_weights * factors).to(widest(x)) - time_weights
+        time, space = time.sum(list(axes), keepdim=True), weighted_sum(weights * factors, x, axes)
     else:
-        space = _weighted_sum(weights, factors * x, axes)
+        factors = factors.to(widest(x))
+        time = weighted_sum(time_weights, factors - 1, axes)
+        space = weighted_sum(weights, factors * x, axes)
     total = torch.cat([time, space], dim)
-    return to_vectors(partial(_from_sum, k=k, project=project), total, dim=dim).to(dtype)
+    return to_vectors(partial(_from_sum, k=k, dtype=dtype, project=project), total, dim=dim)
 
 
-def _weighted_sum(weights: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`(weights * x).sum(axes, keepdim=True)` as a matrix product, so no product is held."""
-    every = list(range(x.dim()))
-    summed = sorted(every[axis] for axis in axes)
-    kept = [axis for axis in every if axis not in summed]
-    total = unrounded(torch.einsum, weights, every, x, every, kept)
-    for axis in summed:
-        total = total.unsqueeze(axis)
-    return total
+def _broadcast_size(a: Tensor, b: Tensor) -> int:
+    size = 1
+    for of_a, of_b in zip(a.shape, b.shape, strict=True):
+        size *= of_b if of_a == 1 else of_a
+    return size
 
 
-def _from_sum(total: Tensor, k: Curvature, project: bool = True) -> Tensor:
-    """The midpoint, from a weighted sum of `(λ - 1, λ x)`."""
-    return row_op("midpoint_from_sum", total, k=k, project=project)[..., 1:].contiguous()
+def _from_sum(total: Tensor, k: Curvature, dtype: torch.dtype, project: bool) -> Tensor:
+    """The midpoint, from a weighted sum of `(λ - 1, λ x)`. The margin is that of `dtype`."""
+    same_margin = total.dtype == dtype
+    middle = row_op("midpoint_from_sum", total, k=k, project=project and same_margin)[..., 1:]
+    if project and not same_margin:
+        return row_op("project", middle.float(), k=k).to(dtype)
+    return middle.to(dtype).contiguous()
 
 
 def aggregate_logs(

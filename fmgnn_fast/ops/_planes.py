@@ -6,7 +6,8 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, curvature, with_shape
 from fmgnn_fast.ops._axes import distances
-from fmgnn_fast.ops._linear import linear, unrounded, widened
+from fmgnn_fast.ops._linear import has_kernel, linear
+from fmgnn_fast.ops._precision import unrounded, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -29,7 +30,7 @@ def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = 
     offsets = 2 * (p * units).sum(1, keepdim=True) / conformal_denom
     normals = (units - k * offsets * p).to(rows.dtype)
     scales = norms.to(rows.dtype) if scaled else rows.new_ones(p.shape[0])
-    products = unrounded(linear, rows, normals)
+    products = _products(rows, normals)
     out = RUN["plane_logits"](rows, products, scales, offsets[:, 0].to(rows.dtype), k, "ganea")
     return _shaped_like(x, out)
 
@@ -48,7 +49,7 @@ def broadcast_dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, scaled: 
         return (out.view_as(products) * norms if scaled else out.view_as(products)).to(x.dtype)
 
     def of_all_pairs(points: Tensor, planes: Tensor) -> Tensor:
-        if len(points) != 1:
+        if points.shape[0] != 1:
             return of_rows(points[:, :, None], planes[:, None])
         through, normals = planes.squeeze(0).chunk(2, -1)
         return dist2plane(points, through, normals, k, scaled=scaled)
@@ -74,9 +75,16 @@ def plane_logits(
     _checks.check_shape("x", x, x.shape[-1:] == (width,), "[..., {}]", width)
     k, rows, normals = curvature(k, x), widened(as_rows(x)), widened(normals)
     offsets = rows.new_zeros(count) if offsets is None else offsets
-    products, squares = unrounded(linear, rows, normals.T), normals.square().sum(0)
+    products, squares = _products(rows, normals.T), normals.square().sum(0)
     out = RUN["plane_logits"](rows, products, squares, offsets, k, form)
     return _shaped_like(x, RUN["logits_to_point"](out, k) if to_point else out)
+
+
+def _products(rows: Tensor, normals: Tensor) -> Tensor:
+    """They cancel for a point near its plane. The CPU's kernel never rounds its operands."""
+    if has_kernel(rows, normals) and not _checks.is_transformed():
+        return linear(rows, normals)
+    return unrounded(linear, rows, normals)
 
 
 def _units_and_norms(a: Tensor) -> tuple[Tensor, Tensor]:

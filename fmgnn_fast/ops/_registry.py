@@ -14,6 +14,7 @@ from fmgnn_fast.backends.reference.ops import function_of
 from fmgnn_fast.op_table import TABLE
 from fmgnn_fast.op_table.declaration import Op
 from fmgnn_fast.ops import _debug
+from fmgnn_fast.ops._derivatives import differentiate, is_beyond_kernels
 from fmgnn_fast.ops._launch import checked_pass, launch
 from fmgnn_fast.ops._validation import check_arguments, check_indices
 
@@ -53,7 +54,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     ) -> Sequence[Tensor]:
         found = backward_op(backend, grad, needs, *args)
         if _debug.enabled and not torch.compiler.is_compiling():
-            expected = _differentiate(formula, grad, needs, args)
+            expected = differentiate(formula, grad, needs, args)
             for label, *pair in zip(compress(op.arguments, needs), found, expected, strict=True):
                 what = f"the gradient of {name}'s {label} on {backend}"
                 _debug.compare(what, pair[0], pair[1], grad)
@@ -91,8 +92,8 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]
         values = [*args, grad]
-        if torch.is_grad_enabled() or is_transformed():
-            found = _differentiate(on_reference, grad, needs, args)
+        if is_beyond_kernels(grad):
+            found = differentiate(on_reference, grad, needs, args)
         elif is_plain(values) and (gradients := directly(ctx.backend, values, needs)):
             return None, *gradients
         else:
@@ -168,19 +169,6 @@ def _check_one_device(op: Op, args: Sequence[Any]) -> None:
     for name, value in zip(names, args, strict=False):
         if isinstance(value, Tensor):
             _checks.check_device(name, value.device, names[0], args[0])
-
-
-def _differentiate(
-    formula: Callable[..., Tensor], grad: Tensor, needs: Sequence[bool], args: Sequence[Any]
-) -> Sequence[Tensor]:
-    """The needed gradients, themselves differentiable."""
-
-    def of_needed(*needed: Tensor) -> Tensor:
-        rest = iter(needed)
-        return formula(*(next(rest) if need else a for a, need in zip(args, needs, strict=True)))
-
-    needed = (arg for arg, need in zip(args, needs, strict=True) if need)
-    return torch.func.vjp(of_needed, *needed)[1](grad)
 
 
 RUN = {name: define_op(op) for name, op in TABLE.items()}

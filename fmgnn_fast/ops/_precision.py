@@ -1,0 +1,63 @@
+"""The precision of the steps that PyTorch takes between the kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import _checks
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 if it is a half."""
+    return x if x.itemsize >= 4 else x.float()
+
+
+def widest(like: Tensor) -> torch.dtype:
+    """Apple's MPS has no float64."""
+    return torch.float32 if like.is_mps else torch.float64
+
+
+def for_a_loss(x: Tensor) -> Tensor:
+    """Under autocast a loss is float32, as torch's are: a scaler's 65,536 overflows float16."""
+    return widened(x) if _is_autocast(x) else x
+
+
+def outside_autocast(function: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
+    if not _is_autocast(first):
+        return function(first, *others)
+    with torch.autocast(first.device.type, enabled=False):
+        return function(first, *others)
+
+
+def unrounded(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A matrix product with every digit of its operands, for a result that later cancels.
+
+    torch's switch for TF32 is shared by all threads, so it is left alone and float64 used instead.
+    """
+    if a.dtype == torch.float32 and matmuls_may_round():
+        return product(a.to(widest(a)), b.to(widest(a))).float()
+    return outside_autocast(product, a, b)
+
+
+def matmuls_may_round() -> bool:
+    """Whether torch may cut float32 operands to TF32 or bfloat16.
+
+    A recorded program may later run under any setting. A compiled one is compiled again.
+    """
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return _is_set_to_round() or (not is_compiled and _checks.is_traced())
+
+
+def _is_set_to_round() -> bool:
+    settings = (torch._C._get_fp32_precision_getter(name, "matmul") for name in ("cuda", "mkldnn"))
+    return not {"none", "ieee"}.issuperset(settings)
+
+
+# What torch.compiler.assume_constant_result does, without loading the compiler.
+_is_set_to_round._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
