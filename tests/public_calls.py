@@ -141,7 +141,7 @@ _ON_THREE_MANIFOLDS = {
     "ops.sampled_loss": (ops.sampled_loss, _samples),
     "ops.distortion": (ops.distortion, lambda i: [*_of_three_factors(i), i.matrix().T]),
     "ops.product_cdist": (ops.product_cdist, _of_three_factors),
-    "ops.ranks": (ops.ranks, lambda i: [*_of_three_factors(i), i.pairs()[:, :7]]),
+    "ops.ranks": (ops.ranks, lambda i: [*_of_three_factors(i), i.pairs()[:, :12]]),
 }
 
 

@@ -4,6 +4,7 @@ Its fused kernels have only first derivatives in reverse mode, and on a GPU no f
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ def flat_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> Tensor:
     """What `scaled_dot_product_attention` gives. All its options are given by keyword."""
-    tensors, attend = (query, key, value, mask), partial(_by_torch, **options)
+    tensors, attend = (query, key, value, mask), _by_torch(options)
     if not _checks.is_transformed():
         if not query.is_cpu and query.dtype == torch.float64:
             return _in_strips(*tensors, **options)
@@ -33,10 +34,8 @@ def flat_attention(
     return with_all_derivatives(attend, unfused, *tensors)
 
 
-def _by_torch(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
-) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, mask, **options)
+def _by_torch(options: dict[str, Any]) -> Callable[..., Tensor]:
+    return partial(F.scaled_dot_product_attention, **options)
 
 
 def _unfused(
@@ -51,7 +50,7 @@ def _in_strips(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> Tensor:
     """A strip of queries at a time. Backward forms its scores again."""
-    attend = partial(_by_torch, **options)
+    attend = _by_torch(options)
     # A strip would fix the length of a recorded program's sequences.
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return attend(query, key, value, mask)

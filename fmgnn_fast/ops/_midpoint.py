@@ -59,7 +59,9 @@ def midpoint_over(
 
     With `mirror`, a negative weight counts for the point -x. Not public: the manifolds offer it.
     """
-    dtype = x.dtype if weights is None else torch.result_type(x, weights)
+    dtype = x.dtype
+    if weights is not None and weights.dim():
+        dtype = torch.promote_types(dtype, weights.dtype)
     x, dim = widened(x.to(dtype)), dim - x.dim() * (dim >= 0)
     k = curvature(k, x)  # once, so that the parts of its gradient cancel before they are rounded
     factors = to_numbers(partial(row_op, "conformal_factor", k=k), x, dim=dim, keepdim=True)
