@@ -199,11 +199,10 @@ def test_text_over_several_lines_is_one_cell():
 
 
 def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
-    data = read(EDGES, "id,kind\nNA,x\n7 ,X\n", KIND)
+    data = read(EDGES, "id,kind\nNA,y\n7,x\n", KIND)
     assert data.x is None
-    assert data.y.tolist() == [1, 0, -1, -1, -1, -1]
-    for text in ("'7' and '7 ' look alike", "'X' and 'x' look alike", "not in n.csv: 4"):
-        assert text in caplog.text
+    assert data.y.tolist() == [1, 0, -1, -1, -1]
+    assert "not in n.csv: 3" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -222,13 +221,12 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         (EDGES, "\r\n" + NODES.replace("\n", "\r\n\r\n") + "7,1,1", KIND, "row 14: the id '7' is"),
         (EDGES + "7,Zoe\u0308\n", NODES, KIND, r"'Zoe\u0308', and only looks like 'Zo\xeb'"),
         ("My graph\n1,2\n", None, None, "row 1: the id in column 2 is empty or missing. If that"),
-        ("source,target\n1,2.0\n2,3.0\n3,1.0\n", None, None, "the ids '1' and '1.0', of which"),
+        ("source,target\n1,2.0\n2,3.0\n3,1.0\n", None, None, "the ids '1' and '1.0'. Write"),
         ("100000,1\n1,1e+05\n", None, None, "the ids '100000' and '1e+05'"),
         ("1,2\n", "id,kind\n1.0,a\n2,b\n", KIND, "the ids '1' and '1.0'"),
         ("1,2.0\n", "id,x\n1,5\n2,6\n", None, "'2.0', and only looks like '2'"),
         ("source,target\na,b\nTarget,Source\nc,b\n", None, None, "has a second header"),
         ("p,q\na,b\np,q\nb,c\n", None, None, "'p' and 'q' could be a header or an edge"),
-        ("%%MatrixMarket matrix coordinate\n3 3 2\n1 2\n2 3\n", None, None, "Matrix Market"),
         ("0,1,2,3,4\n1,2,3,4,0\n", None, None, "an edge_index"),
         (",0,1,2\n0,0,1,2\n1,1,2,0\n", None, None, "an edge_index"),
         ("0,1,2\n0,1,2\n1,2,0\n", None, None, "an edge_index"),
@@ -246,7 +244,10 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         ("time,u,v\n70,1,2\n71,2,3\n72,3,1\n73,1,4\n74,2,4\n", None, None, "columns u and v"),
         ("1 -> 2\n2 -> 3\n3 -> 1\n4 -> 1\n5 -> 1\n", None, None, "the columns 1 and 3"),
         ("0,1,1\n1,0,0\n1,1,0\n0,0,1\n1,0,1\n", None, None, "an adjacency matrix"),
-        ("%MatrixMarket matrix coordinate\n3 3 2\n1 2 1\n", None, None, "Matrix Market"),
+        ("".join(f"{i},{i % 4},{(i + 1) % 4}\n" for i in range(9)), None, None, "columns 2 and 3"),
+        ("1,2,1e-50\n2,3,1\n", None, Layout(weight="3"), "'1e-50', which is not a number of 0"),
+        ("1,2\n", "f,kind,node_id\n2,a,1\n1,b,2\n", KIND, "--id 1 or --id 3"),
+        ("1,2\n", ",paper,kind\n0,3,a\n1,1,b\n2,2,a\n", KIND, "--id 1 or --id 2"),
         (gzip.compress(EDGES.encode(), mtime=0), None, None, "end its name in .parquet, .gz"),
         ("0,1\n", ",paper,x\n0,2,5\n1,0,6\n2,1,7\n", None, "--id 1 or --id 2"),
         (
@@ -270,19 +271,64 @@ def test_a_mistake_is_named(edges, nodes, layout, message):
 
 
 @pytest.mark.parametrize(
-    ("edges", "nodes", "layout", "warning"),
+    ("edges", "cause", "nodes"),
     [
-        ("".join(f"{i},{i % 4},{(i + 1) % 4}\n" for i in range(9)), None, None, "columns 2 and 3"),
-        ("1,2\n2,3\n3,NA\n", None, None, "no numbers, unlike most: 1, such as 'NA'"),
-        ("(1,2)\n(2,3)\n(1,3)\n", None, None, "begin with a bracket"),
-        ("1,2,1e-50\n2,3,1\n", None, Layout(weight="3"), "weigh 0 in float32 and are no edge: 1"),
-        ("1,2\n", "f,kind,node_id\n2,a,1\n1,b,2\n", KIND, "column node_id is taken for a feature"),
-        ("1,2\n", ",paper,kind\n0,3,a\n1,1,b\n2,2,a\n", KIND, "column paper is taken for a"),
+        ("1,2\n2,3\n3,NA\n", "the id 'NA' among numbers", 4),
+        ("".join(f"{i},{i + 1}\n" for i in range(30)) + "Total,30\n", "'Total' among numbers", 32),
+        ("(1,2)\n(2,3)\n(1,3)\n", "which begins a list", 4),
+        ("source,target\na,b\nb ,c\n", "the ids 'b' and 'b '", 4),
+        ("source,target\na,Zoë\nZoe\u0308,c\n", "Write one node in one way", 4),
+    ],
+    ids=range(5),
+)
+def test_a_doubtful_id_is_refused_unless_ids_are_exact(edges, cause, nodes):
+    with pytest.raises(ValueError, match=f"{cause}.*--exact-ids"):
+        read(edges)
+    assert read(edges, exact_ids=True).num_nodes == nodes
+
+
+@pytest.mark.parametrize(
+    ("nodes", "features"),
+    [
+        ("kind,price,paper\nx,1.5,b\ny,2.5,a\n", ["price"]),
+        ("kind,price,paper\nx,15,b\ny,25,a\n", ["price"]),
+        ("price,kind,paper\n15,x,b\n25,y,a\n", ["price"]),
+        ("id,paper,price,kind\n1,b,7,x\n2,a,7,y\n", ["price"]),
+        (",paper,kind\n0,b,x\n1,a,y\n", []),
     ],
 )
-def test_a_doubtful_reading_gets_a_warning(edges, nodes, layout, warning, caplog):
-    read(edges, nodes, layout)
-    assert warning in caplog.text
+def test_the_id_is_the_column_that_holds_the_ids_of_the_edges(nodes, features):
+    data = read("source,target\na,b\n", nodes, KIND)
+    assert (data.ids.to_pylist(), data.labels) == (["b", "a"], ["x", "y"])
+    assert (data.columns["id"], data.columns["features"]) == ("paper", features)
+
+
+def test_the_index_that_pandas_puts_last_in_parquet_may_hold_the_ids():
+    nodes = parquet("n.parquet", f=[5, 6], kind=["x", "y"], __index_level_0__=["b", "a"])
+    data = reading.read_graph(file("e.csv", "from,to\na,b\n"), nodes, KIND)
+    assert (data.ids.to_pylist(), data.x.tolist()) == (["b", "a"], [[5], [6]])
+
+
+@pytest.mark.parametrize("name", ["Main Topic", "main_topic", "MAIN-TOPIC", "ｍainTopic"])
+def test_a_column_is_found_by_any_spelling_of_its_name(name):
+    assert read("1,2\n", f"id,{name}\n1,x\n2,y\n", Layout(label="main_topic")).labels == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes"),
+    [
+        ("x" * 5000 + "\n", None),
+        ("x" * 5000 + ",y\na,b\n", None),
+        ("1,2\n1," + "x" * 5000, "id,f\n1,5\n2,6\n"),
+        ("1,2\n", "id,f\n1,5\n2,6\n3," + "x" * 5000),
+        ("1,2\n", "id,f\n" + ("x" * 5000 + ",1\n") * 2),
+    ],
+    ids=range(5),
+)
+def test_an_error_quotes_a_short_excerpt(edges, nodes):
+    with pytest.raises(ValueError, match=r"xx\.\.\.xx") as error:
+        read(edges, nodes)
+    assert len(str(error.value)) < 300
 
 
 def test_a_rating_is_not_taken_for_an_end(caplog):
@@ -371,11 +417,9 @@ def test_a_folder_of_parquet_parts():
     assert (data.labels, data.y.tolist()) == (["01", "2"], [0, 0, 1])
 
 
-def test_a_bare_na_is_no_label_where_text_is_quoted_and_else_gets_a_warning(caplog):
+def test_a_bare_na_is_no_label_where_text_is_quoted():
     data = read("1,2\n2,3\n", '"id","kind"\n1,"a"\n2,NA\n3,"NA"\n', KIND)
     assert (data.labels, data.y.tolist()) == (["NA", "a"], [1, -1, 0])
-    assert read("1,2\n", "id,kind\n1,a\n2,nan\n", KIND).labels == ["a", "nan"]
-    assert "the label 'nan' is a class" in caplog.text
 
 
 def test_each_file_has_its_own_dialect():
@@ -465,9 +509,26 @@ def test_saved_columns_must_be_text(columns):
 def test_written_links_are_read_back_as_pairs():
     ids = ["@u1", "'@u1", "=1", "-5", "plain", "# tag", "a,b"]
     columns = (pa.array(ids), pa.array(ids[::-1]), np.ones(7))
-    writing.write_table(Path("links.csv"), dict(zip(writing.PAIR_HEADERS[0], columns, strict=True)))
+    writing.write_table(Path("links.csv"), dict(zip(tables.PAIR_HEADERS[0], columns, strict=True)))
     assert nodes_of(Path("links.csv").read_bytes(), ids) == [[*range(7)], [*range(7)][::-1]]
     assert nodes_of("'@u1\n'=1\n@u1\n", ids, "only") == [[1, 2, 0]]
+
+
+def test_every_reader_takes_the_guard_off_and_the_writer_tells_of_it(caplog):
+    ids = pa.array(["@u", "+1555", "plain"], pa.large_string())
+    writing.write_pairs(Path("links.csv"), ids, np.array([[0, 1], [1, 2]]), "score", np.ones(2))
+    assert "such as '@u' have an apostrophe in front" in caplog.text
+    writing.write_table(Path("p.csv"), {"id": ids, "kind": pa.array(["+", "-", "+"])})
+    edges, expected = Path("links.csv").read_text(), {("@u", "+1555"), ("+1555", "plain")}
+    assert "'@u" in edges
+    for nodes in (None, "id,f\n@u,1\n+1555,2\nplain,3\n"):
+        assert set(links(read(edges, nodes))) == expected
+    assert (
+        set(links(reading.read_graph(Path("links.csv"), only_ids=ids, directed=True))) == expected
+    )
+    data = read("@u,+1555\n'+1555,plain\n", Path("p.csv").read_text(), KIND, header=False)
+    assert (set(links(data)), data.ids, data.labels) == (expected, ids, ["+", "-"])
+    assert "'@u" in read(edges, exact_ids=True).ids.to_pylist()
 
 
 ODD_IDS = [

@@ -1,6 +1,7 @@
 """From files to predictions, by the commands alone."""
 
 import csv
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -99,6 +100,26 @@ def test_a_folder_of_version_1_gives_the_answers_that_it_gave_then():
         assert numbers[0] == pytest.approx(numbers[1], abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("classes", "v2/edges.csv --nodes v2/nodes.csv"), ("links", "v2/out.ratings --top 1")],
+)
+def test_a_folder_of_version_2_reads_its_files_as_it_did_then(name, words):
+    """65cb00e wrote it. There `Red` was not `red`, 00412 a number and `1 Jan 2024` a category."""
+    shutil.copytree(Path(__file__).parent / "version2", "v2", dirs_exist_ok=True)
+    succeed(f"predict v2/{name} --edges {words} --out now.csv")
+    now, then = read("now.csv")[1:], read(f"v2/{name}.csv")[1:]
+    assert [row[:2] for row in now] == [row[:2] for row in then]
+    numbers = [[float(row[2]) for row in rows] for rows in (now, then)]
+    assert numbers[0] == pytest.approx(numbers[1], abs=1e-5)
+
+
+def test_a_name_picks_word2vec_also_with_compression():
+    succeed(f"predict classes {FILES} --embeddings points.vec.gz")
+    head, first, *_ = gzip.decompress(Path("points.vec.gz").read_bytes()).decode().splitlines()
+    assert (head, first.split()[0], len(first.split())) == ("60 8", "007", 9)
+
+
 def test_new_links_and_scores_of_pairs_agree():
     write("some.csv", [["NA"], ["007"]])
     succeed("predict links --edges edges.csv --top 2 --only some.csv --out top.csv")
@@ -176,6 +197,11 @@ def test_json_and_resuming_a_finished_run():
         ("train --edges edges.csv --task node", "--task node needs --nodes and --label"),
         ("train --edges edges.csv --resume", "--resume needs --out"),
         ("train --edges edges.csv --out nodes.csv", "nodes.csv: a file stands where a folder"),
+        (f"train {FILES} --label odd --label=kind", "--label is given 2 times"),
+        (f"train {FILES} --edges stranger.csv", "--edges is given 2 times"),
+        (f"train {FILES} --label kind --categories kind", "'kind' is none"),
+        ("train --edges edges.csv --categories odd", "--categories needs --nodes"),
+        (f"predict classes {FILES} --out x.csv --embeddings x.npy", "cannot write x.npy"),
         ("train --edges none.csv", "there is no file none.csv"),
         (f"train {FILES} --bipartite", "takes no --nodes"),
         (f"train {FILES} --split part", "edges.csv has no column 'part'"),

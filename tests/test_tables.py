@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 SMALL = "--hidden 8 --coreset-size 8 --lr 0.05 --epochs 30 --device cpu"
 FILES = "--edges e.csv --nodes n.csv"
 DAY = 86_400
+TWO = [[1, 0], [0, 1]]
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +34,12 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def read(suffix="csv", layout=None, **columns):
-    count = len(next(iter(columns.values())))
+    rows = len(next(iter(columns.values())))
     write("e.csv", [("source", "target"), (0, 0)])
     if suffix == "csv":
-        write("n.csv", [("id", *columns), *zip(range(count), *columns.values(), strict=True)])
+        write("n.csv", [("id", *columns), *zip(range(rows), *columns.values(), strict=True)])
     else:
-        pq.write_table(pa.table({"id": range(count), **columns}), "n.parquet")
+        pq.write_table(pa.table({"id": range(rows), **columns}), "n.parquet")
     return reading.read_graph(Path("e.csv"), Path(f"n.{suffix}"), layout or Layout())
 
 
@@ -68,8 +70,27 @@ def features(data):
         ),
         ("parquet", pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2)), [[1, 2], [3, 4]]),
         ("csv", ["[1, 2]", "[3, 4.5]"], [[1, 2], [3, 4.5]]),
+        ("csv", ["0,1,0", "NA", "1,1,0"], [[0, 1, 0, 0], [0.5, 1, 0, 1], [1, 1, 0, 0]]),
+        ("csv", ["[ 1.  -2.5]", "[3. 4.]"], [[1, -2.5], [3, 4]]),
+        ("csv", ["0.5;1", "2;3"], [[0.5, 1], [2, 3]]),
+        ("csv", ["red", "Blue", "red ", "Blue"], TWO[::-1] * 2),
+        ("csv", ["A", "Zoë", "a", "Zoe\u0308"], TWO * 2),
+        ("csv", ["00412", "10115"] * 2, TWO * 2),
+        ("csv", ["10115"] * 60 + ["00412"] * 2, [TWO[1]] * 60 + [TWO[0]] * 2),
+        ("csv", ["07", *["31"] * 30], [[7], *[[31]] * 30]),
+        ("parquet", ["10115", "80331"] * 2, TWO * 2),
+        ("parquet", pa.array([10115, 80331] * 2).dictionary_encode(), TWO * 2),
+        ("parquet", ["1.5", "2"] * 2, [[1.5], [2]] * 2),
+        ("csv", ["+", "-"] * 2, TWO * 2),
+        ("csv", ["F", "N"] * 2, TWO * 2),
+        ("csv", ["N", "T"] * 2, TWO * 2),
+        ("csv", ["E1", "E2"] * 2, TWO * 2),
+        ("csv", ["2 Jan 1970", "January 3rd, 1970", "1970-01-04"], [[DAY], [2 * DAY], [3 * DAY]]),
+        ("csv", ["02-JAN-1970 1:00 PM", "Fri, 02 Jan 1970 02:00:00 +0200"], [[133_200], [DAY]]),
+        ("csv", ["1/13/70 1:00 AM", "2/1/70"], [[12 * DAY + 3600], [31 * DAY]]),
+        ("csv", [9e11, 9e11 + 40], [[9e11], [9e11 + 40]]),
     ],
-    ids=range(16),
+    ids=count(),
 )
 def test_a_column_is_encoded_and_its_saved_encoding_repeats_that(suffix, cells, expected):
     data = read(suffix, f=cells)
@@ -83,10 +104,6 @@ def test_a_column_is_encoded_and_its_saved_encoding_repeats_that(suffix, cells, 
     [
         (["one text", "another", "a third"], "text that seldom repeats"),
         ([None, None, None], "empty"),
-        (
-            ["1/2/2024"] * 3,
-            "dates that may begin with the day or the month; write them as 2024-01-31",
-        ),
         (["1.2.3", "1.2.4", "01/02/03"], "text that seldom repeats"),
         ([[1.0], [1.0, 2.0], [3.0]], "lists of several lengths"),
         ([["a"], ["b"], ["a"]], "lists that hold no numbers"),
@@ -98,6 +115,51 @@ def test_a_column_that_cannot_serve_is_left_out_and_named(cells, reason, caplog)
     assert (features(data), data.columns["features"]) == ([[1], [2], [3]], ["f"])
     assert f"left out of n.parquet as {reason}: 'note'" in caplog.text
     assert read("parquet", note=cells).x is None
+
+
+def test_flags_declare_categories_numbers_and_the_order_of_dates():
+    layout = Layout(kinds={"zip": "category", "age": "number"})
+    assert (
+        features(read("csv", layout, zip=[1, 2] * 2, age=["07"] * 4)) == [[7, 1, 0], [7, 0, 1]] * 2
+    )
+    for date, day_first, days in (
+        ("1/2/1970", True, 31),
+        ("1/2/1970", False, 1),
+        ("13/1/70", True, 12),
+    ):
+        with pytest.raises(ValueError, match="--day-first or --month-first"):
+            read(f=[date])
+        assert features(read("csv", Layout(day_first=day_first), f=[date])) == [[days * DAY]]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ('id,f\n0,"00412"\n1,"10115"\n2,"00412"\n3,"10115"\n', TWO * 2),
+        ('"id","f"\n0,"10115"\n1,"80331"\n2,"10115"\n3,"80331"\n', TWO * 2),
+        ('"id","f"\n"0","12"\n"1","12"\n', [[12], [12]]),
+        ("id\tf\n0\t0,1,0\n1\t1,0,0\n", [[0, 1, 0], [1, 0, 0]]),
+        ("0\t0,1,0\n1\t1,0,0\n", [[0, 1, 0], [1, 0, 0]]),
+    ],
+    ids=range(5),
+)
+def test_quotes_and_tabs_say_what_a_cell_is(nodes, expected):
+    Path("e.csv").write_text("0,1\n")
+    Path("n.txt").write_text(nodes)
+    assert features(reading.read_graph(Path("e.csv"), Path("n.txt"))) == expected
+
+
+def test_a_later_category_has_any_spelling_and_new_ones_are_named(caplog):
+    saved = Layout.saved(read(f=["blue", "rosé"] * 2).columns)
+    later = read("csv", saved, f=["BLUE", " Rose\u0301\xa0", "teal", "teal", "plum"])
+    assert features(later) == [*TWO, [0, 0], [0, 0], [0, 0]]
+    assert "3 cells of column f are in none of the model's categories" in caplog.text
+    assert "their 2 values seldom or never: 'teal', 'plum'" in caplog.text
+
+
+def test_an_outlier_in_a_later_file_rounds_no_other_row():
+    saved = Layout.saved(read(f=[9e11, 9e11 + 40]).columns)
+    assert features(read("csv", saved, f=[0, 9e11, 9e11 + 40]))[1:] == [[9e11], [9e11 + 40]]
 
 
 def test_what_shows_only_below_the_first_rows_counts_too(monkeypatch):
@@ -137,21 +199,40 @@ def test_words_stay_sparse_beside_a_time_and_a_missing_value(suffix, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("labels", "warning"),
+    ("labels", "cause"),
     [
-        ([i / 7 for i in range(60)], "continuous number, but each is treated as a class"),
-        ([1950 + i for i in range(60)], "which makes 60 classes"),
+        ([i / 7 for i in range(60)], "the 60 labels look like a continuous number"),
+        ([1950 + i for i in range(60)], "continuous number"),
         (["a;b", "a", "b", "c"], "labels such as 'a;b' look like several tags"),
         (["[a, b]", "[a]", "[b]"], "several tags"),
+        ([-1] * 7 + [0, 1, 2], "'-1', in 7 of 10 rows, may mean .* --unlabeled=-1"),
+        ([-1, 0, 1, 2, ""], "--unlabeled=-1"),
+        ([-999, "a", "b"], "--unlabeled=-999"),
+        (["nan", "a", "b", ""], "--unlabeled=nan"),
+        (["Unknown", "a", "b"], "--unlabeled=Unknown"),
+        ([-1, 1], None),
+        ([-1, 0, 1, ""], None),
+        ([-2, -1, 0, 1, 2], None),
+        (["NA", "EU", "AS", ""], None),
+        (["+", "-"], None),
         ([i % 40 for i in range(800)], None),
         (["0.5", "1.5"], None),
         (["Paris, France", "Lyon, France"], None),
     ],
-    ids=range(7),
+    ids=range(17),
 )
-def test_labels_that_are_no_classes_get_a_warning(labels, warning, caplog):
-    read(layout=Layout(label="kind"), kind=labels)
-    assert warning in caplog.text if warning else "treated as a class" not in caplog.text
+def test_labels_that_may_be_no_classes_are_refused_unless_they_are_exact(labels, cause):
+    if cause:
+        with pytest.raises(ValueError, match=f"{cause}.*--exact-labels"):
+            read(layout=Layout(label="kind"), kind=labels)
+    data = read(layout=Layout(label="kind", exact_labels=bool(cause)), kind=labels)
+    assert [[*data.labels, ""][y] for y in data.y] == [*map(str, labels)]
+
+
+def test_a_class_has_any_spelling_and_a_flag_names_the_label_that_is_none():
+    kinds = ["art", "Art ", "art", "1.0", "1", "1", "-1", "-1.0"]
+    data = read(layout=Layout(label="kind", unlabeled=["-1"]), kind=kinds)
+    assert (data.labels, data.y.tolist()) == (["1", "art"], [1, 1, 1, 0, 0, 0, -1, -1])
 
 
 def write_people(parts=("train", "Validation", "test", "test")):
@@ -199,6 +280,14 @@ def test_a_winning_baseline_is_named():
     assert "A baseline wins: logistic regression on X has a better accuracy than fmgnn" in said
 
 
+def test_the_flags_for_cells_reach_the_reader():
+    write_people()
+    flags = "--features city --features age --categories age --unlabeled z --exact-labels"
+    said = run(f"train {FILES} --label kind {flags} {SMALL} --epochs 1 --folds 0").stderr
+    assert "category = 'city', 'age'" in said
+    assert "80 labels in 2 classes" in said
+
+
 def write_purchases():
     """Both sides count from 0. A user buys items whose number has the same remainder by 4."""
     random = np.random.default_rng(0)
@@ -230,9 +319,3 @@ def test_users_get_only_items():
     write("pairs.csv", [("source", "target"), (1, 99)])
     result = run("predict m --edges e.csv --pairs pairs.csv --out x.csv")
     assert "the id '99' is not in the graph, on that side" in result.stderr
-
-
-def test_two_sides_without_the_flag_get_a_warning(caplog):
-    write("e.csv", [("buyer", "film", "stars"), *((f"u{i}", f"f{i % 5}", 1) for i in range(30))])
-    reading.read_graph(Path("e.csv"), to_learn_links=True)
-    assert "pass --bipartite" in caplog.text

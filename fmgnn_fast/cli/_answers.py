@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from fmgnn_fast.embedding.result import Embedding
     from fmgnn_fast.training.model import Model
 
-_WORD2VEC = (".txt", ".vec", ".w2v", ".word2vec")
-
 
 class ModelAnswers:
     """Reads the graph as the model's own was read, but for the columns that the user names."""
@@ -102,7 +100,7 @@ class EmbeddingAnswers:
     def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
         """The distances of the listed pairs, or else of each node and its `top` nearest."""
         embedding, ids = self._embedding, self._embedding._ids
-        read = partial(reading.read_nodes_of, known=ids, layout=Layout())
+        read = partial(reading.read_nodes_of, known=ids, layout=Layout(bipartite=False))
         if pairs:
             found = read(pairs, dialect=self._dialect.of("pairs"))
             distances = embedding.distances(found)
@@ -116,6 +114,6 @@ class EmbeddingAnswers:
     def write_vectors(self, path: Path) -> None:
         """The factors' coordinates, one after the other."""
         points = torch.cat([x for x, _ in self._embedding.factors], 1).numpy()
-        is_word2vec = path.suffix.lower() in _WORD2VEC
+        is_word2vec = writing.format_of(path)[0] in (*writing.WORD2VEC, ".txt")
         write = writing.write_word2vec if is_word2vec else writing.write_vectors
         write(path, self._embedding._ids, points)

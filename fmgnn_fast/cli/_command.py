@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -18,6 +19,8 @@ from fmgnn_fast.cli._common import fail
 from fmgnn_fast.training import ranks
 
 _INTERRUPTED = 130  # the status that a shell gives a process ended by Ctrl-C
+# The parser keeps the last of a repeated option. For these, that would lose a file or leak a label.
+_ONCE = ("edges", "nodes", "pairs", "only", "label", "split", "id", "source", "target", "weight")
 
 
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
@@ -44,13 +47,20 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in parameters}
     summary = str(function.__doc__).partition("\n")[0]  # Typer would cut it to one line
-    app.command(cls=_GroupedHelp, short_help=summary)(command)
+    app.command(cls=_Command, short_help=summary)(command)
 
 
-class _GroupedHelp(TyperCommand):
-    """Lists the options under their headings, as plain text that fits any terminal or pipe."""
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        uses = Counter(option.name for option in self.make_parser(ctx).parse_args([*args])[2])
+        for name in (name for name in _ONCE if uses[name] > 1):
+            cause = f"--{name} is given {uses[name]} times, and a run takes one"
+            advice = ". Train a model for each label, and keep the others out with --features"
+            fail(cause + advice * (name == "label"))
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Lists the options under their headings, as plain text that fits any terminal or pipe."""
         groups: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             usual = "Arguments" if parameter.param_type_name == "argument" else "Options"

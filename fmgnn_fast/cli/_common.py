@@ -33,8 +33,8 @@ def find_device(name: str) -> tuple[torch.device, str]:
         fail(error)
 
 
-def split_names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def split_names(*texts: str) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

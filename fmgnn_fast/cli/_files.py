@@ -7,12 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
+from fmgnn_fast.cli._common import split_names
 from fmgnn_fast.io.layout import ALIGNED, Dialect, Layout
 
 _column = partial(typer.Option, rich_help_panel="Columns, by name or by number from 1")
 _text = partial(typer.Option, rich_help_panel="How text files are written")
+_cells = partial(typer.Option, rich_help_panel="What the cells of --nodes mean")
 
-_SWITCHES = ("header", "comments", "quotes", "decimal_comma")
+_SWITCHES = ("header", "comments", "quotes", "decimal_comma", "exact_ids")
 _PER_FILE = re.compile(
     r"(edges|nodes|pairs|only)\.(?:(delimiter|encoding)=(.+)"
     r"|(header|comments|quotes|decimal-comma)=(yes|no|true|false))"
@@ -25,7 +27,14 @@ Id = Annotated[
 
 
 @dataclass(frozen=True)
-class FileOptions:
+class _Options:
+    def given(self) -> list[str]:
+        """The options that the user set to something other than their default."""
+        return [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [])]
+
+
+@dataclass(frozen=True)
+class FileOptions(_Options):
     source: Annotated[
         str | None,
         _column(
@@ -75,6 +84,13 @@ class FileOptions:
     encoding: Annotated[
         str, _text(help="The encoding of the text, such as utf-8, utf-16 or cp1252 (Windows).")
     ] = "utf-8"
+    exact_ids: Annotated[
+        bool,
+        _text(
+            "--exact-ids",
+            help="Take each id as it is written, even 2.0 beside 2, or NA among numbers.",
+        ),
+    ] = False
     dialect: Annotated[
         list[str] | None,
         _text(
@@ -83,10 +99,6 @@ class FileOptions:
             "pairs.header=no. FILE is edges, nodes, pairs or only. This option can be repeated.",
         ),
     ] = None
-
-    def given(self) -> list[str]:
-        """The options that the user set to something other than their default."""
-        return [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [])]
 
     def as_layout(self, saved: Layout, id: str | None = None) -> Layout:
         """A model's columns, with those that the user named in their place."""
@@ -110,6 +122,47 @@ class FileOptions:
         switches = {name: getattr(self, name) for name in _SWITCHES}
         delimiter = _delimiter(self.delimiter) if self.delimiter else None
         return Dialect(delimiter, **switches, encoding=_encoding(self.encoding), per_file=per_file)
+
+
+@dataclass(frozen=True)
+class CellOptions(_Options):
+    """Those that only training takes, since a model remembers how to encode its columns."""
+
+    categories: Annotated[
+        list[str] | None,
+        _cells(metavar="COLUMNS", help="These columns are categories, even if they hold numbers."),
+    ] = None
+    numbers: Annotated[
+        list[str] | None,
+        _cells(metavar="COLUMNS", help="These columns are numbers, even as 007 or typed as text."),
+    ] = None
+    day_first: Annotated[
+        bool | None,
+        _cells("--day-first/--month-first", help="Say how to read a date such as 1/2/2024."),
+    ] = None
+    unlabeled: Annotated[
+        list[str] | None,
+        _cells(metavar="LABEL", help="This label, such as -1, means none. It can be repeated."),
+    ] = None
+    exact_labels: Annotated[
+        bool,
+        _cells(
+            "--exact-labels",
+            help="Take each label for a class as it is written, even -1, NA, or A beside a.",
+        ),
+    ] = False
+
+    def as_layout(self, layout: Layout) -> Layout:
+        kinds = {"category": self.categories, "number": self.numbers}
+        return replace(
+            layout,
+            kinds={
+                name: kind for kind, names in kinds.items() for name in split_names(*names or ())
+            },
+            day_first=self.day_first,
+            unlabeled=self.unlabeled or (),
+            exact_labels=self.exact_labels,
+        )
 
 
 def _encoding(name: str) -> str:

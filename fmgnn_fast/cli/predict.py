@@ -44,8 +44,8 @@ def predict(
     embeddings: Annotated[
         Path | None,
         _output(
-            help="Write each node's embedding to this file. For the folder of an embedding, a name "
-            "that ends in .txt or .vec picks word2vec's text format."
+            help="Write each node's embedding to this file. A name that ends in .vec, or for the "
+            "folder of an embedding in .txt, picks word2vec's text format. Add .gz to compress."
         ),
     ] = None,
     plot: Annotated[
@@ -90,7 +90,10 @@ def predict(
     from fmgnn_fast._loading import load
     from fmgnn_fast.cli._answers import EmbeddingAnswers, ModelAnswers
     from fmgnn_fast.embedding.result import Embedding
+    from fmgnn_fast.io.writing import format_of
 
+    for path in filter(None, (out, embeddings)):
+        format_of(path)  # a name is refused before anything is written
     model = load(folder, place)
     answers: EmbeddingAnswers | ModelAnswers
     if probabilities and (isinstance(model, Embedding) or model.task != "node"):

@@ -70,7 +70,7 @@ _NEEDS = {
     **dict.fromkeys(
         ("nodes", "directed", "bipartite", "split", *_files.FileOptions.__annotations__), "edges"
     ),
-    **dict.fromkeys(("label", "features", "id"), "nodes"),
+    **dict.fromkeys(("label", "features", "id", *_files.CellOptions.__annotations__), "nodes"),
     **dict.fromkeys(("neighbors", "max_batches"), "batch_size"),
     "resume": "out",
 }
@@ -102,8 +102,9 @@ def train(
         _own(help="This column of --nodes holds the classes. An empty cell is no label."),
     ] = None,
     features: Annotated[
-        str | None,
+        list[str] | None,
         _own(
+            metavar="COLUMNS",
             help="These columns of --nodes are the features, as in age,size.",
             show_default="all the others",
         ),
@@ -112,13 +113,13 @@ def train(
         bool, _own("--directed", help="Send messages only from an edge's source to its target.")
     ] = False,
     bipartite: Annotated[
-        bool,
+        bool | None,
         _own(
-            "--bipartite",
             help="The edges lead from users to items, each with ids of their own. Only items are "
             "then suggested.",
+            show_default="as the file says or shows",
         ),
-    ] = False,
+    ] = None,
     split: Annotated[
         str | None,
         _own(
@@ -129,15 +130,16 @@ def train(
     ] = None,
     files: _files.FileOptions,
     id: _files.Id = None,
+    cells: _files.CellOptions,
     flags: _SettingFlags,
     settings: Annotated[
-        str,
+        list[str] | None,
         typer.Option(
             help="Give further settings from docs/training.md, as in scaling=idf,consistency=1.",
             show_default=False,
             rich_help_panel="Training",
         ),
-    ] = "",
+    ] = None,
     batch_size: Annotated[
         int | None,
         _large(
@@ -184,7 +186,8 @@ def train(
     own they are chosen from the data, and printed.
     """
     given = {name: value for name, value in (locals() | vars(flags)).items() if value is not None}
-    present = {name for name, value in given.items() if value is not False}.union(files.given())
+    present = {name for name, value in given.items() if value is not False}
+    present.update(files.given(), cells.given())
     for name, needed in _NEEDS.items():
         if name in present and needed not in present:
             _common.fail(f"--{name} needs --{needed}".replace("_", "-"))
@@ -205,19 +208,19 @@ def train(
     overrides = {name: given[name] for name in KINDS if name in given}
     if "curvatures" in overrides:
         overrides["curvatures"] = _parse_curvatures(overrides["curvatures"])
-    overrides |= parse(settings)
+    overrides |= parse(",".join(settings or ()))
     with redirect_stdout(sys.stderr):
         if edges:
             from fmgnn_fast.io.reading import read_graph
 
             name, released = str(edges), recipe(overrides)
-            names = None if features is None else _common.split_names(features)
+            names = None if features is None else _common.split_names(*features)
             layout = Layout(label=label, features=names, bipartite=bipartite)
             if task == "node":
                 layout = replace(layout, node_split=split)
             else:
                 layout = replace(layout, edge_split=split)
-            layout = files.as_layout(layout, id)
+            layout = cells.as_layout(files.as_layout(layout, id))
             data = read_graph(
                 edges,
                 nodes,

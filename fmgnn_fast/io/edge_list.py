@@ -1,17 +1,20 @@
 """A file of edges as it stands: each row is kept, with its direction and its own weight."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fmgnn_fast.io import ambiguities, ids
 from fmgnn_fast.io.edge_file import open_edges
 from fmgnn_fast.io.id_arrays import EdgeList
 from fmgnn_fast.io.layout import Dialect, Layout
+from fmgnn_fast.io.names import MISSING, PARENT, category, stem
 from fmgnn_fast.io.split_column import read_split
-from fmgnn_fast.io.tables import connect
+from fmgnn_fast.io.tables import Table, connect, literal
 
 NO_IDS = pa.array([], pa.large_string())
 
@@ -32,17 +35,48 @@ def read_edge_list(
     """
     with connect() as database:
         ids.add(database, listed, np.arange(len(listed)))
-        table, columns, weight = open_edges(database, path, layout, dialect, bool(listed_in))
-        sides = [columns[:1], columns[1:]] if layout.bipartite else [columns]
+        file = open_edges(database, path, layout, dialect, bool(listed_in))
+        table, columns, weight = file[:3]
+        part = table.find(layout.edge_split)
+        table.report(source=columns[:1], target=columns[1:], weight=[weight], split=[part])
+        has_sides = file.has_sides and layout.bipartite is None
+        bipartite = layout.bipartite or (has_sides and not nodes)
+        sides = [columns[:1], columns[1:]] if bipartite else [columns]
         unlisted = [] if listed_in else [ids.unlisted(table, side) for side in sides]
+        for marker in _leave_out_roots(table, columns, layout.is_hierarchy):
+            unlisted = [side.filter(pc.not_equal(side, marker)) for side in unlisted]
         users = len(unlisted[0]) if len(unlisted) == 2 else users
         all_ids = pa.concat_arrays([listed, *unlisted])
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
         ends, weights = ids.look_up(table, columns, listed_in, weight, users)
-        split = read_split(table, table.column(layout.edge_split)) if layout.edge_split else None
-        edges = EdgeList(all_ids, ends, weights, users, split)
+        if has_sides and nodes and np.isin(ends[1], ends[0]).any():
+            raise ValueError(
+                f"{path} has two sides with ids of their own, and {nodes} cannot tell those apart. "
+                "Leave out --nodes or, if an id is the same node on both sides, pass --no-bipartite"
+            )
+        split = None if part is None else read_split(table, part)
         if nodes or not listed_in:  # a model's ids were checked in training
             ambiguities.check_ids(table, all_ids, len(listed), ends, nodes, users or 0)
-    if layout.source is layout.target is None and columns != layout.plain_ends(table.names):
-        layout = replace(layout, source=table.name(columns[0]), target=table.name(columns[1]))
-    return edges, replace(layout, edge_header=table.names)
+    names = table.name(columns[0]), table.name(columns[1])
+    header = [] if table.file and table.file.columns else table.names
+    if layout.source is layout.target is None and columns != layout.plain_ends(header):
+        layout = replace(layout, source=names[0], target=names[1])
+    edges = EdgeList(all_ids, ends, weights, users, split, None if file.is_oriented else names)
+    return edges, replace(layout, edge_header=header)
+
+
+def _leave_out_roots(table: Table, ends: list[int], is_hierarchy: bool) -> list[str]:
+    """A row without a parent is no edge. Returns the file's own word for that, if it has one."""
+    named = [i for i in ends if table.names and re.search(PARENT, stem(table.names[i]))]
+    if not (named or is_hierarchy):
+        return []
+    child, parent = map(table.id, ends[::-1] if named == ends[:1] else ends)
+    parents = f"SELECT {parent} FROM {table.rows} WHERE {parent} IS NOT NULL"
+    # `NA` is a name, unless every other parent has a row of its own.
+    tops = table.fetch(f"{parents} EXCEPT SELECT {child} FROM {table.rows} LIMIT 2")
+    is_marker = len(tops) == 1 and category(tops[0][0]) in {*MISSING, "-1"}
+    markers = [*tops[0]] if is_marker and len(table.sample(ends[named != ends[:1]])) > 1 else []
+    is_root = " OR ".join([f"{parent} IS NULL", *(f"{parent} = {literal(m)}" for m in markers)])
+    # Without a header, a lone cell may be a title.
+    table.leave_out(is_root if named else f"({is_root}) AND {child} IN ({parents})")
+    return markers

@@ -1,6 +1,7 @@
 """From a table's columns to a matrix of features, which is CSR if it is mostly 0."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -15,9 +16,11 @@ from torch import Tensor
 
 from fmgnn_fast.data import spill
 from fmgnn_fast.data.sparse import is_mostly_zero, to_tensor
-from fmgnn_fast.io.layout import Encoding
-from fmgnn_fast.io.survey import ADVICE, WANTED, as_number, list_encoding, survey
-from fmgnn_fast.io.tables import Table, first_row, log
+from fmgnn_fast.io import survey
+from fmgnn_fast.io.layout import Encoding, Layout
+from fmgnn_fast.io.names import category, excerpt
+from fmgnn_fast.io.survey import ADVICE, WANTED, Survey
+from fmgnn_fast.io.tables import Table, first_row, is_number, log
 
 # A column whose values are this many times its range loses 8 of float32's 24 bits to its offset.
 _FAR_FROM_ZERO = 256
@@ -32,15 +35,22 @@ class Features(NamedTuple):
 class FeatureColumns:
     """`encodings` has those columns that can serve. They are learned, or else a model's."""
 
-    def __init__(
-        self, table: Table, columns: Sequence[int], saved: Sequence[Encoding] | None
-    ) -> None:
-        self._table, self._is_saved = table, saved is not None
-        self.encodings = list(zip(columns, saved or [_NUMBER] * len(columns), strict=True))
+    def __init__(self, table: Table, columns: Sequence[int], layout: Layout) -> None:
+        self._table, self._is_saved = table, layout.encodings is not None
+        self.encodings = list(
+            zip(columns, layout.encodings or [_NUMBER] * len(columns), strict=True)
+        )
+        self._kinds = {table.column(name): kind for name, kind in layout.kinds.items()}
+        self._day_first = layout.day_first
+        if unused := [column for column in self._kinds if column not in columns]:
+            raise ValueError(
+                f"--categories and --numbers name features, and {table.listed(unused)} is none"
+            )
+        survey.add_functions(table.database)
         # Most tables are all numbers. Only a column that shows something else is surveyed.
         self._surveyed: set[int] = set()
-        if saved is None:
-            self._learn([i for i in columns if not table.begins_with_numbers(i)])
+        if not self._is_saved:
+            self._learn([i for i in columns if i in self._kinds or not _is_plain(table, i)])
 
     @property
     def columns(self) -> list[int]:
@@ -52,8 +62,15 @@ class FeatureColumns:
         scan = _Scan(self._table, self.encodings)
         x, gaps = scan.matrix(), scan.columns_with_gaps()
         if self._is_saved:
-            for column, found in survey(self._table, [*gaps]).items():
+            for column, found in survey.survey(self._table, [*gaps]).items():
                 found.check(self._table, column, gaps[column].kind, bool(gaps[column].means))
+            for column, counts in scan.unknown.items():
+                log.warning(
+                    f"Warning: in {self._table.path}, {counts.total():,} cells of column "
+                    f"{self._table.name(column)} are in none of the model's categories, since "
+                    f"training met their {len(counts):,} values seldom or never: "
+                    + ", ".join(excerpt(text) for text, _ in counts.most_common(5))
+                )
         elif late := [column for column in gaps if column not in self._surveyed]:
             self._learn(late)
             return self.read()
@@ -66,9 +83,11 @@ class FeatureColumns:
 
     def _learn(self, columns: list[int]) -> None:
         table, left_out = self._table, defaultdict[str, list[int]](list)
-        found = {i: list_encoding(table, i) for i in columns if table.holds_lists(i)}
-        for column, cells in survey(table, [i for i in columns if i not in found]).items():
-            found[column] = encoding = cells.encoding()
+        lists = [i for i in columns if i not in self._kinds and survey.holds_lists(table, i)]
+        found = {i: survey.list_encoding(table, i) for i in lists}
+        for column, cells in survey.survey(table, [i for i in columns if i not in found]).items():
+            kind = self._kinds.get(column) or self._order_of_dates(column, cells)
+            found[column] = encoding = cells.encoding(kind, column in table.texts)
             if isinstance(encoding, Encoding) and encoding.kind in WANTED:
                 cells.check(table, column, encoding.kind, allows_missing=True)
         self._surveyed.update(columns)
@@ -80,6 +99,20 @@ class FeatureColumns:
                 self.encodings.append((column, outcome))
         for reason, unfit in left_out.items():
             log.warning(f"Warning: left out of {table.path} as {reason}: {table.listed(unfit)}")
+
+    def _order_of_dates(self, column: int, cells: Survey) -> str | None:
+        """The user's, for dates that do not show it: 1/2/2024 may be in January or February."""
+        kinds = cells.fitting()
+        if not cells.filled or kinds[:1] not in (["day_first"], ["month_first"]):
+            return None
+        has_short_year = not re.search(r"\d{4}", cells.values[0])  # which may come first, too
+        if self._day_first is None and "day_first" in kinds and (kinds[1:] or has_short_year):
+            raise ValueError(
+                f"in {self._table.path}, dates such as {excerpt(cells.values[0])} in column "
+                f"{self._table.name(column)} do not show their order. Pass --day-first or "
+                "--month-first, or write them as 2024-01-31. For codes, see --categories"
+            )
+        return kinds[-1 if self._day_first is False else 0]
 
     def _report(self) -> None:
         groups = defaultdict[str, list[int]](list)
@@ -107,6 +140,7 @@ class _Scan:
         self._marked = self._starts[:-1][[each.marks_missing for _, each in self._numeric]]
         self._sums, self._gaps = np.zeros((2, self._starts[-1]))
         self._rows = 0
+        self.unknown = defaultdict[int, Counter[str]](Counter)  # the texts of no category
         one_hot = sum(len(each.categories) for _, each in self._categories)
         self.origin = np.zeros(self._starts[-1] + len(self._marked) + one_hot)
 
@@ -150,6 +184,11 @@ class _Scan:
                 spread = np.fmax.reduce(x) - np.fmin.reduce(x)
                 is_far = (_FAR_FROM_ZERO * spread < np.abs(first)) & (first != 1)
                 self.origin[np.flatnonzero(is_far)] = first[is_far]
+                # One outlier in a later file must not round the other rows of its column.
+                means = [m for _, each in self._numeric for m in each.means or [0] * each.length]
+                is_near = (_FAR_FROM_ZERO * np.abs(x - means) < np.abs(means)).mean(0) > 0.5
+                chosen = np.flatnonzero(is_near & ~is_far & (np.abs(means) > _FAR_FROM_ZERO))
+                self.origin[chosen] = np.take(means, chosen)
             self._rows += len(x)
             self._sums += x.sum(0, where=~is_gap) if is_gap.any() else x.sum(0)
             self._gaps += np.count_nonzero(is_gap, 0) if is_gap.any() else 0
@@ -161,18 +200,31 @@ class _Scan:
     def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, list[np.ndarray]]]:
         """The numbers of the rows, their numbers in float64, and each one-hot block."""
         table = self._table
-        singles = ", ".join(as_number(table, f"c{i}", each.kind) for i, each in self._singles)
+        singles = ", ".join(
+            survey.as_number(table, f"c{i}", each.kind) for i, each in self._singles
+        )
         fields = [f"[{singles}]::DOUBLE[] AS x"]
         fields += [f"coalesce({table.text(i)}, '') AS f{i}" for i, _ in self._categories]
         fields += [
-            f"coalesce(try_cast(c{i} AS DOUBLE[]), if(c{i} IS NULL, [], ['inf'::DOUBLE])) AS f{i}"
+            f"coalesce({survey.as_list(table, i)}, if(c{i} IS NULL, [], ['inf'::DOUBLE])) AS f{i}"
             for i, _ in self._vectors
         ]
         for batch in table.scan(", ".join(fields), cells=2 + 2 * len(self.origin)):
             x = batch["x"].flatten().to_numpy(zero_copy_only=False).reshape(len(batch), -1)
             vectors = [self._vector(batch, i, each.length) for i, each in self._vectors]
-            one_hot = [_one_hot(batch[f"f{i}"], each.categories) for i, each in self._categories]
+            one_hot = [self._one_hot(batch, i, each.categories) for i, each in self._categories]
             yield batch["row"].to_numpy(), np.hstack([x, *vectors]) if vectors else x, one_hot
+
+    def _one_hot(self, batch: pa.RecordBatch, column: int, known: Sequence[str]) -> np.ndarray:
+        """An exact spelling comes first, since a model may hold `Red` beside `red`."""
+        exact = {text: place for place, text in enumerate(known)}
+        alike = {category(text): place for text, place in reversed(exact.items())}
+        cells = batch[f"f{column}"].dictionary_encode()
+        texts, codes = cells.dictionary.to_pylist(), cells.indices.to_numpy()
+        places = np.array([exact.get(text, alike.get(category(text), -1)) for text in texts])
+        for code, count in Counter(codes[places[codes] < 0].tolist()).items():
+            self.unknown[column][texts[code]] += count
+        return places[codes, None] == np.arange(len(known))
 
     def _vector(self, batch: pa.RecordBatch, column: int, length: int) -> np.ndarray:
         lengths = pc.list_value_length(cells := batch[f"f{column}"]).to_numpy()
@@ -184,12 +236,12 @@ class _Scan:
         return rows
 
 
-def _one_hot(cells: pa.Array, categories: Sequence[str]) -> np.ndarray:
-    from sklearn.preprocessing import OneHotEncoder  # slow to load, and few tables need it
-
-    known = np.array(categories, object)
-    encoder = OneHotEncoder(categories=[known], handle_unknown="ignore", sparse_output=False)
-    return encoder.fit_transform(cells.to_numpy(zero_copy_only=False)[:, None])
+def _is_plain(table: Table, column: int) -> bool:
+    """Whether it begins with numbers that can hardly be codes, as 412 or 07 can."""
+    cells = [row.cells[column] for row in table.head]
+    are_long = all(cell.isdecimal() and len(cell) > 2 for cell in cells)
+    are_codes = column in table.texts or are_long or any(re.fullmatch(r"0\d+", c) for c in cells)
+    return not are_codes and all(is_number(cell) and "," not in cell for cell in cells)
 
 
 def _as_csr(rows: np.ndarray) -> sparse.csr_array:

@@ -14,11 +14,21 @@ class EdgeList(NamedTuple):
     weights: np.ndarray | None
     users: int | None = None  # in a bipartite graph, the first so many ids
     split: dict[str, np.ndarray] | None = None  # a mask of the edges for each part
+    # The columns of the source and the target, if only their order says which is the child.
+    by_position: tuple[str, str] | None = None
 
 
 def numbers(count: int) -> pa.LargeStringArray:
     """The ids of nodes or classes that have only numbers."""
     return pa.array(np.arange(count)).cast(pa.large_string())
+
+
+def with_sides(ids: pa.LargeStringArray, users: int | None) -> pa.LargeStringArray:
+    """A distinct text for each node: `user:7` and `item:7`, if the two sides share an id."""
+    if users is None or len(ids.unique()) == len(ids):
+        return ids
+    sides = ("user" if node < users else "item" for node in range(len(ids)))
+    return pa.array(map("{}:{}".format, sides, ids.to_pylist()), pa.large_string())
 
 
 def pack(ids: pa.LargeStringArray) -> dict[str, Tensor]:

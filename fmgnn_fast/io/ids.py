@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fmgnn_fast.io.ambiguities import LOOKS
+from fmgnn_fast.io.names import excerpt
 from fmgnn_fast.io.tables import Database, Table, first_row, literal
 
 
@@ -42,7 +43,9 @@ def look_up(
         for i, side in zip(columns, ("<", ">="), strict=False)
     )
     fields = [f"n{i}.place AS p{i}" for i in columns]
-    fields += [] if weight is None else [f"{table.number(f'c{weight}', 'FLOAT')} AS weight"]
+    if weight is not None:  # an edge must not be lost by rounding its weight to 0
+        rounded, exact = (table.number(f"c{weight}", kind) for kind in ("FLOAT", "DOUBLE"))
+        fields.append(f"if({rounded} != 0 OR {exact} = 0, {rounded}, NULL) AS weight")
     for batch in table.scan(", ".join(fields), joins):
         found = {i: batch[f"p{i}"] for i in columns}
         if unknown := [
@@ -54,7 +57,8 @@ def look_up(
         if weight is not None:
             weights.append(batch["weight"].to_numpy(zero_copy_only=False).copy())
             if (bad := ~np.isfinite(weights[-1]) | (weights[-1] < 0)).any():
-                raise table.not_a_number(first_row(batch, bad), weight, "a number of 0 or more")
+                wanted = "a number of 0 or more within float32's range"
+                raise table.not_a_number(first_row(batch, bad), weight, wanted)
     # A join keeps no promise of order, but nearly keeps the order, which this sort is fast on.
     order = np.argsort(np.concatenate(rows), kind="stable")
     del rows
@@ -71,9 +75,9 @@ def _unknown_id(table: Table, row: int, column: int, listed_in: str) -> ValueErr
     if (alike := table.fetch(query)[0][0]) == value:
         advice = ", on that side. A source must be a user, and a target an item"
     elif alike:
-        advice = f". It is written {value!a}, and only looks like {alike!a}"
+        advice = f". It is written {value[:60]!a}, and only looks like {alike[:60]!a}"
     elif value.startswith("#"):
         advice = ". --comments or --no-comments says what # means"
     elif table.dialect.encoding != "utf-8" and not value.isascii():
         advice = ". If the files differ in encoding, see --dialect"
-    return table.error(row, f"the id {value!r} is not in {listed_in}{advice}")
+    return table.error(row, f"the id {excerpt(value)} is not in {listed_in}{advice}")

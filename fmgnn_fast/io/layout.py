@@ -5,8 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from math import isfinite
 from typing import Any
+
+from fmgnn_fast.io import names
 
 _ROLES = ("source", "target", "weight", "id")
 _KINDS = ("number", "boolean", "date", "day_first", "month_first", "vector", "category")
@@ -23,6 +26,7 @@ class Dialect:
     quotes: bool | None = None
     decimal_comma: bool = False
     encoding: str = "utf-8"
+    exact_ids: bool = False
     per_file: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     file: str = "edges"  # or nodes, pairs or only
 
@@ -67,7 +71,8 @@ class Layout:
     features: Sequence[str] | None = None
     node_split: str | None = None
     edge_split: str | None = None
-    bipartite: bool = False  # the sources are users and the targets items, each with their own ids
+    # The sources are users and the targets items, each with their own ids. None asks the file.
+    bipartite: bool | None = None
     # A model's, one for each feature, or none if all are plain numbers. None learns them.
     encodings: Sequence[Encoding] | None = None
     # The headers in training, which stand in for those that a later file lacks.
@@ -75,12 +80,18 @@ class Layout:
     node_header: Sequence[str] = ()
     # The names of source, target, weight and id in training. They hold wherever a file has them.
     remembered: Mapping[str, str] = field(default_factory=dict)
+    # The rest only guides the first reading, and is not saved.
+    is_hierarchy: bool = False  # the source is the child, and the target its parent
+    kinds: Mapping[str, str] = field(default_factory=dict)  # "category" or "number", by column
+    day_first: bool | None = None
+    unlabeled: Sequence[str] = ()  # the labels that mean no label
+    exact_labels: bool = False
 
     @classmethod
     def saved(cls, columns: Mapping[str, Any]) -> Layout:
         """From what `read_graph` gave a model to keep."""
         encodings = [Encoding(**each) for each in columns.get("encodings") or ()]
-        layout, names = replace(cls(**columns), encodings=encodings), {}
+        layout, remembered = replace(cls(**columns), encodings=encodings), {}
         if encodings and len(encodings) != len(layout.features or ()):
             raise ValueError("there must be an encoding for each feature")
         if any(each.kind != "category" and not each.means for each in encodings):
@@ -95,26 +106,21 @@ class Layout:
             header = layout.node_header if key == "id" else layout.edge_header
             if header and (column := columns.get(key) or defaults.get(key)):
                 is_number = column.isdecimal() and column not in header
-                names[key] = header[int(column) - 1] if is_number else column
-        return replace(layout, remembered=names)
+                remembered[key] = header[int(column) - 1] if is_number else column
+        return replace(layout, remembered=remembered)
 
     def to_save(self) -> dict[str, Any]:
         """Without what only training reads."""
         columns = asdict(replace(self, label=None, node_split=None, edge_split=None))
-        return {key: value for key, value in columns.items() if key != "remembered"}
+        return dict(takewhile(lambda entry: entry[0] != "remembered", columns.items()))
 
     @staticmethod
     def plain_ends(header: Sequence[str]) -> list[int]:
         """The columns that a saved layout means if it names neither end."""
-        names, ends = list(map(fold, header)), ("source", "target")
-        return [*map(names.index, ends)] if {*ends} <= {*names} else [0, 1]
+        own, ends = [*map(names.column, header)], ("source", "target")
+        return [*map(own.index, ends)] if {*ends} <= {*own} else [0, 1]
 
 
 def names_among(columns: Iterable[str | None], header: Sequence[str]) -> list[str]:
     """The columns that are given by name, which must thus be in the file's header."""
     return [name for name in columns if name and (name in header or not name.isdecimal())]
-
-
-def fold(name: str) -> str:
-    """A column's name without its letter case, outer spaces, or the # that begins a header."""
-    return name.lstrip("#% ").strip().casefold()

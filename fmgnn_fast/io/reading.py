@@ -1,6 +1,8 @@
 """A graph from its files, and pairs or ids of a graph that has been read."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +13,17 @@ from torch import Tensor
 
 from fmgnn_fast.data.dataset import NO_LABEL, SPLITS, Dataset
 from fmgnn_fast.data.topology import Topology
-from fmgnn_fast.io import ambiguities, ids, writing
+from fmgnn_fast.io import ids
 from fmgnn_fast.io.edge_file import open_edges
 from fmgnn_fast.io.edge_list import NO_IDS, read_edge_list
 from fmgnn_fast.io.layout import Dialect, Layout
+from fmgnn_fast.io.names import excerpt
 from fmgnn_fast.io.node_file import NodeFile, Nodes
 from fmgnn_fast.io.tables import connect, log
 from fmgnn_fast.io.text_file import COMMENT
 
 _DEFAULT_LAYOUT, _DEFAULT_DIALECT = Layout(), Dialect()
+_MANY = 20
 _MODEL = "the model, which has embeddings only for the nodes that it was trained on"
 
 
@@ -42,8 +46,9 @@ def read_graph(
     if only_ids is not None:
         listed, listed_in, nodes = Nodes(only_ids), _MODEL, None
     if nodes:
+        linked = partial(_some_ids, edges, layout, dialect.of("edges"))
         with connect() as database:
-            file = NodeFile(database, nodes, layout, dialect.of("nodes"))
+            file = NodeFile(database, nodes, layout, dialect.of("nodes"), linked=linked)
             listed, name = file.read(), file.table.name
         layout = replace(
             layout,
@@ -53,28 +58,35 @@ def read_graph(
         )
         layout = replace(layout, id=name(file.id)) if file.id else layout
         listed_in = f"column {name(file.id)} of {nodes}" if layout.features else ""
-    (all_ids, ends, weights, users, split), layout = read_edge_list(
+    (all_ids, ends, weights, users, split, _), layout = read_edge_list(
         edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes, users
     )
-    if to_learn_links and users is None:
-        ambiguities.warn_of_two_sides(edges, layout.edge_header, ends)
+    may_have_sides = to_learn_links and layout.bipartite is users is None
+    if may_have_sides and ends.shape[1] >= _MANY and not np.isin(ends[1], ends[0]).any():
+        if nodes:
+            log.warning(
+                f"Warning: {edges} has two sides. With --nodes, any two nodes may be linked"
+            )
+        else:  # no id is at both ends, so the sources are users and the targets items
+            is_item = np.bincount(ends[1], minlength=len(all_ids)) > 0
+            order, users = np.argsort(is_item, kind="stable"), int(np.sum(~is_item))
+            all_ids, ends = all_ids.take(order), np.argsort(order).astype(ends.dtype)[ends]
+    layout = replace(layout, bipartite=users is not None)
     topology = Topology.from_edges(ends, weights, len(all_ids), directed)
     unlisted = all_ids[len(listed.ids) :]
     if weights is not None and (zeros := np.count_nonzero(weights == 0)):
-        log.warning(f"Warning: rows of {edges} that weigh 0 in float32 and are no edge: {zeros:,}")
+        log.warning(f"Warning: rows of {edges} that weigh 0 and are no edge: {zeros:,}")
     if nodes:
         if ends.min() >= len(listed.ids):
             raise ValueError(
-                f"none of the ids in {nodes}, such as {all_ids[0].as_py()!r}, is in {edges}, which "
-                f"has {unlisted[0].as_py()!r}: see --id, --source and --target"
+                f"none of the ids in {nodes}, such as {excerpt(all_ids[0].as_py())}, is in "
+                f"{edges}, which has {excerpt(unlisted[0].as_py())}: see --id and --source"
             )
         is_alone = topology.degrees == 0
         if directed:
             is_alone[topology.matrix.indices] = False
-        if listed.labels and listed.y is not None:
-            ambiguities.warn_of_labels(listed.labels, int((listed.y >= 0).sum()))
-        ambiguities.warn_of_some(unlisted, f"in {edges} but not in {nodes}")
-        ambiguities.warn_of_some(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
+        _warn_of(unlisted, f"in {edges} but not in {nodes}")
+        _warn_of(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
     y = None if listed.y is None else np.append(listed.y, np.full(len(unlisted), NO_LABEL))
     data = Dataset(topology, listed.x, y, all_ids, listed.labels, layout.to_save(), listed.x_origin)
     if listed.masks:
@@ -85,6 +97,22 @@ def read_graph(
         data.held_links = {name: ends[:, split[name]] for name in SPLITS[1:]}
     data.users = users
     return data
+
+
+def _some_ids(edges: Path, layout: Layout, dialect: Dialect) -> set[str]:
+    """Any error is left to the full reading, which knows the nodes and so can judge a header."""
+    for header in (dialect.header, True):
+        with suppress(ValueError), connect() as database:
+            table, ends, *_ = open_edges(
+                database, edges, layout, replace(dialect, header=header), False
+            )
+            return table.sample(ends[0]) | table.sample(ends[1])
+    return set()
+
+
+def _warn_of(some: pa.Array, where: str) -> None:
+    if len(some):
+        log.warning(f"Warning: ids {where}: {len(some):,}, such as {excerpt(some[-1].as_py())}")
 
 
 def read_nodes_of(
@@ -100,17 +128,11 @@ def read_nodes_of(
     with connect() as database:
         ids.add(database, known, np.arange(len(known)))
         if dialect.file == "pairs":
-            table, columns, _ = open_edges(database, path, layout, dialect, knows_all_ids=True)
+            table, columns, *_ = open_edges(database, path, layout, dialect, knows_all_ids=True)
+            table.report(source=columns[:1], target=columns[1:])
         else:
             file = NodeFile(
                 database, path, replace(layout, features=(), encodings=()), dialect, known
             )
             table, columns = file.table, [file.id]
-        # An id is also found with the apostrophe that our own CSV files put before a formula.
-        escaped = writing.as_text(known)
-        is_ours = table.file and table.names in writing.PAIR_HEADERS
-        is_alias = pc.not_equal(escaped, known) if is_ours else pc.invert(pc.is_in(escaped, known))
-        database.register("aliases", pa.table({"id": (aliases := escaped.filter(is_alias))}))
-        database.execute("DELETE FROM nodes WHERE id IN (FROM aliases)")
-        ids.add(database, aliases, np.flatnonzero(is_alias))
         return torch.from_numpy(ids.look_up(table, columns, "the graph", users=users)[0]).long()

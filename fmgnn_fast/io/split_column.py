@@ -3,6 +3,7 @@
 import numpy as np
 
 from fmgnn_fast.data.dataset import SPLITS
+from fmgnn_fast.io.names import excerpt
 from fmgnn_fast.io.tables import Table, first_row
 
 _WORDS = {
@@ -21,7 +22,7 @@ def read_split(table: Table, column: int) -> dict[str, np.ndarray]:
     for batch in table.scan(code):
         if batch["code"].null_count:
             row = first_row(batch, batch["code"].is_null())
-            found = f"column {table.name(column)} is {table.cell(row, column)!r}"
+            found = f"column {table.name(column)} is {excerpt(table.cell(row, column))}"
             raise table.error(row, f"{found}, and --split takes train, val, test or an empty cell")
         parts.append(batch["code"].to_numpy().copy())
     codes = np.concatenate(parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import glob
 import logging
 import re
@@ -14,14 +15,19 @@ from typing import Any, NamedTuple
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from fmgnn_fast.io.layout import Dialect, fold
+from fmgnn_fast.io import names
+from fmgnn_fast.io.layout import Dialect
+from fmgnn_fast.io.names import excerpt
 from fmgnn_fast.io.text_file import COMMENT, HEAD_ROWS, MOST_LINE_BYTES, TextFile
 
 log = logging.getLogger("fmgnn_fast")
 Database = duckdb.DuckDBPyConnection
-_BATCH_CELLS = 2**21
+_BATCH_CELLS, _SAMPLE_ROWS = 2**21, 100_000
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
+_GUARDED = "'^''" + names.FORMULA.replace("'", "''") + "'"
+PAIR_HEADERS = (["source", "target", "score"], ["source", "target", "distance"])
 _BLANKS = " \t\xa0"
 _MOST_NODE_COLUMNS, _MOST_OTHER_COLUMNS = 100_000, 2_000
 
@@ -76,11 +82,13 @@ class Table:
         self.database, self.path, self.dialect = database, path, dialect
         self.file: TextFile | None = None
         self.names: list[str] = []
-        self._types: list[str] = []
+        self.types: list[str] = []
+        self.format: str | None = None  # if the first lines say which columns are the ends
+        self.texts: set[int] = set()  # the columns that the file marks as text or categories
         self._is_data = "true"
         with self._errors():
             source = self._parquet() if is_parquet(path) else self._csv(needs_columns)
-        cells = ", ".join(f"c{i}" for i in range(len(self._types)))
+        cells = ", ".join(f"c{i}" for i in range(len(self.types)))
         self._all = f"(SELECT row_number() OVER () AS row, * FROM {source} AS file({cells}))"
         self._read_head()
         if not self.head:
@@ -92,7 +100,7 @@ class Table:
 
     def use_header(self, header: Row | None, names_in_training: Sequence[str]) -> None:
         """From here on, `head` and `rows` hold only data, in `count` columns."""
-        self.header, self.count = header, len(self._types)
+        self.header, self.count = header, len(self.types)
         if self.file:
             # A delimiter at the end of each line makes a column that holds nothing.
             self.count = 1 + max(row.filled[-1] for row in ([header] if header else self.head))
@@ -104,15 +112,28 @@ class Table:
                 same = (f"coalesce(c{i}, '') = {cell}" for i, cell in cells)
                 self._is_data += f" AND NOT ({' AND '.join(same)})"
             self._read_head()
-        elif self.file and len(names_in_training) == self.count:
+        elif self.names:
+            self.count = len(self.names)
+        elif len(names_in_training) == self.count:
             self.names = list(names_in_training)
         if not self.head:
             raise ValueError(f"{self.path} has no rows below its header")
 
+    def leave_out(self, condition: str) -> None:
+        self._is_data += f" AND NOT coalesce({condition}, false)"
+        if not self.fetch(f"FROM {self.rows} LIMIT 1"):
+            raise ValueError(f"{self.path} has no row with both a child and a parent")
+
+    def sample(self, column: int) -> set[str]:
+        """The ids in the first many rows."""
+        query = f"SELECT DISTINCT {self.id(column)} FROM (FROM {self.rows} LIMIT {_SAMPLE_ROWS})"
+        return {cell for (cell,) in self.fetch(query) if cell}
+
     def named(self, name: str) -> list[int]:
-        """The columns with exactly this name or, if there are none, with it in any letter case."""
+        """The columns with exactly this name or, if there are none, with another spelling of it."""
         exact = [i for i, own in enumerate(self.names) if own == name]
-        return exact or [i for i, own in enumerate(self.names) if fold(own) == fold(name)]
+        key = names.column(name)
+        return exact or [i for i, own in enumerate(self.names) if names.column(own) == key]
 
     def find(self, name: str | None, remembered: str | None = None) -> int | None:
         """The column with the name that a model remembers, or else the one that is given."""
@@ -143,35 +164,38 @@ class Table:
         uses["left out"] = sorted(set(range(self.count)).difference(*uses.values()))
         top = f"header in row {self.line_of(self.header.number)}" if self.header else "no header"
         form = f"delimiter {self.file.delimiter!r}, {top}" if self.file else "Parquet"
+        form = self.format or form
         listed = "; ".join(f"{role} = {self.listed(used)}" for role, used in uses.items() if used)
         log.info(f"Reading {self.path} ({form}): {listed}")
 
     def listed(self, columns: Sequence[int]) -> str:
-        names = self.names or [""] * self.count
-        shown = [repr(names[i]) if names[i] else f"column {i + 1}" for i in columns[:12]]
+        header = self.names or [""] * self.count
+        shown = [excerpt(header[i]) if header[i] else f"column {i + 1}" for i in columns[:12]]
         return ", ".join(shown) + (f" and {len(columns) - 12:,} more" if len(columns) > 12 else "")
-
-    def begins_with_numbers(self, column: int) -> bool:
-        return all(is_number(row.cells[column]) for row in self.head)
-
-    def holds_lists(self, column: int) -> bool:
-        """Parquet's, or numbers between brackets in a text."""
-        cells = [row.cells[column] for row in self.head if row.cells[column]]
-        are_lists = bool(cells) and all(re.match(r"\[ ?[-.\d]", cell) for cell in cells)
-        return are_lists or self._types[column].endswith("]")
 
     def text(self, column: int) -> str:
         """SQL for the cell as it was given, or NULL for a blank one or a NaN."""
         cell = f"c{column}::TEXT"
-        if self._types[column] in ("FLOAT", "DOUBLE"):
+        if self.types[column] in ("FLOAT", "DOUBLE"):
             return f"CASE WHEN NOT isnan(c{column}) THEN {cell} END"
         return f"CASE WHEN {cell} >= '!' AND {cell} < '~' OR NOT {_is_blank(cell)} THEN {cell} END"
 
     def id(self, column: int) -> str:
         """As `text`, but a whole number that Parquet stores with a fraction loses its `.0`."""
-        if self._types[column].startswith(("FLOAT", "DOUBLE", "DECIMAL")) and self._drops_zeros:
+        if self.types[column].startswith(("FLOAT", "DOUBLE", "DECIMAL")) and self._drops_zeros:
             return rf"regexp_replace({self.text(column)}, '\.0+$', '')"
-        return self.text(column)
+        return self.unguarded(column)
+
+    def unguarded(self, column: int) -> str:
+        """As `text`, less the apostrophe before a formula, unless a known id has it too."""
+        if not (self.file and self.file.has_guards) or self.dialect.exact_ids:
+            return self.text(column)
+        cell = f"c{column}"
+        is_guarded = f"regexp_matches({cell}, {_GUARDED})"
+        if self._knows_guards:
+            is_ours = f"{self.names in PAIR_HEADERS} AND {cell}[2:] IN (SELECT id FROM nodes)"
+            is_guarded += f" AND ({cell} NOT IN (SELECT id FROM nodes) OR {is_ours})"
+        return f"if({is_guarded}, {cell}[2:], {self.text(column)})"
 
     def number(self, cell: str, kind: str = "DOUBLE") -> str:
         """SQL for the cell as a float, or NULL."""
@@ -181,7 +205,7 @@ class Table:
 
     def scan(self, fields: str, joins: str = "", cells: int = 2) -> Iterator[pa.RecordBatch]:
         """Batches of `row` and these fields. A row with more cells than the header is an error."""
-        beyond = [self.text(i) for i in range(self.count, len(self._types))] if self.names else []
+        beyond = [self.text(i) for i in range(self.count, len(self.types))] if self.names else []
         extra = f"coalesce({', '.join([*beyond, 'NULL::TEXT'])})"
         query = f"SELECT row, {extra} AS extra, {fields} FROM {self.rows} {joins}"
         for batch in self.batches(query, cells):
@@ -218,9 +242,10 @@ class Table:
         value, is_on = self.cell(row, column), self.dialect.decimal_comma
         if is_on and "." in value:
             advice = f". For a decimal point, pass --dialect {self.dialect.file}.decimal-comma=no"
-        elif "," in value and "." not in value and not is_on:
-            advice = ". If that is a decimal comma, pass --decimal-comma"
-        found = f"column {self.name(column)} is {repr(value) if value else 'empty'}"
+        elif re.fullmatch(r"\s*[-+]?\d+,\d+\s*", value) and not is_on:
+            advice = ". For a decimal comma, pass --decimal-comma. A list needs brackets, and "
+            advice += "thousands take no comma"
+        found = f"column {self.name(column)} is {excerpt(value) if value else 'empty'}"
         return self.error(row, f"{found}, which is not {wanted}{advice}")
 
     def _read_head(self) -> None:
@@ -239,7 +264,13 @@ class Table:
         source = f"read_parquet([{files}], union_by_name = true, {keys})"
         for name, kind, *_ in self.fetch(f"DESCRIBE FROM {source}"):
             self.names.append(name)
-            self._types.append(kind)
+            self.types.append(kind)
+        # DuckDB reads a category of whole numbers as plain numbers, and Arrow's own schema knows.
+        schema = (pq.read_metadata(parts[0]).metadata or {}).get(b"ARROW:schema")
+        fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema))) if schema else ()
+        coded = {field.name for field in fields if pa.types.is_dictionary(field.type)}
+        columns = enumerate(zip(self.names, self.types, strict=True))
+        self.texts = {i for i, (name, kind) in columns if kind == "VARCHAR" or name in coded}
         # Known ids such as 2.0, in a text file or a model, must still be found.
         self._drops_zeros = not self.fetch(r"FROM nodes WHERE id SIMILAR TO '\d+\.0+' LIMIT 1")
         return source
@@ -247,7 +278,12 @@ class Table:
     def _csv(self, needs_columns: bool) -> str:
         """DuckDB guesses nothing here, since a wrong guess drops rows or changes ids in silence."""
         scratch = Path(self.fetch("SELECT current_setting('temp_directory')")[0][0])
-        self.file = file = TextFile(self.path, self.dialect, scratch, needs_columns)
+        # A matrix numbers its rows from 1, unless the known ids show that they count from 0.
+        first_id = 0 if self.fetch("FROM nodes WHERE id = '0'") else 1
+        self.file = file = TextFile(self.path, self.dialect, scratch, needs_columns, first_id)
+        self.names, self.format, self.texts = file.columns, file.format, file.quoted
+        guarded = f"FROM nodes WHERE regexp_matches(id, {_GUARDED}) LIMIT 1"
+        self._knows_guards = file.has_guards and bool(self.fetch(guarded))
         most = _MOST_NODE_COLUMNS if self.dialect.file == "nodes" else _MOST_OTHER_COLUMNS
         if file.width > most:
             raise ValueError(
@@ -255,8 +291,8 @@ class Table:
                 "matrix or an edge_index, save it with a row for each edge or node"
             )
         # The spare column shows a row that is too long. Cells beyond it, as in a comment, are cut.
-        self._types = ["TEXT"] * (file.width + 1)
-        cells = [f"c{i}" for i in range(len(self._types))]
+        self.types = ["TEXT"] * (file.width + 1)
+        cells = [f"c{i}" for i in range(len(self.types))]
         quote = literal('"' * file.has_quotes)
         source = f"""read_csv({literal(glob.escape(str(file.readable.absolute())))},
             auto_detect = false, header = false, hive_partitioning = false, null_padding = true,
@@ -277,7 +313,7 @@ class Table:
             None: f"regexp_matches(c0 || '{' ' * (file.delimiter == ' ')}', '{COMMENT}') "
             f"OR (regexp_matches(c0, '^[#%]') AND {file.width > 1} AND {_is_blank(rest)})",
             False: "false",
-        }[self.dialect.comments]
+        }[file.dialect.comments]
         ignored = f"{_is_blank(f'concat(c0, {rest})')} OR coalesce({comment}, false)"
         # Blanks, # and % all sort before &, so one comparison passes nearly every row.
         kept = f"CASE WHEN c0 >= '&' THEN true ELSE NOT ({ignored}) END"
