@@ -157,6 +157,13 @@ def test_a_later_category_has_any_spelling_and_new_ones_are_named(caplog):
     assert "their 2 values seldom or never: 'teal', 'plum'" in caplog.text
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_time_in_nanoseconds_keeps_every_digit(suffix):
+    data = read(suffix, f=[176 * 10**16 + step for step in (0, 40, 1)])
+    assert (data.x.tolist(), data.x_origin.tolist()) == ([[0], [40], [1]], [1.76e18])
+    assert data.columns["encodings"][0]["means"] == [1.76e18]
+
+
 def test_an_outlier_in_a_later_file_rounds_no_other_row():
     saved = Layout.saved(read(f=[9e11, 9e11 + 40]).columns)
     assert features(read("csv", saved, f=[0, 9e11, 9e11 + 40]))[1:] == [[9e11], [9e11 + 40]]

@@ -164,7 +164,12 @@ def train(
         bool, _large(help="Refuse a run that is estimated not to fit in the free memory.")
     ] = True,
     seeds: Annotated[
-        int, _run(min=1, help="Make this many runs, and keep the one that is best on validation.")
+        int,
+        _run(
+            min=1,
+            help="Make this many runs. Keep the one that is best on validation "
+            "or, with folds, the first.",
+        ),
     ] = 1,
     seed: Annotated[
         int | None,

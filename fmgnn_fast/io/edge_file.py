@@ -68,8 +68,8 @@ def _child_and_parent(table: Table, free: list[int]) -> list[int] | None:
     """A child's column is named so, or is that of the ids, which the parents are among."""
     stems = {i: stem(table.names[i]) for i in free if table.names}
     if not (parents := [i for i in stems if re.search(PARENT, stems[i])]):
-        is_child = [bool(re.search(CHILD, own)) for own in stems.values()]
-        return {(True, False): free, (False, True): free[::-1]}.get(tuple(is_child))
+        children = [i for i in stems if re.search(CHILD, stems[i])]
+        return [*children, *{*free} - {*children}] if (len(children), len(free)) == (1, 2) else None
     parent = min(parents, key=lambda i: len(stems[i]))
     kind, of_parents = re.sub(PARENT, "", stems[parent]), table.sample(parent)
 

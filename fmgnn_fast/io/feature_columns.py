@@ -143,6 +143,11 @@ class _Scan:
         self.unknown = defaultdict[int, Counter[str]](Counter)  # the texts of no category
         one_hot = sum(len(each.categories) for _, each in self._categories)
         self.origin = np.zeros(self._starts[-1] + len(self._marked) + one_hot)
+        # Even float64 would round a time in nanoseconds, so SQL subtracts the first as an integer.
+        self._bases = np.zeros(self._starts[-1])
+        for place, (column, _) in enumerate(self._singles):
+            if re.fullmatch(r"-?\d{16,30}", first := table.head[0].cells[column]):
+                self._bases[place] = self.origin[place] = float(first)
 
     @property
     def has_gaps(self) -> bool:
@@ -160,7 +165,8 @@ class _Scan:
         return dict(self._singles[i] for i in np.flatnonzero(self._gaps[: len(self._singles)]))
 
     def with_means(self) -> list[tuple[int, Encoding]]:
-        means = np.split(self._sums / np.maximum(self._rows - self._gaps, 1), self._starts[1:-1])
+        of_all = self._bases + self._sums / np.maximum(self._rows - self._gaps, 1)
+        means = np.split(of_all, self._starts[1:-1])
         own = {
             column: mean.tolist() for (column, _), mean in zip(self._numeric, means, strict=False)
         }
@@ -182,7 +188,9 @@ class _Scan:
             if not self._rows:
                 first = x[(~is_gap).argmax(0), np.arange(x.shape[1])]
                 spread = np.fmax.reduce(x) - np.fmin.reduce(x)
-                is_far = (_FAR_FROM_ZERO * spread < np.abs(first)) & (first != 1)
+                is_far = (
+                    (_FAR_FROM_ZERO * spread < np.abs(first)) & (first != 1) & (self._bases == 0)
+                )
                 self.origin[np.flatnonzero(is_far)] = first[is_far]
                 # One outlier in a later file must not round the other rows of its column.
                 means = [m for _, each in self._numeric for m in each.means or [0] * each.length]
@@ -193,7 +201,7 @@ class _Scan:
             self._sums += x.sum(0, where=~is_gap) if is_gap.any() else x.sum(0)
             self._gaps += np.count_nonzero(is_gap, 0) if is_gap.any() else 0
             out = np.empty((len(x), len(self.origin)), np.float32)
-            np.subtract(x, self.origin[: x.shape[1]], out=out[:, : x.shape[1]])
+            np.subtract(x, self.origin[: x.shape[1]] - self._bases, out=out[:, : x.shape[1]])
             out[:, x.shape[1] :] = np.hstack([is_gap[:, self._marked], *others])
             yield out
 
@@ -201,7 +209,10 @@ class _Scan:
         """The numbers of the rows, their numbers in float64, and each one-hot block."""
         table = self._table
         singles = ", ".join(
-            survey.as_number(table, f"c{i}", each.kind) for i, each in self._singles
+            f"({table.number(f'c{i}', 'HUGEINT')} - {int(base)})::DOUBLE"
+            if base
+            else survey.as_number(table, f"c{i}", each.kind)
+            for (i, each), base in zip(self._singles, self._bases, strict=False)
         )
         fields = [f"[{singles}]::DOUBLE[] AS x"]
         fields += [f"coalesce({table.text(i)}, '') AS f{i}" for i, _ in self._categories]

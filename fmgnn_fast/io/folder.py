@@ -23,7 +23,7 @@ from torch import Tensor
 from fmgnn_fast.io.replacing import SAVED_FILE, keep_permissions, naming_write_errors
 
 FORMAT = "fmgnn-fast"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EMBEDDING = "embedding"  # the `kind` of what `embed` saves. A network has no such entry.
 Packed = tuple[dict[str, Any], dict[str, Tensor]]  # what the JSON holds, and the tensors
 

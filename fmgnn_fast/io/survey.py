@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dateutil import parser
+from duckdb.func import FunctionNullHandling
 
 from fmgnn_fast.io.layout import Encoding
 from fmgnn_fast.io.names import MISSING, category
@@ -81,7 +82,8 @@ class Survey(NamedTuple):
 def add_functions(database: Database) -> None:
     """Those that the SQL of this module calls."""
     database.create_function("category", category, ["TEXT"], "TEXT")
-    database.create_function("seconds", _seconds, ["TEXT"], "DOUBLE", null_handling="special")
+    special = FunctionNullHandling.SPECIAL  # it may return NULL
+    database.create_function("seconds", _seconds, ["TEXT"], "DOUBLE", null_handling=special)
 
 
 @lru_cache(2**16)
