@@ -14,11 +14,12 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 from triton.runtime.jit import ConstexprFunction
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TRITON_3_6 = triton.__version__.startswith("3.6.")  # the oldest that we allow
-_ADD = tl.standard._sum_combine
+_ADD, _MAX = tl.standard._sum_combine, tl.standard._elementwise_max
 
 # For `while condition(c, disable_licm=True)`: invariants hoisted out of a long loop hold their
 # registers throughout, and spill. Triton 3.6 would interpret `tl.condition` as always true.
@@ -93,8 +94,20 @@ def total(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The same for `tl.max`."""
+    return tl.reduce(x, AXIS, _MAX)
+
+
+@inline
 def constant(VALUE: tl.constexpr, like: tl.tensor) -> tl.tensor:
     return tl.full(like.shape, VALUE, like.dtype)
+
+
+@inline
+def empty_sum(like: tl.tensor) -> tl.tensor:
+    """-0, which the compiler drops from a sum. It must add a plain 0, in case the rest is -0."""
+    return constant(0, like) * -1
 
 
 @inline
@@ -123,6 +136,15 @@ def store(
 
 
 @inline
+def prefetch(pointer: tl.tensor) -> None:
+    """Starts to read these places into the L2 cache, on NVIDIA's cards."""
+    if not INTERPRETED and is_cuda():
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [pointer], dtype=tl.int32, is_pure=False, pack=1
+        )
+
+
+@inline
 def accumulate(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """Add to memory that this program alone owns. Put a barrier between two adds to one place."""
     store(pointer, tl.load(pointer, mask, other=0) + value, mask)
@@ -141,6 +163,15 @@ def replaced(a: tl.tuple, AT: tl.constexpr, x: tl.tensor) -> tl.tuple:
     result = ()
     for i in tl.static_range(len(a)):
         result += (x if i == AT else a[i],)
+    return result
+
+
+@inline
+def without(a: tl.tuple, AT: tl.constexpr) -> tl.tuple:
+    result = ()
+    for i in tl.static_range(len(a)):
+        if i != AT:
+            result += (a[i],)
     return result
 
 

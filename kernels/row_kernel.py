@@ -6,24 +6,40 @@
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import compensated
 from .formulas.radial import Limit, load_curvature, rim_of
 from .formulas.skeleton import RowOp, RowShape
-from .launch import blocks, dense, dense_rows, launch, multiprocessors, planned, tile_size
+from .language import inline, prefetch
+from .launch import blocks, dense, dense_rows, launch, multiprocessors, planned
 from .program_sums import program_sums
-from .row_tile import LANES, RowTile, row_pass, vectors_of
+from .row_layout import LANES, WARP_GROUPS, RowTile, vectors_of
+from .row_tile import row_pass
 
 OPERANDS = ("x", "y", "z", "k", "lam")
 
 _SLOTS = tl.constexpr(32)  # enough for the gradients of k and lam
 # What a multiprocessor may have read and not yet read again: about its L1, and its share of the L2.
 _CACHE_BYTES = 256 * 1024
+_FETCHED_BYTES = tl.constexpr(64)  # what the L2 reads from memory at a time
+_MOST_PROGRAMS = 64  # for each multiprocessor
+
+
+@inline
+def _prefetch_rows(
+    operand: tl.tensor, first: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr
+) -> None:
+    if STRIDE > 0:
+        SPACING: tl.constexpr = 8 * _FETCHED_BYTES // operand.dtype.element_ty.primitive_bitwidth
+        for start in range(0, count * STRIDE, 32 * SPACING):
+            place = tl.minimum(start + tl.arange(0, 32) * SPACING, count * STRIDE - 1)
+            prefetch(operand + first * STRIDE + place)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -37,13 +53,15 @@ def row_kernel(
     d_x: tl.tensor,
     d_y: tl.tensor,  # of a bias: [programs, width], zeros
     d_z: tl.tensor,
-    d_params: tl.tensor,  # [programs, _SLOTS]
+    d_params: tl.tensor,  # [programs, _SLOTS], or None if no parameter needs a gradient
     rows: tl.int64,
     X_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
     Z_STRIDE: tl.constexpr,
     RESULT_STRIDE: tl.constexpr,
     OP: tl.constexpr,
+    DELICATE: tl.constexpr,
+    PREFETCH: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -77,14 +95,28 @@ def row_kernel(
             if z is not None:
                 targets += ((d_z + first * TILE.width, TILE.width),)
         count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
-        d = row_pass(OP, params, sources, targets, numbers, count, SHAPE, TILE, "evict_first")
+        if PREFETCH:
+            _prefetch_rows(x, first, count, X_STRIDE)
+            _prefetch_rows(y, first, count, Y_STRIDE)
+            _prefetch_rows(z, first, count, Z_STRIDE)
+            _prefetch_rows(result, first, count, RESULT_STRIDE * SHAPE.backward)
+        d = row_pass(
+            OP, params, sources, targets, numbers, count, SHAPE, TILE, "evict_first", DELICATE
+        )
         for p in tl.static_range(len(d)):
-            sums += tl.where(slot == p, d[p], 0.0).to(tl.float64)
+            sums += tl.where(slot == SHAPE.fixed_params + p, d[p], 0.0).to(tl.float64)
         if SHAPE.backward and SHAPE.has_bias:
             tl.debug_barrier()
         first += tl.num_programs(0) * TILE.rows
-    if SHAPE.backward:
+    if d_params is not None:
         tl.store(d_params + program * _SLOTS + slot, sums)
+
+
+class _Plan(NamedTuple):
+    shape: RowShape
+    tile: RowTile  # of one warp
+    programs: int
+    prefetches: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +143,9 @@ class RowCall:
 
     def prepare_forward(self) -> Callable[..., Tensor]:
         """`forward` as a function of the OPERANDS, for any that differ from these only in value."""
-        (shape, tile, programs), (rows, *_, width) = self._plan(backward=False), self.x.shape
-        row = {1: (), 2: (width,), 3: (shape.outputs, width)}[self.result_dims]
-        run, stride = self._launcher(shape, tile, programs), math.prod(row)
+        plan, (rows, *_, width) = self._plan(backward=False), self.x.shape
+        row = {1: (), 2: (width,), 3: (plan.shape.outputs, width)}[self.result_dims]
+        run, stride = self._launcher(plan), math.prod(row)
 
         def forward(x: Tensor, *others: Any) -> Tensor:
             out = x.new_empty(rows, *row)
@@ -124,8 +156,9 @@ class RowCall:
 
     def prepare_backward(self, needed: Container[str]) -> Callable[..., dict[str, Tensor]]:
         """The same for `backward`, whose function takes the incoming gradient first."""
-        shape, tile, programs = self._plan(backward=True)
-        run, m = self._launcher(shape, tile, programs), shape.manifolds
+        plan = self._plan(backward=True, fixed_k="k" not in needed)
+        (shape, tile, programs, _), run = plan, self._launcher(plan)
+        has_sums = "k" in needed or "lam" in needed
 
         def backward(
             grad: Tensor, x: Tensor, y: Any, z: Any, k: Any, lam: Any
@@ -137,12 +170,14 @@ class RowCall:
                 d["y"] = y.new_empty(y.shape)
             if z is not None:
                 d["z"] = z.new_empty(z.shape)
-            d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
+            d_params: Any = None
+            if has_sums:
+                d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
             result = dense_rows(grad) if shape.outputs else (dense(grad), 1)
             run(x, y, z, k, lam, *result, d["x"], d.get("y"), d.get("z"), d_params)
 
             # The gradients that all rows share: each one's operand, and where the programs put it.
-            shared = [("k", k, d_params, 0), ("lam", lam, d_params, m)]
+            shared = [("k", k, d_params, 0), ("lam", lam, d_params, shape.manifolds)]
             of_bias = [("y", y, d["y"], 0)] if shape.has_bias else []
             parts = []
             for name, operand, sums, first in shared + of_bias:
@@ -154,18 +189,20 @@ class RowCall:
 
         return backward
 
-    def _plan(self, *, backward: bool) -> tuple[RowShape, RowTile, int]:
-        """The shape, the tile of one warp, and the number of programs."""
+    def _plan(self, *, backward: bool, fixed_k: bool = False) -> _Plan:
         x, y, k = self.x, self.y, self.k
         has_bias = y is not None and y.dim() == 1
         after_x = (y is not None) + (self.z is not None) - has_bias
         operands = x.shape, x.dtype, has_bias, after_x, None if k is None else k.shape[0]
         settings = self.op, self.result_dims, self.projected, self.options, self.lam is not None
-        return _plan(*operands, *settings, backward, multiprocessors(x.device))
+        card = multiprocessors(x.device), compensated.suits(x.device)
+        return _plan(*operands, *settings, backward, fixed_k, *card)
 
-    def _launcher(self, shape: RowShape, tile: RowTile, programs: int) -> Callable[..., None]:
+    def _launcher(self, plan: _Plan) -> Callable[..., None]:
         """It keeps none of this call's tensors."""
+        shape, tile, programs, prefetches = plan
         formula = self.op.adjoint if shape.backward and not shape.dual else self.op.formula
+        settings = formula, self.op.delicate, prefetches, shape, tile
         rows, registers = self.x.shape[0], self.registers
 
         def run(
@@ -178,7 +215,7 @@ class RowCall:
             if z is not None:
                 z, z_stride = dense_rows(z)
             tensors = x, y, z, k, None if lam is None else lam.contiguous(), result, *d
-            constants = x_stride, y_stride, z_stride, stride, formula, shape, tile
+            constants = x_stride, y_stride, z_stride, stride, *settings
             launch(row_kernel, programs, *tensors, rows, *constants, warps=1, registers=registers)
 
         return run
@@ -197,8 +234,10 @@ def _plan(
     options: Any,
     has_lam: bool,
     backward: bool,
+    fixed_k: bool,
     processors: int,
-) -> tuple[RowShape, RowTile, int]:
+    compensates: bool,
+) -> _Plan:
     rows, width, manifolds = size[0], size[-1], curvatures or 1
     shape = RowShape(
         from_x=size[1] if len(size) == 3 else 1,
@@ -214,16 +253,26 @@ def _plan(
         rim=rim_of(dtype) if projected else Limit(-math.inf, math.inf),
         unit=distance_unit(curvatures),
         backward=backward,
+        fixed_k=fixed_k,
     )
     singular = width == 1 and has_lam  # fusion's Gram matrix has rank 1
     double = not op.limited or dtype == torch.float64 or singular
-    groups = tile_size(32 // LANES, blocks(rows, LANES), 256)
-    tile = RowTile.plan(shape, width, dtype.itemsize, double=double, groups=groups, steps=LANES)
-    fitting = _CACHE_BYTES // (tile.rows * (shape.sources - has_bias) * width * dtype.itemsize)
+    compensates = compensates and not op.limited and dtype != torch.float64
+    row_bytes = (shape.inputs - has_bias + shape.outputs * backward) * width * dtype.itemsize
+    batches = _CACHE_BYTES // (WARP_GROUPS * row_bytes)
+    # Half a tile lets twice the warps share the cache. Two threads then run each row's scalar
+    # stage, which is cheap in float32 alone.
+    steps = LANES if double or batches >= 8 * LANES else LANES // 2
+    tile = RowTile.for_a_warp(
+        shape, rows, width, dtype.itemsize, steps, double=double, compensated=compensates
+    )
     # A multiprocessor holds 8 warps whatever their registers. With more, the programs take
     # turns, which evens out their ends. But no more may run than have their rows in the cache.
-    resident = 64 if fitting >= 16 else 8 if fitting >= 8 else 4
-    return shape, tile, min(blocks(rows, tile.rows), resident * processors)
+    fitting = _CACHE_BYTES // (tile.rows * row_bytes)
+    resident = _MOST_PROGRAMS if fitting >= 16 else 8 if fitting >= 8 else 4
+    # Few warps keep enough bytes in flight only if each asks for its whole tile at once.
+    programs = min(blocks(rows, tile.rows), resident * processors)
+    return _Plan(shape, tile, programs, prefetches=resident < _MOST_PROGRAMS)
 
 
 def distance_unit(k: object) -> float:

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from ..language import INTERPRETED, inline, or_nan
-from .elementary import ARTAN_TAIL_RANGE, PI, angle, artan_tail, at_least
+from .elementary import PI, angle, at_least, reciprocal, root_and_inverse, short_artan_tail
 from .pair_function import PairFunction
 from .radial import conformal
 
@@ -49,34 +49,35 @@ def arc_length(
     if is_flat(k):
         length = half_sine * (2 * UNIT)
     else:
-        root_k = tl.sqrt(tl.abs(k))
-        length = angle(half_sine * (2 * root_k), sin2 * (2 * tl.abs(k)), k) * (1 / root_k)
+        root_k, radius = root_and_inverse(tl.abs(k))
+        length = angle(half_sine * (2 * root_k), sin2 * (2 * tl.abs(k)), k) * radius
     return length
 
 
 @inline
 def arc_by_k(tan: tl.tensor, length: tl.tensor, k: tl.tensor) -> tl.tensor:
     """∂d/∂k at fixed sin2, from tan = tan_k(d/2). It is (tan - d/2)/k."""
-    z = k * tan * tan
-    closed = (tan - length * 0.5) * (1 / k)
-    return tl.where(tl.abs(z) < ARTAN_TAIL_RANGE, tan * tan * tan * artan_tail(z), closed)
+    tail, near = short_artan_tail(k * tan * tan)
+    return tl.where(near, tan * tan * tan * tail, (tan - length * 0.5) * reciprocal(k))
 
 
 @inline
 def _pair_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
+    """sin2, half_sine and ∂d/∂sin2, which is 0 on the two kinks: equal points and antipodes."""
     xx, xy, yy, difference2 = products
     inverse = conformal(k * xx)[0] * conformal(k * yy)[0]
     sin2 = difference2 * inverse
     cos2 = 1 - k * sin2
     # That cancels when one point is far out on the sphere; its expansion does not.
     expanded = at_least((1 + 2 * k * xy + (k * xx) * (k * yy)) * inverse, 0)
-    return sin2, tl.sqrt(sin2 * tl.where(cos2 > 0.5, cos2, expanded))
+    half_sine, slope = root_and_inverse(sin2 * tl.where(cos2 > 0.5, cos2, expanded))
+    return sin2, half_sine, slope
 
 
 @inline
 def distance(products: tl.tuple, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """From (‖x‖², <x, y>, ‖y‖², ‖x - y‖²) in float64: right up to the boundary and the antipode."""
-    sin2, half_sine = _pair_arc(products, k)
+    sin2, half_sine, _ = _pair_arc(products, k)
     return arc_length(sin2, half_sine, k, UNIT)
 
 
@@ -86,11 +87,9 @@ def distance_back(
 ) -> tl.tuple:
     """The gradients of ‖x‖², ‖y‖², ‖x - y‖² and k."""
     xx, yy = products[0], products[2]
-    sin2, half_sine = _pair_arc(products, k)
+    sin2, half_sine, slope = _pair_arc(products, k)
     x_inverse, x_log_slope = conformal(k * xx)
     y_inverse, y_log_slope = conformal(k * yy)
-    # ∂d/∂sin2 is taken as 0 on the two kinks: equal points and antipodes.
-    slope = tl.where(half_sine == 0, 0.0, 1 / half_sine)
     d_sin2 = d_value * slope * UNIT
     d_zx = -d_sin2 * sin2 * x_log_slope
     d_zy = -d_sin2 * sin2 * y_log_slope

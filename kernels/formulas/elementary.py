@@ -4,13 +4,49 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
-from ..language import constant, inline
+from ..language import INTERPRETED, constant, inline
 
 PI = tl.constexpr(math.pi)
 ARTAN_TAIL_RANGE = tl.constexpr(0.1716)  # tan²(π/8)
+# Past this |z|, a closed form that cancels to the order of z keeps 45 bits in float64.
+SMALL_IN_FLOAT64 = tl.constexpr(2.0**-8)
 _LN2 = tl.constexpr(math.log(2))
 _SQRT2 = tl.constexpr(math.sqrt(2))
+
+
+@inline
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """1/x. From NVIDIA's 20-bit guess it takes three operations in float64, and not eight."""
+    if x.dtype == tl.float64 and not INTERPRETED and is_cuda():
+        guess = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], dtype=tl.float64, is_pure=True, pack=1
+        )
+        error = tl.fma(x * -1, guess, constant(1, x))
+        exponent = (guess.to(tl.int64, bitcast=True) >> 52).to(tl.int32) & 2047
+        ordinary = (exponent != 0) & (exponent != 2047)
+        result = tl.where(ordinary, guess * (error * error + error) + guess, guess)
+    else:
+        result = 1 / x
+    return result
+
+
+@inline
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * reciprocal(b) if b.dtype == tl.float64 else a / b
+
+
+@inline
+def root_and_inverse(x: tl.tensor) -> tl.tuple:
+    """√x and 1/√x, which is taken as 0 at 0. In float64 both cost less than `tl.sqrt` alone."""
+    if x.dtype == tl.float64:
+        inverse = tl.where(x == 0, 0.0, tl.rsqrt(x))
+        root = x * inverse
+    else:
+        root = tl.sqrt(x)
+        inverse = tl.where(root == 0, 0.0, 1 / root)
+    return root, inverse
 
 
 @triton.constexpr_function
@@ -38,15 +74,25 @@ def tan_ratio(z: tl.tensor) -> tl.tuple:
     """tan(√z)/√z and its slope, exact to rounding on -4 <= z <= 1."""
     odd, odd_slope = _pade_half(z, 1)
     even, even_slope = _pade_half(z, 0)
-    inverse = 1 / even
+    inverse = reciprocal(even)
     value = odd * inverse
     return value, (odd_slope - value * even_slope) * inverse
 
 
 @inline
+def far_tan_ratio(z: tl.tensor, DOUBLINGS: tl.constexpr) -> tl.tensor:
+    """The value alone, for an angle up to 2^DOUBLINGS times as large. It is finite on the pole."""
+    part = z * 0.25**DOUBLINGS
+    above, below = _pade_half(part, 1)[0], _pade_half(part, 0)[0]
+    for _ in tl.static_range(DOUBLINGS):
+        above, below, part = above * below, below * below - part * above * above, part * 4
+    return quotient(above, tl.where(below == 0, 1e-16, below))
+
+
+@inline
 def _artan_series(z: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
     value = constant(1 / (2 * TERMS + 1), z)
-    minus_z = -z
+    minus_z = z * -1
     for power in tl.static_range(TERMS - 2, -1, -1):
         value = value * minus_z + 1 / (2 * power + 3)
     return value
@@ -59,16 +105,26 @@ def artan_tail(z: tl.tensor) -> tl.tensor:
 
 
 @inline
+def short_artan_tail(z: tl.tensor) -> tl.tuple:
+    """`artan_tail` on just the range where closed forms cancel, and whether z lies in it."""
+    DOUBLE: tl.constexpr = z.dtype == tl.float64
+    RANGE: tl.constexpr = SMALL_IN_FLOAT64 if DOUBLE else ARTAN_TAIL_RANGE
+    return _artan_series(z, 6 if DOUBLE else 7), tl.abs(z) < RANGE
+
+
+@inline
 def log_one_plus(u: tl.tensor) -> tl.tensor:
     """For u >= 0: e ln 2 + 2 artanh(t), with 2^e the power of two nearest to 1 + u."""
     DOUBLE: tl.constexpr = u.dtype == tl.float64
     MANTISSA: tl.constexpr = 52 if DOUBLE else 23
+    BIAS: tl.constexpr = 1023 if DOUBLE else 127
     exponent = (u * _SQRT2 + _SQRT2).to(tl.int64 if DOUBLE else tl.int32, bitcast=True) >> MANTISSA
-    power = (exponent << MANTISSA).to(u.dtype, bitcast=True)
-    e = (exponent - (1023 if DOUBLE else 127)).to(u.dtype)
-    t = (u - (power - 1)) / (u + (power + 1))
-    z = -t * t  # |z| < 0.03: a short series
-    return e * _LN2 + t * (2 - 2 * z * _artan_series(z, 10 if DOUBLE else 3))
+    shrink = ((2 * BIAS - exponent) << MANTISSA).to(u.dtype, bitcast=True)
+    e = (exponent - BIAS).to(tl.int32).to(u.dtype)
+    reduced = u * shrink + (shrink - 1)
+    t = quotient(reduced, reduced + 2)
+    z = t * t * -1  # |z| < 0.03: a short series
+    return e * _LN2 + (t + t) * (1 - z * _artan_series(z, 9 if DOUBLE else 3))
 
 
 @inline
@@ -78,7 +134,7 @@ def circular_angle(sine: tl.tensor, versine: tl.tensor) -> tl.tensor:
     size = tl.abs(cosine)
     upright = size < sine
     rise = tl.where(upright, -cosine, tl.where(cosine < 0, -sine, sine))
-    t = rise / (1 + tl.where(upright, sine, size))
+    t = quotient(rise, 1 + tl.where(upright, sine, size))
     z = t * t
     base = tl.where(upright, 0.5, tl.where(cosine < 0, 1.0, 0.0)).to(t.dtype) * PI
     return base + t * (2 - 2 * z * artan_tail(z))

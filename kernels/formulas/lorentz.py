@@ -4,11 +4,14 @@ docs/geoopt.md has the formulas. The Gram matrix g is that of the space parts, a
 holds the times.
 """
 
+import math
+
+import triton
 import triton.language as tl
 
-from ..language import inline
+from ..language import constant, inline
 from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
-from .elementary import at_most, log_one_plus, tan_ratio
+from .elementary import log_one_plus, reciprocal, root_and_inverse
 from .radial import CONFORMAL_FLOOR, log_ratio_given
 from .skeleton import row_op
 
@@ -32,24 +35,34 @@ def _with_time(g: tl.tuple, out: tl.tuple) -> tl.tuple:
     return out + (time,)  # noqa: RUF005 (Triton has no starred tuples)
 
 
+@triton.constexpr_function
+def _sinh_term(n: int) -> float:
+    return 1 / math.factorial(2 * n + 1)
+
+
 @inline
 def boost(z: tl.tensor) -> tl.tuple:
     """cosh √z and sinh √z / √z with their slopes, for 0 <= z <= 300²."""
-    tanh, tanh_slope = tan_ratio(-at_most(z, 1))
-    length = tl.sqrt(z)
+    length, inverse = root_and_inverse(z)
     rising = tl.exp(length)
-    falling = 1 / rising
-    cosh = (rising + falling) * 0.5
-    sinh = tl.where(z <= 1, tanh * cosh, (rising - falling) * 0.5 / length)
-    slope = tl.where(z <= 1, tanh * sinh * 0.5 - tanh_slope * cosh, (cosh - sinh) / (2 * z))
+    cosh = (rising + reciprocal(rising)) * 0.5
+    far = (rising - cosh) * inverse
+    # The series Σ zⁿ/(2n + 1)!, where the closed forms cancel.
+    series_slope = constant(_sinh_term(6), z)
+    series = series_slope * z + _sinh_term(5)
+    for n in tl.static_range(4, -1, -1):
+        series, series_slope = series * z + _sinh_term(n), series_slope * z + series
+    near = z <= (1 / 16 if z.dtype == tl.float64 else 1)
+    sinh = tl.where(near, series, far)
+    slope = tl.where(near, series_slope, (cosh - far) * inverse * (inverse * 0.5))
     return (cosh, sinh * 0.5), (sinh, slope)
 
 
 @inline
 def arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
     """a / sinh a at q = cosh a - 1."""
-    inverse, inverse_denom = 1 / (q[0] + 2), (q[0] + 2) * 0.5
-    log, log_slope = log_ratio_given(-q[0] * inverse, (inverse_denom, inverse_denom), -k[0])
+    inverse, inverse_denom = reciprocal(q[0] + 2), (q[0] + 2) * 0.5
+    log, log_slope = log_ratio_given(q[0] * inverse * -1, (inverse_denom, inverse_denom), k[0] * -1)
     value = 2 * inverse * log
     return through(q, (value, -inverse * (value + 4 * inverse * inverse * log_slope)))
 
@@ -57,8 +70,8 @@ def arc_ratio(q: tl.tuple, k: tl.tuple) -> tl.tuple:
 @inline
 def _arc_length(q: tl.tuple, k: tl.tuple) -> tl.tuple:
     """√k a at q = cosh a - 1. It never squares q, which would overflow at half the distance."""
-    sinh = tl.sqrt(q[0]) * tl.sqrt(q[0] + 2)
-    angle = log_one_plus(q[0] + sinh), tl.where(sinh == 0, 0.0, 1 / sinh)
+    low, high = root_and_inverse(q[0]), root_and_inverse(q[0] + 2)
+    angle = log_one_plus(q[0] + low[0] * high[0]), low[1] * high[1]
     return mul(square_root(k), through(q, angle))
 
 

@@ -10,10 +10,11 @@ import triton.language as tl
 from ..language import inline
 from .distance import arc_by_k, arc_length
 from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
-from .elementary import PI, circular_angle
+from .elementary import PI, circular_angle, quotient, reciprocal, root_and_inverse
 from .lorentz import arc_ratio, boost
 from .radial import CONFORMAL_FLOOR, shorten
 from .skeleton import row_op
+from .sparse import plus, times
 
 
 @inline
@@ -34,7 +35,8 @@ def _absolute(a: tl.tuple) -> tl.tuple:
 @inline
 def _inverse_root(a: tl.tuple) -> tl.tuple:
     """1/√a, and 0 at 0."""
-    return choose(a[0] == 0, fixed(0, a), div(fixed(1, a), square_root(a)))
+    inverse = root_and_inverse(a[0])[1]
+    return through(a, (inverse, inverse * inverse * inverse * -0.5))
 
 
 @inline
@@ -63,6 +65,15 @@ def _pair(products: tl.tuple, k: tl.tuple) -> tl.tuple:
 
 
 @inline
+def _nearly_collinear(products: tl.tuple, params: tl.tuple) -> tl.tensor:
+    """Whether the area of `_pair` cancels over 26 bits, as it does at angles below 1e-4."""
+    xx, xy, yy, difference2 = products[0], products[1], products[2], products[3]
+    close = difference2 < yy
+    shorter2, with_x = tl.where(close, difference2, yy), tl.where(close, xy - xx, xy)
+    return xx * shorter2 - with_x * with_x < xx * (shorter2 + tl.abs(with_x)) * 2.0**-26
+
+
+@inline
 def rise_between(products: tl.tuple, k: tl.tuple) -> tl.tuple:
     """The rise of a pair's distance, as a sum of positive terms for either sign of <x, y>.
 
@@ -77,20 +88,20 @@ def rise_between(products: tl.tuple, k: tl.tuple) -> tl.tuple:
     above = tl.where(acute, spread, xx[0] + yy[0] - k[0] * xx[0] * yy[0])
     below = x_cosh * y_cosh + tl.where(acute, -k[0] * xy[0], 1.0)
 
-    close, half = pair[3] & (difference2[0] < xx[0]), 0.5 / (x_cosh * y_cosh)
+    close, half = pair[3] & (difference2[0] < xx[0]), reciprocal(x_cosh * y_cosh) * 0.5
     by_xx = tl.where(close, k[0] * gap, y_cosh) * (y_cosh * half)
     by_yy = tl.where(close, -k[0] * gap, x_cosh) * (x_cosh * half)
-    slope = by_xx * xx[1] + by_yy * yy[1] + gap * gap * half * k[1]
-    slope += tl.where(close, difference2[1] * 0.5, -xy[1])
-    return above / below - tl.where(acute, 0.0, xy[0]), slope
+    slope = choose(close, affine(difference2, 0.5), affine(xy, -1))[1]
+    slope = plus(plus(plus(slope, xx[1], by_xx), yy[1], by_yy), k[1], gap * gap * half)
+    return quotient(above, below) - tl.where(acute, 0.0, xy[0]), slope
 
 
 @inline
 def arc_of_rise(rise: tl.tensor, k: tl.tensor) -> tl.tuple:
     """In float64: the distance with this rise, and its slopes in the rise and in k."""
     sin2 = rise * 0.5
-    half_sine = tl.sqrt(sin2 * (1 - k * sin2))
-    length, slope = arc_length(sin2, half_sine, k, 1), tl.where(half_sine == 0, 0.0, 1 / half_sine)
+    half_sine, slope = root_and_inverse(sin2 * (1 - k * sin2))
+    length = arc_length(sin2, half_sine, k, 1)
     return length, slope * 0.5, arc_by_k(sin2 * slope, length, k)
 
 
@@ -126,16 +137,16 @@ def from_ball(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return (div(fixed(2, below), below),)
 
 
-@row_op(y_sign=-1)
+@row_op(y_sign=-1, delicate=_nearly_collinear)
 def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y."""
     k = params[0]
     rise = rise_between(_products(g), k)
     length, by_rise, by_k = arc_of_rise(rise[0], k[0])
-    return ((length, by_rise * rise[1] + by_k * k[1]),)
+    return ((length, plus(times(rise[1], by_rise), k[1], by_k)),)
 
 
-@row_op(y_sign=-1)
+@row_op(y_sign=-1, delicate=_nearly_collinear)
 def exterior_angle(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The direction from x to y has a part along x and one across it."""
     k = params[0]
@@ -143,12 +154,13 @@ def exterior_angle(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tup
     across = square_root(area2)
     along = sub(mul(x_cosh, with_x), mul(g[0][0], choose(close, mul(k, gap), y_cosh)))
 
-    scale = 1 / (x_cosh[0] * y_cosh[0])  # or the squares overflow
+    scale = reciprocal(x_cosh[0] * y_cosh[0])  # or the squares overflow
     up, on = across[0] * scale, along[0] * scale
     length2 = up * up + on * on
-    inverse = 1 / tl.sqrt(length2)
+    inverse = root_and_inverse(length2)[1]
     angle = circular_angle(up * inverse, 1 - on * inverse)
-    slope = (on * across[1] - up * along[1]) * (scale / length2)
+    factor = scale * inverse * inverse
+    slope = plus(times(across[1], on * factor), along[1], up * factor * -1)
     return (choose(length2 == 0, fixed(0, along), (angle, slope)),)
 
 
@@ -157,13 +169,13 @@ def half_aperture(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tupl
     """Of the cone at x. Within 2r of the origin, in radii, the cone is a half-space."""
     k, r = params
     z = affine(mul(k, g[0][0]), -1)
-    sine = div(affine(r, 2), square_root(z))
-    cosine = tl.sqrt(1 - sine[0] * sine[0])
-    angle = through(sine, (circular_angle(sine[0], 1 - cosine), 1 / cosine))
+    sine = mul(affine(r, 2), _inverse_root(z))
+    cosine, secant = root_and_inverse(1 - sine[0] * sine[0])
+    angle = through(sine, (circular_angle(sine[0], 1 - cosine), secant))
     return (choose((z[0] == 0) | (sine[0] >= 1), affine(fixed(0.5, z), PI), angle),)
 
 
-@row_op(y_sign=-1)
+@row_op(y_sign=-1, delicate=_nearly_collinear)
 def residual(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The centroid with the weights 1 and r."""
     k, r = params

@@ -5,8 +5,9 @@
 
 import triton.language as tl
 
-from ..language import constant, inline
+from ..language import constant, empty_sum, inline
 from .distance import distance, distance_back
+from .elementary import reciprocal, root_and_inverse
 from .mobius import mobius_terms, mobius_terms_back
 from .radial import REACH, free_exp, limited_exp, log_ratio, shorten
 from .skeleton import RowOp, row_op
@@ -23,7 +24,8 @@ def _radial_back(factor: tl.tuple, gram: tl.tuple, params: tl.tuple, d_out: tl.t
 def _projected_exp(z: tl.tensor, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
     exp, slope = free_exp(z, k)
     rim = shorten(z * exp * exp, RIM)[0]
-    return rim * exp, tl.where(rim == 1, slope, rim * exp * -0.5 / z)
+    inverse = root_and_inverse(tl.abs(z))[1]  # as in `free_exp`, so it is found only once
+    return rim * exp, tl.where(rim == 1, slope, rim * exp * inverse * (inverse * 0.5))
 
 
 @row_op()
@@ -101,7 +103,7 @@ def _mobius_sum(gram: tl.tuple, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
     # Each form is floored at its own rounding error, which keeps the antipode finite.
     floor = tl.where(opposed, constant(2.0**-108, ss), constant(2.0**-54, ss))
     floored = below < floor
-    inverse = 1 / tl.where(floored, floor, below)
+    inverse = reciprocal(tl.where(floored, floor, below))
     rim = shorten(ss * inverse, RIM)
     scale = rim[0] * inverse
     second = scale * of_y
@@ -137,7 +139,7 @@ def mobius_add_back(
 
 @inline
 def _pair_gram(xx: tl.tensor, xy: tl.tensor, yy: tl.tensor, ss: tl.tensor) -> tl.tuple:
-    zero = constant(0, xx)
+    zero = empty_sum(xx)
     return (xx, xy, zero), (zero, yy, zero), (zero, zero, ss)
 
 
@@ -151,4 +153,4 @@ def dist(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 def dist_back(gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     products = (gram[0][0], gram[0][1], gram[1][1], gram[2][2])
     d_xx, d_yy, d_sqdist, d_k = distance_back(products, params[0], d_out[0][0], SHAPE.unit)
-    return (), _pair_gram(d_xx, constant(0, d_xx), d_yy, d_sqdist), (d_k,)
+    return (), _pair_gram(d_xx, empty_sum(d_xx), d_yy, d_sqdist), (d_k,)

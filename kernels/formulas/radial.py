@@ -6,8 +6,19 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from ..language import inline, static_global
-from .elementary import ARTAN_TAIL_RANGE, PI, angle, artan_tail, at_least, at_most, tan_ratio
+from ..language import constant, inline, static_global
+from .elementary import (
+    PI,
+    SMALL_IN_FLOAT64,
+    angle,
+    at_least,
+    at_most,
+    far_tan_ratio,
+    reciprocal,
+    root_and_inverse,
+    short_artan_tail,
+    tan_ratio,
+)
 
 
 @dataclass(frozen=True)
@@ -46,9 +57,12 @@ def shorten(z: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
     """Shortens v, if need be, into the limit. Also returns z after that."""
     z_after = at_most(at_least(z, LIMIT.ball), LIMIT.sphere)
     inside = z_after == z
-    inverse = 1 / z
-    value = tl.where(inside, 1.0, tl.sqrt(z_after * inverse))
-    return value, tl.where(inside, 0.0, value * inverse * -0.5), z_after
+    inverse = root_and_inverse(tl.abs(z))[1]
+    in_ball = z < LIMIT.ball
+    radius = tl.where(in_ball, constant((-LIMIT.ball) ** 0.5, z), constant(LIMIT.sphere**0.5, z))
+    value = tl.where(inside, 1.0, radius * inverse)
+    slope = value * inverse * inverse * tl.where(in_ball, constant(0.5, z), -0.5)
+    return value, tl.where(inside, 0.0, slope), z_after
 
 
 @inline
@@ -69,26 +83,25 @@ def limited_exp(z: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
 def free_exp(z: tl.tensor, k: tl.tensor, DOUBLINGS: tl.constexpr = 2) -> tl.tuple:
     """exp_k with no limit, in float64. Far out it starts from a part of the angle."""
     PARTS: tl.constexpr = 1 << DOUBLINGS
-    length = tl.sqrt(tl.abs(z))
-    turns = tl.floor(length / PI + 0.5)
-    # Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
-    reduced = tl.where(k < 0, at_most(length, 2 * PARTS), length - turns * PI)
-    sign = tl.where(k < 0, -1.0, 1.0).to(z.dtype)
-    near = tl.abs(z) <= 1
-    ratio, ratio_slope = tan_ratio(tl.where(near, z, reduced * reduced * sign / (PARTS * PARTS)))
-    tan = reduced * ratio / PARTS
-    for _ in tl.static_range(DOUBLINGS):
-        below = 1 - sign * tan * tan
-        tan = 2 * tan / tl.where(below == 0, 1e-16, below)  # finite on the pole
-    value = tan / length
-    secant2 = tl.where((z < 0) & (reduced < length), 0.0, 1 + sign * tan * tan)
-    return tl.where(near, ratio, value), tl.where(near, ratio_slope, (secant2 - value) / (2 * z))
+    length, inverse = root_and_inverse(tl.abs(z))
+    if k < 0:
+        # Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
+        reduced, sign = at_most(length, 2 * PARTS), constant(-1, z)
+    else:
+        reduced, sign = length - tl.floor(length * (1 / PI) + 0.5) * PI, constant(1, z)
+    whole, square = reduced == length, reduced * reduced * sign
+    ratio = far_tan_ratio(square, DOUBLINGS)
+    value = tl.where(whole, ratio, ratio * reduced * inverse)
+    secant2 = tl.where(whole | (z > 0), 1 + square * ratio * ratio, 0.0)
+    series = (((z * (1382 / 31185) + 248 / 2835) * z + 17 / 105) * z + 4 / 15) * z + 1 / 3
+    closed = (secant2 - value) * inverse * inverse * (sign * 0.5)
+    return value, tl.where(tl.abs(z) < SMALL_IN_FLOAT64, series, closed)
 
 
 @inline
 def conformal(z: tl.tensor) -> tl.tuple:
     """1/(1 + z) and the slope of log(1 + z). On or outside the ball: a large constant, and 0."""
-    inverse = 1 / at_least(1 + z, CONFORMAL_FLOOR)
+    inverse = reciprocal(at_least(1 + z, CONFORMAL_FLOOR))
     return inverse, tl.where(1 + z < CONFORMAL_FLOOR, 0.0, inverse)
 
 
@@ -102,14 +115,14 @@ def log_ratio(z: tl.tensor, k: tl.tensor) -> tl.tuple:
 def log_ratio_given(z: tl.tensor, known: tl.tuple, k: tl.tensor) -> tl.tuple:
     """The same, where `conformal(z)` is known better than z gives it."""
     inverse, log_slope = known
-    tail = artan_tail(z)
+    tail, near = short_artan_tail(z)
     value = 1 - z * tail
     slope = (tail - inverse) * 0.5
     if k != 0:
-        size = tl.abs(z)
-        length = tl.sqrt(size)
-        far = angle(2 * length * inverse, 2 * size * inverse, k) / (2 * length)
-        near = size < ARTAN_TAIL_RANGE
-        value = tl.where(near, value, far)
-        slope = tl.where(near, slope, (log_slope - far) / (2 * z))
+        size, factor = tl.abs(z), 2 * inverse
+        length, inverse_length = root_and_inverse(size)
+        half = inverse_length * 0.5
+        far = angle(length * factor, size * factor, k) * half
+        closed = (log_slope - far) * half * tl.where(k < 0, inverse_length * -1, inverse_length)
+        value, slope = tl.where(near, value, far), tl.where(near, slope, closed)
     return value, slope

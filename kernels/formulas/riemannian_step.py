@@ -1,8 +1,8 @@
 """A step of Riemannian Adam or SGD on one row (docs/optim.md).
 
-Every vector on the way is a *combination* of the point, its momentum and its gradient: a tuple of
-their three coefficients and, on the hyperboloid, its own time. So the manifold's row formulas run
-one after another on coefficients. `gram` is the 3 × 3 Gram matrix of the space parts.
+Every vector on the way is a *combination* of the point, its gradient and its momentum: their
+coefficients, as a vector of sparse.py, and its own time on the hyperboloid. So the manifold's row
+formulas run one after another on coefficients. `gram` is the Gram matrix of the space parts.
 """
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
@@ -10,8 +10,9 @@ one after another on coefficients. `gram` is the 3 × 3 Gram matrix of the space
 
 import triton.language as tl
 
-from ..language import constant, inline, inner, plus_scaled, replaced, scaled
+from ..language import inline
 from . import lorentz, stereographic
+from .sparse import dot, plus, times, unit
 
 # Device code can call a module's functions, but not the attributes of its objects.
 _lorentz_gradient, _gradient = lorentz.egrad2rgrad.formula, stereographic.egrad2rgrad.formula
@@ -21,22 +22,46 @@ _lorentz_transport, _transport = lorentz.transp.formula, stereographic.transp.fo
 
 
 @inline
-def source(AT: tl.constexpr, time: tl.tensor) -> tl.tuple:
-    zero = constant(0, time)
-    return replaced((zero, zero, zero, time), AT, constant(1, time))
+def sources(of_time: tl.tuple) -> tl.tuple:
+    """The vectors with these times, as combinations of themselves."""
+    vectors = ()
+    for i in tl.static_range(len(of_time)):
+        vectors += ((unit(i, len(of_time), of_time[i]), of_time[i]),)
+    return vectors
+
+
+@inline
+def scaled(a: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return times(a[0], factor), a[1] * factor
+
+
+@inline
+def plus_scaled(a: tl.tuple, b: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return plus(a[0], b[0], factor), a[1] + b[1] * factor
+
+
+@inline
+def _gram_of(basis: tl.tuple, gram: tl.tuple) -> tl.tuple:
+    rows = ()
+    for i in tl.static_range(len(basis)):
+        with_sources, row = [dot(basis[i][0], products) for products in gram], ()
+        for j in tl.static_range(len(basis)):
+            if j < i:
+                row += (rows[j][i],)
+            else:
+                row += (dot(basis[j][0], with_sources),)
+        rows += (row,)
+    return rows
 
 
 @inline
 def _given(basis: tl.tuple, gram: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """The Gram matrix of these combinations, as a formula on dual numbers takes it."""
-    zero, rows = constant(0, gram[0][0]), ()
+    products, rows = _gram_of(basis, gram), ()
     for i in tl.static_range(len(basis)):
-        with_sources = inner(gram[0], basis[i]), inner(gram[1], basis[i]), inner(gram[2], basis[i])
-        row = ()
-        for j in tl.static_range(len(basis)):
-            row += ((inner(with_sources, basis[j]), zero),)
+        row = [(product, ()) for product in products[i]]
         if SHAPE.has_time:
-            row += ((basis[i][3], zero),)
+            row += ((basis[i][1], ()),)
         rows += (row,)
     if SHAPE.has_time:
         rows += (rows[0],)  # the time axis's own row is counted, and never read
@@ -44,13 +69,22 @@ def _given(basis: tl.tuple, gram: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @inline
-def _combined(basis: tl.tuple, out: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    result = scaled(basis[0], out[0][0])
+def _combined(basis: tl.tuple, out: tl.tuple) -> tl.tuple:
+    """A formula's result. Its last coefficient is the time, which counts only if there is one."""
+    space = times(basis[0][0], out[0][0])
     for i in tl.static_range(1, len(basis)):
-        result = plus_scaled(result, basis[i], out[i][0])
-    if SHAPE.has_time:
-        result = replaced(result, 3, out[len(basis)][0])
-    return result
+        space = plus(space, basis[i][0], out[i][0])
+    return space, out[len(out) - 1][0]
+
+
+@inline
+def _expanded(vector: tl.tuple, basis: tl.tuple) -> tl.tuple:
+    """A combination of the basis, as one of what the basis is made of."""
+    space = unit(-1, len(basis[0][0]), vector[1])
+    for i in tl.static_range(len(basis)):
+        if len(vector[0][i]) > 0:
+            space = plus(space, basis[i][0], vector[0][i][0])
+    return space, vector[1]
 
 
 @inline
@@ -58,13 +92,12 @@ def riemannian_gradient(
     x: tl.tuple, euclidean: tl.tuple, gram: tl.tuple, k: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
     """The gradient on the manifold, and its squared length there."""
-    params, basis = ((k, constant(0, k)),), (x, euclidean)
+    params, basis = ((k, ()),), (x, euclidean)
     if SHAPE.has_time:
-        out = _lorentz_gradient(_given(basis, gram, SHAPE), params, SHAPE)
-        gradient = _combined(basis, out, SHAPE)
+        gradient = _combined(basis, _lorentz_gradient(_given(basis, gram, SHAPE), params, SHAPE))
         square = _lorentz_inner(_given((gradient, gradient), gram, SHAPE), params, SHAPE)[0][0]
     else:
-        gradient = _combined(basis, _gradient(_given(basis, gram, SHAPE), params, SHAPE), SHAPE)
+        gradient = scaled(euclidean, _gradient(_given(basis, gram, SHAPE), params, SHAPE)[1][0])
         square = _inner(_given((x, gradient, gradient), gram, SHAPE), params, SHAPE)[0][0]
     # Far out on the hyperboloid, rounding can leave the square below zero.
     return gradient, tl.where(square < 0, 0.0, square)
@@ -72,24 +105,22 @@ def riemannian_gradient(
 
 @inline
 def retract_and_transport(
-    x: tl.tuple,
-    step: tl.tuple,
-    momentum: tl.tuple,
-    gram: tl.tuple,
-    k: tl.tensor,
-    SHAPE: tl.constexpr,
+    basis: tl.tuple, factor: tl.tensor, gram: tl.tuple, k: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    params, one = ((k, constant(0, k)),), constant(1, k)
+    """The new point and momentum. The step is `factor` times the last vector of the basis.
+
+    That is the point, the momentum, and the step's direction if it is not the momentum. In it the
+    combinations are shorter than in the sources.
+    """
+    params, own, gram = ((k, ()),), sources([vector[1] for vector in basis]), _gram_of(basis, gram)
+    x, momentum, step = own[0], own[1], scaled(own[len(own) - 1], factor)
     if SHAPE.has_time:
-        before = x, step
-        out = _lorentz_retract(_given(before, gram, SHAPE), params, SHAPE)
+        y = _combined((x, step), _lorentz_retract(_given((x, step), gram, SHAPE), params, SHAPE))
+        both = x, y, momentum, plus_scaled(x, y, -1)
+        moved = _combined(both, _lorentz_transport(_given(both, gram, SHAPE), params, SHAPE))
     else:
-        before = x, step, plus_scaled(x, step, one)
-        out = _retract(_given(before, gram, SHAPE), params, SHAPE)
-    y = _combined(before, out, SHAPE)
-    basis = x, y, momentum, plus_scaled(x, y, -one)
-    if SHAPE.has_time:
-        moved = _lorentz_transport(_given(basis, gram, SHAPE), params, SHAPE)
-    else:
-        moved = _transport(_given(basis, gram, SHAPE), params, SHAPE)
-    return y, _combined(basis, moved, SHAPE)
+        end = plus_scaled(x, step, 1)
+        y = scaled(end, _retract(_given((x, step, end), gram, SHAPE), params, SHAPE)[2][0])
+        given = _given((x, y, momentum, plus_scaled(x, y, -1)), gram, SHAPE)
+        moved = _combined((x, y, momentum), _transport(given, params, SHAPE))
+    return _expanded(y, basis), _expanded(moved, basis)

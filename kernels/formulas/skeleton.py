@@ -23,8 +23,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..language import constant, inline, plus_scaled, repeated, replaced
+from ..language import empty_sum, inline, plus_scaled, replaced
 from .radial import Limit
+from .sparse import filled, plus, unit, zeros_like
 
 
 @dataclass(eq=False)
@@ -37,8 +38,11 @@ class RowOp:
     has_time: bool = False  # the basis ends with the first coordinate's axis, which the rest lose
     tangent: bool = False  # fuse: from and to tangent vectors
     # An op that keeps points away from the boundary computes in float32. Near the boundary
-    # 1 + k‖x‖² cancels, so all others compute in float64, whatever the dtype.
+    # 1 + k‖x‖² cancels, so the scalar stage of all others is in float64, whatever the dtype.
     limited: bool = False
+    # A function of the products, in their order, and of `params`. It says which rows cancel too
+    # many digits for compensated sums. A tile that holds one is summed in float64.
+    delicate: Any = None
 
     def with_adjoint(self, adjoint: Callable[..., Any]) -> Any:
         """Decorates the adjoint."""
@@ -61,6 +65,7 @@ class RowShape:
     has_bias: bool = False  # y is the same for all rows, and its gradient is summed over them
     after_x: int = 0  # how many of y and z have a vector for each row
     backward: bool = False
+    fixed_k: bool = False  # backward leaves out the gradients of the first `manifolds` params
     dual: bool = False  # the formula works on dual numbers
     y_sign: int = 0  # these three as in `RowOp`
     has_time: bool = False
@@ -93,8 +98,17 @@ class RowShape:
         return self.basis + self.outputs * self.backward
 
     @property
-    def products(self) -> int:
-        return len(_used(self))
+    def vectors(self) -> int:
+        """The sources without the time axis."""
+        return self.sources - self.has_time
+
+    @property
+    def space_products(self) -> int:
+        return sum(self.time not in pair for pair in _used(self))
+
+    @property
+    def fixed_params(self) -> int:
+        return self.manifolds * self.fixed_k
 
 
 @triton.constexpr_function
@@ -106,6 +120,12 @@ def uses(shape: RowShape, i: int, j: int) -> bool:
     if j == shape.time:
         return i < j
     return i < shape.basis if j >= shape.basis else j < shape.inputs or i == j
+
+
+@triton.constexpr_function
+def in_space(shape: RowShape, i: int, j: int) -> bool:
+    """The same for two vectors, which are numbered without the time axis."""
+    return uses(shape, *(n + (0 <= shape.time <= n) for n in (i, j)))
 
 
 @triton.constexpr_function
@@ -121,7 +141,7 @@ def _position(shape: RowShape, i: int, j: int) -> int:
 
 
 @inline
-def _with_basis(
+def with_basis(
     dots: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tuple:
     """The products with the basis of `COUNT` sources, one row each."""
@@ -135,54 +155,52 @@ def _with_basis(
 
 
 @inline
-def _on_duals(
-    OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, direction: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tuple:
-    """The op, with its slopes along one of the Gram matrix's products or, after those, `params`."""
-    duals, dual_params = (), ()
-    for i in tl.static_range(SHAPE.gram_products):
-        duals += ((dots[i], tl.where(direction == i, constant(1, dots[i]), 0.0)),)
-    for i in tl.static_range(len(params)):
-        slope = tl.where(direction == SHAPE.gram_products + i, constant(1, params[i]), 0.0)
-        dual_params += ((params[i], slope),)
-    return OP(_with_basis(duals, 0, SHAPE.basis, SHAPE), dual_params, SHAPE)
+def with_times(in_space: tl.tuple, times: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """All products in use, from those in space and each vector's time."""
+    dots, of_space = (), ()
+    for j in tl.static_range(SHAPE.sources):
+        for i in tl.static_range(j + 1):
+            if uses(SHAPE, i, j):
+                if j == SHAPE.time:
+                    dots += (times[i],)
+                elif i == SHAPE.time:
+                    dots += (times[j - 1],)
+                else:
+                    dots += (in_space[len(of_space)],)
+                    of_space += ((),)
+    return dots
 
 
 @inline
-def _dual_forward(
-    OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr
-) -> tl.tuple:
-    coefficients = _on_duals(OP, dots, params, tl.full((), -1, tl.int32), SHAPE)
-    out = ()
-    for i in tl.static_range(len(coefficients)):
-        out += (coefficients[i][0],)
-    return (out,)
+def _on_duals(OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """The op. Backward's directions are the Gram matrix's products, and then `params`."""
+    PRODUCTS: tl.constexpr = SHAPE.gram_products
+    DIRECTIONS: tl.constexpr = (PRODUCTS + len(params) - SHAPE.fixed_params) * SHAPE.backward
+    duals, dual_params = (), ()
+    for i in tl.static_range(PRODUCTS):
+        duals += ((dots[i], unit(i, DIRECTIONS, dots[0])),)
+    for i in tl.static_range(len(params)):
+        dual_params += ((params[i], unit(PRODUCTS + i, DIRECTIONS, dots[0])),)
+    return OP(with_basis(duals, 0, SHAPE.basis, SHAPE), dual_params, SHAPE)
 
 
 @inline
 def _dual_backward(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    DIRECTIONS: tl.constexpr = SHAPE.gram_products + len(params)
-    zero = constant(0, dots[0])
-    sums = repeated(zero, DIRECTIONS)
-    for direction in range(DIRECTIONS):
-        coefficients = _on_duals(OP, dots, params, direction, SHAPE)
-        slope, kept = zero, ()
-        for i in tl.static_range(len(coefficients)):
-            slope += d_out[0][i] * coefficients[i][1]
-        for i in tl.static_range(DIRECTIONS):
-            kept += (tl.where(direction == i, slope, sums[i]),)
-        sums = kept
-    d_gram, d_params = (), ()
+    coefficients = _on_duals(OP, dots, params, SHAPE)
+    slopes, zero = zeros_like(coefficients[0][1]), empty_sum(dots[0])
+    for i in tl.static_range(len(coefficients)):
+        slopes = plus(slopes, coefficients[i][1], d_out[0][i])
+    sums, d_gram, d_params = filled(slopes, zero), (), ()
     for i in tl.static_range(SHAPE.basis):
         row = ()
         for j in tl.static_range(SHAPE.basis):
             row += (sums[_position(SHAPE, i, j)] if i <= j and uses(SHAPE, i, j) else zero,)
         d_gram += (row,)
-    for i in tl.static_range(SHAPE.gram_products, DIRECTIONS):
+    for i in tl.static_range(SHAPE.gram_products, len(sums)):
         d_params += (sums[i],)
-    return _dual_forward(OP, dots, params, SHAPE), d_gram, d_params
+    return ([number[0] for number in coefficients],), d_gram, d_params
 
 
 @inline
@@ -191,9 +209,9 @@ def forward_coefficients(
 ) -> tl.tuple:
     """Indexed by output, then by source."""
     if SHAPE.dual:
-        coefficients = _dual_forward(OP, dots, params, SHAPE)
+        coefficients = ([number[0] for number in _on_duals(OP, dots, params, SHAPE)],)
     else:
-        coefficients = OP(_with_basis(dots, 0, SHAPE.basis, SHAPE), params, SHAPE)
+        coefficients = OP(with_basis(dots, 0, SHAPE.basis, SHAPE), params, SHAPE)
     return coefficients
 
 
@@ -201,15 +219,20 @@ def forward_coefficients(
 def backward_coefficients(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, d_number: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """Those of the inputs' gradients, by input and then source, and the gradients of `params`."""
+    """Those of the inputs' gradients, by input and then source, and the gradients of the `params`
+    that are not fixed.
+    """
     if SHAPE.outputs == 0:
         d_out = ((d_number,),)
     else:
-        d_out = _with_basis(dots, SHAPE.basis, SHAPE.outputs, SHAPE)
+        d_out = with_basis(dots, SHAPE.basis, SHAPE.outputs, SHAPE)
     if SHAPE.dual:
         out, d_gram, d_params = _dual_backward(OP, dots, params, d_out, SHAPE)
     else:
-        out, d_gram, d_params = OP(_with_basis(dots, 0, SHAPE.basis, SHAPE), params, d_out, SHAPE)
+        out, d_gram, d_all = OP(with_basis(dots, 0, SHAPE.basis, SHAPE), params, d_out, SHAPE)
+        d_params = ()
+        for i in tl.static_range(SHAPE.fixed_params, len(d_all)):
+            d_params += (d_all[i],)
     coefficients = ()
     for i in tl.static_range(SHAPE.basis):
         row = ()

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..language import inline
 from .dual import add, affine, choose, div, fixed, floored, mul, squared, sub, through
+from .elementary import quotient, reciprocal
 from .radial import CONFORMAL_FLOOR, free_exp, log_ratio, log_ratio_given, shorten
 from .skeleton import row_op
 
@@ -39,7 +40,13 @@ def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, k_sqdist: tl.t
     )
 
 
-@row_op()
+@inline
+def _by_the_boundary(products: tl.tuple, params: tl.tuple) -> tl.tensor:
+    """Errors grow as 1/(1 + k‖x‖²)². Projected points stay 16 times as far from the boundary."""
+    return 1 + params[0] * products[0] < 2.0**-11
+
+
+@row_op(delicate=_by_the_boundary)
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u."""
     k = params[0]
@@ -60,13 +67,13 @@ def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     both_denoms = mul(c, _conformal_denom(g[1][1], k))
     below = _denominator(g, k, both_denoms, k_sqdist)
     sum_denom = div(both_denoms, below)
-    inverse = 1 / sum_denom[0]
-    log = log_ratio_given(k_sqdist[0] / below[0], (inverse, inverse), k[0])
+    inverse = reciprocal(sum_denom[0])
+    log = log_ratio_given(quotient(k_sqdist[0], below[0]), (inverse, inverse), k[0])
     scale = div(mul(c, through(sum_denom, log)), below)
     return mul(scale, k_sqdist), fixed(0, c), affine(mul(scale, c), -1)
 
 
-@row_op(y_sign=-1)
+@row_op(y_sign=-1, delicate=_by_the_boundary)
 def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y."""
     k = params[0]

@@ -18,7 +18,7 @@ __all__ = [
 
 @contextlib.contextmanager
 def executed(architecture=90, *, assemble=False, last_programs=None):
-    """Inside, Triton compiles for sm_90 or sm_80, and each launch runs in the executor.
+    """Inside, Triton compiles for sm_80, 89 or 90, and each launch runs in the executor.
 
     Yields a list, which gains a `launch.Report` for each launch. A kernel's `cubin_file` is empty
     unless `assemble` is set. With `last_programs`, only that many at the end of each grid run.

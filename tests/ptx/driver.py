@@ -24,8 +24,8 @@ from triton.backends.nvidia import driver as nvidia_driver
 from .kernel import Kernel
 from .launch import Launch
 
-# The shared memory that one block may have on an A100 and on an H100.
-_SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+# The shared memory that one block may have on an A100, an RTX 4090 and an H100.
+_SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 class _LaunchShape(ctypes.Structure):

@@ -50,6 +50,12 @@ def _load(opcode):
     return run
 
 
+@decodes("prefetch.global.L2", effect=Effect.OTHER)
+def _prefetch(opcode):
+    """A hint, which changes no result and may name any address."""
+    return lambda threads, address: None
+
+
 @decodes("st", effect=Effect.OTHER)
 def _store(opcode):
     space, dtype = _space(opcode), opcode.format.dtype
