@@ -132,7 +132,8 @@ def test_paths_are_products_of_the_adjacency_matrix(monkeypatch):
     both = paths.of_two_and_three_steps(sources := np.array([7, 3, 7]), weight).toarray()
     np.testing.assert_allclose(both, (two + 1j * three)[sources], rtol=1e-5)
     for weights, expected in ([weight], two), ([weight] * 2, three):
-        np.testing.assert_allclose(paths.between(pairs, weights), expected[*pairs], rtol=1e-5)
+        found = paths.between(pairs, np.array([weights]))[:, 0]
+        np.testing.assert_allclose(found, expected[*pairs], rtol=1e-5)
 
 
 def cliques():

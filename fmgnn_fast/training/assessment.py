@@ -16,7 +16,7 @@ from fmgnn_fast.training.loop import LEAST_TO_CHOOSE, Progress
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.new_links import Search
 from fmgnn_fast.training.report import NO_TEST, Report
-from fmgnn_fast.training.reranker import Evidence, Reranker
+from fmgnn_fast.training.reranker import Reranker
 from fmgnn_fast.training.settings import Settings
 from fmgnn_fast.training.tasks import class_score
 
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
                 guesses = learner.exact_guesses(task.test)
                 if reranker is not None:
                     pairs = task.test.nodes.cpu().numpy()
-                    guesses = reranker(guesses, Evidence(task.data).of(pairs))
+                    guesses = reranker(guesses, reranker.evidence(task.data).of(pairs))
                 test = task.score(guesses, task.test.answers.cpu())
             scores = {"metric": task.metric, "epoch": progress.best_epoch, "val": val, "test": test}
             return cls(scores, guesses, reranker)

@@ -20,7 +20,7 @@ from fmgnn_fast.training import inference, saving
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.new_links import Search
 from fmgnn_fast.training.report import Report, mean_report
-from fmgnn_fast.training.reranker import Evidence, Reranker
+from fmgnn_fast.training.reranker import Reranker
 
 
 class Classes(NamedTuple):
@@ -106,7 +106,7 @@ class Model:
         _checks.check_index_range("pairs", pairs, dataset.num_nodes)
         logits = inference.link_logits(self._network, dataset, pairs).cpu()
         if self._reranker is not None:
-            logits = self._reranker(logits, Evidence(dataset).of(pairs.numpy()))
+            logits = self._reranker(logits, self._reranker.evidence(dataset).of(pairs.numpy()))
         return logits.sigmoid()
 
     @torch.no_grad()
@@ -201,6 +201,7 @@ def unpack(content: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
         saving.check_numbers(weights)
         # Copied, since a product's last bit depends on how its factors are aligned in memory.
         weights = {name: tensor.float().clone() for name, tensor in weights.items()}
+        weights.setdefault("avoids_hubs", torch.zeros(()))  # format version 2 has no such entry
         with torch.device("meta"):
             model._reranker = Reranker()
         model._reranker.load_state_dict(weights, assign=True)

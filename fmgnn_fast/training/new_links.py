@@ -35,7 +35,7 @@ class Search:
         places, targets = self._nearest(nodes, count)
         if self._reranker is None:
             return (pairs := np.stack([nodes[places], targets])), self._logits(pairs)
-        evidence, total = Evidence(self._data), self._data.num_nodes
+        evidence, total = self._reranker.evidence(self._data), self._data.num_nodes
         keys, first = [places * total + targets], 0
         with _progress(len(nodes)) as bar:
             for sources, (rows, targets, sums) in evidence.around(nodes):

@@ -1,12 +1,14 @@
 """How far a test score can be trusted: its sample, its interval, and the baselines beside it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.stats import binomtest
 from sklearn.metrics import f1_score, roc_auc_score
+from torch import Tensor
 
 from fmgnn_fast.data import spill
 from fmgnn_fast.data.dataset import Dataset
@@ -20,6 +22,7 @@ Report = dict[str, Any]  # docs/training.md lists the keys
 NO_TEST: Report = {"test_count": 0, "test_interval": None, "baselines": {}}
 SUGGESTIONS = 10
 _MOST_RECALL_SOURCES = 2000
+_SPARSE_COST = 16  # of an entry of a sparse product, in those of a dense one
 
 
 def of_classes(
@@ -58,9 +61,7 @@ def of_links(trained_on: Dataset, test: Examples, auc: float) -> Report:
     paths, is_link = Paths(trained_on.topology), test.answers.cpu().numpy() > 0
     rule = baselines.PathRule.for_graph(paths, trained_on.users is not None)
     pairs = np.sort(test.nodes.cpu().numpy(), 0)  # a user comes before an item
-    if trained_on.users is None:  # the work grows with the target's degree, for each pair
-        pairs = np.where(np.less(*paths.degrees[pairs]), pairs[::-1], pairs)
-    scores = paths.between(pairs, rule.weights) * rule.of_target[pairs[1]]
+    scores = paths.between(pairs, np.array([rule.weights]))[:, 0] * rule.of_target[pairs[1]]
     # An AUC varies at most as a share of so many trials does (Birnbaum and Klose 1957).
     trials = int(min(is_link.sum(), (~is_link).sum()))
     return {
@@ -76,14 +77,12 @@ def of_suggestions(
     """The share of some nodes' test `links` that are among their ten likeliest new ones."""
     paths, wanted = Paths(known.topology), Topology.from_edges(links, None, known.num_nodes, False)
     rule = baselines.PathRule.for_graph(paths, known.users is not None)
-    random, reach = np.random.default_rng(seed), paths.reach(len(rule.weights) + 1)
-    sources = some_sources(known, wanted.matrix, paths.reach(3), _MOST_RECALL_SOURCES, random)
+    random, work = np.random.default_rng(seed), Paths.around_hubs(known).reach(3)
+    sources = some_sources(known, wanted.matrix, work, _MOST_RECALL_SOURCES, random)
     by_rule = []
-    for part in spill.split_by_work(sources, reach[sources]):
-        sums = paths.starting_at(part, rule.weights).tocoo()
-        scores = sums.data * rule.of_target[sums.col]
-        best = best_new(known, part, sums.row, sums.col, scores, SUGGESTIONS)
-        by_rule.append(np.stack([part[sums.row[best]], sums.col[best]]))
+    for part, rows, targets, scores in _candidates(paths, rule, sources):
+        best = best_new(known, part, rows, targets, scores, SUGGESTIONS)
+        by_rule.append(np.stack([part[rows[best]], targets[best]]))
 
     def recall(pairs: np.ndarray) -> float:
         return float(look_up(wanted.matrix, *pairs).sum() / wanted.degrees[sources].sum())
@@ -92,6 +91,23 @@ def of_suggestions(
         "recall_at_10": recall(suggest(sources, SUGGESTIONS)),
         "recall_at_10_baselines": {rule.name: recall(np.concatenate(by_rule, 1))},
     }
+
+
+def _candidates(
+    paths: Paths, rule: baselines.PathRule, sources: np.ndarray
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Some sources at a time, with pairs that hold their best: rows, targets and scores."""
+    total, reach = len(paths.degrees), paths.reach(len(rule.weights) + 1)
+    is_wide = reach[sources] * _SPARSE_COST > total
+    for part in spill.split_by_work(narrow := sources[~is_wide], reach[narrow]):
+        sums = paths.starting_at(part, rule.weights).tocoo()
+        yield part, sums.row, sums.col, sums.data * rule.of_target[sums.col]
+    for part in spill.split_by_work(wide := sources[is_wide], np.full(len(wide), total)):
+        table = np.multiply(paths.to_all(part, rule.weights), rule.of_target, order="C")
+        table[paths.links[part].nonzero()] = table[np.arange(len(part)), part] = 0
+        scores, targets = map(Tensor.numpy, torch.from_numpy(table).topk(min(SUGGESTIONS, total)))
+        rows, columns = scores.nonzero()
+        yield part, rows, targets[rows, columns], scores[rows, columns]
 
 
 def mean_report(values: Sequence[Any]) -> Any:

@@ -37,10 +37,11 @@ class Joined(NamedTuple):
 class Evidence:
     """What a graph's paths say of a pair. It is the same in both directions."""
 
-    def __init__(self, data: Dataset) -> None:
-        self.paths, self._is_bipartite = Paths(data.topology), data.users is not None
-        self._degrees = np.maximum(self.paths.degrees, 1)
-        self._weights = [(self._degrees / _USUAL_DEGREE) ** np.float32(p) for p in _POWERS]
+    def __init__(self, data: Dataset, avoids_hubs: bool = True) -> None:
+        self.paths = Paths.around_hubs(data) if avoids_hubs else Paths(data.topology)
+        self._degrees, self._is_bipartite = np.maximum(self.paths.degrees, 1), bool(data.users)
+        relative = self._degrees / _USUAL_DEGREE
+        self._weights = np.stack([relative ** np.float32(power) for power in _POWERS])
 
     def around(self, sources: np.ndarray) -> Iterator[tuple[np.ndarray, Joined]]:
         """A slice of the sources at a time, with its pairs."""
@@ -54,8 +55,9 @@ class Evidence:
         """`[P, 10]`: logarithms of the sums and degrees, and shared neighbours over each degree."""
         if sums is None:
             pairs = np.sort(pairs, 0)
-            weights = ([weight] * inner for weight in self._weights for inner in (1, 2))
-            sums = np.stack([self.paths.between(pairs, each) for each in weights], 1)
+            weights = (self._weights[:, None].repeat(inner, 1) for inner in (1, 2))
+            sums = np.stack([self.paths.between(pairs, each) for each in weights], 2)
+            sums = sums.reshape(-1, 2 * len(_POWERS))
         first, second = self._degrees[pairs]  # a user comes before an item
         if not self._is_bipartite:
             first, second = np.minimum(first, second), np.maximum(first, second)
@@ -72,6 +74,7 @@ class Reranker(torch.nn.Module):
 
     mean: Tensor
     spread: Tensor
+    avoids_hubs: Tensor  # 0 if it has learned from the paths through hubs too
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,6 +82,7 @@ class Reranker(torch.nn.Module):
         self.log_slope, self.offset = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
         self.register_buffer("mean", torch.zeros(_INPUTS))
         self.register_buffer("spread", torch.ones(_INPUTS))
+        self.register_buffer("avoids_hubs", torch.ones(()))
 
     @classmethod
     def fitted(
@@ -106,6 +110,10 @@ class Reranker(torch.nn.Module):
             optimizer.zero_grad()
             schedule.step()
         return self.requires_grad_(False)
+
+    def evidence(self, data: Dataset) -> Evidence:
+        """The kind that it has learned from."""
+        return Evidence(data, bool(self.avoids_hubs))
 
     @torch.no_grad()
     def forward(self, logits: Tensor, evidence: Tensor) -> Tensor:
