@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmgnn_fast.data import datasets
-from fmgnn_fast.data.dataset import Dataset
+from fmgnn_fast.data.dataset import DataError, Dataset
 from fmgnn_fast.experiments import presets
 from fmgnn_fast.experiments.centroids import centroid_and_scale
 from fmgnn_fast.experiments.journal import Journal
@@ -95,6 +95,22 @@ class Runner:
         return Record(**self.remembered(job.described(), lambda: self._measure(job)._asdict()))
 
     def remembered(self, description: dict[str, Any], compute: Callable[[], Any]) -> Any:
+        if self.compute and self._has_other_data:
+            raise DataError(
+                f"the runs in {self.out} were made on other files than those in {self.root}: "
+                "choose another --out"
+            )
+        return self._entry(description, compute)
+
+    @cached_property
+    def _has_other_data(self) -> bool:
+        try:
+            digest = self.data.digest()
+        except DataError:  # finished runs need no data, and any other will say what is wrong
+            return False
+        return bool(self._entry({"digest of": "the data"}, lambda: digest) != digest)
+
+    def _entry(self, description: dict[str, Any], compute: Callable[[], Any]) -> Any:
         key = json.dumps({"dataset": self.dataset, "task": self.task} | description, sort_keys=True)
         value = self._journal.get(key)
         if value is None:
