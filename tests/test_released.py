@@ -168,7 +168,10 @@ def test_a_checkpoint_resumes(name, adam_steps):
     data, out = graph_data(kind), f"{name}-unfinished"
     model = fmgnn_fast.fit(data, task, out=out, resume=True, device="cpu", **settings)
     assert adam_steps[0] == 5  # the checkpoint holds four
-    if name != "defaults":
+    if name == "seeds":  # that release kept the seed with the best test score
+        finished = fmgnn_fast.load("seeds-finished", device="cpu")
+        assert [run["test"] for run in model.runs] == [run["test"] for run in finished.runs]
+    elif name != "defaults":
         expected = torch.load("fits.pt")[name]["answers"]
         assert_close(answers(model, data), expected, **AFTER_MORE_STEPS)
 
@@ -216,6 +219,8 @@ def test_a_run_on_files_resumes_and_predicts(folder):
     now = json.loads(run(f"{TRAIN_ON_FILES} --out {folder} --resume --json"))
     then = json.loads(Path("train.json").read_text())
     assert then.pop("settings").items() <= now["settings"].items()
+    if now["settings"]["folds"] and folder == "files-unfinished":
+        then["val_mean"] = None  # it repeated the test score
     assert {key: now[key] for key in then} == then
     run(f"predict {folder} --edges edges.csv --nodes nodes.csv --out now.csv --device cpu")
     (labels, confidence), expected = read("now.csv"), read("predictions.csv")

@@ -78,7 +78,8 @@ def test_scarce_labels_are_each_tested_once_and_then_all_learned(tmp_path):
     assert learner_for(data, folds=5).task.train_size == 180
     model = fmgnn_fast.fit(data, hidden=8, coreset_size=8, epochs=15, lr=0.05, out=tmp_path)
     assert model.report["test_count"] == 180
-    assert model.scores["test"] == model.scores["val"] > 0.9
+    assert model.scores["test"] > 0.9
+    assert model.scores["val"] is None
     assert fmgnn_fast.load(tmp_path).report == model.report
 
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import QuantileTransformer, normalize
 from torch import Tensor
 
 from fmgnn_fast.data import spill
-from fmgnn_fast.data.dataset import Dataset
+from fmgnn_fast.data.dataset import FAR, DataError, Dataset, is_wide
 from fmgnn_fast.data.sparse import is_mostly_zero, take_rows, to_matrix, to_tensor
 
 _MOST_DEGREE = 5
@@ -23,6 +23,7 @@ DEGREE_COLUMNS = _MOST_DEGREE + 2
 _TOPICS = 128
 _MOST_QUANTILES = 10_000
 _SAMPLE_ROWS = 1000
+_TINY = 1e-300  # the least spread that is divided by
 
 # What each scaling learns from the features, with the number of axes of each array.
 _AFFINE = {"mean": 1, "factor": 1}
@@ -34,6 +35,10 @@ _LEARNED = {
     "idf": {"idf": 1},
     "lsa": {"idf": 1, "mean": 1, "axes": 2},
 }
+# These are the same for a column that is shifted. Where float64 could not hold its mean, they also
+# learn an "origin", from which their other arrays count.
+_CENTERING = ("balanced", "standard", "rank", "words")
+_RANGE_OF_FLOAT32 = 1e30  # a factor beyond it, or its inverse, is applied in float64
 
 
 class Scaling(NamedTuple):
@@ -60,6 +65,8 @@ class Scaling(NamedTuple):
         """The scaled features of these nodes or of all, in float32."""
         assert data.x is not None
         x, origin = data.x if nodes is None else take_rows(data.x, nodes), data.x_origin
+        if "origin" in self.learned:
+            origin = (0 if origin is None else origin) - self.learned["origin"]
         if self.unit_rows and not data.has_unit_rows:
             x, origin = to_tensor(normalize(_exact(x, origin))), None
         if self.name == "none" and origin is None:
@@ -71,15 +78,17 @@ class Scaling(NamedTuple):
         if "factor" not in self.learned:
             return x.float()
         # Wide numbers are centred before they are rounded to float32.
-        is_wide = x.dtype in (torch.float64, torch.int64, torch.int32)
-        dtype = torch.float64 if is_wide else torch.float32
         mean = self.learned["mean"] - (0 if origin is None else origin)
-        centered = x.to_dense().to(dtype) - mean.to(dtype)
-        return centered.mul_(self.learned["factor"].to(dtype)).float()
+        factor, most = self.learned["factor"], _RANGE_OF_FLOAT32
+        is_extreme = (factor > most) | ((factor > 0) & (factor < 1 / most)) | (mean.abs() > most)
+        dtype = torch.float64 if is_wide(x.dtype) or is_extreme.any() else torch.float32
+        return (x.to_dense().to(dtype) - mean.to(dtype)).mul_(factor.to(dtype)).float()
 
     def width(self, features: int) -> int:
         """The width of the result. Raises if this cannot be a scaling of so many features."""
         found = {name: array.dim() for name, array in self.learned.items()}
+        if self.name in _CENTERING and found.get("origin") == 1:
+            del found["origin"]
         fits = (len(array) == features and array.numel() for array in self.learned.values())
         if found != _LEARNED.get(self.name, {}) or not all(fits):
             raise ValueError(f"its arrays are not those of {self.name} on {features} features")
@@ -129,14 +138,26 @@ def _transform(name: str, learned: dict[str, Tensor], x: Any) -> Any:
 
 def _learn(name: str, data: Dataset) -> dict[str, Tensor]:
     assert data.x is not None
+    may_overflow = name not in _CENTERING and data.x.dtype == torch.float64
+    if may_overflow and any(rows.float().isinf().any() for rows in data.feature_slices()):
+        raise DataError(f"a feature exceeds 3e38, too much for the scaling {name}: use balanced")
     if name not in _LEARNED:
         return {}
+    origin = data.x_origin
+    if name in _CENTERING and origin is not None and (is_far := origin.abs() >= FAR).any():
+        return _learn_from(origin * ~is_far, name, data) | {"origin": origin * is_far}
+    return _learn_from(origin, name, data)
+
+
+def _learn_from(origin: Tensor | None, name: str, data: Dataset) -> dict[str, Tensor]:
+    """For features that are `data.x` plus this origin."""
+    assert data.x is not None
+    shift = torch.zeros(data.x.shape[1], dtype=torch.float64) if origin is None else origin
     if name == "words":
-        return _learn_words(data)
+        return _learn_words(data, shift.numpy())
     if name in ("balanced", "standard"):
-        origin = 0 if data.x_origin is None else data.x_origin
-        return _affine(lambda: (x.double().add_(origin) for x in data.feature_slices()), name)
-    x = _exact(data.x, data.x_origin)
+        return _affine(lambda: (x.double().add_(shift) for x in data.feature_slices()), name)
+    x = _exact(data.x, origin)
     if name == "rank":
         ranks = QuantileTransformer(n_quantiles=min(x.shape[0], _MOST_QUANTILES), subsample=None)
         ranked = torch.from_numpy(ranks.fit_transform(_dense(x)))
@@ -151,23 +172,26 @@ def _learn(name: str, data: Dataset) -> dict[str, Tensor]:
     return {key: torch.from_numpy(array.copy()) for key, array in learned.items()}
 
 
-def _learn_words(data: Dataset) -> dict[str, Tensor]:
+def _learn_words(data: Dataset, origin: np.ndarray) -> dict[str, Tensor]:
     """A word is a column that is mostly 0, or all 0 and 1. Where it occurs, its mean square is 1.
 
     The other columns are standardised, and then each weighs as much as a word that occurs.
     """
     assert data.x is not None
     nodes, width = data.x.shape
-    counts, ones, squares = np.zeros((3, width))
+    counts, ones, lengths = np.zeros((3, width))
     for rows in [data.x] if data.x.is_sparse_csr else data.feature_slices():
         entries = scipy.sparse.coo_array(to_matrix(rows.double()))
-        values = entries.data
-        terms = (values != 0, values == 1, values**2)
-        for sums, term in zip((counts, ones, squares), terms, strict=True):
-            sums += np.bincount(entries.col, term, width)
-    origin = np.zeros(width) if data.x_origin is None else data.x_origin.numpy()
-    is_word = ((2 * counts <= nodes) | (ones == counts)) & (origin == 0)
-    mean, factor = np.zeros(width), np.sqrt(np.maximum(counts, 1) / np.where(squares, squares, 1))
+        values, largest = entries.data, np.full(width, _TINY)
+        counts += np.bincount(entries.col, values != 0, width)
+        ones += np.bincount(entries.col, values == 1, width)
+        np.maximum.at(largest, entries.col, np.abs(values))
+        squares = np.bincount(entries.col, np.square(values / largest[entries.col]), width)
+        lengths = np.hypot(lengths, largest * np.sqrt(squares))
+    is_word = (2 * counts <= nodes) | (ones == counts)
+    is_word &= data.x_origin is None or data.x_origin.numpy() == 0
+    mean = np.zeros(width)
+    factor = np.sqrt(np.maximum(counts, 1)) / np.where(counts, lengths.clip(_TINY), 1)
     if len(others := np.flatnonzero(~is_word)):
         columns = torch.from_numpy(others)
         plain = _affine(lambda: (x[:, columns].double() for x in data.feature_slices()), "standard")
@@ -197,17 +221,18 @@ def _affine(slices: Callable[[], Iterable[Tensor]], name: str) -> dict[str, Tens
     spread, or the rarest words of a text would weigh the most.
     """
     first = next(iter(slices()))[0].clone()
-    count, total, squares = 0, torch.zeros_like(first), torch.zeros_like(first)
+    count, total, lengths = 0, torch.zeros_like(first), torch.zeros_like(first)
     is_binary = torch.ones_like(first, dtype=torch.bool)
     for x in slices():  # measured from the first row, a constant column has no rounding error
         count, total = count + len(x), total + (x - first).sum(0)
         is_binary &= ((x == 0) | (x == 1)).all(0)
     mean = first + total / count
-    for x in slices():
-        squares += (x - mean).square_().sum(0)
-    variance = squares / count
-    factor = variance.rsqrt().where(variance > 0, 0.0)
+    for x in slices():  # over the largest one, no square leaves float64's range
+        largest = (sizes := (x - mean).abs_()).amax(0).clamp_min(_TINY)
+        lengths = lengths.hypot(largest * sizes.div_(largest).square_().sum(0).sqrt())
+    spread = lengths / count**0.5
+    factor = spread.clamp_min(_TINY).reciprocal().where(spread > 0, 0.0)
     if name == "balanced":
-        factor[is_binary & (variance > 0)] = 2
-        factor /= (variance * factor.square()).sum().sqrt().clamp_min(1)
+        factor[is_binary & (spread > 0)] = 2
+        factor /= (spread * factor).norm().clamp_min(1)
     return {"mean": mean, "factor": factor}

@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
 def of_classes(
     data: Dataset, settings: Settings, scores: Scores, guesses: Tensor | list[int]
 ) -> tuple[Scores, Report]:
-    """With folds, the guesses are those of each fold in turn, and they give both scores."""
+    """With folds, the guesses are those of each fold in turn, and nothing is for validation."""
     assert data.y is not None
     seed, folds, found = settings.seed, settings.folds, np.asarray(guesses)
     if not len(found):
@@ -64,9 +64,7 @@ def of_classes(
     ends = [(t.numpy(), test.numpy()) for t, _, test in parts or [splits.split_nodes(data, seed)]]
     if folds:
         answers = data.y[np.concatenate([test for _, test in ends])]
-        scores = scores | dict.fromkeys(
-            ("val", "test"), class_score(data.node_metric, found, answers)
-        )
+        scores = scores | {"val": None, "test": class_score(data.node_metric, found, answers)}
     return scores, report.of_classes(data, ends, found, settings.class_weights)
 
 

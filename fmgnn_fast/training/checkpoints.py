@@ -39,6 +39,8 @@ class Checkpoints:
     ) -> None:
         ranks.from_first(folder.claim)
         self._about = {"data": ranks.from_first(data.digest), "task": task, "seeds": seeds}
+        # Before format version 3, a run lacks this entry, and is taken to agree.
+        self._digits = {"digits of the features": ranks.from_first(data.digits_digest)}
         self._folder, self._run = folder, self._describe(recipe)
         self._loop_state: Packed | None = None
 
@@ -51,7 +53,7 @@ class Checkpoints:
             packed = _read(folder.model if is_finished else folder.checkpoint)
             began = _as_json(packed and packed[0].get("run"))
             free = {} if is_finished else {name: run[name] for name in _WHEN_TO_STOP}
-            return isinstance(began, dict) and began | free == run
+            return isinstance(began, dict) and self._digits | began | free == run
 
         if is_adopted := ranks.from_first(began_with_it):
             self._run = run
@@ -62,7 +64,7 @@ class Checkpoints:
         slot, checkpoint = self._folder.model, self._folder.checkpoint
         packed = ranks.from_first(lambda: None if checkpoint.exists() else _read(slot))
         with slot.parsing():
-            if packed is None or _as_json(packed[0]["run"]) != self._run:
+            if packed is None or self._digits | _as_json(packed[0]["run"] or {}) != self._run:
                 return None
             model = unpack(*packed)
         return to_device(model, device)
@@ -76,7 +78,8 @@ class Checkpoints:
         if content.get("kind") == EMBEDDING:
             raise ValueError(f"the run in {slot.folder} was begun by embed, not train")
         with slot.parsing():
-            began = _as_json(content["run"]) | {name: self._run[name] for name in _WHEN_TO_STOP}
+            began = self._digits | _as_json(content["run"])
+            began |= {name: self._run[name] for name in _WHEN_TO_STOP}
             best = content["best"] and unpack(content["best"], saving.inside("seed", tensors))
             parts = saving.unpack_parts(content, tensors)
             guesses = [list(map(operator.index, fold)) for fold in content["guesses"]]
@@ -110,7 +113,7 @@ class Checkpoints:
     def _describe(self, recipe: Sequence[Settings]) -> Any:
         *parts, last = map(asdict, recipe)
         parts = [{k: part[k] for k in part if k not in _WHEN_TO_STOP} for part in parts]
-        return _as_json(last | self._about | {"parts": parts})
+        return _as_json(last | self._about | self._digits | {"parts": parts})
 
 
 def _read(slot: Slot) -> Packed | None:

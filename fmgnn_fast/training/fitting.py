@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,19 +14,23 @@ from torch_geometric.data import Data
 from tqdm import tqdm
 
 from fmgnn_fast._devices import choose_device
-from fmgnn_fast.data.dataset import Dataset, as_dataset, with_users
+from fmgnn_fast.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
 from fmgnn_fast.io.run_folder import RunFolder
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training import assessment, inference, memory, ranks
-from fmgnn_fast.training.assessment import Outcome
+from fmgnn_fast.training.assessment import Outcome, Scores
 from fmgnn_fast.training.checkpoints import Checkpoints, Done
-from fmgnn_fast.training.defaults import recipe_for
+from fmgnn_fast.training.defaults import Defaults, recipe_for
 from fmgnn_fast.training.learner import Learner
 from fmgnn_fast.training.loop import Loop, Progress
 from fmgnn_fast.training.model import Model
 from fmgnn_fast.training.network import Network
+from fmgnn_fast.training.report import Report
 from fmgnn_fast.training.settings import Settings, recipe
 from fmgnn_fast.training.tasks import TASKS, LinkTask, NodeTask, Task, count_classes
+
+# By the number of a seed, and by one of its folds or None for the model that may be kept.
+Recipes = dict[tuple[int, int | None], Sequence[Settings]]
 
 
 def fit(
@@ -54,7 +59,8 @@ def fit(
         resume: go on from the checkpoint in `out`, if there is one.
         device: by default a GPU if there is one.
         progress: show a bar on standard error.
-        seeds: the number of runs. The model that is best on validation is kept.
+        seeds: the number of runs. The model that is best on validation is kept. Folds leave nothing
+            to validate on: the first model is then kept, with the runs' mean test score.
         check_memory: refuse a run that is estimated not to fit in the free memory.
         settings: any in docs/training.md, such as `model`, `hidden`, `epochs` and `batch_size`.
     """
@@ -91,26 +97,33 @@ class Trainer:
     ) -> Model:
         """Trains the recipe's networks for each seed, counting up from the recipe's own.
 
-        A run that began with `released_recipe`, the defaults of an earlier release, keeps it.
+        A run that began with the defaults of an earlier release keeps them. `released_recipe` has
+        those of format version 1.
         """
         seeds, self.device = as_count("seeds", seeds), ranks.join(self.device)
-        self._done = Done()
+        self._done, recipes = Done(), _recipes(recipe, seeds)
         with nullcontext() if out is None else RunFolder(out) as folder:
-            saved = Checkpoints(folder, self.data, self.task, recipe, seeds) if folder else None
+            every = _describe(recipes)
+            saved = Checkpoints(folder, self.data, self.task, every, seeds) if folder else None
             self._checkpoints = saved
             if saved and resume:
-                if released_recipe and saved.adopt(released_recipe):
-                    recipe = released_recipe
+                earlier = released_recipe, isinstance(recipe, Defaults) and recipe.of_format_2()
+                if kept := next((each for each in earlier if each and saved.adopt(each)), None):
+                    recipe, recipes = kept, _recipes(kept, seeds)
                 if finished := saved.finished(self.device):
                     return finished
                 self._done = saved.resume(self.device)
+            self.data = with_weight_unit(self.data, recipe[-1].weight_unit)
             for number in range(len(self._done.best.runs) if self._done.best else 0, seeds):
-                model = self._run_seed([replace(each, seed=each.seed + number) for each in recipe])
-                self._done = Done(_better(self._done.best, model))
-            assert self._done.best is not None
+                self._done = Done(_better(self._done.best, *self._run_seed(recipes, number)))
+            best = self._done.best
+            assert best is not None
+            if recipe[-1].folds:  # the folds judge a way of training, and not this one model
+                tests = [scores["test"] for scores in best.runs]
+                best.scores = best.scores | {"val": None, "test": fmean(tests)}
             if saved:
-                saved.finish(self._done.best)
-        return self._done.best
+                saved.finish(best)
+        return best
 
     def train(
         self, settings: Settings, parts: Sequence[Network] = (), split_seed: int | None = None
@@ -140,21 +153,26 @@ class Trainer:
         network = Network.untrained(settings, task.data, task.classes, generator)
         return Learner(network.to(self.device), task, generator)
 
-    def _run_seed(self, recipe: Sequence[Settings]) -> Model:
-        done, settings = self._done, recipe[-1]
-        for fold in range(len(done.guesses), settings.folds):
-            done.guesses.append(self._run_recipe(recipe, fold)[1].guesses.tolist())
+    def _run_seed(self, recipes: Recipes, number: int) -> tuple[Model, Scores, Report]:
+        def seeded(fold: int | None) -> list[Settings]:
+            return [replace(each, seed=each.seed + number) for each in recipes[number, fold]]
+
+        done, settings = self._done, seeded(None)[-1]
+        folds_left = range(len(done.guesses), settings.folds)
+        for fold in folds_left:
+            done.guesses.append(self._run_recipe(seeded(fold), fold)[1].guesses.tolist())
             done.parts = []
-        learner, outcome = self._run_recipe(recipe)
-        model = self._model([*done.parts, learner.network], outcome)
+        if folds_left and done.best:  # a further model on all labels would never be kept
+            model, outcome = done.best, Outcome(done.best.scores, torch.empty(0), None)
+        else:
+            learner, outcome = self._run_recipe(seeded(None))
+            model = self._model([*done.parts, learner.network], outcome)
         if self.task == "link":
             assess = partial(assessment.of_links, self.data, learner, done.parts, outcome)
         else:
             guesses = list(chain(*done.guesses)) if settings.folds else outcome.guesses
             assess = partial(assessment.of_classes, self.data, settings, outcome.scores, guesses)
-        model.scores, report = ranks.from_first(assess)
-        model._reports = [report]
-        return model
+        return model, *ranks.from_first(assess)
 
     def _run_recipe(
         self, recipe: Sequence[Settings], fold: int | None = None
@@ -198,11 +216,24 @@ class Trainer:
         return model
 
 
-def _better(best: Model | None, model: Model) -> Model:
-    """The one that is better on validation, with the scores and reports of all their seeds."""
+def _recipes(recipe: Sequence[Settings], seeds: int) -> Recipes:
+    return {
+        (number, fold): recipe.for_split(number, fold) if isinstance(recipe, Defaults) else recipe
+        for number in range(seeds)
+        for fold in chain([None], range(recipe[-1].folds))
+    }
+
+
+def _describe(recipes: Recipes) -> Sequence[Settings]:
+    """What a checkpoint has to agree with: the one recipe, or all, and the first model's last."""
+    first, *others = recipes.values()
+    return first if all(each == first for each in others) else [*chain(*others), *first]
+
+
+def _better(best: Model | None, model: Model, scores: Scores, report: Report) -> Model:
+    """The one that is better on validation, or else the earlier, with all seeds' results."""
     runs, reports = (best.runs, best._reports) if best else ([], [])
-    runs, reports = [*runs, model.scores], [*reports, *model._reports]
-    if not best or (model.scores["val"] or 0) > (best.scores["val"] or 0):
-        best = model
-    best.runs, best._reports = runs, reports
+    if not best or (scores["val"] or 0) > (best.scores["val"] or 0):
+        best, model.scores = model, scores
+    best.runs, best._reports = [*runs, scores], [*reports, report]
     return best

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 
 from fmgnn_fast import _checks
 from fmgnn_fast._devices import choose_device
-from fmgnn_fast.data.dataset import Dataset, as_dataset, with_users
+from fmgnn_fast.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
 from fmgnn_fast.io import id_arrays
 from fmgnn_fast.io.folder import Packed, Slot
 from fmgnn_fast.nn._settings import as_count
@@ -45,7 +45,7 @@ class Model:
         self._first = networks[0]  # it says what the model takes
         self._directed = directed
         self.scores = scores  # metric, val, test and the chosen epoch
-        self.runs = [scores]  # the scores of every seed, of which this model's were the best
+        self.runs = [scores]  # the scores of every seed
         self._reports: list[Report] = [{}]  # of every seed
         self._reranker: Reranker | None = None
         self._users: int | None = None
@@ -148,6 +148,7 @@ class Model:
             if dataset.num_nodes != network.nodes:
                 raise ValueError("a model of users and items answers only for its own nodes")
             dataset = with_users(dataset, self._users)
+        dataset = with_weight_unit(dataset, network.settings.weight_unit)
         return inference.with_embeddings(dataset, self._parts)
 
     def _require(self, task: str, action: str) -> None:

@@ -20,9 +20,12 @@ _VERSION_1_SCALING = ("mean", "factor")  # they were among the network's weights
 def read(slot: Slot) -> Packed:
     """A model or a checkpoint, in the present format."""
     content, tensors = slot.read()
-    if content["format_version"] != 1:
-        return content, tensors
     with slot.parsing():
+        if content["format_version"] != 1:
+            if isinstance(run := content.get("run"), dict):
+                for settings in (run, *run.get("parts", ())):
+                    settings.setdefault("weight_unit", 1.0)  # version 2 lacks it
+            return content, tensors
         defaults = asdict(Settings(**_VERSION_1))
         if content["run"] is not None:
             content["run"] = defaults | content["run"] | {"seeds": 1, "parts": []}

@@ -83,6 +83,7 @@ class Settings:
     # Its inputs
     scaling: str = "none"
     degree_features: bool = False
+    weight_unit: float = 1.0  # an edge of this weight counts as much as a node's loop
     # The loss
     temperature: float = 1.0  # divides the logits: Fermi-Dirac's t
     consistency: float = 0.0  # nodes: the weight of a loss that needs no labels
@@ -123,8 +124,9 @@ class Settings:
             raise ValueError("mask_links must be below 1, or no link carries a message")
         if self.folds == 1:
             raise ValueError("folds must be 2 or more, or 0 for one split")
-        if not self.temperature:
-            raise ValueError("temperature must be above 0")
+        for name in ("temperature", "weight_unit"):
+            if not getattr(self, name):
+                raise ValueError(f"{name} must be above 0")
         if self.max_batches and not self.batch_size:
             raise ValueError("max_batches needs a batch_size")
 
