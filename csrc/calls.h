@@ -5,7 +5,7 @@
 //     an int64_t for each size that the op's shapes name, such as `rows` and `width`
 //     each option and tensor argument by its name, but a row op's vectors are x, y and z, and
 //         its options lie in `options`
-//     `out`, the result
+//     `out`, the result; if that is indices, a plain array, and there is no `grad`
 //     `grad`, the incoming gradient, which selects the backward pass if it is set
 //     `grad_x` for each differentiable argument x, in the dtype of x; null if it is not wanted
 //

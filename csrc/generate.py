@@ -85,6 +85,8 @@ def fields(op: d.Op) -> dict[str, str]:
         found[field] = f"{own_type} {field}{{}}"
         if operand.differentiable:
             found[f"grad_{field}"] = f"{grad_type} grad_{field}{{}}"
+    if op.result_into:
+        return found | {"out": "int64_t* out{}"}
     return found | {"out": "Rows out{}", "grad": "Rows grad{}"}
 
 

@@ -11,7 +11,7 @@ target_link_libraries(fmgnn_cpu PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CX
 function(add_instruction_set name)
   add_library(fmgnn_${name} OBJECT ${FMGNN_CPU_UNITS} row_kernel.cpp
     coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp linear.cpp dropout.cpp
-    planes.cpp lorentz_space_pairs.cpp
+    planes.cpp lorentz_space_pairs.cpp nearest.cpp
     sampled_loss.cpp distortion.cpp ranks.cpp riemannian_step.cpp)
   target_include_directories(fmgnn_${name} PRIVATE ${FMGNN_INCLUDES})
   target_compile_definitions(fmgnn_${name} PRIVATE FMGNN_TARGET=${name} FMGNN_TARGET_NAME="${name}")

@@ -1,16 +1,62 @@
-// A pair function of all pairs of a row of x and a row of y, batch by batch, forward and backward.
-// A task is a run of rows of x.
+// The reduction that keeps everything: a pair function of all pairs of a row of x and a row of y,
+// batch by batch, forward and backward. A task is a run of rows of x, and all of y is one chunk.
 #pragma once
 
-#include "cpu/pair_tile.h"
-#include "cpu/parallel.h"
+#include "cpu/pair_sweep.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
+template <class S>
+class Store : public Reduction {
+ public:
+  template <class Call>
+  explicit Store(const Call& call) : out_(call.out, 1, call.columns) {}
+
+  Prefetcher::Range reads_or_writes(Span rows) const { return out_.range(rows.first, rows.end); }
+
+  template <class Sweep>
+  void take(Sweep& sweep, Span rows, Span, Prefetcher&) {
+    sweep.write_values(out_.target(rows.first, rows.size()));
+    out_.flush(rows.first, rows.size());
+  }
+
+ private:
+  Stage<S> out_;
+};
+
+template <class S>
+class StoreBack : public Reduction {
+ public:
+  S* d_y = nullptr;  // the task's own sums, if they are wanted
+  double* d_k = nullptr;
+
+  template <class Call>
+  explicit StoreBack(const Call& call)
+      : grad_(call.grad, 1, call.columns), grad_x_(call.grad_x, 1, call.width) {}
+
+  Prefetcher::Range reads_or_writes(Span rows) const { return grad_.range(rows.first, rows.end); }
+  Prefetcher::Range also_writes(Span rows) const { return grad_x_.range(rows.first, rows.end); }
+
+  template <class Sweep>
+  void take(Sweep& sweep, Span rows, Span, Prefetcher& ahead) {
+    const int count = rows.size();
+    sweep.tile().backward(grad_.read(rows.first, count), grad_x_.target(rows.first, count), d_y,
+                          d_k, ahead);
+    grad_x_.flush(rows.first, count);
+  }
+
+  template <class Sweep>
+  void finish_chunk(Sweep& sweep, Span) {
+    sweep.tile().finish_task(d_y, d_k);
+  }
+
+ private:
+  Stage<S> grad_, grad_x_;
+};
+
 template <template <class> class Function, class S, class Call>
-void all_pairs_in(const Call& call, int threads) {
+void all_pairs_in(const Call& call, int threads, const Rows& bias) {
   const int64_t width = call.width, columns = call.columns, pitch = padded<S>(width);
-  const bool backward = call.grad.data;
   const int64_t y_size = call.grad_y.data ? columns * pitch : 0;
   const int64_t max_tasks = ceil_div(max_tasks_keeping(y_size * sizeof(S)), call.batches);
   const Split split(call.rows, columns * (width + 16) / 64, max_tasks);
@@ -19,37 +65,23 @@ void all_pairs_in(const Call& call, int threads) {
   const TaskSums<double> k_sums(tasks, call.grad_k ? 1 : 0);
 
   in_parallel(threads, tasks, [&](TaskQueue& queue) {
-    Stage<S> x(call.x, 1, width), grad_x(call.grad_x, backward, width);
-    Stage<S> values(backward ? call.grad : call.out, 1, columns);
-    PairTile<Function, S> tile(columns, width, call.k);
-    int64_t packed_batch = -1;
-
+    PairSweep<Function, S> sweep({call.x, call.y, bias, call.k, width}, columns);
+    const auto run = [&](int64_t task, auto& reduction) {
+      const int64_t batch = task / split.tasks, start = batch * call.rows;
+      const Span rows =
+          Span{start, start + call.rows}.part(task % split.tasks, split.rows_per_task);
+      sweep.run(rows, {batch * columns, (batch + 1) * columns}, reduction);
+    };
+    if (!call.grad.data) {
+      Store<S> store(call);
+      for (int64_t task; queue.next(task);) run(task, store);
+      return;
+    }
+    StoreBack<S> back(call);
     for (int64_t task; queue.next(task);) {
-      const int64_t batch = task / split.tasks;
-      if (batch != packed_batch) {
-        for (int64_t j = 0; j < columns; ++j) {
-          read_row<S>(call.y, batch * columns + j, 0, width, tile.y.rows + j * pitch);
-        }
-        tile.pack();
-        packed_batch = batch;
-      }
-      S* const d_y = y_size ? y_sums.of(task) : nullptr;
-      double* const d_k = call.grad_k ? k_sums.of(task) : nullptr;
-      split.for_blocks<S>(task % split.tasks, [&](int64_t first, int count) {
-        first += batch * call.rows;
-        const int64_t total = call.batches * call.rows;
-        Prefetcher ahead(x.range(first + count, total), values.range(first, total),
-                         grad_x.range(first, total));
-        tile.multiply(x.read(first, count), ahead);
-        if (backward) {
-          tile.backward(values.read(first, count), grad_x.target(first, count), d_y, d_k, ahead);
-          grad_x.flush(first, count);
-        } else {
-          tile.write_values(values.target(first, count));
-          values.flush(first, count);
-        }
-      });
-      if (backward) tile.finish_task(d_y, d_k);
+      back.d_y = y_size ? y_sums.of(task) : nullptr;
+      back.d_k = call.grad_k ? k_sums.of(task) : nullptr;
+      run(task, back);
     }
   });
 
@@ -72,9 +104,9 @@ void all_pairs_in(const Call& call, int threads) {
 
 // `call` has the fields of a CdistCall.
 template <template <class> class Function, class Call>
-void all_pairs(const Call& call, int threads) {
-  if (call.x.dtype == DType::float64) return all_pairs_in<Function, double>(call, threads);
-  all_pairs_in<Function, float>(call, threads);
+void all_pairs(const Call& call, int threads, const Rows& bias = {}) {
+  if (call.x.dtype == DType::float64) return all_pairs_in<Function, double>(call, threads, bias);
+  all_pairs_in<Function, float>(call, threads, bias);
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

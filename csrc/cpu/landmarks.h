@@ -20,6 +20,7 @@ FMGNN_INLINE Vec<double> norm_parts(const S* x, int64_t pitch) {
 // ‖x‖² and the PointTerms of each point in a block, in the type of the tile.
 template <class S>
 struct BlockTerms {
+  double exact_norm2[kLanes<S>];
   S norm2[kLanes<S>], term[kLanes<S>], by_norm2[kLanes<S>], by_k[kLanes<S>];
 
   template <class Function>
@@ -30,6 +31,7 @@ struct BlockTerms {
       for (int r = 0; r < kLanes<double>; ++r) parts[r] = norm_parts(points.row[first + r], pitch);
       const W squares = lane_sums(parts);
       const PointTerms<W> terms = function.terms(squares);
+      store(exact_norm2 + first, squares);
       store(norm2 + first, squares);
       store(term + first, terms.term);
       store(by_norm2 + first, terms.by_norm2);
@@ -56,6 +58,9 @@ struct Landmarks {
         rows(count * pitch),
         panels(ceil_div(count, kPanel) * width * kPanel),
         terms(blocks) {}
+
+  // To no more points than at first.
+  void resize(int64_t points) { count = points, blocks = ceil_div(points, kLanes<S>); }
 
   Block<S> block(int64_t index) const {
     const int64_t first = index * kLanes<S>;

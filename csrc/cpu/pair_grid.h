@@ -3,9 +3,18 @@
 // such points, differences.h takes over.
 #pragma once
 
+#include <limits>
+
 #include "cpu/differences.h"
 
 namespace fmgnn::FMGNN_TARGET {
+
+// How ‖x - y‖² is formed.
+enum class Precision {
+  rough,   // by the matrix product alone, so that only `nearest_product` may read it
+  fine,    // by the matrix product, and from x - y where that would lose over three bits
+  direct,  // from x - y
+};
 
 // A number for each pair of a row and a landmark: its product and later, in backward, its weight.
 template <class S, PairProduct Kind>
@@ -26,14 +35,17 @@ class PairGrid {
       : y_(y),
         stride_((y.blocks | 1) * lanes),
         numbers_(lanes * stride_),
+        rounding_((smaller(y.width, kRun) + y.width / kRun + 16) *
+                  std::numeric_limits<S>::epsilon()),
         column_sums_(y.blocks * lanes) {}
 
   FMGNN_INLINE S* at(int r, int64_t block) const { return numbers_ + r * stride_ + block * lanes; }
 
   // Fills the grid with the products. None depends on the other pairs. Rows past x's count repeat
   // the last.
-  void multiply(const Block<S>& x, const S* norms2, Prefetcher& ahead) {
-    any_close_ = of_differences && y_.width <= kNarrow;
+  void multiply(const Block<S>& x, const S* norms2, Precision precision, Prefetcher& ahead) {
+    any_close_ = of_differences && (y_.width <= kNarrow || precision == Precision::direct);
+    is_rough_ = !any_close_ && precision == Precision::rough;
     if (any_close_) return square_differences(x, y_, 0, y_.blocks, {numbers_, stride_}, ahead);
     for (int64_t block = 0; block < y_.blocks; block += kTileVectors) {
       const int64_t end = smaller(block + kTileVectors, y_.blocks);
@@ -43,8 +55,19 @@ class PairGrid {
         const int64_t depth = smaller(kRun, y_.width - start);
         Product<S>{left, right, to, x.count, depth, (end - block) * lanes, start > 0}.run(ahead);
       }
+      if (is_rough_) continue;
       if (!finish_products(x.count, norms2, block, end)) redo_close(x, norms2, block, end);
     }
+  }
+
+  // The nearest that a pair can be, whatever the rounding of its number in the grid, is the product
+  // `of_number · number + of_norms · (‖x‖² + ‖y‖²)`.
+  struct Bound {
+    S of_number, of_norms;
+  };
+  Bound nearest_product() const {
+    if (!of_differences) return {1, rounding_};
+    return is_rough_ ? Bound{-2, 1 - rounding_} : Bound{1 - 8 * rounding_, 0};
   }
 
   // With the grid as weights w, and with u = y_j for <x, y> or u = y_j - x_r for ‖x - y‖²:
@@ -131,8 +154,10 @@ class PairGrid {
 
   const Landmarks<S>& y_;
   int64_t stride_;
-  bool any_close_ = false;
-  Buffer<S> numbers_, column_sums_;
+  bool any_close_ = false, is_rough_ = false;
+  Buffer<S> numbers_;
+  S rounding_;  // twice the most that a sum over the width loses, relative to its terms
+  Buffer<S> column_sums_;
 };
 
 }  // namespace fmgnn::FMGNN_TARGET

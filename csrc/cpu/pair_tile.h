@@ -1,28 +1,22 @@
 // A pair function (see math/pair_function.h) of one block of rows and all landmarks.
 //
-// For each block, call `multiply` and then `write_values`, `backward` or both.
+// For each block, call `multiply` and then `write_values`, `backward` or both, or `screen`.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/bundle.h"
+#include "cpu/exact_pairs.h"
 #include "cpu/pair_grid.h"
 
 namespace fmgnn::FMGNN_TARGET {
-
-template <class S>
-PairProducts<double> pair_products(const S* x, const S* y, int64_t pitch) {
-  Vec<double> xx{}, xy{}, yy{}, difference2{};
-  for (int64_t c = 0; c < pitch; c += kLanes<double>) {
-    const Vec<double> a = load<double>(x + c), b = load<double>(y + c);
-    xx += a * a, xy += a * b, yy += b * b, difference2 += (a - b) * (a - b);
-  }
-  return {lane_sum(xx), lane_sum(xy), lane_sum(yy), lane_sum(difference2)};
-}
 
 template <template <class> class FunctionIn, class S>
 class PairTile {
   using Function = FunctionIn<S>;
   using Grid = PairGrid<S, Function::product>;
   using V = Vec<S>;
+  using W = Vec<double>;
   static constexpr int lanes = kLanes<S>;
   static constexpr int group = kRegisters == 32 && lanes >= 4 ? 4 : 2;  // rows side by side
   using Group = Bundle<V, group>;
@@ -37,17 +31,77 @@ class PairTile {
   void pack() { y.pack(function_); }
 
   // The arithmetic hides the wait for the memory that `ahead` fetches.
-  void multiply(const Block<S>& x, Prefetcher& ahead) {
+  void multiply(const Block<S>& x, Prefetcher& ahead, Precision precision = Precision::fine) {
     x_ = x;
     x_terms_.measure(x, y.pitch, function_);
-    grid_.multiply(x, x_terms_.norm2, ahead);
+    grid_.multiply(x, x_terms_.norm2, precision, ahead);
   }
 
   // The padding of each row repeats its last value.
   void write_values(const Block<S>& out) const {
     if (write_for_variant<0>(out)) return;
-    for_unfit(
-        [&](int r, int64_t j) { out.row[r][j] = S(function_.exact_value(exact_products(r, j))); });
+    const auto is_unfit = [&](int r, int64_t block) {
+      const V of_x = splat<V>(x_terms_.term[r]), of_y = load<S>(y.terms[block].term);
+      return ~function_.fits(load<S>(grid_.at(r, block)), of_x, of_y);
+    };
+    for_chosen(x_.count, y.count, lanes, is_unfit, [&](const PairBatch& pairs) {
+      const W values = exact_values(pairs);
+      for (int i = 0; i < pairs.count; ++i) out.row[pairs.row[i]][pairs.column[i]] = S(values[i]);
+    });
+    for (int r = 0; r < x_.count; ++r) {
+      std::fill(out.row[r] + y.count, out.row[r] + y.blocks * lanes, out.row[r][y.count - 1]);
+    }
+  }
+
+  // Unlike `write_values` it redoes no pair, so it suits only keys that keep their digits.
+  __attribute__((noinline)) void write_keys(const Block<S>& out) const {
+    const Function function = function_;
+    const BlockTerms<S>* const terms = y.terms;
+    for (int r = 0; r < x_.count; ++r) {
+      const V of_x = splat<V>(x_terms_.term[r]);
+      const S* const products = grid_.at(r, 0);
+      S* const keys = out.row[r];
+      for (int64_t block = 0, end = y.blocks; block < end; ++block) {
+        const V product = load<S>(products + block * lanes);
+        store(keys + block * lanes, function.key(product, of_x, load<S>(terms[block].term)));
+      }
+    }
+  }
+
+  // Calls `run(row, landmark, value)`, with the value in double, for at least the pairs whose value
+  // is not above their row's limit. `run` may lower the limits. Those come from `limit_of`, and
+  // with a `bias` for each landmark they bound the sum of the two.
+  template <class Run>
+  void screen(const S* limits, const S* bias, Run run) const {
+    const Function function = function_;
+    const auto bound = grid_.nearest_product();
+    const auto least_key = [=, this](int r, int64_t block) __attribute__((always_inline)) {
+      const BlockTerms<S>& terms = y.terms[block];
+      const V product = bound.of_number * load<S>(grid_.at(r, block)) +
+                        bound.of_norms * (x_terms_.norm2[r] + load<S>(terms.norm2));
+      const V key = function.key(product, splat<V>(x_terms_.term[r]), load<S>(terms.term));
+      return key + 0 * key;  // an overflow says nothing, and a NaN passes
+    };
+    const auto is_near = [=](int r, int64_t block) { return ~(least_key(r, block) > limits[r]); };
+    const auto is_near_with_bias = [=](int r, int64_t block) {
+      const V key = at_most(at_least(least_key(r, block), 0), S(1e15)) * (1 - kMargin);
+      return ~((1 - kMargin) * function.value_at(key) + load<S>(bias + block * lanes) > limits[r]);
+    };
+    const auto measure = [&](const PairBatch& pairs) {
+      const W values = exact_values(pairs);
+      for (int i = 0; i < pairs.count; ++i) {
+        run(pairs.row[i], pairs.column[i], values[i] + (bias ? bias[pairs.column[i]] : 0));
+      }
+    };
+    if (bias) return for_chosen(x_.count, y.count, lanes, is_near_with_bias, measure);
+    for_chosen(x_.count, y.count, lanes, is_near, measure);
+  }
+
+  // What `screen` compares with. Without a bias it is a key, so that no pair takes a logarithm.
+  S limit_of(double value, bool has_bias) const {
+    const double limit = has_bias ? value : function_.key_at(value);
+    if (!(limit < 1e30)) return INFINITY;
+    return S(at_least(limit, -1e30) + kMargin * magnitude(at_least(limit, -1e30)) + 1e-30);
   }
 
   // Writes the rows' gradients, and adds to those of the landmarks ([count][pitch]) and of k unless
@@ -58,11 +112,11 @@ class PairTile {
         d_k ? write_weights<true>(grad, scale, d_k) : write_weights<false>(grad, scale, d_k);
     grid_.multiply_back(x_, scale, d_x, d_y, ahead);
     if (all_fit) return;
-    Prefetcher nothing;
-    grid_.multiply(x_, x_terms_.norm2, nothing);  // the weights have replaced the products
-    for_unfit([&](int r, int64_t j) {
-      if (j < y.count) add_exact_gradient(r, j, grad.row[r][j], d_x.row[r], d_y, d_k);
-    });
+    const auto is_unfit = [&](int r, int64_t block) {
+      return bit_cast<Bits<V>>(load<S>(grid_.at(r, block))) == bit_cast<Bits<V>>(-V{});
+    };
+    for_chosen(x_.count, y.count, lanes, is_unfit,
+               [&](const PairBatch& pairs) { add_exact_gradients(pairs, grad, d_x, d_y, d_k); });
   }
 
   // Adds the part of the landmarks' gradients that `backward` only sums up: a multiple of each
@@ -80,6 +134,8 @@ class PairTile {
   }
 
  private:
+  static constexpr S kMargin = 0x1p-16;  // relative, and far above the rounding of a pair function
+
   // The pair function's arguments for a group of rows and a block of landmarks.
   struct Pairs {
     Group product, x, y;
@@ -124,9 +180,10 @@ class PairTile {
     return all_lanes(all_fit);
   }
 
-  // Replaces each product by its weight, or by 0 if the pair does not fit, and sums the gradients
-  // of the points' terms. `scale` gets the multiple of each row that its term adds to its gradient.
-  // Returns whether all pairs fit.
+  // Replaces each product by its weight, and sums the gradients of the points' terms. A pair that
+  // does not fit gets -0, which adds nothing and marks it; adding 0 keeps the others from that
+  // mark. `scale` gets the multiple of each row that its term adds to its gradient. Returns whether
+  // all pairs fit.
   template <bool WithK>
   __attribute__((noinline)) bool write_weights(const Block<S>& grad, S* scale, double* d_k) {
     constexpr int N = group;
@@ -141,12 +198,12 @@ class PairTile {
         const Pairs pairs = pairs_at(first, block);
         const Group g = present * FMGNN_EACH(load<S>(grad.row[first + i] + block * lanes));
         const PairAdjoint<Group> d = function.adjoint(pairs.product, pairs.x, pairs.y, g);
-        const Group weight = Grid::kWeightFactor * d.product;
+        const Group weight = Grid::kWeightFactor * d.product + 0;
         V d_y_term = load<S>(d_y_terms_ + block * lanes);
         FMGNN_UNROLL
         for (int i = 0; i < group; ++i) {
           const Bits<V> fit = pairs.fit(function, i);
-          store(weights.part[i] + block * lanes, select(fit, weight.part[i], V{}));
+          store(weights.part[i] + block * lanes, select(fit, weight.part[i], -V{}));
           d_x_term.part[i] += select(fit, d.x.part[i], V{});
           d_y_term += select(fit, d.y.part[i], V{});
           if (WithK) by_k += select(fit, d.k.part[i], V{});
@@ -163,37 +220,35 @@ class PairTile {
     return all_lanes(all_fit);
   }
 
-  // Calls `run(row, landmark)` for the pairs that do not fit, those in the padding too.
-  template <class Run>
-  void for_unfit(Run run) const {
-    for (int first = 0; first < x_.count; first += group) {
-      for (int64_t block = 0; block < y.blocks; ++block) {
-        const Pairs pairs = pairs_at(first, block);
-        for (int i = 0; i < smaller(group, x_.count - first); ++i) {
-          const Bits<V> fit = pairs.fit(function_, i);
-          if (all_lanes(fit)) continue;
-          for (int lane = 0; lane < lanes; ++lane) {
-            if (!fit[lane]) run(first + i, block * lanes + lane);
-          }
-        }
+  FMGNN_INLINE PairProducts<W> exact_products(const PairBatch& pairs) const {
+    return batch_products(pairs, x_, x_terms_, y);
+  }
+
+  __attribute__((noinline)) W exact_values(const PairBatch& pairs) const {
+    return function_.exact_value(exact_products(pairs));
+  }
+
+  __attribute__((noinline)) void add_exact_gradients(const PairBatch& pairs, const Block<S>& grad,
+                                                     const Block<S>& d_x, S* d_y,
+                                                     double* d_k) const {
+    W incoming{};
+    for (int i = 0; i < pairs.count; ++i) incoming[i] = grad.row[pairs.row[i]][pairs.column[i]];
+    const ExactAdjoint<W> d = function_.exact_adjoint(exact_products(pairs), incoming);
+    const int64_t width = y.width;
+    for (int i = 0; i < pairs.count; ++i) {
+      const int64_t at = pairs.column[i] * y.pitch;
+      const S *const point = x_.row[pairs.row[i]], *const landmark = y.rows + at;
+      S* const d_point = d_x.row[pairs.row[i]];
+      const double d_xx = d.xx[i], d_yy = d.yy[i], d_product = d.product[i];
+      for (int64_t c = 0; c < width; c += kLanes<double>) {
+        const W a = load<double>(point + c), b = load<double>(landmark + c);
+        const W to_x = d_product * half_slope<Function::product>(a, b);
+        const W to_y = d_product * half_slope<Function::product>(b, a);
+        store(d_point + c, load<double>(d_point + c) + 2 * (d_xx * a + to_x));
+        if (d_y) store(d_y + at + c, load<double>(d_y + at + c) + 2 * (d_yy * b + to_y));
       }
+      if (d_k) *d_k += d.k[i];
     }
-  }
-
-  PairProducts<double> exact_products(int r, int64_t j) const {
-    return pair_products(x_.row[r], y.rows + smaller(j, y.count - 1) * y.pitch, y.pitch);
-  }
-
-  void add_exact_gradient(int r, int64_t j, S grad, S* d_x, S* d_y, double* d_k) const {
-    const ExactAdjoint d = function_.exact_adjoint(exact_products(r, j), grad);
-    for (int64_t c = 0, at = j * y.pitch; c < y.pitch; c += kLanes<double>) {
-      const Vec<double> a = load<double>(x_.row[r] + c), b = load<double>(y.rows + at + c);
-      const Vec<double> to_x = d.product * half_slope<Function::product>(a, b);
-      const Vec<double> to_y = d.product * half_slope<Function::product>(b, a);
-      store(d_x + c, load<double>(d_x + c) + 2 * (d.xx * a + to_x));
-      if (d_y) store(d_y + at + c, load<double>(d_y + at + c) + 2 * (d.yy * b + to_y));
-    }
-    if (d_k) *d_k += d.k;
   }
 
   Function function_;

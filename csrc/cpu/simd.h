@@ -149,6 +149,22 @@ FMGNN_INLINE double lane_sum(V value) {
   return sum;
 }
 
+// Bit i is set if lane i of the mask is.
+template <class Mask>
+FMGNN_INLINE unsigned lane_bits(Mask mask) {
+  constexpr int n = sizeof mask / sizeof mask[0];
+#if defined(__AVX512F__)
+  return n == 16 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return n == 8 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#else
+  unsigned bits = 0;
+  FMGNN_UNROLL
+  for (int lane = 0; lane < n; ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
+#endif
+}
+
 // In each run of 2·Half lanes: the `Upper` or lower half of a's run, then that of b's.
 template <int Half, bool Upper, class V, int... Lane>
 FMGNN_INLINE V halves(V a, V b, std::integer_sequence<int, Lane...>) {

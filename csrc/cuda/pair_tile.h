@@ -40,7 +40,7 @@ __device__ FMGNN_OUT_OF_LINE ExactPair exact_pair(const Call& call, int64_t i, i
                                                   double grad) {
   const Function function(call.k);
   const PairProducts<double> products = exact_products(call.x, i, call.y, j, call.width);
-  const ExactAdjoint d = function.exact_adjoint(products, grad);
+  const ExactAdjoint<double> d = function.exact_adjoint(products, grad);
   return {function.exact_value(products), d.k, d.product != 0 || d.xx != 0 || d.yy != 0};
 }
 

@@ -164,7 +164,7 @@ class GradientJob {
         exact_products(plan_.own.points, own, plan_.other.points, other, width);
     const bool swapped = !Function::symmetric && !plan_.owns_x;
     if (swapped) products = {products.yy, products.xy, products.xx, products.difference2};
-    const ExactAdjoint d =
+    const ExactAdjoint<double> d =
         Function(plan_.call.k)
             .exact_adjoint(products, read_one<double>(plan_.call.grad, plan_.row(batch_, i, j),
                                                       plan_.column(i, j)));

@@ -57,6 +57,15 @@ struct Arc {
   }
 };
 
+// sin_k(d/2)² at the distance d. No two points of a sphere lie past the antipode.
+FMGNN_INLINE double sin2_at(double distance, const Metric<double>& m) {
+  const double half = distance / (2 * m.unit), angle = m.root_k * half;
+  if (m.flat) return half * half;
+  if (m.k > 0 && angle > kPi / 2) return INFINITY;
+  const double sine = m.inverse_root_k * (m.k < 0 ? std::sinh(angle) : std::sin(angle));
+  return sine * sine;
+}
+
 // The distance of one pair, in double: right for close points, at the boundary and at the antipode.
 template <class T>
 class Distance {
@@ -121,9 +130,20 @@ class Geodesic {
   }
 
   template <class T>
-  FMGNN_INLINE T value(T difference2, T x, T y) const {
-    const T sin2 = difference2 * (x * y);
+  FMGNN_INLINE T key(T difference2, T x, T y) const {
+    return difference2 * (x * y);
+  }
+
+  template <class T>
+  FMGNN_INLINE T value_at(T sin2) const {
     return Arc<T>(sin2, 1 - metric_.k * sin2).value(metric_);
+  }
+
+  FMGNN_INLINE double key_at(double distance) const { return sin2_at(distance, exact_); }
+
+  template <class T>
+  FMGNN_INLINE T value(T difference2, T x, T y) const {
+    return value_at(key(difference2, x, y));
   }
 
   template <class T>
@@ -141,12 +161,14 @@ class Geodesic {
     return (sin2 > S(1e-30)) & (sin2 * cos2 < S(1e30)) & (cos2 > S(1.0 / 64));
   }
 
-  FMGNN_INLINE double exact_value(PairProducts<double> products) const {
-    return Distance<double>(products, exact_).value();
+  template <class W>
+  FMGNN_INLINE W exact_value(PairProducts<W> products) const {
+    return Distance<W>(products, exact_).value();
   }
 
-  FMGNN_INLINE ExactAdjoint exact_adjoint(PairProducts<double> products, double grad) const {
-    const auto d = Distance<double>(products, exact_).back(grad);
+  template <class W>
+  FMGNN_INLINE ExactAdjoint<W> exact_adjoint(PairProducts<W> products, W grad) const {
+    const auto d = Distance<W>(products, exact_).back(grad);
     return {d.xx, d.yy, d.difference2, d.k};
   }
 

@@ -206,7 +206,8 @@ struct Normalize : DualShape<Signature{.has_time = true, .k_count = 2}> {
   }
 };
 
-// The distance as a pair function (see pair_function.h). A point's term is its rise.
+// The distance as a pair function (see pair_function.h). A point's term is its rise, and a pair's
+// key is the rise of its distance.
 template <class S>
 class Geodesic {
  public:
@@ -226,8 +227,20 @@ class Geodesic {
   }
 
   template <class T>
+  FMGNN_INLINE T key(T xy, T x, T y) const {
+    return upright(x, y) - xy;
+  }
+
+  template <class T>
+  FMGNN_INLINE T value_at(T rise) const {
+    return arc_of(rise, metric_.k).value(metric_);
+  }
+
+  FMGNN_INLINE double key_at(double distance) const { return 2 * sin2_at(distance, exact_); }
+
+  template <class T>
   FMGNN_INLINE T value(T xy, T x, T y) const {
-    return arc_of(upright(x, y) - xy, metric_.k).value(metric_);
+    return value_at(key(xy, x, y));
   }
 
   template <class T>
@@ -247,12 +260,14 @@ class Geodesic {
            (rise * (1 - metric_.k * rise) < S(1e30));
   }
 
-  FMGNN_INLINE double exact_value(PairProducts<double> products) const {
+  template <class W>
+  FMGNN_INLINE W exact_value(PairProducts<W> products) const {
     return exact<0>(products).value;
   }
 
-  FMGNN_INLINE ExactAdjoint exact_adjoint(PairProducts<double> products, double grad) const {
-    const Dual<double, 5> d = grad * exact<5>(products);
+  template <class W>
+  FMGNN_INLINE ExactAdjoint<W> exact_adjoint(PairProducts<W> products, W grad) const {
+    const Dual<W, 5> d = exact<5>(products).into({W{}, grad});
     const auto [xx, xy, yy, difference2, k] = d.slopes;
     return {xx + difference2, yy + difference2, xy - 2 * difference2, k};
   }
@@ -263,12 +278,12 @@ class Geodesic {
     return x + y * (1 - metric_.k * x);
   }
 
-  template <int Directions>
-  FMGNN_INLINE Dual<double, Directions> exact(PairProducts<double> p) const {
-    using D = Dual<double, Directions>;
+  template <int Directions, class W>
+  FMGNN_INLINE Dual<W, Directions> exact(PairProducts<W> p) const {
+    using D = Dual<W, Directions>;
     const PairProducts<D> products{D::variable(p.xx, 0), D::variable(p.xy, 1), D::variable(p.yy, 2),
                                    D::variable(p.difference2, 3)};
-    return distance(products, D::variable(exact_.k, 4), exact_);
+    return distance(products, D::variable(splat<W>(exact_.k), 4), exact_);
   }
 
   Metric<double> exact_;

@@ -13,10 +13,16 @@
 //   adjoint(p, x, y, grad)   a PairAdjoint
 //   fits(p, x, y)            false where S would lose digits
 //
-// A pair that does not fit is computed again from its two points, in double:
+// A pair that does not fit is computed again from its two points, in double or vectors of it:
 //
 //   exact_value(products)
 //   exact_adjoint(products, grad)   an ExactAdjoint
+//
+// A search needs three more. A pair's key rises with its value, and costs far less:
+//
+//   key(p, x, y)
+//   value_at(key)    in S or in vectors of S
+//   key_at(value)    its inverse, in double
 //
 // `variant()`, from 0 to `variants - 1`, tells apart the branches of `value` that depend on k
 // alone. The CPU compiles a loop for each.
@@ -59,8 +65,9 @@ struct PairProducts {
 };
 
 // The gradients of ‖x‖², of ‖y‖², of the pair's product and of k.
+template <class T>
 struct ExactAdjoint {
-  double xx, yy, product, k;
+  T xx, yy, product, k;
 };
 
 }  // namespace fmgnn::FMGNN_TARGET

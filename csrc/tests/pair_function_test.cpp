@@ -43,13 +43,16 @@ struct Polynomial {
     return x < y;
   }
 
-  static double product_of(PairProducts<double> p) {
+  template <class W>
+  static W product_of(PairProducts<W> p) {
     return Kind == PairProduct::dot ? p.xy : p.difference2;
   }
-  double exact_value(PairProducts<double> p) const {
+  template <class W>
+  W exact_value(PairProducts<W> p) const {
     return value(product_of(p), terms(p.xx).term, terms(p.yy).term);
   }
-  ExactAdjoint exact_adjoint(PairProducts<double> p, double grad) const {
+  template <class W>
+  ExactAdjoint<W> exact_adjoint(PairProducts<W> p, W grad) const {
     const auto d = adjoint(product_of(p), terms(p.xx).term, terms(p.yy).term, grad);
     return {k * d.x, k * d.y, d.product, d.k + d.x * p.xx + d.y * p.yy};
   }

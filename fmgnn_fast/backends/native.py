@@ -39,7 +39,9 @@ class _NativeKernel(PreparingKernel):
         self._options = [(positions[n], n, isinstance(a, Flag)) for n, a in op.options.items()]
         self._operands = [(positions[n], op.fields[n], a) for n, a in op.operands.items()]
         # For each field that is `Rows`, the number of leading axes that count its rows.
-        self._row_axes = dict.fromkeys(("out", "grad"), row_axes(op.result_axes))
+        self._row_axes = dict.fromkeys(
+            () if op.result_into else ("out", "grad"), row_axes(op.result_axes)
+        )
         for _, field, operand in self._operands:
             if isinstance(operand, Floats):
                 self._row_axes[field] = self._row_axes[f"grad_{field}"] = row_axes(operand.axes)
@@ -54,7 +56,11 @@ class _NativeKernel(PreparingKernel):
             update = self._launch(sizes, values, {})
             return lambda values: update(values) or values[0]
         shape = op.result_shape(sizes)
-        fresh = _allocator(values[like], shape)
+        fresh = (
+            partial(Tensor.new_empty, size=shape, dtype=torch.int64)
+            if op.result_into
+            else _allocator(values[like], shape)
+        )
         if 0 in shape:
             return lambda values: fresh(values[like])
         out = self._result("out", len(values), values[like].dtype, shape)

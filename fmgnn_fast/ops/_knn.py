@@ -59,7 +59,7 @@ def nearest_by(
     _check_arguments(x, y, count, bias)
     # Distances rounded to a half would tie.
     points = as_rows(x).to(torch.promote_types(x.dtype, torch.float32))
-    count, k = int(count), optional_curvature(k, x)
+    count, k = count if isinstance(count, int) else int(count), optional_curvature(k, x)
     offsets, excluded, is_refused = _exclusions(exclude, points, y)
     if count:
         nearest = SEARCH["nearest"](points, y, bias, offsets, excluded, k, count, manifold)
@@ -104,13 +104,13 @@ def _exclusions(
 
 def _measure(dist: Distance, x: Tensor, y: Tensor, nearest: Tensor, k: Tensor | None) -> Tensor:
     """The distance of each row of `x` from the rows of `y` that `nearest` names for it."""
-    if y.requires_grad and torch.is_grad_enabled():
-        # One gather, since the gradient of each is as large as y. It is summed before it is
-        # rounded to a half.
+    # One gather for all, since the gradient of each is as large as y, and a loop would fix the rows
+    # of a traced program. That gradient is summed before it is rounded to a half.
+    if (y.requires_grad and torch.is_grad_enabled()) or _checks.is_traced():
         return dist(x[:, None], y.to(x.dtype)[nearest], k)
     most = _CPU_GATHER if x.is_cpu else _GPU_GATHER
     step = max(1, most // max(1, nearest.shape[1] * x.shape[1]))
-    if torch.compiler.is_exporting() or x.shape[0] <= step:  # a split would fix a program's rows
+    if x.shape[0] <= step:
         return dist(x[:, None], y[nearest], k)
     parts = zip(x.split(step), nearest.split(step), strict=True)
     return torch.cat([dist(some[:, None], y[chosen], k) for some, chosen in parts])

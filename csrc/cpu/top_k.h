@@ -1,0 +1,145 @@
+// The reduction that keeps the nearest columns of each row.
+//
+// The tile only screens: it drops the pairs that are surely farther than their row's worst so far,
+// from a bare matrix product. The rest are measured in double and ordered by value and then by
+// index. So the result depends neither on the tile's rounding nor on how the pairs are cut up.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/pair_sweep.h"
+
+namespace fmgnn::FMGNN_TARGET {
+
+// The `count` best of the columns that it is offered. It sorts them out whenever it holds twice as
+// many, which costs the same for each at any count.
+class Shortlist {
+ public:
+  // A NaN stands as infinity, with kNaN added to its column, so that it comes last.
+  using Entry = std::pair<double, int64_t>;
+  static constexpr int64_t kNaN = int64_t{1} << 62;
+
+  static Entry entry(double value, int64_t column) {
+    return value == value ? Entry{value, column} : Entry{INFINITY, column + kNaN};
+  }
+
+  explicit Shortlist(int64_t count) : count_(count) {}
+
+  // Nothing after it can be among the best.
+  const Entry& worst() const { return worst_; }
+
+  // Returns whether `worst` has changed.
+  bool add(Entry entry) {
+    entries_.push_back(entry);
+    if (int64_t(entries_.size()) < 2 * count_) return false;
+    keep_best();
+    return true;
+  }
+
+  void add(const Shortlist& other) {
+    for (const Entry& entry : other.entries_) add(entry);
+  }
+
+  void write_columns(int64_t* out) {
+    keep_best();
+    std::sort(entries_.begin(), entries_.end());
+    for (const Entry& entry : entries_) *out++ = entry.second % kNaN;
+    std::fill_n(out, count_ - entries_.size(), -1);
+  }
+
+ private:
+  void keep_best() {
+    if (int64_t(entries_.size()) <= count_) return;
+    std::nth_element(entries_.begin(), entries_.begin() + (count_ - 1), entries_.end());
+    entries_.resize(count_);
+    worst_ = entries_.back();
+  }
+
+  int64_t count_;
+  Entry worst_{INFINITY, INT64_MAX};
+  std::vector<Entry> entries_;
+};
+
+template <class S>
+class TopK : public Reduction {
+ public:
+  std::vector<Shortlist> lists;  // one for each row
+
+  TopK(const NearestCall& call, Span rows)
+      : lists(rows.size(), Shortlist(call.count)),
+        call_(call),
+        first_row_(rows.first),
+        limits_(rows.size(), INFINITY) {}
+
+  // Points far closer to each other than to the origin all pass a screen of matrix products.
+  Precision precision() const { return 4 * in_vain_ > pairs_ ? Precision::direct : precision_; }
+
+  template <class Sweep>
+  void take(Sweep& sweep, Span rows, Span columns, Prefetcher&) {
+    precision_ = precision();
+    pairs_ += rows.size() * columns.size();
+    Shortlist* const of_rows = &lists[rows.first - first_row_];
+    S* const limits = &limits_[rows.first - first_row_];
+    sweep.tile().screen(limits, sweep.bias(), [&](int r, int64_t j, double value) {
+      const Shortlist::Entry entry = Shortlist::entry(value, columns.first + j);
+      if (entry > of_rows[r].worst()) return void(++in_vain_);
+      if (is_excluded(rows.first + r, columns.first + j) || !of_rows[r].add(entry)) return;
+      limits[r] = sweep.tile().limit_of(of_rows[r].worst().first, sweep.bias());
+    });
+  }
+
+ private:
+  bool is_excluded(int64_t row, int64_t column) const {
+    if (!call_.offsets || !call_.excluded) return false;
+    const int64_t* const span = call_.offsets + row;
+    return std::binary_search(call_.excluded + span[0], call_.excluded + span[1], column);
+  }
+
+  const NearestCall& call_;
+  int64_t first_row_, pairs_ = 0, in_vain_ = 0;
+  Precision precision_ = Precision::rough;
+  std::vector<S> limits_;
+};
+
+template <template <class> class Function, class S>
+void top_k_in(const NearestCall& call, int threads) {
+  const PairInputs inputs{call.x, call.y, call.bias, call.k, call.width};
+  const SearchTasks<S> cut(inputs, call.rows, call.columns, 2 * call.count, threads);
+  // The lists wait for a merge only where the columns are cut, which is where rows are few.
+  std::vector<std::vector<Shortlist>> of_task(cut.parts > 1 ? cut.tasks : 0);
+
+  in_parallel(threads, cut.tasks, [&](TaskQueue& queue) {
+    PairSweep<Function, S> sweep(inputs, cut.chunk);
+    for (int64_t task; queue.next(task);) {
+      const Span rows = cut.rows_of(task);
+      TopK<S> best(call, rows);
+      sweep.run(rows, cut.columns_of(task), best);
+      if (cut.parts > 1) {
+        of_task[task] = std::move(best.lists);
+        continue;
+      }
+      for (int64_t r = 0; r < rows.size(); ++r) {
+        best.lists[r].write_columns(call.out + (rows.first + r) * call.count);
+      }
+    }
+  });
+
+  if (cut.parts == 1) return;
+  in_parallel(threads, call.rows, [&](TaskQueue& queue) {
+    for (int64_t row; queue.next(row);) {
+      const int64_t first_task = row / cut.rows_each * cut.parts, r = row % cut.rows_each;
+      Shortlist& merged = of_task[first_task][r];
+      for (int64_t part = 1; part < cut.parts; ++part) merged.add(of_task[first_task + part][r]);
+      merged.write_columns(call.out + row * call.count);
+    }
+  });
+}
+
+template <template <class> class Function>
+void top_k(const NearestCall& call, int threads) {
+  if (call.x.dtype == DType::float64) return top_k_in<Function, double>(call, threads);
+  top_k_in<Function, float>(call, threads);
+}
+
+}  // namespace fmgnn::FMGNN_TARGET
