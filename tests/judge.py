@@ -81,6 +81,6 @@ def _evaluate_plainly(case):
     with (
         use_backend("reference"),
         mock.patch("fmgnn_fast.backends.reference.ops._wide", lambda x: x.to(dtype)),
-        mock.patch("fmgnn_fast.ops._arguments._widest", return_value=dtype),
+        mock.patch("fmgnn_fast.ops._arguments.widest", return_value=dtype),
     ):
         return parity.evaluate(case.on(torch.device("cpu")))

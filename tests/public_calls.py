@@ -104,12 +104,22 @@ def _attention(query, key, value, k):
     return lorentz.attention(query[None, None], key[None, None], value[None, None], k)[0, 0]
 
 
+def _attention_with_options(query, key, mask, scale, k):
+    heads, shared = torch.stack([query, -query])[None], key[None, None]
+    options = {"scale": scale, "attn_mask": mask, "enable_gqa": True}
+    return lorentz.attention(heads, shared, shared, k, **options)
+
+
 # The function, which takes k last, and its other inputs. A name's first word is the public one.
 _ON_ONE_MANIFOLD = {
     **{f"ops.{n}": (getattr(ops, n), _one) for n in ("expmap0", "logmap0", "project")},
     **{f"ops.{n}": (getattr(ops, n), _two) for n in ("mobius_add", "dist")},
     "ops.cdist": (ops.cdist, _all_pairs),
     "ops.knn": (lambda x, y, k: ops.knn(x, y, 2, k).distances, _all_pairs),
+    "ops.knn with options": (
+        lambda x, y, exclude, bias, k: ops.knn(x, y, 1, k, exclude=exclude, bias=bias).distances,
+        lambda i: [i.x(), i.y(), i.pairs()[:, : i.n + 1], i.rows(i.m)],
+    ),
     "ops.pair_sqdist": (ops.pair_sqdist, Inputs.graph),
     "ops.dist2plane": (ops.dist2plane, lambda i: [i.x(), i.y(), i.y()]),
     **_means("ops.midpoint", ops.midpoint),
@@ -129,6 +139,10 @@ _ON_ONE_MANIFOLD = {
     "lorentz.knn": (lambda x, y, k: lorentz.knn(x, y, 2, k).distances, _all_pairs),
     **_means("lorentz.centroid", lorentz.centroid),
     "lorentz.attention": (_attention, lambda i: [i.x(), i.y(), i.y()]),
+    "lorentz.attention with options": (
+        _attention_with_options,
+        lambda i: [i.x(), i.y(), i.matrix().T, torch.tensor(0.7)],
+    ),
     "lorentz.contrastive_loss": (lorentz.contrastive_loss, _matched),
 }
 _ON_THREE_MANIFOLDS = {
@@ -141,7 +155,10 @@ _ON_THREE_MANIFOLDS = {
     "ops.sampled_loss": (ops.sampled_loss, _samples),
     "ops.distortion": (ops.distortion, lambda i: [*_of_three_factors(i), i.matrix().T]),
     "ops.product_cdist": (ops.product_cdist, _of_three_factors),
-    "ops.ranks": (ops.ranks, lambda i: [*_of_three_factors(i), i.pairs()[:, :12]]),
+    "ops.ranks": (
+        lambda x, y, pairs, k: ops.ranks(x, y, pairs[:, :4], k, exclude=pairs),
+        lambda i: [*_of_three_factors(i), i.pairs()],
+    ),
 }
 
 
@@ -156,6 +173,10 @@ _LAYERS = {
     "nn.FMGNNConv with attention": (
         _layer(nn.FMGNNConv, WIDTH, 4, edge_attention=True),
         Inputs.graph,
+    ),
+    "nn.HGCNConv with edge weights": (
+        _layer(nn.HGCNConv, WIDTH, 4),
+        lambda i: [*i.graph(), i.rows(2 * (i.n + i.m))],
     ),
     "nn.HGCNConv": (_layer(nn.HGCNConv, WIDTH, 4), Inputs.graph),
     "nn.HGCNConv with both options": (

@@ -24,7 +24,7 @@ def long_cases():
     """The size m is long only where the first input's gradient, or the result, sums over it."""
     for name in *OPS, *LAYERS, *METHODS:
         yield pytest.param(name, "n", marks=[pytest.mark.slow] * (name not in QUICK))
-        if any(word in name for word in ("cdist", "dist2plane", "weights", "lorentz.attention")):
+        if any(word in name for word in ("cdist", "dist2plane", "of weights", "lorentz.attention")):
             yield pytest.param(name, "m", marks=pytest.mark.slow)
 
 
@@ -46,6 +46,14 @@ def test_float32_agrees_with_float64(name, long):
         for a, b in zip(found, right, strict=True)
     ]
     assert all(error <= bar for error, bar in zip(errors, bars, strict=True)), errors
+
+
+@pytest.mark.only("reference", "cpu")
+def test_the_sum_at_a_hub(cell):
+    sources = torch.arange(MILLION)
+    graph = Graph.from_edge_index(torch.stack([sources, 0 * sources]), (MILLION, 1))
+    total = ops.aggregate(torch.full((MILLION, 1), 0.1), graph)
+    assert abs(total.item() / (0.1 * MILLION) - 1) < VALUE_TOLERANCE
 
 
 def on_a_graph(x):

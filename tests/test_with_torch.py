@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import Sequential
 from torch_geometric.nn.inits import reset
 
-from fmgnn_fast import backend_for, backends, use_backend
+from fmgnn_fast import backend_for, backends, ops, use_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 
@@ -185,6 +185,16 @@ def test_batched_gradients(name):
     assert_close(jacobian(function, leaves, vectorize=True), jacobian(function, leaves))
 
 
+def test_a_sparse_gradient_is_dense_where_torch_needs_that():
+    _, (x, *indices) = in_float64("ops.sampled_loss")
+    sparse, dense = (
+        lambda x, sparse=sparse: ops.sampled_loss(x, *indices, (0, -1, 1), sparse_grad=sparse)
+        for sparse in (True, False)
+    )
+    found = jacobian(sparse, x, vectorize=True), torch.func.jacrev(sparse)(x)
+    assert_close(found, (jacobian(dense, x),) * 2)
+
+
 @each_call_but_quickly("ops.cdist", "lorentz.attention", "nn.HGCNConv")
 def test_double_backward(name):
     function, leaves = as_function(*in_float64(name))
@@ -216,8 +226,9 @@ def test_copies_pickles_and_sequential(name):
     expected, file = module(*inputs), io.BytesIO()
     torch.save(module, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    sequential = Sequential("x, e", [(module, "x, e -> x" if len(inputs) == 2 else "x -> x")])
-    for out in copy.deepcopy(module)(*inputs), loaded(*inputs), sequential(inputs[0], inputs[-1]):
+    sequential = Sequential("x, e, w", [(module, f"{', '.join('xew'[: len(inputs)])} -> x")])
+    three = (*inputs, None, None)[:3]
+    for out in copy.deepcopy(module)(*inputs), loaded(*inputs), sequential(*three):
         assert torch.equal(out, expected)
 
 

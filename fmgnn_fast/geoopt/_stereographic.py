@@ -99,12 +99,15 @@ class Stereographic(geoopt.Stereographic):
     ) -> Tensor:
         if not isinstance(r, Tensor):
             r = torch.tensor(r, dtype=torch.float64)
+        _checks.check_dense("r", r)
         if r.dim() <= x.dim() and r.numel() == 1:
             scale = partial(row_op, "mobius_scalar_mul", k=k_of(self), r=r, project=project)
             return to_vectors(scale, x, dim=dim)
         return self.expmap0(r * self.logmap0(x, dim=dim), dim=dim, project=project)
 
     def mobius_matvec(self, m: Tensor, x: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
+        _checks.check_dense("m", m)
+        _checks.check_device("m", m.device, "x", x)
         if m.dim() > 2 and dim != -1:
             raise RuntimeError("a batch of matrices m needs dim=-1")
         v = self.logmap0(x.movedim(dim, -1))
@@ -112,6 +115,8 @@ class Stereographic(geoopt.Stereographic):
         return self.expmap0(product, project=project).movedim(-1, dim)
 
     def geodesic(self, t: Tensor, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+        if isinstance(t, Tensor):
+            _checks.check_dense("t", t)
         return self.expmap(x, t * self.logmap(x, y, dim=dim), dim=dim, project=False)
 
     def weighted_midpoint(

@@ -57,8 +57,10 @@ def attention(
     checked_scale = scalar("scale", scale, query)[0]
     if isinstance(scale, Tensor):
         queries, scale = queries * checked_scale, 1.0
-    if attn_mask is not None and attn_mask.is_floating_point():
-        attn_mask = attn_mask.to(dtype)
+    if attn_mask is not None:
+        _checks.check_dense("attn_mask", attn_mask)
+        _checks.check_device("attn_mask", attn_mask.device, "query", query)
+        attn_mask = attn_mask.to(dtype) if attn_mask.is_floating_point() else attn_mask
     attend = partial(
         flat_attention, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
     )

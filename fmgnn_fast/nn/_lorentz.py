@@ -64,10 +64,11 @@ class LorentzLinear(_OnHyperboloid):
 
     def forward(self, x: Tensor) -> Tensor:
         _check_width(x, self.in_channels)
-        out = torch.nn.functional.linear(x, self.weight[:, 1:], self.bias)
-        return out.addcmul_(
-            time_of(x, curved(self.k)).to(out.dtype), self.weight[:, 0].to(out.dtype)
-        )
+        weight = self.weight  # a parametrization runs at each reading
+        _checks.check_device("weight", weight.device, "x", x)
+        out = torch.nn.functional.linear(x, weight[:, 1:], self.bias)
+        add_product = out.addcmul if _checks.is_transformed() else out.addcmul_
+        return add_product(time_of(x, curved(self.k)).to(out.dtype), weight[:, 0].to(out.dtype))
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, curvature={self.curvature}"

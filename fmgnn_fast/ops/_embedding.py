@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, Curvatures, curvature, curvatures, scalar
+from fmgnn_fast.ops._derivatives import is_beyond_kernels
 from fmgnn_fast.ops._distances import cdist
+from fmgnn_fast.ops._precision import for_a_loss
 from fmgnn_fast.ops._registry import RUN
 
 
@@ -44,11 +46,12 @@ def sampled_loss(
     _checks.check_shape("positives", positives, positives.dim() in (1, 2), "[B] or [B, P]")
     indices = [anchors, positives[:, None] if positives.dim() == 1 else positives, negatives]
     indices = [_checks.unwrapped(index).long() for index in indices]
-    if sparse_grad and x.requires_grad and torch.is_grad_enabled():
+    if sparse_grad and x.requires_grad and torch.is_grad_enabled() and not _checks.is_transformed():
         touched, indices = _renumbered(indices, len(x))
         points = _SparseRows.apply(x, touched).view(-1, *points.shape[1:])
     scalars = torch.cat([each_k, scalar("scale", scale, x), scalar("margin", margin, x)])
-    return RUN["sampled_loss"](points, *indices, scalars, loss, squared).view(positives.shape)
+    losses = RUN["sampled_loss"](for_a_loss(points), *indices, scalars, loss, squared)
+    return losses.view(positives.shape)
 
 
 def distortion(
@@ -60,7 +63,7 @@ def distortion(
     """
     _checks.check_floats(x=x, y=y, lengths=lengths)
     points, each_k = _as_product("x", x, k)
-    return RUN["distortion"](points, _like_x(y, x), lengths, each_k, squared)
+    return RUN["distortion"](for_a_loss(points), _like_x(y, x), lengths, each_k, squared)
 
 
 def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
@@ -130,6 +133,8 @@ class _SparseRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: torch.autograd.function.FunctionCtx, *grads: Tensor) -> tuple[Tensor, None]:
         x, rows = ctx.saved_tensors  # type: ignore[attr-defined]
+        if is_beyond_kernels(grads[0]):  # torch neither batches nor differentiates a sparse one
+            return torch.zeros_like(x).index_add(0, rows, grads[0]), None
         return torch.sparse_coo_tensor(
             rows[None], grads[0], x.shape, is_coalesced=True, check_invariants=False
         ), None

@@ -33,9 +33,9 @@ def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")
     check_points("x", x)
     if isinstance(weights, Graph):
-        k, points = curvature(k, x), x.to(widest(x))
+        k, points = curvature(k, x), widened(x)
         factors = row_op("conformal_factor", points, k=k).unsqueeze(-1)
-        total = aggregate(torch.cat([factors - 1, factors * points], -1), weights)
+        total = aggregate(_terms(points, factors, -1), weights)
         return _from_sum(total, k, x.dtype, project=True)
     if weights is not None:
         _checks.check_floats(x=x, weights=weights)
@@ -59,25 +59,35 @@ def midpoint_over(
 
     With `mirror`, a negative weight counts for the point -x. Not public: the manifolds offer it.
     """
+    _checks.check_dense("x", x)
     dtype = x.dtype
-    if weights is not None and weights.dim():
-        dtype = torch.promote_types(dtype, weights.dtype)
+    if weights is not None:
+        _checks.check_dense("weights", weights)
+        dtype = torch.promote_types(dtype, weights.dtype) if weights.dim() else dtype
     x, dim = widened(x.to(dtype)), dim - x.dim() * (dim >= 0)
     k = curvature(k, x)  # once, so that the parts of its gradient cancel before they are rounded
     factors = to_numbers(partial(row_op, "conformal_factor", k=k), x, dim=dim, keepdim=True)
     weights = x.new_ones(()) if weights is None else weights.to(x.dtype)
     weights, factors, x = same_rank((weights, factors, x))
-    time_weights = weights.abs() if mirror else weights
     # The factors go into the smaller operand. Time and space must share each rounding of them.
     if _broadcast_size(weights, factors) <= x.numel():
-        time = (time_weights * factors).to(widest(x)) - time_weights
-        time, space = time.sum(list(axes), keepdim=True), weighted_sum(weights * factors, x, axes)
+        scaled = weights * factors
+        time = scaled.to(widest(x)) - weights
+        time = (time * weights.sign() if mirror else time).sum(list(axes), keepdim=True)
+        total = torch.cat([time, weighted_sum(scaled, x, axes)], dim)
     else:
-        factors = factors.to(widest(x))
-        time = weighted_sum(time_weights, factors - 1, axes)
-        space = weighted_sum(weights, factors * x, axes)
-    total = torch.cat([time, space], dim)
+        terms = _terms(x, factors, dim)
+        total = weighted_sum(weights, terms, axes)
+        if mirror:
+            time = weighted_sum(weights.abs(), terms.narrow(dim, 0, 1), axes)
+            total = torch.cat([time, total.narrow(dim, 1, x.shape[dim])], dim)
     return to_vectors(partial(_from_sum, k=k, dtype=dtype, project=project), total, dim=dim)
+
+
+def _terms(x: Tensor, factors: Tensor, dim: int) -> Tensor:
+    """`(λ - 1, λ x)`, with every digit of the product."""
+    factors = factors.to(widest(x))
+    return torch.cat([factors - 1, factors * x], dim)
 
 
 def _broadcast_size(a: Tensor, b: Tensor) -> int:

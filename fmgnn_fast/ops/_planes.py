@@ -37,6 +37,8 @@ def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = 
 
 def broadcast_dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, scaled: bool) -> Tensor:
     """`dist2plane` for three arguments `[..., d]` that broadcast. Not public: geoopt offers it."""
+    for name, value in ("x", x), ("p", p), ("a", a):
+        _checks.check_dense(name, value)
 
     def of_rows(points: Tensor, planes: Tensor) -> Tensor:
         through, normals = widened(planes).chunk(2, -1)

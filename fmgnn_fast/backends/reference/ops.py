@@ -126,7 +126,7 @@ def aggregate(
     sources, targets = neighbors.long(), torch.searchsorted(offsets, edges, right=True) - 1
 
     def of_columns(columns: Tensor) -> Tensor:
-        messages = weights[:, None] * columns.to(weights.dtype).index_select(0, sources)
+        messages = _wide(weights)[:, None] * _wide(columns).index_select(0, sources)
         zeros = messages.new_zeros(len(offsets) - 1, columns.shape[1])
         return _like(x, zeros.index_add(0, targets, messages))
 
