@@ -1,7 +1,8 @@
 """The host's side of every kernel: operands, tile sizes, the grid and the launch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,11 @@ GROW_TILES = bool(INTERPRETED)
 # kind of launch: the kernel that it found, and the names of the arguments that follow `args`.
 _found: dict[tuple[Any, ...], tuple[Any, list[str]]] = {}
 _MOST_REMEMBERED = 4096
+
+# What a kernel's signature says of an argument: `do_not_specialize`, nothing, or `tl.constexpr`.
+_FREE, _SPECIALIZED, _CONSTANT = range(3)
+_known_roles: dict[tuple[Any, ...], list[int]] = {}
+_NUMBERS = {int, float, bool}
 
 
 def launch(
@@ -47,10 +53,12 @@ def launch(
     previous = torch.cuda._exchange_device(first.get_device())
     try:
         device = triton.runtime.driver.active.get_current_device()
-        kind = kernel.fn, device, warps, registers, tuple(named), _specialized_on(values)
+        names = tuple(named)
+        traits = _specialized_on(values, _roles(kernel, len(args), names))
+        kind = kernel.fn, device, warps, registers, names, traits
         if found := _found.get(kind):
-            compiled, names = found
-            compiled[programs, 1, 1](*args, *map(named.__getitem__, names))
+            compiled, in_order = found
+            compiled[programs, 1, 1](*args, *map(named.__getitem__, in_order))
             return
         on_nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
         compiled = kernel[(programs,)](
@@ -75,14 +83,38 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
     return lambda *args: kept(GROW_TILES, *args)
 
 
-def _specialized_on(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that may choose the compiled kernel: a tensor's dtype and alignment, and other values."""
+def _roles(kernel: Any, positional: int, names: tuple[str, ...]) -> list[int]:
+    """Of the arguments of a call, in its order."""
+    key = kernel.fn, positional, names  # a kernel's own hash is worked out in Python
+    if (roles := _known_roles.get(key)) is None:
+        of_name = {
+            p.name: _CONSTANT if p.is_constexpr else _FREE if p.do_not_specialize else _SPECIALIZED
+            for p in kernel.params
+        }
+        given = [*kernel.arg_names[:positional], *names]
+        roles = _known_roles[key] = [of_name[name] for name in given]
+    return roles
+
+
+def _specialized_on(values: tuple[Any, ...], roles: Iterable[int]) -> tuple[Any, ...]:
+    """All that chooses the compiled kernel, and no more: a mini-batch's sizes change every time.
+
+    Triton takes a constant's value, a tensor's dtype and alignment, and a number's type. Of an
+    integer it also notes whether it is 1 or a multiple of 16, unless it is told not to.
+    """
     traits: list[Any] = []
-    for x in values:
+    for x, role in zip(values, roles, strict=False):
+        kind = type(x)
         if isinstance(x, Tensor):
             traits += x.dtype, x.data_ptr() % VECTOR_BYTES == 0
+        elif isinstance(x, tuple):  # inside one, Triton specializes even where it is told not to
+            traits += kind, _specialized_on(x, repeat(max(role, _SPECIALIZED)))
+        elif role == _CONSTANT or kind not in _NUMBERS:
+            traits += kind, x
+        elif kind is int:
+            traits += -(2**31) <= x < 2**31, x < 2**63, role and (x == 1, x % 16 == 0)
         else:
-            traits += type(x), _specialized_on(x) if isinstance(x, tuple) else x
+            traits.append(kind)
     return tuple(traits)
 
 
