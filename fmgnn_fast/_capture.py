@@ -1,6 +1,7 @@
 """A training step as a CUDA graph, so that the host makes one launch in place of hundreds."""
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -40,7 +41,7 @@ class CapturedStep:
     ) -> None:
         self._step, self._list_state, self._device = step, state, device
         self._generators = list(generators)
-        self._calls = 0
+        self._calls, self.has_failed = 0, False
         self._graph: _Graph | None = None
 
     def __call__(self) -> Tensor:
@@ -60,7 +61,8 @@ class CapturedStep:
             torch.cuda.empty_cache()
             reserved = torch.cuda.memory_reserved()
             result = self._step()
-            needed = torch.cuda.memory_reserved() - reserved
+            state = list(self._list_state())  # the comparison takes two copies
+            needed = torch.cuda.memory_reserved() - reserved + sum(x.nbytes for x in state)
             gc.collect()  # an old graph that was collected during the capture would break it
             torch.cuda.empty_cache()
             # The graph keeps its memory, and eager passes need theirs beside it. A step so large
@@ -69,12 +71,12 @@ class CapturedStep:
                 return result
             try:
                 graph, captured = self._capture(self._step)
-                self._graph = _Graph(graph, captured, list(self._list_state()))
+                self._graph = _Graph(graph, captured, state)
             except RuntimeError as error:
                 # A broken capture leaves torch's generators unusable until another one ends.
                 self._capture(result.clone)
                 cause = str(error.__context__ or error).strip().partition("\n")[0]
-                _warn(f"could not be captured as a CUDA graph ({cause})")
+                self._give_up(f"could not be captured as a CUDA graph ({cause})")
         return result
 
     def _capture(self, step: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
@@ -101,9 +103,12 @@ class CapturedStep:
         result = self._step()
         starts, ends = [torch.zeros_like(result), *before], [result, *self._list_state()]
         if len(ends) != len(starts) or torch.stack([*map(_differs, starts, ends, replayed)]).any():
-            self._graph = None
-            _warn("gave another result as a CUDA graph")
+            self._give_up("gave another result as a CUDA graph")
         return result
+
+    def _give_up(self, problem: str) -> None:
+        self._graph, self.has_failed = None, True
+        _warn_once(problem)
 
 
 class _Graph(NamedTuple):
@@ -138,6 +143,7 @@ def _on_side_stream() -> Iterator[None]:
         main.wait_stream(side)
 
 
-def _warn(problem: str) -> None:
+@functools.cache
+def _warn_once(problem: str) -> None:
     message = f"the training step {problem}, so it goes on without one, more slowly"
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -39,9 +39,18 @@ class Graph:
     """
 
     def __init__(
-        self, incoming: Adjacency, outgoing: Adjacency, weights: Tensor | tuple[Tensor, Tensor]
+        self,
+        incoming: Adjacency,
+        outgoing: Adjacency,
+        weights: Tensor | tuple[Tensor, Tensor] | None,
     ) -> None:
-        """`weights` are in the order of the edges, or a pair as `_ordered_weights` gives it."""
+        """`weights` are in the order of the edges, or a pair as `_ordered_weights` gives it.
+
+        With None, each use of the graph must bring its own.
+        """
+        if weights is None:
+            unset = incoming.edges.new_empty(0, dtype=torch.float32)
+            weights = unset, unset
         self._incoming, self._outgoing, self._weights = incoming, outgoing, weights
         # Trained weights change between steps, so they are put in order at each use. So are traced
         # ones, since `jit.trace` requires the same ops with and without gradients.
@@ -55,7 +64,7 @@ class Graph:
         num_nodes: int | tuple[int, int],
         edge_weight: Tensor | None = None,
     ) -> Graph:
-        """Check the edges and build the graph on their device.
+        """Check the edges and build the graph on their device. The check waits for a GPU.
 
         Args:
             edge_index: `[2, E]`, sources in row 0 and targets in row 1. Repeated edges add.
@@ -76,8 +85,14 @@ class Graph:
 
     @classmethod
     def _from_checked(
-        cls, sources: Tensor, targets: Tensor, num_src: int, num_dst: int, edge_weight: Tensor
+        cls,
+        sources: Tensor,
+        targets: Tensor,
+        num_src: int,
+        num_dst: int,
+        edge_weight: Tensor | None = None,
     ) -> Graph:
+        """For indices that are known to be in range. It does not wait for the device."""
         incoming = Adjacency.group(targets, sources, num_dst)
         return cls(incoming, Adjacency.group(sources, targets, num_src), edge_weight)
 
@@ -141,6 +156,10 @@ class Graph:
 
     def _with_weights(self, edge_weight: Tensor) -> Graph:
         return Graph(self._incoming, self._outgoing, edge_weight)
+
+    def _reversed(self) -> Graph:
+        """With no weights of its own."""
+        return Graph(self._outgoing, self._incoming, None)
 
     def _scaled(self, factor: float, dtype: torch.dtype) -> Graph:
         incoming, outgoing = (factor * part.to(dtype) for part in self._ordered_weights())

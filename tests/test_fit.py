@@ -201,13 +201,14 @@ def test_slices_and_unsampled_batches_equal_the_whole_graph(monkeypatch, options
     slices = list(inference.class_logits(network, sampled.task.data))
     assert len(slices) > 1
     torch.testing.assert_close(torch.cat(slices), expected)
-    out, (rows,) = sampled._sampled(network, [nodes], salt=0)
-    torch.testing.assert_close(network.logits(out, rows), expected[nodes[0]])
+    ((logits, _),) = sampled._val_logits([slice(None)])
+    torch.testing.assert_close(logits, expected[nodes[0]])
     val = whole.task.val
     assert torch.equal(guesses := sampled.exact_guesses(val), whole.exact_guesses(val))
     logits = torch.cat(list(inference.class_logits(network, sampled.task.data, nodes[0].numpy())))
     loss = float(sampled.task.losses(logits, val.answers).mean())
-    assert (sampled.task.score(guesses, val.answers), loss) == pytest.approx(whole.validate())
+    validated = tuple(map(float, whole.validate()))
+    assert (sampled.task.score(guesses, val.answers), loss) == pytest.approx(validated)
 
 
 def test_the_network_is_the_public_model():

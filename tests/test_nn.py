@@ -40,6 +40,10 @@ def randomized(module):
 
 
 def layer_by_formula(conv, x, edges, weights=None):
+    if weights is not None:  # PyG gives a gradient even to a loop that a later one replaces
+        pairs = edges.T.tolist()
+        counts = [u != v or [u, v] not in pairs[i + 1 :] for i, (u, v) in enumerate(pairs)]
+        weights = weights * torch.tensor(counts)
     index, values = gcn_norm(edges, weights, NODES, dtype=torch.float64)
     matrix = torch.zeros(NODES, NODES).double().index_put((index[1], index[0]), values, True)
     states = x if x.dim() == 3 else x[:, None].expand(-1, len(conv.curvatures), -1)
@@ -55,6 +59,12 @@ def assert_same_with_gradients(found, expected, leaves):
     incoming = torch.randn_like(found)
     gradients = [torch.autograd.grad(out, leaves, incoming) for out in (found, expected)]
     assert_close((found, gradients[0]), (expected, gradients[1]), atol=1e-11, rtol=1e-10)
+
+
+def test_of_a_nodes_repeated_loops_only_the_last_has_a_gradient(x):
+    conv, edges = randomized(FMGNNConv(WIDTH, 2)), torch.tensor([[3, 1, 3], [3, 3, 3]])
+    weights = torch.tensor([0.5, 1, 2], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda w: conv(x, edges, w)[3], weights)
 
 
 @pytest.mark.parametrize("output", ["stack", "concat", "mean"])

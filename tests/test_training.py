@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from judge import heavy
+from sklearn import metrics
 from torch_geometric.data import Data
 from training_helpers import CPU, communities, learner_for
 
@@ -17,6 +18,7 @@ from fmgnn_fast.data.features import Scaling
 from fmgnn_fast.data.generated import generate
 from fmgnn_fast.diagnostics import measure, profiling
 from fmgnn_fast.experiments import presets
+from fmgnn_fast.training.adam import RowAdam
 from fmgnn_fast.training.fitting import Trainer
 from fmgnn_fast.training.learner import Learner, Score
 from fmgnn_fast.training.loop import Loop
@@ -144,7 +146,9 @@ def scored(monkeypatch, scores, **settings):
     """The loop's progress if validation gives these scores, and whether it ends on the best."""
     learner, states = prepare("node", **settings), {}
     loop, values = Loop(learner), iter(scores)
-    monkeypatch.setattr(Learner, "validate", lambda self: Score(*next(values)))
+    monkeypatch.setattr(
+        Learner, "validate", lambda self: Score(*torch.tensor(next(values), dtype=torch.float64))
+    )
     for _ in loop.run():
         states[loop.progress.epoch] = learner.network.gnn.head.bias.clone()
     assert torch.equal(learner.network.gnn.head.bias, states[loop.progress.best_epoch])
@@ -163,6 +167,38 @@ def scored(monkeypatch, scores, **settings):
 def test_a_run_stops_early_and_ends_on_its_best_epoch(monkeypatch, settings, best_and_last):
     scores = [(0.1, 9), (0.5, 9), (0.5, 8), (0.4, 1), (0.6, 9), (0.6, 9), (0.1, 1)]
     assert scored(monkeypatch, scores, **settings) == best_and_last
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "expected"),
+    [
+        ("node", "accuracy", metrics.accuracy_score),
+        ("node", "f1", metrics.f1_score),
+        ("node", "balanced", metrics.balanced_accuracy_score),
+        ("link", "auc", metrics.roc_auc_score),
+    ],
+)
+def test_the_score_that_chooses_the_epoch_is_the_usual_one(task, metric, expected):
+    chooser = prepare(task, class_weights=metric == "balanced").task
+    chooser.metric, answers = metric, (torch.rand(99) < 0.3).long()
+    guesses = (answers + torch.randn(99)).round().double()  # with ties
+    if task == "node":
+        guesses = guesses.clamp(0, 1)
+    found = chooser.merit(guesses, answers if task == "node" else 2.0 * answers - 1)
+    assert found.item() == pytest.approx(expected(answers, guesses), abs=1e-12)
+
+
+def test_the_adam_of_a_table_takes_the_steps_of_torchs():
+    ours, theirs = (torch.ones(9, 3, requires_grad=True) for _ in range(2))
+    optimizers = RowAdam(ours, 0.1), torch.optim.SparseAdam([theirs], 0.1)
+    for _ in range(5):
+        rows, targets = torch.randint(9, [4]), torch.randn(4, 3)
+        for table, optimizer in zip((ours, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            (torch.embedding(table, rows, sparse=True) - targets).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(optimizers[0].state[ours], optimizers[1].state[theirs])
 
 
 def test_without_fusion_lambda_stays_at_zero():

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.loader import NodeLoader
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
@@ -16,6 +17,24 @@ from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._settings import as_count, as_size
 
 _UNSEEN = -1
+
+
+class Neighborhood(NamedTuple):
+    """Sampled edges, hop by hop from the seeds."""
+
+    ends: Tensor  # [2, E]: sources and targets, as places among the reached nodes
+    weights: Tensor
+    nodes_within: list[int]  # 0, 1, ... hops
+    edges_within: list[int]  # 1, 2, ... hops
+
+    def blocks(self, device: torch.device) -> list[Graph]:
+        """A graph for each hop, outermost first. Each leaves out the ring whose work is done."""
+        (sources, targets), weights = self.ends.to(device), self.weights.to(device)
+        nodes = self.nodes_within
+        return [
+            Graph._from_checked(sources[:n], targets[:n], nodes[hop + 1], nodes[hop], weights[:n])
+            for hop, n in reversed(list(enumerate(self.edges_within)))
+        ]
 
 
 class Sampler(BaseSampler):
@@ -34,23 +53,14 @@ class Sampler(BaseSampler):
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> SamplerOutput:
         raise NotImplementedError("take the edges' ends as seed nodes")
 
-    def blocks(
-        self, seeds: np.ndarray, salt: int, device: torch.device
-    ) -> tuple[np.ndarray, list[Graph]]:
-        """The nodes that these distinct seeds reach, and a graph for each hop, outermost first.
-
-        Each graph leaves out the farthest ring, whose work is done. The salt fixes the sample.
-        """
+    def around(self, seeds: np.ndarray, salt: int) -> tuple[np.ndarray, Neighborhood]:
+        """The nodes that these distinct seeds reach, and the edges. The salt fixes the sample."""
         if not self._neighbors:
-            return seeds, []
+            return seeds, Neighborhood(torch.empty(2, 0), torch.empty(0), [], [])
         out = self._sample(seeds, salt)
-        nodes = list(accumulate(out.num_sampled_nodes))
-        ends, weights = torch.stack([out.row, out.col]).to(device), out.metadata.to(device)
-        graphs = [
-            Graph.from_edge_index(ends[:, :edges], (nodes[hop + 1], nodes[hop]), weights[:edges])
-            for hop, edges in enumerate(accumulate(out.num_sampled_edges))
-        ]
-        return out.node.numpy(), graphs[::-1]
+        nodes, edges = (list(accumulate(n)) for n in (out.num_sampled_nodes, out.num_sampled_edges))
+        ends = torch.stack([out.row, out.col]).int()
+        return out.node.numpy(), Neighborhood(ends, out.metadata, nodes, edges)
 
     def _sample(self, seeds: np.ndarray, salt: int) -> SamplerOutput:
         """Its `metadata` is the weights of the edges."""

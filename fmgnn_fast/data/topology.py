@@ -10,6 +10,7 @@ from scipy import sparse
 from torch import Tensor
 
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.ops._edge_sums import strengths
 
 # How Â weighs the edges into a node: as PyG's `gcn_norm`, as the mean over the node and its
 # neighbours, or as the mean over the neighbours alone.
@@ -17,21 +18,34 @@ Norm = Literal["symmetric", "mean", "neighbor_mean"]
 
 
 class Edges(NamedTuple):
-    """Directed edges, with no self-loops."""
+    """Directed edges between valid nodes, with no self-loops. One of weight 0 counts as none."""
 
     ends: Tensor  # [2, E]: sources and targets
     weights: Tensor | None = None
 
     def normalized(self, nodes: int, norm: Norm, device: torch.device) -> Graph:
         """All of Â. The self-loops follow the edges."""
-        ends = self.ends.to(device)
-        ones = torch.ones(ends.shape[1], device=device)
-        weights = ones if self.weights is None else self.weights.to(device)
-        strengths = weights.new_zeros(nodes).index_add_(0, ends[1], weights)
-        of_source, of_target, loop = _scales(strengths, norm)
-        ends = torch.cat([ends, torch.arange(nodes, device=device).expand(2, -1)], 1)
-        weights = torch.cat([weights, weights.new_full((nodes,), loop)])
-        return Graph.from_edge_index(ends, nodes, of_source[ends[0]] * weights * of_target[ends[1]])
+        loops = torch.arange(nodes, device=device).expand(2, -1)
+        sources, targets = torch.cat([self.ends.to(device), loops], 1)
+        graph = Graph._from_checked(sources, targets, nodes, nodes)
+        weights = torch.zeros(len(sources), device=device)
+        of_edges, of_loops = weights.split([self.ends.shape[1], nodes])
+        of_edges.fill_(1) if self.weights is None else of_edges.copy_(self.weights)
+        of_source, of_target, loop = _scales(strengths(graph, targets, weights), norm)
+        of_loops.fill_(loop)
+        return graph._with_weights(of_source[sources] * weights * of_target[targets])
+
+    def compacted(self) -> Edges:
+        """Without those of weight 0, except on a GPU, which would wait for their number."""
+        if self.weights is None or not self.weights.is_cpu:
+            return self
+        return Edges(self.ends[:, self.weights > 0], self.weights[self.weights > 0])
+
+    def degrees(self, nodes: int) -> Tensor:
+        """Of incoming edges. `bincount` would wait for a GPU."""
+        targets = self.ends[1]
+        ones = torch.ones_like(targets) if self.weights is None else (self.weights > 0).to(targets)
+        return targets.new_zeros(nodes).index_add_(0, targets, ones)
 
 
 class Incoming(NamedTuple):
@@ -79,13 +93,13 @@ class Topology:
         return Edges(torch.from_numpy(np.stack([self.matrix.indices, targets])), weights)
 
     def edges_between(self, links: Tensor) -> Edges:
-        """The edges, in either direction, between these linked pairs."""
+        """Each of these linked pairs in one direction, and then each in the other."""
         ends = torch.cat([links, links.flip(0)], 1).long()
         if (self.matrix.dtype == bool and not self.directed) or not ends.numel():
             return Edges(ends)
         sources, targets = ends.cpu().numpy()
         weights = torch.from_numpy(self.matrix[targets, sources]).to(ends.device, torch.float32)
-        return Edges(ends[:, weights > 0], weights[weights > 0])
+        return Edges(ends, weights)
 
     def links(self) -> np.ndarray:
         """The linked pairs `[2, L]`, each once."""
@@ -111,8 +125,8 @@ class Topology:
         """
         if norm not in self._scales:
             is_weighted = self.matrix.dtype != bool
-            strengths = self.matrix @ np.ones(self.num_nodes) if is_weighted else self.degrees
-            self._scales[norm] = _scales(strengths.astype(np.float32), norm)
+            sums = self.matrix @ np.ones(self.num_nodes) if is_weighted else self.degrees
+            self._scales[norm] = _scales(sums.astype(np.float32), norm)
         of_source, of_target, loop = self._scales[norm]
         degrees = self.degrees[nodes].astype(np.int64)
         counts = degrees if most is None else np.minimum(degrees, most)
@@ -134,10 +148,10 @@ class Topology:
         )
 
 
-def _scales(strengths: Any, norm: Norm) -> tuple[Any, Any, int]:
+def _scales(sums: Any, norm: Norm) -> tuple[Any, Any, int]:
     """`Â = diag(of_target) (A + loop I) diag(of_source)`, from the sums of A's rows."""
     loop = int(norm != "neighbor_mean")
-    totals = strengths + loop
+    totals = sums + loop
     if norm == "symmetric":
         root = totals**-0.5
         return root, root, loop

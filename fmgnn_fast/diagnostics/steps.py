@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 
 from fmgnn_fast.diagnostics import baselines
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.training.learner import adam
+from fmgnn_fast.training.adam import adam
 from fmgnn_fast.training.network import build_fmgnn
 from fmgnn_fast.training.settings import Settings
 

@@ -117,4 +117,4 @@ def _validation(runner: Runner, job: Job, variant: Variant) -> float:
             variant.edit(learner.network.gnn)
     for _ in Loop(learner).run():
         pass
-    return 100 * learner.validate().value
+    return 100 * float(learner.validate().value)

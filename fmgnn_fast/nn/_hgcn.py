@@ -13,6 +13,7 @@ from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._normalize import Edges
 from fmgnn_fast.nn._settings import as_curvature
+from fmgnn_fast.ops._edge_sums import at_ends
 from fmgnn_fast.ops._midpoint import aggregate_logs
 from fmgnn_fast.ops._precision import widened
 from fmgnn_fast.ops._rows import row_op
@@ -114,7 +115,7 @@ class HGCNConv(TangentConv, Curved):
         states = widened(start)
         of_target, of_source = self.att.weight.view(2, -1).to(states.dtype) @ states.T
         of_target = of_target + self.att.bias
-        return (of_target.index_select(0, pairs[0]) + of_source.index_select(0, pairs[1])).sigmoid()
+        return (at_ends(of_target, pairs[0]) + at_ends(of_source, pairs[1])).sigmoid()
 
     def _check_bipartite(self) -> None:
         if self.attention or self.local_aggregation:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from fmgnn_fast._checks import is_readable, is_traced, is_transformed
+from fmgnn_fast._checks import is_plain, is_readable, is_traced, is_transformed
 from fmgnn_fast.graph import Graph
 
 
@@ -25,6 +25,12 @@ class _Built:
 # What each function built last, while a memo keeps it. So a stack of layers builds a batch's graph
 # once, and holds one copy of it.
 _latest: WeakValueDictionary[Callable[..., Graph], _Built] = WeakValueDictionary()
+_frozen: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def freeze(*tensors: Tensor) -> None:
+    """Promises that nothing will write to these tensors, so a memo can know them by address."""
+    _frozen.update(tensor.untyped_storage() for tensor in tensors)
 
 
 class GraphMemo:
@@ -32,7 +38,7 @@ class GraphMemo:
 
     Addresses and version counters miss writes through NumPy, so it compares with copies. That
     costs a hundredth of a build on the CPU. On a GPU a comparison would wait for the device, and a
-    trace cannot record one, so there it builds every time.
+    trace cannot record one, so there it builds every time, unless the tensors are frozen.
     """
 
     def __init__(self, build: Callable[..., Graph]) -> None:
@@ -48,7 +54,7 @@ class GraphMemo:
         if shared is None or shared is own or not shared.fits(args):
             # Tensors made in inference mode could not be saved for a later backward pass.
             with torch.inference_mode(False):
-                copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+                copies = list(map(_kept, args))
                 shared = _latest[self._build] = _Built(copies, self._build(*copies))
         self._last = shared
         return shared.graph
@@ -72,11 +78,20 @@ def is_recorded() -> bool:
     return is_traced() or get_proxy_mode() is not None  # the second sees `pre_dispatch=True` too
 
 
+def _is_frozen(tensor: Tensor) -> bool:
+    return is_plain((tensor,)) and tensor.untyped_storage() in _frozen
+
+
 def _is_comparable(tensor: Tensor) -> bool:
-    return is_readable(tensor) and is_constant(tensor)
+    return (is_readable(tensor) or _is_frozen(tensor)) and is_constant(tensor)
+
+
+def _kept(arg: Any) -> Any:
+    return arg.clone() if isinstance(arg, Tensor) and arg.is_cpu else arg
 
 
 def _same(new: Any, old: Any) -> bool:
     if isinstance(new, Tensor) and isinstance(old, Tensor):
-        return new.dtype == old.dtype and torch.equal(new, old)
+        is_alike = new.dtype == old.dtype and new.device == old.device
+        return is_alike and (torch.equal(new, old) if new.is_cpu else new.is_set_to(old))
     return type(new) is type(old) and new == old

@@ -6,15 +6,18 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
+from torch_geometric.index import ptr2index
 from torch_geometric.typing import Adj, SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from fmgnn_fast import _checks
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._memo import GraphMemo, is_constant, is_recorded
+from fmgnn_fast.ops._edge_sums import at_ends, strengths
 
 # PyG's forms of a graph, a `Graph`, or a sampled block for each hop.
 Edges: TypeAlias = Adj | Graph | Sequence[Graph]
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc
 
 
 class Layout(NamedTuple):
@@ -34,8 +37,7 @@ def normalized_graph(
 
     So no shape depends on the data, and the compiler can trace this.
     """
-    sources = _checks.in_range("edge_index", edge_index[0], layout.sources).long()
-    targets = _checks.in_range("edge_index", edge_index[1], layout.targets).long()
+    sources, targets, is_valid = _ends_in_range(edge_index, layout)
     weights = (torch.ones_like(sources) if edge_weight is None else edge_weight).to(dtype)
     if layout.loops != "none":
         nodes = torch.arange(layout.targets, device=targets.device)
@@ -43,26 +45,54 @@ def normalized_graph(
         if layout.loops == "missing":
             is_loop = sources == targets
             if edge_weight is not None:
-                loops = loops.index_put((targets.where(is_loop, layout.targets),), weights)
+                is_last = _is_last_loop(is_loop, targets, layout.targets)
+                loops = loops.index_put((targets.where(is_last, layout.targets),), weights)
             weights = weights.masked_fill(is_loop, 0)
         sources, targets = torch.cat([sources, nodes]), torch.cat([targets, nodes])
         weights = torch.cat([weights, loops[:-1]])
 
-    def inverse_root_degree(ends: Tensor, count: int) -> Tensor:
-        degree = weights.new_zeros(count).index_add(0, ends, weights)
+    def inverse_root_degree(along: Graph, ends: Tensor) -> Tensor:
+        degree = strengths(along, ends, weights)
         if edge_weight is not None and _checks.is_readable(degree):
             _check_degrees(degree.detach())
         return degree.masked_fill(degree == 0, torch.inf).rsqrt()
 
-    of_source = of_target = inverse_root_degree(targets, layout.targets)
+    graph = Graph._from_checked(sources, targets, layout.sources, layout.targets)
+    of_source = of_target = inverse_root_degree(graph, targets)
     if layout.loops == "none":
-        of_source = inverse_root_degree(sources, layout.sources)
-    weights = of_source[sources] * weights * of_target[targets]
-    return Graph._from_checked(sources, targets, layout.sources, layout.targets, weights)
+        of_source = inverse_root_degree(graph._reversed(), sources)
+    if is_valid is not None:
+        of_target = of_target.where(is_valid, torch.nan)
+    return graph._with_weights(at_ends(of_source, sources) * weights * at_ends(of_target, targets))
+
+
+def _ends_in_range(edge_index: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The sources and targets. A CPU checks them. A GPU would wait for that, so it clamps them.
+
+    There the third result says whether all were in range. If not, every weight is to be NaN.
+    """
+    counts = layout.sources, layout.targets
+    if edge_index.is_cpu or 0 in counts:
+        ends = (_checks.in_range("edge_index", edge_index[row], counts[row]) for row in (0, 1))
+        sources, targets = (row.long() for row in ends)
+        return sources, targets, None
+    sources, targets = (edge_index[row].long().clamp(0, counts[row] - 1) for row in (0, 1))
+    return sources, targets, ((sources == edge_index[0]) & (targets == edge_index[1])).all()
+
+
+def _is_last_loop(is_loop: Tensor, targets: Tensor, nodes: int) -> Tensor:
+    """Of a node's repeated loops the last counts, as in PyG. A GPU would let any write win."""
+    places = torch.arange(targets.shape[0], device=targets.device)
+    last = places.new_full((nodes,), -1).scatter_reduce(
+        0, targets, places.where(is_loop, -1), "amax"
+    )
+    return last[targets] == places
 
 
 class Normalizer:
     """Gives a layer its graph. With `cached` it keeps the first, and checks only later sizes."""
+
+    _has_checked = False  # any edges on a GPU
 
     def __init__(self) -> None:
         self._memo = GraphMemo(normalized_graph)
@@ -96,6 +126,11 @@ class Normalizer:
         _check_edges(x, edges, edge_weight)
         dtype = torch.promote_types(x.dtype, torch.float32)
         args = _checks.unwrapped(edges), edge_weight, layout, dtype
+        if not (self._has_checked or x.is_cpu) and _can_wait_for(args[0]):
+            # A first call is slow in any case, and most bad edges are bad from the start.
+            for ends, count in zip(args[0], layout[:2], strict=True):
+                _checks.check_index_range("edge_index", ends, count)
+            self._has_checked = True
         # A trace would take a kept graph for a constant, and ignore the edges that it is given.
         if not cached or is_recorded():
             return self._memo(*args)
@@ -124,6 +159,12 @@ def count_targets(edges: Edges, default: int) -> int:
     return default if isinstance(edges, Sequence) or not _is_matrix(edges) else edges.size(0)
 
 
+def _can_wait_for(index: Tensor) -> bool:
+    if not _checks.is_plain((index,)) or index.is_meta:
+        return False
+    return not (index.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _is_matrix(edges: object) -> bool:
     if isinstance(edges, Tensor):
         return edges.layout != torch.strided
@@ -144,6 +185,13 @@ def _matrix_entries(
     if isinstance(transposed, Tensor) and transposed.layout == torch.sparse_coo:
         transposed = transposed.coalesce()  # to_edge_index would cut its gradient
         index, values = transposed.indices(), transposed.values()
+    elif isinstance(transposed, Tensor) and transposed.layout in _COMPRESSED:
+        # Without the number of entries, which to_edge_index does not give it, this would wait.
+        by_row, values = transposed.layout == torch.sparse_csr, transposed.values()
+        offsets = transposed.crow_indices() if by_row else transposed.ccol_indices()
+        other = transposed.col_indices() if by_row else transposed.row_indices()
+        grouped = ptr2index(offsets, output_size=other.shape[0])
+        index = torch.stack([grouped, other] if by_row else [other, grouped]).long()
     else:
         index, values = to_edge_index(transposed)
     return index.flip(0), values if values.is_floating_point() else values.float()

@@ -51,5 +51,4 @@ def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
     columns = columns.clamp(0, width - 1).int()
     # The entries are in incoming order already, and the weights come with each call.
     incoming = Adjacency(offsets.long(), columns, positions.long())
-    unset = columns.new_empty(0, dtype=torch.float32)
-    return Graph(incoming, Adjacency.group(columns, rows, width), (unset, unset))
+    return Graph(incoming, Adjacency.group(columns, rows, width), None)

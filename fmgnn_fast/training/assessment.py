@@ -11,8 +11,8 @@ from torch import Tensor
 from fmgnn_fast.data import splits
 from fmgnn_fast.data.dataset import Dataset
 from fmgnn_fast.training import inference, ranks, report
+from fmgnn_fast.training.best_epoch import LEAST_TO_CHOOSE, Progress
 from fmgnn_fast.training.learner import Learner
-from fmgnn_fast.training.loop import LEAST_TO_CHOOSE, Progress
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.new_links import Search
 from fmgnn_fast.training.report import NO_TEST, Report

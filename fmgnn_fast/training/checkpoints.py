@@ -72,6 +72,7 @@ class Checkpoints:
     def resume(self, device: torch.device) -> Done:
         slot = self._folder.checkpoint
         if (packed := ranks.from_first(lambda: _read(slot))) is None:
+            ranks.from_first(lambda: self._folder.refuse_other_model(self._run))
             _log.warning(f"Warning: {slot.folder} holds no checkpoint, so the run starts anew")
             return Done()
         content, tensors = packed

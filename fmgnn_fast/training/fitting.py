@@ -19,10 +19,11 @@ from fmgnn_fast.io.run_folder import RunFolder
 from fmgnn_fast.nn._settings import as_count
 from fmgnn_fast.training import assessment, inference, memory, ranks
 from fmgnn_fast.training.assessment import Outcome, Scores
+from fmgnn_fast.training.best_epoch import Progress
 from fmgnn_fast.training.checkpoints import Checkpoints, Done
 from fmgnn_fast.training.defaults import Defaults, recipe_for
 from fmgnn_fast.training.learner import Learner
-from fmgnn_fast.training.loop import Loop, Progress
+from fmgnn_fast.training.loop import Loop
 from fmgnn_fast.training.model import Model
 from fmgnn_fast.training.network import Network
 from fmgnn_fast.training.report import Report
@@ -198,12 +199,12 @@ class Trainer:
             mininterval=0.3,
             disable=not show,
         ) as bar:
-            for loss in loop.run():
+            for _ in loop.run():
                 if self._checkpoints:
                     self._checkpoints.save_if_due(loop, self._done)
-                if show and now.epoch % settings.score_every == 0:  # reading the loss stalls a GPU
+                if show and loop.loss is not None:
                     best = {} if now.best_val is None else {"val": f"{now.best_val:.3f}"}
-                    bar.set_postfix({"loss": f"{loss:.3f}"} | best, refresh=False)
+                    bar.set_postfix({"loss": f"{loop.loss:.3f}"} | best, refresh=False)
                 bar.update()
         learner.network.dropout.generator = None
         return now

@@ -68,10 +68,10 @@ def run(
     convs = [place for place, step in enumerate(steps) if isinstance(step, TangentConv)]
     state = len(settings.curvatures) * settings.hidden
     width = max(state, settings.coreset_size, network.classes or 0)
+    to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
     first = torch.from_numpy(everyone if convs else wanted)
     parts = first.split(spill.rows_per_slice(max(width, data.num_features or 0)))
-    slices: Iterable[Tensor] = (network.inputs(data, part.numpy()) for part in parts)
-    to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
+    slices: Iterable[Tensor] = map(to_device, (network.inputs(data, p.numpy()) for p in parts))
     for place, step in enumerate(steps):
         if isinstance(step, TangentConv):
             targets = [everyone] * (step.hops - 1) + [wanted if place == convs[-1] else everyone]
@@ -104,7 +104,8 @@ def _diffuse(
         return sums.lerp_(start[part].flatten(1), conv.self_weight) if conv.self_weight else sums
 
     def on_a_block(state: Tensor, part: np.ndarray) -> Tensor:
-        reached, (block,) = sampler.blocks(part, 0, device)
+        reached, neighborhood = sampler.around(part, 0)
+        (block,) = neighborhood.blocks(device)
         return conv.hop(state[reached].to(device), start[reached].to(device), block)
 
     hop_into, per_edge = plain_sum, _ELEMENTS_PER_EDGE

@@ -2,56 +2,58 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmgnn_fast.training.learner import ORDER, Learner, check_finite
+from fmgnn_fast._capture import CapturedStep
+from fmgnn_fast.training.best_epoch import BestEpoch, Progress
+from fmgnn_fast.training.learner import ORDER, Learner
 from fmgnn_fast.training.tasks import Batch
 
-LEAST_TO_CHOOSE = 20  # validation examples; fewer would choose an epoch by chance
+_EPOCHS_PER_LOOK = 5  # at a GPU's scores, for which the host must wait
 _SCORE_TYPES = {float, type(None)}
 
 
-@dataclass
-class Progress:
-    epoch: int = 0  # finished epochs
-    batch: int = 0  # finished batches of the next one
-    best_epoch: int = 0
-    best_val: float | None = None
-    best_loss: float | None = None
-
-
 class Loop:
+    """On a GPU, `loss` and the best epoch in `progress` are those of the host's last look."""
+
     def __init__(self, learner: Learner) -> None:
         self._learner, self._settings = learner, learner.network.settings
         self.progress = Progress()
-        self._best: dict[str, Tensor] = {}
+        self.loss: float | None = None
+        self._best = BestEpoch(learner, self.progress, {})
+        self._looked_at = 0  # an epoch
         size, most = self._settings.batch_size, self._settings.max_batches
         self.batches = math.ceil(learner.task.epoch_size / size) if size else 1
         self.batches = min(self.batches, most or self.batches)
 
     def run(self) -> Iterator[Tensor]:
         """Yields each step's loss; the state can be saved then. Ends on the best epoch's model."""
-        learner, now = self._learner, self.progress
+        learner, now, best = self._learner, self.progress, self._best
+        judge: Callable[[], Tensor] = best.judge
+        replay = learner.captured_epoch() if learner.can_replay else None
+        if replay and best.is_chosen:
+            judge = CapturedStep(judge, best.tensors, learner.network.device)
         while now.epoch < self._settings.epochs and not self._has_stalled():
-            learner.begin_epoch(now.epoch)
-            for which in self._batches()[now.batch :]:
-                loss = learner.step(which, now.epoch, now.batch)
+            losses = [replay()] if replay else learner.steps(now.epoch, self._batches(), now.batch)
+            for loss in losses:
                 now.batch += 1
                 if now.batch == self.batches:
-                    self._end_epoch(loss)
+                    self._end_epoch(loss, judge)
+                if loss.is_cpu:
+                    self.loss = float(loss)
                 yield loss
-        if self._best:
-            learner.network.load_state_dict(self._best)
+        if best.weights:
+            learner.network.load_state_dict(best.weights)
 
     def _has_stalled(self) -> bool:
         now, settings = self.progress, self._settings
-        was_scored = now.epoch % settings.score_every == 0
-        return was_scored and now.epoch - now.best_epoch >= settings.patience
+        is_known = now.epoch % settings.score_every == 0 and now.epoch == self._looked_at
+        return is_known and now.epoch - now.best_epoch >= settings.patience
 
     def _batches(self) -> list[Batch]:
         size, count = self._settings.batch_size, self._learner.task.epoch_size
@@ -61,25 +63,31 @@ class Loop:
         order = random.choice(count, min(count, self.batches * size), replace=False)
         return list(torch.from_numpy(order).tensor_split(self.batches))
 
-    def _end_epoch(self, loss: Tensor) -> None:
+    def _end_epoch(self, loss: Tensor, judge: Callable[[], Tensor]) -> None:
         now, settings = self.progress, self._settings
         now.epoch, now.batch = now.epoch + 1, 0
         if now.epoch % settings.score_every and now.epoch < settings.epochs:
             return
-        check_finite(loss)
-        if self._learner.task.val.size < LEAST_TO_CHOOSE:
-            now.best_epoch = now.epoch
-            return
-        score = self._learner.validate()
-        wins_tie = settings.break_ties and score.loss < (now.best_loss or 0)
-        if now.best_val is None or (score.value, wins_tie) > (now.best_val, False):
-            now.best_epoch, (now.best_val, now.best_loss) = now.epoch, score
-            state = self._learner.network.state_dict()
-            self._best = {name: value.to("cpu", copy=True) for name, value in state.items()}
+        self._best.end_epoch(now.epoch, loss)
+        judge()
+        if self._is_time_to_look():
+            seen, self.loss = self._best.read(now)
+            vars(now).update(vars(seen))
+            self._looked_at = now.epoch
+
+    def _is_time_to_look(self) -> bool:
+        now, settings = self.progress, self._settings
+        if self._learner.scores_on.type == "cpu" or now.epoch == settings.epochs:
+            return True
+        # A look shortly before the run would stall is put off until then, so that it stops on time.
+        is_near_the_end = 0 < now.best_epoch + settings.patience - now.epoch < _EPOCHS_PER_LOOK
+        return now.epoch - self._looked_at >= _EPOCHS_PER_LOOK and not is_near_the_end
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """It changes nothing, since only one of the processes asks for it."""
         learner, generator = self._learner, self._learner.generator
-        groups = {"network": learner.network.state_dict(), "best": self._best}
+        progress, _ = self._best.read(self.progress)
+        groups = {"network": learner.network.state_dict(), "best": self._best.weights}
         groups["generator"] = {generator.device.type: generator.get_state()}
         if learner.mean_prediction is not None:
             groups["consistency"] = {"mean": learner.mean_prediction}
@@ -90,7 +98,7 @@ class Loop:
                 for name, value in optimizer.state.get(parameter, {}).items()
             }
         tensors = {f"{g}/{name}": value for g in groups for name, value in groups[g].items()}
-        return asdict(self.progress), tensors
+        return asdict(progress), tensors
 
     def restore(self, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         learner, generator = self._learner, self._learner.generator
@@ -98,13 +106,16 @@ class Loop:
         for key, value in tensors.items():
             group, _, name = key.partition("/")
             groups[group][name] = value
-        self.progress, self._best = now, best = Progress(**progress), groups["best"]
+        now, best = Progress(**progress), groups["best"]
         counts, scores = (now.epoch, now.batch, now.best_epoch), (now.best_val, now.best_loss)
         is_whole = all(type(count) is int and count >= 0 for count in counts)
         if not (is_whole and now.batch < self.batches and {*map(type, scores)} <= _SCORE_TYPES):
             raise ValueError(f"this run cannot have made the progress {progress}")
-        for weights in (best or groups["network"], groups["network"]):  # the first is a check
-            learner.network.load_state_dict(weights)
+        if best:  # through the network, which checks them and gives them its device
+            learner.network.load_state_dict(best)
+            best = {name: value.clone() for name, value in learner.network.state_dict().items()}
+        learner.network.load_state_dict(groups["network"])
+        self.progress, self._best, self._looked_at = now, BestEpoch(learner, now, best), now.epoch
         if (saved := groups["generator"].get(generator.device.type)) is not None:
             generator.set_state(saved)
         else:  # the run began on another device, or in format version 1
@@ -127,7 +138,7 @@ class Loop:
 def _adam_state(saved: dict[str, Tensor], number: int, parameter: Tensor) -> dict[str, Any]:
     """Copied into tensors of the parameter's shape, which fused Adam takes on trust."""
     step = saved[f"{number}.step"].reshape(())
-    # SparseAdam counts its steps in a Python integer.
+    # RowAdam counts its steps in a Python integer.
     count = step.to(parameter.device, torch.float32) if step.is_floating_point() else int(step)
     return {"step": count} | {
         name: torch.empty_like(parameter).copy_(saved[f"{number}.{name}"])

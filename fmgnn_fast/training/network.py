@@ -96,11 +96,11 @@ class Network(torch.nn.Module):
         return "mean" if is_mean else "symmetric"
 
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
-        """What the first step takes: the nodes' scaled features or, with none, their numbers."""
+        """For the first step, on the host: the nodes' scaled features or else their numbers."""
         x = self.scaling.apply(data, nodes) if self.features else torch.from_numpy(nodes)[:, None]
         if self.settings.degree_features:
             x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
-        return x.to(self.device)
+        return x
 
     def steps(self) -> tuple[list[Step], list[Step]]:
         """The steps from the inputs to the embeddings, and those from there to the logits."""

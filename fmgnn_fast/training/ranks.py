@@ -43,20 +43,16 @@ def join(device: torch.device) -> torch.device:
     return device
 
 
+def total(values: torch.Tensor) -> torch.Tensor:
+    """The sum over the processes, in place."""
+    if count() > 1:
+        dist.all_reduce(values)
+    return values
+
+
 def mean(values: torch.Tensor) -> torch.Tensor:
     """The mean over the processes."""
-    if count() > 1:
-        dist.all_reduce(values := values / count())
-    return values
-
-
-def gather(value: T) -> list[T]:
-    """Every process's value, by rank."""
-    if count() == 1:
-        return [value]
-    values: list[Any] = [None] * count()
-    dist.all_gather_object(values, value)
-    return values
+    return total(values / count()) if count() > 1 else values
 
 
 def from_first(make: Callable[[], T]) -> T:

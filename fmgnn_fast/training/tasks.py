@@ -60,8 +60,11 @@ class Task(Protocol):
     def score(self, guesses: Tensor, answers: Tensor) -> float:
         """From 0 to 1; higher is better."""
 
-    def merit(self, guesses: Tensor, answers: Tensor) -> float:
-        """The score that chooses the epoch."""
+    def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
+        """The score that chooses the epoch, in float64 and without a wait for the device.
+
+        It comes from whole counts, so that two epochs tie on a GPU if they do on the CPU.
+        """
 
 
 class NodeTask:
@@ -105,8 +108,9 @@ class NodeTask:
         return self._train.take(which)
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
-        weights = None if self._weights is None else self._weights.to(logits)
-        return F.cross_entropy(logits, answers, weights, reduction="none")
+        if self._weights is not None:
+            self._weights = self._weights.to(logits)  # a copy only the first time
+        return F.cross_entropy(logits, answers, self._weights, reduction="none")
 
     def guesses(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
@@ -114,12 +118,19 @@ class NodeTask:
     def score(self, guesses: Tensor, answers: Tensor) -> float:
         return class_score(self.metric, guesses.numpy(), answers.numpy())
 
-    def merit(self, guesses: Tensor, answers: Tensor) -> float:
-        if self._weights is None:
-            return self.score(guesses, answers)
-        # Plain accuracy would choose an epoch that neglects the rare classes.
-        weights = balancing_weights(answers.numpy())[answers.numpy()]
-        return float(np.average(guesses == answers, weights=weights))
+    def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
+        is_right = guesses == answers
+        if self._weights is not None:
+            # Plain accuracy would choose an epoch that neglects the rare classes.
+            none = answers.new_zeros(len(self._weights))
+            right = none.index_add(0, answers, is_right.long())
+            labels = none.index_add(0, answers, torch.ones_like(answers))
+            mean_recall = _share(right, labels).sum() / (labels > 0).sum()
+            return mean_recall.round(decimals=12)  # the order of the sum must not break a tie
+        if self.metric == "f1":
+            positives = (guesses == 1).sum() + (answers == 1).sum()
+            return _share(2 * (is_right & (answers == 1)).sum(), positives)
+        return is_right.sum(dtype=torch.float64) / len(answers)
 
 
 class LinkTask:
@@ -135,27 +146,28 @@ class LinkTask:
         if settings.folds or settings.class_weights:
             raise DataError("folds and class_weights are for the classes of nodes, not for links")
         self.classes: int | None = None
-        self._settings, self._topology = settings, data.topology
+        self._settings = settings
         train, held_out, unlinked, val = splits.split_links(data, seed)
         self.val = _contrast(held_out[:, :val].to(device), unlinked[:, :val].to(device))
         self.test = _contrast(held_out[:, val:].to(device), unlinked[:, val:].to(device))
         self.data = replace(data, topology=data.topology.without(held_out.numpy()))
         if data.published:
-            ends = data.topology.edges_between(train).ends
+            ends = data.topology.edges_between(train).compacted().ends
             self.data.published = data.published._replace(edge_index=ends)
         self._train = self._wanted = train.to(device)
         self.train_size = train.shape[1]
+        if settings.mask_links:
+            self._edges = data.topology.edges_between(self._train)
         self.epoch_size = math.ceil((settings.mask_links or 1) * self.train_size)
         if settings.negatives == "all":
             self._keys = splits.pair_keys(self._train, data.num_nodes)
         else:
             is_linked = np.zeros(data.num_nodes, bool)
             is_linked[train.numpy()] = True
-            linked = np.flatnonzero(is_linked)
+            linked = torch.from_numpy(np.flatnonzero(is_linked)).to(device)
             # The nodes that each end of a pair is drawn from.
-            self._linked = (
-                np.split(linked, [is_linked[: data.users].sum()]) if data.users else [linked] * 2
-            )
+            users = int(is_linked[: data.users].sum())
+            self._linked = (linked[:users], linked[users:]) if data.users else (linked, linked)
 
     def begin_epoch(self, generator: Generator) -> Edges | None:
         """With `mask_links`, the loss asks for links that carry no messages, as the test does."""
@@ -163,20 +175,23 @@ class LinkTask:
             return None
         order = torch.randperm(self.train_size, generator=generator, device=generator.device)
         self._wanted = self._train[:, order[: self.epoch_size]]
-        return self._topology.edges_between(self._train[:, order[self.epoch_size :]])
+        kept, (ends, weights) = order[self.epoch_size :], self._edges
+        both_ways = torch.cat([kept, kept + self.train_size])
+        return Edges(
+            ends[:, both_ways], None if weights is None else weights[both_ways]
+        ).compacted()
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
         links, most = self._wanted[:, which], self._settings.links_per_step
         if 0 < most < links.shape[1]:
             chosen = torch.randint(links.shape[1], [most], generator=generator, device=links.device)
             links = links[:, chosen]
+        count, data = links.shape[1], self.data
         if self._settings.negatives == "linked":
             # Otherwise a node with no link would be pushed away from all others and never pulled,
             # though it is the likeliest to lack a link.
-            ends = [random.choice(side, links.shape[1]) for side in self._linked]
-            drawn = torch.from_numpy(np.stack(ends))
-            return _contrast(links, drawn.to(links.device))
-        count, data = links.shape[1], self.data
+            ends = [_choice(side, count, generator, random) for side in self._linked]
+            return _contrast(links, torch.stack(ends))
         drawn, is_unlinked = splits.draw_pairs(
             self._keys, data.num_nodes, count, generator, data.users
         )
@@ -194,7 +209,15 @@ class LinkTask:
     def score(self, guesses: Tensor, answers: Tensor) -> float:
         return float(roc_auc_score(answers > 0, guesses))
 
-    merit = score
+    def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
+        """The area under the ROC curve: the share of links that outscore a pair without one."""
+        is_link = answers > 0
+        links, others = is_link.sum(), guesses.masked_fill(is_link, math.inf).sort().values
+        # A tie counts as half.
+        twice = torch.searchsorted(others, guesses) + torch.searchsorted(
+            others, guesses, right=True
+        )
+        return _share((twice * is_link).sum(), 2 * links * (len(answers) - links))
 
 
 TASKS = ("node", "link")
@@ -215,6 +238,17 @@ def balancing_weights(y: np.ndarray, classes: int = 0) -> np.ndarray:
 def count_classes(data: Dataset) -> int:
     assert data.y is not None
     return as_size("the number of classes", int(data.y.max(initial=0)) + 1, "classes")
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    return part.double() / whole.clamp_min(1)
+
+
+def _choice(nodes: Tensor, count: int, generator: Generator, random: np.random.Generator) -> Tensor:
+    """With repeats. On a CPU they come from NumPy, as in the runs that the docs report."""
+    if nodes.is_cpu:
+        return torch.from_numpy(random.choice(nodes.numpy(), count))
+    return nodes[torch.randint(len(nodes), [count], generator=generator, device=nodes.device)]
 
 
 def _contrast(links: Tensor, unlinked: Tensor) -> Examples:

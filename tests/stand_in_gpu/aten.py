@@ -61,7 +61,7 @@ def _dispatch(full_name, host_key, /, *args, **kwargs):
         graphs.wait(name)
     elif not name.startswith(("empty", "resize")):
         note("torch_launches", name)
-    if name.rstrip("_") in _ATOMIC and args[0].is_floating_point():
+    if _sums_in_any_order(name.rstrip("_"), args):
         note("unordered_sums", name)
     return _run(name, op, args, kwargs)
 
@@ -80,6 +80,16 @@ def _waits(name, args, kwargs):
     if name == "repeat_interleave":
         return kwargs.get("output_size") is None
     return name in _WAITING and not kwargs.get("unsafe")
+
+
+def _sums_in_any_order(name, args):
+    if (
+        name not in _ATOMIC
+        or not args[0].is_floating_point()
+        or {"amax", "amin"} & {*map(str, args[4:])}
+    ):
+        return False
+    return name != "index_add" or len(across(args[2]).unique()) < args[2].numel()
 
 
 def _run(name, op, args, kwargs):

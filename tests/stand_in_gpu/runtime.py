@@ -88,6 +88,7 @@ def install():
         set_rng_state=lambda state, device=None: generator.set_state(state),
     )
     torch._C._cuda_getCurrentRawStream = _returning(0)
+    torch.accelerator.current_accelerator = _returning(GPU)
     torch.accelerator.current_stream = lambda device=None: SimpleNamespace(
         is_capturing=torch.cuda.is_current_stream_capturing
     )

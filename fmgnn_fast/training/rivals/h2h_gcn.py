@@ -54,7 +54,9 @@ class _MidpointConv(TangentConv):
         """Cayley's transform of a skew matrix is orthogonal, whatever the optimiser does to it."""
         skew = self.turn - self.turn.T
         identity = torch.eye(len(skew), dtype=skew.dtype, device=skew.device)
-        return torch.linalg.solve(identity + skew, (identity - skew) @ self.first_rotation)
+        # I + skew is never singular, and `solve` would wait for a GPU to check that.
+        turned = (identity - skew) @ self.first_rotation
+        return torch.linalg.solve_ex(identity + skew, turned).result
 
     def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
         """`[γ q, γ]`, for the Klein coordinates q of the rotated points and their factors γ."""

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn.inits import glorot
-from torch_geometric.utils import softmax
+from torch_geometric.utils import scatter
 
 from fmgnn_fast import ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._sparse import SparseProduct
+from fmgnn_fast.ops._edge_sums import at_ends, sums_at
 from fmgnn_fast.training.randomness import Dropout
 from fmgnn_fast.training.settings import Settings
 
@@ -87,8 +88,8 @@ class GAT(FlatConv):
     def _logits(self, start: Tensor, graph: Graph, ends: Tensor) -> Tensor:
         """`[E, heads]`."""
         heads = self._by_head(start)
-        logits = (heads * self.att_src).sum(2).index_select(0, ends[0])
-        logits = logits + (heads * self.att_dst).sum(2).index_select(0, ends[1])
+        logits = at_ends((heads * self.att_src).sum(2), ends[0])
+        logits = logits + at_ends((heads * self.att_dst).sum(2), ends[1])
         return F.leaky_relu(logits, 0.2)
 
     def _dropped(self, shares: Tensor) -> Tensor:
@@ -100,7 +101,10 @@ class GAT(FlatConv):
 
 def edge_softmax(logits: Tensor, graph: Graph, ends: Tensor) -> Tensor:
     """Of `[E, heads]`, over the edges into each node. An edge's weight multiplies its share."""
-    return softmax(logits + graph._edge_weight().log()[:, None], ends[1], num_nodes=graph.num_dst)
+    logits, targets = logits + graph._edge_weight().log()[:, None], ends[1]
+    largest = scatter(logits.detach(), targets, 0, graph.num_dst, "max")
+    shares = (logits - at_ends(largest, targets)).exp()
+    return shares / at_ends(sums_at(shares, targets, graph.num_dst), targets)
 
 
 class CentroidHead(torch.nn.Module):
