@@ -159,11 +159,14 @@ def segments_kernel(
     span = (first, head, skipped, (end - first - skipped).to(tl.int32))
     sums = _sum_edges(x, x_rows, graph, own_weights, row, span, column, TILE)
     done, most = 0, tl.max(shares.to(tl.int32), 0)
+    of_shares = tl.full(sums.shape, 0, tl.float64)  # a hub has thousands, whose rounding adds up
     while done < most:
         position = done + tl.arange(0, TILE.edges)[:, None]
         live = position < shares[None, :]
-        sums += total(_gather(partial, first_share[None, :] + position, live, column, TILE), 0)
+        some = _gather(partial, first_share[None, :] + position, live, column, TILE)
+        of_shares += total(some, 0).to(tl.float64)
         done += TILE.edges
+    sums += of_shares.to(sums.dtype)
     if start is not None:
         own = total(
             _gather(start, row[None, :], row[None, :] < rows, column, TILE).to(sums.dtype), 0
