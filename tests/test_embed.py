@@ -7,8 +7,16 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import sparse
-from scipy.sparse import csgraph
+from embed_helpers import (
+    all_distances,
+    ancestry,
+    dag,
+    distortion_of,
+    embed,
+    path_lengths,
+    same_points,
+    tree,
+)
 
 pytest.importorskip("duckdb")
 
@@ -23,42 +31,6 @@ from fmgnn_fast.embedding.hierarchy import Hierarchy
 from fmgnn_fast.embedding.space import Space
 
 slow = pytest.mark.slow
-
-
-def tree(count, children=3):
-    below = np.arange(1, count)
-    return np.stack([below, (below - 1) // children])
-
-
-def dag(count, links, seed):
-    """With several roots, repeated links, and numbers in no order."""
-    random = np.random.default_rng(seed)
-    ends = np.sort(random.integers(count, size=(2, links)), 0)[::-1]
-    return random.permutation(count)[ends[:, ends[0] != ends[1]]]
-
-
-def path_lengths(ends, count, weights=None, directed=False):
-    weights = np.ones(ends.shape[1]) if weights is None else weights
-    graph = sparse.csr_array((weights, tuple(ends.astype(np.int32))), shape=(count, count))
-    return csgraph.shortest_path(graph, directed=directed)
-
-
-def ancestry(links, count):
-    lengths = path_lengths(links, count, directed=True)
-    return np.isfinite(lengths) & (lengths > 0)
-
-
-def all_distances(embedding):
-    return sum(ops.dist(x[:, None], x, k) ** 2 for x, k in embedding.factors).sqrt().numpy()
-
-
-def embed(edges, preserve, **options):
-    return fmgnn_fast.embed(edges, preserve, device="cpu", **options)
-
-
-def same_points(first, second):
-    pairs = zip(first.factors, second.factors, strict=True)
-    return all(torch.equal(x, y) and k == other for (x, k), (y, other) in pairs)
 
 
 @pytest.mark.parametrize(("count", "links"), [(2, 9), (30, 25), (60, 90), (60, 600), (200, 400)])
@@ -140,11 +112,6 @@ def test_held_out_links_do_not_follow_from_the_others():
         assert (trained == whole).all()
 
 
-def distortion_of(embedding, lengths):
-    counts = np.isfinite(lengths) & (lengths > 0)
-    return np.abs(all_distances(embedding)[counts] / lengths[counts] - 1).mean()
-
-
 @pytest.mark.parametrize(
     "geometry", ["hyperbolic", *(pytest.param(g, marks=slow) for g in ("spherical", "flat"))]
 )
@@ -176,7 +143,7 @@ def test_components_and_repeated_edges(caplog):
 @slow
 def test_a_large_graph_is_scored_from_sources_that_were_not_trained_on(monkeypatch):
     for name, value in {"ALL_PAIRS_NODES": 100, "_MOST_SOURCES": 80}.items():
-        monkeypatch.setattr(f"fmgnn_fast.embedding.metric.{name}", value)
+        monkeypatch.setattr(f"fmgnn_fast.embedding.lengths.{name}", value)
     found = embed(tree(364), "distances", space="H5", epochs=30, baseline=False)
     assert (found.scores["sampled"], found.scores["scored_pairs"]) == (True, 10 * 363)
     lengths = path_lengths(tree(364), 364)

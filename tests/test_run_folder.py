@@ -51,7 +51,7 @@ def rewrite(path, old, new):
         (lambda text, tensors: text.write_text("{"), "damaged: model.json is not"),
         (lambda text, tensors: text.write_text("[]"), "damaged: model.json is not"),
         (lambda text, tensors: rewrite(text, '"hops": 1', '"hops": 2'), "damaged: model.json does"),
-        (lambda text, tensors: rewrite(text, 'version": 2', 'version": 3'), "version 3.*upgrade"),
+        (lambda text, tensors: rewrite(text, 'version": 3', 'version": 4'), "version 4.*upgrade"),
         (lambda text, tensors: tensors.unlink(), "safetensors is missing"),
         (lambda text, tensors: os.truncate(tensors, 999), "safetensors does not match"),
     ],
@@ -196,6 +196,8 @@ def embed_path(**options):
     [
         ("embedding", "embedding", "a finished embedding with other seed"),
         ("network", "embedding", "a finished network:"),
+        ("embedding", "network", "a finished embedding:"),
+        ("network", "network", "a finished network with other seed"),
         ("checkpoint", "embedding", "begun by train"),
     ],
 )

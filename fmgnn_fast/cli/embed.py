@@ -98,7 +98,11 @@ def _print_hierarchy(report: dict[str, Any], wants_held_out: bool) -> None:
 def _print_distances(report: dict[str, Any], _: bool) -> None:
     which = "pairs from sources that were not trained on" if report["sampled"] else "pairs"
     typer.echo(f"Mean of |distance / path length - 1| over {report['scored_pairs']:,} {which}:")
-    _print_scores(report["space"], report, {"distortion": "distortion"})
+    titles = {"distortion": "distortion", "edge_distortion": "on the edges"}
+    # A run that an earlier release began or finished has no score on the edges.
+    scored = [report, *filter(None, [report["flat"]])]
+    titles = {key: title for key, title in titles.items() if all(key in one for one in scored)}
+    _print_scores(report["space"], report, titles)
 
 
 def _print_scores(space: str, scores: dict[str, Any], titles: dict[str, str]) -> None:

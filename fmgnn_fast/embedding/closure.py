@@ -11,6 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
+from fmgnn_fast.embedding.draws import Array, library_of, replaced
+
 MOST_BRANCHES = 100_000_000
 _MOST_NAMED = 12
 
@@ -35,16 +37,12 @@ class Closure:
         off_path = ~self._on_path(parents, children)
         self._index_branches(*self._find_tips(children[off_path], parents[off_path], order))
 
-    def ancestor_at(self, nodes: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def ancestor_at(self, nodes: Array, places: Array) -> Array:
         """Each node's ancestor at a place from 0 to its `ancestor_counts - 1`."""
-        tips, depths = nodes.copy(), places.copy()
-        beyond = np.flatnonzero(places >= self.depth[nodes])
-        owners = nodes[beyond]
-        entry = self._before[self._first[self._group[owners]]] + places[beyond] - self.depth[owners]
-        branch = np.searchsorted(self._before, entry, "right") - 1
-        tips[beyond] = self._tips[branch]
-        depths[beyond] = self.depth[tips[beyond]] - (entry - self._before[branch])
-        return self._at_depth(tips, depths)
+        keys = places * self.count + nodes
+        if len(self._tips):
+            keys = replaced(keys, places >= self.depth[nodes], self._key_on_branch, nodes, places)
+        return self._at_key(keys)
 
     def ancestors(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """All pairs of a place in `nodes` and an ancestor of that node."""
@@ -53,14 +51,13 @@ class Closure:
         places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
         return rows, self.ancestor_at(nodes[rows], places)
 
-    def includes(self, nodes: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    def includes(self, nodes: Array, candidates: Array) -> Array:
         """Which of `candidates [B, K]` are their row's node, or one of its ancestors."""
         found = self._on_path(candidates, nodes[:, None])
-        rows = np.flatnonzero(self._group[nodes])
-        base, some = self._group[nodes[rows], None] * self.count, candidates[rows]
-        next_tip = self._keys[np.searchsorted(self._keys, base + some)]
-        found[rows] |= next_tip < base + self.end[some]
-        return found
+        if not len(self._tips):
+            return found
+        groups, nowhere = self._group[nodes], library_of(found).zeros_like(found)
+        return found | replaced(nowhere, groups > 0, self._on_branches, groups, candidates)
 
     def sum_with_ancestors(self, values: np.ndarray, of_branches: float = 1) -> np.ndarray:
         """For each node, the sum of `values [N]` over its path, and with a weight its branches."""
@@ -70,13 +67,31 @@ class Closure:
         on_branch = of_branches * (on_path[self._tips] - on_path[tops] + values[tops])
         return on_path + np.diff(np.append(0, np.cumsum(on_branch))[self._first])[self._group]
 
-    def _on_path(self, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    def _on_path(self, upper: Array, lower: Array) -> Array:
         return (upper <= lower) & (lower < self.end.take(upper))
 
+    def _on_branches(self, groups: Array, candidates: Array) -> Array:
+        base = groups[:, None] * self.count
+        next_tip = self._keys[library_of(base).searchsorted(self._keys, base + candidates)]
+        return next_tip < base + self.end[candidates]
+
+    def _key_on_branch(self, nodes: Array, places: Array) -> Array:
+        entry = self._before[self._first[self._group[nodes]]] + places - self.depth[nodes]
+        branch = library_of(entry).searchsorted(self._before, entry, side="right") - 1
+        branch = branch.clip(0, len(self._tips) - 1)
+        tips = self._tips[branch]
+        return (self.depth[tips] - (entry - self._before[branch])) * self.count + tips
+
     def _at_depth(self, nodes: np.ndarray, depths: np.ndarray) -> np.ndarray:
-        """On a node's path, the one at a depth is the last of that depth before it in preorder."""
-        base = depths * self.count
-        return self._by_level[np.searchsorted(self._by_level, base + nodes, "right") - 1] - base
+        return self._at_key(depths * self.count + nodes)
+
+    def _at_key(self, keys: Array) -> Array:
+        """On a node's path, the one at a depth is the last of that depth before it in preorder.
+
+        A key is `depth * count + node`.
+        """
+        last = library_of(keys).searchsorted(self._by_level, keys, side="right") - 1
+        return self._by_level[last] % self.count
 
     def _find_tips(
         self, children: np.ndarray, parents: np.ndarray, order: np.ndarray

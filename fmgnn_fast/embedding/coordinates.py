@@ -3,14 +3,22 @@
 A factor's curvature is its sign over the square of a *scale*, whose logarithm is the parameter.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.embedding.space import Space
+
+# By the sign of the curvature, at a scale of 1.
+NORM_AT_HALF_RADIUS: dict[int, Callable[..., Tensor]] = {
+    -1: torch.tanh,
+    0: torch.clone,
+    1: torch.tan,
+}
+_RATE, _RATE_OF_SCALES = 0.008, 0.01  # tuned on the graphs in docs/embed.md, for a mean path of 1
 
 
 class Coordinates(Protocol):
@@ -19,35 +27,35 @@ class Coordinates(Protocol):
     def product(self) -> tuple[Tensor, Tensor]:
         """Points `[N, F, d]`, which the next call may overwrite, and their curvatures `[F]`."""
 
+    def final(self) -> tuple[Tensor, Tensor]:
+        """The same, as they are to be scored and kept."""
+        return self.product()
 
-class Tangents:
+
+class Tangents(Coordinates):
     """Tangent vectors at the origin, under plain Adam.
 
     A change of curvature then keeps each point's distance from the origin, and a far branch can
     swing round in few steps. That reaches a distortion a tenth below that of Riemannian steps.
     """
 
-    def __init__(
-        self,
-        space: Space,
-        tangents: list[Tensor],
-        scales: list[float],
-        rate: float,
-        of_scales: float,
-    ) -> None:
+    def __init__(self, space: Space, tangents: list[Tensor], scales: list[float]) -> None:
         self._tangents = [tangent.requires_grad_() for tangent in tangents]
         self._signs = tangents[0].new_tensor([factor.sign for factor in space])
         self._log_scales = self._signs.new_tensor(scales).log().requires_grad_()
-        self.groups = [{"params": [tangent], "lr": rate} for tangent in self._tangents]
-        self.groups.append({"params": [self._log_scales], "lr": of_scales})
+        self.groups = [{"params": [tangent], "lr": _RATE} for tangent in self._tangents]
+        self.groups.append({"params": [self._log_scales], "lr": _RATE_OF_SCALES})
 
     def product(self) -> tuple[Tensor, Tensor]:
         k = self._signs * (-2 * self._log_scales).exp()
-        return _mapped(self._tangents, k), k
+        return _mapped([self._in_units(v, slice(None)) for v in self._tangents], k), k
 
-    def held_still(self, rows: np.ndarray, k: Tensor) -> Tensor:
+    def held_still(self, rows: Tensor, k: Tensor) -> Tensor:
         """Some of the points, through which a gradient reaches the curvatures alone."""
-        return _mapped([tangent.detach()[rows] for tangent in self._tangents], k)
+        return _mapped([self._in_units(v.detach()[rows], rows) for v in self._tangents], k)
+
+    def _in_units(self, tangents: Tensor, rows: Tensor | slice) -> Tensor:
+        return tangents
 
 
 def _mapped(tangents: list[Tensor], k: Tensor) -> Tensor:

@@ -114,11 +114,16 @@ class Plan:
 
 def _fit(graph: EdgeList, plan: Plan, stages: Stages) -> Embedding:
     ids, ends, weights = graph[:3]
+
+    def name_of(node: int) -> str:
+        return ids[node].as_py()
+
     task: Task
     if plan.preserve == "hierarchy":
-        task = Hierarchy(ends, len(ids), lambda node: ids[node].as_py(), plan.seed)
+        task = Hierarchy(ends, len(ids), name_of, plan.seed)
     else:
-        task = Metric(ends, weights, len(ids), plan.seed)
+        task = Metric(ends, weights, len(ids), name_of, plan.seed)
+    stages.begin(task)
     epochs = plan.epochs or task.default_epochs
     report = {"preserve": plan.preserve, "nodes": len(ids), "edges": ends.shape[1], **task.facts()}
     space, scores = _best_space(task, epochs, plan, stages)

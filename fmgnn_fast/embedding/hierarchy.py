@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.embedding.batches import Batches
 from fmgnn_fast.embedding.closure import Closure, adjacency
-from fmgnn_fast.embedding.negatives import Negatives
+from fmgnn_fast.embedding.draws import Draws, to_tensor
 from fmgnn_fast.embedding.space import Factor, Space
 from fmgnn_fast.embedding.subtrees import Subtrees
 from fmgnn_fast.embedding.task import Factors, Scores
 
 # These were tuned on WordNet's nouns and its subtrees, and checked on generated hierarchies.
-_POSITIVES = 10  # of an anchor, in one step
 _NODES_PER_UNIT_WEIGHT = 80  # a uniform negative counts N / 80 times
 _RANK_POWER, _FLAT_RANK_POWER, _MOST_RANK = 0.25, 0.0, 1e6  # a power of 0 is the logarithm
 _SCALE, _RATE = 1.8, 0.3  # in curved space; the rate is that of the radii
@@ -27,8 +27,7 @@ _ROOT_RADIUS, _LEAF_RADIUS = 1.0, 11.8
 _SPREAD_RANGE = 4.7  # the logarithm of the longest random vector of a node over the shortest
 _OF_BRANCHES = 0.6  # how much the ancestors off a node's own path count in its direction
 
-_STEPS_PER_EPOCH = 4
-_LEAST_TO_SPLIT, _MOST_ANCHORS = 256, 2**19  # fewer anchors all take part in every step
+_STEPS_PER_EPOCH, _MOST_ANCHORS = 4, 2**19
 # Nodes are scored on a sample where all would take more comparisons, or more pairs, than this.
 _MOST_COMPARED, _MOST_SCORED_PAIRS = 2**33, 2**23
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 5, 2000
@@ -37,7 +36,7 @@ _LEAST_HELD_OUT, _MOST_HELD_OUT = 5, 2000
 class Hierarchy:
     """The task of `preserve="hierarchy"`. `links [2, E]` holds children and their parents."""
 
-    no_error = 0.0
+    no_error, pieces = 0.0, 1
 
     def __init__(
         self, links: np.ndarray, count: int, name_of: Callable[[int], str], seed: int
@@ -45,10 +44,11 @@ class Hierarchy:
         self._links, self._name_of, self._seed = links, name_of, seed
         self.closure = closure = Closure(links, count, name_of)
         self._anchors = np.flatnonzero(closure.ancestor_counts)
-        self._negatives = Negatives(closure, np.random.default_rng(seed))
         self._held_out: np.ndarray | None = None
         self.steps_per_epoch = max(_STEPS_PER_EPOCH, -(-len(self._anchors) // _MOST_ANCHORS))
         self.default_epochs = int(np.clip(6e6 / count, 4, 400))
+        random = np.random.default_rng(seed)
+        self._batches = Batches(closure, self._anchors, self.steps_per_epoch, random)
 
     def facts(self) -> dict[str, int]:
         roots = self.closure.count - len(self._anchors)
@@ -59,15 +59,15 @@ class Hierarchy:
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Subtrees:
         """A node lies farther out the fewer descendants it has, in about its parents' direction."""
-        closure = self.closure
+        closure, self._batches = self.closure, self._batches.on(device)
         share = 1 - np.log(closure.size) / math.log(closure.size.max())
         radius = _ROOT_RADIUS + (_LEAF_RADIUS - _ROOT_RADIUS) * share
         # Nothing lies so far out on a sphere, so there lengths are shorter, and the scale larger.
         sizes = [_ON_SPHERE if factor.sign > 0 else 1.0 for factor in space]
         starts = [
             (
-                torch.from_numpy(_directions(closure, factor, random)).to(device),
-                torch.from_numpy(radius * size).to(device),
+                to_tensor(_directions(closure, factor, random), device),
+                to_tensor(radius * size, device),
             )
             for factor, size in zip(space, sizes, strict=True)
         ]
@@ -78,28 +78,18 @@ class Hierarchy:
         of_scales = _RATE_OF_SCALES * (len(space) > 1)
         return Subtrees(closure, space, starts, scales, rates, of_scales)
 
-    def find_gradients(
-        self, points: Subtrees, random: np.random.Generator, progress: float
-    ) -> None:
+    def phase(self, progress: float) -> None:
+        """All steps are alike."""
+
+    def find_gradients(self, points: Subtrees, draws: Draws, phase: None) -> Tensor:
         """An anchor's ancestors share its negatives, so a pair costs a few distances, not fifty.
 
         The softmax loss is the logarithm of a smooth rank. A uniform negative stands for many
         nodes, and a near one for itself. A power of the rank, not its logarithm, is minimised, so
         that the few ancestors that lie very far away count: the mean rank is made of those.
         """
-        anchors, (x, k) = self._anchors, points.product()
-        if len(anchors) > _LEAST_TO_SPLIT:
-            anchors = anchors[random.random(len(anchors)) * self.steps_per_epoch < 1]
-        counts = self.closure.ancestor_counts[anchors]
-        drawn = (
-            anchors,
-            self._positives(anchors, counts, random),
-            np.maximum(counts / _POSITIVES, 1),
-        )
-        rows, positives, weights = (torch.from_numpy(part).to(x.device) for part in drawn)
-        uniform, near = (
-            torch.from_numpy(n).to(x.device) for n in self._negatives.draw(anchors, random)
-        )
+        rows, positives, weights, uniform, near = self._batches.draw(draws)
+        x, k = points.product()
         log_weight = math.log(max(1, self.closure.count / _NODES_PER_UNIT_WEIGHT))
         of_uniform = ops.sampled_loss(x, rows, positives, uniform, k, margin=log_weight)
         of_near = ops.sampled_loss(x, rows, positives, near, k)
@@ -109,17 +99,9 @@ class Hierarchy:
             log_rank += (-(-log_rank).exp()).log1p()
             log_slope = power * log_rank.clamp(max=math.log(_MOST_RANK)) - log_rank
             slopes = [weights[:, None] * (log_slope + part).exp() for part in (of_uniform, of_near)]
-        points.backward((of_uniform * slopes[0]).sum() + (of_near * slopes[1]).sum(), x, k)
-
-    def _positives(
-        self, anchors: np.ndarray, counts: np.ndarray, random: np.random.Generator
-    ) -> np.ndarray:
-        """All of a node's ancestors, padded with itself, or else an evenly spaced sample."""
-        slots, spacing = np.arange(_POSITIVES)[:, None], np.maximum(counts / _POSITIVES, 1)
-        places = ((slots + random.random(len(anchors))) * spacing).astype(np.int64)
-        positives, exists = np.tile(anchors, (_POSITIVES, 1)), places < counts
-        positives[exists] = self.closure.ancestor_at(positives[exists], places[exists])
-        return np.ascontiguousarray(positives.T)
+        loss = (of_uniform * slopes[0]).sum() + (of_near * slopes[1]).sum()
+        points.backward(loss, x, k)
+        return loss
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
         """Each ancestor is ranked among the node's non-ancestors, as by Nickel and Kiela (2017)."""
@@ -149,9 +131,7 @@ class Hierarchy:
         ancestors = np.stack(self.closure.ancestors(nodes))
         pairs = ancestors if pairs is None else pairs
         exclude = np.hstack([ancestors, np.stack([np.arange(len(nodes)), nodes])])
-        queries, ranked, excluded = (
-            torch.from_numpy(a).to(x.device) for a in (nodes, pairs, exclude)
-        )
+        queries, ranked, excluded = (to_tensor(a, x.device) for a in (nodes, pairs, exclude))
         return ops.ranks(x[queries], x, ranked, k, exclude=excluded).cpu().numpy(), pairs[0]
 
     def finish(self, factors: Factors) -> Factors:

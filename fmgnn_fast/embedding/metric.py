@@ -4,76 +4,75 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from scipy import sparse
-from scipy.sparse import csgraph
 from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.embedding.coordinates import Tangents
+from fmgnn_fast.embedding.draws import Array, Draws, column_sums, tables_on, to_tensor
+from fmgnn_fast.embedding.knots import cut_out_knots
+from fmgnn_fast.embedding.lengths import BLOCK, Group, Lengths, Pairs, undirected, within_limits
+from fmgnn_fast.embedding.partners import Partners, relative_errors
+from fmgnn_fast.embedding.pieces import Assembly, Pieces
 from fmgnn_fast.embedding.space import Factor, Space
 from fmgnn_fast.embedding.task import Factors, Scores
 
 # These were tuned on the graphs in docs/embed.md. Lengths are in units of the mean path.
-_RATE, _RATE_OF_SCALES, _NOISE = 0.008, 0.01, 0.02
+_NOISE = 0.02
 _FIRST_SCALES = {-1: 1 / 4, 0: 1.0, 1: 1 / 2}  # by the sign of the curvature, for one factor
 _SQUARED_SHARE = 0.15  # of the steps
-
-ALL_PAIRS_NODES = 8192  # a larger graph keeps the lengths from a sample of its nodes
-_SAMPLED_LENGTHS, _LEAST_SOURCES, _MOST_SOURCES = 2**27, 40, 4096
+# Where sources are sampled, a node's edges count so much beside all its other pairs. A pair pulls
+# by its weight over its length, and a short edge that pulled harder would hold its ends in place.
+_OF_EDGES, _MOST_PULL = 0.003, 0.1
 _PIVOTS = 128  # the sources from which the start is found
-_BLOCK = 2**22  # lengths that are found, or scored, at once
 
 _log = logging.getLogger("fmgnn_fast")
 
 
 class Metric:
-    """The task of `preserve="distances"`. Of several edges between two nodes the shortest counts.
+    """The task of `preserve="distances"`.
 
-    A step measures all nodes against a few *sources*, nodes whose shortest paths are known.
+    A step measures all nodes of the largest piece against a few *sources*, nodes whose shortest
+    paths are known. Any other node draws sources of its own piece. Sampled sources are nearly all
+    far away, so with them a node also draws one of its edges.
     """
 
-    no_error = 1e-3
+    no_error, steps_per_epoch = 1e-3, 10
 
-    def __init__(self, ends: np.ndarray, weights: np.ndarray | None, count: int, seed: int) -> None:
-        graph = _undirected(ends, np.ones(ends.shape[1]) if weights is None else weights, count)
-        self._count = count
-        self._components, component = csgraph.connected_components(graph, directed=False)
-        if self._components > 1:
+    def __init__(
+        self,
+        ends: np.ndarray,
+        weights: np.ndarray | None,
+        count: int,
+        name_of: Callable[[int], str],
+        seed: int,
+    ) -> None:
+        graph = undirected(ends, np.ones(ends.shape[1]) if weights is None else weights, count)
+        graph = within_limits(graph, name_of)
+        self._scored = Lengths(graph, seed)
+        if self._scored.components > 1:
             _log.warning(
-                f"Warning: the graph has {self._components:,} components. Pairs with no path "
-                "between them are left out, so their distances in the embedding mean nothing."
+                f"The graph has {self._scored.components:,} components. They are set apart, so "
+                "that each node lies nearer to all of its own than to any other."
             )
-        linked = np.random.default_rng(seed).permutation(np.flatnonzero(np.diff(graph.indptr)))
-        self._is_sampled = count > ALL_PAIRS_NODES
-        sampled = int(np.clip(_SAMPLED_LENGTHS // count, _LEAST_SOURCES, _MOST_SOURCES))
-        self._sources = linked[:sampled] if self._is_sampled else linked
-        self._trained = len(self._sources) - self._is_sampled * max(1, len(self._sources) // 8)
-        if lost := np.count_nonzero(
-            ~np.isin(component[linked], component[self._sources[: self._trained]])
-        ):
-            _log.warning(
-                f"Warning: {lost:,} nodes lie in components that have none of the sampled sources, "
-                "so their points mean nothing. Embed those components separately."
-            )
-        # Lengths are held in units of their mean, which suits float32 and Adam for any weights.
-        longest = float(graph.data.max())
-        self._lengths = _shortest_paths(graph / longest, self._sources)
-        some = self._lengths[: max(1, _BLOCK // count)]
-        mean = some[np.isfinite(some) & (some > 0)].mean()
-        self._lengths /= mean
-        self._unit = longest * float(mean)
-
-        self._columns = min(
-            self._trained, int(np.clip(2**19 // count, 32, 128)), max(4, 2**25 // count)
-        )
-        self.steps_per_epoch = 10
+        in_pieces, self._levels = cut_out_knots(graph)
+        self._trained = Lengths(in_pieces, seed) if self._levels else self._scored
+        self._edge_lengths = graph.data / self._trained.unit
+        self.pieces = int(self._trained.components)
+        self._sources = _SharedSources(self._trained.groups[0])
+        # All pairs count alike, which decides how much each piece says about the curvatures.
+        sizes = self._trained.sizes
+        of_nodes = (sizes * (self._sources.each / sizes[0])).repeat(sizes)
+        self._others = _in_other_pieces(self._trained, of_nodes)
+        self._edges = _along_edges(self._trained, of_nodes)
         self.default_epochs = int(np.clip(6e6 / count, 20, 300))
 
     def facts(self) -> dict[str, int]:
-        return {"components": int(self._components), "sampled": self._is_sampled}
+        sampled = any(group.is_sampled for group in self._scored.groups)
+        return {"components": int(self._scored.components), "sampled": sampled}
 
     def candidates(self, dim: int) -> list[Space]:
         """Each factor of a product has at least two dimensions. A sphere gets any odd one, and is
@@ -89,80 +88,160 @@ class Metric:
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Tangents:
         """Classical scaling, whose axes are dealt out to the factors in turn, with some noise."""
-        pivots = self._lengths[: min(self._trained, _PIVOTS, max(1, 4 * _BLOCK // self._count))]
-        axes = _classical_scaling(pivots, space.dim)
-        axes += _NOISE * random.standard_normal((self._count, space.dim))
+        self._sources = tables_on(device, self._sources)
+        self._others = self._others and tables_on(device, self._others)
+        self._edges = self._edges and tables_on(device, self._edges)
+        count = len(self._trained.nodes)
+        axes, units = _NOISE * random.standard_normal((count, space.dim)), np.zeros(count)
+        for group in self._trained.groups:
+            means = group.mean_paths() if self.pieces > 1 else np.ones(1, np.float32)
+            most = min(_PIVOTS, max(2, 4 * BLOCK // group.lengths[0].size))
+            pivots = (group.lengths[group.trained][:most] / means[:, None]).transpose(1, 0, 2)
+            axes[group.nodes] += _classical_scaling(pivots, space.dim).reshape(-1, space.dim)
+            units[group.nodes] = means.repeat(group.size)
         turns = np.concatenate([np.arange(factor.dim) for factor in space])
         dealt = axes[:, turns.argsort(kind="stable").argsort()] / 2  # a tangent is half a distance
-        tangents = torch.from_numpy(dealt).to(device).split([factor.dim for factor in space], 1)
+        split = to_tensor(dealt, device).split([factor.dim for factor in space], 1)
+        tangents = [v.contiguous() for v in split]
         scales = [_FIRST_SCALES[f.sign] / math.sqrt(len(space)) for f in space]
-        return Tangents(space, [v.contiguous() for v in tangents], scales, _RATE, _RATE_OF_SCALES)
+        if self.pieces == 1:
+            return Tangents(space, tangents, scales)
+        return Pieces(self._assembly(units), space, tangents, scales)
 
-    def find_gradients(
-        self, points: Tangents, random: np.random.Generator, progress: float
-    ) -> None:
-        """A source is held still, or its pairs with all nodes would jolt it whenever it is drawn.
+    def phase(self, progress: float) -> bool:
+        """The first steps square the errors, which unfolds the graph with fewer tangles."""
+        return progress < _SQUARED_SHARE
 
-        The first steps square the errors, which unfolds the graph with fewer tangles.
-        """
-        chosen, (x, k) = (
-            random.choice(self._trained, self._columns, replace=False),
-            points.product(),
-        )
-        sources, lengths = (
-            points.held_still(self._sources[chosen], k),
-            self._lengths_from(chosen, x),
-        )
-        ops.distortion(x, sources, lengths, k, squared=progress < _SQUARED_SHARE).sum().backward()
+    def find_gradients(self, points: Tangents, draws: Draws, phase: bool) -> Tensor:
+        x, k = points.product()
+        loss = self._sources.loss(points, x, k, draws, squared=phase)
+        if self._others:
+            loss = loss + self._others.loss(x, k, draws, squared=phase)
+        if self._edges:
+            loss = loss + self._edges.loss(x, k, draws, squared=False)
+        loss.backward()
+        return loss
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
-        """The mean of `|d / length - 1|`, over all pairs or from the sources that were held out."""
-        scored = np.arange(self._trained * self._is_sampled, len(self._sources))
-        total, pairs = 0.0, 0
-        for chosen in np.array_split(scored, min(len(scored), -(-len(scored) * len(x) // _BLOCK))):
-            lengths = self._lengths_from(chosen, x)
-            total += ops.distortion(x, x[self._sources[chosen]], lengths, k).cpu().numpy().sum()
-            pairs += int((lengths.isfinite() & (lengths > 0)).sum())
-        return {"distortion": total / pairs, "scored_pairs": pairs // (2 - self._is_sampled)}
+        """The mean of `|d / length - 1|` over the pairs that a path joins, and over the edges.
+
+        Where sources are sampled, those that were held out stand for all of their component.
+        """
+        scored, sums, pairs, counted = self._scored, list[Tensor](), 0, 0
+        x = x[to_tensor(scored.nodes, x.device)] if scored.components > 1 else x
+        in_their_unit = self._trained.unit / scored.unit
+        x, k = (x * in_their_unit, k / in_their_unit**2) if self._levels else (x, k)
+        for group in scored.groups:
+            sources = len(group.sources[group.scored])
+            sums += [errors * (group.size / sources) for errors in _errors_in(group, x, k)]
+            pairs += (others := group.lengths[0].size - group.lengths.shape[1]) * group.size
+            counted += others * sources // (2 - group.is_sampled)
+        edges = len(scored.edges.lengths)
+        of_edges = [
+            _sum_of_errors(
+                x, k, Pairs(*(part[..., first : first + BLOCK] for part in scored.edges))
+            )
+            for first in range(0, edges, BLOCK)
+        ]
+        found = torch.stack(
+            [sum(sums[1:], sums[0]) / pairs, sum(of_edges[1:], of_edges[0]) / edges]
+        )
+        distortion, on_edges = found.tolist()
+        return {"distortion": distortion, "edge_distortion": on_edges, "scored_pairs": counted}
 
     @staticmethod
     def error(scores: Scores) -> float:
         return scores["distortion"]
 
     def finish(self, factors: Factors) -> Factors:
-        return [(x * self._unit, k / self._unit**2) for x, k in factors]
+        return [(x * self._trained.unit, k / self._trained.unit**2) for x, k in factors]
 
-    def _lengths_from(self, chosen: np.ndarray, like: Tensor) -> Tensor:
-        """`[N, len(chosen)]`"""
-        rows = torch.from_numpy(self._lengths[chosen]).to(like.device)
-        return like.new_empty(len(like), len(chosen)).copy_(rows.T)
+    def _assembly(self, units: np.ndarray) -> Assembly:
+        scored, trained = self._scored, self._trained
+        of_largest, *of_others = (float(group.lengths.max()) for group in trained.groups)
+        # The edge to a stand-in counts for one node in the loss, but may carry half of the graph.
+        bridge = min(self._edge_lengths.max(), of_largest) if self._levels else 0.0
+        return Assembly(
+            units=units,
+            radius=max([bridge, *(path / 2 for path in of_others)]),
+            levels=[trained.number[level] for level in self._levels],
+            rows=trained.number[: len(scored.nodes)],
+            components=np.arange(scored.components).repeat(scored.sizes)[scored.number],
+            edge_lengths=self._edge_lengths,
+        )
 
 
-def _undirected(ends: np.ndarray, weights: np.ndarray, count: int) -> sparse.csr_array:
-    low, high = np.sort(ends.astype(np.int64), axis=0)
-    shortest_first = np.argsort(weights, kind="stable")
-    kept = shortest_first[np.unique((low * count + high)[shortest_first], return_index=True)[1]]
-    ends32 = low[kept].astype(np.int32), high[kept].astype(np.int32)  # as scipy's paths take them
-    upper = sparse.csr_array((weights[kept], ends32), shape=(count, count), dtype=np.float64)
-    return upper + upper.T
+class _SharedSources:
+    """Distortion on the largest piece, whose nodes are all measured against the same sources."""
+
+    def __init__(self, group: Group) -> None:
+        self._rows, self._lengths = group.sources[group.trained], group.lengths[group.trained, 0]
+        count = group.size
+        self.each = min(
+            len(self._rows), int(np.clip(2**19 // count, 32, 128)), max(4, 2**25 // count)
+        )
+
+    def loss(self, points: Tangents, x: Tensor, k: Tensor, draws: Draws, squared: bool) -> Tensor:
+        """A source is held still, or its pairs with all nodes would jolt it when it is drawn."""
+        chosen = draws.distinct(len(self._rows), self.each)
+        sources = points.held_still(torch.as_tensor(self._rows[chosen]), k)
+        return _distortion(x, sources, self._lengths[chosen], k, squared).sum()
+
+
+def _in_other_pieces(lengths: Lengths, weights: np.ndarray) -> Partners | None:
+    if not (others := lengths.groups[1:]):
+        return None
+    ends, found = zip(*(group.pairs(group.trained) for group in others), strict=True)
+    each = int(np.clip(2**16 // (others[-1].nodes.stop - others[0].first), 4, 32))
+    return Partners(Pairs(np.hstack(ends), np.hstack(found)), weights, each)
+
+
+def _along_edges(lengths: Lengths, weights: np.ndarray) -> Partners | None:
+    mean_path, shortest = np.zeros(len(weights)), np.full(len(weights), np.inf)
+    for group in lengths.groups:
+        if group.is_sampled:
+            mean_path[group.nodes] = group.mean_paths().repeat(group.size)
+    edges = Pairs(*(part[..., mean_path[lengths.edges.ends[0]] > 0] for part in lengths.edges))
+    if not len(edges.lengths):
+        return None
+    np.minimum.at(shortest, edges.ends[0], edges.lengths / mean_path[edges.ends[0]])
+    return Partners(edges, weights * np.minimum(_OF_EDGES, _MOST_PULL * shortest), 1)
+
+
+def _errors_in(group: Group, x: Tensor, k: Tensor) -> Iterator[Tensor]:
+    """Sums over the pairs of the scored sources, a block at a time."""
+    height, scored = max(1, BLOCK // group.lengths[0].size), group.scored
+    for first in range(scored.start, scored.stop, height):
+        block = slice(first, first + height)
+        if group.first:
+            yield _sum_of_errors(x, k, group.pairs(block))
+        else:
+            sources = x[to_tensor(group.sources[block], x.device)]
+            yield column_sums(_distortion(x, sources, group.lengths[block, 0], k)[:, None])[0]
+
+
+def _sum_of_errors(x: Tensor, k: Tensor, pairs: Pairs) -> Tensor:
+    ends, lengths = (to_tensor(part, x.device) for part in pairs)
+    return column_sums(relative_errors(x, k, ends, lengths).abs_()[:, None])[0]
+
+
+def _distortion(
+    x: Tensor, sources: Tensor, lengths: Array, k: Tensor, squared: bool = False
+) -> Tensor:
+    """Of the first n points, with `lengths [sources, n]`."""
+    lengths = to_tensor(lengths, x.device).T
+    x = x[: len(lengths)] if len(lengths) < len(x) else x
+    return ops.distortion(x, sources, x.new_empty(lengths.shape).copy_(lengths), k, squared=squared)
 
 
 def _classical_scaling(lengths: np.ndarray, dim: int) -> np.ndarray:
-    """Flat points `[N, dim]` from the lengths to a few pivots (Brandes and Pich 2006)."""
-    reached = np.isfinite(lengths)
-    products = -0.5 * np.where(reached, lengths, lengths[reached].max()).astype(np.float64) ** 2
-    for axis in (0, 1):
+    """Flat points `[C, n, dim]` from lengths `[C, pivots, n]` (Brandes and Pich 2006)."""
+    products = -0.5 * np.ascontiguousarray(lengths, np.float64) ** 2
+    for axis in (1, 2):
         products -= products.mean(axis, keepdims=True)
-    values, vectors = (part[..., ::-1][..., :dim] for part in np.linalg.eigh(products @ products.T))
-    # The eigenvalues of all N × N products would be about the roots of these, times √(N / pivots).
-    weights = (len(products.T) / len(products) / values.clip(1e-6)) ** 0.25
-    return np.pad(products.T @ (vectors * weights), ((0, 0), (0, dim - len(values))))
-
-
-def _shortest_paths(graph: sparse.csr_array, sources: np.ndarray) -> np.ndarray:
-    lengths = np.empty((len(sources), graph.shape[0]), np.float32)
-    for first in range(0, len(sources), step := max(1, _BLOCK // graph.shape[0])):
-        lengths[first : first + step] = csgraph.dijkstra(
-            graph, indices=sources[first : first + step]
-        )
-    return lengths
+    pivots, count, transposed = *products.shape[1:], products.swapaxes(1, 2)
+    values, vectors = (part[..., ::-1][..., :dim] for part in np.linalg.eigh(products @ transposed))
+    # The eigenvalues of all n × n products would be about the roots of these, times √(n / pivots).
+    weights = (count / pivots / values.clip(1e-6)) ** 0.25
+    points = transposed @ (vectors * weights[:, None])
+    return np.pad(points, ((0, 0), (0, 0), (0, dim - points.shape[2])))

@@ -9,9 +9,12 @@ import torch
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
+from scipy.sparse import csgraph
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.embedding.closure import adjacency
+from fmgnn_fast.embedding.pieces import moved
 
 _MOST_POINTS, _MOST_EDGES, _MOST_LABELS, _MOST_ACROSS = 5000, 10_000, 12, 3
 _LABEL_SIZE = 0.2, 0.03  # as shares of a picture's width
@@ -26,9 +29,12 @@ def draw(
     edges: Tensor,
     ids: pa.Array,
     path: str | os.PathLike[str],
+    set_apart: bool,
 ) -> None:
+    """Components that were `set_apart` lie far out, as slivers. So the largest is moved back."""
     degrees = torch.bincount(edges.flatten(), minlength=len(ids))
     nodes = degrees.argsort(descending=True, stable=True)[:_MOST_POINTS]
+    in_view = _in_largest_component(edges, len(ids))[nodes] if set_apart else None
     place = torch.full((len(ids),), -1).index_copy(0, nodes, torch.arange(len(nodes)))
     ends = place[edges.long()]
     ends = ends[:, (ends >= 0).all(0)]
@@ -43,7 +49,10 @@ def draw(
     )
     for number, (x, k) in enumerate(factors, 1):
         axes, sign = figure.add_subplot(down, across, number), float(np.sign(k))
-        points, shortened = _in_a_plane(x[nodes] * math.sqrt(abs(k) or 1), sign)
+        x = x[nodes] * math.sqrt(abs(k) or 1)
+        if in_view is not None and in_view.any():
+            x = moved(x, -x[in_view][0], sign)
+        points, shortened = _in_a_plane(x, sign)
         # The sphere's far pole lies at infinity.
         limit = 1.05 if k < 0 else 4 if k > 0 else float(points.abs().max())
         lines = _geodesics(points[ends[0]], points[ends[1]], sign).numpy()
@@ -65,6 +74,12 @@ def draw(
             axes.set(xlim=(-limit, limit), ylim=(-limit, limit))
             axes.set_axis_off()
     figure.savefig(path, dpi=150)
+
+
+def _in_largest_component(edges: Tensor, count: int) -> Tensor:
+    graph = adjacency(edges[0].numpy(), edges[1].numpy(), count)
+    component = csgraph.connected_components(graph, directed=False)[1]
+    return torch.from_numpy(component == np.bincount(component).argmax())
 
 
 def _spread_out(points: np.ndarray, extent: float) -> list[int]:

@@ -77,7 +77,8 @@ class Embedding:
         """Draw each factor as a disc or a plane, with the graph's edges, as PNG, SVG or PDF."""
         from fmgnn_fast.embedding import picture
 
-        picture.draw(self.factors, self._edges, self._ids, path)
+        set_apart = self.scores.get("components", 1) > 1
+        picture.draw(self.factors, self._edges, self._ids, path, set_apart)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model folder, or replace it atomically."""

@@ -49,6 +49,12 @@ class Space(tuple[Factor, ...]):
         return max(factor.dim for factor in self)
 
     @property
+    def roomiest(self) -> int:
+        """The place of the factor that has the most room for far points. A sphere has the least."""
+        ranks = [(one.sign > 0, one.sign < 0, -min(one.dim, 2)) for one in self]
+        return ranks.index(min(ranks))
+
+    @property
     def is_flat(self) -> bool:
         return not any(factor.sign for factor in self)
 

@@ -1,5 +1,6 @@
 """The descents of one `embed`, one after another, with a checkpoint that holds how far they are."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,10 @@ from fmgnn_fast.embedding.space import Space
 from fmgnn_fast.embedding.task import Factors, Scores, Task
 from fmgnn_fast.io.folder import EMBEDDING, Packed
 from fmgnn_fast.io.run_folder import RunFolder
+
+_GPU_EPOCHS = 5  # at least so many lie between two checkpoints, each of which waits for the GPU
+
+_log = logging.getLogger("fmgnn_fast")
 
 
 class Stages:
@@ -37,6 +42,7 @@ class Stages:
         self.kept: Factors = []
         self._finished: dict[str, Scores] = {}
         self._unfinished: dict[str, Tensor] = {}  # the state of the stage that was interrupted
+        self._pieces, self._captures = 1, True
         if folder:
             folder.claim()
 
@@ -61,8 +67,19 @@ class Stages:
             self._finished = {name: dict(found) for name, found in content["finished"].items()}
             curvatures = enumerate(content["curvatures"])
             self.kept = [(tensors.pop(f"kept.{number}"), float(k)) for number, k in curvatures]
+            self._pieces = int(content.get("pieces", 1))
         self._unfinished = tensors
         return None
+
+    def begin(self, task: Task) -> None:
+        """An earlier release laid a graph's pieces over one another. That cannot be trained on."""
+        if self._unfinished and self._pieces != task.pieces:
+            _log.warning(
+                "Warning: the checkpoint is of a release that did not keep this graph's "
+                f"{task.pieces:,} pieces apart, so the run starts anew."
+            )
+            self.kept, self._finished, self._unfinished = [], {}, {}
+        self._pieces = task.pieces
 
     def run(
         self,
@@ -77,16 +94,19 @@ class Stages:
         if name in self._finished:
             return self._finished[name]
         steps = math.ceil(epochs * task.steps_per_epoch)
-        descent = Descent(task, space, steps, self._seed, self._device)
+        descent = Descent(task, space, steps, self._seed, self._device, self._captures)
         if self._folder and self._unfinished:
             with self._folder.checkpoint.parsing():
                 descent.restore(self._unfinished)
             self._unfinished = {}
         bar = {"desc": name, "unit": "step", "mininterval": 0.3, "disable": not self._progress}
+        stride = 1 if self._device.type == "cpu" else _GPU_EPOCHS * task.steps_per_epoch
         for _ in tqdm(range(descent.step, steps), total=steps, initial=descent.step, **bar):
             descent.advance()
-            self._save_if_due(descent)
-        x, k = (tensor.detach() for tensor in descent.coordinates.product())
+            if descent.step % stride == 0:
+                self._save_if_due(descent)
+        self._captures = descent.captures  # a capture that has failed is not tried again
+        x, k = (tensor.detach() for tensor in descent.coordinates.final())
         del descent  # its moments make way for the scoring
         if not x.isfinite().all():
             raise FloatingPointError(f"the points in {space} did not stay finite: try another seed")
@@ -105,7 +125,8 @@ class Stages:
 
     def _save_if_due(self, descent: Descent) -> None:
         def packed() -> Packed:
-            content = {"kind": EMBEDDING, "run": self._run, "finished": self._finished}
+            content: dict[str, Any] = {"kind": EMBEDDING, "run": self._run}
+            content |= {"pieces": self._pieces, "finished": self._finished}
             kept = {f"kept.{number}": x for number, (x, _) in enumerate(self.kept)}
             return content | {"curvatures": [k for _, k in self.kept]}, descent.state() | kept
 

@@ -6,7 +6,6 @@ stays where it began. Here a node has a radius, and a direction that is its pare
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,19 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.embedding.closure import Closure
+from fmgnn_fast.embedding.coordinates import NORM_AT_HALF_RADIUS, Coordinates
+from fmgnn_fast.embedding.draws import column_sums, to_tensor
 from fmgnn_fast.embedding.space import Factor, Space
 
 # By the sign of the curvature. Float64 points are kept within 12.2 of a ball's origin, and a
 # sphere's far pole lies at infinity.
 _MOST_RADIUS = {-1: 12.2, 0: math.inf, 1: math.pi - 0.1}
-_NORM_AT_HALF_RADIUS: dict[int, Callable[..., Tensor]] = {
-    -1: torch.tanh,
-    0: torch.clone,
-    1: torch.tan,
-}
 _LEAST_RADIUS, _LEAST_OFFSET = 1e-3, 1e-9
 _SOLE_ROOT = 1e-3  # the length of its direction, which would only push all nodes to one side
 _RUN = 1024  # rows that one running sum covers
 
 
-class Subtrees:
+class Subtrees(Coordinates):
     """Points at a curvature of -1, 0 or 1, which the ops see times a learned scale.
 
     Each factor starts from unit vectors `[N, d]` and radii `[N]`, in the closure's preorder.
@@ -49,7 +45,7 @@ class Subtrees:
         self._signs = self._radii[0].new_tensor([factor.sign for factor in space])
         self._log_scales = self._signs.new_tensor([*map(math.log, scales)])
         self._forest = _Forest(closure, device := self._signs.device)
-        parent = torch.from_numpy(closure.parent).to(device)
+        parent = to_tensor(closure.parent, device)
         self._units, self._stretches = [], list(self._radii)
         for offsets in self._offsets:
             offsets[0] *= _SOLE_ROOT if closure.size[0] == closure.count else 1
@@ -58,7 +54,7 @@ class Subtrees:
             offsets /= self._units[-1]
         # numpy asks for huge pages, which makes the scattered reads of rows twice as fast.
         shape = closure.count, len(space), space.width
-        self._product = torch.from_numpy(np.zeros(shape)).to(device)
+        self._product = to_tensor(np.zeros(shape), device)
         self.groups: list[dict[str, Any]] = [
             *(
                 {"params": [offsets], "lr": _rate_of_offsets(factor), "curvature": 0.0}
@@ -73,7 +69,7 @@ class Subtrees:
         for f, (sign, dim) in enumerate(self.space):
             radii = self._radii[f].clamp_(_LEAST_RADIUS, _MOST_RADIUS[sign])
             directions = self._forest.sum_over_paths(self._offsets[f], self._units[f])
-            norms = scales[f] * _NORM_AT_HALF_RADIUS[sign](radii / 2)
+            norms = scales[f] * NORM_AT_HALF_RADIUS[sign](radii / 2)
             self._stretches[f] = norms / directions.norm(dim=1).clamp_(min=_LEAST_OFFSET)
             torch.mul(directions, self._stretches[f][:, None], out=self._product[:, f, :dim])
         k = self._signs / scales**2
@@ -85,8 +81,7 @@ class Subtrees:
         d_x, *d_k = torch.autograd.grad(loss, (x, k) if self._learns_scales else x)
         outward, squares = torch.linalg.vecdot(d_x, x), x.norm(dim=2).square_()
         if d_k:
-            # The order of torch's long sums depends on the number of threads, and numpy's does not.
-            self._log_scales.grad = k.new_tensor(outward.cpu().numpy().sum(0)) - 2 * k * d_k[0]
+            self._log_scales.grad = column_sums(outward) - 2 * k * d_k[0]
         # A norm grows with the radius at the rate scale · (1 + k‖x‖²)/2.
         d_radii = outward * self._log_scales.exp() * (1 + k * squares) / (2 * squares.sqrt())
         d_x -= x * (outward / squares)[..., None]
@@ -111,7 +106,7 @@ class _Forest:
         by_end = np.argsort(closure.end, kind="stable")
         ended = np.searchsorted(closure.end[by_end], np.arange(closure.count), "right")
         self._end, self._by_end, self._ended = (
-            torch.from_numpy(part).to(device) for part in (closure.end, by_end, ended)
+            to_tensor(part, device) for part in (closure.end, by_end, ended)
         )
 
     def sum_over_paths(self, rows: Tensor, weights: Tensor) -> Tensor:

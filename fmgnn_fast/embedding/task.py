@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.embedding.coordinates import Coordinates
+from fmgnn_fast.embedding.draws import Draws
 from fmgnn_fast.embedding.space import Space
 
 Scores = dict[str, float]
@@ -17,6 +18,7 @@ class Task(Protocol):
     steps_per_epoch: int
     default_epochs: int
     no_error: float  # flat space that errs less than this is not worth improving on
+    pieces: int  # that are trained side by side, and then moved into place
 
     def facts(self) -> dict[str, int]:
         """What the report says of the graph."""
@@ -27,8 +29,11 @@ class Task(Protocol):
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Coordinates:
         """The points before the first step, with the rates that suit them."""
 
-    def find_gradients(self, points: Any, random: np.random.Generator, progress: float) -> None:
-        """Those of one batch, for what `start` returned, after this share of the steps."""
+    def phase(self, progress: float) -> Any:
+        """After this share of the steps. The steps of one phase run the same ops."""
+
+    def find_gradients(self, points: Any, draws: Draws, phase: Any) -> Tensor:
+        """Those of one batch, for what `start` returned. It returns the loss."""
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
         """How well the points do."""
