@@ -1,8 +1,10 @@
 """Trains through the Triton kernels as compiled and through `cpu`, and compares every step.
 
-    python tests/train_compiled.py --dataset Cora --root data --epochs 3
+    python tests/train_compiled.py train --dataset Cora --root data --epochs 3
+    python tests/train_compiled.py embed --edges mammals.tsv --preserve hierarchy --epochs 1
 
-The arguments are those of `fmgnn-fast train`. No GPU is used: tests/ptx runs the kernels.
+The arguments are those of `fmgnn-fast`, whose command may be left out if it is `train`. No GPU is
+used: tests/ptx runs the kernels.
 """
 
 import sys
@@ -15,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fmgnn_fast import use_backend
 from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.embedding.subtrees import Subtrees
 
 
 class Step(NamedTuple):
@@ -37,17 +40,27 @@ class Comparison(NamedTuple):
 
 def steps_of(train, backend):
     """Call `train()`, and note what each step of its optimizer starts from."""
-    steps = []
+    steps, losses = [], []
+
+    def noting_the_loss(owner, place):
+        backward = owner.backward
+
+        def noting(*args, **kwargs):
+            losses.append(args[place].item())
+            return backward(*args, **kwargs)
+
+        return mock.patch.object(owner, "backward", noting)
 
     def note(optimizer, args, kwargs):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         gradients = {
-            str(i): p.grad.double() for i, p in enumerate(parameters) if p.grad is not None
+            str(i): p.grad.double().clone() for i, p in enumerate(parameters) if p.grad is not None
         }
-        steps.append(Step(backward.call_args.args[0].item(), gradients))
+        steps.append(Step(losses[-1], gradients))
 
     with (
-        mock.patch("torch.autograd.backward", wraps=torch.autograd.backward) as backward,
+        noting_the_loss(torch.autograd, 0),
+        noting_the_loss(Subtrees, 1),  # a hierarchy's points find their gradients themselves
         register_optimizer_step_pre_hook(note),
         use_backend(backend),
     ):
@@ -72,12 +85,13 @@ def main(arguments):
 
     from fmgnn_fast.cli import app
 
-    command = ["train", "--device", "cpu", *arguments]
+    named = arguments[:1] in (["train"], ["embed"])
+    command = [*([] if named else ["train"]), *arguments, "--device", "cpu"]
     comparisons, reports = compare(lambda: app(command, standalone_mode=False), assemble=True)
     print(f"\nTriton {triton.__version__}, sm_90 PTX on the executor: {len(reports)} launches")
     print("step  loss on cpu  loss compiled  worst gradient error")
     for step, (cpu_loss, compiled_loss, error) in enumerate(comparisons, 1):
-        print(f"{step:4}  {cpu_loss:11.7f}  {compiled_loss:13.7f}  {error:20.1e}")
+        print(f"{step:4}  {cpu_loss:#11.8g}  {compiled_loss:#13.8g}  {error:20.1e}")
     agree = bool(comparisons) and all(comparison.agrees for comparison in comparisons)
     print("The two runs agree." if agree else "The two runs DO NOT agree.")
     return 0 if agree else 1
