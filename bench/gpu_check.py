@@ -16,7 +16,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata, util
 from pathlib import Path
 
@@ -32,6 +32,7 @@ TITLE = "GPU check" if HAS_GPU else "Rehearsal with no GPU: nothing here is a GP
 
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider"]
 FIRST_TESTS = "tests/test_on_a_gpu.py"
+RUNS = f"tests/test_runs_on_a_gpu.py::test_on_the_{'card' if HAS_GPU else 'stand_in'}"
 HUGE = "2_to_the_31"  # in the names of tests that need the card's memory to themselves
 LEAST_GAIN = 1.05  # `triton` serves more cards and needs no build, so it wins a near tie
 
@@ -69,6 +70,12 @@ def suite(backend: str, what: str, *selection: str, workers: int = 1) -> Step:
     return step if backend == "triton" else after_the_build(step)
 
 
+def whole_runs() -> Step:
+    """`fit` and `embed`. The stand-in of a rehearsal needs the `cpu` kernels, and has no cell."""
+    step = suite("triton", "fit and embed", RUNS, workers=4)
+    return step if HAS_GPU else after_the_build(step._replace(arguments=[*PYTEST, RUNS]))
+
+
 def timings(name: str, file: str, keywords: str, contenders: str | None = None) -> Step:
     report = TIMINGS / re.sub(r"\W+", "-", name)
     options = ["--device=cuda", "--size=default"] if HAS_GPU else ["--device=cpu", "--size=tiny"]
@@ -97,7 +104,7 @@ def quick_stage() -> list[Phase]:
     }
     headlines["a training step"] = "test_step.py", f"test_two_million and {usual}"
     on_triton = [
-        suite("triton", "each op", f"{FIRST_TESTS}::test_the_usual_shapes", workers=11),
+        suite("triton", "each op", f"{FIRST_TESTS}::test_the_usual_shapes", workers=9),
         suite("triton", "training", f"{FIRST_TESTS}::test_training", workers=4),
     ]
     # They share the card. One that runs out of memory only leaves its compiling for later.
@@ -115,13 +122,17 @@ def quick_stage() -> list[Phase]:
         "triton,cuda",
     )
     rivals = "triton,floor,compiled,torch,pyg"
+    # The points of a tree come from the `cpu` kernels, so they wait for the build.
+    on_real_points = "test_pairs.py", "test_real_cdist and ball", "triton,floor"
     return [
-        Phase(130, on_triton),
-        Phase(90, warm_ups),
-        *(Phase(30, [timings(name, *where, rivals)]) for name, where in headlines.items()),
+        Phase(170, [*on_triton, *[whole_runs()] * HAS_GPU]),
+        Phase(80, warm_ups),
+        *(Phase(25, [timings(name, *where, rivals)]) for name, where in headlines.items()),
         Phase(10, [INSTALL]),
-        Phase(40, [suite("cuda", "each op and training", FIRST_TESTS, "--matrix=full", workers=6)]),
-        Phase(30, [after_the_build(both_back_ends)]),
+        Phase(25, [after_the_build(timings("cdist on real points", *on_real_points))]),
+        *[Phase(40, [whole_runs()])] * (not HAS_GPU),
+        Phase(35, [suite("cuda", "each op and training", FIRST_TESTS, "--matrix=full", workers=6)]),
+        Phase(25, [after_the_build(both_back_ends)]),
     ]
 
 
@@ -144,12 +155,15 @@ def parity_stage(matrix: str) -> list[Phase]:
     ]
 
 
-def benchmark_stage(file: str, *groups: str) -> list[Phase]:
-    """Every contender and variant. If the build fails, `triton` is timed from the source tree."""
+def benchmark_stage(groups: dict[str, Sequence[str]]) -> list[Phase]:
+    """Every contender and variant of these files' groups of tests.
+
+    If the build fails, `triton` is timed from the source tree.
+    """
     paths = os.pathsep.join([str(BUILD / "site"), SOURCE["PYTHONPATH"]])
-    steps = [timings(group, file, f"test_{group}") for group in groups]
+    steps = [timings(group, file, f"test_{group}") for file in groups for group in groups[file]]
     either = [step._replace(environment=SOURCE | {"PYTHONPATH": paths}) for step in steps]
-    return [Phase(len(groups) / 2, [INSTALL]), *(Phase(1, [step]) for step in either)]
+    return [Phase(len(steps) / 2, [INSTALL]), *(Phase(1, [step]) for step in either)]
 
 
 def stages(matrix: str) -> dict[str, list[Phase]]:
@@ -158,8 +172,8 @@ def stages(matrix: str) -> dict[str, list[Phase]]:
     return {
         "quick": quick_stage(),
         "parity": parity_stage(matrix),
-        "ops": benchmark_stage("test_ops.py", *ops),
-        "step": benchmark_stage("test_step.py", *steps),
+        "ops": benchmark_stage({"test_ops.py": ops, "test_pairs.py": ("real_cdist", "knn")}),
+        "step": benchmark_stage({"test_step.py": steps}),
     }
 
 
