@@ -65,6 +65,7 @@ def test_a_hierarchy_is_read_by_its_header(text):
 def test_a_root_has_no_parent_in_parquet_in_python_and_in_training():
     expected = [("2", "1"), ("3", "1")]
     assert pairs(parquet("e.parquet", parent=[None, 1.0, 1.0], id=[1, 2, 3])) == expected
+    assert pairs(file("e.csv", "id,parent\n1,\n2,1.0\n3,1.0\n")) == expected
     assert pairs([(1, None), (2, 1.0), (np.int64(3), 1), (1, float("nan"))]) == expected
     assert set(links(read(f"id,parent\nr,\n{UP}"))) == set(TREE)
     assert pairs(file("e.csv", "id,parent\nUS,NA\nFR,EU\n")) == [("US", "NA"), ("FR", "EU")]

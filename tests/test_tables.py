@@ -154,7 +154,7 @@ def test_a_later_category_has_any_spelling_and_new_ones_are_named(caplog):
     later = read("csv", saved, f=["BLUE", " Rose\u0301\xa0", "teal", "teal", "plum"])
     assert features(later) == [*TWO, [0, 0], [0, 0], [0, 0]]
     assert "3 cells of column f are in none of the model's categories" in caplog.text
-    assert "their 2 values seldom or never: 'teal', 'plum'" in caplog.text
+    assert "Distinct values: 2, as 'teal', 'plum'" in caplog.text
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

@@ -62,6 +62,9 @@ def check_ids(
                 refuse(f"the id {excerpt(text)} among numbers. If it is no node, delete its rows")
     for node in np.intersect1d(own, matching(r"^[\[({][^\])}]*$"), assume_unique=True)[:1]:
         refuse(f"the id {excerpt(ids[node].as_py())}, which begins a list. Delete the brackets")
+    footers = matching(r"^((grand )?total|sum):?$|^```")
+    for node in footers[~np.isin(footers, ends)] if len(footers) else ():
+        refuse(f"no edge of the id {excerpt(ids[node].as_py())}. If its row is a footer, delete it")
     # `#3,4` may be an edge that was commented out, unless the id `#3` is met elsewhere too.
     if edges.dialect.comments is None and len(marked := matching("^[#%]")):
         is_source, is_target = (np.isin(marked, side) for side in ends)

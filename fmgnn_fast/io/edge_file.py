@@ -52,16 +52,16 @@ def open_edges(
     pairs = [find_pair(table.names, roles) for roles in ENDS]
     if pairs[-1] and min(pairs[-1]) > 1:  # a later `from` and `to` may be dates
         del pairs[-1]
-    named = tree or next(
-        filter(None, [sides, *pairs] if layout.bipartite else [*pairs, sides]), None
-    )
+    # Unasked, `user,friend,item` is not taken for users and items.
+    likely = sides if sides and (layout.bipartite or abs(sides[0] - sides[1]) == 1) else None
+    named = next(filter(None, [likely if layout.bipartite else None, *pairs, tree, likely]), None)
     ends = [default if column is None else column for default, column in enumerate(found)]
     if found == [None, None] or (not any(given) and None in found and named):
-        ends = named or _first_ends(table, free, bool(layout.bipartite))
+        ends = named or _first_ends(table, free, bool(layout.bipartite), sides)
     if len({*ends, weight}) < 3:
         raise ValueError(f"in {path}, --source, --target and --weight must be different columns")
     has_sides = {*ends} == {*(sides or ())} or bool(table.file and table.file.has_sides)
-    return EdgeFile(table, ends, weight, bool(tree or any(given)), has_sides)
+    return EdgeFile(table, ends, weight, ends == tree or any(given), has_sides)
 
 
 def _child_and_parent(table: Table, free: list[int]) -> list[int] | None:
@@ -82,11 +82,16 @@ def _child_and_parent(table: Table, free: list[int]) -> list[int] | None:
     return [max(others, key=rank), parent] if others else None
 
 
-def _first_ends(table: Table, free: list[int], is_bipartite: bool) -> list[int]:
+def _first_ends(
+    table: Table, free: list[int], is_bipartite: bool, sides: list[int] | None
+) -> list[int]:
     """The first two columns, unless a table of more columns may have another shape."""
     if len(free) < 3 or table.format:
         return free[:2] if len(free) > 1 else [0, 1]
-    if other := _other_shape(table, free) or (not is_bipartite and _other_ends(table, free)):
+    other = _other_shape(table, free)
+    if rival := not (other or is_bipartite) and (sides or _other_ends(table, free)):
+        other = f"a table whose ends are the columns {' and '.join(map(table.name, rival))}"
+    if other:
         raise ValueError(
             f"{table.path} may be {other}. It must have a row for each edge. If it does, say which "
             "columns are the two ends with --source and --target, or head them source and target"
@@ -113,7 +118,7 @@ def _other_shape(table: Table, columns: list[int]) -> str | None:
     return None
 
 
-def _other_ends(table: Table, columns: list[int]) -> str | None:
+def _other_ends(table: Table, columns: list[int]) -> list[int] | None:
     """The two ends of a graph have ids in common. A weight may equal an id, but only by chance."""
     ids = {i: table.sample(i) for i in columns[:3]}
     share = {
@@ -122,6 +127,4 @@ def _other_ends(table: Table, columns: list[int]) -> str | None:
     first, best = (columns[0], columns[1]), max(share, key=share.__getitem__)
     both = ids[best[0]] & ids[best[1]]
     is_telling = (len(both) > 2 and share[best] > 0.25) or not all(map(is_number, both))
-    if share[best] > 2 * share[first] and is_telling:
-        return f"a table whose ends are the columns {' and '.join(map(table.name, best))}"
-    return None
+    return [*best] if share[best] > 2 * share[first] and is_telling else None

@@ -37,14 +37,18 @@ def read_edge_list(
         ids.add(database, listed, np.arange(len(listed)))
         file = open_edges(database, path, layout, dialect, bool(listed_in))
         table, columns, weight = file[:3]
+        has_sides = file.has_sides and layout.bipartite is None
+        if has_sides and nodes and layout.source is layout.target is None:
+            columns.sort()  # in one graph with --nodes, the first column is the source
         part = table.find(layout.edge_split)
         table.report(source=columns[:1], target=columns[1:], weight=[weight], split=[part])
-        has_sides = file.has_sides and layout.bipartite is None
         bipartite = layout.bipartite or (has_sides and not nodes)
+        no_parent, word = _roots(table, columns, layout.is_hierarchy)
         sides = [columns[:1], columns[1:]] if bipartite else [columns]
         unlisted = [] if listed_in else [ids.unlisted(table, side) for side in sides]
-        for marker in _leave_out_roots(table, columns, layout.is_hierarchy):
-            unlisted = [side.filter(pc.not_equal(side, marker)) for side in unlisted]
+        if no_parent:
+            table.leave_out(no_parent)
+            unlisted = [side.filter(pc.not_equal(side, word)) for side in unlisted]
         users = len(unlisted[0]) if len(unlisted) == 2 else users
         all_ids = pa.concat_arrays([listed, *unlisted])
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
@@ -65,18 +69,21 @@ def read_edge_list(
     return edges, replace(layout, edge_header=header)
 
 
-def _leave_out_roots(table: Table, ends: list[int], is_hierarchy: bool) -> list[str]:
-    """A row without a parent is no edge. Returns the file's own word for that, if it has one."""
+def _roots(table: Table, ends: list[int], is_hierarchy: bool) -> tuple[str, str]:
+    """SQL for the rows that have no parent and so are no edge, and the file's word for none."""
     named = [i for i in ends if table.names and re.search(PARENT, stem(table.names[i]))]
     if not (named or is_hierarchy):
-        return []
-    child, parent = map(table.id, ends[::-1] if named == ends[:1] else ends)
+        return "", ""
+    ends = ends[::-1] if named == ends[:1] else ends
+    # For the sake of a root's missing parent, pandas writes all other parents as floats.
+    are_floats = [all(re.fullmatch(r"(\d+\.0)?", r.cells[i]) for r in table.head) for i in ends]
+    table.floats.update(ends[1:] if are_floats == [False, True] else ())
+    child, parent = map(table.id, ends)
     parents = f"SELECT {parent} FROM {table.rows} WHERE {parent} IS NOT NULL"
     # `NA` is a name, unless every other parent has a row of its own.
     tops = table.fetch(f"{parents} EXCEPT SELECT {child} FROM {table.rows} LIMIT 2")
     is_marker = len(tops) == 1 and category(tops[0][0]) in {*MISSING, "-1"}
-    markers = [*tops[0]] if is_marker and len(table.sample(ends[named != ends[:1]])) > 1 else []
-    is_root = " OR ".join([f"{parent} IS NULL", *(f"{parent} = {literal(m)}" for m in markers)])
+    word = tops[0][0] if is_marker and len(table.sample(ends[1])) > 1 else ""
+    is_root = f"coalesce({parent}, '') IN ('', {literal(word)})"
     # Without a header, a lone cell may be a title.
-    table.leave_out(is_root if named else f"({is_root}) AND {child} IN ({parents})")
-    return markers
+    return is_root if named else f"{is_root} AND {child} IN ({parents})", word

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,8 @@ class FeatureColumns:
         # Most tables are all numbers. Only a column that shows something else is surveyed.
         self._surveyed: set[int] = set()
         if not self._is_saved:
-            self._learn([i for i in columns if i in self._kinds or not _is_plain(table, i)])
+            doubtful = _doubtful(table, columns).union(self._kinds)
+            self._learn([i for i in columns if i in doubtful])
 
     @property
     def columns(self) -> list[int]:
@@ -68,7 +69,7 @@ class FeatureColumns:
                 log.warning(
                     f"Warning: in {self._table.path}, {counts.total():,} cells of column "
                     f"{self._table.name(column)} are in none of the model's categories, since "
-                    f"training met their {len(counts):,} values seldom or never: "
+                    f"training met them seldom or never. Distinct values: {len(counts):,}, as "
                     + ", ".join(excerpt(text) for text, _ in counts.most_common(5))
                 )
         elif late := [column for column in gaps if column not in self._surveyed]:
@@ -247,12 +248,18 @@ class _Scan:
         return rows
 
 
-def _is_plain(table: Table, column: int) -> bool:
-    """Whether it begins with numbers that can hardly be codes, as 412 or 07 can."""
-    cells = [row.cells[column] for row in table.head]
-    are_long = all(cell.isdecimal() and len(cell) > 2 for cell in cells)
-    are_codes = column in table.texts or are_long or any(re.fullmatch(r"0\d+", c) for c in cells)
-    return not are_codes and all(is_number(cell) and "," not in cell for cell in cells)
+def _doubtful(table: Table, columns: Sequence[int]) -> set[int]:
+    """The columns that do not begin with plain numbers, or may be codes: a later 00412 tells."""
+    found, long = set(table.texts), []
+    for column in columns:
+        cells = [row.cells[column] for row in table.head]
+        if not all(is_number(cell) and not re.search(r",|^0\d", cell) for cell in cells):
+            found.add(column)
+        elif table.file and all(cell.isdecimal() and len(cell) > 2 for cell in cells):
+            long.append(column)
+    tests = "".join(f", bool_or(c{i} LIKE '0_%')" for i in long)
+    are_padded = table.fetch(f"SELECT 1{tests} FROM {table.rows}")[0][1:] if long else ()
+    return found.union(compress(long, are_padded))
 
 
 def _as_csr(rows: np.ndarray) -> sparse.csr_array:

@@ -19,8 +19,8 @@ _REFUSED = {
     "JSON": r'(\[\s*)?\{\s*"[^"]*"\s*:',
 }
 # networkx writes two nodes, each a word or a tuple, and then a dictionary of the edge's attributes.
-_EDGE = re.compile(r"(\(.*?\)|.+?)([ ,;|\t])(\(.*?\)|(?:(?!\2).)+)\2\{('.*)?\}\s*")
-_ATTRIBUTE = re.compile(r"'([^']+)': (?:np\.\w+\()?'?([^,')]*)")
+_EDGE = re.compile(r"""(\(.*?\)|.+?)([ ,;|\t])(\(.*?\)|(?:(?!\2).)+)\2\{(['"].*)?\}\s*""")
+_ATTRIBUTE = re.compile(r"""['"]([^'"]+)['"]: ?(?:np\.\w+\()?['"]?([^,'")]*)""")
 
 
 class Converted(NamedTuple):

@@ -25,6 +25,10 @@ _DAYS = {"day_first": "%d/%m", "month_first": "%m/%d"}
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _HAS_MONTH_AND_YEAR = rf"(?i){_MONTH}.*\d{{4}}|\d{{4}}\W{_MONTH}|\d\W{_MONTH}\W\d\d"
+_LIKE_A_NUMBER = (
+    r"[-+$€£¥]{0,2}([.,]?\d[\d,]*|\d{1,3}( \d{3})+(,\d+)?)"
+    r"(\.[\d,]*( ?[a-z]{1,3})?)?(e[-+]?\d+| ?[%€])?"
+)
 _TRUE, _LETTERS = {"true", "yes", "t", "y", "1"}, ({"t", "f"}, {"y", "n"}, {"1", "0"})
 _MOST_CATEGORIES, _MOST_CODES = 1000, 20
 _MISSING = ", ".join(map(literal, ("", *MISSING)))
@@ -35,7 +39,7 @@ class Survey(NamedTuple):
 
     missing: int
     filled: int
-    like_numbers: int  # numbers, also with a decimal comma or commas between the thousands
+    like_numbers: int  # also with a decimal comma, marks between the thousands, or a unit
     digits: int  # whole numbers without a sign
     padded: int  # those with a leading zero
     short: int  # cells of one or two characters
@@ -164,7 +168,7 @@ def survey(table: Table, columns: Sequence[int]) -> dict[int, Survey]:
             is_usual AND total > 1 AND {_MOST_CATEGORIES} >= row_number()
                 OVER (PARTITION BY place, is_usual ORDER BY total DESC, text) AS is_category
         FROM ({grouped})"""
-    forms = (r"[-+]?[.,]?\d[\d,]*(\.[\d,]*)?(e[-+]?\d+)?", r"\d+", r"0\d+", "..?")
+    forms = (_LIKE_A_NUMBER, r"\d+", r"0\d+", "..?")
     terms = ["n", *(f"n * regexp_full_match(value, '{form}')::INT" for form in forms)]
     counts = ", ".join(
         f"coalesce(sum({term}) FILTER (NOT is_missing), 0)"

@@ -85,6 +85,7 @@ class Table:
         self.types: list[str] = []
         self.format: str | None = None  # if the first lines say which columns are the ends
         self.texts: set[int] = set()  # the columns that the file marks as text or categories
+        self.floats: set[int] = set()
         self._is_data = "true"
         with self._errors():
             source = self._parquet() if is_parquet(path) else self._csv(needs_columns)
@@ -181,8 +182,8 @@ class Table:
         return f"CASE WHEN {cell} >= '!' AND {cell} < '~' OR NOT {_is_blank(cell)} THEN {cell} END"
 
     def id(self, column: int) -> str:
-        """As `text`, but a whole number that Parquet stores with a fraction loses its `.0`."""
-        if self.types[column].startswith(("FLOAT", "DOUBLE", "DECIMAL")) and self._drops_zeros:
+        """As `text`, but a whole number in a column of `floats` loses its `.0`."""
+        if column in self.floats:
             return rf"regexp_replace({self.text(column)}, '\.0+$', '')"
         return self.unguarded(column)
 
@@ -272,7 +273,9 @@ class Table:
         columns = enumerate(zip(self.names, self.types, strict=True))
         self.texts = {i for i, (name, kind) in columns if kind == "VARCHAR" or name in coded}
         # Known ids such as 2.0, in a text file or a model, must still be found.
-        self._drops_zeros = not self.fetch(r"FROM nodes WHERE id SIMILAR TO '\d+\.0+' LIMIT 1")
+        if not self.fetch(r"FROM nodes WHERE id SIMILAR TO '\d+\.0+' LIMIT 1"):
+            kinds = enumerate(self.types)
+            self.floats = {i for i, kind in kinds if re.match("FLOAT|DOUBLE|DECIMAL", kind)}
         return source
 
     def _csv(self, needs_columns: bool) -> str:
