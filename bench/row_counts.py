@@ -85,9 +85,12 @@ class Count(NamedTuple):
         return max(clocks) / (self.bytes / card.bytes_a_clock)
 
 
-def counts(op: str, card: Card, width: int, dtype: torch.dtype, kind: str) -> list[Count]:
+def counts(
+    op: str, card: Card, width: int, dtype: torch.dtype, kind: str, learns_k: bool = False
+) -> list[Count]:
     """Forward and backward, with gradients for all vectors; or the one launch of a step."""
-    passes = (_step if op in STEPS else _both_passes)(op, width, dtype, kind)
+    inputs = op, width, dtype, kind
+    passes = _step(*inputs) if op in STEPS else _both_passes(*inputs, learns_k)
     with (
         ptx.executed(card.architecture, assemble=True) as reports,
         mock.patch("fmgnn_fast.kernels.compensated.suits", return_value=card.compensates),
@@ -118,17 +121,20 @@ def _points(kind: str, count: int, width: int, model: str) -> Tensor:
     return torch.cat([time, space], -1) if has_time else space
 
 
-def _both_passes(op: str, width: int, dtype: torch.dtype, kind: str) -> Callable[[], list[int]]:
+def _both_passes(
+    op: str, width: int, dtype: torch.dtype, kind: str, learns_k: bool
+) -> Callable[[], list[int]]:
     case, declared = parity.build(op, rows=ROWS, width=width), TABLE[op]
     vectors = {name: case.arguments[name] for name in declared.vectors}
     if not declared.has_manifolds:
-        of_points = [name for name in vectors if name in ("x", "y")]
-        model = "lorentz_space" if op.startswith("lorentz_space") else "stereographic"
-        for name, x in zip(of_points, range(2), strict=False):
-            of_name = "lorentz" if declared.operands[name].on_hyperboloid else model
-            vectors[name] = _points(kind, 2, width, of_name)[x]
+        chart = "lorentz_space" if declared.api == "lorentz" else "stereographic"
+        for i, name in enumerate("xy"):
+            if name in vectors:
+                model = "lorentz" if declared.operands[name].on_hyperboloid else chart
+                vectors[name] = _points(kind, 2, width, model)[i]
     leaves = {name: x.to(dtype).requires_grad_() for name, x in vectors.items()}
     case = case.rounded(dtype).replace(**leaves)
+    case.arguments["k"].requires_grad_(learns_k)
     if "lam" in case.arguments:
         case.arguments["lam"].requires_grad_()
 
@@ -161,6 +167,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, nargs="+", default=[64])
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--points", choices=KINDS, nargs="+", default=["spread"])
+    parser.add_argument("--learn-k", action="store_true", help="k needs a gradient too")
     args = parser.parse_args()
     card, dtype = CARDS[args.card], getattr(torch, args.dtype)
     print(f"Triton {triton.__version__}, {args.card}, {args.dtype}. Forward | backward:")
@@ -170,7 +177,7 @@ def main() -> None:
     for op in args.ops:
         for width in args.width:
             for kind in args.points:
-                found = counts(op, card, width, dtype, kind)
+                found = counts(op, card, width, dtype, kind, args.learn_k)
                 cells = (f"{count.over_memory_floor(card):4.2f} ({count})" for count in found)
                 print(f"{op:28} d = {width:<3} {kind:9}", " | ".join(cells), flush=True)
 

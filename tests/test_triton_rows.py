@@ -77,16 +77,26 @@ def test_a_gradient_whose_terms_cancel(cell):
     assert_each_row_holds(parity.Case("logmap0", case.arguments, case.first / 2**17), cell)
 
 
+# The curvature, x and y along one direction, and how far y then steps aside.
+DELICATE = {
+    "transp": (-1.0, 1 - 1e-6, 1 - 2e-6, 0),
+    "dist": (1.0, 0.5, -2, 2e-5),
+    "logmap": (1.0, 0.5, -2, 2e-5),
+    "mobius_add": (1.0, 0.5, 2, 2e-5),
+    "lorentz_space_dist": (-1.0, 3e5, 2e5, 0),
+    "lorentz_space_translate": (-1.0, 3e5, -3e5, 1),
+}
+
+
 @also_compiled
-@pytest.mark.parametrize("op", ["transp", "lorentz_space_dist"])
-def test_a_tile_with_a_delicate_row_has_the_results_of_float64(cell, op):
-    """Close points 1e-6 from the ball's boundary, and points of one ray 13 radii out."""
-    case = parity.build(op, rows=5)
-    case.first[3] = F.normalize(case.first[3], dim=0) * (1 - 1e-6 if op == "transp" else 3e5)
-    case.arguments["y"][3] = case.first[3] * (1 - 1e-6 if op == "transp" else 0.6)
+@pytest.mark.parametrize("op", DELICATE)
+def test_a_delicate_row_has_the_results_of_float64(cell, op):
+    k, x, y, aside = DELICATE[op]
+    case = parity.build(op, rows=5, k=k)
+    along, across = F.normalize(case.first[:2])
+    case.first[3], case.arguments["y"][3] = x * along, y * along + aside * across
     case = case.rounded(F32).on(cell.device)
-    found = parity.evaluate(case)
-    in_float64 = parity.evaluate(parity.Case(op, case.rounded(torch.float64).arguments))
+    found, in_float64 = parity.evaluate(case), parity.evaluate(case.rounded(torch.float64))
     for name in ("value", "x", "y"):
         right = in_float64[name][3]
         assert (found[name][3] - right).abs().max() < 1e-4 * right.abs().max(), name

@@ -8,6 +8,7 @@ docs/lorentz.md has the formulas. Of a point at the distance r from the origin,
 import triton.language as tl
 
 from ..language import inline
+from .delicate import far_and_opposed, nearly_collinear
 from .distance import arc_by_k, arc_length
 from .dual import add, affine, choose, div, fixed, floored, mul, square_root, squared, sub, through
 from .elementary import PI, circular_angle, quotient, reciprocal, root_and_inverse
@@ -62,15 +63,6 @@ def _pair(products: tl.tuple, k: tl.tuple) -> tl.tuple:
     # Far out, the rounding of this difference would push apart the points of one ray.
     rounding = xx[0] * (shorter2[0] + tl.abs(with_x[0])) * 2.0**-50
     return x_cosh, y_cosh, gap, close, with_x, (tl.where(area2 < rounding, 0.0, area2), slope)
-
-
-@inline
-def _nearly_collinear(products: tl.tuple, params: tl.tuple) -> tl.tensor:
-    """Whether the area of `_pair` cancels over 26 bits, as it does at angles below 1e-4."""
-    xx, xy, yy, difference2 = products[0], products[1], products[2], products[3]
-    close = difference2 < yy
-    shorter2, with_x = tl.where(close, difference2, yy), tl.where(close, xy - xx, xy)
-    return xx * shorter2 - with_x * with_x < xx * (shorter2 + tl.abs(with_x)) * 2.0**-26
 
 
 @inline
@@ -137,7 +129,7 @@ def from_ball(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return (div(fixed(2, below), below),)
 
 
-@row_op(y_sign=-1, delicate=_nearly_collinear)
+@row_op(y_sign=-1, delicate=nearly_collinear)
 def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y."""
     k = params[0]
@@ -146,7 +138,7 @@ def dist(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return ((length, plus(times(rise[1], by_rise), k[1], by_k)),)
 
 
-@row_op(y_sign=-1, delicate=_nearly_collinear)
+@row_op(y_sign=-1, delicate=nearly_collinear)
 def exterior_angle(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The direction from x to y has a part along x and one across it."""
     k = params[0]
@@ -175,7 +167,7 @@ def half_aperture(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tupl
     return (choose((z[0] == 0) | (sine[0] >= 1), affine(fixed(0.5, z), PI), angle),)
 
 
-@row_op(y_sign=-1, delicate=_nearly_collinear)
+@row_op(y_sign=-1, delicate=nearly_collinear)
 def residual(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. The centroid with the weights 1 and r."""
     k, r = params
@@ -184,7 +176,7 @@ def residual(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return scale, mul(r, scale), fixed(0, scale)
 
 
-@row_op()
+@row_op(delicate=far_and_opposed)
 def translate(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y. The image of y as the origin moves straight to x."""
     k = params[0]

@@ -6,6 +6,7 @@
 import triton.language as tl
 
 from ..language import constant, empty_sum, inline
+from .delicate import nearly_antipodal, sum_near_pole
 from .distance import distance, distance_back
 from .elementary import reciprocal, root_and_inverse
 from .mobius import mobius_terms, mobius_terms_back
@@ -111,7 +112,7 @@ def _mobius_sum(gram: tl.tuple, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
     return out, (xx, yy, ss, opposed, of_x, of_y, floored, inverse, rim[1], scale)
 
 
-@row_op(y_sign=1)
+@row_op(y_sign=1, delicate=sum_near_pole)
 def mobius_add(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return _mobius_sum(gram, params[0], SHAPE.rim)[0]
 
@@ -143,7 +144,7 @@ def _pair_gram(xx: tl.tensor, xy: tl.tensor, yy: tl.tensor, ss: tl.tensor) -> tl
     return (xx, xy, zero), (zero, yy, zero), (zero, zero, ss)
 
 
-@row_op(y_sign=-1)
+@row_op(y_sign=-1, delicate=nearly_antipodal)
 def dist(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """In the basis x, y, x - y."""
     return ((distance((gram[0][0], gram[0][1], gram[1][1], gram[2][2]), params[0], SHAPE.unit),),)

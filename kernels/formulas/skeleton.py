@@ -40,9 +40,7 @@ class RowOp:
     # An op that keeps points away from the boundary computes in float32. Near the boundary
     # 1 + k‖x‖² cancels, so the scalar stage of all others is in float64, whatever the dtype.
     limited: bool = False
-    # A function of the products, in their order, and of `params`. It says which rows cancel too
-    # many digits for compensated sums. A tile that holds one is summed in float64.
-    delicate: Any = None
+    delicate: Any = None  # a function of delicate.py; a tile with such a row is summed in float64
 
     def with_adjoint(self, adjoint: Callable[..., Any]) -> Any:
         """Decorates the adjoint."""

@@ -6,6 +6,7 @@ docs/geoopt.md has the formulas. Each takes the Gram matrix g, and returns the b
 import triton.language as tl
 
 from ..language import inline
+from .delicate import by_the_boundary, by_the_boundary_or_antipodal, nearly_antipodal
 from .dual import add, affine, choose, div, fixed, floored, mul, squared, sub, through
 from .elementary import quotient, reciprocal
 from .radial import CONFORMAL_FLOOR, free_exp, log_ratio, log_ratio_given, shorten
@@ -40,13 +41,7 @@ def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, k_sqdist: tl.t
     )
 
 
-@inline
-def _by_the_boundary(products: tl.tuple, params: tl.tuple) -> tl.tensor:
-    """Errors grow as 1/(1 + k‖x‖²)². Projected points stay 16 times as far from the boundary."""
-    return 1 + params[0] * products[0] < 2.0**-11
-
-
-@row_op(delicate=_by_the_boundary)
+@row_op(delicate=by_the_boundary)
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u."""
     k = params[0]
@@ -59,7 +54,7 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return mul(scale, sub(common, yy)), mul(mul(scale, affine(xx, 1, 1)), step)
 
 
-@row_op(y_sign=-1)
+@row_op(y_sign=-1, delicate=nearly_antipodal)
 def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, x - y. With c = 1 + k‖x‖², (-x) ⊕ y = (k‖x - y‖² x - c (x - y)) / below."""
     k = params[0]
@@ -73,7 +68,7 @@ def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return mul(scale, k_sqdist), fixed(0, c), affine(mul(scale, c), -1)
 
 
-@row_op(y_sign=-1, delicate=_by_the_boundary)
+@row_op(y_sign=-1, delicate=by_the_boundary_or_antipodal)
 def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y."""
     k = params[0]
