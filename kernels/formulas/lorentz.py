@@ -84,7 +84,7 @@ def _pair(g: tl.tuple, k: tl.tuple) -> tl.tuple:
     DIFFERENCE: tl.constexpr = len(g) - 2
     by_product = affine(div(_minkowski(g, 0, 1), k), -1, -1)
     times, time_difference = _time(g, 0)[0] * _time(g, 1)[0], _time(g, DIFFERENCE)[0]
-    close = (by_product[0] * k[0] < times / 1024) & (time_difference * time_difference < times)
+    close = (by_product[0] * k[0] < times * 2.0**-10) & (time_difference * time_difference < times)
     # A half can round a point past that bound, and it is still 0 from itself.
     close |= g[DIFFERENCE][DIFFERENCE][0] + time_difference * time_difference == 0
     by_difference = affine(div(_minkowski(g, DIFFERENCE, DIFFERENCE), k), 0.5)
@@ -162,7 +162,7 @@ def dist0(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     k, time = params[0], _time(g, 0)
     radius = square_root(k)
     lag, times = sub(time, radius), time[0] * radius[0]
-    close = (lag[0] * radius[0] < times / 1024) & (lag[0] * lag[0] < times)
+    close = (lag[0] * radius[0] < times * 2.0**-10) & (lag[0] * lag[0] < times)
     by_difference = affine(div(sub(g[0][0], squared(lag)), k), 0.5)
     q = floored(choose(close, by_difference, div(lag, radius)), 0)
     return (_arc_length(q, k),)

@@ -57,8 +57,8 @@ def _arithmetic(opcode):
     mode = opcode.take(*_ROUNDINGS, "approx", "full")
     if mode in ("approx", "full") and form is F32:
         function = _approximated(function, _ERROR_BOUNDS[opcode.name])
-    elif mode == "approx" and opcode.name == "rcp":
-        function = _gross_reciprocal
+    elif mode == "approx" and "ftz" in opcode.modifiers:
+        function = _on_upper_words(function)
     elif mode in ("rz", "rm", "rp"):
         function = _widened(function, form, mode)
     elif arity == 3:
@@ -66,14 +66,14 @@ def _arithmetic(opcode):
     return elementwise(_with_float_modifiers(opcode, function), form, *[form] * arity)
 
 
-def _gross_reciprocal(x):
-    """In float64 only the upper 32 bits are read and written, and subnormal numbers are zeros."""
+def _on_upper_words(function):
+    """A guess in float64: only the upper 32 bits count, and subnormal numbers are zeros."""
 
     def upper(x):
         bits = x.view(np.uint64) & np.uint64(0xFFFFFFFF << 32)
         return bits.view(np.float64) * (np.abs(x) >= np.finfo(np.float64).tiny)
 
-    return upper(1 / upper(x))
+    return lambda x: upper(function(upper(x)))
 
 
 def _widened(function, form, mode=None):
