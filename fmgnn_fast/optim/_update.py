@@ -37,6 +37,8 @@ def update(parameter: Tensor, manifold: Any, state: Sequence[Tensor | None], ste
         *held, gradient = tensors
         _check_held(*held)
         rows = _rows_of(gradient, held[0], manifold, step.loss_scale)
+        if not rows.values.numel():  # geoopt's manifolds cannot take an empty shard
+            return
         if rows.may_repeat or step.is_skipped is not None or step.starts_momentum is not None:
             _update_copies(manifold, held, rows, step)
         else:
@@ -50,6 +52,8 @@ def stabilize(
 ) -> None:
     def project(x: Tensor, momentum: Tensor | None) -> None:
         _check_held(x, momentum)
+        if not x.numel():
+            return
         projecting, dtype = in_float32(manifold), state_dtype(x)
         x.copy_(_unless(is_skipped, x, projecting.projx(x.to(dtype)).to(x.dtype)))
         if momentum is not None:
