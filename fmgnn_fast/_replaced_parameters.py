@@ -1,18 +1,20 @@
 """The manifold of a parameter that torch has replaced by a plain one.
 
-`fully_shard` and `to_empty` put a new parameter in a module's table, without the `manifold` of
-geoopt's. They bypass `register_parameter`, where an assignment by the user goes. So what was last
-registered under a name says what the parameter of that name is meant to be.
+`fully_shard`, `to_empty` and `load_state_dict(assign=True)` give a module a new parameter, without
+the `manifold` of geoopt's, and keep no trace of the old one. So a hook notes what the user last
+assigned to each name, which is what the parameter of that name is meant to be.
 """
 
-import weakref
+import inspect
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
-_registered: weakref.WeakKeyDictionary[Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+_registered = WeakIdKeyDictionary()  # for each module, the manifolds by parameter name
 
 
 def restore_manifolds(parameters: list[Tensor]) -> None:
@@ -34,8 +36,14 @@ def _note(module: Module, name: str, parameter: Tensor) -> None:
         return
     if (manifold := getattr(parameter, "manifold", None)) is not None:
         _registered.setdefault(module, {})[name] = manifold
-    elif _registered and type(module).__hash__ is not None and module in _registered:
-        _registered[module].pop(name, None)
+    elif was_on_a_manifold(module, name) and not _is_loading():
+        del _registered[module][name]
+
+
+def _is_loading() -> bool:
+    """Of the three, only this assigns as a user would."""
+    callers = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code is Module._load_from_state_dict.__code__ for frame, _ in callers)
 
 
 torch.nn.modules.module.register_module_parameter_registration_hook(_note)

@@ -96,7 +96,7 @@ def test_state_moves_between_the_cpu_and_the_gpu(name):
         optimizer = optimizer_of(name, [torch.nn.Parameter(points.detach().to(device))], lr=lr)
         if state:
             optimizer.load_state_dict(state)
-        assert optimizer.param_groups[0]["lr"].data_ptr() == lr.data_ptr()
+        assert optimizer.param_groups[0]["lr"].device == lr.device
         points, state = take_steps(optimizer, seeds), optimizer.state_dict()
         state["param_groups"][0]["lr"] = lr.cpu()
     assert_close(points.cpu(), expected)

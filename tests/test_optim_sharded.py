@@ -51,7 +51,7 @@ def with_fully_shard(name, manifold, mesh, rows=ROWS):
 
 
 def with_placements(name, manifold, mesh, placement):
-    """The gradient is a pending sum, scaled. The run goes on from an unsharded one's state."""
+    """The gradient is a pending sum. The run goes on from an unsharded one's state."""
     from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 
     plain = optimizer_of(name, [whole := table(manifold)], manifold, stabilize=2)

@@ -276,6 +276,12 @@ def built_on_meta(model, make):
     return train(model, make(model))
 
 
+def built_on_meta_and_assigned(model, make):
+    saved = model.state_dict()
+    model.to("meta").load_state_dict(saved, assign=True)
+    return train(model, make(model))
+
+
 def under_the_profiler(model, make):
     with torch.profiler.profile():
         return train(model, make(model))
@@ -296,6 +302,7 @@ FEATURES = {
     "prune": pruned,
     "parametrization": parametrized,
     "meta": built_on_meta,
+    "meta and assign": built_on_meta_and_assigned,
     "profiler": under_the_profiler,
 }
 

@@ -1,5 +1,6 @@
 """The update behind `fmgnn_fast.optim`. It works in place and has no gradient."""
 
+from array import array
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ def riemannian_step(
         check_indices(_OP, args)
         named = named_manifold(manifold.name, k, x.dtype)
         return step_on(named, x, gradient.to(k.dtype), *tensors[2:], rates, nesterov)
-    if len(gradient):
+    if gradient.numel():
         update(args)
     # Autograd must know that a point which it has saved is no longer the same.
     torch.autograd.graph.increment_version(x)
@@ -72,6 +73,7 @@ def _kernel_for(args: list[Any]) -> Pass | None:
 
 
 def _as_vector(rates: StepRates, k: Tensor) -> Tensor:
-    if k.is_cuda:  # a copy from the host could not be captured
-        return torch.cat([scalar(*rate, k) for rate in zip(rates._fields, rates, strict=True)])
-    return torch.tensor(rates, dtype=k.dtype, device="cpu").to(k.device, non_blocking=True)
+    if k.is_cpu:  # this takes a third of the time of `torch.tensor`
+        return torch.frombuffer(array("d", rates), dtype=torch.float64)
+    # A copy from the host could not be captured.
+    return torch.cat([scalar(*rate, k) for rate in zip(rates._fields, rates, strict=True)])

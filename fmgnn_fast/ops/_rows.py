@@ -47,7 +47,10 @@ def row_op(
     arguments = [*vectors, *defaults]
     if k is not None or not k_is_optional:
         k = curvature(k, first)
-        arguments[positions["k"]] = k if r is None else torch.cat([k, r.reshape(1).to(k)])
+        if r is not None:
+            _checks.check_dense("r", r)
+            k = torch.cat([k, r.reshape(1).to(k)])
+        arguments[positions["k"]] = k
     for flag in flags:
         arguments[positions[flag]] = flags[flag]
     out = run(*arguments)
@@ -58,9 +61,10 @@ def row_op(
 
 def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], torch.Size]:
     """The vectors as matrices, and the shape that they broadcast to."""
-    shape: Sequence[int] = getattr(vectors[0], "shape", ())
-    if len(shape) > 2 and shape[-1] > 0 and all(_is_dense(v, shape) for v in vectors):
-        return tuple([v.flatten(0, -2) for v in vectors]), vectors[0].shape
+    if all(map(_is_flattened_as_a_view, vectors)):
+        shape = vectors[0].shape
+        if len(shape) > 2 and shape[-1] > 0 and all(v.shape == shape for v in vectors[1:]):
+            return tuple([v.flatten(0, -2) for v in vectors]), shape
     given = dict(zip(op.vectors, vectors, strict=True))
     _checks.check_floats(**given)
     check_points(op.vectors[0], vectors[0])
@@ -72,5 +76,11 @@ def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tor
     return tuple(as_rows(v) for v in vectors), vectors[0].shape
 
 
-def _is_dense(v: object, shape: Sequence[int]) -> bool:
-    return isinstance(v, Tensor) and v.layout == torch.strided and v.shape == shape
+def _is_flattened_as_a_view(v: object) -> bool:
+    """Nothing then reads its storage before the launch has checked it."""
+    return (
+        isinstance(v, Tensor)
+        and v.layout == torch.strided
+        and not v.is_nested
+        and v.is_contiguous()
+    )

@@ -33,11 +33,12 @@ class Demand(NamedTuple):
 
 
 def check_arguments(op: Op, args: Sequence[Any]) -> None:
-    """Shapes, limits and choices: what the reference needs too. The compiler can trace it."""
+    """Layouts, shapes, limits, choices: what the reference needs too. The compiler can trace it."""
     given = dict(zip(op.arguments, args, strict=True))
     sizes: dict[str, int] = {}
     for name in op.sizing_order:
         if given[name] is not None:
+            _checks.check_dense(name, given[name])
             _check_shape(name, op.operands[name], given[name], sizes)
     for name, option in op.options.items():
         if isinstance(option, Choice):

@@ -78,18 +78,19 @@ def point_axes(manifold: Any) -> int:
     return getattr(manifold, "ndim", 1)
 
 
-def check_not_flattened(parameter: Any, curvature: float | Tensor | None) -> None:
+def check_not_flattened(parameters: list[Tensor], curvature: float | Tensor | None) -> None:
     """The first FSDP cuts parameters into vectors, in which the points cannot be told apart."""
-    if not getattr(parameter, "_fsdp_flattened", False):
-        return
-    joined = getattr(parameter, "_param_infos", ())
-    if point_axes(manifold_of(parameter, curvature)) or any(
-        was_on_a_manifold(part.module, part.param_name) for part in joined
-    ):
-        raise ValueError(
-            "FullyShardedDataParallel has flattened a parameter that lies on a manifold: "
-            "use fully_shard, or name the parameter in ignored_states"
-        )
+    for parameter in parameters:
+        if not getattr(parameter, "_fsdp_flattened", False):
+            continue
+        joined = getattr(parameter, "_param_infos", ())
+        if point_axes(manifold_of(parameter, curvature)) or any(
+            was_on_a_manifold(part.module, part.param_name) for part in joined
+        ):
+            raise ValueError(
+                "FullyShardedDataParallel has flattened a parameter that lies on a manifold: "
+                "use fully_shard, or name the parameter in ignored_states"
+            )
 
 
 def in_float32(manifold: Any) -> Any:

@@ -4,7 +4,6 @@ On the CPU, counts and rates are Python's numbers. On a GPU those that change ar
 that a step neither waits nor freezes them when it is captured in a CUDA graph.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -109,14 +108,14 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         restore_manifolds(param_group["params"])
+        check_not_flattened(param_group["params"], param_group.get("curvature"))
 
     def _add_options(self, **options: Any) -> None:
         self.defaults |= options
         for group in self.param_groups:
             for name, value in options.items():
                 group.setdefault(name, value)
-            for parameter in group["params"]:
-                check_not_flattened(parameter, group["curvature"])
+            check_not_flattened(group["params"], group["curvature"])
 
     def state_dict(self) -> dict[str, Any]:
         """In geoopt's layout, where the squares have the shape of their parameter."""
@@ -146,7 +145,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             for old, new in zip(groups, self.param_groups, strict=True):
                 new["curvature"] = old["curvature"]
                 if isinstance(old["lr"], Tensor):  # it stays on its device
-                    new["lr"] = old["lr"].detach().fill_(float(new["lr"]))
+                    new["lr"] = torch.full_like(old["lr"], float(new["lr"]))
                 counts = [states[p]["step"] for p in new["params"] if "step" in states.get(p, ())]
                 new["step"] = max(counts, default=new.get("step", 0))
 
@@ -196,9 +195,8 @@ class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
     ) -> Iterator[tuple[StepRates, None]]:
         names = ("step", *self._STATE[: 2 + group["amsgrad"]])
         states = [completed(self.state[p], names, p, group) for p in parameters]
-        rate = functools.partial(_rate, like=parameters[0])
-        lr, beta1, beta2 = rate(group["lr"]), *map(rate, group["betas"])
-        decay, eps = rate(group.get("weight_decay", 0.0)), rate(group["eps"])
+        given = group["lr"], *group["betas"], group.get("weight_decay", 0.0), group["eps"]
+        lr, beta1, beta2, decay, eps = _rates(given, parameters[0])
 
         def corrected(steps: Any) -> tuple[Any, Any]:
             return lr / (1 - beta1**steps), (1 - beta2**steps) ** -1
@@ -253,9 +251,9 @@ class RiemannianSGD(_RiemannianOptimizer):
     def _steps(
         self, group: Group, parameters: list[Tensor], is_skipped: Tensor | None
     ) -> Iterator[tuple[StepRates, Tensor | None]]:
-        rate, momentum = functools.partial(_rate, like=parameters[0]), float(group["momentum"])
-        gain = 1 - rate(group["dampening"]) if momentum else 1.0
-        rates = StepRates(rate(group.get("weight_decay", 0.0)), momentum, gain, rate(group["lr"]))
+        given = group["lr"], group["dampening"], group.get("weight_decay", 0.0)
+        (lr, dampening, decay), momentum = _rates(given, parameters[0]), float(group["momentum"])
+        rates = StepRates(decay, momentum, 1 - dampening if momentum else 1.0, lr)
         for parameter in parameters:
             state = self.state[parameter]
             if momentum:
@@ -289,14 +287,19 @@ def _is_skipped(overflows: Tensor | None, device: torch.device) -> Tensor | None
     return overflows.to(device, non_blocking=device.type == "cuda").reshape(()) != 0
 
 
-def _rate(value: float | Tensor, like: Tensor) -> Any:
-    """A number, or a tensor that stays on the GPU so that a replay reads its present value."""
-    if isinstance(value, Tensor) and like.is_cuda:
-        if value.is_cuda:
-            return value.reshape(()).to(like.device, torch.float64, non_blocking=True)
-        if is_capturing(like):
-            raise ValueError(
-                f"a rate that is a tensor must be on {like.device} for a captured step, "
-                "or the replays would not see it change"
-            )
-    return float(value)
+def _rates(given: tuple[float | Tensor, ...], like: Tensor) -> Iterator[Any]:
+    """Numbers, but a tensor stays on the GPU, so that a replay reads its present value."""
+    if not like.is_cuda:
+        return map(float, given)
+    return (_on_gpu(rate, like) if isinstance(rate, Tensor) else float(rate) for rate in given)
+
+
+def _on_gpu(rate: Tensor, like: Tensor) -> float | Tensor:
+    if rate.is_cuda:
+        return rate.reshape(()).to(like.device, torch.float64)
+    if is_capturing(like):
+        raise ValueError(
+            f"a rate that is a tensor must be on {like.device} for a captured step, "
+            "or the replays would not see it change"
+        )
+    return float(rate)

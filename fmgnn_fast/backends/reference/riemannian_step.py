@@ -36,9 +36,11 @@ def step_on(
 
     A rate may also be a 0-dim tensor.
     """
+    dtype = gradient.dtype
 
     def read(state: Tensor) -> Tensor:
-        return (state if indices is None else state[indices]).to(gradient.dtype)
+        rows = state if indices is None else state[indices]
+        return rows if rows.dtype is dtype else rows.to(dtype)
 
     def write(state: Tensor, value: Tensor) -> Tensor:
         if indices is None:
@@ -47,10 +49,10 @@ def step_on(
             state[indices] = value.to(state.dtype)
         return value
 
-    point = read(x)
+    point, step_size = read(x), -rates.step_size
     slope = direction = manifold.egrad2rgrad(point, _plus(gradient, point, rates.weight_decay))
     if momentum is not None:
-        average = _plus(rates.momentum_decay * read(momentum), slope, rates.momentum_gain)
+        average = _plus(read(momentum) * rates.momentum_decay, slope, rates.momentum_gain)
         direction = _plus(slope, average, rates.momentum_decay) if nesterov else average
     if mean_square is not None:
         square = manifold.component_inner(point, slope)
@@ -59,9 +61,9 @@ def step_on(
             mean = write(max_square, torch.maximum(read(max_square), mean))
         direction = direction / (mean * rates.square_correction).sqrt_().add_(rates.eps)
     if momentum is None:
-        write(x, manifold.retr(point, -rates.step_size * direction))
+        write(x, manifold.retr(point, direction * step_size))
     else:
-        point, average = manifold.retr_transp(point, -rates.step_size * direction, average)
+        point, average = manifold.retr_transp(point, direction * step_size, average)
         write(momentum, average)
         write(x, point)
 
