@@ -40,10 +40,10 @@ def inputs(manifold, rows=37, width=13, states=3, sparse=False):
 
 
 def placed(tensors, device, dtype):
-    def copied(t):
-        return t.to(device, dtype if t.is_floating_point() else t.dtype, copy=True)
-
-    return StepTensors(*(None if t is None else copied(t) for t in tensors))
+    """The state is float32 at least, as the optimisers keep it."""
+    dtypes = dtype, dtype, torch.int64, *[torch.promote_types(dtype, F32)] * 3
+    pairs = zip(tensors, dtypes, strict=True)
+    return StepTensors(*(None if t is None else t.to(device, to, copy=True) for t, to in pairs))
 
 
 def assert_step_parity(cell, manifold, tensors, dtype, nesterov=False):
