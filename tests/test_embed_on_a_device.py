@@ -101,10 +101,11 @@ def test_a_failed_capture_is_named_once_and_changes_no_point():
     expected = fmgnn_fast.embed(tree(9), "distances", **options)
     with (
         mock.patch.object(Metric, "find_gradients", waiting),
+        # Other tests of this process warn too.
+        mock.patch.object(_capture, "_warn_once", _capture._warn_once.__wrapped__),
         warnings.catch_warnings(record=True) as warned,
     ):
         warnings.simplefilter("always")
-        _capture._warn_once.cache_clear()  # other tests share this process
         found = fmgnn_fast.embed(tree(9), "distances", **options)
     assert ["CUDA graph" in str(one.message) for one in warned] == [True], warned
     assert same_points(found, expected)
