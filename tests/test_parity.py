@@ -339,7 +339,7 @@ def test_an_error_from_zeros_is_never_nan(dtype, found, error):
 @pytest.mark.slow
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
-    assert tuple(worst) == parity.COMPARED_OPS
+    assert tuple(worst) == (*parity.COMPARED_OPS, "nearest")
     assert worst.pop("ranks") == (0, 0)  # counts, whose gradient is zero
     for value_error, gradient_error in worst.values():
         assert 0 < value_error <= parity.VALUE_TOLERANCE

@@ -16,7 +16,7 @@ from fmgnn_fast.backends import use_backend
 from fmgnn_fast.backends.reference import formulas, lorentz
 from fmgnn_fast.diagnostics import embedding_cases
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.op_table import TABLE, declaration
+from fmgnn_fast.op_table import EVERY_OP, SEARCHES, TABLE, declaration
 from fmgnn_fast.op_table.declaration import (
     Curvatures,
     Flag,
@@ -76,6 +76,8 @@ class Case:
         return self.replace(**{name: x.to(device) for name, x in movable.items()})
 
     def call(self) -> Tensor:
+        if self.op == "nearest":  # a wrong index shows in its distance
+            return ops.knn(**self.arguments).distances
         op, rest = TABLE[self.op], dict(self.arguments)
         if op.api == "ops":
             return getattr(ops, self.op)(**rest)
@@ -99,8 +101,8 @@ class Case:
 def worst_errors(backend: str, device: torch.device) -> dict[str, tuple[float, float]]:
     """For each op, the largest error in float32 of its values and of its gradients."""
     worst = {}
-    for op in COMPARED_OPS:
-        single = TABLE[op].api == "ops" and op not in (*MANIFOLD_OPS, "aggregate")
+    for op in (*COMPARED_OPS, *SEARCHES):
+        single = EVERY_OP[op].api == "ops" and op not in (*MANIFOLD_OPS, "aggregate")
         cases = [build(op, k=k) for k in (-1.0, 0.0, 1.0)] if single else [build(op)]
         # k as well, since MPS holds no float64.
         rounded = [c.replace(**{n: x.float() for n, x in c.floats.items()}) for c in cases]
@@ -121,7 +123,7 @@ def build(
     seed: int = 0,
 ) -> Case:
     """Seeded float64 inputs of ordinary size. `columns` counts the landmarks, or `cdist`'s y."""
-    declared, generator = TABLE[op], torch.Generator().manual_seed(seed)
+    declared, generator = EVERY_OP[op], torch.Generator().manual_seed(seed)
     if isinstance(k, str):
         k = (0.0, -1.0, 1.0) if declared.has_manifolds or declared.api == "embedding" else -1.0
     curvature = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
@@ -179,6 +181,11 @@ def build(
         return Case(
             op, {"x": x, "products": x @ normals.T, **of_planes, "k": curvature, "planes": "hnn"}
         )
+    if op == "nearest":  # whose function takes pairs in place of the CSR
+        x, y = (0.9 * radius_square.sqrt() * vectors(count) for count in (rows, columns))
+        exclude = torch.stack([torch.arange(rows), torch.arange(rows) % columns])
+        options = {"k": curvature, "exclude": exclude, "bias": uniform(columns)}
+        return Case(op, {"x": x, "y": y, **numbers, **options})
     arguments: dict[str, Any] = {}
     for name, argument in declared.arguments.items():
         match argument:
