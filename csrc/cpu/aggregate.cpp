@@ -8,7 +8,7 @@
 namespace fmgnn::FMGNN_TARGET {
 namespace {
 
-constexpr int64_t kRunEdges = 256;  // summed apart, so that a hub's rounding error stays small
+constexpr int64_t kRunEdges = 256;  // a hub's runs are summed apart, and then added in double
 constexpr int64_t kPrefetchBytes = 4096;
 
 // With `out`: out[i] = Σ weights[e] x[neighbors[e]] over offsets[i] <= e < offsets[i + 1].
@@ -51,8 +51,8 @@ struct Gather {
     return row_of(smaller(edge + lead, last_edge));
   }
 
-  // `Vectors` vectors of the result from `column`; `Fresh` if nothing has been summed there yet.
-  template <int Vectors, bool Fresh>
+  // `Vectors` vectors of the result from `column`.
+  template <int Vectors>
   FMGNN_INLINE void sum_strip(int64_t first, int64_t end, int64_t column, S* to) const {
     V sums[Vectors] = {};
     for (int64_t edge = first; edge < end; ++edge) {
@@ -65,36 +65,39 @@ struct Gather {
       }
     }
     FMGNN_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      S* at = to + column + v * lanes;
-      store(at, Fresh ? sums[v] : sums[v] + load<S>(at));
-    }
+    for (int v = 0; v < Vectors; ++v) store(to + column + v * lanes, sums[v]);
   }
 
-  template <bool Fresh, int... Vectors>
+  template <int... Vectors>
   FMGNN_INLINE void sum_run(int64_t first, int64_t end, S* to) const {
     int64_t column = 0;
     const auto strips = [&]<int N>() __attribute__((always_inline)) {
       for (; column + N * lanes <= width; column += N * lanes) {
-        sum_strip<N, Fresh>(first, end, column, to);
+        sum_strip<N>(first, end, column, to);
       }
     };
     (strips.template operator()<Vectors>(), ...);
     if (column == width) return;
-    V sum = Fresh ? V{} : load<S>(to + column);
     V rest{};
     for (int64_t edge = first; edge < end; ++edge) {
       __builtin_prefetch(row_ahead_of(edge) + width - 1);
       rest += weights[edge] * load<S>(row_of(edge) + column, width - column);
     }
-    store(to + column, sum + rest);
+    store(to + column, rest);
   }
 
   void sum(int64_t first, int64_t end, S* to) const {
-    sum_run<true, 12, 8, 4, 2, 1>(first, smaller(end, first + kRunEdges), to);
-    for (first += kRunEdges; first < end; first += kRunEdges) {
-      sum_run<false, 12, 4, 1>(first, smaller(end, first + kRunEdges), to);
+    if (end - first > kRunEdges) return sum_hub(first, end, to);
+    sum_run<12, 8, 4, 2, 1>(first, end, to);
+  }
+
+  __attribute__((noinline)) void sum_hub(int64_t first, int64_t end, S* to) const {
+    const Buffer<double> total(padded<double>(width));
+    for (; first < end; first += kRunEdges) {
+      sum(first, smaller(end, first + kRunEdges), to);
+      for (int64_t c = 0; c < width; c += kLanes<double>) add_to(total + c, load<double>(to + c));
     }
+    for (int64_t c = 0; c < width; c += kLanes<double>) store(to + c, load<double>(total + c));
   }
 
   void differentiate(int64_t first, int64_t end, const S* grad) const {
