@@ -55,7 +55,7 @@ class StoreBack : public Reduction {
 };
 
 template <template <class> class Function, class S, class Call>
-void all_pairs_in(const Call& call, int threads, const Rows& bias) {
+void all_pairs_in(const Call& call, const PairInputs& inputs, int threads) {
   const int64_t width = call.width, columns = call.columns, pitch = padded<S>(width);
   const int64_t y_size = call.grad_y.data ? columns * pitch : 0;
   const int64_t max_tasks = ceil_div(max_tasks_keeping(y_size * sizeof(S)), call.batches);
@@ -65,7 +65,7 @@ void all_pairs_in(const Call& call, int threads, const Rows& bias) {
   const TaskSums<double> k_sums(tasks, call.grad_k ? 1 : 0);
 
   in_parallel(threads, tasks, [&](TaskQueue& queue) {
-    PairSweep<Function, S> sweep({call.x, call.y, bias, call.k, width}, columns);
+    PairSweep<Function, S> sweep(inputs, columns);
     const auto run = [&](int64_t task, auto& reduction) {
       const int64_t batch = task / split.tasks, start = batch * call.rows;
       const Span rows =
@@ -105,8 +105,11 @@ void all_pairs_in(const Call& call, int threads, const Rows& bias) {
 // `call` has the fields of a CdistCall.
 template <template <class> class Function, class Call>
 void all_pairs(const Call& call, int threads, const Rows& bias = {}) {
-  if (call.x.dtype == DType::float64) return all_pairs_in<Function, double>(call, threads, bias);
-  all_pairs_in<Function, float>(call, threads, bias);
+  const PairInputs inputs{call.x, call.y, bias, call.k, call.width};
+  if (needs_double<Function>(inputs, call.rows, call.columns)) {
+    return all_pairs_in<Function, double>(call, inputs, threads);
+  }
+  all_pairs_in<Function, float>(call, inputs, threads);
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

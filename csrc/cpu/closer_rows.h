@@ -24,19 +24,22 @@ class OfKeys : public Reduction {
         stride_(padded<double>(chunk)),
         keys_(kLanes<double> * stride_) {}
 
-  Precision precision() const { return Precision::direct; }
+  ProductForm form() const { return ProductForm::direct; }
 
  protected:
-  // In one ball or flat space a key needs no logarithm.
-  __attribute__((noinline)) Block<double> keys_of(const PairSweep<Geodesic, double>& sweep,
-                                                  Span rows) const {
-    const Block<double> keys = Block<double>::strided(keys_, stride_, rows.size());
-    if (sweep.bias()) {
-      sweep.write_values(keys);
-    } else {
-      in_one_ball_ ? sweep.tile().write_keys(keys) : sweep.write_squares(keys);
+  // Calls `use(row, keys)` for each row of the tile, where `keys(block)` is a vector of them. In
+  // one ball or flat space a key needs no logarithm, and never leaves the registers.
+  template <class Use>
+  FMGNN_INLINE void for_rows(const PairSweep<Geodesic, double>& sweep, Span rows, Use use) const {
+    if (in_one_ball_ && !sweep.bias()) {
+      for (int r = 0; r < rows.size(); ++r) use(r, sweep.tile().keys_of(r));
+      return;
     }
-    return keys;
+    const Block<double> keys = Block<double>::strided(keys_, stride_, rows.size());
+    sweep.bias() ? sweep.write_values(keys) : sweep.write_squares(keys);
+    for (int r = 0; r < rows.size(); ++r) {
+      use(r, [row = keys.row[r]](int64_t at) { return load<double>(row + at * kLanes<double>); });
+    }
   }
 
  private:
@@ -58,8 +61,13 @@ class ListedKeys : public OfKeys {
   void clear() { columns.clear(), rows.clear(), keys.clear(); }
 
   void take(PairSweep<Geodesic, double>& sweep, Span block, Span places, Prefetcher&) {
-    const Block<double> all = keys_of(sweep, block);
-    for (int64_t j = 0; j < places.size(); ++j) keys.push_back(all.row[rows[places.first + j]][j]);
+    keys.resize(places.end);
+    for_rows(sweep, block, [&](int r, auto keys_at) {
+      for (int64_t j = 0; j < places.size(); ++j) {
+        if (rows[places.first + j] != r) continue;
+        keys[places.first + j] = keys_at(j / kLanes<double>)[j % kLanes<double>];
+      }
+    });
   }
 };
 
@@ -144,18 +152,17 @@ class Ranks {
           steps_(ranks.starts_[runs.end] - first_pair_) {}
 
     void take(Sweep& sweep, Span runs, Span columns, Prefetcher&) {
-      const Block<double> keys = keys_of(sweep, runs);
-      for (int r = 0; r < keys.count; ++r) {
+      for_rows(sweep, runs, [&](int r, auto keys_at) {
         Thresholds thresholds = ranks_.thresholds_of(runs.first + r);
         thresholds.steps = &steps_[ranks_.starts_[runs.first + r] - first_pair_];
         const double farthest = thresholds.end[-1];
-        double* const row = keys.row[r];
-        std::fill(row + columns.size(), row + padded<double>(columns.size()), INFINITY);
-        for (int64_t c = 0; c < columns.size(); c += lanes) {
-          const Vec<double> some = load<double>(row + c);
-          if (lane_bits(some < farthest)) thresholds.add(some);
+        for (int64_t block = 0, left = columns.size(); left > 0; ++block, left -= lanes) {
+          const Vec<double> keys = keys_at(block);
+          if (!lane_bits(keys < farthest)) continue;
+          const auto exists = lane_numbers<double>() < double(left);
+          thresholds.add(select(exists, keys, splat<Vec<double>>(INFINITY)));
         }
-      }
+      });
     }
 
     // Other tasks may have the same runs. Sums of integers do not depend on their order.

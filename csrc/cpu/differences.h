@@ -26,8 +26,9 @@ __attribute__((noinline)) void square_differences(const Block<S>& x, const Landm
     for (int64_t block = first; block < end; ++block) {
       const S* column = y.column(block) + start * y.kPanel;
       Vec<S> sums[lanes] = {};
+      const bool fetches = !ahead.done();
       for (int64_t c = 0; c < width; ++c, column += y.kPanel) {
-        ahead.step();
+        if (fetches) ahead.step();
         FMGNN_UNROLL
         for (int r = 0; r < lanes; ++r) {
           const Vec<S> difference = load<S>(column) - run[r][c];

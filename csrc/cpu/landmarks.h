@@ -6,29 +6,25 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
-// Lanes that add up to ‖x‖². They are doubles, since 1 + k‖x‖² cancels near the boundary.
-template <class S>
-FMGNN_INLINE Vec<double> norm_parts(const S* x, int64_t pitch) {
-  Vec<double> sum{};
-  for (int64_t c = 0; c < pitch; c += kLanes<double>) {
-    const Vec<double> part = load<double>(x + c);
-    sum += part * part;
-  }
-  return sum;
-}
-
-// ‖x‖² and the PointTerms of each point in a block, in the type of the tile.
+// ‖x‖² and the PointTerms of each point in a block, in the type of the tile. They are worked out in
+// double, since 1 + k‖x‖² cancels near the boundary.
 template <class S>
 struct BlockTerms {
   double exact_norm2[kLanes<S>];
   S norm2[kLanes<S>], term[kLanes<S>], by_norm2[kLanes<S>], by_k[kLanes<S>];
 
   template <class Function>
-  void measure(const Block<S>& points, int64_t pitch, const Function& function) {
+  void measure(const Block<S>& points, int64_t width, const Function& function) {
     using W = Vec<double>;
     for (int first = 0; first < kLanes<S>; first += kLanes<double>) {
-      W parts[kLanes<double>];
-      for (int r = 0; r < kLanes<double>; ++r) parts[r] = norm_parts(points.row[first + r], pitch);
+      W parts[kLanes<double>] = {};
+      for (int64_t c = 0; c < width; c += kLanes<double>) {
+        FMGNN_UNROLL
+        for (int r = 0; r < kLanes<double>; ++r) {
+          const W some = load<double>(points.row[first + r] + c);
+          parts[r] += some * some;
+        }
+      }
       const W squares = lane_sums(parts);
       const PointTerms<W> terms = function.terms(squares);
       store(exact_norm2 + first, squares);
@@ -46,7 +42,8 @@ struct Landmarks {
   static constexpr int64_t kPanel = kTileVectors * kLanes<S>;
 
   int64_t count, width, pitch, blocks;
-  Buffer<S> rows;               // [count][pitch], for backward
+  Buffer<S> own_rows;
+  S* rows;                      // [count][pitch]: `own_rows`, or the operand where it lies
   Buffer<S> panels;             // [count / kPanel][width][kPanel], for forward
   Buffer<BlockTerms<S>> terms;  // [blocks]
 
@@ -55,7 +52,8 @@ struct Landmarks {
         width(width),
         pitch(padded<S>(width)),
         blocks(ceil_div(count, kLanes<S>)),
-        rows(count * pitch),
+        own_rows(count * pitch),
+        rows(own_rows),
         panels(ceil_div(count, kPanel) * width * kPanel),
         terms(blocks) {}
 
@@ -72,12 +70,14 @@ struct Landmarks {
     return panels + index / kTileVectors * width * kPanel + index % kTileVectors * kLanes<S>;
   }
 
-  // Fills `panels` and `terms` from `rows`. The last block is filled up with the last point.
+  // Fills `terms`, and `panels` if they are wanted, from `rows`. The last block is filled up with
+  // the last point.
   template <class Function>
-  void pack(const Function& function) {
+  void pack(const Function& function, bool with_panels) {
     for (int64_t index = 0; index < blocks; ++index) {
       const Block<S> points = block(index);
-      terms[index].measure(points, pitch, function);
+      terms[index].measure(points, width, function);
+      if (!with_panels) continue;
       S* const panel = column(index);
       for (int64_t c = 0; c < width; c += kLanes<S>) {
         write_transposed(points.shifted(c), smaller(kLanes<S>, width - c), panel + c * kPanel);

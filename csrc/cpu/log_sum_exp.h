@@ -81,9 +81,9 @@ class ContrastiveLoss {
   static constexpr int64_t kChunk = 128;  // rows of y in a tile; at d = 512 it about fills an L2
 
  public:
-  ContrastiveLoss(const Call& call, int threads, const Rows& bias)
+  ContrastiveLoss(const Call& call, const PairInputs& inputs, int threads)
       : call_(call),
-        inputs_{call.x, call.y, bias, call.k, call.width},
+        inputs_(inputs),
         threads_(threads),
         pitch_(padded<S>(call.width)),
         padded_rows_(padded<S>(call.rows)),
@@ -109,7 +109,8 @@ class ContrastiveLoss {
     const Buffer<S> grads(2 * padded_rows_);
     read_both(call_.grad, grads);
     // A half has too few digits for an exponent.
-    const bool is_kept = call_.result.data && element_size(call_.result.dtype) == sizeof(S);
+    const int64_t least_size = larger(element_size(call_.x.dtype), sizeof(float));
+    const bool is_kept = call_.result.data && element_size(call_.result.dtype) >= least_size;
     is_kept ? read_both(call_.result, losses_) : find_losses();
 
     const GradientSums<S> d_x(call_.grad_x, call_.rows, call_.width);
@@ -278,10 +279,11 @@ class ContrastiveLoss {
 template <template <class> class Function, class Call>
 void contrastive_loss(const Call& call, int threads, const Rows& bias = {}) {
   const auto run = [&](auto&& loss) { call.grad.data ? loss.backward() : loss.forward(); };
-  if (call.x.dtype == DType::float64) {
-    return run(ContrastiveLoss<Function, double, Call>(call, threads, bias));
+  const PairInputs inputs{call.x, call.y, bias, call.k, call.width};
+  if (needs_double<Function>(inputs, call.rows, call.rows)) {
+    return run(ContrastiveLoss<Function, double, Call>(call, inputs, threads));
   }
-  run(ContrastiveLoss<Function, float, Call>(call, threads, bias));
+  run(ContrastiveLoss<Function, float, Call>(call, inputs, threads));
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -9,11 +9,12 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
-// How ‖x - y‖² is formed.
-enum class Precision {
-  rough,   // by the matrix product alone, so that only `nearest_product` may read it
-  fine,    // by the matrix product, and from x - y where that would lose over three bits
-  direct,  // from x - y
+// How a grid's products are formed. A rough one suits only `nearest_product`.
+enum class ProductForm {
+  fine,           // by a matrix product, and from x - y where that would lose over three bits
+  direct,         // ‖x - y‖² always from x - y
+  rough,          // by the matrix product alone
+  rough_by_rows,  // from y's rows, which spares a few rows of x the packing of its panels
 };
 
 // A number for each pair of a row and a landmark: its product and later, in backward, its weight.
@@ -35,7 +36,7 @@ class PairGrid {
       : y_(y),
         stride_((y.blocks | 1) * lanes),
         numbers_(lanes * stride_),
-        rounding_((smaller(y.width, kRun) + y.width / kRun + 16) *
+        rounding_((smaller(y.width, kRun) + y.width / lanes + 16) *
                   std::numeric_limits<S>::epsilon()),
         column_sums_(y.blocks * lanes) {}
 
@@ -43,9 +44,10 @@ class PairGrid {
 
   // Fills the grid with the products. None depends on the other pairs. Rows past x's count repeat
   // the last.
-  void multiply(const Block<S>& x, const S* norms2, Precision precision, Prefetcher& ahead) {
-    any_close_ = of_differences && (y_.width <= kNarrow || precision == Precision::direct);
-    is_rough_ = !any_close_ && precision == Precision::rough;
+  void multiply(const Block<S>& x, const S* norms2, ProductForm form, Prefetcher& ahead) {
+    any_close_ = of_differences && (y_.width <= kNarrow || form == ProductForm::direct);
+    is_rough_ = !any_close_ && form == ProductForm::rough;
+    if (form == ProductForm::rough_by_rows) return multiply_by_rows(x, ahead);
     if (any_close_) return square_differences(x, y_, 0, y_.blocks, {numbers_, stride_}, ahead);
     for (int64_t block = 0; block < y_.blocks; block += kTileVectors) {
       const int64_t end = smaller(block + kTileVectors, y_.blocks);
@@ -99,6 +101,30 @@ class PairGrid {
   // False too where a square has overflowed, and for a NaN.
   static FMGNN_INLINE Bits<V> is_far(V difference2, V norms2) {
     return difference2 > kClose * norms2;
+  }
+
+  __attribute__((noinline)) void multiply_by_rows(const Block<S>& x, Prefetcher& ahead) {
+    Prefetcher fetched = ahead;  // in registers
+    const int64_t pitch = y_.pitch;
+    for (int64_t block = 0; block < y_.blocks; ++block) {
+      const S* const points = y_.rows + block * lanes * pitch;
+      const int64_t last = smaller(lanes, y_.count - block * lanes) - 1;  // spare lanes repeat it
+      for (int r = 0; r < x.count; ++r) {
+        V parts[lanes] = {};
+        for (int64_t c = 0; c < pitch; c += lanes) {
+          const V a = load<S>(x.row[r] + c);
+          const S* point = points + c;
+          FMGNN_UNROLL
+          for (int j = 0; j < lanes; ++j) {
+            if (j * kVectorBytes % kCacheLine == 0) fetched.step();
+            const V b = load<S>(point);
+            parts[j] += of_differences ? (a - b) * (a - b) : a * b;
+            point += j < last ? pitch : 0;
+          }
+        }
+        store(at(r, block), lane_sums(parts));
+      }
+    }
   }
 
   // Turns <x, y> into ‖x - y‖² if that is the product. Returns false if a pair is close.

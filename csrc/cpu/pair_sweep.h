@@ -10,6 +10,7 @@
 // so that no two add to the same sums.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <vector>
 
@@ -44,7 +45,7 @@ struct Span {
 // A reduction has `take(sweep, rows, columns, ahead)`, which is called for each tile. It may
 // replace these defaults.
 struct Reduction {
-  Precision precision() const { return Precision::fine; }
+  ProductForm form() const { return ProductForm::fine; }
   // Memory to fetch while the tile of these rows is multiplied.
   Prefetcher::Range reads_or_writes(Span) const { return {}; }
   Prefetcher::Range also_writes(Span) const { return {}; }
@@ -69,6 +70,7 @@ class PairSweep {
         of_factor_(inputs.factors > 1 ? lanes * padded<S>(chunk) : 0) {
     for (int64_t factor = 0; factor < inputs.factors; ++factor) {
       tiles_.push_back(std::make_unique<Tile>(chunk, inputs.width, inputs.k + factor));
+      if (kIsDouble<S> && inputs.x.dtype != DType::float64) tiles_.back()->use_spare_digits();
     }
   }
 
@@ -76,12 +78,12 @@ class PairSweep {
   void run(Span rows, Span columns, Reduce& reduction) {
     for (int64_t number = 0; number * chunk_ < columns.size(); ++number) {
       const Span chunk = columns.part(number, chunk_);
-      if (chunk.index || chunk != packed_) pack(chunk);
+      if (chunk.index || chunk != packed_ || !has_panels_) pack(chunk, reduction.form());
       for (int64_t first = rows.first; first < rows.end; first += lanes) {
         const Span block{first, smaller(first + lanes, rows.end), rows.index};
-        Prefetcher ahead(rows.index ? Prefetcher::Range{} : x_.range(block.end, rows.end),
+        Prefetcher ahead(block.end < rows.end ? next_rows(block, rows) : next_chunk(chunk, columns),
                          reduction.reads_or_writes(block), reduction.also_writes(block));
-        multiply(block, reduction.precision(), ahead);
+        multiply(block, reduction.form(), ahead);
         reduction.take(*this, block, chunk, ahead);
       }
       reduction.finish_chunk(*this, chunk);
@@ -120,30 +122,59 @@ class PairSweep {
   }
 
  private:
-  __attribute__((noinline)) void pack(Span chunk) {
-    for (size_t factor = 0; factor < tiles_.size(); ++factor) {
-      Landmarks<S>& y = tiles_[factor]->y;
-      y.resize(chunk.size());
-      for (int64_t j = 0; j < y.count; ++j) {
-        read_row<S>(inputs_.y, chunk.row_at(chunk.first + j), factor * y.width, y.width,
-                    y.rows + j * pitch_);
+  Prefetcher::Range next_rows(Span block, Span rows) const {
+    return rows.index ? Prefetcher::Range{} : x_.range(block.end, rows.end);
+  }
+
+  Prefetcher::Range next_chunk(Span chunk, Span columns) const {
+    const Rows& y = inputs_.y;
+    if (columns.index || y.stride != inputs_.factors * inputs_.width) return {};
+    const char* const data = static_cast<const char*>(y.data);
+    const int64_t bytes = y.stride * element_size(y.dtype);
+    return {data + chunk.end * bytes, data + smaller(chunk.end + chunk_, columns.end) * bytes};
+  }
+
+  // Points `y.rows` at a factor of the chunk: where it lies if it has their form, else at a copy.
+  void read_chunk(Span chunk, int64_t factor, Landmarks<S>& y) const {
+    const Rows from = inputs_.y;
+    const int64_t width = y.width, pitch = y.pitch;
+    y.resize(chunk.size());
+    if (!chunk.index && element_size(from.dtype) == sizeof(S) && from.stride == pitch &&
+        width == pitch && inputs_.factors == 1) {
+      y.rows = static_cast<S*>(from.data) + chunk.first * pitch;
+      return;
+    }
+    S* to = y.rows = y.own_rows;
+    with_element(from.dtype, [&]<class E>() {
+      for (int64_t place = chunk.first; place < chunk.end; ++place, to += pitch) {
+        const E* row = static_cast<E*>(from.data) + chunk.row_at(place) * from.stride;
+        row += factor * width;
+        int64_t c = 0;
+        for (; c + lanes <= width; c += lanes) store(to + c, load<S>(row + c));
+        if (c < width) store(to + c, load<S>(row + c, width - c));
       }
-      tiles_[factor]->pack();
+    });
+  }
+
+  __attribute__((noinline)) void pack(Span chunk, ProductForm form) {
+    for (size_t factor = 0; factor < tiles_.size(); ++factor) {
+      read_chunk(chunk, factor, tiles_[factor]->y);
+      tiles_[factor]->pack(form);
     }
     for (int64_t j = 0; bias() && j < chunk.size(); ++j) {
       bias_[j] = read_column<S>(inputs_.bias, chunk.row_at(chunk.first + j), 1)[0];
     }
-    packed_ = chunk;
+    packed_ = chunk, has_panels_ = form != ProductForm::rough_by_rows;
   }
 
-  __attribute__((noinline)) void multiply(Span rows, Precision precision, Prefetcher& ahead) {
+  __attribute__((noinline)) void multiply(Span rows, ProductForm form, Prefetcher& ahead) {
     const Block<S> x = rows.index ? gather(rows) : x_.read(rows.first, rows.size());
     for (size_t factor = 0; factor < tiles_.size(); ++factor) {
-      tiles_[factor]->multiply(x.shifted(factor * pitch_), ahead, precision);
+      tiles_[factor]->multiply(x.shifted(factor * pitch_), ahead, form);
     }
   }
 
-  // A matrix product needs its rows at even steps, so these suit only `Precision::direct`.
+  // A matrix product needs its rows at even steps, so these suit only `ProductForm::direct`.
   Block<S> gather(Span rows) { return x_.gather(rows.index + rows.first, rows.size()); }
 
   // Replaces each vector of `out` by `change(vector, row, its first column)`.
@@ -163,7 +194,34 @@ class PairSweep {
   Buffer<S> bias_, of_factor_;
   std::vector<std::unique_ptr<Tile>> tiles_;  // one for each factor
   Span packed_;
+  bool has_panels_ = false;
 };
+
+// Whether the tiles should be in double. For narrower input that takes about twice as long, so it
+// pays only if over an eighth of the pairs would be redone one by one. An even sample tells.
+template <template <class> class Function>
+bool needs_double(const PairInputs& inputs, int64_t rows, int64_t columns) {
+  if (inputs.x.dtype == DType::float64) return true;
+  if constexpr (HasSpareDigits<Function<double>>) {
+    constexpr int64_t kRows = 16, kColumns = 64;
+    if (rows < kRows || columns < kColumns || rows * columns < 64 * kRows * kColumns) return false;
+    PairInputs sample = inputs;
+    sample.x.stride *= rows / kRows, sample.y.stride *= columns / kColumns;
+    struct : Reduction {
+      int64_t fitting = 0;
+
+      void take(PairSweep<Function, float>& sweep, Span, Span, Prefetcher&) {
+        for (int i = 0; i < kColumns; ++i) {
+          const auto fit = sweep.tile().fit_at(i % kLanes<float>, i / kLanes<float>);
+          fitting += std::popcount(lane_bits(fit));
+        }
+      }
+    } count;
+    PairSweep<Function, float>(sample, kColumns).run({0, kRows}, {0, kColumns}, count);
+    return 8 * count.fitting < 7 * kRows * kColumns;
+  }
+  return false;
+}
 
 // The tasks of a search. Its result is exact, so unlike a sum it may be cut by the number of
 // threads: into runs of rows and, where those are too few, into parts of the columns.

@@ -11,6 +11,9 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
+template <class Function>
+concept HasSpareDigits = requires(Function function) { function.use_spare_digits(); };
+
 template <template <class> class FunctionIn, class S>
 class PairTile {
   using Function = FunctionIn<S>;
@@ -27,23 +30,27 @@ class PairTile {
   PairTile(int64_t landmarks, int64_t width, const double* k)
       : y(landmarks, width), function_(k), grid_(y), d_y_terms_(y.blocks * lanes) {}
 
+  // For a tile in double whose results are rounded to float.
+  void use_spare_digits() {
+    if constexpr (HasSpareDigits<Function>) function_.use_spare_digits();
+  }
+
   // Call when `y.rows` has changed.
-  void pack() { y.pack(function_); }
+  void pack(ProductForm form = ProductForm::fine) {
+    y.pack(function_, form != ProductForm::rough_by_rows);
+  }
 
   // The arithmetic hides the wait for the memory that `ahead` fetches.
-  void multiply(const Block<S>& x, Prefetcher& ahead, Precision precision = Precision::fine) {
+  void multiply(const Block<S>& x, Prefetcher& ahead, ProductForm form = ProductForm::fine) {
     x_ = x;
-    x_terms_.measure(x, y.pitch, function_);
-    grid_.multiply(x, x_terms_.norm2, precision, ahead);
+    x_terms_.measure(x, y.width, function_);
+    grid_.multiply(x, x_terms_.norm2, form, ahead);
   }
 
   // The padding of each row repeats its last value.
   void write_values(const Block<S>& out) const {
     if (write_for_variant<0>(out)) return;
-    const auto is_unfit = [&](int r, int64_t block) {
-      const V of_x = splat<V>(x_terms_.term[r]), of_y = load<S>(y.terms[block].term);
-      return ~function_.fits(load<S>(grid_.at(r, block)), of_x, of_y);
-    };
+    const auto is_unfit = [&](int r, int64_t block) { return ~fit_at(r, block); };
     for_chosen(x_.count, y.count, lanes, is_unfit, [&](const PairBatch& pairs) {
       const W values = exact_values(pairs);
       for (int i = 0; i < pairs.count; ++i) out.row[pairs.row[i]][pairs.column[i]] = S(values[i]);
@@ -53,24 +60,23 @@ class PairTile {
     }
   }
 
-  // Unlike `write_values` it redoes no pair, so it suits only keys that keep their digits.
-  __attribute__((noinline)) void write_keys(const Block<S>& out) const {
-    const Function function = function_;
-    const BlockTerms<S>* const terms = y.terms;
-    for (int r = 0; r < x_.count; ++r) {
-      const V of_x = splat<V>(x_terms_.term[r]);
-      const S* const products = grid_.at(r, 0);
-      S* const keys = out.row[r];
-      for (int64_t block = 0, end = y.blocks; block < end; ++block) {
-        const V product = load<S>(products + block * lanes);
-        store(keys + block * lanes, function.key(product, of_x, load<S>(terms[block].term)));
-      }
-    }
+  // The keys of a row, as a function of a block of landmarks. Unlike `write_values` it redoes no
+  // pair, so it suits only keys that keep their digits.
+  FMGNN_INLINE auto keys_of(int r) const {
+    return [function = function_, products = grid_.at(r, 0), of_x = splat<V>(x_terms_.term[r]),
+            terms = &y.terms[0]](int64_t block) {
+      return function.key(load<S>(products + block * lanes), of_x, load<S>(terms[block].term));
+    };
   }
 
-  // Calls `run(row, landmark, value)`, with the value in double, for at least the pairs whose value
-  // is not above their row's limit. `run` may lower the limits. Those come from `limit_of`, and
-  // with a `bias` for each landmark they bound the sum of the two.
+  FMGNN_INLINE Bits<V> fit_at(int r, int64_t block) const {
+    const V of_x = splat<V>(x_terms_.term[r]), of_y = load<S>(y.terms[block].term);
+    return function_.fits(load<S>(grid_.at(r, block)), of_x, of_y);
+  }
+
+  // Calls `run(batch, values)`, with the values in double, on at least the pairs whose value is not
+  // above their row's limit. `run` may lower the limits. Those come from `limit_of`. With a `bias`
+  // for each landmark, a value includes it.
   template <class Run>
   void screen(const S* limits, const S* bias, Run run) const {
     const Function function = function_;
@@ -88,10 +94,9 @@ class PairTile {
       return ~((1 - kMargin) * function.value_at(key) + load<S>(bias + block * lanes) > limits[r]);
     };
     const auto measure = [&](const PairBatch& pairs) {
-      const W values = exact_values(pairs);
-      for (int i = 0; i < pairs.count; ++i) {
-        run(pairs.row[i], pairs.column[i], values[i] + (bias ? bias[pairs.column[i]] : 0));
-      }
+      W values = exact_values(pairs);
+      for (int i = 0; bias && i < pairs.count; ++i) values[i] += bias[pairs.column[i]];
+      run(pairs, values);
     };
     if (bias) return for_chosen(x_.count, y.count, lanes, is_near_with_bias, measure);
     for_chosen(x_.count, y.count, lanes, is_near, measure);

@@ -8,6 +8,17 @@
 namespace fmgnn::FMGNN_TARGET {
 namespace {
 
+// Lanes that add up to ‖x‖². They are doubles, since 1 + k‖x‖² cancels near the boundary.
+template <class S>
+FMGNN_INLINE Vec<double> norm_parts(const S* x, int64_t pitch) {
+  Vec<double> sum{};
+  for (int64_t c = 0; c < pitch; c += kLanes<double>) {
+    const Vec<double> part = load<double>(x + c);
+    sum += part * part;
+  }
+  return sum;
+}
+
 using W = Vec<double>;
 constexpr int wide_lanes = kLanes<double>;
 

@@ -12,8 +12,8 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
-// The `count` best of the columns that it is offered. It sorts them out whenever it holds twice as
-// many, which costs the same for each at any count.
+// The `count` best of the columns that it is offered. A short list stays sorted. A long one is
+// sorted out whenever it holds twice as many, which costs the same for each entry at any count.
 class Shortlist {
  public:
   // A NaN stands as infinity, with kNaN added to its column, so that it comes last.
@@ -29,8 +29,9 @@ class Shortlist {
   // Nothing after it can be among the best.
   const Entry& worst() const { return worst_; }
 
-  // Returns whether `worst` has changed.
+  // Takes an entry before `worst`, and returns whether that has changed.
   bool add(Entry entry) {
+    if (count_ <= kShort) return insert(entry);
     entries_.push_back(entry);
     if (int64_t(entries_.size()) < 2 * count_) return false;
     keep_best();
@@ -38,7 +39,9 @@ class Shortlist {
   }
 
   void add(const Shortlist& other) {
-    for (const Entry& entry : other.entries_) add(entry);
+    for (const Entry& entry : other.entries_) {
+      if (entry < worst_) add(entry);
+    }
   }
 
   void write_columns(int64_t* out) {
@@ -49,6 +52,19 @@ class Shortlist {
   }
 
  private:
+  static constexpr int64_t kShort = 64;
+
+  bool insert(Entry entry) {
+    if (entries_.empty()) entries_.reserve(count_);
+    if (int64_t(entries_.size()) < count_) entries_.emplace_back();
+    auto place = entries_.end() - 1;
+    for (; place != entries_.begin() && entry < place[-1]; --place) *place = place[-1];
+    *place = entry;
+    if (int64_t(entries_.size()) < count_) return false;
+    worst_ = entries_.back();
+    return true;
+  }
+
   void keep_best() {
     if (int64_t(entries_.size()) <= count_) return;
     std::nth_element(entries_.begin(), entries_.begin() + (count_ - 1), entries_.end());
@@ -70,26 +86,39 @@ class TopK : public Reduction {
       : lists(rows.size(), Shortlist(call.count)),
         call_(call),
         first_row_(rows.first),
+        form_(rows.size() <= kFewRows ? ProductForm::rough_by_rows : ProductForm::rough),
         limits_(rows.size(), INFINITY) {}
 
-  // Points far closer to each other than to the origin all pass a screen of matrix products.
-  Precision precision() const { return 4 * in_vain_ > pairs_ ? Precision::direct : precision_; }
+  ProductForm form() const { return form_; }
 
   template <class Sweep>
   void take(Sweep& sweep, Span rows, Span columns, Prefetcher&) {
-    precision_ = precision();
-    pairs_ += rows.size() * columns.size();
     Shortlist* const of_rows = &lists[rows.first - first_row_];
     S* const limits = &limits_[rows.first - first_row_];
-    sweep.tile().screen(limits, sweep.bias(), [&](int r, int64_t j, double value) {
-      const Shortlist::Entry entry = Shortlist::entry(value, columns.first + j);
-      if (entry > of_rows[r].worst()) return void(++in_vain_);
-      if (is_excluded(rows.first + r, columns.first + j) || !of_rows[r].add(entry)) return;
-      limits[r] = sweep.tile().limit_of(of_rows[r].worst().first, sweep.bias());
+    sweep.tile().screen(limits, sweep.bias(), [&](const PairBatch& pairs, Vec<double> values) {
+      unsigned changed = 0;
+      for (int i = 0; i < pairs.count; ++i) {
+        const int64_t r = pairs.row[i], column = columns.first + pairs.column[i];
+        const Shortlist::Entry entry = Shortlist::entry(values[i], column);
+        if (entry > of_rows[r].worst()) {
+          ++in_vain_;
+        } else if (!is_excluded(rows.first + r, column)) {
+          changed |= of_rows[r].add(entry) << r;
+        }
+      }
+      for (; changed; changed &= changed - 1) {
+        const int r = std::countr_zero(changed);
+        limits[r] = sweep.tile().limit_of(of_rows[r].worst().first, sweep.bias());
+      }
     });
+    // Points far closer to each other than to the origin all pass a screen of matrix products.
+    pairs_ += rows.size() * columns.size();
+    if (form_ == ProductForm::rough && 4 * in_vain_ > pairs_) form_ = ProductForm::direct;
   }
 
  private:
+  static constexpr int64_t kFewRows = 2;
+
   bool is_excluded(int64_t row, int64_t column) const {
     if (!call_.offsets || !call_.excluded) return false;
     const int64_t* const span = call_.offsets + row;
@@ -98,7 +127,7 @@ class TopK : public Reduction {
 
   const NearestCall& call_;
   int64_t first_row_, pairs_ = 0, in_vain_ = 0;
-  Precision precision_ = Precision::rough;
+  ProductForm form_;
   std::vector<S> limits_;
 };
 

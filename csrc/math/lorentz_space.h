@@ -256,9 +256,12 @@ class Geodesic {
   template <class T>
   FMGNN_INLINE auto fits(T xy, T x, T y) const {
     const T rise = upright(x, y) - xy;
-    return (rise > S(1.0 / 32) * upright(x, y) + S(1e-30)) &
+    return (rise > least_share_ * upright(x, y) + S(1e-30)) &
            (rise * (1 - metric_.k * rise) < S(1e30));
   }
+
+  // Of double's 53 bits, 33 then remain.
+  FMGNN_INLINE void use_spare_digits() { least_share_ = S(1.0 / (1 << 20)); }
 
   template <class W>
   FMGNN_INLINE W exact_value(PairProducts<W> products) const {
@@ -288,6 +291,7 @@ class Geodesic {
 
   Metric<double> exact_;
   Metric<S> metric_;
+  S least_share_ = S(1.0 / 32);  // of `upright`, that a pair's rise must keep to fit
 };
 
 }  // namespace fmgnn::FMGNN_TARGET::lorentz_space

@@ -18,6 +18,9 @@
 //   exact_value(products)
 //   exact_adjoint(products, grad)   an ExactAdjoint
 //
+// If many pairs may not fit, it can offer `use_spare_digits()`. That loosens `fits` for a tile in
+// double whose results are rounded to float, and the CPU then takes such a tile for crowded points.
+//
 // A search needs three more. A pair's key rises with its value, and costs far less:
 //
 //   key(p, x, y)

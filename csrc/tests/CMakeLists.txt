@@ -23,10 +23,12 @@ target_link_libraries(cpu_test PRIVATE fmgnn_cpu)
 enable_testing()
 add_test(NAME cpu COMMAND cpu_test)
 
-add_executable(pair_function_test pair_function_test.cpp)
-target_compile_definitions(pair_function_test PRIVATE FMGNN_TARGET=tests)
-target_link_libraries(pair_function_test PRIVATE fmgnn_cpu)
-add_test(NAME pair_function COMMAND pair_function_test)
+foreach(name pair_function reductions)
+  add_executable(${name}_test ${name}_test.cpp)
+  target_compile_definitions(${name}_test PRIVATE FMGNN_TARGET=tests)
+  target_link_libraries(${name}_test PRIVATE fmgnn_cpu)
+  add_test(NAME ${name} COMMAND ${name}_test)
+endforeach()
 
 # The CUDA kernels, run on the host.
 if(FMGNN_SANITIZE)

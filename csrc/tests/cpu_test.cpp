@@ -109,6 +109,57 @@ void check_riemannian_step(const Sizes& sizes) {
   }
 }
 
+// Against the portable float64 result. The search is exact, so the indices must be equal.
+void check_nearest(const Sizes& sizes) {
+  const int64_t rows = sizes.rows, width = sizes.width, columns = 30 * sizes.columns;
+  const double k = -0.875;
+  const Values x = random_operand({"x", Kind::vectors, rows, width}, 0);
+  const Values y = random_operand({"y", Kind::vectors, columns, width}, 1);
+  const Values bias = random_values(columns, 0.1);
+  std::vector<int64_t> offsets{0}, excluded;
+  for (int64_t row = 0; row < rows; ++row) {
+    excluded.push_back(row % columns), offsets.push_back(row + 1);
+  }
+
+  const auto search = [&](const CpuKernels& cpu, DType dtype, int threads) {
+    const Array points(x, dtype), others(y, dtype), of_columns(bias, dtype);
+    NearestCall call;
+    call.rows = call.edges = rows, call.columns = columns, call.width = width;
+    call.x = points.rows(width), call.y = others.rows(width), call.k = &k;
+    call.offsets = offsets.data(), call.excluded = excluded.data();
+    call.manifold = Manifold(sizes.option % 2), call.count = sizes.option % 4 ? 3 : 100;
+    if (sizes.option % 3 == 1) call.bias = of_columns.rows(1);
+    std::vector<int64_t> found(rows * call.count);
+    call.out = found.data();
+    cpu.nearest(call, threads);
+    return found;
+  };
+  const auto want = search(kernels_named("baseline"), DType::float64, 1);
+  for (const CpuKernels& cpu : supported_kernels()) {
+    for (const DType dtype : {DType::float32, DType::bfloat16}) {
+      expect(search(cpu, dtype, 3) == want, std::string("nearest ") + cpu.name);
+    }
+  }
+}
+
+// Points that share a direction take the hyperboloid's float32 pairs to tiles in double.
+void check_crowded_points() {
+  const Sizes sizes{.rows = 259, .width = 3, .manifolds = 2, .columns = 259};
+  for (const Case& test : cases_of(sizes)) {
+    if (test.name != "lorentz_space_cdist" && !test.keeps_result) continue;
+    std::vector<Values> inputs = random_inputs(test);
+    for (double& coordinate : inputs[0]) coordinate += 2;
+    for (double& coordinate : inputs[1]) coordinate += 2;
+    const Values grad = random_gradient(test);
+    const Runner run = on_cpu(supported_kernels()[0], 3);
+    const auto want = evaluate(test, run, {DType::float64}, inputs, &grad);
+    const auto got = evaluate(test, run, {DType::float32}, inputs, &grad);
+    for (size_t i = 0; i < want.size(); ++i) {
+      expect(close(got[i], want[i], 1e-5), describe(test, sizes) + ", crowded");
+    }
+  }
+}
+
 // The series against libm, in units of the type's epsilon.
 template <class S>
 void check_series() {
@@ -133,6 +184,7 @@ int main() {
   using namespace fmgnn::tests;
   check_series<float>();
   check_series<double>();
+  check_crowded_points();
   int option = 0;
   for (Sizes sizes : {Sizes{.rows = 1, .width = 2, .manifolds = 1, .columns = 1},
                       {.rows = 5, .width = 3, .manifolds = 2, .columns = 7},
@@ -142,6 +194,7 @@ int main() {
                       {.rows = 700, .width = 32, .manifolds = 3, .columns = 20}}) {
     sizes.option = option++;
     check_riemannian_step(sizes);
+    check_nearest(sizes);
     for (const bool shared : {false, true}) {
       sizes.shared = shared;
       for (const Case& test : cases_of(sizes)) {
