@@ -18,6 +18,11 @@ HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
 MOST_RESULTS = 100_000_000
 _STRIDED = torch.strided
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+}
 # The types of arguments that change nothing about how torch runs an op.
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
 
@@ -92,6 +97,12 @@ def check_dense(name: str, value: object) -> None:
             raise storage_error(name, needed, held)
 
 
+def check_sparse_storage(name: str, x: Tensor) -> None:
+    """`check_dense` for the parts of a COO, CSR or CSC tensor."""
+    for part in _SPARSE_PARTS.get(x.layout, ()):
+        check_dense(f"{name}.{part}()", getattr(x, part)())
+
+
 def span_of(x: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     steps = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
@@ -158,6 +169,11 @@ def check_index_range(name: str, index: Tensor, size: int) -> None:
     for extreme in map(int, index.aminmax()):
         if not 0 <= extreme < size:
             raise IndexError(f"{name} must hold indices in the range [0, {size}), got {extreme}")
+
+
+def check_offsets(name: str, offsets: Tensor, size: int) -> None:
+    if offsets[0] != 0 or offsets[-1] != size or (offsets[1:] < offsets[:-1]).any():
+        raise IndexError(f"{name} must ascend from 0 to {size}")
 
 
 def nodes_to_search(nodes: Tensor | None, total: int, count: int) -> Tensor:

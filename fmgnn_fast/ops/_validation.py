@@ -57,10 +57,10 @@ def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> Non
         if is_unread or not _checks.is_readable(index):
             continue
         size = op.sizes_of(args)[declared.into]
-        if not isinstance(declared, Offsets):
-            _checks.check_index_range(name, index, size)
-        elif index[0] != 0 or index[-1] != size or (index[1:] < index[:-1]).any():
-            raise IndexError(f"{name} must ascend from 0 to {size}")
+        check = (
+            _checks.check_offsets if isinstance(declared, Offsets) else _checks.check_index_range
+        )
+        check(name, index, size)
 
 
 def check_backend(op: Op, backend: str, first: object) -> None:

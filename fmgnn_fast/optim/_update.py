@@ -76,11 +76,10 @@ def _check_held(x: Tensor, *state: Tensor | None) -> None:
 
 
 def _rows_of(gradient: Tensor, x: Tensor, manifold: Any, scale: Tensor | None) -> GradientRows:
-    _checks.check_dense("a gradient", gradient._values() if gradient.is_sparse else gradient)
+    (_checks.check_sparse_storage if gradient.is_sparse else _checks.check_dense)("grad", gradient)
     if scale is not None:
         gradient = unscaled(gradient, scale, state_dtype(x))
     if gradient.is_sparse:
-        _checks.check_dense("a gradient", gradient._indices())
         return sparse_rows(gradient.to(state_dtype(x)), has_rows=x.dim() > point_axes(manifold))
     return GradientRows(gradient)
 
