@@ -150,3 +150,18 @@ def test_hubs_at_most_double_the_work_of_training_and_of_suggesting(kind, work):
         totals.append(work.total())
         work.clear()
     assert (np.divide(totals[2:], totals[:2]) < 2).all()
+
+
+def test_the_reranker_recovers_from_boosts_that_have_vanished():
+    """In a random graph with a hub, its first steps led there for one seed in five."""
+
+    class Sunken(reranker.Reranker):
+        def __init__(self):
+            super().__init__()
+            self.out.bias.data.fill_(-40)
+
+    random, is_link = torch.Generator().manual_seed(0), torch.arange(1000) < 200
+    evidence = torch.rand(1000, 10, generator=random) + is_link[:, None]
+    logits = torch.randn(1000, generator=random)
+    found = Sunken.fitted(logits, evidence, is_link, torch.ones(1000), 0)(logits, evidence)
+    assert found[is_link].min() > found[~is_link].max()

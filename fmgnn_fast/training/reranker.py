@@ -23,6 +23,7 @@ _USUAL_DEGREE = 100  # a path through such nodes counts as 1 in the logarithm of
 _INPUTS, _HIDDEN, _ROWS_IN_CACHE = 11, 32, 2**14
 _BATCH, _LEAST_STEPS, _MOST_STEPS, _LR = 4096, 100, 1000, 0.03
 _PRIOR = 1.0  # the weight decay, times the number of links
+_LEAST_RAW_BOOST = -4  # a boost of 0.02
 _SOFTENING = 2  # divides the logits, or float32 would round the best links' scores to 1
 
 
@@ -93,6 +94,7 @@ class Reranker(torch.nn.Module):
             self, inputs = cls().float(), _side_by_side(logits, evidence)
         self.mean, self.spread = inputs.mean(0), inputs.std(0).clamp_min(1e-3)
         links, answers = int(is_link.sum()), is_link.float()
+        is_boosted = is_link & has_path(evidence)
         # With these odds taken out, a logit of 0 still separates as many links from as many others.
         odds = (links / weights[~is_link].sum()).log()
         decayed = [self.hidden.weight, self.out.weight]
@@ -103,8 +105,11 @@ class Reranker(torch.nn.Module):
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         for _ in range(steps):
             rows = torch.randint(len(inputs), [min(_BATCH, len(inputs))], generator=generator)
-            guesses = self._logits(inputs[rows]) + odds
-            loss = F.binary_cross_entropy_with_logits(guesses, answers[rows], weights[rows])
+            guesses, raw_boosts = self._logits(inputs[rows])
+            loss = F.binary_cross_entropy_with_logits(guesses + odds, answers[rows], weights[rows])
+            # Where most paths mean nothing, the first steps can push all boosts so far down that
+            # softplus passes no gradient again. This keeps those of the links within its reach.
+            loss = loss + (F.relu(_LEAST_RAW_BOOST - raw_boosts) * is_boosted[rows]).mean()
             (loss * len(inputs) / links).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -118,12 +123,14 @@ class Reranker(torch.nn.Module):
     @torch.no_grad()
     def forward(self, logits: Tensor, evidence: Tensor) -> Tensor:
         slices = _side_by_side(logits, evidence).split(_ROWS_IN_CACHE)
-        return torch.cat([self._logits(part) for part in slices]) / _SOFTENING
+        return torch.cat([self._logits(part)[0] for part in slices]) / _SOFTENING
 
-    def _logits(self, inputs: Tensor) -> Tensor:
+    def _logits(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """With the boosts as they are before softplus."""
         scaled = (inputs - self.mean) / self.spread
-        boost = F.softplus(self.out(self.hidden(scaled).relu())[:, 0])
-        return self.log_slope.exp() * scaled[:, 0] + self.offset + boost * has_path(inputs[:, 1:])
+        raw = self.out(self.hidden(scaled).relu())[:, 0]
+        boost = F.softplus(raw) * has_path(inputs[:, 1:])
+        return self.log_slope.exp() * scaled[:, 0] + self.offset + boost, raw
 
 
 def has_path(evidence: Tensor) -> Tensor:
