@@ -16,6 +16,8 @@ from public_calls import (
     leaves_of,
     loss_of,
 )
+from stand_in_gpu import on_stand_in_gpu
+from stand_in_gpu.counts import counted
 from torch.autograd.functional import hessian, jacobian
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize, prune
@@ -218,6 +220,20 @@ def test_vmap_grad_and_jvp(name):
     tangents = tuple(map(torch.randn_like, leaves))
     slope = torch.func.jvp(lambda *x: loss_of(function(*x)), leaves, tangents)[1]
     assert_close(slope, sum((g * t).sum() for g, t in zip(expected, tangents, strict=True)))
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if not name.endswith(("graph", "ranks"))])
+@on_stand_in_gpu
+def test_an_op_does_not_wait_for_a_gpu(name):
+    """test_waits.py has the layers. `ranks` and a new `Graph` wait, to check their indices."""
+    module, inputs = example(name)
+    expected = answers(module, inputs)
+    module, inputs = module.to("cuda:0"), [x.to("cuda:0") for x in inputs]
+    answers(module, inputs)
+    with counted() as counts:
+        found = answers(module, inputs)
+    assert not counts.waits + counts.copies, counts
+    assert_close([x.cpu() for x in found], expected, **FLOAT32)
 
 
 @each_layer

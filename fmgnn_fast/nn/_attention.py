@@ -8,6 +8,8 @@ from torch_geometric.utils import scatter
 
 from fmgnn_fast import ops
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.ops._edge_sums import at_ends
+from fmgnn_fast.ops._precision import for_a_gather
 
 
 class EdgeAttention(torch.nn.Module):
@@ -46,4 +48,5 @@ class EdgeAttention(torch.nn.Module):
         ones = weights.new_ones(graph.num_src)
         before, after = (ops.aggregate(ones, graph, weights.abs() * f) for f in (1, factors))
         scale = before / after.masked_fill(after == 0, 1)
-        return graph._with_weights(weights * factors * scale[targets])
+        scale = at_ends(for_a_gather(scale), targets).to(scale.dtype)
+        return graph._with_weights(weights * factors * scale)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.typing import OptPairTensor, Size
 
@@ -11,11 +12,13 @@ from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._curvature import Curved
+from fmgnn_fast.nn._dense import is_plain_linear
 from fmgnn_fast.nn._normalize import Edges
 from fmgnn_fast.nn._settings import as_curvature
 from fmgnn_fast.ops._edge_sums import at_ends
+from fmgnn_fast.ops._linear import linear
 from fmgnn_fast.ops._midpoint import aggregate_logs
-from fmgnn_fast.ops._precision import widened
+from fmgnn_fast.ops._precision import for_a_gather, widened
 from fmgnn_fast.ops._rows import row_op
 
 _PAIRS: WeakKeyDictionary[Graph, Tensor] = WeakKeyDictionary()
@@ -113,9 +116,17 @@ class HGCNConv(TangentConv, Curved):
     def _gates(self, start: Tensor, pairs: Tensor) -> Tensor:
         """`att` is linear, so each node is scored once as a target and once as a source."""
         states = widened(start)
-        of_target, of_source = self.att.weight.view(2, -1).to(states.dtype) @ states.T
-        of_target = of_target + self.att.bias
-        return (at_ends(of_target, pairs[0]) + at_ends(of_source, pairs[1])).sigmoid()
+        if is_plain_linear(self.att):
+            weight, bias = self.att.weight.view(2, -1).to(states.dtype), self.att.bias
+            scores = linear(states, weight).T
+        else:  # its hooks must run. A last row of zeros gives the bias.
+            zeros = torch.zeros_like(start)
+            rows = torch.cat([torch.cat([start, zeros], 1), torch.cat([zeros, start], 1)])
+            found = widened(self.att(F.pad(rows, (0, 0, 0, 1)))[:, 0])
+            scores, bias = found[:-1].view(2, -1) - found[-1], found[-1]
+        of_target, of_source = for_a_gather(scores)
+        logits = at_ends(of_target + bias, pairs[0]) + at_ends(of_source, pairs[1])
+        return logits.to(states.dtype).sigmoid()
 
     def _check_bipartite(self) -> None:
         if self.attention or self.local_aggregation:

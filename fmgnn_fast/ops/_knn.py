@@ -12,6 +12,7 @@ from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, optional_curvature
 from fmgnn_fast.ops._distances import dist
 from fmgnn_fast.ops._embedding import by_row, checked_pairs, unchecked_pairs
+from fmgnn_fast.ops._precision import for_a_gather
 from fmgnn_fast.ops._search import SEARCH
 
 # The coordinates of neighbours that are gathered at once. On the CPU they stay in cache; a GPU
@@ -67,7 +68,7 @@ def nearest_by(
         nearest = points.new_empty((points.shape[0], 0), dtype=torch.int64)
     found = _measure(dist, points, y, nearest, k)
     if bias is not None:
-        found = found + bias.to(found.dtype)[nearest]
+        found = found + for_a_gather(bias)[nearest].to(found.dtype)
     if exclude is not None:
         found = found.masked_fill(nearest < 0, math.inf)
     if is_refused is not None:
@@ -105,9 +106,9 @@ def _exclusions(
 def _measure(dist: Distance, x: Tensor, y: Tensor, nearest: Tensor, k: Tensor | None) -> Tensor:
     """The distance of each row of `x` from the rows of `y` that `nearest` names for it."""
     # One gather for all, since the gradient of each is as large as y, and a loop would fix the rows
-    # of a traced program. That gradient is summed before it is rounded to a half.
+    # of a traced program.
     if (y.requires_grad and torch.is_grad_enabled()) or _checks.is_traced():
-        return dist(x[:, None], y.to(x.dtype)[nearest], k)
+        return dist(x[:, None], for_a_gather(y)[nearest].to(x.dtype), k)
     most = _CPU_GATHER if x.is_cpu else _GPU_GATHER
     step = max(1, most // max(1, nearest.shape[1] * x.shape[1]))
     if x.shape[0] <= step:

@@ -33,7 +33,7 @@ def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")
     check_points("x", x)
     if isinstance(weights, Graph):
-        k, points = curvature(k, x), widened(x)
+        k, points = curvature(k, x), x.to(widest(x))
         factors = row_op("conformal_factor", points, k=k).unsqueeze(-1)
         total = aggregate(_terms(points, factors, -1), weights)
         return _from_sum(total, k, x.dtype, project=True)

@@ -19,6 +19,11 @@ def widest(like: Tensor) -> torch.dtype:
     return torch.float32 if like.is_mps else torch.float64
 
 
+def for_a_gather(x: Tensor) -> Tensor:
+    """In float64 if it needs a gradient, since the backward pass of a gather adds one by one."""
+    return x.to(widest(x)) if x.requires_grad and torch.is_grad_enabled() else x
+
+
 def for_a_loss(x: Tensor) -> Tensor:
     """Under autocast a loss is float32, as torch's are: a scaler's 65,536 overflows float16."""
     return widened(x) if _is_autocast(x) else x
