@@ -105,7 +105,7 @@ def test_an_exported_program_takes_other_sizes_and_trains(name):
 def test_a_trace_takes_other_sizes_and_trains(name):
     nodes = 9 if name.endswith("on a graph") else 14  # a `Graph` takes them as a Python number
     (module, inputs), larger = example(name), example(name, n=nodes, m=11)[1]
-    traced = torch.jit.trace(module, inputs, check_trace=False)
+    traced = torch.jit.trace(module, inputs)
     leaves = leaves_of(module, larger)
     assert_close(answers(traced, larger, leaves), answers(module, larger, leaves), **FLOAT32)
 

@@ -117,8 +117,8 @@ class HGCNConv(TangentConv, Curved):
         """`att` is linear, so each node is scored once as a target and once as a source."""
         states = widened(start)
         if is_plain_linear(self.att):
-            weight, bias = self.att.weight.view(2, -1).to(states.dtype), self.att.bias
-            scores = linear(states, weight).T
+            scores = linear(states, self.att.weight.view(2, -1).to(states.dtype)).T
+            bias: Tensor = self.att.bias
         else:  # its hooks must run. A last row of zeros gives the bias.
             zeros = torch.zeros_like(start)
             rows = torch.cat([torch.cat([start, zeros], 1), torch.cat([zeros, start], 1)])

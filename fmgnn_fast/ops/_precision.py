@@ -21,7 +21,9 @@ def widest(like: Tensor) -> torch.dtype:
 
 def for_a_gather(x: Tensor) -> Tensor:
     """In float64 if it needs a gradient, since the backward pass of a gather adds one by one."""
-    return x.to(widest(x)) if x.requires_grad and torch.is_grad_enabled() else x
+    # A trace must record the same ops whether or not a gradient is needed.
+    needs_gradient = (x.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing()
+    return x.to(widest(x)) if needs_gradient else x
 
 
 def for_a_loss(x: Tensor) -> Tensor:
