@@ -125,6 +125,21 @@ def test_a_bipartite_layer_and_the_decoder_do_not_wait():
     check_layer(Bipartite(6, 4), [x, torch.stack([edges[0], edges[1] % 10]), weights])
 
 
+@pytest.mark.slow
+@on_stand_in_gpu
+def test_a_compiled_layer_does_not_wait():
+    layer = nn.HGCNConv(6, 4).to(GPU)
+    x, edges, weights = (part.to(GPU) for part in graph_inputs("weighted"))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled(x, edges, weights)
+    with counted() as counts:
+        out = compiled(x, edges, weights)
+        out.sum().backward()
+    assert not counts.waits + counts.unordered_sums, counts
+    assert_close(out, layer(x, edges, weights))
+    assert compiled(x, edges - 1, weights).isnan().all()
+
+
 @pytest.mark.parametrize(("row", "index"), [(0, -1), (1, NODES), (1, 2**32)])
 @on_stand_in_gpu
 def test_a_bad_edge_is_an_error_in_the_first_call_and_nan_everywhere_later(row, index):

@@ -1,5 +1,6 @@
 """The choice of the best epoch. A GPU makes it by itself, and the host looks now and then."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,10 +33,11 @@ class BestEpoch:
         # They lie in one tensor, so that one copy brings them all to the host.
         self._numbers = torch.tensor(numbers, dtype=torch.float64, device=learner.scores_on)
         self._best, rest = self._numbers.split([3, 4])  # its epoch, score and validation loss
-        self._has_diverged, self._loss, self._epoch, self._stalled_at = rest
+        # The sum of all losses is finite until the run diverges.
+        self._sum_of_losses, self._loss, self._epoch, self._stalled_at = rest
 
     def end_epoch(self, epoch: int, loss: Tensor) -> None:
-        """Notes what `judge` needs. That is apart, so that it can be replayed as a CUDA graph."""
+        """Puts what `judge` needs on the device, so that `judge` can be replayed as a graph."""
         every, patience = self._settings.score_every, self._settings.patience
         self._loss.copy_(loss)
         self._epoch.fill_(epoch)
@@ -45,10 +47,10 @@ class BestEpoch:
     @torch.no_grad()
     def judge(self) -> Tensor:
         """Scores the network, and keeps it if it is the best. Returns the validation loss."""
-        best_epoch, best_value, best_loss = self._best
+        best_epoch, best_value, best_loss = self._best.unbind()
         counts = best_epoch > self._stalled_at
         value, loss = self._learner.validate() if self.is_chosen else (best_value, best_loss)
-        self._has_diverged.add_(counts & ~(self._loss + loss).isfinite())
+        self._sum_of_losses.add_((self._loss + loss).where(counts, 0))
         is_better = value > best_value
         if self._settings.break_ties:
             is_better |= (value == best_value) & (loss < best_loss)
@@ -70,12 +72,12 @@ class BestEpoch:
 
     def tensors(self) -> list[Tensor]:
         """Those that `judge` changes."""
-        return [self._best, self._has_diverged, *self.weights.values()]
+        return [self._best, self._sum_of_losses, *self.weights.values()]
 
     def read(self, progress: Progress) -> tuple[Progress, float]:
         """The progress with the best epoch so far, and the last training loss. This waits."""
-        epoch, value, val_loss, has_diverged, loss, *_ = self._numbers.tolist()
-        if has_diverged:
+        epoch, value, val_loss, sum_of_losses, loss, *_ = self._numbers.tolist()
+        if not math.isfinite(sum_of_losses):
             raise diverged()
         scores = {} if value == _UNSCORED else {"best_val": value, "best_loss": val_loss}
         return replace(progress, best_epoch=int(epoch), **scores), loss
