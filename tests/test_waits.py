@@ -155,6 +155,15 @@ def test_a_bad_edge_is_an_error_in_the_first_call_and_nan_everywhere_later(row, 
         assert layer(x, bad).isnan().all()
 
 
+@on_stand_in_gpu
+def test_an_adjacency_with_bad_offsets_gives_nan():
+    layer, x = nn.HGCNConv(6, 4).to(GPU), torch.rand(3, 6).to(GPU)
+    for offsets, is_bad in ([0, 1, 2, 3], False), ([0, 10**7, 2, 3], True), ([0, 1, 2, 2], True):
+        parts = (torch.tensor(part, device=GPU) for part in (offsets, [1, 2, 0], [1.0] * 3))
+        matrix = torch.sparse_csr_tensor(*parts, (3, 3), device=GPU, check_invariants=False)
+        assert layer(x, matrix).isnan().tolist() == [[is_bad] * 4] * 3, offsets
+
+
 def with_words(data):
     data.x = (torch.rand(data.num_nodes, 70) < 0.1).float().to_sparse_csr()
 

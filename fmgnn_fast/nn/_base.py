@@ -189,6 +189,7 @@ def check_features(x: Tensor) -> None:
         raise TypeError(f"x must be a tensor of node features, got {type(x).__name__}")
     if x.layout not in (torch.strided, torch.sparse_csr):
         raise TypeError(f"x must be dense or sparse CSR (see to_sparse_csr), got {x.layout}")
+    _checks.check_sparse_storage("x", x)
     if not x.is_floating_point():
         raise TypeError(f"x must have a floating dtype, got {x.dtype}")
     fits = x.dim() in (2, 3) if x.layout == torch.strided else x.dim() == x.sparse_dim()

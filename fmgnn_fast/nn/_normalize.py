@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
-from torch_geometric.index import ptr2index
 from torch_geometric.typing import Adj, SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from fmgnn_fast import _checks
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn._memo import GraphMemo, is_constant, is_recorded
+from fmgnn_fast.nn._sparse import groups_of
 from fmgnn_fast.ops._edge_sums import at_ends, strengths
 
 # PyG's forms of a graph, a `Graph`, or a sampled block for each hop.
@@ -182,19 +182,31 @@ def _matrix_entries(
             "a sparse adjacency must be transposed, with shape "
             f"[N_dst, N_src] = [{layout.targets}, {layout.sources}], got {shape}"
         )
+    if isinstance(transposed, Tensor):
+        _checks.check_sparse_storage("edge_index", transposed)
     if isinstance(transposed, Tensor) and transposed.layout == torch.sparse_coo:
         transposed = transposed.coalesce()  # to_edge_index would cut its gradient
         index, values = transposed.indices(), transposed.values()
     elif isinstance(transposed, Tensor) and transposed.layout in _COMPRESSED:
-        # Without the number of entries, which to_edge_index does not give it, this would wait.
+        # to_edge_index would wait for a GPU, and takes the offsets on trust.
         by_row, values = transposed.layout == torch.sparse_csr, transposed.values()
         offsets = transposed.crow_indices() if by_row else transposed.ccol_indices()
         other = transposed.col_indices() if by_row else transposed.row_indices()
-        grouped = ptr2index(offsets, output_size=other.shape[0])
+        grouped = _checked_groups(offsets, other.shape[0]).to(other.dtype)
         index = torch.stack([grouped, other] if by_row else [other, grouped]).long()
     else:
         index, values = to_edge_index(transposed)
     return index.flip(0), values if values.is_floating_point() else values.float()
+
+
+def _checked_groups(offsets: Tensor, entries: int) -> Tensor:
+    """The row or column of each entry. Bad offsets that cannot be read give the bad index -1."""
+    groups = groups_of(offsets, entries)
+    if _checks.is_readable(offsets):
+        _checks.check_offsets("the adjacency's offsets", offsets, entries)
+        return groups
+    is_valid = (offsets.diff() >= 0).all() & (offsets[0] == 0) & (offsets[-1] == entries)
+    return groups.where(is_valid, -1)
 
 
 def _check_degrees(degree: Tensor) -> None:

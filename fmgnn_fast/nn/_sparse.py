@@ -36,6 +36,12 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
     )
 
 
+def groups_of(offsets: Tensor, entries: int) -> Tensor:
+    """The row of each entry of a CSR matrix, as int32. It is a valid one whatever the offsets."""
+    positions = torch.arange(entries, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True, out_int32=True)
+
+
 def _weighted(graph: Graph, values: Tensor) -> Graph:
     """The graph with the matrix's values as weights. CSR stores them in incoming order already."""
     transposed = values.detach().index_select(0, graph._outgoing.edges)
@@ -46,9 +52,10 @@ def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
     """Built without a wait for the device: indices that cannot be checked are clamped."""
     if _checks.is_readable(columns):
         _checks.check_index_range("x.col_indices()", columns, width)
-    positions = torch.arange(columns.shape[0], dtype=offsets.dtype, device=offsets.device)
-    rows = torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True, out_int32=True)
+    rows = groups_of(offsets, columns.shape[0])
     columns = columns.clamp(0, width - 1).int()
     # The entries are in incoming order already, and the weights come with each call.
-    incoming = Adjacency(offsets.long(), columns, positions.long())
+    incoming = Adjacency(
+        offsets.long(), columns, torch.arange(columns.shape[0], device=offsets.device)
+    )
     return Graph(incoming, Adjacency.group(columns, rows, width), None)

@@ -21,7 +21,8 @@ def sums_at(values: Tensor, ends: Tensor, nodes: int) -> Tensor:
 def strengths(graph: Graph, targets: Tensor, weights: Tensor) -> Tensor:
     """`sums_at` the targets of a graph's edges, which it has sorted already."""
     if weights.is_cpu:
-        return sums_at(weights, targets, graph.num_dst)
+        # One running sum in float32 would lose a hub's digits.
+        return sums_at(weights.double(), targets, graph.num_dst).to(weights.dtype)
     return aggregate(weights.new_ones(graph.num_src), graph, weights)
 
 

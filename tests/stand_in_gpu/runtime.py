@@ -4,6 +4,8 @@ import contextlib
 import time
 from types import SimpleNamespace
 
+import torch
+
 from . import graphs
 from .memory import GPU
 
@@ -23,6 +25,13 @@ class Stream:
 
     def synchronize(self):
         graphs.wait("Stream.synchronize")
+
+
+class _AnyStream(torch.Stream):
+    """As torch's optimisers and its compiler ask for it."""
+
+    def is_capturing(self):
+        return graphs.capturing is not None
 
 
 class Event:
@@ -89,6 +98,6 @@ def install():
     )
     torch._C._cuda_getCurrentRawStream = _returning(0)
     torch.accelerator.current_accelerator = _returning(GPU)
-    torch.accelerator.current_stream = lambda device=None: SimpleNamespace(
-        is_capturing=torch.cuda.is_current_stream_capturing
+    torch.accelerator.current_stream = _returning(
+        _AnyStream(stream_id=0, device_index=0, device_type=1)
     )
