@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 
 import pytest
 import torch
@@ -242,6 +243,7 @@ def test_copies_pickles_and_sequential(name):
     expected, file = module(*inputs), io.BytesIO()
     torch.save(module, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    random.seed(name)  # PyG draws the name under which it keeps the code of a Sequential
     sequential = Sequential("x, e, w", [(module, f"{', '.join('xew'[: len(inputs)])} -> x")])
     three = (*inputs, None, None)[:3]
     for out in copy.deepcopy(module)(*inputs), loaded(*inputs), sequential(*three):

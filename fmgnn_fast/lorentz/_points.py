@@ -39,10 +39,10 @@ def from_ball(x: Tensor, k: Curvature) -> Tensor:
 
 def with_time(x: Tensor, k: Curvature) -> Tensor:
     """`(√(‖x‖² - 1/k), x)`, of width d + 1: a point of geoopt's `Lorentz(k=-1/k)`."""
-    fixed = None if _is_trained(k) else _number(k)
-    if fixed == 0:
+    is_fixed = (given := _number(k)) is not None and not _is_trained(k)
+    if is_fixed and given == 0:
         raise ValueError("k must be below 0, since flat space has no time coordinate")
-    return torch.cat([time_of(x, curved(k) if fixed is None else hyperbolic(k)), x], -1)
+    return torch.cat([time_of(x, hyperbolic(k) if is_fixed else curved(k)), x], -1)
 
 
 def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
