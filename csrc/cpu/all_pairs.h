@@ -6,6 +6,9 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
+// The shares of this many rows in y's gradient are summed apart, which bounds the rounding error.
+inline constexpr int64_t kRunRows = 256;
+
 template <class S>
 class Store : public Reduction {
  public:
@@ -27,7 +30,7 @@ class Store : public Reduction {
 template <class S>
 class StoreBack : public Reduction {
  public:
-  S* d_y = nullptr;  // the task's own sums, if they are wanted
+  S* d_y = nullptr;  // the run's own sums, if they are wanted
   double* d_k = nullptr;
 
   template <class Call>
@@ -66,22 +69,31 @@ void all_pairs_in(const Call& call, const PairInputs& inputs, int threads) {
 
   in_parallel(threads, tasks, [&](TaskQueue& queue) {
     PairSweep<Function, S> sweep(inputs, columns);
-    const auto run = [&](int64_t task, auto& reduction) {
-      const int64_t batch = task / split.tasks, start = batch * call.rows;
-      const Span rows =
-          Span{start, start + call.rows}.part(task % split.tasks, split.rows_per_task);
-      sweep.run(rows, {batch * columns, (batch + 1) * columns}, reduction);
+    const auto rows_of = [&](int64_t task) {
+      const int64_t start = task / split.tasks * call.rows;
+      return Span{start, start + call.rows}.part(task % split.tasks, split.rows_per_task);
+    };
+    const auto columns_of = [&](int64_t task) {
+      return Span{0, call.batches * columns}.part(task / split.tasks, columns);
     };
     if (!call.grad.data) {
       Store<S> store(call);
-      for (int64_t task; queue.next(task);) run(task, store);
+      for (int64_t task; queue.next(task);) sweep.run(rows_of(task), columns_of(task), store);
       return;
     }
     StoreBack<S> back(call);
+    Buffer<S> of_run(split.rows_per_task > kRunRows ? y_size : 0);
     for (int64_t task; queue.next(task);) {
-      back.d_y = y_size ? y_sums.of(task) : nullptr;
+      S* const d_y = y_size ? y_sums.of(task) : nullptr;
       back.d_k = call.grad_k ? k_sums.of(task) : nullptr;
-      run(task, back);
+      const Span rows = rows_of(task);
+      for (int64_t run = 0; run * kRunRows < rows.size(); ++run) {
+        back.d_y = run ? of_run : d_y;
+        sweep.run(rows.part(run, kRunRows), columns_of(task), back);
+        if (!run) continue;
+        for (int64_t c = 0; c < y_size; c += kLanes<S>) add_to(d_y + c, load<S>(of_run + c));
+        of_run.clear();
+      }
     }
   });
 
