@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from stand_in_gpu import on_stand_in_gpu
+from stand_in_gpu.counts import counted
 from torch.testing import assert_close
 
 from fmgnn_fast import lorentz, ops, use_backend
@@ -118,6 +120,20 @@ def test_knn_gathers_a_part_of_the_rows_at_a_time(monkeypatch):
     monkeypatch.setattr("fmgnn_fast.ops._knn._CPU_GATHER", 40)
     x, y = torch.rand(9, 3) / 2, torch.rand(20, 3) / 2
     assert_close(search("ball", x, y, 4), by_sort("ball", x, y, 4))
+
+
+@on_stand_in_gpu
+def test_knn_never_waits_for_a_gpu():
+    x, y, bias = torch.rand(4, 3) / 2, torch.rand(9, 3) / 2, torch.rand(9)
+    good, bad = torch.tensor([[0, 3], [8, 2]]), torch.tensor([[0, 3], [9, 2]])
+    expected = ops.knn(x, y, 8, -1.0, exclude=good, bias=bias)
+    x, y, bias, good, bad = (tensor.cuda() for tensor in (x, y, bias, good, bad))
+    with counted() as counts:
+        found, refused = (ops.knn(x, y, 8, -1.0, exclude=e, bias=bias) for e in (good, bad))
+    assert not counts.waits, counts
+    assert_close(tuple(found), tuple(expected), check_device=False)
+    assert (refused.indices == -1).all()
+    assert refused.distances.isnan().all()
 
 
 def test_knn_under_vmap():
