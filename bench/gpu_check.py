@@ -88,11 +88,11 @@ def after_the_build(step: Step) -> Step:
     return step._replace(environment=BUILT, needs=INSTALL.name)
 
 
-def warm_up(name: str, file: str, keywords: str, dtype: str) -> Step:
+def warm_up(name: str, file: str, keywords: str) -> Step:
     """A benchmark whose figures are dropped. It leaves the caches of Triton and Inductor full."""
-    step = timings(name, file, f"{keywords} and {dtype}", "triton,compiled")
-    dropped = ["--rounds=1", f"--report={BUILD / 'warm-up' / name}-{dtype}.json"]
-    return Step(f"compiling {name} in {dtype}", [*step.arguments, *dropped], SOURCE, judged=False)
+    step = timings(name, file, keywords, "triton,compiled")
+    dropped = ["--rounds=1", f"--report={BUILD / 'warm-up' / name}.json"]
+    return Step(f"compiling {name}", [*step.arguments, *dropped], SOURCE, judged=False)
 
 
 def quick_stage() -> list[Phase]:
@@ -109,11 +109,13 @@ def quick_stage() -> list[Phase]:
     ]
     # They share the card. One that runs out of memory only leaves its compiling for later.
     warm_ups = [
-        warm_up(name, *where, dtype)
-        for name, where in headlines.items()
+        warm_up(f"{name} in {dtype}", file, f"{keywords} and {dtype}")
+        for name, (file, keywords) in headlines.items()
         for dtype in ("float32", "bfloat16")
         if name != "aggregate"  # its kernels are compiled by then, and it has no compiled rival
     ]
+    real_points = "cdist on real points", "test_pairs.py"
+    warm_ups.append(warm_up(*real_points, "test_real_cdist and ball and clusters"))
     with_two_kernels = "fuse_tangent or cdist or small_op and not pair_sqdist"
     both_back_ends = timings(
         "cuda against triton",
@@ -123,13 +125,13 @@ def quick_stage() -> list[Phase]:
     )
     rivals = "triton,floor,compiled,torch,pyg"
     # The points of a tree come from the `cpu` kernels, so they wait for the build.
-    on_real_points = "test_pairs.py", "test_real_cdist and ball", "triton,floor"
+    on_real_points = timings(*real_points, "test_real_cdist and ball", "triton,floor")
     return [
         Phase(170, [*on_triton, *[whole_runs()] * HAS_GPU]),
         Phase(80, warm_ups),
         *(Phase(25, [timings(name, *where, rivals)]) for name, where in headlines.items()),
         Phase(10, [INSTALL]),
-        Phase(25, [after_the_build(timings("cdist on real points", *on_real_points))]),
+        Phase(25, [after_the_build(on_real_points)]),
         *[Phase(40, [whole_runs()])] * (not HAS_GPU),
         Phase(35, [suite("cuda", "each op and training", FIRST_TESTS, "--matrix=full", workers=6)]),
         Phase(25, [after_the_build(both_back_ends)]),

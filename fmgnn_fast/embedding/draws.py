@@ -105,6 +105,6 @@ def replaced(values: Array, rows: Array, find: Callable[..., Array], *arguments:
     return values
 
 
-def column_sums(rows: Tensor) -> Tensor:
-    """On the CPU the order of torch's long sums depends on the number of threads, numpy's not."""
-    return torch.from_numpy(rows.detach().numpy().sum(0)) if rows.is_cpu else rows.sum(0)
+def repeatable_sum(rows: Tensor) -> Tensor:
+    """Over the first axis. The order of torch's long sums depends on the number of threads."""
+    return torch.as_tensor(rows.detach().numpy().sum(0)) if rows.is_cpu else rows.sum(0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.embedding.coordinates import Tangents
-from fmgnn_fast.embedding.draws import Array, Draws, column_sums, tables_on, to_tensor
+from fmgnn_fast.embedding.draws import Array, Draws, repeatable_sum, tables_on, to_tensor
 from fmgnn_fast.embedding.knots import cut_out_knots
 from fmgnn_fast.embedding.lengths import BLOCK, Group, Lengths, Pairs, undirected, within_limits
 from fmgnn_fast.embedding.partners import Partners, relative_errors
@@ -136,17 +136,9 @@ class Metric:
             sums += [errors * (group.size / sources) for errors in _errors_in(group, x, k)]
             pairs += (others := group.lengths[0].size - group.lengths.shape[1]) * group.size
             counted += others * sources // (2 - group.is_sampled)
-        edges = len(scored.edges.lengths)
-        of_edges = [
-            _sum_of_errors(
-                x, k, Pairs(*(part[..., first : first + BLOCK] for part in scored.edges))
-            )
-            for first in range(0, edges, BLOCK)
-        ]
-        found = torch.stack(
-            [sum(sums[1:], sums[0]) / pairs, sum(of_edges[1:], of_edges[0]) / edges]
-        )
-        distortion, on_edges = found.tolist()
+        edges = scored.edges
+        means = torch.stack(sums).sum() / pairs, _sum_of_errors(x, k, edges) / len(edges.lengths)
+        distortion, on_edges = torch.stack(means).tolist()
         return {"distortion": distortion, "edge_distortion": on_edges, "scored_pairs": counted}
 
     @staticmethod
@@ -217,12 +209,15 @@ def _errors_in(group: Group, x: Tensor, k: Tensor) -> Iterator[Tensor]:
             yield _sum_of_errors(x, k, group.pairs(block))
         else:
             sources = x[to_tensor(group.sources[block], x.device)]
-            yield column_sums(_distortion(x, sources, group.lengths[block, 0], k)[:, None])[0]
+            yield repeatable_sum(_distortion(x, sources, group.lengths[block, 0], k))
 
 
 def _sum_of_errors(x: Tensor, k: Tensor, pairs: Pairs) -> Tensor:
-    ends, lengths = (to_tensor(part, x.device) for part in pairs)
-    return column_sums(relative_errors(x, k, ends, lengths).abs_()[:, None])[0]
+    total = x.new_zeros(())
+    for first in range(0, len(pairs.lengths), BLOCK):
+        ends, lengths = (to_tensor(part[..., first : first + BLOCK], x.device) for part in pairs)
+        total += repeatable_sum(relative_errors(x, k, ends, lengths).abs_())
+    return total
 
 
 def _distortion(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fmgnn_fast.embedding.closure import Closure
 from fmgnn_fast.embedding.coordinates import NORM_AT_HALF_RADIUS, Coordinates
-from fmgnn_fast.embedding.draws import column_sums, to_tensor
+from fmgnn_fast.embedding.draws import repeatable_sum, to_tensor
 from fmgnn_fast.embedding.space import Factor, Space
 
 # By the sign of the curvature. Float64 points are kept within 12.2 of a ball's origin, and a
@@ -81,7 +81,7 @@ class Subtrees(Coordinates):
         d_x, *d_k = torch.autograd.grad(loss, (x, k) if self._learns_scales else x)
         outward, squares = torch.linalg.vecdot(d_x, x), x.norm(dim=2).square_()
         if d_k:
-            self._log_scales.grad = column_sums(outward) - 2 * k * d_k[0]
+            self._log_scales.grad = repeatable_sum(outward) - 2 * k * d_k[0]
         # A norm grows with the radius at the rate scale · (1 + k‖x‖²)/2.
         d_radii = outward * self._log_scales.exp() * (1 + k * squares) / (2 * squares.sqrt())
         d_x -= x * (outward / squares)[..., None]
