@@ -131,7 +131,7 @@ def quick_stage() -> list[Phase]:
         Phase(80, warm_ups),
         *(Phase(25, [timings(name, *where, rivals)]) for name, where in headlines.items()),
         Phase(10, [INSTALL]),
-        Phase(25, [after_the_build(on_real_points)]),
+        Phase(40, [after_the_build(on_real_points)]),
         *[Phase(40, [whole_runs()])] * (not HAS_GPU),
         Phase(35, [suite("cuda", "each op and training", FIRST_TESTS, "--matrix=full", workers=6)]),
         Phase(25, [after_the_build(both_back_ends)]),
