@@ -77,9 +77,21 @@ def test_a_gradient_whose_terms_cancel(cell):
     assert_each_row_holds(parity.Case("logmap0", case.arguments, case.first / 2**17), cell)
 
 
+@also_compiled
+@pytest.mark.op("transp")
+def test_transport_by_a_short_step_keeps_its_digits_at_the_boundary(cell):
+    """It is a rotation, scaled by the ratio of the conformal factors."""
+    x, step, v = (F.normalize(torch.randn(9, 13, dtype=torch.float64)) for _ in range(3))
+    x, y = ((1 - 1e-6) * x).float(), ((1 - 1e-6) * x + 3e-7 * step).float()
+    case = parity.build("transp").replace(x=x, y=y, z=v.float()).on(cell.device)
+    ratio = (1 - y.double().square().sum(1)) / (1 - x.double().square().sum(1))
+    assert_close(case.call().cpu().double().norm(dim=1), ratio, rtol=1e-6, atol=0)
+
+
 # The curvature, x and y along one direction, and how far y then steps aside.
 DELICATE = {
-    "transp": (-1.0, 1 - 1e-6, 1 - 2e-6, 0),
+    "transp": (1.0, 0.5, -2, 2e-5),
+    "expmap": (-1.0, 1 - 1e-6, -1.4e-5, 0),
     "dist": (1.0, 0.5, -2, 2e-5),
     "logmap": (1.0, 0.5, -2, 2e-5),
     "mobius_add": (1.0, 0.5, 2, 2e-5),

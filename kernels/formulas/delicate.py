@@ -30,14 +30,18 @@ def nearly_antipodal(products: tl.tuple, params: tl.tuple) -> tl.tensor:
 
 
 @inline
-def by_the_boundary(products: tl.tuple, params: tl.tuple) -> tl.tensor:
-    """For errors that grow as 1/(1 + k‖x‖²)². Projected points stay 16 times as far from it."""
-    return 1 + params[0] * products[0] < 2.0**-11
+def _nearly_opposed(products: tl.tuple) -> tl.tensor:
+    """Whether x and -y are within an angle of 1e-3."""
+    xx, xy, yy = products[0], products[1], products[2]
+    return xy * tl.abs(xy) < xx * yy * (2.0**-20 - 1)
 
 
 @inline
-def by_the_boundary_or_antipodal(products: tl.tuple, params: tl.tuple) -> tl.tensor:
-    return by_the_boundary(products, params) | nearly_antipodal(products, params)
+def straight_back(products: tl.tuple, params: tl.tuple) -> tl.tensor:
+    """Whether y is a step of over 7 radii towards the origin, from x by the ball's boundary."""
+    denom = 1 + params[0] * products[0]
+    is_long = params[0] * products[2] < denom * denom * -12
+    return (denom < 2.0**-11) & is_long & _nearly_opposed(products)
 
 
 @inline
@@ -51,5 +55,5 @@ def nearly_collinear(products: tl.tuple, params: tl.tuple) -> tl.tensor:
 
 @inline
 def far_and_opposed(products: tl.tuple, params: tl.tuple) -> tl.tensor:
-    """On the hyperboloid, as are points on opposite sides of the origin and 8.7 radii from it."""
-    return params[0] * products[1] > 2.0**23
+    """Whether x and -y are neighbours on the hyperboloid, over 8.7 radii from its origin."""
+    return (params[0] * products[1] > 2.0**23) & _nearly_opposed(products)

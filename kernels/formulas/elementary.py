@@ -18,19 +18,19 @@ _SQRT2 = tl.constexpr(math.sqrt(2))
 
 @inline
 def _guess(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tuple:
-    """One of NVIDIA's 20-bit results in float64, and whether it is neither 0 nor infinite."""
+    """A 20-bit result of NVIDIA's in float64, whether it is finite and not 0, and whether NaN."""
     guess = tl.inline_asm_elementwise(
         INSTRUCTION, "=d,d", [x], dtype=tl.float64, is_pure=True, pack=1
     )
     size = (guess.to(tl.int64, bitcast=True) >> 32).to(tl.int32) & 0x7FFFFFFF
-    return guess, (size != 0) & (size != 0x7FF00000)
+    return guess, (size - 1).to(tl.uint32) < 0x7FEFFFFF, size > 0x7FF00000
 
 
 @inline
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """1/x. A cubic step from a guess takes three operations in float64, and a division eight."""
     if x.dtype == tl.float64 and not INTERPRETED and is_cuda():
-        guess, ordinary = _guess("rcp.approx.ftz.f64 $0, $1;", x)
+        guess, ordinary, _ = _guess("rcp.approx.ftz.f64 $0, $1;", x)
         error = tl.fma(x * -1, guess, constant(1, x))
         result = tl.where(ordinary, guess * (error * error + error) + guess, guess)
     else:
@@ -47,10 +47,11 @@ def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def root_and_inverse(x: tl.tensor) -> tl.tuple:
     """√x and 1/√x, which is taken as 0 at 0. In float64 both cost less than `tl.sqrt` alone."""
     if x.dtype == tl.float64 and not INTERPRETED and is_cuda():
-        guess, ordinary = _guess("rsqrt.approx.ftz.f64 $0, $1;", x)
+        guess, ordinary, is_nan = _guess("rsqrt.approx.ftz.f64 $0, $1;", x)
         error = tl.fma(x * guess * -1, guess, constant(1, x))
-        inverse = tl.where(ordinary, guess * error * (error * 0.375 + 0.5) + guess, 0.0)
-        root = tl.where(ordinary, x * inverse, x)
+        refined = guess * error * (error * 0.375 + 0.5) + guess
+        inverse = tl.where(ordinary, refined, tl.where(is_nan, guess, 0.0))
+        root = tl.where(ordinary, x * refined, tl.where(is_nan, guess, x))
     else:
         root = tl.sqrt(x)
         inverse = tl.where(root == 0, 0.0, 1 / root)

@@ -116,11 +116,12 @@ def retract_and_transport(
     x, momentum, step = own[0], own[1], scaled(own[len(own) - 1], factor)
     if SHAPE.has_time:
         y = _combined((x, step), _lorentz_retract(_given((x, step), gram, SHAPE), params, SHAPE))
-        both = x, y, momentum, plus_scaled(x, y, -1)
-        moved = _combined(both, _lorentz_transport(_given(both, gram, SHAPE), params, SHAPE))
     else:
         end = plus_scaled(x, step, 1)
         y = scaled(end, _retract(_given((x, step, end), gram, SHAPE), params, SHAPE)[2][0])
-        given = _given((x, y, momentum, plus_scaled(x, y, -1)), gram, SHAPE)
-        moved = _combined((x, y, momentum), _transport(given, params, SHAPE))
-    return _expanded(y, basis), _expanded(moved, basis)
+    both = x, y, momentum, plus_scaled(x, y, -1)
+    if SHAPE.has_time:
+        moved = _lorentz_transport(_given(both, gram, SHAPE), params, SHAPE)
+    else:
+        moved = _transport(_given(both, gram, SHAPE), params, SHAPE)
+    return _expanded(y, basis), _expanded(_combined(both, moved), basis)

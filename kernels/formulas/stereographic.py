@@ -6,7 +6,7 @@ docs/geoopt.md has the formulas. Each takes the Gram matrix g, and returns the b
 import triton.language as tl
 
 from ..language import inline
-from .delicate import by_the_boundary, by_the_boundary_or_antipodal, nearly_antipodal
+from .delicate import nearly_antipodal, straight_back
 from .dual import add, affine, choose, div, fixed, floored, mul, squared, sub, through
 from .elementary import quotient, reciprocal
 from .radial import CONFORMAL_FLOOR, free_exp, log_ratio, log_ratio_given, shorten
@@ -41,7 +41,7 @@ def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, k_sqdist: tl.t
     )
 
 
-@row_op(delicate=by_the_boundary)
+@row_op(delicate=straight_back)
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u."""
     k = params[0]
@@ -68,16 +68,32 @@ def logmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     return mul(scale, k_sqdist), fixed(0, c), affine(mul(scale, c), -1)
 
 
-@row_op(y_sign=-1, delicate=by_the_boundary_or_antipodal)
+@row_op(y_sign=-1, delicate=nearly_antipodal)
 def transp(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y."""
+    """Basis: x, y, v, x - y. The result is gyr[y, -x] v λ_x/λ_y.
+
+    The terms of x and y cancel for close points by a ball's boundary, and those of x and x - y
+    for a point far out on the sphere. So each manifold has the other pair.
+    """
     k = params[0]
     x_denom, y_denom = _conformal_denom(g[0][0], k), _conformal_denom(g[1][1], k)
-    xv, yv, ratio = mul(k, g[0][2]), mul(k, g[1][2]), div(y_denom, x_denom)
-    scale = div(affine(ratio, 2), _denominator(g, k, mul(x_denom, y_denom), mul(k, g[3][3])))
-    of_x = affine(add(yv, mul(mul(xv, k), g[1][1])), -1)
-    of_y = add(xv, mul(k, sub(affine(mul(xv, g[0][1]), 2), mul(yv, g[0][0]))))
-    return mul(scale, of_x), mul(scale, of_y), ratio, fixed(0, ratio)
+    xx, k_sqdist, ratio = mul(k, g[0][0]), mul(k, g[3][3]), div(y_denom, x_denom)
+    scale = div(affine(ratio, 2), _denominator(g, k, mul(x_denom, y_denom), k_sqdist))
+    xv, yv, yy = mul(k, g[0][2]), mul(k, g[1][2]), mul(k, g[1][1])
+    gap, in_ball, zero = sub(xv, yv), k[0] < 0, fixed(0, ratio)
+    of_x = choose(
+        in_ball,
+        sub(mul(gap, affine(xx, 1, 1)), mul(xv, k_sqdist)),
+        affine(add(yv, mul(xv, yy)), -1),
+    )
+    of_y = choose(
+        in_ball,
+        add(mul(xv, sub(affine(yy, 1, 1), k_sqdist)), mul(xx, gap)),
+        sub(mul(xv, affine(mul(k, g[0][1]), 2, 1)), mul(yv, xx)),
+    )
+    second = mul(scale, of_y)
+    of_difference = choose(in_ball, affine(second, -1), zero)
+    return mul(scale, of_x), choose(in_ball, zero, second), ratio, of_difference
 
 
 @row_op()
