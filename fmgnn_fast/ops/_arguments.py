@@ -58,6 +58,7 @@ def curvatures(k: Curvatures, like: Tensor, axis: str = "manifolds") -> Tensor:
 def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     """A number that travels with the curvatures, in their form."""
     if isinstance(value, Tensor):
+        _checks.check_dense(name, value)
         _checks.check_shape(name, value, value.numel() == 1, "[] (one number)")
         finite = not _checks.is_readable(value) or bool(value.isfinite())
     else:
