@@ -232,4 +232,8 @@ def _start(last_call):
 
 def _run(module, name, arguments):
     torch.manual_seed(0)
-    inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
+    _last_call.value = name.encode()
+    try:
+        inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
+    except pytest.fail.Exception as failure:  # which cannot be pickled
+        raise AssertionError(failure.msg) from failure

@@ -8,6 +8,7 @@ from public_calls import LAYERS, METHODS, OPS, example
 from test_launch_checks import recorded
 
 from fmgnn_fast import Graph, ops, use_backend
+from fmgnn_fast.nn import FMGNN
 from fmgnn_fast.op_table import TABLE
 
 
@@ -41,8 +42,10 @@ def test_the_inputs_and_parameters_of_a_public_call(name):
             return torch.func.functional_call(module, tensors, args)
 
     held = dict(module.state_dict())
-    padded = given if name.startswith("geoopt.Lorentz") else ()  # by the example itself
-    assert_right_or_refused(call, given | held, read_by_torch=[*held, *padded])
+    # Some examples pad or stack an input themselves.
+    prepared = given if name.startswith("geoopt.Lorentz") else ()
+    prepared = ["input 0"] if name == "lorentz.attention with options" else prepared
+    assert_right_or_refused(call, given | held, read_by_torch=[*held, *prepared])
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (2, 0, 4)], ids=str)
@@ -129,3 +132,18 @@ def test_the_edges_and_weights_of_a_graph(backend):
 
     given = {"edges": torch.randint(5, (2, 9)), "weights": torch.rand(9), "x": torch.rand(5, 3)}
     assert_right_or_refused(call, given)
+
+
+@pytest.mark.parametrize("role", ["x", "adjacency"])
+@pytest.mark.parametrize("fault", ["offsets", "crow_indices", "col_indices", "values"])
+@pytest.mark.pairwise
+@apart
+def test_a_broken_sparse_matrix_is_refused(role, fault):
+    offsets = torch.tensor([0, 10**7 if fault == "offsets" else 1, 2, 3])
+    parts = offsets, torch.arange(3), torch.ones(3)
+    matrix = torch.sparse_csr_tensor(*parts, (3, 3), check_invariants=False)
+    if fault != "offsets":
+        getattr(matrix, fault)().untyped_storage().resize_(0)
+    inputs = (matrix, torch.tensor([[0], [1]])) if role == "x" else (torch.ones(3, 3), matrix)
+    with pytest.raises((IndexError, RuntimeError), match=r"must ascend from 0|resized or freed"):
+        FMGNN(3, 4, 2, coreset_size=4)(*inputs)
