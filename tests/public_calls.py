@@ -105,9 +105,7 @@ def _attention(query, key, value, k):
 
 
 def _attention_with_options(query, key, mask, scale, k):
-    heads, shared = torch.stack([query, -query])[None], key[None, None]
-    options = {"scale": scale, "attn_mask": mask, "enable_gqa": True}
-    return lorentz.attention(heads, shared, shared, k, **options)
+    return lorentz.attention(query, key, key, k, scale=scale, attn_mask=mask, enable_gqa=True)
 
 
 # The function, which takes k last, and its other inputs. A name's first word is the public one.
@@ -141,7 +139,12 @@ _ON_ONE_MANIFOLD = {
     "lorentz.attention": (_attention, lambda i: [i.x(), i.y(), i.y()]),
     "lorentz.attention with options": (
         _attention_with_options,
-        lambda i: [i.x(), i.y(), i.matrix().T, torch.tensor(0.7)],
+        lambda i: [
+            i.x(2).transpose(0, 1)[None],
+            i.y()[None, None],
+            i.matrix().T,
+            torch.tensor(0.7),
+        ],
     ),
     "lorentz.contrastive_loss": (lorentz.contrastive_loss, _matched),
 }
