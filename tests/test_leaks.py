@@ -80,7 +80,7 @@ def test_a_resumed_run_keeps_the_defaults_of_its_folds(began_in_format_2, tmp_pa
     data, options = communities(), {"folds": 2, "epochs": 3}
     dataset = as_dataset(data, False, with_labels=True)
     recipe = defaults.recipe_for(dataset, "node", small(options))
-    recipe = recipe.of_format_2() if began_in_format_2 else recipe
+    recipe = recipe.of_earlier_formats()[1] if began_in_format_2 else recipe
     whole = Trainer(dataset, "node", CPU).run(recipe, 2)
     with monkeypatch.context() as patch:
         patch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)

@@ -218,7 +218,8 @@ def train(
         if edges:
             from fmgnn_fast.io.reading import read_graph
 
-            name, released = str(edges), recipe(overrides)
+            name = str(edges)
+            recipe(overrides)  # a bad setting is named before the files are read
             names = None if features is None else _common.split_names(*features)
             layout = Layout(label=label, features=names, bipartite=bipartite)
             if task == "node":
@@ -238,11 +239,11 @@ def train(
                 typer.echo(data.describe(), err=True)
             chosen = recipe_for(data, task, overrides)
         else:
-            name, released = datasets.canonical_name(dataset), None
+            name = datasets.canonical_name(dataset)
             chosen = recipe(overrides, partial(tuned, name, task))
             data = datasets.for_training(datasets.load(name, root, task))
         trainer = Trainer(data, task, place, progress=True, check_memory=check_memory)
-        best = trainer.run(chosen, seeds, out, resume, released)
+        best = trainer.run(chosen, seeds, out, resume)
     if not ranks.is_first():
         return
     used = replace(best._network.settings, seed=chosen[-1].seed)  # a resumed run keeps its own

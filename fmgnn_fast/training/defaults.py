@@ -69,9 +69,10 @@ class Defaults(list[Settings]):
             return self
         return self._recipe(self._choose(self._given.seed + number, fold))
 
-    def of_format_2(self) -> list[Settings]:
-        """What a run in a folder of that format began with, for all of its splits."""
-        return self._recipe(self._choose(self._given.seed, is_format_2=True))
+    def of_earlier_formats(self) -> list[list[Settings]]:
+        """What a run in a folder of format 1, or of format 2, began with for all of its splits."""
+        second = self._recipe(self._choose(self._given.seed, is_format_2=True))
+        return [recipe(self._overrides), second]
 
     def _recipe(self, chosen: dict[str, Any]) -> list[Settings]:
         return recipe(self._overrides, lambda model: Settings.preset(model, OWN_GRAPH | chosen))

@@ -65,7 +65,7 @@ def fit(
         check_memory: refuse a run that is estimated not to fit in the free memory.
         settings: any in docs/training.md, such as `model`, `hidden`, `epochs` and `batch_size`.
     """
-    released = recipe(settings)
+    recipe(settings)  # a bad setting is named before any work on the graph
     if task not in TASKS:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
     if resume and out is None:
@@ -75,7 +75,7 @@ def fit(
         dataset = with_users(dataset, users)
     trainer = Trainer(dataset, task, choose_device(device), progress, check_memory)
     with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has switched off
-        return trainer.run(recipe_for(dataset, task, settings), seeds, out, resume, released)
+        return trainer.run(recipe_for(dataset, task, settings), seeds, out, resume)
 
 
 @dataclass
@@ -94,12 +94,10 @@ class Trainer:
         seeds: int = 1,
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
-        released_recipe: Sequence[Settings] | None = None,
     ) -> Model:
         """Trains the recipe's networks for each seed, counting up from the recipe's own.
 
-        A run that began with the defaults of an earlier release keeps them. `released_recipe` has
-        those of format version 1.
+        A run that began with the defaults of an earlier release keeps them.
         """
         seeds, self.device = as_count("seeds", seeds), ranks.join(self.device)
         self._done, recipes = Done(), _recipes(recipe, seeds)
@@ -108,8 +106,8 @@ class Trainer:
             saved = Checkpoints(folder, self.data, self.task, every, seeds) if folder else None
             self._checkpoints = saved
             if saved and resume:
-                earlier = released_recipe, isinstance(recipe, Defaults) and recipe.of_format_2()
-                if kept := next((each for each in earlier if each and saved.adopt(each)), None):
+                earlier = recipe.of_earlier_formats() if isinstance(recipe, Defaults) else []
+                if kept := next(filter(saved.adopt, earlier), None):
                     recipe, recipes = kept, _recipes(kept, seeds)
                 if finished := saved.finished(self.device):
                     return finished
