@@ -14,6 +14,8 @@ import triton
 _PTX_LINE = re.compile(r'//## File ".nv_debug_ptx_txt", line (\d+)')
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z0-9_]+)")
 _JUMPS = ("BRA", "BRX", "CALL", "EXIT", "RET")
+# A line of PTX becomes at most one of these, so their number tells how often it was copied.
+_SINGLE = ("LDG", "STG", "LDS", "STS", "SHFL", "BAR", "HGMMA", "HMMA", "FADD", "DADD")
 
 
 class Resources(NamedTuple):
@@ -35,22 +37,14 @@ def executed_instructions(cubin: Path, runs_of_ptx_line: Mapping[int, int]) -> C
     it has unrolled a loop, the copies of a line share that line's runs.
     """
     blocks = _basic_blocks(cubin)
-    copies = _copies_of_lines(blocks)
+    copies = Counter(chain.from_iterable(blocks))
     counts: dict[str, float] = defaultdict(float)
     for block in blocks:
         runs = statistics.median_high(runs_of_ptx_line.get(line, 0) for _, line in block)
-        sharing = statistics.median_low(copies[line] for line in {line for _, line in block})
+        sharing = statistics.median_low([copies[one] for one in block if one[0] in _SINGLE] or [1])
         for opcode, _ in block:
             counts[opcode] += runs / sharing
     return Counter({opcode: round(count) for opcode, count in counts.items()})
-
-
-def _copies_of_lines(blocks: list[list[tuple[str, int]]]) -> dict[int, int]:
-    """A line may become several instructions, so its rarest opcode tells how often it is there."""
-    copies: dict[int, int] = {}
-    for (_, line), count in Counter(chain.from_iterable(blocks)).items():
-        copies[line] = min(count, copies.get(line, count))
-    return copies
 
 
 def _basic_blocks(cubin: Path) -> list[list[tuple[str, int]]]:

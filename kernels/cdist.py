@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from . import all_pairs
-from .formulas.distance import EUCLIDEAN, GEODESIC
 from .formulas.pair_function import PairFunction
+from .formulas.stereographic_pairs import EUCLIDEAN, GEODESIC
 from .launch import multiprocessors
 
 

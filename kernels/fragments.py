@@ -13,8 +13,9 @@ written. `VECTOR`, which is 1, 2 or 4, divides its row stride and its number of 
 
 import triton.language as tl
 
-from .language import inline, store
+from .language import inline, store, total
 
+ROWS = tl.constexpr(64)  # of a tile: what one warp group multiplies at a time
 GROUP = tl.constexpr(16)  # columns that change places among themselves
 
 
@@ -25,6 +26,24 @@ def place_of(column: tl.tensor) -> tl.tensor:
 
 
 @inline
+def column_of(place: tl.tensor) -> tl.tensor:
+    """The inverse of `place_of`."""
+    return (place & -15) | (place << 1 & 12) | (place >> 2 & 2)
+
+
+@inline
+def by_thread(group: tl.tensor) -> tl.tensor:
+    """A group as `[ROWS, 2, 4, 2]`, whose third axis counts the threads of a row."""
+    return tl.reshape(group, (ROWS, 2, 4, 2))
+
+
+@inline
+def thread_sums(group: tl.tensor) -> tl.tensor:
+    """Sums a group's rows as far as each of their four threads can alone."""
+    return total(total(by_thread(group), 3), 1)
+
+
+@inline
 def halves(block: tl.tensor) -> tl.tuple:
     """The left and the right half of the columns."""
     by_half = tl.reshape(block, (block.shape[0], 2, block.shape[1] // 2))
@@ -32,14 +51,14 @@ def halves(block: tl.tensor) -> tl.tuple:
 
 
 @inline
-def _owners(COLUMNS: tl.constexpr, VECTOR: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+def _owners(COLUMNS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
     """The row and first column of each vector, listed so that thread t gets its own.
 
     Triton deals out a list to the threads in turn. A warp has 16 rows, and a thread two of them.
     """
-    THREADS: tl.constexpr = 2 * TILE.rows
+    THREADS: tl.constexpr = 2 * ROWS
     PIECES: tl.constexpr = 4 // VECTOR
-    index = tl.arange(0, TILE.rows * COLUMNS // VECTOR)[:, None]
+    index = tl.arange(0, ROWS * COLUMNS // VECTOR)[:, None]
     thread, turn = index % THREADS, index // THREADS
     row = thread // 32 * 16 + thread // 4 % 8 + turn // PIECES % 2 * 8
     return row, thread % 4 * 4 + (turn // PIECES // 2 * GROUP + turn % PIECES * VECTOR)
@@ -54,31 +73,30 @@ def _addresses(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     pointer, stride, rows, columns = matrix
-    row, column = _owners(COLUMNS, VECTOR, TILE)
+    row, column = _owners(COLUMNS, VECTOR)
     vectors = pointer + start + row.to(TILE.offset_dtype) * stride + column
     return vectors + tl.arange(0, VECTOR)[None, :], (row < rows) & (column < columns - start)
 
 
 @inline
-def _as_block(vectors: tl.tensor, COLUMNS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _as_block(vectors: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """From the list of `_owners` to `[rows, COLUMNS]`. It only renames a thread's registers."""
     VECTOR: tl.constexpr = vectors.shape[1]
-    by_thread = tl.reshape(vectors, (COLUMNS // 8, 4 // VECTOR, 2 * TILE.rows, VECTOR))
-    by_thread = tl.permute(by_thread, (0, 2, 1, 3))
+    owned = tl.reshape(vectors, (COLUMNS // 8, 4 // VECTOR, 2 * ROWS, VECTOR))
+    owned = tl.permute(owned, (0, 2, 1, 3))
     # group of columns, first or second row, warp, lane // 4, lane % 4, pair, element of the pair
-    axes = tl.reshape(by_thread, (COLUMNS // GROUP, 2, TILE.rows // 16, 8, 4, 2, 2))
-    return tl.reshape(tl.permute(axes, (2, 1, 3, 0, 5, 4, 6)), (TILE.rows, COLUMNS))
+    axes = tl.reshape(owned, (COLUMNS // GROUP, 2, ROWS // 16, 8, 4, 2, 2))
+    return tl.reshape(tl.permute(axes, (2, 1, 3, 0, 5, 4, 6)), (ROWS, COLUMNS))
 
 
 @inline
 def _as_vectors(block: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """The inverse of `_as_block`."""
-    ROWS: tl.constexpr = block.shape[0]
     COLUMNS: tl.constexpr = block.shape[1]
     axes = tl.reshape(block, (ROWS // 16, 2, 8, COLUMNS // GROUP, 2, 4, 2))
     axes = tl.permute(axes, (3, 1, 0, 2, 5, 4, 6))
-    by_thread = tl.reshape(axes, (COLUMNS // 8, 2 * ROWS, 4 // VECTOR, VECTOR))
-    return tl.reshape(tl.permute(by_thread, (0, 2, 1, 3)), (ROWS * COLUMNS // VECTOR, VECTOR))
+    owned = tl.reshape(axes, (COLUMNS // 8, 2 * ROWS, 4 // VECTOR, VECTOR))
+    return tl.reshape(tl.permute(owned, (0, 2, 1, 3)), (ROWS * COLUMNS // VECTOR, VECTOR))
 
 
 @inline
@@ -89,9 +107,31 @@ def load_fragment(
     VECTOR: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """`[TILE.rows, COLUMNS]` in float32, from column `start`."""
+    """`[ROWS, COLUMNS]` in float32, from column `start`."""
     pointers, inside = _addresses(matrix, start, COLUMNS, VECTOR, TILE)
-    return _as_block(tl.load(pointers, inside, other=0).to(tl.float32), COLUMNS, TILE)
+    return _as_block(tl.load(pointers, inside, other=0).to(tl.float32), COLUMNS)
+
+
+@inline
+def load_filled(
+    matrix: tl.tuple,
+    start: tl.tensor,
+    COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The same for `TILE.width` columns, with the last row in place of those that are missing.
+
+    A load with no mask needs no registers cleared before it.
+    """
+    row, column = _owners(COLUMNS, VECTOR)
+    vectors = matrix[0] + start + tl.minimum(row, matrix[2] - 1).to(TILE.offset_dtype) * matrix[1]
+    pointers = vectors + column + tl.arange(0, VECTOR)[None, :]
+    if TILE.width % COLUMNS == 0:
+        loaded = tl.load(pointers)
+    else:
+        loaded = tl.load(pointers, column < TILE.width - start, other=0)
+    return _as_block(loaded.to(tl.float32), COLUMNS)
 
 
 @inline
@@ -103,49 +143,39 @@ def store_fragment(
 
 
 @inline
-def scratch_offsets(row: tl.tensor, column: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """A program's own `[TILE.rows, K]` is kept as `[K / GROUP, TILE.rows, GROUP]`.
+def _scratch_offsets(row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """A program's own `[ROWS, K]` is kept as `[K / GROUP, ROWS, GROUP]`.
 
     Its fragments are then contiguous and all their offsets are constants.
     """
-    return column // GROUP * (GROUP * TILE.rows) + row * GROUP + column % GROUP
+    return column // GROUP * (GROUP * ROWS) + row * GROUP + column % GROUP
 
 
 @inline
-def _in_scratch(
-    scratch: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
-    row, column = _owners(COLUMNS, 4, TILE)
-    offsets = scratch_offsets(row, column, TILE) // 4 * 4  # Triton 3.6 has to be told so
-    return scratch + start * TILE.rows + offsets + tl.arange(0, 4)[None, :]
+def _in_scratch(scratch: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    row, column = _owners(COLUMNS, 4)
+    offsets = _scratch_offsets(row, column) // 4 * 4  # Triton 3.6 has to be told so
+    return scratch + start * ROWS + offsets + tl.arange(0, 4)[None, :]
 
 
 @inline
 def load_scratch(
-    scratch: tl.tensor,
-    start: tl.tensor,
-    columns: tl.tensor,
-    COLUMNS: tl.constexpr,
-    TILE: tl.constexpr,
+    scratch: tl.tensor, start: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """Groups that begin at or past `columns` are read as 0."""
-    inside = _owners(COLUMNS, 4, TILE)[1] // GROUP * GROUP < columns - start
-    vectors = tl.load(_in_scratch(scratch, start, COLUMNS, TILE), inside, other=0)
-    return _as_block(vectors, COLUMNS, TILE)
+    inside = _owners(COLUMNS, 4)[1] // GROUP * GROUP < columns - start
+    vectors = tl.load(_in_scratch(scratch, start, COLUMNS), inside, other=0)
+    return _as_block(vectors, COLUMNS)
 
 
 @inline
-def store_scratch(
-    scratch: tl.tensor, start: tl.tensor, block: tl.tensor, TILE: tl.constexpr
-) -> None:
-    tl.store(_in_scratch(scratch, start, block.shape[1], TILE), _as_vectors(block, 4))
+def store_scratch(scratch: tl.tensor, start: tl.tensor, block: tl.tensor) -> None:
+    tl.store(_in_scratch(scratch, start, block.shape[1]), _as_vectors(block, 4))
 
 
 @inline
-def load_scratch_transposed(
-    scratch: tl.tensor, start: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
-) -> tl.tensor:
+def load_scratch_transposed(scratch: tl.tensor, start: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """The transpose of the square block at column `start`, in plain order along both axes."""
-    column, row = _owners(TILE.rows, 1, TILE)
-    pointers = scratch + start * TILE.rows + scratch_offsets(place_of(row), column, TILE)
-    return _as_block(tl.load(pointers, column < columns - start, other=0), TILE.rows, TILE)
+    column, row = _owners(ROWS, 1)
+    pointers = scratch + start * ROWS + _scratch_offsets(place_of(row), column)
+    return _as_block(tl.load(pointers, column < columns - start, other=0), ROWS)

@@ -1,5 +1,6 @@
 """What the all-pairs kernels share besides the tile's code: its sizes, y's parts and scratch."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,14 +13,18 @@ from triton.language.target_info import cuda_capability_geq
 
 from .formulas.pair_function import PairFunction
 from .formulas.radial import load_curvature
-from .fragments import GROUP, place_of
-from .language import INTERPRETED, inline
+from .fragments import GROUP, ROWS, place_of
+from .language import INTERPRETED, TRITON_3_6, inline
 from .launch import blocks, launch, multiprocessors, power_of_two, tile_size
-from .pair_tile import load_points, padded, prepare_rows, term_pointers
+from .pair_reduction import STORE, PairReduction
+from .pair_tile import load_points, padded, row_terms, term_pointers
 from .split_product import split
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # of 4 warps, at 128 registers a thread
 _WORKSPACE_BYTES = 256 * 2**20
+# By the number of parts: how far apart two points must be, relative to their bounds, for the product
+# to serve. One part comes with a result in a half, whose rounding hides a larger error.
+_CLOSEST = {1: 1 / 22, 2: 1 / 4, 3: 1 / 128}
 
 
 def launch_tiles(
@@ -30,8 +35,8 @@ def launch_tiles(
     `sharing` programs divide a multiprocessor's 65,536 registers, which a thread gets in eights.
     """
     registers = min(65_536 // (128 * sharing) // 8 * 8, 255)
-    # Before Hopper a product holds both its factors in registers, and the cap would make it spill.
-    capped = not INTERPRETED and cuda_capability_geq(9)
+    # Without Hopper's `wgmma` a product holds both its factors in registers, and would spill.
+    capped = not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10)
     launch(kernel, programs, *args, warps=4, registers=registers if capped else None)
 
 
@@ -40,55 +45,108 @@ class PairTile:
     """What is known of an all-pairs kernel when it is compiled."""
 
     function: PairFunction
+    reduction: PairReduction
+    factors: int  # a point is so many runs of `width` coordinates
     width: int
-    rows: int
     depth: int  # coordinates of a point in one step of a product
+    block: int  # rows of y in one product
+    pair_depth: int  # the same for a marked pair
     point_vector: int  # divides the width
     pair_vector: int  # divides the number of columns
     x_parts: int
     y_parts: int
-    exact_rows: int
-    exact_columns: int
-    exact_depth: int
+    keeps_x: bool  # else x is read and split again for each block
+    closest: float  # from `_CLOSEST`
+    line_slots: int
     offset_dtype: tl.dtype  # within a tile; the tile's own offset is always 64-bit
-    double: bool  # every pair is done exactly
-    needs_y: bool
-    needs_k: bool
+    dtype: tl.dtype  # of the values
+    needs_y: bool = False
+    needs_k: bool = False
 
     @classmethod
     def plan(
-        cls, function: PairFunction, x: Tensor, y: Tensor, needs: tuple[bool, bool] = (False, False)
+        cls,
+        function: PairFunction,
+        reduction: PairReduction,
+        x: Tensor,
+        y: Tensor,
+        needs: tuple[bool, bool] | None = None,
+        *,
+        factors: int = 1,
+        most_parts: int = 3,
     ) -> "PairTile":
-        """For `x [..., N, d]` and `y [B, K, d]`; in backward, `needs` is for y and k."""
-        rows, columns, width = x.shape[-2], y.shape[1], y.shape[2]
+        """For `x [..., N, d]` and `y [B, K, d]`. Backward has `needs`, for y and for k."""
+        columns, width = y.shape[1], y.shape[2] // factors
         double = x.dtype == torch.float64
+        x_parts = 1 if x.element_size() == 2 else most_parts
+        needs_y, needs_k = needs or (False, False)
+        depth = tile_size(min(max(power_of_two(width), 16), 64), width, 256)
+        # Keeping x would spill beside the gradient in k, or beside what 3.6's assembler hoists.
+        is_crowded = needs_k or (TRITON_3_6 and needs is not None and x_parts == 3 and width > 16)
         return cls(
             function=function,
+            reduction=reduction,
+            factors=factors,
             width=width,
-            rows=tile_size(64, rows, 128),
-            depth=tile_size(min(max(power_of_two(width), 16), 64), width, 256),
+            depth=depth,
+            # A product's overhead is the same at any size, but only a store has the registers.
+            block=64 if reduction is STORE and not needs and width <= depth else 32,
+            pair_depth=tile_size(math.gcd(width, 2 if double else 4), width, 32),
             point_vector=math.gcd(width, 4),
-            pair_vector=math.gcd(columns, 4),
-            x_parts=1 if x.element_size() == 2 else 2,
-            y_parts=1 if y.element_size() == 2 else 2,
-            exact_rows=tile_size(8, rows, 64),
-            exact_columns=tile_size(16, columns, 256 if double else 32),
-            exact_depth=tile_size(math.gcd(width, 2 if double else 4), width, 32),
+            pair_vector=math.gcd(columns, 4) if reduction is STORE else 1,
+            x_parts=x_parts,
+            y_parts=3 if x_parts == 3 else 1 if y.element_size() == 2 else 2,
+            keeps_x=width <= depth and not is_crowded,
+            closest=_CLOSEST[x_parts],
+            line_slots=tile_size(1, 64, 64),
             offset_dtype=tl.int32 if max(columns, width) < 2**22 else tl.int64,
-            double=double,
-            needs_y=needs[0],
-            needs_k=needs[1],
+            dtype=tl.float64 if double else tl.float32,
+            needs_y=needs_y,
+            needs_k=needs_k,
         )
+
+    @property
+    def exact(self) -> bool:
+        """Whether every pair is marked, and done in float64."""
+        return self.dtype == tl.float64 or self.factors > 1
+
+    @property
+    def has_close_form(self) -> bool:
+        """Past a width of 4,096 a thread's sum in float32 would lose too much. Two parts are for
+        ops that seldom meet a close pair.
+        """
+        is_wanted = not (self.exact or self.reduction.exact_pairs or self.x_parts == 2)
+        is_wanted &= self.width <= 4096
+        return is_wanted and self.function.close_forward is not None
+
+    @property
+    def half_depth(self) -> int:
+        """For a product whose sums are added to others, and so take twice the registers."""
+        return max(self.depth // 2, GROUP.value)
+
+    @property
+    def stages(self) -> int:
+        """Of backward: the pairs' adjoints, the product for x, and that for y."""
+        return 3 if self.needs_y and not self.exact else 2
+
+    @property
+    def has_strips(self) -> bool:
+        """A stored result's panels are narrow enough to go through the scratch whole."""
+        return self.reduction is not STORE
 
     @property
     def padded_width(self) -> int:
         return blocks(self.width, self.depth) * self.depth
 
     @property
+    def sharing_in_forward(self) -> int:
+        """The programs on a multiprocessor. Those with more to hold would spill at 128 registers."""
+        return PROGRAMS_PER_MULTIPROCESSOR - (self.function.term_count > 3)
+
+    @property
     def sharing_in_backward(self) -> int:
-        """The programs on a multiprocessor. The largest variants would spill at 128 registers."""
-        is_wide, has_sums = self.width > self.depth, self.needs_y or self.needs_k
-        return PROGRAMS_PER_MULTIPROCESSOR - is_wide - has_sums
+        has_more = self.width > self.depth, self.needs_y or self.needs_k, self.has_strips
+        return max(self.sharing_in_forward - sum(has_more), 2)
 
     @property
     def slots(self) -> int:
@@ -108,7 +166,12 @@ def others_at(
     """From the result of `prepare`, `count` rows of one batch. `GROUP` divides `start`."""
     first, padded_first = batch * columns + start, batch * padded(columns) + start
     parts = y[1] + padded_first * (TILE.y_parts * TILE.padded_width)
-    return y[0] + first * TILE.width, parts, y[2] + padded_first * TILE.slots, count
+    return (
+        y[0] + first * (TILE.factors * TILE.width),
+        parts,
+        y[2] + padded_first * TILE.slots,
+        count,
+    )
 
 
 @triton.jit(do_not_specialize=["columns"])
@@ -121,23 +184,23 @@ def prepare_kernel(
     K_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    tiles = (columns + TILE.rows - 1) // TILE.rows
+    tiles = (columns + ROWS - 1) // ROWS
     program = tl.program_id(0).to(tl.int64)
-    batch, start = program // tiles, program % tiles * TILE.rows
-    count = tl.minimum(columns - start, TILE.rows).to(tl.int32)
+    batch, start = program // tiles, program % tiles * ROWS
+    count = tl.minimum(columns - start, ROWS).to(tl.int32)
     first, parts, terms, _ = others_at(
         (y, all_parts, all_terms), batch, columns, start, count, TILE
     )
     points = (first, TILE.width, count, TILE.width)
     curvature = load_curvature(k + batch if K_STRIDE == 1 else k)
-    bounds, row_terms, _ = prepare_rows(points, curvature, TILE.y_parts, TILE)
+    bounds, own_terms = row_terms(points, curvature, TILE)
 
-    row = tl.arange(0, TILE.rows)
+    row = tl.arange(0, ROWS)
     place, inside = place_of(row), row < padded(count)
     pointers = term_pointers(terms, place, TILE)
     tl.store(pointers, bounds, inside)
-    for i in tl.static_range(len(row_terms)):
-        tl.store(pointers + (i + 1) * GROUP, row_terms[i], inside)
+    for i in tl.static_range(len(own_terms)):
+        tl.store(pointers + (i + 1) * GROUP, own_terms[i], inside)
     parts += place[:, None] * (TILE.y_parts * TILE.padded_width) + tl.arange(0, TILE.depth)[None, :]
     for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1):
         block = split(load_points(points, depth, TILE), bounds, TILE.y_parts)
@@ -151,15 +214,21 @@ def prepare(y: Tensor, k: Tensor | None, tile: PairTile) -> tuple[Tensor, Tensor
     The parts and terms are padded with points at the origin, and ordered as in a fragment.
     """
     batches, columns = y.shape[:2]
-    groups = 0 if tile.double else batches * blocks(columns, GROUP.value)
+    groups = 0 if tile.exact else batches * blocks(columns, GROUP.value)
     parts = y.new_empty(groups, GROUP.value, tile.y_parts, tile.padded_width, dtype=torch.float16)
     prepared = y, parts, y.new_empty(groups, tile.slots, GROUP.value, dtype=torch.float32)
-    programs = 0 if tile.double else batches * blocks(columns, tile.rows)
+    programs = 0 if tile.exact else batches * blocks(columns, ROWS.value)
     k_stride = int(k is not None and len(k) > 1)
-    if tile.needs_y or tile.needs_k:  # one variant serves forward and backward
-        tile = replace(tile, needs_y=False, needs_k=False)
-    launch_tiles(prepare_kernel, programs, *prepared, k, columns, k_stride, tile)
+    launch_tiles(prepare_kernel, programs, *prepared, k, columns, k_stride, _for_preparing(tile))
     return prepared
+
+
+@functools.cache
+def _for_preparing(tile: PairTile) -> PairTile:
+    """One variant serves every reduction, forward and backward."""
+    return replace(
+        tile, reduction=STORE, block=0, keeps_x=False, pair_vector=1, needs_y=False, needs_k=False
+    )
 
 
 def resident_programs(x: Tensor, floats_each: int, result_floats: int, sharing: int) -> int:
@@ -168,40 +237,50 @@ def resident_programs(x: Tensor, floats_each: int, result_floats: int, sharing: 
     return max(min(sharing * multiprocessors(x.device), affordable), 1)
 
 
+def mark_scratch(y: Tensor, programs: int) -> Tensor:
+    """Where the programs transpose their marks."""
+    return y.new_empty(programs, 4, ROWS.value, dtype=torch.int32)
+
+
 class Workspace(NamedTuple):
     """Each program's own memory in a backward pass. Its sums are added up in a fixed order."""
 
-    d_xy: Tensor  # [programs, groups, tile.rows, GROUP]
+    d_xy: Tensor  # [programs, groups, ROWS, GROUP]
     d_yy: Tensor  # the same
-    exact_d_x: Tensor  # [programs, rows, d]
+    lines: Tensor  # [programs, rows, 2, d]: the marked pairs' terms of d_x
+    marks: Tensor  # from `mark_scratch`
     d_y: Tensor  # [programs, sets, columns, d]
-    d_k: Tensor  # [programs, sets]
+    d_scalars: Tensor  # [programs, sets, 2]: of k, and of the reduction's own scalar
 
     @classmethod
     def allocate(
         cls, y: Tensor, programs: int, rows: int, columns: int, sets: int, tile: PairTile
     ) -> "Workspace":
         """For programs that take `rows` at a time against `sets` times `columns` rows of y."""
-        dtype = torch.float64 if tile.double else torch.float32
-        rows, groups = (0, 0) if tile.double else (rows, blocks(columns, GROUP.value))
+        dtype = torch.float64 if tile.exact else torch.float32
+        groups = 0 if tile.exact else blocks(columns, GROUP.value)
         return cls(
-            y.new_empty(programs, groups, tile.rows, GROUP.value, dtype=dtype),
-            y.new_empty(programs, groups * tile.needs_y, tile.rows, GROUP.value, dtype=dtype),
-            y.new_empty(programs, rows, tile.width, dtype=dtype),
-            y.new_zeros(programs, sets, columns * tile.needs_y, tile.width, dtype=dtype),
-            (y.new_zeros if tile.needs_k else y.new_empty)(programs, sets, dtype=torch.float64),
+            y.new_empty(programs, groups, ROWS.value, GROUP.value, dtype=dtype),
+            y.new_empty(programs, groups * tile.needs_y, ROWS.value, GROUP.value, dtype=dtype),
+            y.new_empty(programs, rows, 2, tile.width, dtype=dtype),
+            mark_scratch(y, programs * tile.needs_y),
+            (y.new_zeros if tile.needs_y else y.new_empty)(
+                programs, sets, columns * tile.needs_y, tile.width, dtype=dtype
+            ),
+            (y.new_zeros if tile.needs_k else y.new_empty)(programs, sets, 2, dtype=torch.float64),
         )
 
     @staticmethod
     def floats_each(rows: int, columns: int, sets: int, tile: PairTile) -> int:
-        of_y = columns * (tile.rows + sets * tile.width)
-        return tile.rows * columns + rows * tile.width + of_y * tile.needs_y
+        of_y = columns * (ROWS.value + sets * tile.width)
+        return ROWS.value * columns + 2 * rows * tile.width + of_y * tile.needs_y
 
 
 @inline
 def own_scratch(
     workspace: tl.tuple, program: tl.tensor, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    """This program's `d_xy`, `d_yy` and `exact_d_x`."""
-    pairs, points = program * padded(columns) * TILE.rows, program * rows * TILE.width
-    return workspace[0] + pairs, workspace[1] + pairs, workspace[2] + points
+    """This program's `d_xy`, `d_yy`, `lines` and `marks`."""
+    pairs, points = program * padded(columns) * ROWS, program * rows * (2 * TILE.width)
+    marks = workspace[3] + program * (4 * ROWS)
+    return workspace[0] + pairs, workspace[1] + pairs, workspace[2] + points, marks

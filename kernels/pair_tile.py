@@ -1,11 +1,10 @@
-"""A `PairFunction` of a program's tile of rows x and of many rows y, on tensor cores.
+"""The product of a program's tile of rows x with many rows y, on tensor cores.
 
-x is split into float16 parts once and stays in registers. y was split by `pair_plan.prepare`, and
-passes by in blocks of two groups. The function takes a group at a time, so 100 columns cost 112.
-A pair that float32 cannot serve is marked with NaN and goes to `exact_pairs`.
+x is split into float16 parts and stays in registers. y was split by `pair_plan.prepare`, and passes
+by in blocks of two or four groups. A `PairFunction` takes a group at a time, so 100 columns cost 112.
 
-`x` and `out` are matrices, as `fragments` defines them. `others` is (y, its parts, its terms, the
-number of its rows). `TILE` is a `PairTile`.
+`x` is a matrix, as `fragments` defines it. `others` is (y, its parts, its terms, the number of its
+rows). `TILE` is a `PairTile`.
 """
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
@@ -13,37 +12,35 @@ number of its rows). `TILE` is a `PairTile`.
 
 import triton.language as tl
 
-from .exact_pairs import BLOCK, has_marks, mark_block, redo_values
-from .fragments import GROUP, halves, load_fragment, store_fragment
-from .language import condition, inline, total
-from .split_product import PRODUCT_UNIT, norm_bound, product, split
+from .fragments import GROUP, ROWS, halves, load_filled
+from .language import inline, repeated, total
+from .split_product import GRID, PRODUCT_UNIT, norm_bound, product_parts, split
 
 
 @inline
 def load_points(points: tl.tuple, depth: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """`TILE.depth` coordinates of each point, from `depth` on."""
-    return load_fragment(points, depth, TILE.depth, TILE.point_vector, TILE)
+    """`TILE.depth` coordinates of each point, from `depth` on. The last point fills the tile."""
+    return load_filled(points, depth, TILE.depth, TILE.point_vector, TILE)
 
 
 @inline
-def _squares(block: tl.tensor) -> tl.tensor:
-    """In float64, since 1 + k‖x‖² cancels near the boundary."""
-    wide = block.to(tl.float64)
-    return total(wide * wide, 1)
+def row_terms(x: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """The rows' bounds, and their terms. `k` is float64."""
+    squares = tl.full((ROWS,), 0, tl.float64)  # since 1 + k‖x‖² cancels near the boundary
+    for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1):
+        wide = load_points(x, depth, TILE).to(tl.float64)
+        squares += total(wide * wide, 1)
+    bounds = norm_bound(squares)
+    return bounds, TILE.function.terms(squares, k, bounds * (GRID if TILE.x_parts == 3 else 0.0))
 
 
 @inline
-def prepare_rows(x: tl.tuple, k: tl.tensor, PARTS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """The rows' bounds, their terms, and their parts unless they are too wide to keep."""
-    if TILE.width <= TILE.depth:
-        block = load_points(x, 0, TILE)
-        squares = _squares(block)
-        parts = split(block, norm_bound(squares), PARTS)
-    else:
-        squares, parts = tl.full((TILE.rows,), 0, tl.float64), ()
-        for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1):
-            squares += _squares(load_points(x, depth, TILE))
-    return norm_bound(squares), TILE.function.terms(squares, k), parts
+def kept_parts(x: tl.tuple, bounds: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """The parts of x, or none if the registers cannot keep them from one block to the next."""
+    parts = ()
+    if TILE.keeps_x:
+        parts = split(load_points(x, 0, TILE), bounds, TILE.x_parts)
+    return parts
 
 
 @inline
@@ -62,72 +59,86 @@ def load_parts(
     others: tl.tuple,
     start: tl.tensor,
     depth: tl.tensor,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """The parts of y, `[BLOCK, TILE.depth]` or its transpose."""
+    """The parts of y, `[BLOCK, DEPTH]` or its transpose. The last group fills the block."""
     STRIDE: tl.constexpr = TILE.y_parts * TILE.padded_width
     row = tl.arange(0, BLOCK)[:, None]
-    offsets, parts = row * STRIDE + tl.arange(0, TILE.depth)[None, :], ()
+    group, parts = tl.minimum(row // GROUP, (others[3] - start - 1) // GROUP), ()
+    offsets = (group * GROUP + row % GROUP) * STRIDE + tl.arange(0, DEPTH)[None, :]
     pointers = others[1] + (start.to(tl.int64) * STRIDE + depth) + offsets
-    inside = row // GROUP * GROUP < others[3] - start
     for i in tl.static_range(TILE.y_parts):
-        part = tl.load(pointers + i * TILE.padded_width, inside, other=0)
+        part = tl.load(pointers + i * TILE.padded_width)
         parts += (tl.trans(part) if TRANSPOSED else part,)
     return parts
 
 
 @inline
+def _halves_of_each(blocks: tl.tuple) -> tl.tuple:
+    first, second = (), ()
+    for i in tl.static_range(len(blocks)):
+        left, right = halves(blocks[i])
+        first, second = first + (left,), second + (right,)
+    return first, second
+
+
+@inline
 def block_product(
-    x: tl.tuple, rows: tl.tuple, others: tl.tuple, start: tl.tensor, TILE: tl.constexpr
+    x: tl.tuple,
+    bounds: tl.tensor,
+    x_parts: tl.tuple,
+    others: tl.tuple,
+    start: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
-    """The parts of x times those of a block of y, by group. `rows` is from `prepare_rows`."""
-    x_bounds, _, x_parts = rows
-    if len(x_parts) > 0:
-        result = product(x_parts, load_parts(others, start, 0, True, TILE))
+    """For each group of a block of y, the `product_parts` with x."""
+    if TILE.keeps_x:
+        sums = product_parts(
+            x_parts, load_parts(others, start, 0, TILE.block, TILE.depth, True, TILE)
+        )
     else:
-        result = tl.full((TILE.rows, BLOCK), 0, tl.float32)
-        for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1, disable_licm=True):
-            parts = split(load_points(x, depth, TILE), x_bounds, TILE.x_parts)
-            result += product(parts, load_parts(others, start, depth, True, TILE))
-    return halves(result)
+        sums = repeated(tl.full((ROWS, TILE.block), 0, tl.float32), 2 if TILE.x_parts == 3 else 1)
+        DEPTH: tl.constexpr = TILE.half_depth
+        for depth in tl.range(0, TILE.width, DEPTH, num_stages=1, disable_licm=True):
+            block = load_filled(x, depth, DEPTH, TILE.point_vector, TILE)
+            parts = split(block, bounds, TILE.x_parts)
+            more, added = (
+                product_parts(
+                    parts, load_parts(others, start, depth, TILE.block, DEPTH, True, TILE)
+                ),
+                (),
+            )
+            for i in tl.static_range(len(sums)):
+                added += (sums[i] + more[i],)
+            sums = added
+    groups = _halves_of_each(sums)
+    if TILE.block == 4 * GROUP:
+        groups = _halves_of_each(groups[0]) + _halves_of_each(groups[1])
+    return groups
 
 
 @inline
 def group_arguments(
-    of_parts: tl.tensor, rows: tl.tuple, others: tl.tuple, start: tl.tensor, TILE: tl.constexpr
+    sums: tl.tuple, rows: tl.tuple, others: tl.tuple, start: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    """From one group of `block_product`: x yᵀ, the terms of x and of y, and the bounds of y."""
-    x_bounds, row_terms, _ = rows
+    """For one group of `block_product`: the product and the terms that a `PairFunction` takes, and
+    the product of the points' bounds. `rows` is from `row_terms`.
+    """
     pointers = term_pointers(others[2] + start * TILE.slots, tl.arange(0, GROUP), TILE)
-    y_bounds, x_terms, y_terms = tl.load(pointers)[None, :], (), ()
-    for i in tl.static_range(len(row_terms)):
-        x_terms += (row_terms[i][:, None],)
+    x_terms, y_terms, xy = (), (), ()
+    for i in tl.static_range(len(rows[1])):
+        x_terms += (rows[1][i][:, None],)
         y_terms += (tl.load(pointers + (i + 1) * GROUP)[None, :],)
-    return of_parts * (x_bounds * PRODUCT_UNIT)[:, None] * y_bounds, x_terms, y_terms, y_bounds
-
-
-@inline
-def write_values(
-    x: tl.tuple, others: tl.tuple, k: tl.tensor, out: tl.tuple, TILE: tl.constexpr
-) -> None:
-    """The function of every pair. `k` is float64."""
-    if TILE.double:
-        redo_values(x, others, k, out, None, TILE)
-    else:
-        rows, k32 = prepare_rows(x, k, TILE.x_parts, TILE), k.to(tl.float32)
-        marks, block = tl.full((TILE.rows,), 0, tl.int32), tl.full((), 0, tl.int32)
-        while condition(block < others[3], disable_licm=True):
-            groups = block_product(x, rows, others, block, TILE)
-            for i in tl.static_range(2):
-                start = block + i * GROUP
-                if i == 0 or start < others[3]:
-                    xy, x_terms, y_terms, _ = group_arguments(groups[i], rows, others, start, TILE)
-                    values = TILE.function.forward(xy, x_terms, y_terms, k32, TILE.function.unit)
-                    store_fragment(out, start, values, TILE.pair_vector, TILE)
-                    marks = mark_block(marks, values, block)
-            block += BLOCK
-        marks = tl.where(tl.arange(0, TILE.rows) < x[2], marks, 0)
-        if has_marks(marks):
-            tl.debug_barrier()
-            redo_values(x, others, k, out, marks, TILE)
+    x_bounds, y_bounds = rows[0][:, None], tl.load(pointers)[None, :]
+    scale = x_bounds * PRODUCT_UNIT * y_bounds
+    for i in tl.static_range(len(sums)):
+        xy += (sums[i] * scale,)
+    return (
+        (xy, (x_bounds * TILE.closest, y_bounds * TILE.closest)),
+        x_terms,
+        y_terms,
+        x_bounds * y_bounds,
+    )

@@ -4,13 +4,14 @@
 
 W passes through the program's scratch, so any d and K fit in the same few registers. There each
 entry is multiplied by the bounds of its x and its y, so that it meets their parts as they are.
+A marked pair has 0 in W, and adds its own terms from x - y to the sums of its line.
 """
 
 import triton.language as tl
 
-from .exact_pairs import BLOCK, has_marks, mark_block, redo_gradients
 from .fragments import (
     GROUP,
+    ROWS,
     halves,
     load_fragment,
     load_scratch,
@@ -18,85 +19,104 @@ from .fragments import (
     place_of,
     store_fragment,
     store_scratch,
+    thread_sums,
 )
-from .language import accumulate, condition, inline, or_nan, total
-from .pair_tile import (
-    block_product,
-    group_arguments,
-    load_parts,
-    load_points,
-    prepare_rows,
-    term_pointers,
-)
+from .language import accumulate, condition, inline, repeated, store, total
+from .marked_pairs import LINES, line_columns, load_pairs, next_depth
+from .pair_tile import load_parts, load_points, term_pointers
+from .pair_walk import points_of, walk
 from .split_product import PRODUCT_UNIT, inverse_bound, product, size_bound, split
 
 
 @inline
-def _thread_sums(group: tl.tensor) -> tl.tensor:
-    """Sums a group's rows as far as each of their four threads can alone."""
-    return total(total(tl.reshape(group, (group.shape[0], 2, 4, 2)), 3), 1)
-
-
-@inline
-def _write_adjoints(
-    x: tl.tuple,
-    others: tl.tuple,
+def _on_group(
+    state: tl.tuple,
+    context: tl.tuple,
+    arguments: tl.tuple,
+    start: tl.tensor,
     k: tl.tensor,
-    grad: tl.tuple,
-    d_xy: tl.tensor,
-    d_yy: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Writes W and each pair's d_yy. Returns for each row: its bound, W's, d_xx, d_k and marks."""
-    rows, k32 = prepare_rows(x, k, TILE.x_parts, TILE), k.to(tl.float32)
-    x_bounds, columns = rows[0], others[3]
-    # The gradient in k, or a wide product, leaves no registers for keeping x or for reading ahead.
-    CROWDED: tl.constexpr = TILE.needs_k or TILE.width > TILE.depth
-    if CROWDED:
-        rows = x_bounds, rows[1], ()
-    zero = tl.full((TILE.rows, 4), 0, tl.float32)
-    sizes, d_xx, d_k = zero, zero, zero
-    marks, start = tl.full((TILE.rows,), 0, tl.int32), tl.full((), 0, tl.int32)
-    if not CROWDED:
-        ahead = load_fragment(grad, 0, GROUP, TILE.pair_vector, TILE)
-    while condition(start < columns, disable_licm=True):
-        group, next_group = block_product(x, rows, others, start, TILE)
-        end = tl.minimum(start + BLOCK, columns)
-        while condition(start < end, disable_licm=True):
-            if CROWDED:
-                incoming = load_fragment(grad, start, GROUP, TILE.pair_vector, TILE)
-            else:
-                incoming = ahead
-                ahead = load_fragment(grad, start + GROUP, GROUP, TILE.pair_vector, TILE)
-            xy, x_terms, y_terms, y_bounds = group_arguments(group, rows, others, start, TILE)
-            fits, d = TILE.function.adjoint(xy, x_terms, y_terms, k32, incoming, TILE.function.unit)
-            weights = tl.where(fits, d[0] * x_bounds[:, None] * y_bounds, 0.0)
-            sizes += _thread_sums(tl.abs(weights))
-            # A pair that gets no gradient is not marked, so the padding never is.
-            weights = or_nan(fits | (incoming == 0), weights)
-            store_scratch(d_xy, start, weights, TILE)
-            marks = mark_block(marks, weights, start)
-            d_xx += _thread_sums(tl.where(fits, d[1], 0.0))
-            if TILE.needs_y:
-                store_scratch(d_yy, start, tl.where(fits, d[2], 0.0), TILE)
-            if TILE.needs_k:
-                d_k += _thread_sums(tl.where(fits, d[3], 0.0))
-            group = next_group
-            start += GROUP
-    return x_bounds, size_bound(total(sizes, 1)), total(d_xx, 1), total(d_k, 1), marks
+    """Writes W and each pair's d_yy, and sums by row the size of W, d_xx and the scalars'."""
+    sizes, d_xx, d_k, d_scalar, has_lines = state
+    sink, scratch = context[0], context[1]
+    xy, x_terms, y_terms, bounds = arguments
+    d_value, of_scalar, wanted = TILE.reduction.group_gradient(sink, arguments, start, k, TILE)
+    fits, d = TILE.function.adjoint(xy, x_terms, y_terms, k, d_value, TILE.function.unit)
+    weights = tl.where(fits, d[2] * bounds, 0.0)
+    store_scratch(scratch[0], start, weights)
+    sizes += thread_sums(tl.abs(weights))
+    d_xx += thread_sums(tl.where(fits, d[0], 0.0))
+    if TILE.needs_y:
+        store_scratch(scratch[1], start, tl.where(fits, d[1], 0.0))
+    if TILE.needs_k:
+        d_k += thread_sums(tl.where(fits, d[3], 0.0))
+        if TILE.reduction.has_scalar:
+            d_scalar += thread_sums(tl.where(fits, of_scalar, 0.0))
+    return (sizes, d_xx, d_k, d_scalar, has_lines), ~fits & wanted
 
 
 @inline
-def _times_y(
-    d_xy: tl.tensor, bounds: tl.tensor, others: tl.tuple, depth: tl.tensor, TILE: tl.constexpr
-) -> tl.tensor:
-    """`TILE.depth` columns of W y, each row times the bound of its x."""
-    result, start = tl.full((TILE.rows, TILE.depth), 0, tl.float32), tl.full((), 0, tl.int32)
-    while condition(start < others[3], disable_licm=True):
-        weights = load_scratch(d_xy, start, others[3], BLOCK, TILE)
-        result += product(split(weights, bounds, 2), load_parts(others, start, depth, False, TILE))
-        start += BLOCK
-    return result * (bounds * PRODUCT_UNIT)[:, None]
+def _on_pairs(
+    state: tl.tuple,
+    context: tl.tuple,
+    pairs: tl.tuple,
+    arguments: tl.tuple,
+    k: tl.tensor,
+    EXACT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    FUNCTION: tl.constexpr = TILE.function
+    sink, scratch, x, others, d_y, d_scalars = context
+    d_value, of_scalar = TILE.reduction.pair_gradient(sink, arguments, pairs, k, EXACT, TILE)
+    if EXACT:
+        fits, d = pairs[2], FUNCTION.exact_adjoint(arguments, k, d_value, FUNCTION.unit)
+    else:
+        sums, x_terms, y_terms = arguments
+        fits, d = FUNCTION.close_adjoint(sums, x_terms, y_terms, k, d_value, FUNCTION.unit)
+    taken, by_column = pairs[2] & fits, pairs[3]
+    if TILE.needs_k:
+        accumulate(d_scalars, total(tl.where(taken, d[3], 0.0), 0), ~by_column)
+        if TILE.reduction.has_scalar:
+            accumulate(d_scalars + 1, total(tl.where(taken, of_scalar, 0.0), 0), ~by_column)
+
+    points = points_of(x[0], others[0], (pairs[0], pairs[1], taken), TILE)
+    line = tl.arange(0, LINES)
+    sums, is_line, of_own = scratch[2], line < 2 * x[2], d[0]
+    if TILE.needs_y and by_column:
+        line = line_columns(pairs, TILE)
+        sums, is_line, of_own = d_y, line < others[3], d[1]
+    factors = tl.where(taken, 2 * of_own, 0.0), tl.where(taken, 2 * d[2], 0.0)
+    lines = sums + line.to(tl.int64) * TILE.width, is_line
+    _add_to_lines(lines, state[4], points, factors, by_column, TILE)
+    return state[:4] + (tl.full((), 1, tl.int1),), fits
+
+
+@inline
+def _add_to_lines(
+    lines: tl.tuple,
+    has_sums: tl.tensor,
+    points: tl.tuple,
+    factors: tl.tuple,
+    by_column: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Adds factors × (its own point, that less the other point) to the sums of each line."""
+    depth = tl.full((), 0, tl.int32)
+    while condition(depth < TILE.width, disable_licm=True):
+        a, b = load_pairs(points, depth, TILE)
+        a, b = a.to(factors[0].dtype), b.to(factors[0].dtype)
+        if TILE.needs_y:
+            a, b = tl.where(by_column, b, a), tl.where(by_column, a, b)
+        terms = factors[0][:, None] * a + factors[1][:, None] * (a - b)
+        if TILE.line_slots > 1:
+            terms = total(tl.reshape(terms, (LINES, TILE.line_slots, TILE.pair_depth)), 1)
+        element = depth + tl.arange(0, TILE.pair_depth)[None, :]
+        pointers, inside = lines[0][:, None] + element, lines[1][:, None]
+        if TILE.width % TILE.pair_depth != 0:
+            inside &= element < TILE.width
+        store(pointers, tl.load(pointers, inside & has_sums, other=0) + terms, inside)
+        depth = next_depth(depth, TILE)
 
 
 @inline
@@ -125,65 +145,123 @@ def _add_to_d_y(
     d_y: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """The rows of y take the place of those of x here, `TILE.rows` at a time."""
+    """The rows of y take the place of those of x here, `ROWS` at a time."""
     y, _, terms, columns = others
     for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1, disable_licm=True):
-        x_parts = split(load_points(x, depth, TILE), x_bounds, TILE.x_parts)
+        block = load_fragment(x, depth, TILE.depth, TILE.point_vector, TILE)
+        x_parts = split(block, x_bounds, 1 if TILE.x_parts == 1 else 2)
         start = tl.full((), 0, tl.int32)
         while condition(start < columns, disable_licm=True):
-            row, first = tl.arange(0, TILE.rows), start.to(tl.int64) * TILE.width
+            row, first = tl.arange(0, ROWS), start.to(tl.int64) * TILE.width
             pointers = term_pointers(terms + start * TILE.slots, place_of(row), TILE)
             y_bounds = tl.load(pointers, row < columns - start, other=1)
-            of_y = 2 * total(load_scratch_transposed(d_yy, start, columns, TILE), 1)
-            weights = load_scratch_transposed(d_xy, start, columns, TILE)
+            weights = load_scratch_transposed(d_xy, start, columns)
             bounds = size_bound(total(tl.abs(weights), 1))
             result = product(split(weights, bounds, 2), x_parts)
             result *= (bounds * PRODUCT_UNIT * inverse_bound(y_bounds))[:, None]
+            of_y = 2 * total(load_scratch_transposed(d_yy, start, columns), 1)
             points = (y + first, TILE.width, columns - start, TILE.width)
             sums = (d_y + first, TILE.width, columns - start, TILE.width)
             # A half at a time, since three whole blocks would not fit in the registers.
             pieces = halves(result) if TILE.depth > GROUP else (result,)
             for i in tl.static_range(len(pieces)):
                 _add_to_sums(sums, points, depth + i * (TILE.depth // 2), pieces[i], of_y, TILE)
-            start += TILE.rows
+            start += ROWS
 
 
 @inline
-def write_gradients(
+def _write_from_lines(
+    lines: tl.tensor, d_x: tl.tensor, count: tl.tensor, adds: tl.tuple, TILE: tl.constexpr
+) -> None:
+    """Where every pair was marked. `adds` says whether `lines` and `d_x` hold sums."""
+    SIZE: tl.constexpr = LINES * TILE.line_slots
+    for start in tl.range(0, count * TILE.width, SIZE, disable_licm=True):
+        index = start + tl.arange(0, SIZE)
+        pointers, inside = (
+            lines + index + index // TILE.width * TILE.width,
+            index < count * TILE.width,
+        )
+        result = tl.load(d_x + index, inside & adds[1], other=0)
+        for half in tl.static_range(2):
+            result += tl.load(pointers + half * TILE.width, inside & adds[0], other=0)
+        store(d_x + index, result, inside)
+
+
+@inline
+def _write_adjoints(context: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Walks the pairs. Returns each row's bound, W's and d_xx, and whether the lines hold sums."""
+    _, scratch, x, others, _, d_scalars = context
+    state = repeated(tl.full((ROWS, 4), 0, tl.float32), 4) + (tl.full((), 0, tl.int1),)
+    marks = (scratch[3],) if TILE.needs_y else ()
+    state, x_bounds = walk(_on_group, _on_pairs, state, context, x, others, k, marks, TILE)
+    sizes, d_xx, d_k, d_scalar, has_lines = state
+    if TILE.needs_k and not TILE.exact:
+        tl.debug_barrier()
+        accumulate(d_scalars, total(total(d_k, 1), 0), x[2] > 0)
+        if TILE.reduction.has_scalar:
+            accumulate(d_scalars + 1, total(total(d_scalar, 1), 0), x[2] > 0)
+    return x_bounds, size_bound(total(sizes, 1)), total(d_xx, 1), has_lines
+
+
+@inline
+def _write_d_x(
+    d_x: tl.tensor, adds: tl.tensor, adjoints: tl.tuple, context: tl.tuple, TILE: tl.constexpr
+) -> None:
+    BLOCK: tl.constexpr = GROUP if TILE.y_parts == 3 else 2 * GROUP  # a third part takes registers
+    x_bounds, bounds, d_xx, has_lines = adjoints
+    scratch, x, others = context[1], context[2], context[3]
+    gradient, units = (d_x, TILE.width, x[2], TILE.width), inverse_bound(x_bounds)
+    units *= bounds * PRODUCT_UNIT
+    for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1, disable_licm=True):
+        result = (2 * d_xx)[:, None] * load_points(x, depth, TILE)
+        if has_lines:
+            for half in tl.range(2, disable_licm=True):
+                of_half = (scratch[2] + half * TILE.width, 2 * TILE.width, x[2], TILE.width)
+                result += load_points(of_half, depth, TILE)
+        if adds:
+            result += load_fragment(gradient, depth, TILE.depth, TILE.point_vector, TILE)
+        start = tl.full((), 0, tl.int32)
+        while condition(start < others[3], disable_licm=True):
+            weights = split(load_scratch(scratch[0], start, others[3], BLOCK), bounds, 2)
+            more = product(
+                weights, load_parts(others, start, depth, BLOCK, TILE.depth, False, TILE)
+            )
+            result += more * units[:, None]
+            start += BLOCK
+        store_fragment(gradient, depth, result, TILE.point_vector, TILE)
+
+
+@inline
+def no_adjoints() -> tl.tuple:
+    return repeated(tl.full((ROWS,), 0, tl.float32), 3) + (tl.full((), 0, tl.int1),)
+
+
+@inline
+def gradient_stage(
+    stage: tl.tensor,
+    adjoints: tl.tuple,
+    sink: tl.tuple,
     x: tl.tuple,
     others: tl.tuple,
     k: tl.tensor,
-    grad: tl.tuple,
     scratch: tl.tuple,
-    d_x: tl.tensor,
-    d_y: tl.tensor,
-    d_k: tl.tensor,
+    gradients: tl.tuple,
     TILE: tl.constexpr,
-) -> None:
-    """Backward of `write_values`: writes `d_x`, and adds to `d_y` and `d_k`.
+) -> tl.tuple:
+    """Backward of `reduce_pairs`, in `TILE.stages`. The first returns the `adjoints` for the rest.
 
-    `scratch` is the result of `pair_plan.own_scratch`. Put a barrier before its next use.
+    `gradients` is (that of x, of y, of the scalars, whether to add to that of x); it always adds to
+    the other two. `scratch` is the result of `pair_plan.own_scratch`.
     """
-    d_xy, d_yy, exact_d_x = scratch
-    count = x[2]
-    if TILE.double:
-        redo_gradients(x, others, k, grad, d_xy, None, d_x, d_y, d_k, TILE)
-    else:
-        x_bounds, bounds, d_xx, d_ks, marks = _write_adjoints(x, others, k, grad, d_xy, d_yy, TILE)
-        if TILE.needs_k:
-            accumulate(d_k, total(d_ks, 0), count > 0)
-        any_marked = has_marks(marks)
-        tl.debug_barrier()
-        if any_marked:
-            redo_gradients(x, others, k, grad, d_xy, marks, exact_d_x, d_y, d_k, TILE)
-            tl.debug_barrier()
-
-        for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1, disable_licm=True):
-            result = _times_y(d_xy, bounds, others, depth, TILE) * inverse_bound(x_bounds)[:, None]
-            result += (2 * d_xx)[:, None] * load_points(x, depth, TILE)
-            if any_marked:
-                result += load_points((exact_d_x, TILE.width, count, TILE.width), depth, TILE)
-            gradient = (d_x, TILE.width, count, TILE.width)
-            store_fragment(gradient, depth, result, TILE.point_vector, TILE)
-        if TILE.needs_y:
-            _add_to_d_y(x, x_bounds, others, d_xy, d_yy, d_y, TILE)
+    d_x, d_y, d_scalars, adds_to_x = gradients
+    context = sink, scratch, x, others, d_y, d_scalars
+    if stage == 0:
+        adjoints = _write_adjoints(context, k, TILE)
+    elif TILE.exact:
+        _write_from_lines(scratch[2], d_x, x[2], (adjoints[3], adds_to_x), TILE)
+    elif stage == 1:
+        _write_d_x(d_x, adds_to_x, adjoints, context, TILE)
+    elif TILE.needs_y:
+        _add_to_d_y(x, adjoints[0], others, scratch[0], scratch[1], d_y, TILE)
+    tl.debug_barrier()
+    return adjoints

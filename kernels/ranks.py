@@ -1,36 +1,99 @@
 """For each pair of a query and a target, 1 + the number of points that lie closer to the query.
 
-A program owns a tile of pairs. It counts over all points, and then takes away each query's
-exclusions. A pair with a bad index, or whose query has bad offsets or exclusions, gets NaN.
+A first launch measures each target in float64, and counts the closer ones among its query's
+exclusions. The pass over all points counts in the tile what is surely closer, and settles the near
+ties in float64 too. A pair with a bad index, or whose query has bad offsets or exclusions, gets NaN.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formulas.radial import conformal, load_curvature
-from .language import inline, is_index, or_nan, store, total
+from . import all_pairs
+from .all_pairs import Panels
+from .formulas.radial import load_curvature
+from .formulas.stereographic_pairs import GEODESIC, ORDER
+from .fragments import ROWS, thread_sums
+from .language import inline, is_index, largest, or_nan, store, total
 from .launch import blocks, dense, launch
-from .product import WARPS, ProductTile, factor_products, product_sqdist
+from .marked_pairs import LINES, by_line, by_row, slot_lines
+from .pair_plan import PairTile
+from .pair_reduction import TILE_ERROR, PairReduction, group_columns, pair_values
+from .pair_walk import exact_arguments, points_of
 
 
 @inline
-def _key(x: tl.tuple, y: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """In the order of the distances from x. One ball or flat space needs no logarithm for that."""
-    curvature = load_curvature(k)
-    if (curvature <= 0) & (TILE.factors == 1):
-        _, _, yy, difference2 = factor_products(x, y, 0, TILE)
-        key = difference2 * conformal(curvature * yy)[0]
-    else:
-        key = product_sqdist(x, y, k, TILE)
-    return key
+def _counts_at(buffers: tl.tuple, place: tl.tuple, grid: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """The buffers are the rows' thresholds in float64, their targets, and counts `[N, panels]`."""
+    counts = buffers[2] + place[0] * grid[3] + grid[2]
+    return buffers[0] + place[0], buffers[1] + place[0], counts, grid[3], place
+
+
+@inline
+def _begin(sink: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """The counts of each row's four threads and of the slots, and the thresholds in float32."""
+    row = tl.arange(0, ROWS)[:, None]
+    threshold = tl.load(sink[0] + row, row < sink[4][1], other=0).to(tl.float32)
+    of_slots = tl.full((LINES * TILE.line_slots,), 0, tl.int32)
+    return tl.full((ROWS, 4), 0, tl.int32), of_slots, threshold
+
+
+@inline
+def _take_group(
+    state: tl.tuple,
+    sink: tl.tuple,
+    values: tl.tensor,
+    fits: tl.tensor,
+    start: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    of_threads, of_slots, threshold = state
+    is_sure = fits & ~(tl.abs(values - threshold) < tl.abs(threshold) * TILE_ERROR + 1e-30)
+    is_closer = is_sure & (values < threshold) & (group_columns(start) < sink[4][3])
+    return (of_threads + thread_sums(is_closer.to(tl.int32)), of_slots, threshold), ~is_sure
+
+
+@inline
+def _take_pairs(
+    state: tl.tuple, sink: tl.tuple, values: tl.tensor, pairs: tl.tuple, TILE: tl.constexpr
+) -> tl.tuple:
+    row, column, taken, _ = pairs
+    is_other = tl.load(sink[1] + row, taken, other=0) != sink[4][2] + column
+    is_closer = taken & is_other & (values < tl.load(sink[0] + row, taken, other=0))
+    return state[0], state[1] + is_closer.to(tl.int32), state[2]
+
+
+@inline
+def _end(state: tl.tuple, sink: tl.tuple, TILE: tl.constexpr) -> None:
+    row, closer = tl.arange(0, ROWS), total(state[0], 1) + total(by_row(state[1], TILE), 1)
+    tl.store(sink[2] + row.to(tl.int64) * sink[3], closer, row < sink[4][1])
+
+
+COUNT_CLOSER = PairReduction(
+    sink_at=_counts_at,
+    begin=_begin,
+    take_group=_take_group,
+    take_pairs=_take_pairs,
+    end=_end,
+    exact_pairs=True,
+)
+
+
+@inline
+def _measure(
+    x: tl.tensor, y: tl.tensor, pairs: tl.tuple, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """By the very sums of the pass over all points, so that equal points tie."""
+    arguments = exact_arguments(points_of(x, y, pairs, TILE), k, TILE)
+    return pair_values(arguments, load_curvature(k), True, TILE)[1]
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "count", "edges"])
-def ranks_kernel(
+def targets_kernel(
     x: tl.tensor,
     y: tl.tensor,
     queries: tl.tensor,
@@ -38,50 +101,41 @@ def ranks_kernel(
     offsets: tl.tensor,
     excluded: tl.tensor,
     k: tl.tensor,
-    out: tl.tensor,
+    thresholds: tl.tensor,
+    starts: tl.tensor,  # 1 less the exclusions that are closer
     rows: tl.int64,
     columns: tl.int64,
     count: tl.int64,
     edges: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
-    SIZE: tl.constexpr = TILE.factors * TILE.width
-    pair = (tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows))[:, None]
+    """A line takes one pair."""
+    pair = tl.program_id(0).to(tl.int64) * LINES + slot_lines(TILE)
     query = tl.load(queries + pair, pair < count, other=-1)
     target = tl.load(targets + pair, pair < count, other=-1)
     valid = is_index(query, rows) & is_index(target, columns)
-    own = (x + query * SIZE, valid)
-    threshold = _key(own, (y + target * SIZE, valid), k, TILE)
-    across = tl.arange(0, TILE.columns)[None, :].to(tl.int64)
-
-    # The counts are floating, so that a bad exclusion can make them NaN.
-    closer = tl.full((TILE.rows, TILE.columns), 0, tl.float64)
-    done = tl.full((), 0, tl.int64)
-    while done < columns:
-        column = done + across
-        key = _key(own, (y + column * SIZE, column < columns), k, TILE)
-        closer += tl.where((key < threshold) & (column < columns) & (column != target), 1.0, 0.0)
-        done += TILE.columns
+    threshold = _measure(x, y, (query, target, valid), k, TILE)
 
     first = tl.load(offsets + query, valid, other=0)
     end = tl.load(offsets + query + 1, valid, other=0)
-    valid = valid & (first >= 0) & (first <= end) & (end <= edges)
-    listed = tl.where(valid, end - first, 0)
-    most = tl.max(tl.max(listed, 1), 0)
-    done = tl.full((), 0, tl.int64)
-    while done < most:
-        live = done + across < listed
-        point = tl.load(excluded + first + done + across, live, other=-1)
+    valid &= (first >= 0) & (first <= end) & (end <= edges) & (threshold == threshold)
+    # The counts are floating, so that a bad exclusion can make them NaN.
+    closer = or_nan(valid, tl.full(pair.shape, 0, tl.float64))
+    at = first + tl.arange(0, LINES * TILE.line_slots) % TILE.line_slots
+    left = largest(tl.where(valid, end - first, 0), 0)
+    while left > 0:
+        live = valid & (at < end)
+        point = tl.load(excluded + at, live, other=-1)
         found = is_index(point, columns)
-        before = tl.load(excluded + first + done + across - 1, live & (done + across > 0), other=-1)
-        key = _key(own, (y + point * SIZE, found), k, TILE)
-        subtracted = found & (point != before) & (point != target)
-        closer -= tl.where((key < threshold) & subtracted, 1.0, 0.0)
+        is_new = point != tl.load(excluded + at - 1, live & (at > first), other=-1)
+        is_closer = _measure(x, y, (query, point, found), k, TILE) < threshold
+        closer += tl.where(found & is_new & (point != target) & is_closer, 1.0, 0.0)
         closer = or_nan(found | ~live, closer)
-        done += TILE.columns
-
-    rank = or_nan(valid & (threshold == threshold), 1 + total(closer, 1)[:, None])
-    store(out + pair, rank, pair < count)
+        at += TILE.line_slots
+        left -= TILE.line_slots
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
+    store(thresholds + line, largest(by_line(threshold, TILE), 1), line < count)
+    store(starts + line, 1 - total(by_line(closer, TILE), 1), line < count)
 
 
 def forward(
@@ -93,12 +147,22 @@ def forward(
     excluded: Tensor,
     k: Tensor,
 ) -> Tensor:
-    count = len(queries)
-    out, tile = x.new_empty(count), ProductTile.plan(x, count, len(y))
-    operands = map(dense, (x, y, queries, targets, offsets, excluded, k))
-    sizes = len(x), len(y), count, len(excluded)
-    launch(ranks_kernel, blocks(count, tile.rows), *operands, out, *sizes, tile, warps=WARPS)
-    return out
+    (rows, factors, _), count, dtype = x.shape, len(queries), x.dtype
+    if rows == 0:
+        return x.new_full((count,), torch.nan)
+    x = dense(x.to(torch.promote_types(dtype, torch.float32)).flatten(1))
+    y, k, targets = dense(y.flatten(1)), dense(k), dense(targets)
+    own = x[queries.clamp(0, rows - 1)][None]
+    function = ORDER if factors == 1 else GEODESIC
+    tile = PairTile.plan(function, COUNT_CLOSER, own, y[None], factors=factors)
+    thresholds, starts = (x.new_empty(count, dtype=torch.float64) for _ in range(2))
+    tensors = x, y, dense(queries), targets, dense(offsets), dense(excluded), k, thresholds, starts
+    sizes = rows, len(y), count, len(excluded)
+    launch(targets_kernel, blocks(count, LINES.value), *tensors, *sizes, tile, warps=4)
+    panels = Panels.plan(own, len(y))
+    counts = x.new_empty(count, panels.number, dtype=torch.int32)
+    all_pairs.reduce(tile, panels, own, y[None], k, (thresholds, targets, counts))
+    return (starts + counts.sum(1)).to(dtype)
 
 
 def backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:

@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .formulas.attention import attend, attend_back
-from .formulas.distance import GEODESIC
 from .formulas.point_ops import LIFT, lift, lift_back
 from .formulas.radial import load_curvature
 from .formulas.skeleton import RowShape
+from .formulas.stereographic_pairs import GEODESIC
+from .fragments import ROWS
 from .language import accumulate, condition, inline
 from .launch import blocks, dense, multiprocessors, planned, working_dtype
 from .pair_plan import (
@@ -29,8 +30,8 @@ from .pair_plan import (
     prepare,
     resident_programs,
 )
-from .pair_tile import write_values
-from .pair_tile_back import write_gradients
+from .pair_reduction import STORE, reduce_pairs
+from .pair_tile_back import gradient_stage, no_adjoints
 from .row_kernel import RowCall
 from .row_tile import RowTile, row_pass, vectors_of
 
@@ -86,7 +87,7 @@ def _attend(distances: tl.tensor, result: tl.tensor, count: tl.tensor, PLAN: tl.
     """Backward works in place: a thread reads an element of every source before it writes any."""
     STAGE: tl.constexpr = PLAN.attend
     K: tl.constexpr = PLAN.columns
-    rows, e = vectors_of(distances, K, PLAN.manifolds, STAGE.tile.rows * K), ((result, K),)
+    rows, e = vectors_of(distances, K, PLAN.manifolds, ROWS * K), ((result, K),)
     if STAGE.shape.backward:
         row_pass(attend_back, (), rows + e, rows, None, count, STAGE.shape, STAGE.tile, "")
     else:
@@ -112,11 +113,11 @@ def readout_kernel(
     M: tl.constexpr = PLAN.manifolds
     K: tl.constexpr = PLAN.columns
     program = tl.program_id(0).to(tl.int64)
-    points += program * TILE.rows * TILE.width
-    distances += program * M * TILE.rows * K
-    first = program * TILE.rows
+    points += program * ROWS * TILE.width
+    distances += program * M * ROWS * K
+    first = program * ROWS
     while condition(first < rows, disable_licm=True):
-        count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
+        count = tl.minimum(rows - first, ROWS).to(tl.int32)
         # M stages of distances, the attention, then M of gradients. As branches of one loop they
         # share no addresses, which in a straight line the compiler would keep, and spill.
         for stage in tl.range(M + 1 + M * BACKWARD, disable_licm=True):
@@ -127,22 +128,25 @@ def readout_kernel(
                 at, curvature = (first * M + m) * TILE.width, load_curvature(k + m)
                 others = others_at(coreset, m, K, 0, K, TILE)
                 x = (points, TILE.width, count, TILE.width)
-                own = (distances + m * (TILE.rows * K), K, count, K)
+                own = (distances + m * (ROWS * K), K, count, K)
                 _lift(v + at, count, curvature, points, PLAN)
                 if stage < M:
-                    write_values(x, others, curvature, own, TILE)
+                    reduce_pairs(own, x, others, k + m, (), (), TILE)
                 elif BACKWARD:
-                    scratch = own_scratch(workspace, program, TILE.rows, K, TILE)
-                    d_y = workspace[3] + (program * M + m) * K * TILE.width
-                    d_x = d_points + program * TILE.rows * TILE.width
-                    d_k = workspace[4] + program * M + m
-                    write_gradients(x, others, curvature, own, scratch, d_x, d_y, d_k, TILE)
-                    tl.debug_barrier()
+                    scratch = own_scratch(workspace, program, ROWS, K, TILE)
+                    d_y = workspace[4] + (program * M + m) * K * TILE.width
+                    d_x = d_points + program * ROWS * TILE.width
+                    d_k = workspace[5] + (program * M + m) * 2
+                    adjoints, gradients = no_adjoints(), (d_x, d_y, d_k, False)
+                    for part in tl.static_range(TILE.stages):
+                        adjoints = gradient_stage(
+                            part, adjoints, own, x, others, k + m, scratch, gradients, TILE
+                        )
                     through_lift = _lift_back(v + at, count, curvature, d_x, d_v + at, PLAN)
                     if TILE.needs_k:
                         accumulate(d_k, through_lift, count > 0)
             tl.debug_barrier()
-        first += tl.num_programs(0) * TILE.rows
+        first += tl.num_programs(0) * ROWS
 
 
 def forward(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Tensor:
@@ -189,21 +193,21 @@ def _run(
     (rows, manifolds, width), columns = v.shape, y.shape[1]
     plan = _plan(rows, y.shape, y.dtype, attention, needs)
     tile = plan.distances
-    sizes = tile.rows, columns, manifolds, tile
-    floats_each = manifolds * tile.rows * columns + Workspace.floats_each(*sizes)
+    sizes = ROWS.value, columns, manifolds, tile
+    floats_each = manifolds * ROWS.value * columns + Workspace.floats_each(*sizes)
     sharing = PROGRAMS_PER_MULTIPROCESSOR if d_v is None else tile.sharing_in_backward
     resident = resident_programs(v, floats_each, result.numel(), sharing)
-    programs = min(blocks(rows, tile.rows), resident)
-    programs = min(programs, _cached_programs(v, tile.rows * (manifolds * columns + width)))
-    points = y.new_empty(programs, tile.rows, width)
-    distances = y.new_empty(programs, manifolds, tile.rows, columns)
+    programs = min(blocks(rows, ROWS.value), resident)
+    programs = min(programs, _cached_programs(v, ROWS.value * (manifolds * columns + width)))
+    points = y.new_empty(programs, ROWS.value, width)
+    distances = y.new_empty(programs, manifolds, ROWS.value, columns)
     workspace = None if d_v is None else Workspace.allocate(y, programs, *sizes)
     of_backward = (d_v, torch.empty_like(points), tuple(workspace)) if workspace else (None,) * 3
     tensors = (v, prepare(y, k, tile), k, result, points, distances, *of_backward)
     launch_tiles(readout_kernel, programs, *tensors, rows, plan, sharing=sharing)
     if workspace is None or not tile.needs_y:
         return None
-    return workspace.d_y.sum(0), workspace.d_k.sum(0) if tile.needs_k else None
+    return workspace.d_y.sum(0), workspace.d_scalars[..., 0].sum(0) if tile.needs_k else None
 
 
 @planned
@@ -213,14 +217,17 @@ def _plan(
     """Backward has `needs`. The tile meets the lifted nodes, which have the dtype of y."""
     manifolds, columns, width = of_y
     x, y = (torch.empty(size, dtype=dtype, device="meta") for size in ((rows, width), of_y))
-    tile, backward = PairTile.plan(GEODESIC, x, y, needs or (False, False)), needs is not None
+    # But in few dimensions nodes are seldom close to a landmark, so a third part would not pay.
+    tile = PairTile.plan(GEODESIC, STORE, x, y, needs, most_parts=3 if width <= 8 else 2)
+    backward = needs is not None
 
     def stage(shape: RowShape, width: int) -> _Stage:
         # With the coreset's item size a node is lifted by the same sums, so d(c, c) is exactly 0.
-        sizes = {"groups": tile.rows // 2, "steps": 2}
-        return _Stage(
-            shape, RowTile.plan(shape, width, y.element_size(), double=tile.double, **sizes)
-        )
+        sizes = {"groups": ROWS.value // 2, "steps": 2}
+        row_tile = RowTile.plan(shape, width, y.element_size(), double=tile.exact, **sizes)
+        if shape.backward and shape.from_x > 1:  # the attention's, whose loads would spill
+            row_tile = replace(row_tile, repeats=max(row_tile.repeats // 2, 1))
+        return _Stage(shape, row_tile)
 
     temperature = 0.0 if attention == "mean" else columns**-0.5
     attending = RowShape(manifolds, centered=attention == "centered", temperature=temperature)

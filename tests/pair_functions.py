@@ -5,8 +5,8 @@ It is cosh(√-k d) - 1 = -2k‖x - y‖² / ((1 + k‖x‖²)(1 + k‖y‖²)),
 
 import triton.language as tl
 
-from fmgnn_fast.kernels.formulas.pair_function import PairFunction
-from fmgnn_fast.kernels.language import inline, or_nan
+from fmgnn_fast.kernels.formulas.pair_function import PairFunction, on_grid
+from fmgnn_fast.kernels.language import inline
 
 
 @inline
@@ -22,21 +22,30 @@ def _gradients(xx, yy, difference2, k, d_value):
 
 
 @inline
-def _terms(square, k):
-    return (square.to(tl.float32),)
+def _terms(square, k, grid):
+    return on_grid(square * 0.5, grid * grid)
 
 
 @inline
-def _forward(xy, x_terms, y_terms, k, UNIT):
-    squares = x_terms[0] + y_terms[0]
-    return or_nan(squares > 2.1 * xy, _value(x_terms[0], y_terms[0], squares - 2 * xy, k))
+def _squares(product, x, y):
+    """Of x, y and x - y. The first parts cancel exactly."""
+    xy, closest = product
+    floor = closest[0] * closest[1] * 0.5
+    half_difference2 = (x[0] - xy[0] + y[0]) + (x[1] - xy[1] + y[1])
+    return half_difference2 > floor, 2 * (x[0] + x[1]), 2 * (y[0] + y[1]), 2 * half_difference2
 
 
 @inline
-def _adjoint(xy, x_terms, y_terms, k, d_value, UNIT):
-    squares = x_terms[0] + y_terms[0]
-    d = _gradients(x_terms[0], y_terms[0], squares - 2 * xy, k, d_value)
-    return squares > 2.1 * xy, (-2 * d[2], d[0] + d[2], d[1] + d[2], d[3])
+def _forward(product, x, y, k, UNIT):
+    fits, xx, yy, difference2 = _squares(product, x, y)
+    return fits, _value(xx, yy, difference2, k)
+
+
+@inline
+def _adjoint(product, x, y, k, d_value, UNIT):
+    fits, xx, yy, difference2 = _squares(product, x, y)
+    d = _gradients(xx, yy, difference2, k, d_value)
+    return fits, (d[0] + d[2], d[1] + d[2], -2 * d[2], d[3])
 
 
 @inline
@@ -49,4 +58,11 @@ def _exact_adjoint(products, k, d_value, UNIT):
     return _gradients(products[0], products[2], products[3], k, d_value)
 
 
-COSH_MINUS_ONE = PairFunction(1, _terms, _forward, _adjoint, _exact_forward, _exact_adjoint)
+COSH_MINUS_ONE = PairFunction(
+    term_count=2,
+    terms=_terms,
+    forward=_forward,
+    adjoint=_adjoint,
+    exact_forward=_exact_forward,
+    exact_adjoint=_exact_adjoint,
+)

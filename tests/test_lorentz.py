@@ -259,7 +259,7 @@ def test_a_loss_near_zero_keeps_its_digits(cell):
 @pytest.mark.parametrize("rows", [21, heavy(300), heavy(1100)])
 def test_the_contrastive_loss_across_tiles_and_strips(cell, rows, monkeypatch):
     if cell.backend == "triton":
-        monkeypatch.setattr("fmgnn_fast.kernels.contrastive._STRIP_PAIRS", 2 * rows * rows // 3)
+        monkeypatch.setattr("fmgnn_fast.kernels.contrastive._STRIP", 16)
     case = build(LOSS, rows=rows, width=5).rounded(F32).on(cell.device)
     found = parity.evaluate(case)
     monkeypatch.setattr(lorentz, "contrastive_loss", by_cross_entropy)

@@ -17,6 +17,7 @@ from fmgnn_fast.kernels import (
     contrastive,
     distortion,
     dropout,
+    nearest,
     pair_sqdist,
     planes,
     ranks,
@@ -107,5 +108,6 @@ KERNELS: dict[str, Kernel] = {
     "coreset_readout": Kernel(readout.forward, readout.backward),
     "sampled_loss": Kernel(sampled_loss.forward, sampled_loss.backward),
     "distortion": Kernel(distortion.forward, distortion.backward),
+    "nearest": Kernel(nearest.forward),
     "ranks": Kernel(ranks.forward, ranks.backward),
 }

@@ -427,7 +427,6 @@ SEARCHES = {
         # By distance plus bias, with NaN last and ties by index. Then -1, if too few remain.
         "rows count",
         result_into="columns",
-        backends=("cpu",),
     )
 }
 EVERY_OP = TABLE | UPDATES | SEARCHES
