@@ -7,19 +7,24 @@ sm_90 machine code. They are counts, not timings. docs/triton.md has the table.
 """
 
 import contextlib
+import importlib
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import machine_code
+import step_counts
 import torch
 import triton
+from harness.points import KINDS, TREE_WIDTH, points_in_ball
 from tabulate import tabulate
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fmgnn_fast import ops, use_backend
+from fmgnn_fast import lorentz, ops, use_backend
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import ptx
@@ -35,18 +40,65 @@ def points(*shape: int) -> Tensor:
     return torch.randn(*shape, WIDTH, generator=generator) / (2 * WIDTH**0.5)
 
 
-def last_launch(call: Callable[[], Any]) -> Any:
-    """The executor's report on the last all-pairs kernel that `call` launches."""
+def tile_launches(call: Callable[[], Any]) -> list[Any]:
+    """The executor's reports on the all-pairs kernels that `call` launches."""
     with ptx.executed(90, assemble=True) as reports, use_backend("triton"):
         call()
-    others = "row_kernel", "program_sums_kernel"
-    return [report for report in reports if report.kernel.name not in others][-1]
+    return [one for one in reports if one.kernel.name.startswith(("all_pairs", "readout"))]
+
+
+def last_launch(call: Callable[[], Any]) -> Any:
+    return tile_launches(call)[-1]
+
+
+def machine_instructions(report: Any) -> Counter[str]:
+    """How often a warp ran each opcode."""
+    return machine_code.executed_instructions(report.kernel.cubin_file, report.warps_by("ptx_line"))
 
 
 def instructions(report: Any) -> int:
     """Machine instructions, summed over the threads."""
-    by_line = report.warps_by("ptx_line")
-    return 32 * machine_code.executed_instructions(report.kernel.cubin_file, by_line).total()
+    return 32 * machine_instructions(report).total()
+
+
+def width_of(kind: str) -> int:
+    return TREE_WIDTH if kind == "tree" else WIDTH
+
+
+def cdist_passes(kind: str, width: int, *, on_hyperboloid: bool = False) -> list[float]:
+    """Instructions a pair in forward, and in backward for x, over four tiles of such points."""
+    rows = 4 * TILE_ROWS
+    given = points_in_ball(kind, rows + COLUMNS, width)
+    if on_hyperboloid:
+        given = lorentz.from_ball(given, -1.0)
+    x, y = given[:rows].clone().requires_grad_(), given[rows:]
+    incoming = torch.linspace(-1, 1, rows * COLUMNS).view(rows, COLUMNS)
+    cdist = lorentz.cdist if on_hyperboloid else ops.cdist
+    reports = tile_launches(lambda: cdist(x, y, -1.0).backward(incoming))
+    return [instructions(report) / (rows * COLUMNS) for report in reports]
+
+
+class _LargestTensor(TorchDispatchMode):
+    entries = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if torch.is_tensor(result) and result.element_size() >= 4:
+            self.entries = max(self.entries, result.numel())
+        return result
+
+
+def contrastive_launches(rows: int, width: int) -> tuple[Counter[str], int]:
+    """Of both passes with a trained scale on an H100, and the most float32 in one tensor."""
+    x, y, scale = (torch.ones(size, requires_grad=True) for size in [(rows, width)] * 2 + [()])
+    largest = _LargestTensor()
+
+    def step() -> None:
+        with largest:
+            torch.autograd.grad(lorentz.contrastive_loss(x, y, -1.0, scale), (x, y, scale))
+
+    with _multiprocessors_of_an_h100():
+        return step_counts.counts_of(step), largest.entries
 
 
 def cdist_forward(k: float | None = -1.0, dtype: torch.dtype = torch.float32) -> Any:
@@ -78,17 +130,25 @@ def cost_of_a_close_pair(columns: int) -> int:
 
 
 @contextlib.contextmanager
+def _multiprocessors_of_an_h100() -> Iterator[None]:
+    importlib.import_module("fmgnn_fast.backends.triton")
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("fmgnn_fast.kernels.") and hasattr(module, "multiprocessors"):
+                stack.enter_context(
+                    mock.patch.object(module, "multiprocessors", return_value=MULTIPROCESSORS)
+                )
+        yield
+
+
+@contextlib.contextmanager
 def grids_on_an_h100() -> Iterator[list[int]]:
     """Inside, a launch only notes its number of programs."""
     programs: list[int] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(ptx.executed())
         stack.enter_context(use_backend("triton"))
-        for name, module in list(sys.modules.items()):
-            if name.startswith("fmgnn_fast.kernels.") and hasattr(module, "multiprocessors"):
-                stack.enter_context(
-                    mock.patch.object(module, "multiprocessors", return_value=MULTIPROCESSORS)
-                )
+        stack.enter_context(_multiprocessors_of_an_h100())
         run = stack.enter_context(mock.patch.object(triton.JITFunction, "run"))
         run.side_effect = lambda *arguments, grid, **options: programs.append(grid[0])
         yield programs
@@ -124,6 +184,17 @@ def main() -> None:
     headers = ["one tile", "instructions a pair", "registers", "spilled bytes", "barriers"]
     print(f"Triton {triton.__version__}, sm_90, float32, d = {WIDTH}, K = {COLUMNS}\n")
     print(tabulate(table, headers, floatfmt=".0f"), end="\n\n")
+    cases = [(kind, width_of(kind)) for kind in KINDS] + [("spread", TREE_WIDTH)]
+    table = [
+        [*case, *cdist_passes(*case), *cdist_passes(*case, on_hyperboloid=True)] for case in cases
+    ]
+    headers = ["points", "d", "ball, forward", "backward", "hyperboloid, forward", "backward"]
+    print(tabulate(table, headers, floatfmt=".0f"), end="\n\n")
+    launches, largest = contrastive_launches(32_768, 512)
+    print(
+        f"Contrastive loss, N = 32,768, d = 512: {launches['triton']} Triton launches and "
+        f"{launches['torch']} of torch's; its largest tensor has {largest:,} entries"
+    )
     for columns in (COLUMNS, 1000):
         print(f"One close pair, K = {columns:,}: {cost_of_a_close_pair(columns):,} instructions")
     for rows, columns in ((1, 4096), (1, 1_000_000), (4096, 4096)):

@@ -91,7 +91,7 @@ def all_pairs_kernel(
     program, columns = tl.program_id(0), column_vectors.to(tl.int64) * TILE.pair_vector
     sizes, scratch = (batches, rows, columns, panel_groups, panels), ()
     if TILE.reduction.by_column:
-        scratch = (marks + program.to(tl.int64) * (4 * ROWS),)
+        scratch = (marks + program.to(tl.int64) * (4 * ROWS),)  # type: ignore[assignment]
     # Only a reduction by column gains from several tasks in a program, which joins their sums.
     turns = (tasks - program - 1) // tl.num_programs(0) + 1 if TILE.reduction.by_column else 1
     for turn in tl.range(turns, disable_licm=True):
@@ -127,7 +127,7 @@ def all_pairs_backward_kernel(
     )
     sizes = batches, rows, columns, panel_groups, panels
     task, step, adjoints = tl.program_id(0), tl.full((), 0, tl.int32), no_adjoints()
-    # A step is one stage of one strip. Each derives all its addresses anew, since the compiler would
+    # A step is one stage of one strip. Each derives its addresses anew, since the compiler would
     # otherwise keep those of every stage throughout, and spill.
     while condition(task < tasks, disable_licm=True):
         points, batch, panel, whole = _task(task, x, sizes, TILE)
@@ -190,7 +190,7 @@ def differentiate(
     buffers: tuple[Tensor, ...],
     widest_strip: int = 2**30,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The gradients of x and y, and `[programs, 2]` terms of those of k and the reduction's scalar."""
+    """The gradients of x and y, and the programs' terms of those of k and a reduction's scalar."""
     x, y = dense(x), dense(y)
     (batches, rows), columns = x.shape[:2], y.shape[1]
     strip = min(columns, panels.groups * GROUP.value, widest_strip)

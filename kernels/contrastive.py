@@ -105,7 +105,8 @@ def backward(
     k, scale, tables = scalars[:1], scalars[1:], x.new_empty(2, len(x), TABLE_WIDTH.value)
     given = dense(losses), dense(grad.to(x.dtype)), _matched(x, y, k), scale
     _launch_on_rows(tables_kernel, *given, tables, len(x), rows=len(x))
-    points, found = (x[None], y[None]), [None, None, None]
+    points = x[None], y[None]
+    found: list[Tensor | None] = [None, None, None]
     tile = PairTile.plan(GEODESIC, SOFTMAX, *points, (False, needs[2]))
     panels = Panels.plan(points[0], len(y), narrowest=_STRIP)
     for own, other in (0, 1), (1, 0):
@@ -122,7 +123,7 @@ def backward(
 
 def _losses(x: Tensor, y: Tensor, scalars: Tensor) -> Tensor:
     rows, k, scale = len(x), scalars[:1], scalars[1:]
-    # Each share keeps sums for all columns, and each panel for all rows, so there are about as many.
+    # A share keeps sums for all columns, and a panel for all rows, so there are about as many.
     at_once = all_pairs.programs_at_once(x)
     panels = Panels.plan(x[None], rows, widest=max(blocks(rows, math.isqrt(at_once)), 1))
     shares = min(blocks(rows, ROWS.value), max(at_once // panels.number, 1))

@@ -10,7 +10,7 @@ A line has `TILE.line_slots` *slots*, which each take a pair in a round. On a GP
 """
 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
-# mypy: disable-error-code="assignment"
+# mypy: disable-error-code="assignment, misc"
 
 import triton.language as tl
 
@@ -116,7 +116,7 @@ def line_columns(pairs: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
 
 @inline
 def next_depth(depth: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Without a barrier now and then the assembler would start all of a point's loads, and spill."""
+    """Without a barrier now and then the assembler would start all the loads, and spill."""
     depth += TILE.pair_depth
     if TILE.width > 16 and depth % 16 == 0:
         tl.debug_barrier()
@@ -172,7 +172,7 @@ def exact_products(points: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
 
 
 @inline
-def product_sqdist(points: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def squares_of_factors(points: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """In a product of spaces: the sum of the squared values of the factors. `k` is a pointer."""
     sqdist = tl.full(points[2].shape, 0, tl.float64)
     for factor in range(TILE.factors):

@@ -22,8 +22,8 @@ from .split_product import split
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # of 4 warps, at 128 registers a thread
 _WORKSPACE_BYTES = 256 * 2**20
-# By the number of parts: how far apart two points must be, relative to their bounds, for the product
-# to serve. One part comes with a result in a half, whose rounding hides a larger error.
+# By the number of parts: how far apart two points must be, relative to their bounds, for the
+# product to serve. One part comes with a result in a half, whose rounding hides a larger error.
 _CLOSEST = {1: 1 / 22, 2: 1 / 4, 3: 1 / 128}
 
 
@@ -34,10 +34,14 @@ def launch_tiles(
 
     `sharing` programs divide a multiprocessor's 65,536 registers, which a thread gets in eights.
     """
-    registers = min(65_536 // (128 * sharing) // 8 * 8, 255)
-    # Without Hopper's `wgmma` a product holds both its factors in registers, and would spill.
-    capped = not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10)
-    launch(kernel, programs, *args, warps=4, registers=registers if capped else None)
+    # Without `wgmma` a product holds both its factors in registers, so it may take all there are.
+    registers = 65_536 // (128 * sharing) // 8 * 8 if _has_wgmma() else 255
+    launch(kernel, programs, *args, warps=4, registers=min(registers, 255))
+
+
+def _has_wgmma() -> bool:
+    """Only Hopper has these products, which read their factors from shared memory."""
+    return not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10)
 
 
 @dataclass(frozen=True)
@@ -83,14 +87,15 @@ class PairTile:
         depth = tile_size(min(max(power_of_two(width), 16), 64), width, 256)
         # Keeping x would spill beside the gradient in k, or beside what 3.6's assembler hoists.
         is_crowded = needs_k or (TRITON_3_6 and needs is not None and x_parts == 3 and width > 16)
+        # A product's overhead is the same at any size, but only a store has room for a large one.
+        has_room = reduction is STORE and needs is None and width <= depth
         return cls(
             function=function,
             reduction=reduction,
             factors=factors,
             width=width,
             depth=depth,
-            # A product's overhead is the same at any size, but only a store has the registers.
-            block=64 if reduction is STORE and not needs and width <= depth else 32,
+            block=64 if has_room and (x_parts < 3 or _has_wgmma()) else 32,
             pair_depth=tile_size(math.gcd(width, 2 if double else 4), width, 32),
             point_vector=math.gcd(width, 4),
             pair_vector=math.gcd(columns, 4) if reduction is STORE else 1,
@@ -120,11 +125,6 @@ class PairTile:
         return is_wanted and self.function.close_forward is not None
 
     @property
-    def half_depth(self) -> int:
-        """For a product whose sums are added to others, and so take twice the registers."""
-        return max(self.depth // 2, GROUP.value)
-
-    @property
     def stages(self) -> int:
         """Of backward: the pairs' adjoints, the product for x, and that for y."""
         return 3 if self.needs_y and not self.exact else 2
@@ -140,7 +140,7 @@ class PairTile:
 
     @property
     def sharing_in_forward(self) -> int:
-        """The programs on a multiprocessor. Those with more to hold would spill at 128 registers."""
+        """The programs on a multiprocessor. With more to hold they would spill at 128 registers."""
         return PROGRAMS_PER_MULTIPROCESSOR - (self.function.term_count > 3)
 
     @property

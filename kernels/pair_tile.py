@@ -1,7 +1,8 @@
 """The product of a program's tile of rows x with many rows y, on tensor cores.
 
-x is split into float16 parts and stays in registers. y was split by `pair_plan.prepare`, and passes
-by in blocks of two or four groups. A `PairFunction` takes a group at a time, so 100 columns cost 112.
+x is split into float16 parts and stays on the multiprocessor. y was split by `pair_plan.prepare`,
+and passes by in blocks of two or four groups. A `PairFunction` takes a group at a time, so 100
+columns cost 112.
 
 `x` is a matrix, as `fragments` defines it. `others` is (y, its parts, its terms, the number of its
 rows). `TILE` is a `PairTile`.
@@ -36,7 +37,7 @@ def row_terms(x: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 @inline
 def kept_parts(x: tl.tuple, bounds: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """The parts of x, or none if the registers cannot keep them from one block to the next."""
+    """The parts of x, or none if they are not kept from one block to the next."""
     parts = ()
     if TILE.keeps_x:
         parts = split(load_points(x, 0, TILE), bounds, TILE.x_parts)
@@ -101,7 +102,9 @@ def block_product(
         )
     else:
         sums = repeated(tl.full((ROWS, TILE.block), 0, tl.float32), 2 if TILE.x_parts == 3 else 1)
-        DEPTH: tl.constexpr = TILE.half_depth
+        # A third part, or sums that are added to others, leave registers for half the depth.
+        IS_CROWDED: tl.constexpr = TILE.x_parts == 3 or TILE.width > TILE.depth
+        DEPTH: tl.constexpr = TILE.depth // 2 if IS_CROWDED and TILE.depth > GROUP else TILE.depth
         for depth in tl.range(0, TILE.width, DEPTH, num_stages=1, disable_licm=True):
             block = load_filled(x, depth, DEPTH, TILE.point_vector, TILE)
             parts = split(block, bounds, TILE.x_parts)

@@ -29,7 +29,7 @@ from .marked_pairs import (
     marks_by_column,
     marks_by_row,
     pairs_of,
-    product_sqdist,
+    squares_of_factors,
 )
 from .pair_tile import block_product, group_arguments, kept_parts, row_terms, term_pointers
 
@@ -47,7 +47,7 @@ def exact_arguments(points: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tu
     if TILE.factors == 1:
         arguments = exact_products(points, TILE)
     else:
-        arguments = (product_sqdist(points, k, TILE),)
+        arguments = (squares_of_factors(points, k, TILE),)
     return arguments
 
 

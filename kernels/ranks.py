@@ -2,7 +2,8 @@
 
 A first launch measures each target in float64, and counts the closer ones among its query's
 exclusions. The pass over all points counts in the tile what is surely closer, and settles the near
-ties in float64 too. A pair with a bad index, or whose query has bad offsets or exclusions, gets NaN.
+ties in float64 too. A pair with a bad index, or whose query has bad offsets or exclusions, gets
+NaN.
 """
 
 from collections.abc import Sequence

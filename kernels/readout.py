@@ -217,7 +217,7 @@ def _plan(
     """Backward has `needs`. The tile meets the lifted nodes, which have the dtype of y."""
     manifolds, columns, width = of_y
     x, y = (torch.empty(size, dtype=dtype, device="meta") for size in ((rows, width), of_y))
-    # But in few dimensions nodes are seldom close to a landmark, so a third part would not pay.
+    # Only in few dimensions are nodes often close to a landmark, so that a third part pays.
     tile = PairTile.plan(GEODESIC, STORE, x, y, needs, most_parts=3 if width <= 8 else 2)
     backward = needs is not None
 

@@ -107,7 +107,7 @@ def riemannian_step_kernel(
     first = tl.program_id(0).to(tl.int64) * TILE.rows
     rows = tl.minimum(count - first, TILE.rows).to(tl.int32)
     updated = (_vector(x, X_STRIDE, first, indices, row_count),)
-    given = updated + (_vector(gradient, GRADIENT_STRIDE, first, None, row_count),)  # noqa: RUF005
+    given = updated + (_vector(gradient, GRADIENT_STRIDE, first, None, row_count),)
     if momentum is not None:
         updated += (_vector(momentum, MOMENTUM_STRIDE, first, indices, row_count),)
         given += (updated[1],)

@@ -86,8 +86,4 @@ def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 @inline
 def product_parts(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     """The exact sum and the small one if the factors have three parts, and else `product` alone."""
-    if len(a) == 3:
-        result = tl.dot(a[0], b[0]), _sum_of_passes(a, b, 1)
-    else:
-        result = (product(a, b),)
-    return result
+    return (tl.dot(a[0], b[0]), _sum_of_passes(a, b, 1)) if len(a) == 3 else (product(a, b),)

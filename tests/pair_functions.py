@@ -3,8 +3,6 @@
 It is cosh(√-k d) - 1 = -2k‖x - y‖² / ((1 + k‖x‖²)(1 + k‖y‖²)), which orders points as d does.
 """
 
-import triton.language as tl
-
 from fmgnn_fast.kernels.formulas.pair_function import PairFunction, on_grid
 from fmgnn_fast.kernels.language import inline
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fmgnn_fast import ops
 from fmgnn_fast.backends import OPS
 
 pytest.importorskip("triton", reason="Triton has no wheel for this platform")
@@ -24,8 +25,11 @@ from triton_ahead_of_time import TARGETS, compiled, cubin_file, uses  # noqa: E4
 pytestmark = pytest.mark.compiled
 slow = pytest.mark.slow
 
+CONSUMER_CARDS = ("sm_89", "sm_120")
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # sm_86's for sm_80
-MATRIX_INSTRUCTION = {"sm_80": r"mma.*f16", "sm_90": r"wgmma.*f16", "gfx942": r"v_mfma_f32.*f16"}
+SHARED_MEMORY |= dict.fromkeys(CONSUMER_CARDS, 99 * 1024)
+MATRIX_INSTRUCTION = {"sm_90": r"wgmma.*f16", "gfx942": r"v_mfma_f32.*f16"}
+MATRIX_INSTRUCTION |= dict.fromkeys(("sm_80", *CONSUMER_CARDS), r"mma.*f16")
 TILE_KERNELS = ("all_pairs_kernel", "all_pairs_backward_kernel", "readout_kernel")
 WIDE_LOAD = r"ld\.global.*(v4\.b32|v2\.b64)"
 FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
@@ -37,7 +41,8 @@ ONE_OF_EACH = [
     ("riemannian_step", {}),
     ("dropout", {}),
     *((op, {}) for op in ("plane_logits", "logits_to_point", "pair_logmap")),
-    *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks")),
+    *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks", "nearest")),
+    ("lorentz_space_contrastive_loss", {"width": 16}),
 ]
 # The sizes that the kernels are designed for.
 TUNED = [
@@ -77,6 +82,8 @@ def test_every_kernel_compiles_and_fits_with_tensor_cores_and_no_atomics(target)
         assert uses(kernel, MATRIX_INSTRUCTION[target]) == (kernel.name in TILE_KERNELS), (
             kernel.name
         )
+        if target in CONSUMER_CARDS and kernel.name in TILE_KERNELS:
+            assert machine_code.resources(cubin_file(kernel)).spilled_bytes == 0, kernel.name
         assert not uses(kernel, r"atom\.|red\.|\w+_atomic"), kernel.name
 
 
@@ -123,6 +130,31 @@ def test_a_new_row_count_compiles_nothing(call):
 def test_cdist_takes_at_most_60_instructions_a_pair(k):
     each = counts.instructions(counts.cdist_forward(k)) / (counts.TILE_ROWS * counts.COLUMNS)
     assert 20 < each <= 60  # the formula alone takes 20
+
+
+@slow
+@pytest.mark.parametrize("kind", ["tree", "clusters", "direction"])
+def test_real_points_take_at_most_half_as_much_again(kind):
+    width = counts.width_of(kind)
+    real, spread = (counts.cdist_passes(points, width) for points in (kind, "spread"))
+    assert all(0 < one <= 1.5 * other for one, other in zip(real, spread, strict=True))
+
+
+@slow
+def test_the_copies_of_an_unrolled_loop_share_its_runs():
+    """The assembler unrolls the loop over a close pair's coordinates. It adds no maximum."""
+    x, y = counts.points(counts.TILE_ROWS), counts.points(counts.COLUMNS)
+    reports = [counts.last_launch(lambda x=x: ops.cdist(x, y, -1.0)) for x in (x, y[:64])]
+    in_ptx = [report.warps_by("opcode")["max.f32"] for report in reports]
+    in_machine_code = [counts.machine_instructions(report)["FMNMX"] for report in reports]
+    assert in_machine_code[1] - in_machine_code[0] == pytest.approx(in_ptx[1] - in_ptx[0], rel=0.1)
+    assert in_ptx[1] > in_ptx[0]
+
+
+def test_the_contrastive_loss_takes_few_launches_and_nothing_of_the_size_of_all_pairs():
+    launches, largest = counts.contrastive_launches(32_768, 512)
+    assert 0 < launches["triton"] + launches["torch"] <= 20
+    assert largest < 2 * 32_768 * 512  # the gradients; all pairs are 32 times as many
 
 
 @slow

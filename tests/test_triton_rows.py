@@ -22,7 +22,6 @@ import machine_code
 import row_counts
 import triton_ahead_of_time
 from harness.points import KINDS
-from triton.backends.compiler import GPUTarget
 
 from fmgnn_fast.kernels import compensated
 
@@ -193,9 +192,8 @@ def test_float64_leaves_an_rtx_4090_bound_by_its_memory(op, dtype):
 @slow
 @pytest.mark.parametrize("architecture", [89, 120])
 @pytest.mark.parametrize("op", ["fuse_tangent", "lorentz_transp", "riemannian_step"])
-def test_the_longest_row_kernels_do_not_spill_on_consumer_cards(architecture, op, monkeypatch):
+def test_the_longest_row_kernels_do_not_spill_on_consumer_cards(architecture, op):
     target = f"sm_{architecture}"
-    monkeypatch.setitem(triton_ahead_of_time.TARGETS, target, GPUTarget("cuda", architecture, 32))
     for kernel in triton_ahead_of_time.compiled(target, op):
         assert machine_code.resources(triton_ahead_of_time.cubin_file(kernel)).spilled_bytes == 0
 

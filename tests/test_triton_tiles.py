@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 from judge import assert_parity
+from torch.nn.functional import normalize
 
-from fmgnn_fast import Graph, backends
+from fmgnn_fast import Graph, backends, ops, use_backend
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import Case, build
 
@@ -75,6 +76,103 @@ def test_short_and_long_arcs_each_keep_their_digits(cell, k):
     case = Case("cdist", {"x": x, "y": torch.zeros(1, 16), "k": k})
     found = case.on(cell.device).call().cpu().double()
     torch.testing.assert_close(found, parity.expect(case)["value"], rtol=3e-6, atol=0)
+
+
+def clusters(count, spread, width=16):
+    """Around three centres of norm 0.6."""
+    centres = 0.6 * normalize(torch.randn(3, width, generator=torch.Generator().manual_seed(1)))
+    return centres[torch.arange(count) % 3] + spread * 0.6 * normalize(torch.randn(count, width))
+
+
+@pytest.mark.compiled(slow=True)
+@pytest.mark.parametrize("op", ["cdist", "lorentz_space_cdist"])
+@pytest.mark.parametrize("spread", [3e-2, 1e-2, 1e-4])
+def test_clusters_on_both_sides_of_what_the_product_resolves(cell, op, spread):
+    """The tightest mark a third of their pairs, in two spans of columns."""
+    case = build(op, rows=12, width=13, columns=135, k=-1.0).rounded(F32)
+    case = case.replace(x=clusters(12, spread, 13), y=clusters(135, spread, 13))
+    assert_parity(case, cell)
+    found = case.on(cell.device).call().cpu().double()
+    torch.testing.assert_close(found, parity.expect(case)["value"], rtol=1e-5, atol=0)
+
+
+@pytest.mark.compiled(slow=True)
+@pytest.mark.op("lorentz_space_cdist")
+def test_points_of_very_different_norms_along_one_ray(cell):
+    """Their distances are short beside the product of their norms."""
+    x = torch.logspace(0, 5, 35)[:, None] * normalize(torch.randn(1, 13))
+    case = build("lorentz_space_cdist", k=-1.0).rounded(F32).replace(x=x[:-1] * 1.1, y=x)
+    found = case.on(cell.device).call().cpu().double()
+    torch.testing.assert_close(found, parity.expect(case)["value"], rtol=1e-5, atol=0)
+
+
+@pytest.mark.compiled(slow=True)
+@pytest.mark.parametrize("k", [-1.0, pytest.param(2.5, marks=pytest.mark.slow)])
+def test_ranks_settle_near_ties_as_float64_does(cell, k):
+    x, y = clusters(20, 1e-3, 13), clusters(150, 1e-3, 13)
+    y[100:] = y[:50]  # a point that ties is not closer
+    pairs = torch.stack([torch.arange(70) % 20, 2 * torch.arange(70)])
+    exclude = torch.stack([torch.arange(60) % 20, torch.arange(60)])
+    found = ops.ranks(
+        *(t.to(cell.device) for t in (x, y, pairs)), k, exclude=exclude.to(cell.device)
+    )
+    with use_backend("reference"):
+        right = ops.ranks(x.double(), y.double(), pairs, k, exclude=exclude)
+    assert found.tolist() == right.tolist()
+
+
+@pytest.mark.compiled(slow=True)
+def test_the_nearest_across_spans_and_panels(cell):
+    x, y = clusters(5, 0.1, 13), clusters(300, 0.1, 13)
+    found = ops.knn(x.to(cell.device), y.to(cell.device), 3, -1.0).indices
+    assert torch.equal(found.cpu(), on_reference(x, y).topk(3, largest=False).indices)
+
+
+@pytest.mark.slow
+@pytest.mark.compiled(slow=True)
+@pytest.mark.op("lorentz_space_contrastive_loss")
+def test_the_contrastive_loss_across_shares_panels_and_strips(cell, monkeypatch):
+    monkeypatch.setattr("fmgnn_fast.kernels.contrastive._STRIP", 48)
+    case = build("lorentz_space_contrastive_loss", rows=135, width=13).rounded(F32)
+    case.first[::9] = 1.0001 * case.arguments["y"].roll(1, 0)[::9]  # marked, and off the diagonal
+    assert_parity(case, cell)
+
+
+def on_reference(x, y):
+    with use_backend("reference"):
+        return ops.cdist(x.double(), y.double(), -1.0)
+
+
+@pytest.mark.parametrize("reduction", ["store", "log-sum-exp", "count"])
+def test_a_bias_for_each_column(cell, reduction):
+    """`knn` has its own test of it."""
+    from fmgnn_fast.kernels import all_pairs, log_sum_exp, ranks
+    from fmgnn_fast.kernels.formulas.stereographic_pairs import GEODESIC
+    from fmgnn_fast.kernels.pair_plan import PairTile
+
+    x, y, bias = clusters(20, 0.2), clusters(20, 0.2), torch.linspace(0, 1, 20)
+    x[3] = y[7] * 0.9999
+    right = on_reference(x, y) + bias
+    x, y, bias = x.to(cell.device)[None], y.to(cell.device)[None], bias.to(cell.device)
+    k = x.new_tensor([-1.0], dtype=torch.float64)
+
+    def reduce(how, *buffers):
+        tile, panels = PairTile.plan(GEODESIC, how, x, y), all_pairs.Panels.plan(x, 20)
+        all_pairs.reduce(tile, panels, x, y, k, buffers, bias=bias)
+
+    if reduction == "store":
+        found = all_pairs.forward(GEODESIC, x, y, k, bias)[0]
+    elif reduction == "log-sum-exp":
+        sums = x.new_zeros(2, 20, 2)
+        reduce(log_sum_exp.LOG_SUM_EXP, -k, *sums)
+        found, logits = sums[..., 0] + sums[..., 1].log(), (-right).fill_diagonal_(-math.inf)
+        right = torch.stack([logits.logsumexp(1), logits.logsumexp(0)])
+    else:
+        found, no_target = x.new_zeros(20, dtype=torch.int32), torch.full((20,), -1).to(x.device)
+        reduce(ranks.COUNT_CLOSER, k.new_full((20,), 1.7), no_target, found)
+        right = (right < 1.7).sum(1).double()
+        assert 0 < right.min() <= right.max() < 20
+    torch.testing.assert_close(found.cpu().double(), right, rtol=1e-5, atol=1e-6)
 
 
 def test_the_tile_serves_another_pair_function(cell):

@@ -38,6 +38,8 @@ def compiled(target, op, width=64, dtype="float32", *, rows=700, shared=False, c
     ):
         if op == "riemannian_step":
             _take_a_step(width, dtype, rows)
+        elif op == "nearest":
+            _search(width, dtype, rows)
         else:
             _run_both_passes(op, width, dtype, rows, shared, constants)
     return kernels
@@ -45,11 +47,22 @@ def compiled(target, op, width=64, dtype="float32", *, rows=700, shared=False, c
 
 def _run_both_passes(op, width, dtype, rows, shared, constants):
     case = parity.build(op, rows=rows, width=width, columns=100).rounded(getattr(torch, dtype))
+    if op == "ranks":  # in one space, which the tensor cores serve
+        case = parity.build(op, rows=rows, width=width, columns=100, k=-1.0).rounded(torch.float32)
     if shared:
         case = case.replace(v=case.first[:, :1], bias=None)
     leaves = {n: x.requires_grad_() for n, x in case.floats.items() if n not in constants}
     value = case.replace(**leaves).call()
     value.backward(torch.ones_like(value))
+
+
+def _search(width, dtype, rows):
+    x, y = (torch.zeros(count, width, dtype=getattr(torch, dtype)) for count in (rows, 100))
+    offsets = torch.zeros(rows + 1, dtype=torch.int64)
+    k = torch.tensor([-1.0], dtype=torch.float64)
+    torch.ops.fmgnn_fast.nearest(
+        "triton", x, y, y[:, 0], offsets, offsets[:0], k, 5, "stereographic"
+    )
 
 
 def _take_a_step(width, dtype, rows):

@@ -32,7 +32,7 @@ def _with_time(g: tl.tuple, out: tl.tuple) -> tl.tuple:
     time = mul(out[0], _time(g, 0))
     for i in tl.static_range(1, len(out)):
         time = add(time, mul(out[i], _time(g, i)))
-    return out + (time,)  # noqa: RUF005 (Triton has no starred tuples)
+    return out + (time,)
 
 
 @triton.constexpr_function
