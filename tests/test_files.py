@@ -267,6 +267,7 @@ def test_a_table_of_labels_alone_need_not_list_every_node(caplog):
         ),
         ('"from","to"\n"a",NA\n', None, None, "row 2: the id in column to is empty or missing"),
         ("1,2\n", "id,x\n1,1e39\n2,0\n", None, "row 2: column x is '1e39'"),
+        ("1,2\n", "id,x\n1,1e-50\n2,3e-50\n", None, "all values in column x of n.csv are below"),
         ("1,2\n".encode("utf-16-le"), None, None, "--encoding"),
         ("source,target\n", None, None, "e.csv has no rows below its header"),
         ("1,2\n\x85\n", None, None, "row 2: the id in column 2 is empty"),

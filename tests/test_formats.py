@@ -125,6 +125,12 @@ def test_links_between_two_sides_that_share_no_id_are_learned_as_with_the_flag()
         for flag in (None, True)
     )
     assert (found.users, found.digest()) == (30, flagged.digest())
+    ids = [*(f"u{i}" for i in range(30)), *(f"f{i}" for i in range(5))]
+    nodes = file("n.csv", "id,x\n" + "".join(f"{name},{i}\n" for i, name in enumerate(ids)))
+    with pytest.raises(ValueError, match=r"two sides.*--no-bipartite"):
+        reading.read_graph(path, nodes, Layout(), Dialect(header=True), to_learn_links=True)
+    one_side = Layout(bipartite=False), Dialect(header=True)
+    assert reading.read_graph(path, nodes, *one_side, to_learn_links=True).users is None
 
 
 @pytest.mark.parametrize("mark", [" ", ",", "\t"])

@@ -24,6 +24,7 @@ from fmgnn_fast.io.tables import Table, first_row, is_number, log
 
 # A column whose values are this many times its range loses 8 of float32's 24 bits to its offset.
 _FAR_FROM_ZERO = 256
+_TINY = np.finfo(np.float32).smallest_normal
 _NUMBER = Encoding("number")
 
 
@@ -62,6 +63,12 @@ class FeatureColumns:
             return Features()
         scan = _Scan(self._table, self.encodings)
         x, gaps = scan.matrix(), scan.columns_with_gaps()
+        if scan.too_small and not self._is_saved:
+            raise ValueError(
+                f"all values in column {self._table.name(scan.too_small[0])} of {self._table.path} "
+                f"are below {_TINY:.0e}, which float32 cannot hold: scale them up, or "
+                "name the other columns in --features"
+            )
         if self._is_saved:
             for column, found in survey.survey(self._table, [*gaps]).items():
                 found.check(self._table, column, gaps[column].kind, bool(gaps[column].means))
@@ -141,6 +148,7 @@ class _Scan:
         self._marked = self._starts[:-1][[each.marks_missing for _, each in self._numeric]]
         self._sums, self._gaps = np.zeros((2, self._starts[-1]))
         self._rows = 0
+        self.too_small: list[int] = []  # the columns that float32 would round to 0
         self.unknown = defaultdict[int, Counter[str]](Counter)  # the texts of no category
         one_hot = sum(len(each.categories) for _, each in self._categories)
         self.origin = np.zeros(self._starts[-1] + len(self._marked) + one_hot)
@@ -180,11 +188,13 @@ class _Scan:
         return np.pad(means, (0, len(self.origin) - len(means))) - self.origin
 
     def _slices(self) -> Iterator[np.ndarray]:
+        largest = np.zeros(self._starts[-1])
         for rows, x, others in self._batches():
-            is_gap = np.isnan(x)
-            if (is_huge := np.abs(x) > np.finfo(np.float32).max).any():
+            is_gap, sizes = np.isnan(x), np.abs(x)
+            largest = np.fmax(largest, np.fmax.reduce(sizes))
+            if (is_huge := sizes > np.finfo(np.float32).max).any():
                 place, at = np.argwhere(is_huge)[0]
-                column, _ = self._numeric[np.searchsorted(self._starts, at, "right") - 1]
+                column = self._column_at(at)
                 raise self._table.not_a_number(int(rows[place]), column, "a number", ADVICE)
             if not self._rows:
                 first = x[(~is_gap).argmax(0), np.arange(x.shape[1])]
@@ -205,6 +215,11 @@ class _Scan:
             np.subtract(x, self.origin[: x.shape[1]] - self._bases, out=out[:, : x.shape[1]])
             out[:, x.shape[1] :] = np.hstack([is_gap[:, self._marked], *others])
             yield out
+        # Tiny values, such as p-values, are fine beside ordinary ones.
+        self.too_small = [*map(self._column_at, np.flatnonzero((largest > 0) & (largest < _TINY)))]
+
+    def _column_at(self, place: int) -> int:
+        return self._numeric[np.searchsorted(self._starts, place, "right") - 1][0]
 
     def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, list[np.ndarray]]]:
         """The numbers of the rows, their numbers in float64, and each one-hot block."""

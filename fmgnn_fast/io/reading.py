@@ -64,13 +64,14 @@ def read_graph(
     may_have_sides = to_learn_links and layout.bipartite is users is None
     if may_have_sides and ends.shape[1] >= _MANY and not np.isin(ends[1], ends[0]).any():
         if nodes:
-            log.warning(
-                f"Warning: {edges} has two sides. With --nodes, any two nodes may be linked"
+            raise ValueError(
+                f"{edges} has two sides, since no id is at both ends. Leave out --nodes to learn "
+                "links between them or, if any two nodes may be linked, pass --no-bipartite"
             )
-        else:  # no id is at both ends, so the sources are users and the targets items
-            is_item = np.bincount(ends[1], minlength=len(all_ids)) > 0
-            order, users = np.argsort(is_item, kind="stable"), int(np.sum(~is_item))
-            all_ids, ends = all_ids.take(order), np.argsort(order).astype(ends.dtype)[ends]
+        # No id is at both ends, so the sources are users and the targets items.
+        is_item = np.bincount(ends[1], minlength=len(all_ids)) > 0
+        order, users = np.argsort(is_item, kind="stable"), int(np.sum(~is_item))
+        all_ids, ends = all_ids.take(order), np.argsort(order).astype(ends.dtype)[ends]
     layout = replace(layout, bipartite=users is not None)
     topology = Topology.from_edges(ends, weights, len(all_ids), directed)
     unlisted = all_ids[len(listed.ids) :]
