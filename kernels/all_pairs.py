@@ -39,8 +39,8 @@ class Panels(NamedTuple):
     number: int
 
     @classmethod
-    def plan(cls, x: Tensor, columns: int, *, narrowest: int = 1, widest: int = 2**30) -> "Panels":
-        """Enough to fill the GPU, as far as the bounds on their columns allow."""
+    def plan(cls, x: Tensor, columns: int, *, narrowest: int = 1, widest: int = 2**27) -> "Panels":
+        """Enough to fill the GPU, as far as the bounds allow. Offsets within one are 32-bit."""
         groups = max(blocks(columns, GROUP.value), 1)
         if columns <= SPAN.value:
             return cls(groups, 1)

@@ -10,6 +10,7 @@ numbers: that loss, its gradient, `matched`, and the gradient of the value on th
 
 import triton.language as tl
 
+from .formulas.elementary import at_most
 from .fragments import ROWS, by_thread, thread_sums
 from .language import constant, inline, largest, store, total
 from .marked_pairs import LINES, by_line, by_row, line_columns
@@ -139,7 +140,8 @@ def _share(entry: tl.tensor, inside: tl.tensor, values: tl.tensor, scale: tl.ten
     """A loss's gradient times the softmax of these values, and their lead over its matched one."""
     loss, d_loss = tl.load(entry, inside, other=0), tl.load(entry + 1, inside, other=0)
     lead = tl.load(entry + 2, inside, other=0) - values
-    return d_loss * tl.exp(scale * lead - loss), lead
+    # At a huge scale the exponent's rounding could take a share past 1, and overflow.
+    return d_loss * tl.exp(at_most(scale * lead - loss, 0)), lead
 
 
 @inline

@@ -79,7 +79,7 @@ def _is_excluded(
 
 @inline
 def _entry(heap: tl.tuple, place: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """(value, column). What lies outside is worse than nothing."""
+    """(value, column). A place outside the heap counts as better than every entry."""
     value = tl.load(heap[0] + place, inside, other=float("-inf"))
     return value, tl.load(heap[1] + place, inside, other=-1)
 

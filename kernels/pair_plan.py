@@ -54,7 +54,7 @@ class PairTile:
     width: int
     depth: int  # coordinates of a point in one step of a product
     block: int  # rows of y in one product
-    pair_depth: int  # the same for a marked pair
+    pair_depth: int  # coordinates of a marked pair in one load
     point_vector: int  # divides the width
     pair_vector: int  # divides the number of columns
     x_parts: int
@@ -211,7 +211,7 @@ def prepare_kernel(
 def prepare(y: Tensor, k: Tensor | None, tile: PairTile) -> tuple[Tensor, Tensor, Tensor]:
     """Dense `y [B, K, d]`, its float16 parts and its terms; `k` is one for all batches or one each.
 
-    The parts and terms are padded with points at the origin, and ordered as in a fragment.
+    The parts and terms are padded with copies of the last point, and ordered as in a fragment.
     """
     batches, columns = y.shape[:2]
     groups = 0 if tile.exact else batches * blocks(columns, GROUP.value)

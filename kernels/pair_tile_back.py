@@ -181,9 +181,11 @@ def _write_from_lines(
             lines + index + index // TILE.width * TILE.width,
             index < count * TILE.width,
         )
-        result = tl.load(d_x + index, inside & adds[1], other=0)
-        for half in tl.static_range(2):
-            result += tl.load(pointers + half * TILE.width, inside & adds[0], other=0)
+        result = tl.full((SIZE,), 0, tl.float64)
+        if adds[0]:
+            result = tl.load(pointers, inside) + tl.load(pointers + TILE.width, inside)
+        if adds[1]:
+            result += tl.load(d_x + index, inside)
         store(d_x + index, result, inside)
 
 

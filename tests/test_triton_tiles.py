@@ -138,6 +138,28 @@ def test_the_contrastive_loss_across_shares_panels_and_strips(cell, monkeypatch)
     assert_parity(case, cell)
 
 
+@pytest.mark.op("lorentz_space_contrastive_loss")
+def test_the_contrastive_loss_in_float64_across_strips(cell, monkeypatch):
+    monkeypatch.setattr("fmgnn_fast.kernels.contrastive._STRIP", 16)
+    monkeypatch.setattr("fmgnn_fast.kernels.launch.GROW_TILES", cell.device.type == "cpu")
+    assert_parity(build("lorentz_space_contrastive_loss", rows=20, width=4), cell)
+
+
+@pytest.mark.op("lorentz_space_contrastive_loss")
+def test_a_huge_scale_leaves_the_contrastive_gradients_finite(cell):
+    case = build("lorentz_space_contrastive_loss", rows=8, width=4).rounded(F32)
+    found = parity.evaluate(case.replace(scale=1e9).on(cell.device))
+    assert all(tensor.isfinite().all() for tensor in found.values())
+
+
+@pytest.mark.parametrize(("op", "k"), [("cdist", 9e-31), ("lorentz_space_cdist", -9e-31)])
+def test_far_points_feel_a_tiny_curvature(cell, op, k):
+    x, y = torch.tensor([[1e15, 0.0]]), torch.tensor([[0.0, 1.0]])
+    case = build(op).replace(x=x, y=y, k=k)
+    found = case.on(cell.device).call().cpu().double()
+    torch.testing.assert_close(found, parity.expect(case)["value"], rtol=1e-5, atol=0)
+
+
 def on_reference(x, y):
     with use_backend("reference"):
         return ops.cdist(x.double(), y.double(), -1.0)

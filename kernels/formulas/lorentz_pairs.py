@@ -9,17 +9,24 @@ and half of it is their sin2. The tile takes the first form, and a close pair th
 
 import triton.language as tl
 
-from ..language import inline
+from ..language import inline, or_nan
 from .distance import arc_by_k, is_flat
 from .lorentz_space import arc_of_rise, rise_between
 from .pair_function import PairFunction, on_grid
-from .stereographic_pairs import inverse_half_sine, long_arc_in_ball, tile_arc_in_ball
+from .stereographic_pairs import (
+    inverse_half_sine,
+    is_taken_for_flat,
+    long_arc_in_ball,
+    tile_arc_in_ball,
+)
 
 
 @inline
 def _terms(square: tl.tensor, k: tl.tensor, grid: tl.tensor) -> tl.tuple:
     """The two parts of the rise, those of the height, and 1/(2 cosh), the rise's slope in ‖x‖²."""
     cosh = tl.sqrt(1 - k * square)
+    # NaN lets no pair of this point fit.
+    cosh = or_nan(~is_taken_for_flat(square, k), cosh)
     rise = square / (1 + cosh)
     slope = 0.5 / cosh.to(tl.float32)
     return on_grid(rise, grid * grid) + on_grid(tl.sqrt(-k) * rise, grid) + (slope,)

@@ -79,6 +79,13 @@ def _arc_on_sphere(sin2: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @inline
+def is_taken_for_flat(square: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Whether a point lies far enough out to feel a curvature that float32 counts as 0."""
+    ignored = tl.where(is_flat(k.to(tl.float32)), k, 0.0)
+    return tl.abs((ignored * square).to(tl.float32)) > 1e-8
+
+
+@inline
 def _terms(square: tl.tensor, k: tl.tensor, grid: tl.tensor) -> tl.tuple:
     """The two parts of ‖x‖²/2, and 1/(1 + k‖x‖²).
 
@@ -87,6 +94,7 @@ def _terms(square: tl.tensor, k: tl.tensor, grid: tl.tensor) -> tl.tuple:
     """
     xx, inverse = square.to(tl.float32), 1 / (1 + k * square).to(tl.float32)
     fits = (inverse > 1 / 1024) & (xx * inverse * inverse * inverse * inverse < 1e28)
+    fits &= ~is_taken_for_flat(square, k)
     high, low = on_grid(square * 0.5, grid * grid)
     return high, low, or_nan(fits, inverse)
 
