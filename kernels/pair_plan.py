@@ -9,16 +9,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from .formulas.pair_function import PairFunction
 from .formulas.radial import load_curvature
 from .fragments import GROUP, ROWS, place_of
-from .language import INTERPRETED, TRITON_3_6, inline
+from .language import TRITON_3_6, inline
 from .launch import blocks, launch, multiprocessors, power_of_two, tile_size
 from .pair_reduction import STORE, PairReduction
 from .pair_tile import load_points, padded, row_terms, term_pointers
-from .split_product import split
+from .split_product import has_wgmma, split
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # of 4 warps, at 128 registers a thread
 _WORKSPACE_BYTES = 256 * 2**20
@@ -35,13 +34,8 @@ def launch_tiles(
     `sharing` programs divide a multiprocessor's 65,536 registers, which a thread gets in eights.
     """
     # Without `wgmma` a product holds both its factors in registers, so it may take all there are.
-    registers = 65_536 // (128 * sharing) // 8 * 8 if _has_wgmma() else 255
+    registers = 65_536 // (128 * sharing) // 8 * 8 if has_wgmma() else 255
     launch(kernel, programs, *args, warps=4, registers=min(registers, 255))
-
-
-def _has_wgmma() -> bool:
-    """Only Hopper has these products, which read their factors from shared memory."""
-    return not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10)
 
 
 @dataclass(frozen=True)
@@ -95,7 +89,7 @@ class PairTile:
             factors=factors,
             width=width,
             depth=depth,
-            block=64 if has_room and (x_parts < 3 or _has_wgmma()) else 32,
+            block=64 if has_room and (x_parts < 3 or has_wgmma()) else 32,
             pair_depth=tile_size(math.gcd(width, 2 if double else 4), width, 32),
             point_vector=math.gcd(width, 4),
             pair_vector=math.gcd(columns, 4) if reduction is STORE else 1,

@@ -25,7 +25,7 @@ from .language import accumulate, condition, inline, repeated, store, total
 from .marked_pairs import LINES, line_columns, load_pairs, next_depth
 from .pair_tile import load_parts, load_points, term_pointers
 from .pair_walk import points_of, walk
-from .split_product import PRODUCT_UNIT, inverse_bound, product, size_bound, split
+from .split_product import PRODUCT_UNIT, has_wgmma, inverse_bound, product, size_bound, split
 
 
 @inline
@@ -80,15 +80,13 @@ def _on_pairs(
         if TILE.reduction.has_scalar:
             accumulate(d_scalars + 1, total(tl.where(taken, of_scalar, 0.0), 0), ~by_column)
 
-    points = points_of(x[0], others[0], (pairs[0], pairs[1], taken), TILE)
-    line = tl.arange(0, LINES)
-    sums, is_line, of_own = scratch[2], line < 2 * x[2], d[0]
+    of_x, of_y, _ = points_of(x[0], others[0], pairs, TILE)
     if TILE.needs_y and by_column:
-        line = line_columns(pairs, TILE)
-        sums, is_line, of_own = d_y, line < others[3], d[1]
-    factors = tl.where(taken, 2 * of_own, 0.0), tl.where(taken, 2 * d[2], 0.0)
-    lines = sums + line.to(tl.int64) * TILE.width, is_line
-    _add_to_lines(lines, state[4], points, factors, by_column, TILE)
+        lines = d_y, line_columns(pairs, TILE), others[3]
+        _add_to_lines(lines, state[4], (of_y, of_x, taken), d[1], d[2], TILE)
+    else:
+        lines = scratch[2], tl.arange(0, LINES), 2 * x[2]
+        _add_to_lines(lines, state[4], (of_x, of_y, taken), d[0], d[2], TILE)
     return state[:4] + (tl.full((), 1, tl.int1),), fits
 
 
@@ -97,25 +95,26 @@ def _add_to_lines(
     lines: tl.tuple,
     has_sums: tl.tensor,
     points: tl.tuple,
-    factors: tl.tuple,
-    by_column: tl.tensor,
+    d_square: tl.tensor,
+    d_difference2: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Adds factors × (its own point, that less the other point) to the sums of each line."""
+    """Adds the gradient of each pair's first point. `lines` is (sums, each line's row, rows)."""
+    sums, inside = lines[0] + lines[1].to(tl.int64) * TILE.width, (lines[1] < lines[2])[:, None]
+    of_own = tl.where(points[2], 2 * d_square, 0.0)[:, None]
+    of_difference = tl.where(points[2], 2 * d_difference2, 0.0)[:, None]
     depth = tl.full((), 0, tl.int32)
     while condition(depth < TILE.width, disable_licm=True):
         a, b = load_pairs(points, depth, TILE)
-        a, b = a.to(factors[0].dtype), b.to(factors[0].dtype)
-        if TILE.needs_y:
-            a, b = tl.where(by_column, b, a), tl.where(by_column, a, b)
-        terms = factors[0][:, None] * a + factors[1][:, None] * (a - b)
+        a, b = a.to(of_own.dtype), b.to(of_own.dtype)
+        terms = of_own * a + of_difference * (a - b)
         if TILE.line_slots > 1:
             terms = total(tl.reshape(terms, (LINES, TILE.line_slots, TILE.pair_depth)), 1)
         element = depth + tl.arange(0, TILE.pair_depth)[None, :]
-        pointers, inside = lines[0][:, None] + element, lines[1][:, None]
+        pointers, mask = sums[:, None] + element, inside
         if TILE.width % TILE.pair_depth != 0:
-            inside &= element < TILE.width
-        store(pointers, tl.load(pointers, inside & has_sums, other=0) + terms, inside)
+            mask &= element < TILE.width
+        store(pointers, tl.load(pointers, mask & has_sums, other=0) + terms, mask)
         depth = next_depth(depth, TILE)
 
 
@@ -147,8 +146,10 @@ def _add_to_d_y(
 ) -> None:
     """The rows of y take the place of those of x here, `ROWS` at a time."""
     y, _, terms, columns = others
-    for depth in tl.range(0, TILE.width, TILE.depth, num_stages=1, disable_licm=True):
-        block = load_fragment(x, depth, TILE.depth, TILE.point_vector, TILE)
+    # Without `wgmma` each warp holds all of x's parts in its registers.
+    DEPTH: tl.constexpr = TILE.depth if has_wgmma() or TILE.depth < 64 else TILE.depth // 2
+    for depth in tl.range(0, TILE.width, DEPTH, num_stages=1, disable_licm=True):
+        block = load_fragment(x, depth, DEPTH, TILE.point_vector, TILE)
         x_parts = split(block, x_bounds, 1 if TILE.x_parts == 1 else 2)
         start = tl.full((), 0, tl.int32)
         while condition(start < columns, disable_licm=True):
@@ -163,9 +164,9 @@ def _add_to_d_y(
             points = (y + first, TILE.width, columns - start, TILE.width)
             sums = (d_y + first, TILE.width, columns - start, TILE.width)
             # A half at a time, since three whole blocks would not fit in the registers.
-            pieces = halves(result) if TILE.depth > GROUP else (result,)
+            pieces = halves(result) if DEPTH > GROUP else (result,)
             for i in tl.static_range(len(pieces)):
-                _add_to_sums(sums, points, depth + i * (TILE.depth // 2), pieces[i], of_y, TILE)
+                _add_to_sums(sums, points, depth + i * (DEPTH // 2), pieces[i], of_y, TILE)
             start += ROWS
 
 

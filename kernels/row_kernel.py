@@ -16,7 +16,7 @@ from torch import Tensor
 from . import compensated
 from .formulas.radial import Limit, load_curvature, rim_of
 from .formulas.skeleton import RowOp, RowShape
-from .language import inline, prefetch
+from .language import TRITON_3_6, inline, prefetch
 from .launch import blocks, dense, dense_rows, launch, multiprocessors, planned
 from .program_sums import program_sums
 from .row_layout import LANES, WARP_GROUPS, RowTile, vectors_of
@@ -204,6 +204,8 @@ class RowCall:
         formula = self.op.adjoint if shape.backward and not shape.dual else self.op.formula
         settings = formula, self.op.delicate, prefetches, shape, tile
         rows, registers = self.x.shape[0], self.registers
+        if TRITON_3_6 and tile.compensated:  # its assembler would spill to stay at a round number
+            registers = registers or 255
 
         def run(
             x: Tensor, y: Any, z: Any, k: Any, lam: Any, result: Tensor, stride: int, *d: Any

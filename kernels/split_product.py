@@ -14,14 +14,22 @@ A row is divided by a power of two that bounds its norm, and split into float16 
 # Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
 # mypy: disable-error-code="assignment"
 
+import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from .formulas.pair_function import rounded_to
-from .language import inline
+from .language import INTERPRETED, inline
 
 FULL_SCALE = tl.constexpr(2.0**15)  # what the bound becomes, near the top of float16's range
 PRODUCT_UNIT = tl.constexpr(2.0**-30)  # 1 / FULL_SCALE²
 GRID = tl.constexpr(2.0**-11)
+
+
+@triton.constexpr_function
+def has_wgmma() -> bool:
+    """Only Hopper has these products, which read their factors from shared memory."""
+    return not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10)
 
 
 @inline

@@ -216,7 +216,8 @@ class _Scan:
             out[:, x.shape[1] :] = np.hstack([is_gap[:, self._marked], *others])
             yield out
         # Tiny values, such as p-values, are fine beside ordinary ones.
-        self.too_small = [*map(self._column_at, np.flatnonzero((largest > 0) & (largest < _TINY)))]
+        places = np.flatnonzero((largest > 0) & (largest < _TINY)).tolist()
+        self.too_small = [*map(self._column_at, places)]
 
     def _column_at(self, place: int) -> int:
         return self._numeric[np.searchsorted(self._starts, place, "right") - 1][0]
