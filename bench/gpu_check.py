@@ -130,7 +130,7 @@ def quick_stage() -> list[Phase]:
         Phase(170, [*on_triton, *[whole_runs()] * HAS_GPU]),
         Phase(80, warm_ups),
         *(Phase(25, [timings(name, *where, rivals)]) for name, where in headlines.items()),
-        Phase(10, [INSTALL]),
+        Phase(10 if HAS_GPU else 60, [INSTALL]),  # a rehearsal may have no core to spare for it
         Phase(40, [after_the_build(on_real_points)]),
         *[Phase(40, [whole_runs()])] * (not HAS_GPU),
         Phase(35, [suite("cuda", "each op and training", FIRST_TESTS, "--matrix=full", workers=6)]),
@@ -151,7 +151,7 @@ def parity_stage(matrix: str) -> list[Phase]:
     return [
         Phase(300, [suite("triton", "parity", *before_the_build, *usual, workers=14)]),
         Phase(35, [suite("triton", "over 2³¹ elements", *before_the_build, *huge)]),
-        Phase(10, [INSTALL]),
+        Phase(10 if HAS_GPU else 60, [INSTALL]),  # a rehearsal may have no core to spare for it
         Phase(80, [suite("cuda", "parity", *files, *usual, workers=14)]),
         Phase(25, [suite("cuda", "over 2³¹ elements", *files, *huge)]),
     ]
