@@ -14,10 +14,10 @@ from pathlib import Path
 
 import duckdb
 
-from fmgnn_fast import cli
-from fmgnn_fast.io import reading, writing
-from fmgnn_fast.io.tables import literal
-from fmgnn_fast.training import fitting, learner, model, report
+from fmgnn_fast.app import cli
+from fmgnn_fast.app.files import reading, writing
+from fmgnn_fast.app.files.tables import literal
+from fmgnn_fast.app.train import fitting, learner, model, report
 
 CLASSES, FEATURES = 16, 32
 TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"

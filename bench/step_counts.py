@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.nn import FMGNN
 
 TRAINED_WITH = {"dropout": 0.5, "hops": 2, "self_weight": 0.2}

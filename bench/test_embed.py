@@ -9,8 +9,8 @@ import torch
 from harness.comparison import Comparison, Contender, faster, on_backends
 
 from fmgnn_fast import ops, optim
+from fmgnn_fast.app.embed.closure import Closure
 from fmgnn_fast.diagnostics import parity
-from fmgnn_fast.embedding.closure import Closure
 
 WIDTH, NEGATIVES = 10, 50
 

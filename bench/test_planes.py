@@ -17,9 +17,9 @@ from harness.comparison import (
 from test_manifolds import both_passes, draw
 from torch_geometric.nn import GATConv
 
+from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.diagnostics import baselines, parity, steps
 from fmgnn_fast.nn import HGCNConv
-from fmgnn_fast.training.settings import Settings
 
 OPS = ("plane_logits", "logits_to_point", "conformal_factor", "midpoint_from_sum", "pair_logmap")
 

@@ -18,12 +18,12 @@ import torch  # noqa: E402
 from stand_in_gpu.counts import counted  # noqa: E402
 from tabulate import tabulate  # noqa: E402
 
-from fmgnn_fast.data.dataset import as_dataset  # noqa: E402
-from fmgnn_fast.data.generated import generate  # noqa: E402
+from fmgnn_fast.app.data.dataset import as_dataset  # noqa: E402
+from fmgnn_fast.app.data.generated import generate  # noqa: E402
+from fmgnn_fast.app.train.defaults import recipe_for  # noqa: E402
+from fmgnn_fast.app.train.fitting import Trainer  # noqa: E402
+from fmgnn_fast.app.train.loop import Loop  # noqa: E402
 from fmgnn_fast.nn import FMGNN  # noqa: E402
-from fmgnn_fast.training.defaults import recipe_for  # noqa: E402
-from fmgnn_fast.training.fitting import Trainer  # noqa: E402
-from fmgnn_fast.training.loop import Loop  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 DATA = generate(1000, 4000, features=100, classes=7, words=10)

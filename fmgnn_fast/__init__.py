@@ -11,12 +11,12 @@ from fmgnn_fast.ops._debug import debug
 __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 
 _MODULE_OF = {
-    "embed": "embedding.fitting",
-    "Embedding": "embedding.result",
-    "fit": "training.fitting",
-    "load": "_loading",
-    "Model": "training.model",
-    "NeighborLoader": "data.sampling",
+    "embed": "app.embed.fitting",
+    "Embedding": "app.embed.result",
+    "fit": "app.train.fitting",
+    "load": "app.loading",
+    "Model": "app.train.model",
+    "NeighborLoader": "app.data.sampling",
 }
 
 

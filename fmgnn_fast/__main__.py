@@ -1,5 +1,5 @@
 """`python -m fmgnn_fast`."""
 
-from fmgnn_fast.cli import main
+from fmgnn_fast.app.cli import main
 
 main()

@@ -130,7 +130,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def no_download(monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.data.sources.GITHUB", "file:///no-network")
+    monkeypatch.setattr("fmgnn_fast.app.data.sources.GITHUB", "file:///no-network")
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from fmgnn_fast.cli import app
-from fmgnn_fast.io import folder, reading
-from fmgnn_fast.io.layout import Dialect, Layout
+from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.files import folder, reading
+from fmgnn_fast.app.files.layout import Dialect, Layout
 
 VERSION_1 = Path(__file__).parent / "version1"
 WORDS = ["", "", "0", "1", "2", "2.0", "a", "b", "id", "source", "target", "index", "kind", "NA"]

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import scipy.sparse
 
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data.generated import generate
 
 NODES = 200
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from fmgnn_fast import ops, use_backend
+from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.backends import OPS
-from fmgnn_fast.data.generated import generate
 from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.nn import FMGNN
 

@@ -8,7 +8,7 @@ import torch
 from stand_in_gpu import on_stand_in_gpu
 from stand_in_gpu.counts import counted
 
-from fmgnn_fast._capture import CapturedStep
+from fmgnn_fast.app.runs.capture import CapturedStep
 
 STEPS = 6
 

@@ -5,11 +5,11 @@ import torch
 from typer.testing import CliRunner
 
 from fmgnn_fast import backends
+from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.backends.kernel import Kernel
-from fmgnn_fast.cli import app
-from fmgnn_fast.data.generated import generate
 from fmgnn_fast.diagnostics import default_model, parity, steps
-from fmgnn_fast.training.settings import Settings
 
 
 @pytest.fixture(autouse=True)

@@ -17,10 +17,10 @@ from training_helpers import kill_at
 from typer.testing import CliRunner
 
 from fmgnn_fast import load
-from fmgnn_fast.cli import app
-from fmgnn_fast.data.generated import generate
-from fmgnn_fast.training import memory
-from fmgnn_fast.training.learner import Learner
+from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.train import memory
+from fmgnn_fast.app.train.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -131,7 +131,7 @@ def test_the_machines_troubles_get_one_line(words, error, status, line, monkeypa
     def fail(*args):
         raise error
 
-    monkeypatch.setattr("fmgnn_fast.cli._common.backend_for", fail)
+    monkeypatch.setattr("fmgnn_fast.app.cli._common.backend_for", fail)
     result = run(words)
     assert (result.exit_code, result.stderr) == (status, f"{line}\n")
 
@@ -156,8 +156,8 @@ def test_the_module_runs_from_another_folder(root):
 def test_the_variables_alone_train_on_triton_as_on_the_reference():
     script = """
 import json, fmgnn_fast, torch
-from fmgnn_fast.data import generated
-from fmgnn_fast.training import settings
+from fmgnn_fast.app.data import generated
+from fmgnn_fast.app.train import settings
 from fmgnn_fast.diagnostics import steps
 data = generated.generate(16, 60, features=6, classes=3)
 def losses():

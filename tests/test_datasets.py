@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from public_files import NODES, write_cora, write_disease, write_photo
 from torch_geometric.io import read_npz
 
-from fmgnn_fast.data import datasets, sources
-from fmgnn_fast.data.dataset import DataError
-from fmgnn_fast.data.splits import split_nodes
-from fmgnn_fast.training.settings import Settings
-from fmgnn_fast.training.tasks import NodeTask
+from fmgnn_fast.app.data import datasets, sources
+from fmgnn_fast.app.data.dataset import DataError
+from fmgnn_fast.app.data.splits import split_nodes
+from fmgnn_fast.app.train.settings import Settings
+from fmgnn_fast.app.train.tasks import NodeTask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

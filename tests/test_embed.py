@@ -24,11 +24,11 @@ from typer.testing import CliRunner
 
 import fmgnn_fast
 from fmgnn_fast import ops
-from fmgnn_fast.cli import app
-from fmgnn_fast.embedding.closure import Closure
-from fmgnn_fast.embedding.descent import Descent
-from fmgnn_fast.embedding.hierarchy import Hierarchy
-from fmgnn_fast.embedding.space import Space
+from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.embed.closure import Closure
+from fmgnn_fast.app.embed.descent import Descent
+from fmgnn_fast.app.embed.hierarchy import Hierarchy
+from fmgnn_fast.app.embed.space import Space
 
 slow = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def test_the_closure_is_exact(count, links):
 
 
 def test_a_chain_is_embedded_without_its_closure(monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.embedding.hierarchy._MOST_SCORED_PAIRS", 100_000)
+    monkeypatch.setattr("fmgnn_fast.app.embed.hierarchy._MOST_SCORED_PAIRS", 100_000)
     scores = embed(tree(50_000, 1), "hierarchy", epochs=1, baseline=False).scores
     assert scores["pairs"] == math.comb(50_000, 2)
     assert scores["scored_nodes"] < 50
@@ -143,7 +143,7 @@ def test_components_and_repeated_edges(caplog):
 @slow
 def test_a_large_graph_is_scored_from_sources_that_were_not_trained_on(monkeypatch):
     for name, value in {"ALL_PAIRS_NODES": 100, "_MOST_SOURCES": 80}.items():
-        monkeypatch.setattr(f"fmgnn_fast.embedding.lengths.{name}", value)
+        monkeypatch.setattr(f"fmgnn_fast.app.embed.lengths.{name}", value)
     found = embed(tree(364), "distances", space="H5", epochs=30, baseline=False)
     assert (found.scores["sampled"], found.scores["scored_pairs"]) == (True, 10 * 363)
     lengths = path_lengths(tree(364), 364)
@@ -188,7 +188,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(preserve, steps, tmp_path, 
             raise KeyboardInterrupt
         return advance(self)
 
-    monkeypatch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
     monkeypatch.setattr(Descent, "advance", until_interrupted)
     with pytest.raises(KeyboardInterrupt):
         embed(**options, out=tmp_path)

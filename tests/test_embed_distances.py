@@ -9,10 +9,10 @@ import pytest
 import torch
 from embed_helpers import distortion_of, embed, path_lengths, side_by_side, tree
 
-from fmgnn_fast.embedding.descent import Descent
-from fmgnn_fast.embedding.knots import cut_out_knots
-from fmgnn_fast.embedding.lengths import undirected
-from fmgnn_fast.io.folder import Slot
+from fmgnn_fast.app.embed.descent import Descent
+from fmgnn_fast.app.embed.knots import cut_out_knots
+from fmgnn_fast.app.embed.lengths import undirected
+from fmgnn_fast.app.files.folder import Slot
 
 EDGE = tree(2)
 TRIANGLE = np.array([[0, 1, 2], [1, 2, 0]])
@@ -94,13 +94,13 @@ def test_components_past_the_limit_of_exact_paths_are_all_placed():
 @pytest.mark.slow
 def test_sampled_components_keep_their_edges_and_estimate_their_distortion(monkeypatch):
     for name, value in {"ALL_PAIRS_NODES": 100, "_MOST_SOURCES": 48}.items():
-        monkeypatch.setattr(f"fmgnn_fast.embedding.lengths.{name}", value)
+        monkeypatch.setattr(f"fmgnn_fast.app.embed.lengths.{name}", value)
     edges = side_by_side(tree(500), tree(364), EDGE)
     found, lengths = distances(edges, space="H4", epochs=15), path_lengths(edges, 866)
     assert_apart(found, lengths)
     assert found.scores["sampled"]
     assert found.scores["distortion"] == pytest.approx(distortion_of(found, lengths), rel=0.25)
-    monkeypatch.setattr("fmgnn_fast.embedding.metric._OF_EDGES", 0)
+    monkeypatch.setattr("fmgnn_fast.app.embed.metric._OF_EDGES", 0)
     without = distances(edges, space="H4", epochs=15)
     assert found.scores["edge_distortion"] < 0.8 * without.scores["edge_distortion"]
 
@@ -167,7 +167,7 @@ def test_a_graph_in_pieces_resumes(is_released, tmp_path, monkeypatch, caplog):
             raise KeyboardInterrupt
         return advance(self)
 
-    monkeypatch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
     monkeypatch.setattr(Descent, "advance", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         distances(*graph, space="H2", epochs=1, out=tmp_path)

@@ -13,12 +13,12 @@ from stand_in_gpu import on_stand_in_gpu
 from stand_in_gpu.counts import counted
 
 import fmgnn_fast
-from fmgnn_fast import _capture
-from fmgnn_fast.embedding.descent import Descent
-from fmgnn_fast.embedding.draws import DeviceDraws
-from fmgnn_fast.embedding.hierarchy import Hierarchy
-from fmgnn_fast.embedding.metric import Metric
-from fmgnn_fast.embedding.space import Space
+from fmgnn_fast.app.embed.descent import Descent
+from fmgnn_fast.app.embed.draws import DeviceDraws
+from fmgnn_fast.app.embed.hierarchy import Hierarchy
+from fmgnn_fast.app.embed.metric import Metric
+from fmgnn_fast.app.embed.space import Space
+from fmgnn_fast.app.runs import capture
 
 CUDA = torch.device("cuda")
 SMALL = {"baseline": False, "held_out": False}
@@ -27,7 +27,7 @@ SMALL = {"baseline": False, "held_out": False}
 def in_pieces():
     """A sampled component with a knot, two others, and an isolated node."""
     edges = side_by_side(tree(60), tree(9), tree(2))
-    with mock.patch.multiple("fmgnn_fast.embedding.lengths", ALL_PAIRS_NODES=9, _MOST_SOURCES=16):
+    with mock.patch.multiple("fmgnn_fast.app.embed.lengths", ALL_PAIRS_NODES=9, _MOST_SOURCES=16):
         return Metric(edges, np.where(np.arange(68) == 5, 1e-5, 1), 72, str, 0)
 
 
@@ -102,7 +102,7 @@ def test_a_failed_capture_is_named_once_and_changes_no_point():
     with (
         mock.patch.object(Metric, "find_gradients", waiting),
         # Other tests of this process warn too.
-        mock.patch.object(_capture, "_warn_once", _capture._warn_once.__wrapped__),
+        mock.patch.object(capture, "_warn_once", capture._warn_once.__wrapped__),
         warnings.catch_warnings(record=True) as warned,
     ):
         warnings.simplefilter("always")
@@ -126,7 +126,7 @@ def test_a_run_resumes_on_either_device(began, goes_on, tmp_path):
 
     with (
         mock.patch.object(Descent, "advance", stopping_once),
-        mock.patch("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0),
+        mock.patch("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0),
     ):
         with pytest.raises(KeyboardInterrupt):
             fmgnn_fast.embed(**options, device=began, out=tmp_path)

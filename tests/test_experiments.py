@@ -14,13 +14,13 @@ import torch
 from public_files import write_disease
 from typer.testing import CliRunner
 
-from fmgnn_fast.cli import app
-from fmgnn_fast.data.topology import Topology
-from fmgnn_fast.experiments import centroids, gromov, presets
-from fmgnn_fast.experiments.runner import Job
-from fmgnn_fast.training.fitting import Trainer
-from fmgnn_fast.training.learner import Learner
-from fmgnn_fast.training.settings import Settings
+from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.experiments import centroids, gromov, presets
+from fmgnn_fast.app.experiments.runner import Job
+from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.learner import Learner
+from fmgnn_fast.app.train.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

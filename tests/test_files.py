@@ -16,9 +16,9 @@ pytest.importorskip("duckdb")
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fmgnn_fast.data import spill
-from fmgnn_fast.io import reading, tables, text_file, writing
-from fmgnn_fast.io.layout import Dialect, Layout
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.files import reading, tables, text_file, writing
+from fmgnn_fast.app.files.layout import Dialect, Layout
 
 BODY = "007,7\n7,NA\nNA,C#\nC#,Zoë\n"
 EDGES = "source,target\n" + BODY

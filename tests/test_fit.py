@@ -16,14 +16,14 @@ from training_helpers import CPU, communities, learner_for, small, small_fit
 
 import fmgnn_fast
 from fmgnn_fast import load, ops
-from fmgnn_fast.data import features, spill
-from fmgnn_fast.data.dataset import as_dataset
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data import features, spill
+from fmgnn_fast.app.data.dataset import as_dataset
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.train import inference, memory, picture
+from fmgnn_fast.app.train.loop import Loop
+from fmgnn_fast.app.train.settings import HYBRID, MODELS, recipe
 from fmgnn_fast.diagnostics.measure import track_memory
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.training import inference, memory, picture
-from fmgnn_fast.training.loop import Loop
-from fmgnn_fast.training.settings import HYBRID, MODELS, recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

@@ -11,9 +11,9 @@ pytest.importorskip("duckdb")
 
 from test_files import file, links, parquet, read
 
-from fmgnn_fast.embedding import edges as edge_lists
-from fmgnn_fast.io import reading
-from fmgnn_fast.io.layout import Dialect, Layout
+from fmgnn_fast.app.embed import edges as edge_lists
+from fmgnn_fast.app.files import reading
+from fmgnn_fast.app.files.layout import Dialect, Layout
 
 TREE = [("a", "r"), ("b", "r"), ("c", "a"), ("d", "a")]
 UP, DOWN = ("".join(f"{x},{y}\n" for x, y in (pair[::step] for pair in TREE)) for step in (1, -1))

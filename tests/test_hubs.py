@@ -9,14 +9,14 @@ from scipy import sparse
 from torch_geometric.data import Data
 from training_helpers import small_fit
 
-from fmgnn_fast.data import paths as paths_module
-from fmgnn_fast.data import spill
-from fmgnn_fast.data.dataset import as_dataset, with_users
-from fmgnn_fast.data.generated import generate
-from fmgnn_fast.data.paths import Paths
-from fmgnn_fast.training import baselines, report, reranker
-from fmgnn_fast.training.defaults import recipe_for
-from fmgnn_fast.training.new_links import best_new
+from fmgnn_fast.app.data import paths as paths_module
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.data.dataset import as_dataset, with_users
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.data.paths import Paths
+from fmgnn_fast.app.train import baselines, report, reranker
+from fmgnn_fast.app.train.defaults import recipe_for
+from fmgnn_fast.app.train.new_links import best_new
 
 # The hubs, and whether the first half of the nodes are users.
 KINDS = {

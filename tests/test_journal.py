@@ -6,9 +6,9 @@ import pytest
 import torch
 from public_files import write_disease
 
-from fmgnn_fast.data.dataset import DataError
-from fmgnn_fast.data.sources import Source
-from fmgnn_fast.experiments.runner import Runner
+from fmgnn_fast.app.data.dataset import DataError
+from fmgnn_fast.app.data.sources import Source
+from fmgnn_fast.app.experiments.runner import Runner
 
 
 def test_finished_runs_are_refused_for_other_data_and_need_none(tmp_path, monkeypatch):

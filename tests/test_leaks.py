@@ -9,12 +9,12 @@ from torch_geometric.data import Data
 from training_helpers import CPU, Killed, communities, kill_at, small, small_fit
 
 import fmgnn_fast
-from fmgnn_fast.data import splits
-from fmgnn_fast.data.dataset import as_dataset
-from fmgnn_fast.training import defaults
-from fmgnn_fast.training.fitting import Trainer
-from fmgnn_fast.training.learner import Learner
-from fmgnn_fast.training.model import pack
+from fmgnn_fast.app.data import splits
+from fmgnn_fast.app.data.dataset import as_dataset
+from fmgnn_fast.app.train import defaults
+from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.learner import Learner
+from fmgnn_fast.app.train.model import pack
 
 
 def noise(seed, nodes=40):
@@ -83,7 +83,7 @@ def test_a_resumed_run_keeps_the_defaults_of_its_folds(began_in_format_2, tmp_pa
     recipe = recipe.of_earlier_formats()[1] if began_in_format_2 else recipe
     whole = Trainer(dataset, "node", CPU).run(recipe, 2)
     with monkeypatch.context() as patch:
-        patch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)
+        patch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
         kill_at(patch, Learner, "step", 4)
         with pytest.raises(Killed):
             Trainer(dataset, "node", CPU).run(recipe, 2, tmp_path)

@@ -7,14 +7,14 @@ from torch_geometric.utils import to_undirected
 from training_helpers import CPU
 
 from fmgnn_fast import ops
-from fmgnn_fast.data import datasets
-from fmgnn_fast.data.dataset import as_dataset
-from fmgnn_fast.data.generated import generate
-from fmgnn_fast.data.splits import Shares
-from fmgnn_fast.training.fitting import Trainer
-from fmgnn_fast.training.network import Network
-from fmgnn_fast.training.randomness import Dropout
-from fmgnn_fast.training.settings import HYBRID, HYBRID_PARTS, MODELS, RIVALS, Settings
+from fmgnn_fast.app.data import datasets
+from fmgnn_fast.app.data.dataset import as_dataset
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.data.splits import Shares
+from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.randomness import Dropout
+from fmgnn_fast.app.train.settings import HYBRID, HYBRID_PARTS, MODELS, RIVALS, Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

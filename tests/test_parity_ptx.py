@@ -15,7 +15,7 @@ from judge import assert_parity, tolerance
 
 import fmgnn_fast
 from fmgnn_fast import Graph
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import Case, build
 from fmgnn_fast.op_table import TABLE

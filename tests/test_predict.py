@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from typer.testing import CliRunner
 
 from fmgnn_fast import load
-from fmgnn_fast.cli import app
+from fmgnn_fast.app.cli import app
 
 IDS = ["007", "7", "NA", "null", "a,b", "Zoë", *(f"n{i}" for i in range(54))]
 LABELS = ["01", "NA"]

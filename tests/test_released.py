@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import fmgnn_fast
-from fmgnn_fast.cli import app
+from fmgnn_fast.app.cli import app
 
 SAVED = Path(__file__).parent / "released"
 RELEASES = "b453be6", "65cb00e"

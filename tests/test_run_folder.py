@@ -13,15 +13,15 @@ import torch
 from training_helpers import Killed, communities, kill_at, learner_for, small_fit
 
 from fmgnn_fast import embed, load
-from fmgnn_fast.io import folder
-from fmgnn_fast.io.folder import Slot
-from fmgnn_fast.training import ranks
-from fmgnn_fast.training.learner import Learner
+from fmgnn_fast.app.files import folder
+from fmgnn_fast.app.files.folder import Slot
+from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.train.learner import Learner
 
 
 @pytest.fixture(autouse=True)
 def a_checkpoint_at_each_step(monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from stand_in_gpu import on_stand_in_gpu
 from stand_in_gpu.counts import counted
 
 import fmgnn_fast
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data.generated import generate
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,7 @@ def check(name, nodes, epochs, noting_waits):
             found = function(name, nodes, epochs)
         return found, replay.call_count, waits
 
-    with mock.patch("fmgnn_fast._capture._CAPTURED_CALL", None):
+    with mock.patch("fmgnn_fast.app.runs.capture._CAPTURED_CALL", None):
         run(1)  # compiles the kernels, and fills the caches
         _, _, of_short_eager = run(epochs)
         eager, no_replays, of_eager = run(2 * epochs)

@@ -17,9 +17,9 @@ from test_predict import read as rows_of
 from test_predict import run, succeed, write
 
 from fmgnn_fast import load
-from fmgnn_fast.data.features import Scaling
-from fmgnn_fast.io import reading, tables
-from fmgnn_fast.io.layout import Layout
+from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.files import reading, tables
+from fmgnn_fast.app.files.layout import Layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 SMALL = "--hidden 8 --coreset-size 8 --lr 0.05 --epochs 30 --device cpu"

@@ -12,18 +12,18 @@ from torch_geometric.data import Data
 from training_helpers import CPU, communities, learner_for
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.data import datasets
-from fmgnn_fast.data.dataset import DataError, as_dataset
-from fmgnn_fast.data.features import Scaling
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data import datasets
+from fmgnn_fast.app.data.dataset import DataError, as_dataset
+from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.experiments import presets
+from fmgnn_fast.app.train.adam import RowAdam
+from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.learner import Learner, Score
+from fmgnn_fast.app.train.loop import Loop
+from fmgnn_fast.app.train.settings import MODELS, PLAIN, Settings, recipe
+from fmgnn_fast.app.train.tasks import TASKS, LinkTask
 from fmgnn_fast.diagnostics import measure, profiling
-from fmgnn_fast.experiments import presets
-from fmgnn_fast.training.adam import RowAdam
-from fmgnn_fast.training.fitting import Trainer
-from fmgnn_fast.training.learner import Learner, Score
-from fmgnn_fast.training.loop import Loop
-from fmgnn_fast.training.settings import MODELS, PLAIN, Settings, recipe
-from fmgnn_fast.training.tasks import TASKS, LinkTask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

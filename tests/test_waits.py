@@ -15,9 +15,9 @@ from torch_geometric.utils import to_torch_coo_tensor, to_torch_csc_tensor, to_t
 from training_helpers import Killed, communities, learner_for, small_fit
 
 from fmgnn_fast import nn
-from fmgnn_fast.training.learner import Learner, Score
-from fmgnn_fast.training.loop import Loop
-from fmgnn_fast.training.settings import HYBRID, RIVALS
+from fmgnn_fast.app.train.learner import Learner, Score
+from fmgnn_fast.app.train.loop import Loop
+from fmgnn_fast.app.train.settings import HYBRID, RIVALS
 
 GPU, NODES = torch.device("cuda", 0), 30
 LEARNED = {"learn_curvature": True}
@@ -221,7 +221,7 @@ def test_fit_waits_once_in_five_epochs(name):
         while loop.progress.epoch < 10:
             next(steps)
     assert [event.split(" at ")[-1].split(":")[0] for event in counts.waits.elements()] == [
-        "fmgnn_fast.training.best_epoch"
+        "fmgnn_fast.app.train.best_epoch"
     ], counts
     assert not first.unordered_sums, first
     if "batch_size" in RUNS[name][2]:
@@ -337,7 +337,7 @@ def test_a_run_resumes_from_between_two_looks(tmp_path, task, options, last_devi
     data, options, state = communities(False, 300), options | {"epochs": 12}, Loop.state
     whole = small_fit(data, task, device="cuda", **options)
     with (
-        mock.patch("fmgnn_fast.io.run_folder._CHECKPOINT_PAUSE", 0),
+        mock.patch("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0),
         mock.patch.object(Loop, "state", dying),
         pytest.raises(Killed),
     ):

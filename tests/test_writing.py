@@ -19,9 +19,9 @@ pytest.importorskip("duckdb")
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fmgnn_fast.io import writing
-from fmgnn_fast.io.folder import Slot, one_writer
-from fmgnn_fast.io.replacing import replacing
+from fmgnn_fast.app.files import writing
+from fmgnn_fast.app.files.folder import Slot, one_writer
+from fmgnn_fast.app.files.replacing import replacing
 
 TABLE, TEXT = {"id": pa.array(["a"])}, "id\na\n"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs modes, links and /dev/fd")

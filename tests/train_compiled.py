@@ -16,8 +16,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fmgnn_fast import use_backend
+from fmgnn_fast.app.embed.subtrees import Subtrees
 from fmgnn_fast.diagnostics import parity
-from fmgnn_fast.embedding.subtrees import Subtrees
 
 
 class Step(NamedTuple):
@@ -83,7 +83,7 @@ def compare(train, *, assemble=False):
 def main(arguments):
     import triton
 
-    from fmgnn_fast.cli import app
+    from fmgnn_fast.app.cli import app
 
     named = arguments[:1] in (["train"], ["embed"])
     command = [*([] if named else ["train"]), *arguments, "--device", "cpu"]

@@ -7,9 +7,9 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
 from fmgnn_fast import fit
-from fmgnn_fast.data.dataset import as_dataset
-from fmgnn_fast.training.fitting import Trainer
-from fmgnn_fast.training.settings import RIVALS, recipe
+from fmgnn_fast.app.data.dataset import as_dataset
+from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.settings import RIVALS, recipe
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ import torch
 from torch_geometric.data import Batch, Data
 from torch_geometric.utils import to_undirected
 
-from fmgnn_fast.data import datasets
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data import datasets
+from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.diagnostics.steps import read_for_timing
 from harness.plan import Plan
 

@@ -13,9 +13,9 @@ from torch_geometric.nn import GCN, global_mean_pool
 from torch_geometric.utils import to_torch_csr_tensor
 
 from fmgnn_fast import use_backend
-from fmgnn_fast.data.generated import generate
+from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.diagnostics import steps
-from fmgnn_fast.training.settings import Settings
 from harness.comparison import Call, Contender, on_backends
 from harness.plan import Plan, Variant
 

@@ -13,8 +13,8 @@ from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fmgnn_fast.app.files.replacing import replacing
 from fmgnn_fast.diagnostics.measure import Stopwatch
-from fmgnn_fast.io.replacing import replacing
 
 # Both passes of `aggregate` are handed the graph in both directions, and read one.
 _UNREAD = {

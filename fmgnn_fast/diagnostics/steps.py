@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
 
+from fmgnn_fast.app.train.adam import adam
+from fmgnn_fast.app.train.network import build_fmgnn
+from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.diagnostics import baselines
 from fmgnn_fast.nn import FMGNN
-from fmgnn_fast.training.adam import adam
-from fmgnn_fast.training.network import build_fmgnn
-from fmgnn_fast.training.settings import Settings
 
 _FEATURES, _CLASSES = 128, 16
 
@@ -23,7 +23,7 @@ def read_for_timing(path: Path, *how: Any) -> Data:
 
     `how` is the layout and the dialect, as `read_graph` takes them.
     """
-    from fmgnn_fast.io.reading import read_graph  # loads DuckDB
+    from fmgnn_fast.app.files.reading import read_graph  # loads DuckDB
 
     graph = read_graph(path, None, *how)
     nodes, random = graph.num_nodes, torch.Generator().manual_seed(0)

@@ -21,7 +21,7 @@ from examples import FITS, TRAIN_ON_FILES, answers, graph_data, layer_examples
 from typer.testing import CliRunner
 
 import fmgnn_fast
-from fmgnn_fast.cli import app
+from fmgnn_fast.app.cli import app
 
 
 def save_surface():
@@ -74,7 +74,7 @@ def save_optimizers():
 
 @contextlib.contextmanager
 def interrupted(steps):
-    from fmgnn_fast.io.run_folder import RunFolder
+    from fmgnn_fast.app.runs.run_folder import RunFolder
 
     save, left = RunFolder.save_if_due, iter(range(steps, 0, -1))
 

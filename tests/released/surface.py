@@ -6,7 +6,7 @@ import inspect
 import torch
 import typer
 
-MODULES = ("", ".ops", ".nn", ".lorentz", ".optim", ".geoopt", ".hypll", ".backends", ".cli")
+MODULES = ("", ".ops", ".nn", ".lorentz", ".optim", ".geoopt", ".hypll")
 LOADED_ON_USE = ("fit", "embed", "load", "Model", "Embedding", "NeighborLoader")
 
 
@@ -33,7 +33,7 @@ def parameters(value):
 
 def flags():
     """For each command, its positional arguments and its flags; `=` marks one with a value."""
-    from fmgnn_fast.cli import app
+    from fmgnn_fast.app.cli import app
 
     return {
         name: [

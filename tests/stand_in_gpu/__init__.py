@@ -90,10 +90,10 @@ def _process():
 def _run(module, name, arguments):
     import torch
 
-    from fmgnn_fast import _capture
+    from fmgnn_fast.app.runs import capture
 
     torch.manual_seed(0)
-    _capture._warn_once.cache_clear()
+    capture._warn_once.cache_clear()
     try:
         inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
     except pytest.fail.Exception as failure:  # which cannot be pickled

@@ -1,0 +1,1 @@
+"""The application: `fit`, `embed`, `load` and the commands. It uses only public names."""

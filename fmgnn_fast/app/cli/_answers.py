@@ -1,0 +1,119 @@
+"""What `fmgnn-fast predict` writes for a trained network, and for an embedding."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import torch
+
+from fmgnn_fast.app.files import id_arrays, reading, writing
+from fmgnn_fast.app.files.folder import Slot
+from fmgnn_fast.app.files.layout import Dialect, Layout
+
+if TYPE_CHECKING:
+    from fmgnn_fast.app.cli._files import FileOptions
+    from fmgnn_fast.app.embed.result import Embedding
+    from fmgnn_fast.app.train.model import Model
+
+
+class ModelAnswers:
+    """Reads the graph as the model's own was read, but for the columns that the user names."""
+
+    def __init__(
+        self,
+        model: Model,
+        folder: Path,
+        edges: Path,
+        nodes: Path | None,
+        files: FileOptions,
+        id: str | None,
+        with_probabilities: bool,
+    ) -> None:
+        self._with_probabilities = with_probabilities
+        with Slot(folder, "model").parsing("model.json does not describe its columns"):
+            saved = replace(Layout.saved(model._columns), bipartite=model._users is not None)
+        layout, dialect = files.as_layout(saved, id), files.as_dialect()
+        features, ids = model._first.features, None
+        if features and nodes is None:
+            raise ValueError(f"the model takes {features} features for each node: pass --nodes")
+        if features and saved.bipartite:
+            raise ValueError("a bipartite model with features answers only in Python")
+        if not features:
+            ids = id_arrays.numbers(model._first.nodes) if model._ids is None else model._ids
+            if nodes:
+                reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
+        data = reading.read_graph(
+            edges,
+            nodes,
+            layout,
+            dialect,
+            directed=model._directed,
+            only_ids=ids,
+            users=model._users,
+        )
+        self._model, self._data, self._dialect = model, data, dialect
+        of_pairs = Layout(bipartite=saved.bipartite, remembered=saved.remembered)
+        self._read = partial(
+            reading.read_nodes_of, known=data.ids, layout=of_pairs, users=data.users
+        )
+        self.plot = partial(model.plot, data)
+
+    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+        model, data = self._model, self._data
+        if model.task == "node":
+            self._write_classes(path)
+            return
+        if pairs:
+            found = self._read(pairs, dialect=self._dialect.of("pairs"))
+            scores = model.score(data, found)
+        else:
+            nodes = self._read(only, dialect=self._dialect.of("only"))[0] if only else None
+            found, scores = model.new_links(data, top, nodes)
+        writing.write_pairs(path, data.ids, found.numpy(), "score", scores.numpy())
+
+    def write_vectors(self, path: Path) -> None:
+        writing.write_vectors(
+            path, self._data.ids, self._model.embed(self._data).numpy(), self._data.users
+        )
+
+    def _write_classes(self, path: Path) -> None:
+        model, data, of_each_class = self._model, self._data, {}
+        names = model.labels or id_arrays.numbers(model._first.classes or 0).to_pylist()
+        if self._with_probabilities:
+            confidence, classes = (table := model.probabilities(data)).max(1)
+            of_each_class = {f"p_{name}": p for name, p in zip(names, table.numpy().T, strict=True)}
+        else:
+            classes, confidence = model.predict(data)
+        labels = pa.DictionaryArray.from_arrays(classes.numpy(), names)
+        columns = {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
+        writing.write_table(path, columns | of_each_class)
+
+
+class EmbeddingAnswers:
+    def __init__(self, embedding: Embedding, dialect: Dialect) -> None:
+        self._embedding, self._dialect, self.plot = embedding, dialect, embedding.plot
+
+    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+        """The distances of the listed pairs, or else of each node and its `top` nearest."""
+        embedding, ids = self._embedding, self._embedding._ids
+        read = partial(reading.read_nodes_of, known=ids, layout=Layout(bipartite=False))
+        if pairs:
+            found = read(pairs, dialect=self._dialect.of("pairs"))
+            distances = embedding.distances(found)
+        else:
+            nodes = read(only, dialect=self._dialect.of("only"))[0] if only else None
+            nodes = torch.arange(len(ids)) if nodes is None else nodes
+            targets, distances = embedding.nearest(top, nodes)
+            found = torch.stack([nodes[:, None].expand_as(targets), targets]).flatten(1)
+        writing.write_pairs(path, ids, found.numpy(), "distance", distances.flatten().numpy())
+
+    def write_vectors(self, path: Path) -> None:
+        """The factors' coordinates, one after the other."""
+        points = torch.cat([x for x, _ in self._embedding.factors], 1).numpy()
+        is_word2vec = writing.format_of(path)[0] in (*writing.WORD2VEC, ".txt")
+        write = writing.write_word2vec if is_word2vec else writing.write_vectors
+        write(path, self._embedding._ids, points)

@@ -1,0 +1,44 @@
+"""`fmgnn-fast demo`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from fmgnn_fast.app.cli import _common
+
+_TIMED_ROUNDS = 7
+
+
+def demo(
+    device: _common.Device = "auto",
+    epochs: Annotated[int, typer.Option(min=1, help="Train for at most this many epochs.")] = 100,
+) -> None:
+    """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
+    target, backend = _common.find_device(device)
+    from fmgnn_fast.app.data import datasets
+    from fmgnn_fast.app.experiments.presets import tuned
+    from fmgnn_fast.app.train.fitting import Trainer
+    from fmgnn_fast.diagnostics import measure, steps
+
+    data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT)
+    settings = replace(tuned(datasets.GENERATED, "node"), epochs=epochs)
+    typer.echo(
+        f"FMGNN on a generated graph: {data.num_nodes:,} nodes, {data.num_edges:,} edges, "
+        f"{int(data.y.max()) + 1} classes"
+    )
+    model = Trainer(datasets.for_training(data), "node", target, progress=True).run([settings])
+    typer.echo(f"Test accuracy: {model.scores['test']:.3f}\n")
+
+    data = data.to(target)
+    both = steps.fused_step(data, settings), steps.plain_step(data, settings)
+    fused, plain = measure.median_seconds(both, target, _TIMED_ROUNDS)
+    _common.print_table(
+        (f"One training step on {target}", "ms", "speed"),
+        [
+            ("plain PyTorch", f"{plain * 1e3:.1f}", "1.0x"),
+            (f"fmgnn-fast, back end {backend}", f"{fused * 1e3:.1f}", f"{plain / fused:.1f}x"),
+        ],
+    )
+    if backend == "reference":
+        typer.echo("The reference back end has no kernels. `fmgnn-fast check` lists the others.")

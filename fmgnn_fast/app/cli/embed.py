@@ -1,0 +1,135 @@
+"""`fmgnn-fast embed`."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from fmgnn_fast.app.cli import _common, _files
+from fmgnn_fast.app.files.layout import Layout
+
+_space = partial(typer.Option, rich_help_panel="The space")
+_run = partial(typer.Option, rich_help_panel="Runs and results")
+
+
+def embed(
+    *,
+    edges: Annotated[
+        Path, typer.Option(help="A table with a row for each edge, as CSV, TSV or Parquet.")
+    ],
+    preserve: Annotated[
+        Literal["hierarchy", "distances"],
+        typer.Option(
+            help="With hierarchy, each row is a child and its parent, and a node is placed closer "
+            "to its ancestors than to other nodes. With distances, the lengths of shortest paths "
+            "are kept, and --weight gives the edges' lengths."
+        ),
+    ],
+    device: _common.Device = "auto",
+    space: Annotated[
+        str,
+        _space(
+            help="List hyperbolic (H), flat (E) and spherical (S) factors with their dimensions, "
+            "as in H10 or H5,S5. With auto, several are tried. Curvatures are learned."
+        ),
+    ] = "auto",
+    dim: Annotated[
+        int | None, _space(help="With --space auto, use this many dimensions.", show_default="10")
+    ] = None,
+    files: _files.FileOptions,
+    epochs: Annotated[
+        int | None,
+        _run(help="Train for this many epochs.", show_default="fewer, the larger the graph"),
+    ] = None,
+    seed: Annotated[int, _run(help="The same seed gives the same points.")] = 0,
+    baseline: Annotated[
+        bool, _run(help="Also embed in flat space of the same dimension, and report both.")
+    ] = True,
+    held_out: Annotated[
+        bool, _run(help="For a hierarchy, also train without some links, and report their ranks.")
+    ] = True,
+    out: Annotated[
+        Path | None, _run(help="Save checkpoints, and then the embedding, in this folder.")
+    ] = None,
+    resume: Annotated[bool, _run("--resume", help="Go on from the checkpoint in --out.")] = False,
+    as_json: Annotated[bool, _run("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Embed a hierarchy or a graph's distances in a few dimensions, and print how well it fits."""
+    if resume and not out:
+        _common.fail("--resume needs --out")
+    place, backend = _common.find_device(device)
+    from fmgnn_fast.app.embed import edges as edge_lists
+    from fmgnn_fast.app.embed import fitting
+
+    settings: dict[str, Any] = {"space": space, "dim": dim, "epochs": epochs, "seed": seed}
+    settings |= {"baseline": baseline, "held_out": held_out}
+    fitting.Plan(preserve, **settings)  # a wrong setting is refused before a long read
+    graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
+    report = fitting.embed(
+        graph, preserve, **settings, out=out, resume=resume, device=place, progress=True
+    ).scores
+    if as_json:
+        typer.echo(json.dumps(report | {"backend": backend, "device": str(place)}))
+        return
+    typer.echo(
+        f"{edges}: {report['nodes']:,} nodes, {report['edges']:,} edges (back end: {backend})"
+    )
+    (_print_hierarchy if preserve == "hierarchy" else _print_distances)(report, held_out)
+    _print_verdict(report, chosen=space == "auto")
+    typer.echo(f"Saved the embedding in {out}" if out else "Pass --out to keep the embedding.")
+
+
+def _print_hierarchy(report: dict[str, Any], wants_held_out: bool) -> None:
+    sample = report["scored_nodes"] < report["nodes"] - report["roots"]
+    of = f", scored on {report['scored_nodes']:,} sampled nodes" * sample
+    typer.echo(f"Reconstruction of the {report['pairs']:,} pairs that were trained on{of}:")
+    _print_scores(report["space"], report, {"mean_rank": "mean rank", "map": "MAP"})
+    if links := report["held_out"]:
+        typer.echo(f"Finding the parents of {links['links']:,} leaves, held out from a second run:")
+        _print_scores(report["space"], links, {"mean_rank": "mean rank", "mrr": "MRR"})
+    elif wants_held_out:
+        typer.echo("The hierarchy has too few leaves below its second level to hold links out.")
+
+
+def _print_distances(report: dict[str, Any], _: bool) -> None:
+    which = "pairs from sources that were not trained on" if report["sampled"] else "pairs"
+    typer.echo(f"Mean of |distance / path length - 1| over {report['scored_pairs']:,} {which}:")
+    titles = {"distortion": "distortion", "edge_distortion": "on the edges"}
+    # A run that an earlier release began or finished has no score on the edges.
+    scored = [report, *filter(None, [report["flat"]])]
+    titles = {key: title for key, title in titles.items() if all(key in one for one in scored)}
+    _print_scores(report["space"], report, titles)
+
+
+def _print_scores(space: str, scores: dict[str, Any], titles: dict[str, str]) -> None:
+    rows = {"flat baseline": scores["flat"]} if scores["flat"] else {}
+    cells = (
+        [f"  {name}", *(f"{found[key]:.{2 if key == 'mean_rank' else 4}f}" for key in titles)]
+        for name, found in ({space: scores} | rows).items()
+    )
+    _common.print_table(["", *titles.values()], cells)
+
+
+def _print_verdict(report: dict[str, Any], chosen: bool) -> None:
+    if report["geometry"] == "flat":
+        is_compared = chosen and report["flat"]
+        typer.echo(
+            "The graph is flat: curvature gains nothing here."
+            if is_compared
+            else "The space is flat."
+        )
+        return
+    curvatures = ", ".join(f"{k:.3g}" for k in report["curvatures"])
+    subject = "The geometry that fits best" if chosen else "The space"
+    typer.echo(f"{subject} is {report['geometry']}: {report['space']}, with k = {curvatures}.")
+    if (gain := report["gain_over_flat"]) is not None:
+        error = "distortion" if report["preserve"] == "distances" else "error (1 - MAP)"
+        side = "below" if gain >= 0 else "above"
+        typer.echo(
+            f"Its {error} is {abs(gain):.1%} {side} that of flat space in as many dimensions. "
+            "Flat space catches up from about 50 dimensions."
+        )

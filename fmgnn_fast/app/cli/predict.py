@@ -1,0 +1,119 @@
+"""`fmgnn-fast predict`."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fmgnn_fast.app.cli import _common, _files
+from fmgnn_fast.app.files.replacing import check_outputs, is_stream, replacing
+
+_DEFAULT_TOP = 10
+_PICTURES = (".png", ".svg", ".pdf")
+
+_output = partial(typer.Option, rich_help_panel="What to write")
+_links = partial(typer.Option, rich_help_panel="Which pairs to write, with links or an embedding")
+
+
+def predict(
+    folder: Annotated[Path, typer.Argument(help="The folder that `train` or `embed` wrote.")],
+    *,
+    edges: Annotated[
+        Path | None,
+        typer.Option(
+            help="A table with a row for each edge, as CSV, TSV or Parquet. The folder of an "
+            "embedding needs none."
+        ),
+    ] = None,
+    nodes: Annotated[
+        Path | None, typer.Option(help="A table with a row for each node: its id and features.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        _output(
+            help="Write each node's class, the links, or an embedding's nearest nodes to this "
+            "file. Its name picks the format: .parquet, .tsv, or else CSV."
+        ),
+    ] = None,
+    probabilities: Annotated[
+        bool, _output("--probabilities", help="Add every class's probability to --out.")
+    ] = False,
+    embeddings: Annotated[
+        Path | None,
+        _output(
+            help="Write each node's embedding to this file. A name that ends in .vec, or for the "
+            "folder of an embedding in .txt, picks word2vec's text format. Add .gz to compress."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, _output(help="Draw the nodes in each geometry, in this PNG, SVG or PDF file.")
+    ] = None,
+    top: Annotated[
+        int | None,
+        _links(
+            min=1,
+            help="Write this many new links, or nearest nodes, for each node.",
+            show_default=str(_DEFAULT_TOP),
+        ),
+    ] = None,
+    only: Annotated[
+        Path | None, _links(help="Write them only for the ids that this file lists.")
+    ] = None,
+    pairs: Annotated[
+        Path | None, _links(help="Score the pairs of ids in this file, and suggest no others.")
+    ] = None,
+    files: _files.FileOptions,
+    id: _files.Id = None,
+    device: _common.Device = "auto",
+) -> None:
+    """Write a model's classes, links, embeddings or picture for a graph.
+
+    The model finds the columns that it was trained on by their names, unless you name others. An
+    embedding gives its coordinates, each node's nearest others, and its picture.
+    """
+    outputs = [path for path in (out, embeddings, plot) if path]
+    if not outputs:
+        _common.fail("say what to write: --out, --embeddings or --plot")
+    if plot and plot.suffix.lower() not in _PICTURES:
+        _common.fail(f"--plot must end in one of {', '.join(_PICTURES)}, got {plot}")
+    if pairs and (top or only):
+        _common.fail("give --pairs, or --top and --only, but not both")
+    if (pairs or top or only) and not out:
+        _common.fail("--pairs, --top and --only need --out")
+    if probabilities and not out:
+        _common.fail("--probabilities needs --out")
+    check_outputs(outputs, [edges, nodes, pairs, only])
+    place, _ = _common.find_device(device)
+    from fmgnn_fast.app.cli._answers import EmbeddingAnswers, ModelAnswers
+    from fmgnn_fast.app.embed.result import Embedding
+    from fmgnn_fast.app.files.writing import format_of
+    from fmgnn_fast.app.loading import load
+
+    for path in filter(None, (out, embeddings)):
+        format_of(path)  # a name is refused before anything is written
+    model = load(folder, place)
+    answers: EmbeddingAnswers | ModelAnswers
+    if probabilities and (isinstance(model, Embedding) or model.task != "node"):
+        _common.fail("--probabilities needs a model trained on classes")
+    if isinstance(model, Embedding):
+        if edges or nodes:
+            typer.echo("Warning: an embedding holds its graph, so no other is read.", err=True)
+        answers = EmbeddingAnswers(model, files.as_dialect())
+    elif edges is None:
+        _common.fail("a trained network answers for a graph: pass --edges")
+    elif model.task == "node" and (pairs or top or only):
+        _common.fail("--pairs, --top and --only need a model trained with --task link")
+    else:
+        answers = ModelAnswers(model, folder, edges, nodes, files, id, probabilities)
+    if out:
+        answers.write(out, pairs, only, top or _DEFAULT_TOP)
+    if embeddings:
+        answers.write_vectors(embeddings)
+    if plot:
+        with replacing(plot) as picture:
+            answers.plot(picture)
+    for path in outputs:  # beside a table that is sent to standard output, and not into it
+        typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))

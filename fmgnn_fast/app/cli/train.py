@@ -1,0 +1,265 @@
+"""`fmgnn-fast train`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict, make_dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from fmgnn_fast.app.cli import _common, _files, _scores
+from fmgnn_fast.app.cli._common import DEFAULT_ROOT, Device
+from fmgnn_fast.app.files.layout import Layout
+from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.train.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
+
+_public = partial(typer.Option, rich_help_panel="A public graph")
+_own = partial(typer.Option, rich_help_panel="Your own graph")
+_run = partial(typer.Option, rich_help_panel="Runs and results")
+_large = partial(typer.Option, rich_help_panel="Large graphs")
+
+# The settings that have a flag of their own, and whose default depends on the graph.
+_SETTING_HELP = {
+    "The network": {
+        "hidden": "A node has this many numbers in each manifold.",
+        "layers": "Stack this many layers.",
+        "curvatures": "List the curvatures of one to four manifolds.",
+        "coreset_size": "A node is described by its distances to this many landmarks.",
+        "attention": "The manifolds are weighed by centered, paper or mean attention.",
+        "hops": "Each layer sums over the neighbours this many times.",
+        "self_weight": "A node keeps this share of its own state at each hop.",
+    },
+    "Training": {
+        "dropout": "Drop this share of each layer's inputs in training.",
+        "lr": "Set Adam's learning rate.",
+        "weight_decay": "Decay the weights by this much, but never λ or a curvature.",
+        "epochs": "Train for at most this many epochs.",
+        "patience": "Stop after this many epochs without a better validation score.",
+        "folds": "Score classes by cross-validation in this many folds, then fit on all labels. "
+        "0 holds out one split.",
+        "class_weights": "Give each class the same weight in the loss, however few labels it has.",
+    },
+}
+_FIXED_DEFAULTS = {
+    "curvatures": "0,-1,1",
+    "attention": "centered",
+    "patience": f"{OWN_GRAPH['patience']} with --edges, else tuned",
+    "folds": "5 for fewer than 2,000 labels in --nodes, else 0",
+    "class_weights": "off",
+}
+
+
+def _setting_flag(group: str, name: str) -> tuple[str, Any, None]:
+    default, help = _FIXED_DEFAULTS.get(name, "chosen for the graph"), _SETTING_HELP[group][name]
+    option = typer.Option(help=help, show_default=default, rich_help_panel=group)
+    kind = str if name == "curvatures" else KINDS[name]
+    return name, Annotated[kind | None, option], None
+
+
+_SettingFlags: Any = make_dataclass(
+    "_SettingFlags", [_setting_flag(g, name) for g in _SETTING_HELP for name in _SETTING_HELP[g]]
+)
+
+# The flags that mean nothing without another one.
+_NEEDS = {
+    **dict.fromkeys(
+        ("nodes", "directed", "bipartite", "split", *_files.FileOptions.__annotations__), "edges"
+    ),
+    **dict.fromkeys(("label", "features", "id", *_files.CellOptions.__annotations__), "nodes"),
+    **dict.fromkeys(("neighbors", "max_batches"), "batch_size"),
+    "resume": "out",
+}
+
+
+def train(
+    *,
+    task: Annotated[
+        Literal["node", "link"] | None,
+        typer.Option(
+            help="Learn the classes of nodes, or learn links.",
+            show_default="link for --edges without --label, else node",
+        ),
+    ] = None,
+    model: Annotated[str, typer.Option(help=f"The model is one of {', '.join(MODELS)}.")] = "fmgnn",
+    device: Device = "auto",
+    dataset: Annotated[
+        str, _public(help=f"Train on {_common.DATASETS}. The last needs no download.")
+    ] = "generated",
+    root: Annotated[Path, _public(help=_common.ROOT_HELP)] = DEFAULT_ROOT,
+    edges: Annotated[
+        Path | None, _own(help="Train on the edges in this CSV, TSV or Parquet file.")
+    ] = None,
+    nodes: Annotated[
+        Path | None, _own(help="This table has a row for each node: its id, features and label.")
+    ] = None,
+    label: Annotated[
+        str | None,
+        _own(help="This column of --nodes holds the classes. An empty cell is no label."),
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        _own(
+            metavar="COLUMNS",
+            help="These columns of --nodes are the features, as in age,size.",
+            show_default="all the others",
+        ),
+    ] = None,
+    directed: Annotated[
+        bool, _own("--directed", help="Send messages only from an edge's source to its target.")
+    ] = False,
+    bipartite: Annotated[
+        bool | None,
+        _own(
+            help="The edges lead from users to items, each with ids of their own. Only items are "
+            "then suggested.",
+            show_default="as the file says or shows",
+        ),
+    ] = None,
+    split: Annotated[
+        str | None,
+        _own(
+            help="This column says train, val or test: in --nodes for classes, and in --edges for "
+            "links.",
+            show_default="a split is drawn",
+        ),
+    ] = None,
+    files: _files.FileOptions,
+    id: _files.Id = None,
+    cells: _files.CellOptions,
+    flags: _SettingFlags,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Give further settings from docs/training.md, as in scaling=idf,consistency=1.",
+            show_default=False,
+            rich_help_panel="Training",
+        ),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        _large(
+            min=1,
+            help="Train on sampled mini-batches of this many labels or links.",
+            show_default="the whole graph",
+        ),
+    ] = None,
+    neighbors: Annotated[
+        int | None,
+        _large(
+            min=1,
+            help="Sample at most this many edges into a node at each hop.",
+            show_default=str(Settings.neighbors),
+        ),
+    ] = None,
+    max_batches: Annotated[
+        int | None,
+        _large(min=1, help="End an epoch after this many mini-batches.", show_default="all"),
+    ] = None,
+    check_memory: Annotated[
+        bool, _large(help="Refuse a run that is estimated not to fit in the free memory.")
+    ] = True,
+    seeds: Annotated[
+        int,
+        _run(
+            min=1,
+            help="Make this many runs. Keep the one that is best on validation "
+            "or, with folds, the first.",
+        ),
+    ] = 1,
+    seed: Annotated[
+        int | None,
+        _run(
+            min=0,
+            help="This seeds the first run and its split. Further runs count up from it.",
+            show_default="0",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, _run(help="Save checkpoints, and then the model, in this folder.")
+    ] = None,
+    resume: Annotated[bool, _run("--resume", help="Go on from the checkpoint in --out.")] = False,
+    as_json: Annotated[bool, _run("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Train a model, stop early on validation, and print its test score beside cheap baselines.
+
+    On a public graph, the defaults are those tuned for that graph, the task and the model. On your
+    own they are chosen from the data, and printed.
+    """
+    given = {name: value for name, value in (locals() | vars(flags)).items() if value is not None}
+    present = {name for name, value in given.items() if value is not False}
+    present.update(files.given(), cells.given())
+    for name, needed in _NEEDS.items():
+        if name in present and needed not in present:
+            _common.fail(f"--{name} needs --{needed}".replace("_", "-"))
+    if edges and (dataset, root) != ("generated", DEFAULT_ROOT):
+        flag = "--root" if dataset == "generated" else "--dataset"
+        _common.fail(f"{flag} cannot be used with --edges")
+    task = task or ("link" if edges and not label else "node")
+    if edges and task == "node" and not label:
+        _common.fail("--task node needs --nodes and --label, the column of the classes")
+    if bipartite and nodes:
+        _common.fail("--bipartite learns links from the edges alone, and takes no --nodes")
+    place, backend = _common.find_device(device)
+    from fmgnn_fast.app.data import datasets
+    from fmgnn_fast.app.experiments.presets import tuned
+    from fmgnn_fast.app.train.defaults import recipe_for
+    from fmgnn_fast.app.train.fitting import Trainer
+
+    overrides = {name: given[name] for name in KINDS if name in given}
+    if "curvatures" in overrides:
+        overrides["curvatures"] = _parse_curvatures(overrides["curvatures"])
+    overrides |= parse(",".join(settings or ()))
+    with redirect_stdout(sys.stderr):
+        if edges:
+            from fmgnn_fast.app.files.reading import read_graph
+
+            name = str(edges)
+            recipe(overrides)  # a bad setting is named before the files are read
+            names = None if features is None else _common.split_names(*features)
+            layout = Layout(label=label, features=names, bipartite=bipartite)
+            if task == "node":
+                layout = replace(layout, node_split=split)
+            else:
+                layout = replace(layout, edge_split=split)
+            layout = cells.as_layout(files.as_layout(layout, id))
+            data = read_graph(
+                edges,
+                nodes,
+                layout,
+                files.as_dialect(),
+                directed=directed,
+                to_learn_links=task == "link",
+            )
+            if ranks.is_first():
+                typer.echo(data.describe(), err=True)
+            chosen = recipe_for(data, task, overrides)
+        else:
+            name = datasets.canonical_name(dataset)
+            chosen = recipe(overrides, partial(tuned, name, task))
+            data = datasets.for_training(datasets.load(name, root, task))
+        trainer = Trainer(data, task, place, progress=True, check_memory=check_memory)
+        best = trainer.run(chosen, seeds, out, resume)
+    if not ranks.is_first():
+        return
+    used = replace(best._network.settings, seed=chosen[-1].seed)  # a resumed run keeps its own
+    about = {"dataset": name, "task": task, "model": used.model, "backend": backend}
+    result = about | _scores.summary(best) | {"device": str(place)}
+    if as_json:
+        typer.echo(json.dumps(result | {"settings": asdict(used)}))
+        return
+    _scores.print_scores(result, best, used, as_table=seeds > 1 or not edges)
+    _scores.print_comparison(result, used.folds, data.y)
+    if out or edges:
+        typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
+
+
+def _parse_curvatures(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise ValueError(f"--curvatures must be numbers, as in 0,-1,1, got {text!r}") from None

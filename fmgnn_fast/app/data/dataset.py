@@ -1,0 +1,298 @@
+"""A graph as training holds it, whether it came from files or from a PyG `Data`."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from fmgnn_fast import _checks
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.data.sparse import take_rows, to_tensor
+from fmgnn_fast.app.data.topology import Edges, Topology
+from fmgnn_fast.graph import _MAX_NODES
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from torch_geometric.data import Data
+
+    from fmgnn_fast.app.data.splits import PerClass, Shares
+
+SPLITS = ("train", "val", "test")
+NO_LABEL = -1
+# The entries of `Dataset.columns` that a digest covers. Saved checkpoints depend on this list.
+_DIGESTED = ("source", "target", "weight", "id", "label", "features", "edge_header", "node_header")
+FAR = 2.0**52  # from here on, float64 has no room for a fraction
+_LARGEST_FEATURE = 1e290  # a sum over the nodes has to fit in float64
+_WEIGHTS_IN_FLOAT32 = 1e-25, 1e25
+
+_log = logging.getLogger("fmgnn_fast")
+
+
+class DataError(ValueError):
+    """Data that cannot be found, read or used. The message is meant for the user."""
+
+
+class Published(NamedTuple):
+    """What it takes to train on a public data set as its published scores were."""
+
+    edge_index: Tensor  # in the files' order, on which GAT's dropout depends
+    split: PerClass | Shares | None = None  # draws the split of the nodes, if there are no masks
+    metric: str = "accuracy"  # of the classes
+
+
+@dataclass
+class Dataset:
+    topology: Topology
+    x: Tensor | None = None  # [N, F] on the CPU, not scaled; dense, mapped from disk, or CSR
+    y: np.ndarray | None = None  # [N]: a class or NO_LABEL
+    ids: pa.LargeStringArray | None = None
+    labels: list[str] | None = None  # the name of each class
+    columns: dict[str, Any] = field(default_factory=dict)  # where all this was in the files
+    # float64 [F], if `x` holds differences from it: float32 would round a column that lies far
+    # from 0 for its spread.
+    x_origin: Tensor | None = None
+    masks: dict[str, np.ndarray] = field(default_factory=dict)  # the split of the nodes, if given
+    # The links `[2, n]` for "val" and "test", if that split is given.
+    held_links: dict[str, np.ndarray] = field(default_factory=dict)
+    users: int | None = None  # in a bipartite graph, the first so many nodes; the rest are items
+    weight_unit: float = 1.0  # the edges' weights have been divided by it
+    published: Published | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
+
+    @property
+    def num_nodes(self) -> int:
+        return self.topology.num_nodes
+
+    @property
+    def num_features(self) -> int | None:
+        return None if self.x is None else self.x.shape[1]
+
+    @property
+    def node_metric(self) -> str:
+        return self.published.metric if self.published else "accuracy"
+
+    @property
+    def has_unit_rows(self) -> bool:
+        return self.published is not None and self.x is not None and self.x.is_sparse_csr
+
+    def edges(self) -> Edges:
+        return Edges(self.published.edge_index) if self.published else self.topology.edges()
+
+    def feature_slices(self) -> Iterator[Tensor]:
+        """Dense copies of `x`, a few rows at a time."""
+        if self.x is not None:
+            rows = spill.rows_per_slice(self.x.shape[1])
+            for first in range(0, self.num_nodes, rows):
+                nodes = np.arange(first, min(first + rows, self.num_nodes))
+                yield take_rows(self.x, nodes).to_dense()
+
+    def describe(self) -> str:
+        edges = self.topology.matrix.nnz // (1 if self.topology.directed else 2)
+        parts = [f"{self.num_nodes:,} nodes", f"{edges:,} edges"]
+        if self.users is not None:
+            parts[0] = f"{self.users:,} users, {self.num_nodes - self.users:,} items"
+        parts.append(f"{self.num_features:,} features" if self.num_features else "no features")
+        if self.y is not None:
+            parts.append(f"{(self.y >= 0).sum():,} labels in {self.y.max() + 1:,} classes")
+        return ", ".join(parts)
+
+    def digest(self) -> str:
+        """Tells whether a run is resumed on the data that it began with."""
+        matrix = self.topology.matrix
+        arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
+        arrays += [np.ascontiguousarray(links) for links in self.held_links.values()]
+        arrays += [] if self.users is None else [np.array([self.users])]
+        buffers = [] if self.ids is None else self.ids.buffers()[1:]
+        columns = {key: value for key, value in self.columns.items() if key in _DIGESTED}
+        digest = hashlib.sha256(repr((self.labels, columns, list(self.masks))).encode())
+        for part in (*arrays, *buffers):
+            digest.update(b"" if part is None else np.frombuffer(part, np.uint8).data)
+        for rows in self.feature_slices():
+            exact = rows if self.x_origin is None else rows + self.x_origin
+            digest.update(exact.float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def digits_digest(self) -> str | None:
+        """Of the features as they are, if `digest` has rounded them."""
+        if self.x is None or (self.x_origin is None and not is_wide(self.x.dtype)):
+            return None
+        digest = hashlib.sha256(b"" if self.x_origin is None else self.x_origin.numpy().tobytes())
+        for rows in self.feature_slices():
+            digest.update(rows.double().contiguous().numpy().data)
+        return digest.hexdigest()
+
+
+def is_wide(dtype: torch.dtype) -> bool:
+    """Whether it has numbers that float32 lacks."""
+    return dtype.itemsize >= 4 and dtype != torch.float32
+
+
+def as_dataset(data: Data | Dataset, directed: bool, with_labels: bool = False) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    dataset = Dataset(topology_of(data, directed, may_be_wide=True))
+    if data.x is not None:
+        dataset.x, dataset.x_origin = _from_an_origin(_features(data))
+    if with_labels:
+        if data.y is None or (y := _per_node(data, "y")).dtype.kind not in "iub":
+            raise ValueError(f"data.y must hold integer classes, with {NO_LABEL} for no label")
+        dataset.y = y.astype(np.int64)
+        dataset.masks = {name: _mask(data, name) for name in SPLITS if f"{name}_mask" in data}
+        _separate(dataset.masks)
+    return dataset
+
+
+def with_weight_unit(data: Dataset, unit: float) -> Dataset:
+    """The same graph, with its weights as float32 multiples of this one."""
+    matrix = data.topology.matrix
+    if matrix.dtype == bool or (unit == data.weight_unit and matrix.dtype == np.float32):
+        return data
+    with np.errstate(over="ignore"):
+        weights = np.divide(matrix.data, unit / data.weight_unit, dtype=float).astype(np.float32)
+    # However light an edge is, it stays a link.
+    parts = weights.clip(np.finfo(np.float32).tiny), matrix.indices, matrix.indptr
+    matrix = sparse.csr_array(parts, matrix.shape)
+    if not np.isfinite(matrix @ np.ones(data.num_nodes, np.float32)).all():
+        raise DataError(
+            f"the weights of a node's edges add up to over 3e38 times {unit:g}, the weight_unit: "
+            "take their logarithms, or cap them"
+        )
+    return replace(data, topology=Topology(matrix, data.topology.directed), weight_unit=unit)
+
+
+def with_users(data: Dataset, count: Any) -> Dataset:
+    """The same graph as a bipartite one, whose first `count` nodes are users."""
+    users, matrix = operator.index(count), data.topology.matrix
+    if not 0 < users < data.num_nodes:
+        raise ValueError(f"users must be from 1 to {data.num_nodes - 1:,}, got {users:,}")
+    of_users, of_items = np.split(matrix.indices, [matrix.indptr[users]])
+    if (of_users < users).any() or (of_items >= users).any():
+        raise ValueError(
+            f"each edge must join a user, one of the first {users:,} nodes, to one of the others"
+        )
+    return replace(data, users=users)
+
+
+def topology_of(data: Data, directed: bool, may_be_wide: bool = False) -> Topology:
+    """With `may_be_wide`, weights that are extreme for float32 are kept for `with_weight_unit`."""
+    from torch_geometric.data import Data  # the readers of files do not wait for PyG
+
+    if not isinstance(data, Data):
+        raise TypeError(f"data must be a torch_geometric.data.Data, got {type(data).__name__}")
+    _checks.check_index_pairs("data.edge_index", data.edge_index, "E")
+    edge_index, weights = _checks.unwrapped(data.edge_index).cpu(), data.edge_weight
+    if not data.num_nodes:
+        raise ValueError("data has no nodes")
+    if data.num_nodes >= _MAX_NODES:
+        raise ValueError(f"data has {data.num_nodes:,} nodes, and the limit is {_MAX_NODES - 1:,}")
+    _checks.check_index_range("data.edge_index", edge_index, data.num_nodes)
+    if weights is not None:
+        count, weights = edge_index.shape[1], _as_tensor(weights)
+        weights = weights.double() if may_be_wide and _is_extreme(weights) else weights.float()
+        _checks.check_shape("data.edge_weight", weights, weights.shape == (count,), f"[{count}]")
+        if not (weights.isfinite() & (weights >= 0)).all():
+            raise ValueError("data.edge_weight must be finite and at least 0")
+        weights = weights.numpy()
+    return Topology.from_edges(edge_index.numpy(), weights, data.num_nodes, directed)
+
+
+def _is_extreme(weights: Tensor) -> bool:
+    wide = weights.double()
+    return bool(((wide > 0) & (wide != wide.clamp(*_WEIGHTS_IN_FLOAT32))).any())
+
+
+def _as_tensor(values: Any) -> Tensor:
+    """With all its digits: torch would round a list to float32. A date counts in its own unit."""
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    if sparse.issparse(values):
+        return to_tensor(values)
+    array = np.ascontiguousarray(values)
+    if array.dtype.kind in "mM":
+        is_gap, array = np.isnat(array), array.view(np.int64)
+        array = np.where(is_gap, np.nan, array) if is_gap.any() else array
+    return torch.as_tensor(array)
+
+
+def _features(data: Data) -> Tensor:
+    x, nodes = _as_tensor(data.x), data.num_nodes
+    fits = x.dim() == 2 and x.shape[0] == nodes and x.shape[1] > 0
+    _checks.check_shape("data.x", x, fits, f"[{nodes}, F]")
+    if x.is_complex():
+        raise ValueError(f"data.x must hold real numbers, got {x.dtype}")
+    if x.layout == torch.strided:
+        slices = x.split(spill.rows_per_slice(x.shape[1]))
+        bad = torch.cat([~_is_usable(rows).all(1) for rows in slices]).nonzero()
+    else:
+        x = x.to_sparse_csr()
+        x = x if is_wide(x.dtype) else x.float()
+        bad_entries = (~_is_usable(x.values())).nonzero()
+        bad = torch.searchsorted(x.crow_indices().long(), bad_entries, right=True) - 1
+    if len(bad):
+        limit = f", and below {_LARGEST_FEATURE:g}" * (x.dtype == torch.float64)
+        raise ValueError(f"data.x must be finite{limit}, but row {int(bad[0])} is not")
+    return x
+
+
+def _is_usable(values: Tensor) -> Tensor:
+    is_double = values.dtype == torch.float64
+    return values.abs() < _LARGEST_FEATURE if is_double else values.float().isfinite()
+
+
+def _from_an_origin(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`x` and `x_origin`. Only whole numbers that float64 would round need an origin."""
+    origin = None
+    if x.dtype in (torch.int64, torch.uint64):
+        first = take_rows(x, np.array([0])).to_dense()[0].double()
+        if (is_far := first.abs() >= FAR).any():
+            origin = first * is_far
+    if x.is_sparse_csr and origin is not None:
+        columns = x.col_indices().long()
+        origin *= columns.bincount(minlength=len(origin)) == len(x)  # a missing entry stays 0
+        parts = (
+            x.crow_indices(),
+            x.col_indices(),
+            torch.from_numpy(_less(x.values(), origin[columns])),
+        )
+        x = torch.sparse_csr_tensor(*parts, x.shape)
+    elif origin is not None:
+        x = spill.collect(_less(rows, origin) for rows in x.split(spill.rows_per_slice(x.shape[1])))
+    return x.double() if x.is_sparse_csr and is_wide(x.dtype) else x, origin
+
+
+def _less(whole_numbers: Tensor, origin: Tensor) -> np.ndarray:
+    """The difference in float64. Without its last 11 bits, any number of 64 has its place there."""
+    last_bits = whole_numbers.numpy() % 2**11
+    return (whole_numbers.numpy() - last_bits).astype(float) - origin.numpy() + last_bits
+
+
+def _per_node(data: Data, name: str) -> np.ndarray:
+    values, nodes = torch.as_tensor(data[name]), data.num_nodes
+    fits = values.shape in ((nodes,), (nodes, 1))
+    _checks.check_shape(f"data.{name}", values, fits, f"[{nodes}]")
+    return (values.double() if values.is_floating_point() else values).numpy(force=True).ravel()
+
+
+def _mask(data: Data, split: str) -> np.ndarray:
+    mask = _per_node(data, f"{split}_mask")
+    if (mask != mask.astype(bool)).any():
+        raise ValueError(f"data.{split}_mask must say True or False of each node, not list nodes")
+    return mask.astype(bool)
+
+
+def _separate(masks: dict[str, np.ndarray]) -> None:
+    """A node that is in two masks stays in the later, so that no score is of a learned label."""
+    for (earlier, own), (later, other) in combinations(masks.items(), 2):
+        if shared := np.count_nonzero(own & other):
+            _log.info(f"{shared:,} nodes are left out of {earlier}_mask, as {later}_mask has them")
+            own &= ~other

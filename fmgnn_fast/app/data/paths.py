@@ -1,0 +1,188 @@
+"""Weighted counts of the short paths between nodes. Directions and edge weights play no part."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.topology import Topology
+
+# For each inner node of a path, in order, what every node weighs there. A path weighs the product.
+Weights = Sequence[np.ndarray]
+
+_HUB = 32  # a hub's degree exceeds the usual one this many times
+_FAR_SEARCH = 4  # a search among all links costs about so many within a slice, which is in cache
+
+
+class Paths:
+    """A path may begin or end at a `barred` node, but does not pass through one."""
+
+    def __init__(self, topology: Topology, barred: np.ndarray | None = None) -> None:
+        self.links = topology.either_way().astype(bool, copy=False)
+        self.degrees = np.diff(self.links.indptr).astype(np.float32)
+        self.is_open = np.ones(topology.num_nodes, bool) if barred is None else ~barred
+
+    @classmethod
+    def around_hubs(cls, data: Dataset) -> "Paths":
+        """A hub joins all of its neighbours to each other, and so says little of any two."""
+        sides = np.split(np.diff(data.topology.either_way().indptr), [data.users or 0])
+        return cls(data.topology, np.concatenate([_are_hubs(side) for side in sides if len(side)]))
+
+    def reach(self, steps: int) -> np.ndarray:
+        """For each node, a bound on the number of nodes at the end of so many steps."""
+        walks = self.degrees
+        for _ in range(steps - 1):
+            walks = self.links @ (walks * self.is_open)
+        return np.minimum(walks, len(walks))
+
+    def starting_at(self, sources: np.ndarray, weights: Weights) -> sparse.csr_array:
+        """`[S, N]`: the sum over the paths from each source to each node."""
+        return self._but_last_step(sources, weights, self._onward) @ self._onward
+
+    def to_all(self, sources: np.ndarray, weights: Weights) -> np.ndarray:
+        """The same as an array, which costs less if the sources reach much of the graph."""
+        sums = self.links[sources].T.toarray("C")
+        for weight in weights:
+            inner = np.flatnonzero(sums.any(1))
+            sums = self._onward[inner].T @ (weight[inner, None] * sums[inner])
+        return sums.T
+
+    def of_two_and_three_steps(self, sources: np.ndarray, weight: np.ndarray) -> sparse.csr_array:
+        """Both sums in one product: that over two steps is real, and that over three imaginary.
+
+        The entries are the same, and in the same order, for any positive weights.
+        """
+        sums = self._but_last_step(sources, [weight, weight], self._onward) @ self._stay_or_step
+        sums.data.real /= weight[sums.indices]  # a node that stays is an end, and weighs nothing
+        return sums
+
+    def between(self, pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """`[P, W]`: sums over the paths of two or three steps between the nodes of `pairs [2, P]`.
+
+        Each of the `weights [W, steps - 1, N]` gives a column, and must be positive. A path of
+        three steps is followed from the end at which its middle step climbs in degree, as triangles
+        are counted (Chiba and Nishizeki 1985). So no search fans out from a hub.
+        """
+        weights = weights * self.is_open
+        sums = self._climbing(pairs, weights)
+        if weights.shape[1] > 1:
+            sums += self._climbing(pairs[::-1], weights[:, ::-1])
+        return sums
+
+    def _climbing(self, pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """As `between`, for the paths from the first node whose middle step, if any, climbs."""
+        order = np.argsort(pairs[0], kind="stable")
+        sources, targets = pairs[:, order].astype(np.int64)
+        middle = self._upward if weights.shape[1] > 1 else None
+        sizes = self.degrees if middle is None else self.links @ np.diff(middle.indptr).astype("f")
+        searches = np.minimum(_FAR_SEARCH * sizes[sources], self.degrees[targets])
+        work = (np.diff(sources, prepend=-1) > 0) * len(weights) * sizes[sources] + searches
+        sums = np.zeros((len(order), len(weights)), np.float32)
+        for part in spill.split_by_work(np.arange(len(order)), work):
+            distinct, rows = np.unique(sources[part], return_inverse=True)
+            before = [self._but_last_step(distinct, each, middle) for each in weights]
+            owners, entries = self._last_steps(before[0], rows, targets[part])
+            found = [np.bincount(owners, each.data[entries], len(part)) for each in before]
+            sums[order[part]] = np.stack(found, 1)
+        return sums
+
+    def _last_steps(
+        self, before: sparse.csr_array, rows: np.ndarray, targets: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each link between a target and an entry of its row: which target, and which entry.
+
+        Of a row and its target's neighbours, the shorter is looked up in the longer.
+        """
+        total = len(self.degrees)
+        is_hub = self.degrees[targets] > _FAR_SEARCH * np.diff(before.indptr)[rows]
+        of_usual, places = _entries(self.links, targets, np.flatnonzero(~is_hub))
+        order = np.argsort(keys := _keys(before))
+        at, is_there = _find(keys[order], rows[of_usual] * total + self.links.indices[places])
+        of_hubs, entries = _entries(before, rows, np.flatnonzero(is_hub))
+        _, is_link = _find(self._link_keys, targets[of_hubs] * total + before.indices[entries])
+        owners = np.append(of_usual[is_there], of_hubs[is_link])
+        return owners, np.append(order[at[is_there]], entries[is_link])
+
+    def _but_last_step(
+        self, sources: np.ndarray, weights: Weights, middle: sparse.csr_array | None
+    ) -> sparse.csr_array:
+        rows = self.links[sources]
+        for step, weight in enumerate(weights):
+            rows = rows @ middle if step else rows
+            rows.data = rows.data * weight[rows.indices]
+        return rows
+
+    @cached_property
+    def _onward(self) -> sparse.csr_array:
+        """The links by which a path can go on."""
+        if self.is_open.all():
+            return self.links
+        return self._some_links(np.repeat(self.is_open, np.diff(self.links.indptr)))
+
+    @cached_property
+    def _upward(self) -> sparse.csr_array:
+        """Each link once, toward its end of higher degree. No row has over √(2 · links) entries."""
+        ranks = np.argsort(np.argsort(self.degrees, kind="stable")).astype(np.int32)
+        own = np.repeat(ranks, np.diff(self.links.indptr))
+        return self._some_links(own < ranks[self.links.indices])
+
+    def _some_links(self, is_kept: np.ndarray) -> sparse.csr_array:
+        links = self.links
+        kept = sparse.csr_array((is_kept, links.indices, links.indptr), links.shape, copy=True)
+        kept.eliminate_zeros()
+        return kept
+
+    @cached_property
+    def _link_keys(self) -> np.ndarray:
+        return _keys(self.links.sorted_indices())
+
+    @cached_property
+    def _stay_or_step(self) -> sparse.csr_array:
+        stay = sparse.eye_array(len(self.degrees), dtype=np.complex64, format="csr")
+        return stay + self._onward * np.complex64(1j)
+
+
+def look_up(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`matrix[rows, columns]` by bisection. SciPy may scan a hub's whole row for each entry."""
+    matrix = matrix.sorted_indices()
+    places, is_there = _find(_keys(matrix), rows.astype(np.int64) * matrix.shape[1] + columns)
+    return np.append(matrix.data, 0)[places] * is_there
+
+
+def _are_hubs(degrees: np.ndarray) -> np.ndarray:
+    """The nodes above a wide gap in the degrees, which are at most √N.
+
+    The usual degree is the mean at the end of a link, among the nodes below the gap. It grows along
+    a heavy tail, so the popular nodes of most graphs are no hubs.
+    """
+    ascending = np.sort(degrees).astype(float)
+    usual = np.maximum(np.cumsum(ascending**2) / np.maximum(np.cumsum(ascending), 1), 1)
+    is_gap = np.append(ascending[1:] > _HUB * usual[:-1], True)
+    first = max(len(degrees) - math.isqrt(len(degrees)) - 1, 0)
+    return degrees > ascending[first + is_gap[first:].argmax()]
+
+
+def _keys(matrix: sparse.csr_array) -> np.ndarray:
+    """`row · width + column` for each entry."""
+    starts = np.arange(matrix.shape[0], dtype=np.int64) * matrix.shape[1]
+    return np.repeat(starts, np.diff(matrix.indptr)) + matrix.indices
+
+
+def _find(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each belongs among the ascending keys, and whether it is there."""
+    places = np.searchsorted(keys, wanted)
+    return places, keys.take(places, mode="clip") == wanted if len(keys) else wanted < 0
+
+
+def _entries(
+    matrix: sparse.csr_array, rows: np.ndarray, which: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry in `rows[which]`: the one of `which` that has it, and its place in `data`."""
+    starts = matrix.indptr[rows[which]]
+    counts = matrix.indptr[rows[which] + 1] - starts
+    shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return np.repeat(which, counts), np.arange(len(shifts)) + shifts

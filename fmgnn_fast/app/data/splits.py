@@ -1,0 +1,182 @@
+"""Which nodes or links are for training, validation and the test.
+
+A public data set is split as in the papers that report on it, and a user's graph by rules that
+serve any size. Each keeps its own random stream: the published scores and saved runs depend on it.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from fmgnn_fast.app.data.dataset import SPLITS, DataError, Dataset
+from fmgnn_fast.app.data.topology import Topology
+
+LEAST_TO_SPLIT = 20  # labels or links; with fewer, all of a user's go to training
+_MOST_VAL, _MOST_TEST = 50_000, 100_000
+
+
+@dataclass(frozen=True)
+class Shares:
+    """These shares of all nodes are for training and validation, and the rest for the test."""
+
+    train: float
+    val: float
+
+    def cut(self, order: Tensor, labels: Tensor) -> list[Tensor]:
+        ends = [round(self.train * len(order)), round((self.train + self.val) * len(order))]
+        return list(order.tensor_split(ends))
+
+
+@dataclass(frozen=True)
+class PerClass:
+    """So many nodes of each class are for training and validation, and the rest for the test."""
+
+    train: int
+    val: int
+
+    def cut(self, order: Tensor, labels: Tensor) -> list[Tensor]:
+        ends = [self.train, self.train + self.val]
+        classes = (order[labels[order] == label].tensor_split(ends) for label in labels.unique())
+        return [torch.cat(parts) for parts in zip(*classes, strict=True)]
+
+
+def split_nodes(data: Dataset, seed: int) -> list[Tensor]:
+    """The labelled nodes of each split: by the masks, by the data set's rule, or 80/10/10."""
+    assert data.y is not None
+    y, labelled = data.y, data.y >= 0
+    if data.masks:
+        in_a_mask = np.any(list(data.masks.values()), 0)
+        masks = {"train": ~in_a_mask, "val": False, "test": False} | data.masks
+        return [torch.from_numpy(np.flatnonzero(labelled & masks[name])) for name in SPLITS]
+    if data.published and data.published.split:
+        order = torch.randperm(len(y), generator=Generator().manual_seed(seed))
+        return data.published.split.cut(order, torch.from_numpy(y))
+    # Two of every ten nodes of a class are held out, but never its first.
+    shuffled, by_class = _shuffled_by_class(y, random := np.random.default_rng([seed, 0]))
+    spare = by_class[1:][np.diff(y[by_class]) == 0] if len(by_class) >= LEAST_TO_SPLIT else y[:0]
+    val = random.permutation(spare[4::10])[:_MOST_VAL]
+    test = random.permutation(spare[9::10])[:_MOST_TEST]
+    train = np.setdiff1d(shuffled, np.append(val, test), assume_unique=True)
+    return [torch.from_numpy(part) for part in (train, val, test)]
+
+
+def split_fold(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:
+    """One fold is for the test, or with None no fold. The other labels are all for training."""
+    assert data.y is not None
+    if data.masks or data.published:
+        raise DataError("this graph has a split of its own, so it cannot have folds")
+    _, by_class = _shuffled_by_class(data.y, np.random.default_rng([seed, 0]))
+    if folds > len(by_class):
+        raise DataError(f"{len(by_class):,} labels are too few for {folds:,} folds")
+    is_test = np.arange(len(by_class)) % folds == fold
+    return [torch.from_numpy(by_class[part]) for part in (~is_test, slice(0), is_test)]
+
+
+def _shuffled_by_class(y: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The labelled nodes in a random order, and in that order within each class."""
+    shuffled = random.permutation(np.flatnonzero(y >= 0))
+    return shuffled, shuffled[np.argsort(y[shuffled], kind="stable")]
+
+
+class LinkSplit(NamedTuple):
+    """Pairs `[2, n]`. In `held_out` and `unlinked`, the first `val` are for validation."""
+
+    train: Tensor
+    held_out: Tensor
+    unlinked: Tensor
+    val: int
+
+
+def split_links(data: Dataset, seed: int) -> LinkSplit:
+    """As given or 85/5/10, with as many pairs without a link as there are held-out links."""
+    links, nodes = data.topology.links(), data.num_nodes
+    count = links.shape[1]
+    if data.published:
+        return _split_published_links(pair_keys(torch.from_numpy(links), nodes), nodes, seed)
+    if not count:
+        raise DataError("to learn links, the graph needs an edge between two different nodes")
+    random = np.random.default_rng([seed, 0])
+    if data.held_links:
+        held, val = _given_links(data, links, random)
+        unlinked = _unlinked_pairs(data, len(held), random)
+        if unlinked.shape[1] < len(held):
+            raise DataError("the graph has too few pairs without a link to test so many links")
+    else:
+        val, test = min(count // 20, _MOST_VAL), min(count // 10, _MOST_TEST)
+        # A nearly complete graph has fewer unlinked pairs, and then fewer links are held out.
+        unlinked = _unlinked_pairs(data, val + test if count >= LEAST_TO_SPLIT else 0, random)
+        held = random.choice(count, (unlinked.shape[1],), replace=False)
+    train, held_out = torch.from_numpy(np.delete(links, held, 1)), torch.from_numpy(links[:, held])
+    return LinkSplit(train, held_out, torch.from_numpy(unlinked), val)
+
+
+def _given_links(
+    data: Dataset, links: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    """The places of the held-out links, and how many of them are for validation."""
+    is_val, is_test = (
+        Topology.from_edges(data.held_links[name], None, data.num_nodes, False).are_linked(links)
+        for name in SPLITS[1:]
+    )
+    val, train = np.flatnonzero(is_val & ~is_test), np.flatnonzero(~is_val & ~is_test)
+    if not len(train):
+        raise DataError("the split leaves no link to train on")
+    if not len(val):
+        val = random.permutation(train)[: min(len(train) // 20, _MOST_VAL)]
+    return np.append(val, np.flatnonzero(is_test)), len(val)
+
+
+def _unlinked_pairs(data: Dataset, most: int, random: np.random.Generator) -> np.ndarray:
+    nodes, draws = data.num_nodes, 4 * most + 100
+    if data.users is None:
+        low, high = np.sort(random.integers(nodes, size=(2, draws)), 0)
+    else:
+        low, high = (
+            random.integers(data.users, size=draws),
+            random.integers(data.users, nodes, draws),
+        )
+    pairs = np.stack(np.divmod(random.permutation(np.unique(low * nodes + high)), nodes))
+    return pairs[:, (pairs[0] != pairs[1]) & ~data.topology.are_linked(pairs)][:, :most]
+
+
+def _split_published_links(keys: Tensor, nodes: int, seed: int) -> LinkSplit:
+    count, generator = len(keys), Generator().manual_seed(seed)
+    if not LEAST_TO_SPLIT <= count <= nodes * (nodes - 1) // 4:
+        raise DataError(
+            f"link prediction needs {LEAST_TO_SPLIT} or more links, and as many pairs without "
+            f"one: got {count} links among {nodes} nodes"
+        )
+    held = count // 20 + count // 10
+    shuffled, unlinked = keys[torch.randperm(count, generator=generator)], keys[:0]
+    while len(unlinked) < held:
+        (low, high), is_unlinked = draw_pairs(keys, nodes, 2 * held, generator)
+        unlinked = torch.cat([unlinked, (low * nodes + high)[is_unlinked]]).unique()
+    unlinked = unlinked[torch.randperm(len(unlinked), generator=generator)[:held]]
+    parts = shuffled[held:].sort().values, shuffled[:held], unlinked
+    train, held_out, unlinked = (torch.stack([part // nodes, part % nodes]) for part in parts)
+    return LinkSplit(train, held_out, unlinked, count // 20)
+
+
+def pair_keys(pairs: Tensor, nodes: int) -> Tensor:
+    """`u · nodes + v` for each pair, taken as `u <= v`, in ascending order."""
+    first, second = pairs.long()
+    return (first.minimum(second) * nodes + first.maximum(second)).sort().values
+
+
+def draw_pairs(
+    keys: Tensor, nodes: int, count: int, generator: Generator, users: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Uniform pairs `u <= v`, and which of them are neither a loop nor among the `pair_keys`."""
+    draw = partial(torch.randint, generator=generator, device=keys.device)
+    if users is None:
+        first, second = draw(nodes, (2, count))
+    else:
+        first, second = draw(users, [count]), draw(users, nodes, [count])
+    low, high = first.minimum(second), first.maximum(second)
+    drawn = low * nodes + high
+    nearest = keys[torch.searchsorted(keys, drawn).clamp_max(len(keys) - 1)]
+    return torch.stack([low, high]), (nearest != drawn) & (low != high)

@@ -1,0 +1,89 @@
+"""A file of edges as it stands: each row is kept, with its direction and its own weight."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fmgnn_fast.app.files import ambiguities, ids
+from fmgnn_fast.app.files.edge_file import open_edges
+from fmgnn_fast.app.files.id_arrays import EdgeList
+from fmgnn_fast.app.files.layout import Dialect, Layout
+from fmgnn_fast.app.files.names import MISSING, PARENT, category, stem
+from fmgnn_fast.app.files.split_column import read_split
+from fmgnn_fast.app.files.tables import Table, connect, literal
+
+NO_IDS = pa.array([], pa.large_string())
+
+
+def read_edge_list(
+    path: Path,
+    layout: Layout,
+    dialect: Dialect,
+    listed: pa.LargeStringArray = NO_IDS,
+    listed_in: str = "",
+    nodes: Path | None = None,
+    users: int | None = None,
+) -> tuple[EdgeList, Layout]:
+    """The edges, and the layout with what the file settled.
+
+    The ids begin with those `listed`, in the file `nodes` or by a model. With `listed_in`, which
+    says where that is, any other id is an error. A bipartite model also gives its `users`.
+    """
+    with connect() as database:
+        ids.add(database, listed, np.arange(len(listed)))
+        file = open_edges(database, path, layout, dialect, bool(listed_in))
+        table, columns, weight = file[:3]
+        has_sides = file.has_sides and layout.bipartite is None
+        if has_sides and nodes and layout.source is layout.target is None:
+            columns.sort()  # in one graph with --nodes, the first column is the source
+        part = table.find(layout.edge_split)
+        table.report(source=columns[:1], target=columns[1:], weight=[weight], split=[part])
+        bipartite = layout.bipartite or (has_sides and not nodes)
+        no_parent, word = _roots(table, columns, layout.is_hierarchy)
+        sides = [columns[:1], columns[1:]] if bipartite else [columns]
+        unlisted = [] if listed_in else [ids.unlisted(table, side) for side in sides]
+        if no_parent:
+            table.leave_out(no_parent)
+            unlisted = [side.filter(pc.not_equal(side, word)) for side in unlisted]
+        users = len(unlisted[0]) if len(unlisted) == 2 else users
+        all_ids = pa.concat_arrays([listed, *unlisted])
+        ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
+        ends, weights = ids.look_up(table, columns, listed_in, weight, users)
+        if has_sides and nodes and np.isin(ends[1], ends[0]).any():
+            raise ValueError(
+                f"{path} has two sides with ids of their own, and {nodes} cannot tell those apart. "
+                "Leave out --nodes or, if an id is the same node on both sides, pass --no-bipartite"
+            )
+        split = None if part is None else read_split(table, part)
+        if nodes or not listed_in:  # a model's ids were checked in training
+            ambiguities.check_ids(table, all_ids, len(listed), ends, nodes, users or 0)
+    names = table.name(columns[0]), table.name(columns[1])
+    header = [] if table.file and table.file.columns else table.names
+    if layout.source is layout.target is None and columns != layout.plain_ends(header):
+        layout = replace(layout, source=names[0], target=names[1])
+    edges = EdgeList(all_ids, ends, weights, users, split, None if file.is_oriented else names)
+    return edges, replace(layout, edge_header=header)
+
+
+def _roots(table: Table, ends: list[int], is_hierarchy: bool) -> tuple[str, str]:
+    """SQL for the rows that have no parent and so are no edge, and the file's word for none."""
+    named = [i for i in ends if table.names and re.search(PARENT, stem(table.names[i]))]
+    if not (named or is_hierarchy):
+        return "", ""
+    ends = ends[::-1] if named == ends[:1] else ends
+    # For the sake of a root's missing parent, pandas writes all other parents as floats.
+    are_floats = [all(re.fullmatch(r"(\d+\.0)?", r.cells[i]) for r in table.head) for i in ends]
+    table.floats.update(ends[1:] if are_floats == [False, True] else ())
+    child, parent = map(table.id, ends)
+    parents = f"SELECT {parent} FROM {table.rows} WHERE {parent} IS NOT NULL"
+    # `NA` is a name, unless every other parent has a row of its own.
+    tops = table.fetch(f"{parents} EXCEPT SELECT {child} FROM {table.rows} LIMIT 2")
+    is_marker = len(tops) == 1 and category(tops[0][0]) in {*MISSING, "-1"}
+    word = tops[0][0] if is_marker and len(table.sample(ends[1])) > 1 else ""
+    is_root = f"coalesce({parent}, '') IN ('', {literal(word)})"
+    # Without a header, a lone cell may be a title.
+    return is_root if named else f"{is_root} AND {child} IN ({parents})", word

@@ -1,0 +1,126 @@
+"""What a user can say about the files: how their text is written, and which column is which."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
+from math import isfinite
+from typing import Any
+
+from fmgnn_fast.app.files import names
+
+_ROLES = ("source", "target", "weight", "id")
+_KINDS = ("number", "boolean", "date", "day_first", "month_first", "vector", "category")
+ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """None leaves a matter to the file. `header` is about the edges, unless `per_file` sets it."""
+
+    delimiter: str | None = None
+    header: bool | None = None
+    comments: bool | None = None
+    quotes: bool | None = None
+    decimal_comma: bool = False
+    encoding: str = "utf-8"
+    exact_ids: bool = False
+    per_file: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    file: str = "edges"  # or nodes, pairs or only
+
+    def of(self, file: str) -> Dialect:
+        shared = self if file == "edges" else replace(self, header=None)
+        return replace(shared, file=file, **self.per_file.get(file, {}))
+
+    def advice(self, flag: str, setting: str) -> str:
+        return f"pass {flag} (for this file alone, --dialect {self.file}.{setting})"
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a column becomes features. docs/files.md describes the kinds."""
+
+    kind: str
+    length: int = 1  # of a vector
+    means: Sequence[float] = ()  # those in training, which stand in for a missing value
+    marks_missing: bool = False  # with a further feature of 0 or 1
+    categories: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        are_texts = all(isinstance(category, str) for category in self.categories)
+        is_whole = self.kind in _KINDS and type(self.marks_missing) is bool and are_texts
+        is_whole &= bool(self.categories) == (self.kind == "category")
+        is_whole &= operator.index(self.length) > 0 and (self.kind == "vector" or self.length == 1)
+        if not (
+            is_whole and len(self.means) in (0, self.length) and all(map(isfinite, self.means))
+        ):
+            raise ValueError(f"a column cannot have this encoding of the kind {self.kind!r}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Columns by name or by number from 1. None is the default. A model keeps its layout."""
+
+    source: str | None = None
+    target: str | None = None
+    weight: str | None = None
+    id: str | None = None
+    label: str | None = None
+    features: Sequence[str] | None = None
+    node_split: str | None = None
+    edge_split: str | None = None
+    # The sources are users and the targets items, each with their own ids. None asks the file.
+    bipartite: bool | None = None
+    # A model's, one for each feature, or none if all are plain numbers. None learns them.
+    encodings: Sequence[Encoding] | None = None
+    # The headers in training, which stand in for those that a later file lacks.
+    edge_header: Sequence[str] = ()
+    node_header: Sequence[str] = ()
+    # The names of source, target, weight and id in training. They hold wherever a file has them.
+    remembered: Mapping[str, str] = field(default_factory=dict)
+    # The rest only guides the first reading, and is not saved.
+    is_hierarchy: bool = False  # the source is the child, and the target its parent
+    kinds: Mapping[str, str] = field(default_factory=dict)  # "category" or "number", by column
+    day_first: bool | None = None
+    unlabeled: Sequence[str] = ()  # the labels that mean no label
+    exact_labels: bool = False
+
+    @classmethod
+    def saved(cls, columns: Mapping[str, Any]) -> Layout:
+        """From what `read_graph` gave a model to keep."""
+        encodings = [Encoding(**each) for each in columns.get("encodings") or ()]
+        layout, remembered = replace(cls(**columns), encodings=encodings), {}
+        if encodings and len(encodings) != len(layout.features or ()):
+            raise ValueError("there must be an encoding for each feature")
+        if any(each.kind != "category" and not each.means for each in encodings):
+            raise ValueError("an encoding of numbers must have their means")
+        single = [columns[key] for key in (*_ROLES, "label") if columns.get(key) is not None]
+        for texts in (single, layout.edge_header, layout.node_header, layout.features or ()):
+            if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
+                raise TypeError("the name of a column must be text")
+        source, target = cls.plain_ends(layout.edge_header)
+        defaults = {"source": str(source + 1), "target": str(target + 1), "id": "1"}
+        for key in _ROLES:
+            header = layout.node_header if key == "id" else layout.edge_header
+            if header and (column := columns.get(key) or defaults.get(key)):
+                is_number = column.isdecimal() and column not in header
+                remembered[key] = header[int(column) - 1] if is_number else column
+        return replace(layout, remembered=remembered)
+
+    def to_save(self) -> dict[str, Any]:
+        """Without what only training reads."""
+        columns = asdict(replace(self, label=None, node_split=None, edge_split=None))
+        return dict(takewhile(lambda entry: entry[0] != "remembered", columns.items()))
+
+    @staticmethod
+    def plain_ends(header: Sequence[str]) -> list[int]:
+        """The columns that a saved layout means if it names neither end."""
+        own, ends = [*map(names.column, header)], ("source", "target")
+        return [*map(own.index, ends)] if {*ends} <= {*own} else [0, 1]
+
+
+def names_among(columns: Iterable[str | None], header: Sequence[str]) -> list[str]:
+    """The columns that are given by name, which must thus be in the file's header."""
+    return [name for name in columns if name and (name in header or not name.isdecimal())]

@@ -1,0 +1,139 @@
+"""A graph from its files, and pairs or ids of a graph that has been read."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from fmgnn_fast.app.data.dataset import NO_LABEL, SPLITS, Dataset
+from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.files import ids
+from fmgnn_fast.app.files.edge_file import open_edges
+from fmgnn_fast.app.files.edge_list import NO_IDS, read_edge_list
+from fmgnn_fast.app.files.layout import Dialect, Layout
+from fmgnn_fast.app.files.names import excerpt
+from fmgnn_fast.app.files.node_file import NodeFile, Nodes
+from fmgnn_fast.app.files.tables import connect, log
+from fmgnn_fast.app.files.text_file import COMMENT
+
+_DEFAULT_LAYOUT, _DEFAULT_DIALECT = Layout(), Dialect()
+_MANY = 20
+_MODEL = "the model, which has embeddings only for the nodes that it was trained on"
+
+
+def read_graph(
+    edges: Path,
+    nodes: Path | None = None,
+    layout: Layout = _DEFAULT_LAYOUT,
+    dialect: Dialect = _DEFAULT_DIALECT,
+    *,
+    directed: bool = False,
+    only_ids: pa.LargeStringArray | None = None,
+    users: int | None = None,
+    to_learn_links: bool = False,
+) -> Dataset:
+    """The nodes are `only_ids`, or those with features, or else all that either file names.
+
+    `users` is how many of `only_ids` are users, if the layout is bipartite.
+    """
+    listed, listed_in = Nodes(NO_IDS), ""
+    if only_ids is not None:
+        listed, listed_in, nodes = Nodes(only_ids), _MODEL, None
+    if nodes:
+        linked = partial(_some_ids, edges, layout, dialect.of("edges"))
+        with connect() as database:
+            file = NodeFile(database, nodes, layout, dialect.of("nodes"), linked=linked)
+            listed, name = file.read(), file.table.name
+        layout = replace(
+            layout,
+            features=[*map(name, file.features.columns)],
+            encodings=[encoding for _, encoding in file.features.encodings],
+            node_header=file.table.names,
+        )
+        layout = replace(layout, id=name(file.id)) if file.id else layout
+        listed_in = f"column {name(file.id)} of {nodes}" if layout.features else ""
+    (all_ids, ends, weights, users, split, _), layout = read_edge_list(
+        edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes, users
+    )
+    may_have_sides = to_learn_links and layout.bipartite is users is None
+    if may_have_sides and ends.shape[1] >= _MANY and not np.isin(ends[1], ends[0]).any():
+        if nodes:
+            raise ValueError(
+                f"{edges} has two sides, since no id is at both ends. Leave out --nodes to learn "
+                "links between them or, if any two nodes may be linked, pass --no-bipartite"
+            )
+        # No id is at both ends, so the sources are users and the targets items.
+        is_item = np.bincount(ends[1], minlength=len(all_ids)) > 0
+        order, users = np.argsort(is_item, kind="stable"), int(np.sum(~is_item))
+        all_ids, ends = all_ids.take(order), np.argsort(order).astype(ends.dtype)[ends]
+    layout = replace(layout, bipartite=users is not None)
+    topology = Topology.from_edges(ends, weights, len(all_ids), directed)
+    unlisted = all_ids[len(listed.ids) :]
+    if weights is not None and (zeros := np.count_nonzero(weights == 0)):
+        log.warning(f"Warning: rows of {edges} that weigh 0 and are no edge: {zeros:,}")
+    if nodes:
+        if ends.min() >= len(listed.ids):
+            raise ValueError(
+                f"none of the ids in {nodes}, such as {excerpt(all_ids[0].as_py())}, is in "
+                f"{edges}, which has {excerpt(unlisted[0].as_py())}: see --id and --source"
+            )
+        is_alone = topology.degrees == 0
+        if directed:
+            is_alone[topology.matrix.indices] = False
+        _warn_of(unlisted, f"in {edges} but not in {nodes}")
+        _warn_of(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
+    y = None if listed.y is None else np.append(listed.y, np.full(len(unlisted), NO_LABEL))
+    data = Dataset(topology, listed.x, y, all_ids, listed.labels, layout.to_save(), listed.x_origin)
+    if listed.masks:
+        data.masks = {name: np.pad(mask, (0, len(unlisted))) for name, mask in listed.masks.items()}
+        if not data.masks["train"].any():  # then it is what the other parts leave
+            del data.masks["train"]
+    if split:
+        data.held_links = {name: ends[:, split[name]] for name in SPLITS[1:]}
+    data.users = users
+    return data
+
+
+def _some_ids(edges: Path, layout: Layout, dialect: Dialect) -> set[str]:
+    """Any error is left to the full reading, which knows the nodes and so can judge a header."""
+    for header in (dialect.header, True):
+        with suppress(ValueError), connect() as database:
+            table, ends, *_ = open_edges(
+                database, edges, layout, replace(dialect, header=header), False
+            )
+            return table.sample(ends[0]) | table.sample(ends[1])
+    return set()
+
+
+def _warn_of(some: pa.Array, where: str) -> None:
+    if len(some):
+        log.warning(f"Warning: ids {where}: {len(some):,}, such as {excerpt(some[-1].as_py())}")
+
+
+def read_nodes_of(
+    path: Path,
+    known: pa.LargeStringArray,
+    layout: Layout,
+    dialect: Dialect,
+    users: int | None = None,
+) -> Tensor:
+    """The numbers of the nodes in a file: `[2, P]` if it is the file of pairs, or else `[1, P]`."""
+    if dialect.comments is None and pc.any(pc.match_substring_regex(known, COMMENT)).as_py():
+        dialect = replace(dialect, comments=False)
+    with connect() as database:
+        ids.add(database, known, np.arange(len(known)))
+        if dialect.file == "pairs":
+            table, columns, *_ = open_edges(database, path, layout, dialect, knows_all_ids=True)
+            table.report(source=columns[:1], target=columns[1:])
+        else:
+            file = NodeFile(
+                database, path, replace(layout, features=(), encodings=()), dialect, known
+            )
+            table, columns = file.table, [file.id]
+        return torch.from_numpy(ids.look_up(table, columns, "the graph", users=users)[0]).long()

@@ -1,0 +1,123 @@
+"""Exact results for a graph of any size: one step at a time, one slice of the nodes at a time.
+
+The states of all nodes stay on the host. Only a slice is ever on the network's device.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.sampling import Sampler
+from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.rivals import GAT, SAGE, Step
+from fmgnn_fast.nn._base import TangentConv
+
+_ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it is only summed
+
+
+def embeddings(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
+    """Those of these distinct nodes or of all, on the host."""
+    return collect(run(network, network.steps()[0], data, nodes))
+
+
+def class_logits(
+    network: Network, data: Dataset, nodes: np.ndarray | None = None
+) -> Iterator[Tensor]:
+    body, head = network.steps()
+    return run(network, body + head, data, nodes)
+
+
+def link_logits(network: Network, data: Dataset, pairs: Tensor) -> Tensor:
+    # Centring takes the mean over all nodes.
+    is_centered = network.settings.link_embeddings == "centered"
+    nodes, rows = (None, pairs) if is_centered else distinct(pairs)
+    points = network.link_points(embeddings(network, data, nodes).to(network.device))
+    return network.link_logits(points, rows.to(network.device))
+
+
+def with_embeddings(data: Dataset, parts: Sequence[Network]) -> Dataset:
+    """The graph with the embeddings of a hybrid's parts, side by side, as its features."""
+    if not parts:
+        return data
+    tables = [embeddings(part, data) for part in parts]
+    rows = spill.rows_per_slice(sum(table.shape[1] for table in tables))
+    slices = zip(*(table.split(rows) for table in tables), strict=True)
+    return replace(data, x=collect(torch.cat(row, 1) for row in slices), x_origin=None, cache={})
+
+
+def distinct(nodes: Tensor) -> tuple[np.ndarray, Tensor]:
+    """Each node once, and where each of the given ones is among those."""
+    unique, places = np.unique(nodes.cpu().numpy(), return_inverse=True)
+    return unique.astype(np.int64), torch.from_numpy(places.reshape(nodes.shape))
+
+
+@torch.no_grad()
+def run(
+    network: Network, steps: Sequence[Step], data: Dataset, nodes: np.ndarray | None = None
+) -> Iterator[Tensor]:
+    """What the steps give for these distinct nodes or all, in slices on the network's device."""
+    settings, everyone = network.eval().settings, np.arange(data.num_nodes)
+    wanted = everyone if nodes is None else nodes
+    convs = [place for place, step in enumerate(steps) if isinstance(step, TangentConv)]
+    state = len(settings.curvatures) * settings.hidden
+    width = max(state, settings.coreset_size, network.classes or 0)
+    to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
+    first = torch.from_numpy(everyone if convs else wanted)
+    parts = first.split(spill.rows_per_slice(max(width, data.num_features or 0)))
+    slices: Iterable[Tensor] = map(to_device, (network.inputs(data, p.numpy()) for p in parts))
+    for place, step in enumerate(steps):
+        if isinstance(step, TangentConv):
+            targets = [everyone] * (step.hops - 1) + [wanted if place == convs[-1] else everyone]
+            slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
+        else:
+            slices = map(step, slices)
+    for result in slices:
+        if not result.sum().isfinite():
+            raise FloatingPointError(
+                "the model's results are not finite: it has diverged, or a feature is too large"
+            )
+        yield result
+
+
+def _diffuse(
+    network: Network,
+    conv: TangentConv,
+    slices: Iterable[Tensor],
+    data: Dataset,
+    targets: list[np.ndarray],
+) -> Tensor:
+    """The conv's hops, each into its own targets."""
+    start, topology, device = collect(slices), data.topology, network.device
+    width = start.shape[1:].numel()
+
+    def plain_sum(state: Tensor, part: np.ndarray) -> Tensor:
+        # It reads the table in place. A `Graph` would need a copy of the rows, and two sorts.
+        offsets, sources, weights = map(torch.from_numpy, topology.incoming(part, network.norm))
+        sums = F.embedding_bag(sources, state, offsets[:-1], mode="sum", per_sample_weights=weights)
+        return sums.lerp_(start[part].flatten(1), conv.self_weight) if conv.self_weight else sums
+
+    def on_a_block(state: Tensor, part: np.ndarray) -> Tensor:
+        reached, neighborhood = sampler.around(part, 0)
+        (block,) = neighborhood.blocks(device)
+        return conv.hop(state[reached].to(device), start[reached].to(device), block)
+
+    hop_into, per_edge = plain_sum, _ELEMENTS_PER_EDGE
+    if isinstance(conv, SAGE | GAT) or network.settings.edge_attention:
+        hop_into, per_edge, sampler = on_a_block, width, Sampler(topology, network.norm, [None])
+
+    def hop(nodes: np.ndarray, state: Tensor) -> Tensor:
+        work = width + per_edge * topology.degrees[nodes].astype(np.int64)
+        return collect(hop_into(state, part) for part in spill.split_by_work(nodes, work))
+
+    return conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
+
+
+def collect(slices: Iterable[Tensor]) -> Tensor:
+    return spill.collect(part.cpu().float().numpy() for part in slices)  # NumPy lacks bfloat16

@@ -1,0 +1,76 @@
+"""Whether a run can fit in memory, said before it is tried."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.train.settings import RIVALS, Settings
+
+_FLOAT_BYTES = 4
+_EDGE_BYTES, _LINK_EDGE_BYTES = 60, 75
+_ATTENTION_EDGE_BYTES = 100  # in each layer
+_GIL_EDGE_BYTES = 450  # in each layer
+_RIVAL_STATES = {"gil": 9, "h2h-gcn": 5}  # for each one that a GCN keeps
+_COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments and the best epoch's
+_DENSE_SCALINGS = ("balanced", "standard", "rank")
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
+    """What the weights take in training, with or without mini-batches."""
+    hidden, readout = settings.hidden, max(settings.hidden, settings.coreset_size)
+    weights = hidden * (data.num_features or data.num_nodes) + (settings.layers - 1) * hidden**2
+    running_mean = data.num_nodes * classes if settings.consistency else 0
+    return ((weights + readout * classes) * _COPIES_OF_A_WEIGHT + running_mean) * _FLOAT_BYTES
+
+
+def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
+    """The peak of a step, beyond the graph and the weights. The factors are from measured runs."""
+    is_rival, x = settings.model in RIVALS, data.x
+    copies = _RIVAL_STATES.get(settings.model, 1) if is_rival else len(settings.curvatures)
+    state = settings.hidden * copies
+    readout = 0 if is_rival else 2 * settings.coreset_size
+    floats = (2 * settings.layers + 2) * state + readout + 4 * classes
+    if settings.edge_attention:  # the gradient of the edges' weights needs each hop's states
+        floats += settings.layers * settings.hops * state
+    if x is not None and x.is_sparse_csr and settings.scaling not in _DENSE_SCALINGS:
+        inputs = x.values().numel() * _EDGE_BYTES  # to the first layer, each value is an edge
+    else:
+        inputs = data.num_nodes * 4 * (data.num_features or settings.hidden) * _FLOAT_BYTES
+    edges = data.topology.matrix.nnz + data.num_nodes
+    edge_bytes = _EDGE_BYTES if classes else _LINK_EDGE_BYTES
+    if settings.model == "gat":  # four numbers for each head, and the edge's ends
+        edge_bytes += settings.layers * (2 * settings.hidden + 16)
+    if settings.model == "gil":
+        edge_bytes += settings.layers * _GIL_EDGE_BYTES
+    edge_bytes += settings.layers * _ATTENTION_EDGE_BYTES * settings.edge_attention
+    return inputs + data.num_nodes * floats * _FLOAT_BYTES + edges * edge_bytes
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    # A container sees the whole machine's memory, and is killed at its own limit.
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    in_use = psutil.Process().memory_info().rss * ranks.on_this_machine()
+    left = [int(limit) - in_use for limit in limits if limit.isdigit()]
+    return min([psutil.virtual_memory().available, *left]) // ranks.on_this_machine()
+
+
+def check(data: Dataset, settings: Settings, classes: int, device: torch.device) -> None:
+    needed, free = weight_bytes(data, settings, classes), free_bytes(device)
+    what, remedy = "a model of this size", "Choose a smaller --hidden or fewer --layers"
+    if needed <= free and not settings.batch_size:
+        needed += full_batch_bytes(data, settings, classes)
+        what = f"on all {data.num_nodes:,} nodes at once"
+        remedy = "Train on mini-batches: pass --batch-size 1024 (in Python, batch_size=1024)"
+    if needed > free:
+        raise MemoryError(
+            f"training {what} needs about {needed / 1e9:,.1f} GB of memory, and "
+            f"{free / 1e9:,.1f} GB are free on {device}. {remedy}. To try anyway, pass "
+            "--no-check-memory (check_memory=False)"
+        )

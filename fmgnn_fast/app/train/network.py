@@ -1,0 +1,216 @@
+"""Any model with its inputs and its decoder, as steps that run on a graph, a sample or a slice."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, islice, repeat
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+from torch_geometric.nn import Linear
+
+from fmgnn_fast import ops
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
+from fmgnn_fast.app.data.topology import Norm
+from fmgnn_fast.app.train.randomness import DrawingFrom, Dropout
+from fmgnn_fast.app.train.rivals import (
+    CURVATURES,
+    GIL,
+    H2HGCN,
+    FlatConv,
+    LinkDecoder,
+    Stack,
+    Step,
+    build_rival,
+)
+from fmgnn_fast.app.train.settings import RIVALS, Settings
+from fmgnn_fast.graph import Graph
+from fmgnn_fast.nn import FMGNN, ManifoldFusion
+from fmgnn_fast.nn._base import TangentConv
+
+_EMBEDDING_NORM = 0.1
+_EVENING_ROUNDS = 30
+
+
+class Network(torch.nn.Module):
+    """Takes `features` numbers for each node or, with None, learns a vector for each of `nodes`.
+
+    With a number of `classes` it gives their logits, and otherwise embeddings for links.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        scaling: Scaling,
+        features: int | None,
+        nodes: int,
+        classes: int | None,
+    ) -> None:
+        super().__init__()
+        self.settings, self.scaling = settings, scaling
+        self.features, self.nodes, self.classes = features, nodes, classes
+        self.curvature = CURVATURES.get(settings.model)
+        self.dropout = Dropout(settings.dropout)
+        width = settings.hidden if features is None else scaling.width(features)
+        width += DEGREE_COLUMNS * settings.degree_features
+        self.gnn = (
+            build_rival(settings, width, classes, self.dropout)
+            if settings.model in RIVALS
+            else build_fmgnn(settings, width, classes)
+        )
+        if features is None:
+            self.embedding = torch.nn.Embedding(nodes, settings.hidden)
+            self.embedding.weight.detach().mul_(_EMBEDDING_NORM / settings.hidden**0.5)
+
+    @classmethod
+    def untrained(
+        cls, settings: Settings, data: Dataset, classes: int | None, generator: Generator
+    ) -> "Network":
+        scaling = Scaling("none", {}) if data.x is None else Scaling.fitted(settings.scaling, data)
+        with DrawingFrom(generator):
+            network = cls(settings, scaling, data.num_features, data.num_nodes, classes)
+        for module in network.modules() if settings.orthogonal else ():
+            if isinstance(module, Linear):
+                torch.nn.init.orthogonal_(module.weight, generator=generator)
+        if settings.even_coreset and isinstance(network.gnn, FMGNN):
+            network.gnn.readout.coreset.copy_(_evened(network.gnn.readout.coreset))
+        return network.float()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def depth(self) -> int:
+        """How many edges away a node's result can see."""
+        return sum(step.hops for step in chain(*self.steps()) if isinstance(step, TangentConv))
+
+    @property
+    def norm(self) -> Norm:
+        if self.settings.model == "sage":
+            return "neighbor_mean"
+        is_mean = self.settings.mean_aggregation or self.settings.model in ("gat", "gil")
+        return "mean" if is_mean else "symmetric"
+
+    def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
+        """For the first step, on the host: the nodes' scaled features or else their numbers."""
+        x = self.scaling.apply(data, nodes) if self.features else torch.from_numpy(nodes)[:, None]
+        if self.settings.degree_features:
+            x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
+        return x
+
+    def steps(self) -> tuple[list[Step], list[Step]]:
+        """The steps from the inputs to the embeddings, and those from there to the logits."""
+        gnn = self.gnn
+        body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
+        if self.classes and self.settings.temperature != 1:
+            head.append(lambda logits: logits / self.settings.temperature)
+        return [*([] if self.features else [self._look_up]), *body], head
+
+    def _stacked_steps(self, gnn: FMGNN | Stack) -> tuple[list[Step], list[Step]]:
+        layers = []
+        for index, conv in enumerate(gnn.convs):
+            assert isinstance(conv, TangentConv)
+            # Dropout scales by 0 or more, so it may come before the ReLU.
+            layer: list[Step] = [self.dropout, partial(conv.transform, relu_first=index > 0)]
+            layer += [conv] if conv.hops else []
+            layers.append([*layer, conv.add_offset] if isinstance(conv, FlatConv) else layer)
+        head: list[Step] = []
+        if isinstance(gnn, FMGNN):
+            layers, head = [*layers, [gnn.readout]], [gnn.classify]
+        elif gnn.head is not None:
+            head = [gnn.head]
+        elif self.classes and len(layers) > 1:
+            head = layers.pop()
+        return [*chain(*layers)], head
+
+    def forward(self, x: Tensor, graph: Graph | Sequence[Graph]) -> Tensor:
+        """The output for all nodes or, with a block for each hop, for the last block's targets."""
+        blocks = repeat(graph) if isinstance(graph, Graph) else iter(graph)
+        for step in chain(*self.steps()):
+            if isinstance(step, TangentConv):
+                x = step.diffuse(x, list(islice(blocks, step.hops)))
+            else:
+                x = step(x)
+        return x
+
+    def logits(self, out: Tensor, rows: Tensor) -> Tensor:
+        """Of the classes of `rows [1, n]` of the output, or of links between its `rows [2, n]`."""
+        if self.classes:
+            return out.index_select(0, rows[0])
+        return self.link_logits(self.link_points(out), rows)
+
+    def link_points(self, embeddings: Tensor) -> Tensor:
+        """The points whose distances, in the model's own space, say how likely links are."""
+        e, kind = embeddings, self.settings.link_embeddings
+        if kind != "plain":
+            e = F.normalize(e - e.mean(0) if kind == "centered" else e)
+        if mixture := self._link_mixture:
+            return mixture.points(e)
+        # A tangent vector v ends 2‖v‖ from the origin. Halved, r and t mean the same in each space.
+        return e if self.curvature is None else ops.expmap0(e / 2, self.curvature)
+
+    def link_logits(self, points: Tensor, pairs: Tensor) -> Tensor:
+        """The Fermi-Dirac decoder."""
+        if mixture := self._link_mixture:
+            return mixture(points, pairs)
+        squared = ops.pair_sqdist(points, pairs, self.curvature)
+        return (self.settings.radius - squared) / self.settings.temperature
+
+    def likeliest_links(self, points: Tensor, sources: Tensor, count: int) -> Tensor:
+        """`[S, count]`: the points that score highest with each of `sources [S, d]`, in order."""
+        if not (mixture := self._link_mixture):
+            return ops.knn(sources, points, count, self.curvature).indices
+        parts = sources.split(spill.rows_per_slice(len(points)))
+        return torch.cat([mixture.all_logits(part, points).topk(count).indices for part in parts])
+
+    @property
+    def _link_mixture(self) -> LinkDecoder | None:
+        """GIL alone does not score a link by one distance."""
+        decoder = self.gnn.decoder if isinstance(self.gnn, GIL) else None
+        return decoder if isinstance(decoder, LinkDecoder) else None
+
+    def _look_up(self, inputs: Tensor) -> Tensor:
+        vectors = self.embedding(inputs[:, 0])
+        return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors
+
+
+def build_fmgnn(settings: Settings, width: int, classes: int | None, cached: bool = False) -> FMGNN:
+    model = FMGNN(
+        width,
+        settings.hidden,
+        settings.layers,
+        classes,
+        curvatures=settings.curvatures,
+        coreset_size=settings.coreset_size,
+        attention=settings.attention,
+        hops=settings.hops,
+        self_weight=settings.self_weight,
+        dropout=settings.dropout,
+        learn_curvature=settings.learn_curvature,
+        edge_attention=settings.edge_attention and settings.hops > 0,
+        cached=cached,
+    )
+    for module in () if settings.fusion else model.modules():
+        if isinstance(module, ManifoldFusion):
+            module.lam.requires_grad_(False).zero_()
+    return model
+
+
+def _evened(coreset: Tensor) -> Tensor:
+    """Landmarks of the same mean length, near an equal-norm tight frame about the origin.
+
+    In many dimensions, k-means centres differ much in length. The distances to them then tell
+    more of a node's own length than of its direction.
+    """
+    if len(coreset) == 1:
+        return coreset
+    points = coreset.double()
+    rank = min(len(points) - 1, points.shape[1])  # centring takes one
+    for _ in range(_EVENING_ROUNDS):
+        left, _, right = torch.linalg.svd(points - points.mean(0), full_matrices=False)
+        points = F.normalize(left[:, :rank] @ right[:rank])
+    return points * coreset.norm(dim=1).mean()

@@ -1,0 +1,155 @@
+"""The likeliest links that a graph lacks, and the pairs on which a reranker learns to find them."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from tqdm import tqdm
+
+from fmgnn_fast.app.data import spill
+from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.paths import look_up
+from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.train import inference
+from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.reranker import Evidence, Reranker, has_path
+
+# A reranker learns from a sample of sources. It is cut short where paths join them to many nodes.
+_LEAST_SOURCES, _MOST_SOURCES, _MOST_JOINED = 1000, 8000, 3e7
+# Of each source it sees about so many pairs: by their paths, by distance, and drawn at random.
+_BY_PATHS, _NEAREST, _DRAWN = 60, 10, 10
+
+
+class Search:
+    """Pairs are `[2, P]`. In a bipartite graph, the sources are users and the targets items."""
+
+    def __init__(self, network: Network, data: Dataset, reranker: Reranker | None = None) -> None:
+        self._network, self._data, self._reranker = network, data, reranker
+        self._points = network.link_points(inference.embeddings(network, data).to(network.device))
+        self._first_target = data.users or 0
+
+    def likeliest(self, nodes: np.ndarray, count: int) -> tuple[np.ndarray, Tensor]:
+        """Pairs by node and then by logit, and those logits. It is exact, so N² for all nodes."""
+        places, targets = self._nearest(nodes, count)
+        if self._reranker is None:
+            return (pairs := np.stack([nodes[places], targets])), self._logits(pairs)
+        evidence, total = self._reranker.evidence(self._data), self._data.num_nodes
+        keys, first = [places * total + targets], 0
+        with _progress(len(nodes)) as bar:
+            for sources, (rows, targets, sums) in evidence.around(nodes):
+                pairs = np.stack([sources[rows], targets])
+                logits = self._reranker(self._logits(pairs), evidence.of(pairs, sums)).numpy()
+                best = best_new(self._data, sources, rows, targets, logits, count)
+                keys.append((first + rows[best]) * total + targets[best])
+                first += len(sources)
+                bar.update(len(sources))
+        places, targets = np.divmod(np.unique(np.concatenate(keys)), total)
+        pairs = np.stack([nodes[places], targets])
+        logits = self._reranker(self._logits(pairs), evidence.of(pairs)).numpy()
+        best = best_new(self._data, nodes, places, targets, logits, count)
+        return pairs[:, best], torch.from_numpy(logits[best])
+
+    def fit_reranker(self, hidden_links: np.ndarray, seed: int) -> Reranker:
+        """It learns to tell these links from all the other pairs that the graph lacks."""
+        data, evidence, total = self._data, Evidence(self._data), self._data.num_nodes
+        random = np.random.default_rng(seed)
+        wanted = Topology.from_edges(hidden_links, None, total, directed=False).matrix
+        sources = some_sources(data, wanted, evidence.paths.reach(3), _MOST_SOURCES, random)
+        # The links and the nearest nodes are all taken. Of the others, each stands for many.
+        keys = [np.ravel_multi_index(wanted[sources].nonzero(), (len(sources), total))]
+        places, targets = self._nearest(sources, _NEAREST)
+        keys.append(places * total + targets)
+        weights, first = [np.ones(sum(map(len, keys)))], 0
+        for part, (rows, targets, sums) in evidence.around(sources):
+            promise = sums[:, 2] + sums[:, 3] / 30 + 1e-3  # a rough score, which any pair has
+            chance = _BY_PATHS * promise / np.bincount(rows, promise)[rows]
+            chance = np.minimum(chance + _DRAWN / np.bincount(rows)[rows], 1)
+            kept = random.random(len(rows)) < chance
+            keys.append((first + rows[kept]) * total + targets[kept])
+            weights.append(1 / chance[kept])
+            first += len(part)
+        chosen = sum(map(len, keys))
+        places = np.repeat(np.arange(len(sources)), _DRAWN)
+        keys.append(places * total + random.integers(self._first_target, total, len(places)))
+        weights.append(np.full(len(places), (total - self._first_target) / _DRAWN))
+
+        distinct, origins = np.unique(np.concatenate(keys), return_index=True)
+        places, targets = np.divmod(distinct, total)
+        pairs = np.stack([sources[places], targets])
+        inputs = evidence.of(pairs)
+        is_kept = _are_new(data, sources, places, targets)
+        is_kept &= (origins < chosen) | ~has_path(inputs).numpy()  # the draws stand for the rest
+        is_link = look_up(wanted[sources], places, targets) > 0
+        parts = self._logits(pairs), inputs, is_link, np.concatenate(weights, dtype="f")[origins]
+        logits, inputs, answers, stands_for = (torch.as_tensor(part)[is_kept] for part in parts)
+        return Reranker.fitted(logits, inputs, answers, stands_for, seed)
+
+    @torch.no_grad()
+    def _logits(self, pairs: np.ndarray) -> Tensor:
+        ends = torch.from_numpy(pairs).to(self._points.device)
+        return self._network.link_logits(self._points, ends).cpu()
+
+    @torch.no_grad()
+    def _nearest(self, nodes: np.ndarray, count: int) -> np.ndarray:
+        """A place in `nodes` and a target, for each node's nearest ones among the unlinked."""
+        points, candidates = self._points, self._points[self._first_target :]
+        # Enough candidates even if all of a node's links are among them; rounded up to form groups.
+        enough = (
+            np.diff(self._data.topology.either_way().indptr)[nodes].astype(np.int64) + 1 + count
+        )
+        widths = np.minimum(2 ** np.ceil(np.log2(enough)), len(candidates)).astype(np.int64)
+        found = [np.empty((2, 0), np.int64)]
+        with _progress(len(nodes)) as bar:
+            for width in map(int, np.unique(widths)):
+                group = torch.from_numpy(np.flatnonzero(widths == width))
+                for places in map(Tensor.numpy, group.split(spill.rows_per_slice(width))):
+                    sources = nodes[places]
+                    nearest = self._network.likeliest_links(candidates, points[sources], width)
+                    targets = nearest.cpu().numpy() + self._first_target
+                    new = _are_new(self._data, sources, np.arange(len(places))[:, None], targets)
+                    rows, columns = np.nonzero(new & (new.cumsum(1) <= count))
+                    found.append(np.stack([places[rows], targets[rows, columns]]))
+                    bar.update(len(places))
+        both = np.concatenate(found, 1)
+        return both[:, np.argsort(both[0], kind="stable")]
+
+
+def best_new(
+    data: Dataset,
+    sources: np.ndarray,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    scores: np.ndarray,
+    count: int,
+) -> np.ndarray:
+    """Which pairs are each source's `count` best new links, best first. `rows` must ascend."""
+    scores = np.where(_are_new(data, sources, rows, targets), scores, -np.inf)
+    offsets, best = np.searchsorted(rows, np.arange(len(sources) + 1)), [rows[:0]]
+    for first, end in pairwise(offsets):
+        own = -scores[first:end]
+        top = np.argpartition(own, count)[:count] if count < len(own) else np.arange(len(own))
+        best.append(first + top[np.argsort(own[top], kind="stable")])
+    chosen = np.concatenate(best)
+    return chosen[scores[chosen] > -np.inf]
+
+
+def some_sources(
+    data: Dataset, links: sparse.csr_array, work: np.ndarray, most: int, random: np.random.Generator
+) -> np.ndarray:
+    """A sample of the nodes that have one of these links, or of such users."""
+    sources = random.permutation(np.flatnonzero(np.diff(links.indptr)[: data.users]))[:most]
+    affordable = int(np.searchsorted(np.cumsum(work[sources], dtype=float), _MOST_JOINED))
+    return sources[: max(affordable, _LEAST_SOURCES)]
+
+
+def _are_new(
+    data: Dataset, sources: np.ndarray, rows: np.ndarray, targets: np.ndarray
+) -> np.ndarray:
+    is_linked = look_up(data.topology.either_way()[sources], rows, targets) != 0
+    return ~is_linked & (targets != sources[rows]) & (targets >= (data.users or 0))
+
+
+def _progress(nodes: int) -> "tqdm[None]":
+    return tqdm(total=nodes, unit="node", delay=5, disable=None)  # on a terminal, if it is slow

@@ -1,0 +1,91 @@
+"""Networks as JSON and tensors, and the way from older formats of the folder to the present one."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.files.folder import Packed, Slot
+from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.settings import Settings
+from fmgnn_fast.nn._settings import as_count, as_size
+
+# Version 1 lacked many settings. It worked as their defaults do, except for these.
+_VERSION_1: dict[str, Any] = {"scaling": "balanced", "negatives": "linked", "break_ties": True}
+_VERSION_1_SCALING = ("mean", "factor")  # they were among the network's weights
+
+
+def read(slot: Slot) -> Packed:
+    """A model or a checkpoint, in the present format."""
+    content, tensors = slot.read()
+    with slot.parsing():
+        if content["format_version"] != 1:
+            if isinstance(run := content.get("run"), dict):
+                for settings in (run, *run.get("parts", ())):
+                    settings.setdefault("weight_unit", 1.0)  # version 2 lacks it
+            return content, tensors
+        defaults = asdict(Settings(**_VERSION_1))
+        if content["run"] is not None:
+            content["run"] = defaults | content["run"] | {"seeds": 1, "parts": []}
+        if "progress" in content:  # a resumed run fits the scaling again
+            kept = {k: v for k, v in tensors.items() if k.split("/")[1] not in _VERSION_1_SCALING}
+            return content | {"best": None, "parts": [], "guesses": []}, kept
+        content |= {"settings": defaults | content["settings"], "unit_rows": False, "parts": []}
+        renamed = {f"scaling.{k}" if k in _VERSION_1_SCALING else k: v for k, v in tensors.items()}
+        return content | {"runs": [content["scores"]], "reports": [{}], "users": None}, renamed
+
+
+def pack_network(network: Network) -> Packed:
+    content = {name: getattr(network, name) for name in ("nodes", "features", "classes")}
+    content |= {"settings": asdict(network.settings), "unit_rows": network.scaling.unit_rows}
+    # Networks share a scaling, and safetensors refuses tensors that share memory.
+    learned = {name: array.clone() for name, array in network.scaling.learned.items()}
+    return content, network.state_dict() | nested("scaling", learned)
+
+
+def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Network:
+    """Nothing is allocated: the sizes are checked against the tensors, which become the weights."""
+    settings, nodes = Settings(**content["settings"]), as_count("nodes", content["nodes"])
+    features, classes = (
+        None if content[name] is None else as_size(name, content[name], name)
+        for name in ("features", "classes")
+    )
+    check_numbers(tensors)
+    learned = {name: array.double() for name, array in inside("scaling", tensors).items()}
+    scaling = Scaling(settings.scaling if features else "none", learned, bool(content["unit_rows"]))
+    with torch.device("meta"):
+        network = Network(settings, scaling, features, nodes, classes)
+    weights = {name: t.float() for name, t in tensors.items() if not name.startswith("scaling.")}
+    network.load_state_dict(weights, assign=True)
+    return network
+
+
+def check_numbers(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.isfinite().all()):
+            raise ValueError(f"{name} does not hold finite floating-point numbers")
+
+
+def pack_parts(parts: list[Network]) -> Packed:
+    """The trained parts of a hybrid."""
+    packed = [pack_network(part) for part in parts]
+    groups = (nested(f"parts.{number}", own) for number, (_, own) in enumerate(packed))
+    tensors = {name: tensor for group in groups for name, tensor in group.items()}
+    return {"parts": [content for content, _ in packed]}, tensors
+
+
+def unpack_parts(content: dict[str, Any], tensors: dict[str, Tensor]) -> list[Network]:
+    parts = enumerate(content["parts"])
+    return [unpack_network(part, inside(f"parts.{number}", tensors)) for number, part in parts]
+
+
+def nested(group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{group}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def inside(group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `nested`."""
+    prefix = f"{group}."
+    return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
