@@ -33,9 +33,15 @@ class Adjacency(NamedTuple):
 
 
 class Graph:
-    """A weighted, directed graph for `ops.aggregate` and the layers.
+    """A weighted, directed graph for `ops.aggregate` and the layers, as CSR in both directions.
 
-    Build one with `from_edge_index`, and keep it for as long as the edges stay the same.
+    Build one with `from_edge_index`, and keep it for as long as the edges stay the same. A layer
+    uses a `Graph` as it is: it adds no self-loops, and does not normalise the weights.
+
+    Examples:
+        >>> graph = Graph.from_edge_index(torch.tensor([[0, 1], [2, 2]]), num_nodes=3)
+        >>> ops.aggregate(torch.tensor([1.0, 10.0, 100.0]), graph)
+        tensor([ 0.,  0., 11.])
     """
 
     def __init__(
@@ -70,6 +76,10 @@ class Graph:
             edge_index: `[2, E]`, sources in row 0 and targets in row 1. Repeated edges add.
             num_nodes: a number, or `(N_src, N_dst)` for a bipartite graph.
             edge_weight: `[E]`, by default ones. It gets a gradient if it requires one.
+
+        Examples:
+            >>> Graph.from_edge_index(torch.tensor([[0, 1, 4], [0, 0, 1]]), (5, 2))
+            Graph(num_src=5, num_dst=2, num_edges=3)
         """
         _checks.check_index_pairs("edge_index", edge_index, "E")
         num_src, num_dst = _node_counts(num_nodes)
@@ -112,22 +122,31 @@ class Graph:
 
     @property
     def num_src(self) -> int:
+        """The number of source nodes, which is the number of rows that `aggregate` takes."""
         return self._outgoing.offsets.shape[0] - 1
 
     @property
     def num_dst(self) -> int:
+        """The number of target nodes, which is the number of rows that `aggregate` gives."""
         return self._incoming.offsets.shape[0] - 1
 
     @property
     def num_edges(self) -> int:
+        """The number of edges, with each repetition counted."""
         return self._incoming.edges.shape[0]
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the edges and their weights."""
         return self._incoming.edges.device
 
     def to(self, device: torch.device | str) -> Graph:
-        """The same graph on another device."""
+        """The same graph on another device.
+
+        Examples:
+            >>> Graph.from_edge_index(torch.tensor([[0], [1]]), 2).to("meta").device
+            device(type='meta')
+        """
         incoming = Adjacency(*(part.to(device) for part in self._incoming))
         outgoing = Adjacency(*(part.to(device) for part in self._outgoing))
         own = self._weights

@@ -59,11 +59,20 @@ class TangentConv(MessagePassing):
     ) -> Tensor:
         """The layer's output, from the result `start` of `transform`.
 
+        `forward` normalises the graph and calls `diffuse(transform(x), graph)`. Call the two
+        halves yourself to run a layer on a graph that does not fit the device.
+
         Args:
             start: a row for each source node of the first hop.
             graph: a `Graph` for all hops, or a block for each. A block is a `Graph` whose targets
                 are its first sources, as neighbour sampling gives it. A function from the states
                 to the next states may stand in its place, to call `hop` on a slice at a time.
+
+        Examples:
+            >>> conv, x = nn.FMGNNConv(4, 8), torch.randn(3, 4)
+            >>> graph = Graph.from_edge_index(torch.tensor([[0, 1], [1, 2]]), 3)
+            >>> torch.allclose(conv.diffuse(conv.transform(x), graph), conv(x, graph))
+            True
         """
         blocks = [graph] * self.hops if isinstance(graph, Graph) else graph
         if len(blocks) != self.hops:
@@ -83,7 +92,21 @@ class TangentConv(MessagePassing):
     ) -> Tensor:
         """One step of `diffuse`: `(1 - self_weight) Â state + self_weight start[targets]`.
 
-        `targets` says which source node each target of the graph is. By default they are the first.
+        Args:
+            state: `[N_src, F]`, a flat row for each source node.
+            start: the result of `transform`, for the same nodes.
+            graph: the edges of this step, whose weights are Â.
+            targets: `[N_dst]`, the source node that each target is. By default they are the first.
+
+        Returns:
+            The next states, `[N_dst, F]`.
+
+        Examples:
+            >>> conv = nn.FMGNNConv(4, 1, curvatures=[0.0], self_weight=0.25)
+            >>> start = torch.tensor([[[4.0]], [[8.0]]])
+            >>> into_node_1 = Graph.from_edge_index(torch.tensor([[0], [0]]), (2, 1))
+            >>> conv.hop(start.flatten(1), start, into_node_1, targets=torch.tensor([1]))
+            tensor([[5.]])
         """
         own = self._as_rows(start[: graph.num_dst] if targets is None else start[targets])
         return self._hop_along(graph, start, own, targets)(state)

@@ -16,19 +16,33 @@ _OUTPUTS = ("stack", "concat", "mean")
 
 
 class FMGNNConv(TangentConv):
-    """`Â fuse_tangent(W x, λ, k, b)`: tangent vectors at the origin in and out, no activation.
+    """One layer of FMGNN (Deng et al., 2023): `Â fuse_tangent(W x, λ, k, b)`, with no activation.
+
+    It takes and gives tangent vectors at the origin. Â is the adjacency matrix, normalised as in
+    PyG's `GCNConv`. The parameters W, b and λ are `lin.weight`, `bias` and `fusion.lam`.
 
     Args:
         in_channels: the width of the input, or -1 to take it from the first one.
         out_channels: the width d of the output in each manifold.
-        curvatures: one for each of the M manifolds, 1 to 4 of them.
-        learn_curvature: train them, as the parameter `fusion.k`.
+        curvatures: one for each of the M manifolds, 1 to 4 of them. A `Parameter` is trained, and
+            shared by all modules that are given it.
+        learn_curvature: train them, as the parameter `fusion.k`. They may change their sign.
         output: `"stack"` gives `[N, M, d]`, `"concat"` `[N, M·d]` and `"mean"` `[N, d]`.
         hops: how often `a ← (1 - self_weight) Â a + self_weight a₀` is repeated.
         self_weight: the share of its own fused state a₀ that a node keeps at each hop.
-        edge_attention: shift the weights of Â toward the neighbours that lie close.
+        edge_attention: multiply an edge's weight by `exp(-Σ_m τ_m d_m²)`, for the distances
+            between its ends, and scale each node's weights back to their former total. τ is the
+            parameter `attention.tau`, which starts from 0.
         bias: whether there is a b.
-        cached: keep the first graph, and do not look at the edges again.
+        cached: keep the first graph, and do not look at the edges again. A later graph of another
+            size is an error.
+
+    Examples:
+        >>> x, edge_index = torch.randn(3, 16), torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> nn.FMGNNConv(16, 8)(x, edge_index).shape
+        torch.Size([3, 3, 8])
+        >>> nn.FMGNNConv(16, 8, curvatures=(-1, 1), output="concat")(x, edge_index).shape
+        torch.Size([3, 16])
     """
 
     def __init__(
@@ -75,9 +89,16 @@ class FMGNNConv(TangentConv):
         relu_first: bool = False,
         dropout_first: float = 0.0,
     ) -> Tensor:
-        """`x` is `[N, in]` (dense or sparse CSR), `[N, M, in]`, or a pair `(x_src, x_dst)`.
+        """The nodes' new states, in the shape that `output` names.
 
-        A `Graph` is used as it is, and so is a list with a block for each hop (see `diffuse`).
+        Args:
+            x: `[N, in]` (dense or sparse CSR), `[N, M, in]`, or a pair `(x_src, x_dst)`.
+            edge_index: `[2, E]` or a transposed sparse adjacency, which are normalised. A `Graph`
+                is used as it is, and so is a list with a block for each hop (see `diffuse`).
+            edge_weight: `[E]`, by default ones.
+            size: `(N_src, N_dst)` of a bipartite graph.
+            relu_first: as in `transform`.
+            dropout_first: as in `transform`.
         """
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
         if isinstance(graph, Graph) and (sources is not x or graph.num_src != graph.num_dst):
@@ -88,10 +109,18 @@ class FMGNNConv(TangentConv):
     def transform(
         self, x: Tensor, *, relu_first: bool = False, dropout_first: float = 0.0
     ) -> Tensor:
-        """`fuse_tangent(W x, λ, k, b)`, of shape `[N, M, d]`.
+        """All that the layer does to each node alone: `fuse_tangent(W x, λ, k, b)`, `[N, M, d]`.
 
-        With `relu_first` the input is `relu(x)`, which then takes no memory of its own. In
-        training, `dropout_first` is the rate of a dropout on it, with one mask for all manifolds.
+        Args:
+            x: `[N, in]` (dense or sparse CSR) or `[N, M, in]`.
+            relu_first: take `relu(x)` as the input, which then needs no memory of its own.
+            dropout_first: in training, the rate of a dropout on the input. It has one mask for
+                all manifolds, which is never stored.
+
+        Examples:
+            >>> conv, x = nn.FMGNNConv(4, 8), torch.randn(5, 4)
+            >>> torch.allclose(conv.transform(x, relu_first=True), conv.transform(x.relu()))
+            True
         """
         rate = as_fraction("dropout_first", dropout_first) * self.training
         v = self._product(x, len(self.curvatures), relu_first, rate)

@@ -27,10 +27,29 @@ from fmgnn_fast.ops._linear import linear
 class FMGNN(torch.nn.Module):
     """`FMGNNConv` layers with ReLU between them, a `CoresetReadout`, and a linear head.
 
-    Without `out_channels` there is no head, and the result is the embedding `[N, coreset_size]`.
-    `dropout` acts on the features and after each ReLU, with one mask for all manifolds.
-    The other settings are those of the layers and of the readout. With `learn_curvature` each of
-    those trains curvatures of its own.
+    This is the model of Deng et al., "FMGNN: Fused Manifold Graph Neural Network" (2023). Its
+    parts are `convs`, `readout` and `head`.
+
+    Args:
+        in_channels: the width of the features, or -1 to take it from the first input.
+        hidden_channels: the width of a state in each manifold.
+        num_layers: the number of `FMGNNConv` layers.
+        out_channels: the number of classes. Without it there is no head.
+        curvatures: as in `FMGNNConv`.
+        learn_curvature: let each layer, and the readout, train curvatures of its own.
+        coreset_size: as in `CoresetReadout`.
+        attention: as in `CoresetReadout`.
+        hops: as in `FMGNNConv`.
+        self_weight: as in `FMGNNConv`.
+        edge_attention: as in `FMGNNConv`.
+        dropout: the rate on the features and after each ReLU, with one mask for all manifolds.
+        cached: as in `FMGNNConv`.
+
+    Examples:
+        >>> x, edge_index = torch.randn(3, 16), torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> model = nn.FMGNN(16, 8, num_layers=2, out_channels=7, coreset_size=10)
+        >>> model(x, edge_index).shape
+        torch.Size([3, 7])
     """
 
     def __init__(
@@ -89,10 +108,14 @@ class FMGNN(torch.nn.Module):
         self._normalizer = Normalizer()
 
     def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
-        """`x` is `[N, in_channels]`, dense or sparse CSR.
+        """The logits `[N, out_channels]` or, without a head, the embeddings `[N, coreset_size]`.
 
-        A `Graph` is used as it is. So is a list with a sampled block for each hop of each layer,
-        outermost first, and the result then has a row for each target of the last block.
+        Args:
+            x: `[N, in_channels]`, dense or sparse CSR. Keep bag-of-words features sparse, so that
+                dropout touches only the stored values.
+            edge_index: as in `FMGNNConv`. A list has a sampled block for each hop of each layer,
+                outermost first, and the result then has a row for each target of the last block.
+            edge_weight: `[E]`, by default ones.
         """
         check_features(x)
         graph = self._normalizer(x, edge_index, edge_weight, self.cached)
@@ -105,7 +128,13 @@ class FMGNN(torch.nn.Module):
         return self.classify(self.readout(x))
 
     def classify(self, embedding: Tensor) -> Tensor:
-        """The head's logits or, without a head, the embedding itself."""
+        """The head's logits for the result of `readout` or, without a head, that result itself.
+
+        Examples:
+            >>> model = nn.FMGNN(16, 8, num_layers=2, out_channels=7, coreset_size=10)
+            >>> model.classify(model.readout(torch.randn(5, 3, 8))).shape
+            torch.Size([5, 7])
+        """
         if self.head is None:
             return embedding
         if not (embedding.is_cpu and is_plain_linear(self.head)) or self.head.bias is None:

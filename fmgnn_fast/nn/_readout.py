@@ -18,11 +18,24 @@ _LEAST_POINTS = 2000
 
 
 class CoresetReadout(Curved):
-    """`ops.coreset_readout`, from tangent states `[N, M, channels]` to `[N, coreset_size]`.
+    """FMGNN's readout (Deng et al., 2023): `ops.coreset_readout`, with landmarks of its own.
 
     The buffer `coreset` holds k-means centres of seeded Gaussian points, at mean norm 0.5. It
     depends on its shape alone, is not trained, and is saved in the state dict.
     `reset_parameters` puts those centres back.
+
+    Args:
+        channels: the width of a state in each manifold.
+        coreset_size: the number of landmarks, which is the width of the result.
+        curvatures: one for each of the M manifolds, 1 to 4 of them.
+        learn_curvature: train them, as the parameter `k`.
+        attention: `"centered"`, `"paper"` or `"mean"`, as in `ops.coreset_readout`.
+
+    Examples:
+        >>> readout = nn.CoresetReadout(8, coreset_size=10, attention="mean")
+        >>> at_landmark_4 = readout.coreset[4].expand(1, 3, 8)
+        >>> readout(at_landmark_4).argmin(1)
+        tensor([4])
     """
 
     coreset: Tensor
@@ -60,6 +73,7 @@ class CoresetReadout(Curved):
         self.coreset.copy_(torch.tensor(centers, dtype=torch.get_default_dtype(), device="cpu"))
 
     def forward(self, v: Tensor) -> Tensor:
+        """The embeddings `[N, coreset_size]` of tangent states `v [N, M, channels]`."""
         return ops.coreset_readout(v, self.coreset, self.k, self.attention)
 
     def extra_repr(self) -> str:

@@ -12,9 +12,20 @@ from fmgnn_fast.ops._registry import RUN
 
 
 def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Tensor:
-    """The weighted sum over incoming edges, from `[N_src, ...]` to `[N_dst, ...]`.
+    """The weighted sum over incoming edges, `out[v] = Σ w(u → v) x[u]`, with no tensor per edge.
 
-    `edge_weight [E]`, in the order of the graph's `edge_index`, replaces the graph's own weights.
+    Args:
+        x: `[N_src, ...]`, a row for each source node.
+        graph: the edges and their weights.
+        edge_weight: `[E]`, in the order of the graph's `edge_index`. It replaces the graph's own.
+
+    Returns:
+        `[N_dst, ...]`, with zeros for a node that no edge reaches.
+
+    Examples:
+        >>> graph = Graph.from_edge_index(torch.tensor([[0, 1], [2, 2]]), num_nodes=3)
+        >>> ops.aggregate(torch.tensor([1.0, 10.0, 100.0]), graph, torch.tensor([2.0, 0.5]))
+        tensor([0., 0., 7.])
     """
     if not isinstance(graph, Graph):
         raise TypeError(

@@ -11,12 +11,43 @@ from fmgnn_fast.ops._rows import row_op
 
 
 def dist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
-    """Distances `[...]` between points `[..., d]`, whose leading dimensions broadcast."""
+    """The geodesic distance `2 artan_k(‖(-x) ⊕ y‖)`, as geoopt's `Stereographic.dist`.
+
+    Equal points give exactly 0, with gradient 0.
+
+    Args:
+        x: points `[..., d]`.
+        y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
+        k: the curvature. 0 gives the limit `2‖x - y‖`, and None the Euclidean `‖x - y‖`.
+
+    Returns:
+        The distances, `[...]`.
+
+    Examples:
+        >>> x, y = torch.tensor([0.0, 0.0]), torch.tensor([0.3, 0.4])
+        >>> [ops.dist(x, y, k) for k in (None, 0.0, -1.0, 1.0)]
+        [tensor(0.5000), tensor(1.), tensor(1.0986), tensor(0.9273)]
+    """
     return row_op("dist", x, y, k=k)
 
 
 def cdist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
-    """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+    """`dist` between all pairs of points, with no `[N, K, d]` in memory.
+
+    Args:
+        x: points `[..., N, d]`.
+        y: points `[..., K, d]`, whose leading dimensions broadcast with those of `x`.
+        k: the curvature, or None for `‖x - y‖`.
+
+    Returns:
+        The distances, `[..., N, K]`.
+
+    Examples:
+        >>> x = torch.tensor([[0.0, 0.0], [0.5, 0.0]])
+        >>> ops.cdist(x, torch.cat([x, -x[1:]]), k=-1.0)
+        tensor([[0.0000, 1.0986, 1.0986],
+                [1.0986, 0.0000, 2.1972]])
+    """
     return all_pairs("cdist", x, y, k)
 
 
@@ -37,7 +68,23 @@ def all_pairs(op: str, x: Tensor, y: Tensor, k: Curvature | None) -> Tensor:
 
 
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Curvature | None = None) -> Tensor:
-    """Squared distances `[P]` between the rows of `x [N, d]` that `pairs [2, P]` names."""
+    """The squared distances `dist(x[pairs[0]], x[pairs[1]])²`, with no `[P, d]` in memory.
+
+    Unlike the distance, its square is smooth at equal points.
+
+    Args:
+        x: points `[N, d]`.
+        pairs: `[2, P]`, rows of `x`. An index out of range is an error, or NaN on a GPU.
+        k: the curvature, or None for `‖x - y‖²`.
+
+    Returns:
+        The squared distances, `[P]`.
+
+    Examples:
+        >>> x = torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 0.0]])
+        >>> ops.pair_sqdist(x, torch.tensor([[0, 1], [1, 2]]))
+        tensor([25., 16.])
+    """
     _checks.check_floats(x=x)
     _checks.check_index_pairs("pairs", pairs, "P")
     _checks.check_device("pairs", pairs.device, "x", x)

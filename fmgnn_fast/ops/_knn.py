@@ -23,6 +23,8 @@ Distance = Callable[..., Tensor]  # of x, y and k
 
 
 class Neighbors(NamedTuple):
+    """The result of `knn`: rows of `y` and their distances, both `[..., count]`."""
+
     indices: Tensor
     distances: Tensor
 
@@ -36,12 +38,30 @@ def knn(
     exclude: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Neighbors:
-    """For each point of `x [..., d]`, the `count` nearest rows of `y [K, d]`, nearest first.
+    """The exact nearest neighbours by `dist`, nearest first. `[N, K]` is never held.
 
-    Both results are `[..., count]`, and the distances are differentiable. `[N, K]` is never held.
-    `bias [K]` is added to each row's distances, for the order and in the result. A NaN comes last.
-    Row j of `y` is passed over for point i of `x`, counted in row-major order, if `exclude [2, E]`
-    holds `(i, j)`. Where fewer than `count` rows remain, the rest have index -1 and distance inf.
+    Ties go to the lower index, and a NaN comes last.
+
+    Args:
+        x: `[..., d]`, the points to search for.
+        y: `[K, d]`, the points to search among.
+        count: how many to find, at most K.
+        k: the curvature, or None for `‖x - y‖`.
+        exclude: `[2, E]`. Each `(i, j)` passes over row j of `y` for point i of `x`, counted in
+            row-major order. An index out of range is an error. On a GPU, where an error would
+            need a wait, it gives -1 and NaN throughout.
+        bias: `[K]`, added to the distances of each row of `y`, for the order and in the result.
+
+    Returns:
+        The named tuple `(indices, distances)`, both `[..., count]`. The distances are
+            differentiable. Where too few rows remain, the rest have index -1 and distance inf.
+
+    Examples:
+        The ball stretches toward its boundary, so there 0.3 is nearer to 0.6 than 0.8 is.
+
+        >>> x, y = torch.tensor([[0.6]]), torch.tensor([[0.8], [0.3], [-0.5]])
+        >>> ops.knn(x, y, 2).indices, ops.knn(x, y, 2, k=-1.0).indices
+        (tensor([[0, 1]]), tensor([[1, 0]]))
     """
     return nearest_by(dist, "stereographic", x, y, count, k, exclude, bias)
 
