@@ -25,9 +25,17 @@ __all__ = ["PoincareBall"]
 
 
 class PoincareBall(poincare_ball.PoincareBall):
-    """`hypll.manifolds.poincare_ball.PoincareBall` on the kernels.
+    """`hypll.manifolds.poincare_ball.PoincareBall` on the kernels, with its arguments and methods.
 
-    Where a method hands its arguments to HypLL's own, that is to raise HypLL's error.
+    Its maps are those of `fmgnn_fast.geoopt.Stereographic` with `k = -c`. Arguments that HypLL
+    refuses are handed to its own method, so they raise its errors.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> from hypll.tensors import TangentTensor
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature(1.0, constraining_strategy=torch.abs))
+        >>> ball.expmap(TangentTensor(torch.tensor([1.0, 0.0]), manifold=ball)).tensor  # tanh 1
+        tensor([0.7616, 0.0000])
     """
 
     def mobius_add(self, x: ManifoldTensor, y: ManifoldTensor) -> ManifoldTensor:

@@ -16,7 +16,28 @@ from fmgnn_fast.ops._rows import row_op
 
 @with_one_curvature
 class Lorentz(geoopt.Lorentz):
-    """`geoopt.Lorentz` on the kernels."""
+    """`geoopt.Lorentz` on the kernels, with its arguments, methods and checkpoint keys.
+
+    As in geoopt, `k > 0` is the squared radius, so the curvature is `-1/k`. Coordinate 0 is the
+    time, `⟨u, v⟩ = -u₀v₀ + Σ uᵢvᵢ`, and points have `⟨x, x⟩ = -k`. With `q = -⟨x, y⟩/k - 1` and
+    `a = arcosh(1 + q)`:
+
+        projx(x)            x with x₀ = √(k + Σ xᵢ²)
+        egrad2rgrad(x, u)   w + ⟨x, w⟩ x/k, where w is u with u₀ negated
+        expmap(x, u), retr  cosh(t) x + sinh(t) u/t, with t = √(⟨u, u⟩/k)
+        dist(x, y)          √k a
+        logmap(x, y)        (y - (1 + q) x) a/sinh(a)
+        transp(x, y, v)     v + ⟨y, v⟩ (x + y)/(k (q + 2))
+
+    The methods that end in 0 start from the origin `(√k, 0, …)`. Beyond 0.044 radii, `dist0` reads
+    `x₀` alone, as geoopt's does. Off the hyperboloid the kernels extend these formulas as geoopt
+    does, so the Euclidean gradients agree too.
+
+    Examples:
+        >>> hyperboloid = fmgnn_fast.geoopt.Lorentz()
+        >>> hyperboloid.expmap0(torch.tensor([0.0, 1.0]))  # cosh 1, sinh 1
+        tensor([1.5431, 1.1752])
+    """
 
     __scaling__ = geoopt.Lorentz.__scaling__.copy()
 
@@ -50,7 +71,15 @@ class Lorentz(geoopt.Lorentz):
 
     @__scaling__(ScalingInfo(1))
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+        """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`.
+
+        Examples:
+            >>> hyperboloid = fmgnn_fast.geoopt.Lorentz()
+            >>> x = hyperboloid.expmap0(torch.tensor([[0.0, 0.25], [0.0, 1.75]]))
+            >>> hyperboloid.cdist(x, x)
+            tensor([[0.0000, 1.5000],
+                    [1.5000, 0.0000]])
+        """
         return Lorentz.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:

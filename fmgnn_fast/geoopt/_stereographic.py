@@ -20,7 +20,30 @@ from fmgnn_fast.ops._rows import row_op
 
 @with_one_curvature
 class Stereographic(geoopt.Stereographic):
-    """`geoopt.Stereographic` on the kernels."""
+    """`geoopt.Stereographic` on the kernels, with its arguments, methods and checkpoint keys.
+
+    With `⊕`, `exp_k` and `log_k` for `ops.mobius_add`, `ops.expmap0` and `ops.logmap0`, and
+    `ρ(x) = 1 + k‖x‖²`:
+
+        expmap(x, u)             x ⊕ exp_k(u/ρ(x))
+        logmap(x, y)             ρ(x) log_k((-x) ⊕ y)
+        transp(x, y, v)          gyr[y, -x] v · ρ(y)/ρ(x)
+        transp0(y, v)            ρ(y) v
+        egrad2rgrad(x, u)        ρ(x)² u/4
+        inner(x, u, v)           4⟨u, v⟩/ρ(x)²
+        retr(x, u)               project(x + u)
+        mobius_scalar_mul(r, x)  exp_k(r log_k(x))
+        mobius_matvec(m, x)      exp_k(m log_k(x))
+        geodesic(t, x, y)        expmap(x, t logmap(x, y)), not projected
+
+    where `gyr[a, b] v = -(a ⊕ b) ⊕ (a ⊕ (b ⊕ v))`.
+
+    Examples:
+        >>> space = fmgnn_fast.geoopt.Stereographic(k=-1.0)
+        >>> x, y = torch.tensor([0.1, 0.2]), torch.tensor([-0.3, 0.4])
+        >>> space.expmap(x, space.logmap(x, y))
+        tensor([-0.3000,  0.4000])
+    """
 
     __scaling__ = geoopt.Stereographic.__scaling__.copy()
 
@@ -53,7 +76,14 @@ class Stereographic(geoopt.Stereographic):
 
     @__scaling__(ScalingInfo(1))
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+        """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`.
+
+        Examples:
+            >>> x = torch.tensor([[0.0], [0.5]])
+            >>> fmgnn_fast.geoopt.PoincareBall().cdist(x, x)
+            tensor([[0.0000, 1.0986],
+                    [1.0986, 0.0000]])
+        """
         return Stereographic.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
 
     def dist2plane(
@@ -161,25 +191,50 @@ class Stereographic(geoopt.Stereographic):
 
 
 class PoincareBall(Stereographic, geoopt.PoincareBall):
-    """`geoopt.PoincareBall` on the kernels."""
+    """`geoopt.PoincareBall` on the kernels: `Stereographic` with `k = -c`.
+
+    Examples:
+        >>> fmgnn_fast.geoopt.PoincareBall(c=1.0).dist0(torch.tensor([0.5, 0.0]))  # log 3
+        tensor(1.0986)
+    """
 
 
 class SphereProjection(Stereographic, geoopt.SphereProjection):
-    """`geoopt.SphereProjection` on the kernels."""
+    """`geoopt.SphereProjection` on the kernels: `Stereographic` with `k > 0`.
+
+    Examples:
+        >>> fmgnn_fast.geoopt.SphereProjection(k=1.0).dist0(torch.tensor([1.0, 0.0]))  # π/2
+        tensor(1.5708)
+    """
 
 
 class StereographicExact(Stereographic, geoopt.StereographicExact):
-    """`geoopt.StereographicExact` on the kernels: its retraction is the exponential map."""
+    """`geoopt.StereographicExact` on the kernels: its retraction is the exponential map.
+
+    Examples:
+        >>> fmgnn_fast.geoopt.StereographicExact(k=-1.0).retr(torch.zeros(1), torch.ones(1))
+        tensor([0.7616])
+    """
 
     retr = Stereographic.expmap
 
 
 class PoincareBallExact(StereographicExact, PoincareBall, geoopt.PoincareBallExact):
-    """`geoopt.PoincareBallExact` on the kernels."""
+    """`geoopt.PoincareBallExact` on the kernels: its retraction is the exponential map.
+
+    Examples:
+        >>> fmgnn_fast.geoopt.PoincareBallExact().retr(torch.zeros(1), torch.ones(1))  # tanh 1
+        tensor([0.7616])
+    """
 
 
 class SphereProjectionExact(StereographicExact, SphereProjection, geoopt.SphereProjectionExact):
-    """`geoopt.SphereProjectionExact` on the kernels."""
+    """`geoopt.SphereProjectionExact` on the kernels: its retraction is the exponential map.
+
+    Examples:
+        >>> fmgnn_fast.geoopt.SphereProjectionExact().retr(torch.zeros(1), torch.ones(1))  # tan 1
+        tensor([1.5574])
+    """
 
 
 def _antipode(x: Tensor, k: Tensor, dim: int) -> Tensor:

@@ -34,11 +34,34 @@ def attention(
 ) -> Tensor:
     """The centroids of `value` under `softmax(scale ⟨query, key⟩)`, with Minkowski's product.
 
-    The shapes and options are those of `scaled_dot_product_attention`, which does the work.
-    `scale` is `1/√d` by default, and may be a tensor that is trained.
+    It wraps torch's `scaled_dot_product_attention`. Both of its products cancel, so they are in
+    float64, whatever the dtype and under autocast. Only an eager call on the CPU looks at the
+    points, and takes float32 where that keeps three digits: within 3.8 radii of the origin for
+    sequences of up to 256, or within 2.1 for 8,192. On a GPU torch has no fused attention in
+    float64, so the scores are formed in strips, which is slow on cards with little float64.
 
-    Both products cancel, so they are in float64 unless the points are seen to lie near the origin,
-    which only an eager call on the CPU can see. A `compute_dtype` of your own is faster on a GPU.
+    Args:
+        query: points `[..., L, d]`.
+        key: points `[..., S, d]`.
+        value: points `[..., S, d_v]`.
+        k: the curvature, at most 0.
+        scale: `1/√d` by default. A tensor gets a gradient. Hypformer's is `2/scale`.
+        attn_mask: as in `scaled_dot_product_attention`.
+        dropout_p: likewise.
+        is_causal: likewise.
+        enable_gqa: likewise.
+        compute_dtype: float32 or a half takes a GPU's fused kernels. The result then errs by
+            about that dtype's epsilon times `cosh(x)²`.
+
+    Returns:
+        Points `[..., L, d_v]`.
+
+    Examples:
+        At a large scale, a query takes the value of its nearest key.
+
+        >>> keys, values = torch.tensor([[1.0], [-1.0]]), torch.tensor([[3.0], [7.0]])
+        >>> lorentz.attention(torch.tensor([[-0.9]]), keys, values, -1.0, scale=50.0).round()
+        tensor([[7.]])
     """
     _checks.check_floats(query=query, key=key, value=value)
     for name, x in ("query", query), ("key", key), ("value", value):

@@ -18,13 +18,23 @@ _ROUNDINGS, _TOLERANCE = 16, 1e-3
 
 
 def centroid(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
-    """Weighted centroids of points. With no weight at all it is the origin.
+    """Weighted Lorentz centroids: `s/√|t² + k‖s‖²|` for `(t, s) = Σ_j w_j (cosh(x_j), x_j)`.
 
-    | `weights` | `x` | result |
-    |---|---|---|
-    | None, or `[N]` | `[..., N, d]` | `[..., d]` |
-    | `[..., K, N]` | `[..., N, d]` | `[..., K, d]` |
-    | a `Graph` | `[N_src, ..., d]` | `[N_dst, ..., d]`, over each node's incoming edges |
+    The sum is in float64. The centroid of one point is that point, however far out.
+
+    Args:
+        x: points `[..., N, d]`, or `[N_src, ..., d]` with a `Graph`.
+        weights: None for equal weights, `[N]`, `[..., K, N]` for K centroids, or a `Graph` for
+            the centroid over each node's incoming edges. Weights that are all 0 give the origin.
+        k: the curvature, at most 0.
+
+    Returns:
+        `[..., d]` for None or `[N]`, else `[..., K, d]` or `[N_dst, ..., d]`.
+
+    Examples:
+        >>> x = lorentz.expmap0(torch.tensor([[1.0], [4.0]]), -1.0)
+        >>> lorentz.logmap0(lorentz.centroid(x, None, -1.0), -1.0)
+        tensor([2.5000])
     """
     _checks.check_floats(x=x)
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")

@@ -9,7 +9,17 @@ from fmgnn_fast import ops
 
 
 class FermiDiracDecoder(torch.nn.Module):
-    """The logit `(r - ‖e_u - e_v‖²)/t` of a link's probability (Krioukov et al. 2010)."""
+    """The logit `(r - ‖e_u - e_v‖²)/t` of a link's probability (Krioukov et al., 2010).
+
+    Args:
+        r: the squared distance at which a link has the probability ½.
+        t: the temperature, above 0.
+
+    Examples:
+        >>> e = torch.tensor([[0.0, 0.0], [1.0, 1.0], [3.0, 0.0]])
+        >>> nn.FermiDiracDecoder()(e, torch.tensor([[0, 0], [1, 2]])).sigmoid()
+        tensor([0.5000, 0.0009])
+    """
 
     def __init__(self, r: float = 2.0, t: float = 1.0) -> None:
         super().__init__()

@@ -13,7 +13,19 @@ _INITIAL_LAM = 0.1
 
 
 class ManifoldFusion(Curved):
-    """`ops.fuse` on points `[N, M, d]`, with a trained `lam[n, m]` from manifold n to m."""
+    """FMGNN's exchange between manifolds (Deng et al., 2023): `ops.fuse` with a trained `lam`.
+
+    The parameter `lam [M, M]` starts from 0.1.
+
+    Args:
+        curvatures: one for each of the M manifolds, 1 to 4 of them.
+        learn_curvature: train them, as the parameter `k`.
+
+    Examples:
+        >>> nn.ManifoldFusion([0.0, 0.0])(torch.tensor([[[1.0], [2.0]]])).detach()
+        tensor([[[1.2000],
+                 [2.1000]]])
+    """
 
     def __init__(
         self,
@@ -33,7 +45,13 @@ class ManifoldFusion(Curved):
         self._reset_curvature(self.curvatures)
 
     def forward(self, x: Tensor, *, tangent: bool = False, bias: Tensor | None = None) -> Tensor:
-        """With `tangent` it is `ops.fuse_tangent`, on tangent vectors and with a `bias`."""
+        """The fused points or tangent vectors, `[N, M, d]`.
+
+        Args:
+            x: points `[N, M, d]`.
+            tangent: take and give tangent vectors, as `ops.fuse_tangent` does.
+            bias: `[d]`, only with `tangent`.
+        """
         if tangent:
             return ops.fuse_tangent(x, self.lam, self.k, bias)
         if bias is not None:

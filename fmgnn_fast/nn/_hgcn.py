@@ -25,20 +25,32 @@ _PAIRS: WeakKeyDictionary[Graph, Tensor] = WeakKeyDictionary()
 
 
 class HGCNConv(TangentConv, Curved):
-    """`Â log(exp(W x) ⊕ exp(b))`: tangent vectors at the origin in and out, no activation.
+    """The layer of HGCN (Chami et al., 2019): `Â log(exp(W x) ⊕ exp(b))`, with no activation.
 
-    At curvature 0 and with b = 0 it is PyG's `GCNConv`. A positive curvature gives the sphere.
+    It takes and gives tangent vectors at the origin. At curvature 0 and with b = 0 it is PyG's
+    `GCNConv`. Neither of its two options holds a vector for each edge.
 
     Args:
         in_channels: the width of the input, or -1 to take it from the first one.
         out_channels: the width of the output.
-        curvature: below 0 a Poincaré ball.
+        curvature: below 0 a Poincaré ball, and above 0 a sphere.
         learn_curvature: train it, as the parameter `k`.
         attention: multiply the weight of an edge j → i by `sigmoid(att([t_i, t_j]))`, where t are
-            the states that `transform` gives, and `att` is a linear layer.
-        local_aggregation: sum in the tangent space of the target's own point, not at the origin.
+            the states that `transform` gives, and `att` is a linear layer. The sigmoid is that of
+            the authors' code, where their paper has a softmax.
+        local_aggregation: sum in the tangent space of the target's own point `x_i = exp(t_i)`,
+            which gives `log(exp_{x_i}(Σ_j w_ij log_{x_i}(x_j)))`.
         bias: whether there is a b.
         cached: keep the first graph, and do not look at the edges again.
+
+    Examples:
+        >>> from torch_geometric.nn import GCNConv
+        >>> x, edge_index = torch.randn(3, 16), torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> flat, gcn = nn.HGCNConv(16, 8, curvature=0.0), GCNConv(16, 8)
+        >>> flat.load_state_dict(gcn.state_dict())
+        <All keys matched successfully>
+        >>> torch.allclose(flat(x, edge_index), gcn(x, edge_index), atol=1e-5)
+        True
     """
 
     # For a layer that was pickled before it had these settings.
@@ -78,14 +90,24 @@ class HGCNConv(TangentConv, Curved):
         edge_weight: Tensor | None = None,
         size: Size = None,
     ) -> Tensor:
-        """`x` is `[N, in]` (dense or sparse CSR) or a pair `(x_src, x_dst)`."""
+        """The new states `[N, out]`. The arguments are `FMGNNConv`'s, but `x` has no axis M."""
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
         if isinstance(graph, Graph) and (sources is not x or graph.num_src != graph.num_dst):
             self._check_bipartite()
         return self.diffuse(self.transform(sources), graph)
 
     def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
-        """`log(exp(W x) ⊕ exp(b))`, the layer of Ganea et al. (2018), of `x` or of `relu(x)`."""
+        """`log(exp(W x) ⊕ exp(b))`, the layer of Ganea et al. (2018), as `[N, out]`.
+
+        Args:
+            x: `[N, in]`, dense or sparse CSR.
+            relu_first: take `relu(x)` as the input, which then needs no memory of its own.
+
+        Examples:
+            >>> conv, x = nn.HGCNConv(4, 8), 0.1 * torch.randn(5, 4)
+            >>> torch.allclose(conv.transform(x), conv.lin(x), atol=1e-5)  # b starts from 0
+            True
+        """
         points = ops.expmap0(self._product(x, None, relu_first), self.k)
         if self.bias is not None:
             points = ops.mobius_add(points, ops.expmap0(self.bias, self.k), self.k)

@@ -28,14 +28,23 @@ class _OnHyperboloid(Curved):
 class LorentzLinear(_OnHyperboloid):
     """The point whose space coordinates are `W (time, x) + b`: the layer of Hypformer and HELM.
 
-    `weight` is `[out, 1 + in]` with the time's column first, as in their checkpoints.
+    It takes points `[..., in]` of `fmgnn_fast.lorentz` to points `[..., out]`. `weight` is
+    `[out, 1 + in]` with the time's column first, as in their checkpoints. To change the curvature,
+    multiply the result by `√(k_in/k_out)`.
 
     Args:
-        in_channels: the space coordinates of the input.
-        out_channels: those of the output.
+        in_channels: the number of space coordinates of the input.
+        out_channels: the number of space coordinates of the output.
         curvature: below 0.
-        learn_curvature: train it, as the parameter `k`.
+        learn_curvature: train it, as the parameter `k`. It then counts as at most -1e-6, which
+            keeps the time finite.
         bias: whether there is a b.
+
+    Examples:
+        >>> layer, x = nn.LorentzLinear(4, 8), torch.randn(5, 4)
+        >>> plain = lorentz.with_time(x, -1.0) @ layer.weight.T + layer.bias
+        >>> torch.allclose(layer(x), plain, atol=1e-5)
+        True
     """
 
     def __init__(
@@ -77,16 +86,22 @@ class LorentzLinear(_OnHyperboloid):
 class LorentzBatchNorm(_OnHyperboloid):
     """The batch norm of Bdeir et al., "Fully Hyperbolic Convolutional Neural Networks" (2024).
 
-    It moves the centroid of all points to the origin, scales their mean distance from there to
-    `weight`, and moves the origin to `expmap0(bias)`. In evaluation it uses running averages,
-    which pass over a batch that has overflowed.
+    It moves the centroid of all points `[..., channels]` to the origin, scales their mean distance
+    from there to `weight`, and moves the origin to `expmap0(bias)`. In evaluation it uses running
+    averages. They pass over a batch that has overflowed, and `swa_utils.update_bn` sets them.
 
     Args:
-        channels: the space coordinates of a point, which lie along the last axis.
+        channels: the number of space coordinates of a point.
         curvature: below 0.
         learn_curvature: train it, as the parameter `k`.
         eps: is added to the mean distance.
         momentum: a batch's share of the running averages.
+
+    Examples:
+        >>> x = lorentz.expmap0(torch.tensor([[1.0], [5.0]]), -1.0)
+        >>> lorentz.logmap0(nn.LorentzBatchNorm(1)(x), -1.0).detach().round(decimals=3)
+        tensor([[-1.],
+                [ 1.]])
     """
 
     running_mean: Tensor  # a tangent vector at the origin

@@ -45,6 +45,12 @@ class _Planes(Curved):
 class HyperbolicMLR(_Planes):
     """Logits `[..., out]` of points `[..., in]`: scaled, signed distances to trained hyperplanes.
 
+    With `w` for a row of `weight`, `u = w/‖w‖`, `b` for its part of `bias` and `λ = 2/(1 + k‖x‖²)`:
+
+        hnn:      2‖w‖ arsin_k(λ ⟨x, u⟩ cos_k(2b) - (λ - 1) sin_k(2b))
+        ganea:    2‖w‖ dist2plane(x, expmap0(b), w), for a vector b
+        lorentz:  ‖w‖ arsin_k(⟨x, u⟩ cos_k(b) - √(1 - k‖x‖²) sin_k(b))
+
     Args:
         in_channels: the width of a point.
         out_channels: the number of classes.
@@ -53,6 +59,13 @@ class HyperbolicMLR(_Planes):
         curvature: below 0 a Poincaré ball or a hyperboloid.
         learn_curvature: train it, as the parameter `k`.
         bias: without it, every plane passes through the origin.
+
+    Examples:
+        The planes start through the origin, so opposite points have opposite logits.
+
+        >>> head, x = nn.HyperbolicMLR(2, 5), torch.tensor([[0.3, 0.4]])
+        >>> head(x).shape, torch.allclose(head(-x), -head(x))
+        (torch.Size([1, 5]), True)
     """
 
     def __init__(
@@ -90,8 +103,22 @@ class HyperbolicMLR(_Planes):
 class PoincareLinear(_Planes):
     """From points `[..., in]` of a ball to points `[..., out]`, after Shimizu et al. (2021).
 
-    The result's signed distance from the j-th coordinate plane is the j-th logit of
-    `HyperbolicMLR`, whose settings it has but for `form`. It is projected into the ball.
+    The result's signed distance from the j-th coordinate plane is the j-th logit v of
+    `HyperbolicMLR`. So it is `project(s/(1 + √(1 - k‖s‖²)))` for `s = sin_k(v)`, and long logits
+    do not overflow.
+
+    Args:
+        in_channels: the width of the input.
+        out_channels: the width of the output.
+        curvature: at most 0.
+        learn_curvature: train it, as the parameter `k`. Past 0, the logits go on to those of a
+            sphere, and the step from them to the point stays flat.
+        bias: without it, every plane passes through the origin.
+
+    Examples:
+        >>> points = nn.PoincareLinear(2, 5)(torch.tensor([[0.6, 0.79]]))
+        >>> points.shape, bool(points.norm() < 1)
+        (torch.Size([1, 5]), True)
     """
 
     def __init__(

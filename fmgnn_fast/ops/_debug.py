@@ -18,10 +18,18 @@ enabled = os.environ.get("FMGNN_DEBUG", "0") not in ("", "0")
 
 @contextlib.contextmanager
 def debug(on: bool = True) -> Iterator[None]:
-    """Check every kernel call, forward and backward, against the reference. It is slow.
+    """Check every kernel call, forward and backward, against the reference.
 
-    A wrong result raises a `RuntimeError` that names the op and its first bad row.
-    `FMGNN_DEBUG=1` does the same for a whole program.
+    A wrong result raises a `RuntimeError` that names the op and its first bad row. It is slow, and
+    does not look inside `torch.compile`. `FMGNN_DEBUG=1` does the same for a whole program.
+
+    Args:
+        on: False turns the checks off within the block.
+
+    Examples:
+        >>> with fmgnn_fast.debug():
+        ...     ops.dist(torch.zeros(2), torch.tensor([3.0, 4.0]))
+        tensor(5.)
     """
     global enabled
     previous, enabled = enabled, on

@@ -21,13 +21,24 @@ from fmgnn_fast.ops._weighted_sum import weighted_sum
 
 
 def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
-    """Weighted midpoints of points, projected. With no weight at all it is the origin.
+    """Weighted midpoints, as geoopt's `weighted_midpoint`: Einstein's, or the Lorentz centroid.
 
-    | `weights` | `x` | result |
-    |---|---|---|
-    | None, or `[N]` | `[..., N, d]` | `[..., d]` |
-    | `[..., K, N]` | `[..., N, d]` | `[..., K, d]` |
-    | a `Graph` | `[N_src, ..., d]` | `[N_dst, ..., d]`, over each node's incoming edges |
+    With `λ = 2/(1 + k‖x‖²)`, and a sum that is taken in float64:
+
+        (t, s) = Σ_j w_j (λ_j - 1, λ_j x_j)        midpoint = project(s/(t + √(t² + k‖s‖²)))
+
+    Args:
+        x: points `[..., N, d]`, or `[N_src, ..., d]` with a `Graph`.
+        weights: None for equal weights, `[N]`, `[..., K, N]` for K midpoints, or a `Graph` for
+            the midpoint over each node's incoming edges. Weights that are all 0 give the origin.
+        k: the curvature.
+
+    Returns:
+        `[..., d]` for None or `[N]`, else `[..., K, d]` or `[N_dst, ..., d]`.
+
+    Examples:
+        >>> ops.midpoint(torch.tensor([[0.0, 0.0], [0.8, 0.0]]), None, -1.0)
+        tensor([0.5000, 0.0000])
     """
     _checks.check_floats(x=x)
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")

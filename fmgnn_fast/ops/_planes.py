@@ -13,10 +13,25 @@ from fmgnn_fast.ops._rows import row_op
 
 
 def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = False) -> Tensor:
-    """Signed distances `[..., K]` from points `[..., d]` to K hyperplanes.
+    """Signed distances from points to K hyperplanes (Ganea et al., 2018), with no `[N, K, d]`.
 
-    Plane j passes through the point `p[j]`, and is positive on the side of its normal `a[j]`.
-    `scaled` multiplies its distances by `‖a[j]‖`.
+    A distance is `arsin_k(λ(z) ⟨z, a⟩/‖a‖)`, for `z = (-p) ⊕ x` and `λ(z) = 2/(1 + k‖z‖²)`.
+
+    Args:
+        x: points `[..., d]`.
+        p: `[K, d]`, a point on each plane.
+        a: `[K, d]`, each plane's normal, which points to its positive side.
+        k: the curvature.
+        scaled: multiply each plane's distances by `‖a‖`.
+
+    Returns:
+        The distances, `[..., K]`.
+
+    Examples:
+        >>> x, normal = torch.tensor([[0.5, 0.0], [-0.5, 0.0]]), torch.tensor([[1.0, 0.0]])
+        >>> ops.dist2plane(x, torch.zeros(1, 2), normal, -1.0)
+        tensor([[ 1.0986],
+                [-1.0986]])
     """
     _checks.check_floats(x=x, p=p, a=a)
     check_points("x", x)

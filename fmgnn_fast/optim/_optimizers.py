@@ -91,11 +91,20 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
                 self._stabilize(parameter, _is_skipped(overflows, parameter.device))
 
     def stabilize(self) -> None:
-        """Put points and momenta back on their manifolds, which rounding slowly moves them off."""
+        """Put points and momenta back on their manifolds, which rounding slowly moves them off.
+
+        Examples:
+            >>> from geoopt import ManifoldParameter, PoincareBall
+            >>> point = ManifoldParameter(torch.tensor([1.5, 0.0]), PoincareBall())
+            >>> optim.RiemannianAdam([point]).stabilize()
+            >>> bool(point.norm() < 1)
+            True
+        """
         for group in self.param_groups:
             self.stabilize_group(group)
 
     def stabilize_group(self, group: Group) -> None:
+        """`stabilize` for one of the `param_groups`."""
         with torch.no_grad(), torch._C._DisableAutocast():
             for parameter in group["params"]:
                 self._stabilize(parameter, None)
@@ -164,11 +173,36 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
 
 
 class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
-    """Riemannian Adam (Bécigneul and Ganea 2019), for dense and for sparse gradients.
+    """Riemannian Adam (Bécigneul and Ganea, 2019), for dense and for sparse gradients.
 
-    It takes the arguments of `torch.optim.Adam`, as geoopt's does, and two more. `stabilize`
-    projects the parameters onto their manifolds every so many steps. With a `curvature`, the rows
-    of ordinary parameters are points of that stereographic space. A group may set either itself.
+    For a point `x` with gradient `g`, at step `t`, one kernel does:
+
+        r = egrad2rgrad(x, g + weight_decay · x)
+        m = β₁ m + (1 - β₁) r
+        v = β₂ v + (1 - β₂) ⟨r, r⟩ₓ          with amsgrad, the largest v so far is used below
+        u = -lr · m/(1 - β₁ᵗ) / (√(v/(1 - β₂ᵗ)) + eps)
+        y = retr(x, u),   m = transp(x, y, m),   x = y
+
+    A sparse gradient updates only the rows that it touches, with one `t` for all rows.
+
+    Args:
+        params: parameters or groups of them. A point lies along the last axis.
+        *args: those of `torch.optim.Adam`, as in geoopt.
+        stabilize: project the parameters onto their manifolds every so many steps.
+        curvature: take the rows of ordinary parameters as points of this stereographic space,
+            which needs no geoopt. A group may set it, and `stabilize`, for itself.
+        **kwargs: those of `torch.optim.Adam`. With `fused=True` the step unscales the gradients
+            of a `GradScaler` itself, and skips an overflow without a wait for the device.
+
+    Examples:
+        Adam's first step has the length `lr`, here in the metric of the ball.
+
+        >>> point = torch.nn.Parameter(torch.zeros(2))
+        >>> optimizer = optim.RiemannianAdam([point], lr=0.1, curvature=-1.0)
+        >>> ops.dist(point, torch.tensor([0.3, 0.4]), -1.0).backward()
+        >>> optimizer.step()
+        >>> point.detach()
+        tensor([0.0300, 0.0400])
     """
 
     _STATE = ("exp_avg", *SQUARES)
@@ -218,9 +252,30 @@ class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
 
 
 class RiemannianSGD(_RiemannianOptimizer):
-    """Riemannian SGD (Bonnabel 2013) with momentum, for dense and for sparse gradients.
+    """Riemannian SGD (Bonnabel, 2013) with momentum, for dense and for sparse gradients.
 
-    The arguments are geoopt's. `stabilize`, `curvature` and `fused` are as in `RiemannianAdam`.
+    It takes the step of `RiemannianAdam` with `m = momentum · m + (1 - dampening) r` and
+    `u = -lr · m`. The arguments up to `stabilize` are geoopt's.
+
+    Args:
+        params: parameters or groups of them. A point lies along the last axis.
+        lr: the learning rate.
+        momentum: the share of m that a step keeps.
+        dampening: the share of the gradient that m does not take.
+        weight_decay: adds `weight_decay · x` to the gradient.
+        nesterov: step by `u = -lr (r + momentum · m)`.
+        stabilize: as in `RiemannianAdam`.
+        curvature: as in `RiemannianAdam`.
+        fused: as in `RiemannianAdam`.
+
+    Examples:
+        At the origin of a ball, the Riemannian gradient is a quarter of the Euclidean one.
+
+        >>> point = torch.nn.Parameter(torch.zeros(2))
+        >>> point.grad = torch.tensor([-4.0, 2.0])
+        >>> optim.RiemannianSGD([point], lr=0.1, curvature=-1.0).step()
+        >>> point.detach()
+        tensor([ 0.1000, -0.0500])
     """
 
     _STATE = ("momentum_buffer",)
