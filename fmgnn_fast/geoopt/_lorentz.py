@@ -110,7 +110,7 @@ def _inner(x: Tensor, u: Tensor, v: Tensor, k: Tensor) -> Tensor:
     return row_op("lorentz_inner", u, v, k=1.0)
 
 
-def _from_origin(name: str, *vectors: Tensor, k: Tensor, project: bool = True) -> Tensor:
+def _from_origin(name: str, *vectors: Tensor, k: Tensor, **flags: bool) -> Tensor:
     like = vectors[0]
     origin = F.pad(k.reshape(1).to(like).sqrt(), (0, like.shape[-1] - 1))
-    return row_op(name, origin, *vectors, k=k, project=project)
+    return row_op(name, origin, *vectors, k=k, **flags)

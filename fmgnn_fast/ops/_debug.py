@@ -49,9 +49,6 @@ def compare(what: str, found: Tensor, expected: Tensor, incoming: Tensor | None 
         # A gradient that cancels to nothing keeps the rounding of its terms.
         terms = max(1, incoming.numel() / found.numel())
         limit += 1e-5 * math.sqrt(terms) * _largest(incoming)
-    # cdist's tensors come in a batch, which is mostly of one.
-    if found.dim() == 3 and "cdist" in what:
-        found, expected = found.flatten(0, 1), expected.flatten(0, 1)
     bad = ~torch.isclose(found, expected, rtol=0, atol=limit, equal_nan=True)
     if bad.any():
         place = tuple(bad.nonzero()[0].tolist())
