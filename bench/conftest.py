@@ -1,6 +1,7 @@
 """Options and fixtures of the benchmarks, which run only under `pytest --benchmark`."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,17 @@ import pytest
 BENCH = Path(__file__).parent
 PLAN = pytest.StashKey()
 REPORT = pytest.StashKey()
+
+# What holds the baselines to the instruction set that FMGNN_CPU_ISA=avx2 gives the kernels.
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+# OpenBLAS reads its variable when NumPy is imported, which is before pytest has parsed its options.
+if "--benchmark" in sys.argv and os.environ.get("FMGNN_CPU_ISA") == "avx2":
+    os.environ.update(AVX2)
 
 
 def pytest_addoption(parser):
@@ -25,8 +37,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: at the default size, a CPU runs it only with --long")
+    config.addinivalue_line("markers", "headline: one of the CPU's main figures, for -m headline")
     if not config.option.benchmark:
         return
+    if not config.pluginmanager.hasplugin("benchmark"):
+        raise pytest.UsageError(
+            "--benchmark needs pytest-benchmark: install the extra, fmgnn-fast[bench]"
+        )
     if config.args_source != pytest.Config.ArgsSource.ARGS:
         config.args = [str(BENCH)]
     # The kernels ask for huge pages, so everyone gets them. Torch reads this as it first allocates.

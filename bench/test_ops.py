@@ -54,7 +54,12 @@ def test_fuse_tangent(compare, plan, variant, passes):
 
 @pytest.mark.parametrize(
     ("k", "passes"),
-    [(-1.0, "forward"), long(1.0, "forward"), long(None, "forward"), long(-1.0, "both")],
+    [
+        pytest.param(-1.0, "forward", marks=pytest.mark.headline),
+        long(1.0, "forward"),
+        long(None, "forward"),
+        long(-1.0, "both"),
+    ],
     ids=["ball-forward", "sphere-forward", "flat-forward", "ball-both"],
 )
 def test_cdist(compare, plan, variant, k, passes):
@@ -74,7 +79,7 @@ def test_cdist(compare, plan, variant, k, passes):
             same=False,
         )
         extra, gpu = [matmul, wide], [time_within(1, wide.name)]
-    cpu = [time_within(1, "matmul")] if k else []
+    cpu = [time_within(1.1, "matmul")] if k else []
     compare(against(plan, case, passes, ["eager"], cpu=cpu, gpu=gpu, extra=extra))
 
 

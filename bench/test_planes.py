@@ -17,8 +17,9 @@ from harness.comparison import (
 from test_manifolds import both_passes, draw
 from torch_geometric.nn import GATConv
 
+from fmgnn_fast.app.experiments import timing
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.diagnostics import baselines, parity, steps
+from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.nn import HGCNConv
 
 OPS = ("plane_logits", "logits_to_point", "conformal_factor", "midpoint_from_sum", "pair_logmap")
@@ -167,7 +168,7 @@ def test_hgcn(compare, plan, hidden):
     def stepper(conv, edges):
         torch.manual_seed(0)
         model = TwoLayers(conv, x.shape[1], hidden, classes).to(plan.device)
-        return steps.classification_step(model, (x, edges), data.y, Settings())
+        return timing.classification_step(model, (x, edges), data.y, Settings())
 
     conv = partial(
         HGCNConv, attention=True, local_aggregation=True, learn_curvature=True, cached=True

@@ -18,7 +18,7 @@ from harness.graphs import GPU_SHAPE, Shape
 from harness.runner import release_memory
 from torch_geometric.nn import GCNConv
 
-from fmgnn_fast.diagnostics.steps import classification_step
+from fmgnn_fast.app.experiments.timing import classification_step
 from fmgnn_fast.nn import FMGNNConv
 
 GRAPH_BYTES_PER_NODE = 3000  # the features, and each contender's own copy of 20 edges
@@ -68,18 +68,42 @@ def test_citations(compare, plan, graph, dropout):
     compare(step.comparison(rivals, plan.either(cpu=[faster(10, "eager")], gpu=[])))
 
 
+@pytest.mark.headline
 def test_dblp(compare, plan, dropout):
     step = Step(plan, plan.variants[0], "DBLP", dropout)
     targets = [memory_under(4), memory_within(1, "GCN on edge_index")]
     if dropout:
         targets += [time_within(0.9, "GCN on CSR")]
     else:
-        targets += [time_within(0.8, "GCN on edge_index"), time_within(1.25, "GCN on CSR")]
+        targets += [time_within(0.8, "GCN on edge_index"), time_within(1.4, "GCN on CSR")]
     # Plain PyTorch takes a minute here, so by default it runs in one of the two cases.
     plain = ["eager"] * bool(dropout or plan.large or plan.on_gpu) + ["compiled"] * plan.large
     targets += [faster(10, "eager")] * bool(plain)
     rivals = step.gcns() + step.baselines(*plain)
     compare(step.comparison(rivals, plan.either(cpu=targets, gpu=[])))
+
+
+@pytest.mark.headline
+def test_autocast(compare, plan):
+    """Under autocast the states take half the bytes, but the features and the graph do not."""
+    step = Step(plan, plan.variants[0], "DBLP", plan.dropout or 0.5)
+    on_csr = models.gcn(step.data, step.settings, csr=True)
+    in_float32 = step.ours()[0]._replace(name="ours in float32")
+    contenders = [
+        *models.ours(step.data, step.settings, plan, autocast=True),
+        in_float32,
+        on_csr._replace(name="GCN on CSR in float32"),
+        # On a CPU, torch has no product with CSR in bfloat16 for PyG to call.
+        models.gcn(step.data, step.settings, csr=plan.on_gpu, autocast=True),
+    ]
+    targets = [
+        time_within(0.9, "pyg"),
+        time_within(0.8, in_float32.name),
+        memory_within(0.6, in_float32.name),
+    ]
+    comparison = step.comparison([], plan.either(cpu=targets, gpu=[]))
+    about = f"{comparison.about}, under autocast to bfloat16"
+    compare(comparison._replace(about=about, contenders=contenders))
 
 
 @pytest.fixture
@@ -90,6 +114,7 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.headline
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("between", ["mean", "stack"])
 @pytest.mark.parametrize("count", [32, 128])

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.importorskip("pytest_benchmark")  # the extra `bench`; every report asks it for the processor
+
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
 
 import plot
@@ -59,6 +61,16 @@ def test_verdicts_come_from_medians_and_the_best_rival(tmp_path):
     assert "4× faster than torch" in (tmp_path / "r.md").read_text("utf-8")
 
 
+def test_a_kernel_is_a_share_of_its_slowest_floor(tmp_path):
+    rows = [Row("cpu", "ours", [8]), Row("copy", "floor", [1]), Row("arithmetic", "floor", [2])]
+    report = Report(PLAN, tmp_path / "r.json")
+    comparison = Comparison("about", None, [], [], bounds=["copy", "arithmetic"])
+    bound = report.add("name", comparison, rows)["bound"]
+    assert bound == {"floor": "arithmetic", "shares": {"cpu": 0.25}}
+    assert report.add("half", comparison, rows[:2])["bound"] is None
+    assert all(text in report.markdown() for text in ("25%", "GFLOP/s", "OpenBLAS"))
+
+
 def compare(rival):
     calls = []
 
@@ -94,7 +106,7 @@ def test_a_rival_that_does_not_fit_is_reported():
 @pytest.mark.slow
 def test_rehearsal(tmp_path):
     chosen = "(float32 and forward and not flat) or few_rows or hidden or Cora or tenfold"
-    chosen += " or a_call or (dist0 and both)"
+    chosen += " or a_call or (dist0 and both) or autocast or _share"
     command = [sys.executable, "-m", "pytest", "--benchmark", "--size=tiny", "--device=cpu", "-k"]
     command += [chosen, "--contenders=cpu,floor,eager,geoopt,pyg,torch", "-p", "no:cacheprovider"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}

@@ -7,9 +7,10 @@ from typer.testing import CliRunner
 from fmgnn_fast import backends
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.experiments import timing
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.backends.kernel import Kernel
-from fmgnn_fast.diagnostics import default_model, parity, steps
+from fmgnn_fast.diagnostics import default_model, parity
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +89,7 @@ def test_every_kernel_variant_of_a_default_step_is_met(monkeypatch):
         return gradients
 
     watch_backward(monkeypatch, record)
-    steps.fused_step(generate(30, 90, features=5, classes=2), Settings())()
+    timing.fused_step(generate(30, 90, features=5, classes=2), Settings())()
     of_training = set(seen)
     seen.clear()
     for variant in default_model.VARIANTS:

@@ -158,10 +158,10 @@ def test_the_variables_alone_train_on_triton_as_on_the_reference():
 import json, fmgnn_fast, torch
 from fmgnn_fast.app.data import generated
 from fmgnn_fast.app.train import settings
-from fmgnn_fast.diagnostics import steps
+from fmgnn_fast.app.experiments import timing
 data = generated.generate(16, 60, features=6, classes=3)
 def losses():
-    step = steps.fused_step(data, settings.Settings(4, coreset_size=5, lr=0.05))
+    step = timing.fused_step(data, settings.Settings(4, coreset_size=5, lr=0.05))
     return fmgnn_fast.backend_for(data.x), [float(step()) for _ in range(4)]
 print(json.dumps(dict([losses(), fmgnn_fast.use_backend("reference")(losses)()])))
 """

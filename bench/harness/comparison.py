@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from fmgnn_fast import use_backend
 
 Call = Callable[[], Tensor | Sequence[Tensor]]
+
+_MATMUL_SIDE = 1024
 
 
 class Contender(NamedTuple):
@@ -37,6 +40,7 @@ class Comparison(NamedTuple):
     contenders: Sequence[Contender]
     inputs: Sequence[Tensor]  # shared by the contenders, and counted in the memory of each
     targets: Sequence[Target] = ()
+    bounds: Sequence[str] = ()  # names of floors, of which the slowest bounds a kernel
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Row:
     peak_bytes: int | None = None
     deviation: float | None = None  # of its results from ours, relative, in the 2-norm
     note: str = ""
+    matmul: Sequence[str] = ()  # the libraries of its products, unless all were torch's own
 
     @property
     def seconds(self) -> float | None:
@@ -106,3 +111,14 @@ def copies(moved_bytes: int, device: torch.device) -> list[Contender]:
     if device.type == "cpu":
         floors.append(Contender("copy, output reused", "floor", reused, same=False))
     return floors
+
+
+def arithmetic(operations: int, device: torch.device) -> Contender:
+    """A floor that does as many floating-point operations, in a matmul of the best shape."""
+
+    def build() -> Call:
+        side = min(_MATMUL_SIDE, round((operations / 2) ** (1 / 3)))
+        a = torch.ones(round(operations / (2 * side**2)), side, device=device)
+        return partial(torch.mm, a, a.new_ones(side, side).T)
+
+    return Contender("arithmetic", "floor", build, same=False)

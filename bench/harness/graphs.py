@@ -9,7 +9,7 @@ from torch_geometric.utils import to_undirected
 
 from fmgnn_fast.app.data import datasets
 from fmgnn_fast.app.data.generated import generate
-from fmgnn_fast.diagnostics.steps import read_for_timing
+from fmgnn_fast.app.experiments.timing import read_for_timing
 from harness.plan import Plan
 
 

@@ -14,8 +14,8 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from fmgnn_fast import use_backend
 from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.experiments import timing
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.diagnostics import steps
 from harness.comparison import Call, Contender, on_backends
 from harness.plan import Plan, Variant
 
@@ -43,9 +43,9 @@ def step_settings(plan: Plan, variant: Variant, dropout: float | None = None) ->
     return Settings(variant.width, coreset_size=5 if plan.tiny else 100, dropout=dropout)
 
 
-def ours(data: Data, settings: Settings, plan: Plan) -> list[Contender]:
-    contenders = on_backends(plan.backends(), partial(steps.fused_step, data, settings))
-    return [contender._replace(same=not settings.dropout) for contender in contenders]
+def ours(data: Data, settings: Settings, plan: Plan, autocast: bool = False) -> list[Contender]:
+    contenders = on_backends(plan.backends(), partial(timing.fused_step, data, settings, autocast))
+    return [contender._replace(same=not (settings.dropout or autocast)) for contender in contenders]
 
 
 def baseline(data: Data, settings: Settings, plan: Plan, kind: str) -> Contender:
@@ -55,12 +55,12 @@ def baseline(data: Data, settings: Settings, plan: Plan, kind: str) -> Contender
         if not plan.on_gpu and needed > psutil.virtual_memory().available:
             raise MemoryError(f"it needs about {needed / 1e9:.0f} GB")
         compiler = "eager" if plan.tiny else "inductor"
-        return steps.plain_step(data, settings, compiler if kind == "compiled" else None)
+        return timing.plain_step(data, settings, compiler if kind == "compiled" else None)
 
     return Contender(kind, kind, build, same=not settings.dropout)
 
 
-def gcn(data: Data, settings: Settings, *, csr: bool) -> Contender:
+def gcn(data: Data, settings: Settings, *, csr: bool, autocast: bool = False) -> Contender:
     """PyG's own model. It drops only hidden states, where FMGNN drops the features too."""
 
     def build() -> Call:
@@ -68,7 +68,7 @@ def gcn(data: Data, settings: Settings, *, csr: bool) -> Contender:
         sizes = x.shape[1], settings.hidden, settings.layers, int(data.y.max()) + 1
         model = GCN(*sizes, dropout=settings.dropout, cached=True).to(x.device, x.dtype)
         edges = transposed_csr(data) if csr else data.edge_index
-        return steps.classification_step(model, (x, edges), data.y, settings)
+        return timing.classification_step(model, (x, edges), data.y, settings, autocast)
 
     name = f"GCN on {'CSR' if csr else 'edge_index'}"
     return Contender(name, "pyg", build, same=False)
@@ -92,7 +92,7 @@ def model_parity(plan: Plan, variant: Variant, sparse: bool) -> Callable[[], Non
         data = generate(nodes, 4 * nodes, features=9, classes=3, words=3 if sparse else None)
         data = data.to(plan.device)
         data.x = data.x.to(variant.dtype)
-        model = steps.seeded_model(data, step_settings(plan, variant)).eval()
+        model = timing.seeded_model(data, step_settings(plan, variant)).eval()
         with use_backend("reference"):
             expected = results(copy.deepcopy(model), data, torch.float64)
         # In a half dtype every layer's result is rounded, and a rounding can flip a ReLU.

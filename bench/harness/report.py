@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import platform
 from collections.abc import Iterable, Sequence
 from importlib import metadata
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytest_benchmark.plugin import get_cpu_info
+from threadpoolctl import threadpool_info
 
 from fmgnn_fast import backends
+from fmgnn_fast.diagnostics.matmul import matmul_rates
 from harness.comparison import Comparison, Row, Target
 from harness.plan import Plan
 
@@ -39,6 +41,7 @@ class Report:
             if ours["kind"] == "ours" and ours["name"] in backends.NAMES
         ]
         record = {"name": name, "about": comparison.about, "results": results, "targets": targets}
+        record["bound"] = _bound(comparison.bounds, results)
         self._comparisons.append(record)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         whole = {"machine": self._machine, "comparisons": self._comparisons}
@@ -53,6 +56,15 @@ class Report:
         for record in self._comparisons:
             parts.append(f"### {record['name']}\n{record['about']}")
             parts.append(_table(_COLUMNS, map(_cells, record["results"])))
+        shares = [
+            (record["name"], bound["floor"], backend, f"{share:.0%}")
+            for record in self._comparisons
+            if (bound := record["bound"])
+            for backend, share in bound["shares"].items()
+        ]
+        if shares:
+            header = ("kernel", "bound by", "back end", "share of that speed")
+            parts += ["### Kernels against their bounds", _table(header, shares)]
         targets = [
             (record["name"], t["backend"], t["target"], t["reached"], t["verdict"])
             for record in self._comparisons
@@ -67,7 +79,7 @@ class Report:
 def describe_machine(plan: Plan) -> Record:
     machine = {
         "device": torch.cuda.get_device_name(plan.device) if plan.on_gpu else "CPU",
-        "processor": get_cpu_info().get("brand_raw", platform.machine()),
+        "processor": _processor_name(),
         "threads": torch.get_num_threads(),
         # Torch aligns to a page only where it asks for huge ones.
         "huge pages asked for": all(torch.empty(1 << 20).data_ptr() % 4096 == 0 for _ in range(3)),
@@ -78,7 +90,44 @@ def describe_machine(plan: Plan) -> Record:
     }
     for package in ("torch", "torch-geometric", "triton", "geoopt"):
         machine[package] = next((d.version for d in metadata.distributions(name=package)), "none")
-    return machine
+    return machine if plan.on_gpu else machine | _describe_processor(plan)
+
+
+def _processor_name() -> str:
+    """A virtual machine's brand may name no generation, but its family and model do."""
+    from pytest_benchmark.plugin import get_cpu_info
+
+    info = get_cpu_info()
+    numbers = [f"{key} {info[key]}" for key in ("family", "model") if key in info]
+    return " ".join([info.get("brand_raw", platform.machine()), *numbers])
+
+
+def _describe_processor(plan: Plan) -> Record:
+    sets = {}
+    if "cpu" in plan.backends():
+        from fmgnn_fast.backends.cpu import instruction_set
+
+        sets["ours"] = instruction_set
+    sets["torch"] = torch.backends.cpu.get_cpu_capability()
+    sets["oneDNN"] = os.environ.get("ONEDNN_MAX_CPU_ISA", "its best")
+    for pool in threadpool_info():
+        if pool["internal_api"] == "openblas":
+            sets["OpenBLAS"] = pool["architecture"]
+    rates = {name: f"{rate / 1e9:,.0f}" for name, rate in matmul_rates().items()}
+    return {
+        title: "; ".join(f"{name} {value}" for name, value in values.items())
+        for title, values in (("instruction sets", sets), ("float32 matmul in GFLOP/s", rates))
+    }
+
+
+def _bound(names: Sequence[str], results: list[Record]) -> Record | None:
+    """The slowest of these floors, and the share of its speed that each back end reaches."""
+    floors = [result for result in results if result["name"] in names and result["samples"]]
+    if not names or len(floors) < len(names):
+        return None
+    floor = max(floors, key=lambda result: result["seconds"])
+    shares = {r["name"]: floor["seconds"] / r["seconds"] for r in results if r["kind"] == "ours"}
+    return {"floor": floor["name"], "shares": shares}
 
 
 def _with_ratios(rows: list[Row]) -> list[Record]:
@@ -117,6 +166,8 @@ def _cells(result: Record) -> list[str]:
         return "" if result[key] is None else format(result[key] * scale, form)
 
     notes = [result["note"]]
+    if result["matmul"]:
+        notes.append(f"matmul by {', '.join(result['matmul'])}")
     if (result["deviation"] or 0) > 0.05:
         notes.append(f"results differ by {result['deviation']:.1g}")
     return [

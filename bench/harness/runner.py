@@ -4,7 +4,7 @@ import functools
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import backends, use_backend
+from fmgnn_fast.diagnostics.matmul import OWN, fastest_matmul
 from fmgnn_fast.diagnostics.measure import seconds_per_call, track_memory
 from harness.comparison import Call, Comparison, Contender, Row
 from harness.plan import Plan
@@ -24,6 +25,11 @@ _SLOW_SECONDS = 2.5  # a rival whose call takes longer is timed once, and others
 _SAMPLE_SECONDS = 0.02  # shorter calls are repeated within a sample, which hides launch latency
 _KEPT_ENTRIES = 50_000  # of each result, to compare the contenders at the timed size
 _SAME = 1e-3
+# These kinds get the fastest matmul. Ours and geoopt run as their users have them.
+_BASELINES = ("floor", "eager", "compiled", "pyg", "torch")
+_SHORT_SECONDS = 0.1  # in a call as short as this, the way to another matmul may cost its gain
+
+Context = Callable[[], AbstractContextManager]
 
 _timed_seconds = 0.0
 
@@ -39,6 +45,7 @@ class _Entry:
     call: Call
     results: list[np.ndarray] | None
     seconds: float  # a rough time, to plan by
+    context: Context = nullcontext  # in which it is timed
 
 
 def _loop(target: Callable[[], None], setup: Callable[[], None], rounds: int) -> None:
@@ -92,17 +99,22 @@ def _rival_may_fail(row: Row) -> Iterator[None]:
 
 
 def _prepare(contender: Contender, row: Row, comparison: Comparison, plan: Plan) -> _Entry:
-    """The peak counts the inputs, what the contender keeps between calls, and one call."""
+    """The peak counts the inputs, what the contender keeps between calls, and one call.
+
+    That call runs on torch's own matmul, since oneDNN's copies would add to a rival's peak.
+    """
     compiles = contender.kind == "compiled"
-    with track_memory(plan.device) as setup:
-        call = contender.build()
-        start = time.perf_counter()
-        # Compiling under the profiler would be slow.
-        results = [] if compiles else _thinned(call())
-        seconds = time.perf_counter() - start
-    if compiles:
-        results = _thinned(call())
-        row.note = f"compiled in {time.perf_counter() - start:.0f} s"
+    is_baseline = contender.kind in _BASELINES and not plan.on_gpu
+    with fastest_matmul() if is_baseline else nullcontext(set()) as libraries:
+        with track_memory(plan.device) as setup:
+            call = contender.build()
+            start = time.perf_counter()
+            # Compiling under the profiler would be slow.
+            results = [] if compiles else _thinned(call())
+            seconds = time.perf_counter() - start
+        if compiles:
+            results = _thinned(call())
+            row.note = f"compiled in {time.perf_counter() - start:.0f} s"
     peak = setup.peak
     # A slow eager call sets nothing up, so its first peak is its peak. The interpreter is slow too.
     slow = seconds > _SLOW_SECONDS and contender.kind in ("eager", "geoopt")
@@ -112,7 +124,23 @@ def _prepare(contender: Contender, row: Row, comparison: Comparison, plan: Plan)
         peak = setup.kept + memory.peak
     if contender.kind != "floor":
         row.peak_bytes = peak + sum(map(_bytes, contender.inputs or comparison.inputs))
-    return _Entry(row, call, results if contender.same else None, seconds)
+    entry = _Entry(row, call, results if contender.same else None, seconds)
+    if libraries - {OWN} and (seconds > _SHORT_SECONDS or _gains_from_fastest_matmul(entry, plan)):
+        entry.context, row.matmul = fastest_matmul, sorted(libraries)
+    return entry
+
+
+def _gains_from_fastest_matmul(entry: _Entry, plan: Plan) -> bool:
+    least = {fastest_matmul: np.inf, nullcontext: np.inf}
+    for context in [*least] * 4:
+        with context():
+            seconds = seconds_per_call(entry.call, plan.device, _repeats(entry, plan))
+        least[context] = min(least[context], seconds)
+    return least[fastest_matmul] < least[nullcontext]
+
+
+def _repeats(entry: _Entry, plan: Plan) -> int:
+    return 1 if plan.tiny else int(np.clip(_SAMPLE_SECONDS / entry.seconds, 1, 1000))
 
 
 def _check_same(entries: list[_Entry], strict: bool) -> None:
@@ -135,8 +163,9 @@ def _time(entries: list[_Entry], plan: Plan, loop: Callable[..., None]) -> None:
         return plan.rounds or int(np.clip(_SECONDS_EACH / entry.seconds, least, _MOST_ROUNDS))
 
     def sample(entry: _Entry) -> float:
-        repeats = 1 if plan.tiny else int(np.clip(_SAMPLE_SECONDS / entry.seconds, 1, 1000))
-        entry.row.samples.append(seconds_per_call(entry.call, plan.device, repeats))
+        repeats = _repeats(entry, plan)
+        with entry.context():
+            entry.row.samples.append(seconds_per_call(entry.call, plan.device, repeats))
         # The first calls of a scripted function, and any call under the profiler, are slower.
         entry.seconds = min(entry.seconds, entry.row.samples[-1])
         return entry.row.samples[-1]

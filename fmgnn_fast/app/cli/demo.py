@@ -17,9 +17,10 @@ def demo(
     """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
     target, backend = _common.find_device(device)
     from fmgnn_fast.app.data import datasets
+    from fmgnn_fast.app.experiments import timing
     from fmgnn_fast.app.experiments.presets import tuned
     from fmgnn_fast.app.train.fitting import Trainer
-    from fmgnn_fast.diagnostics import measure, steps
+    from fmgnn_fast.diagnostics import matmul, measure
 
     data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT)
     settings = replace(tuned(datasets.GENERATED, "node"), epochs=epochs)
@@ -31,8 +32,11 @@ def demo(
     typer.echo(f"Test accuracy: {model.scores['test']:.3f}\n")
 
     data = data.to(target)
-    both = steps.fused_step(data, settings), steps.plain_step(data, settings)
-    fused, plain = measure.median_seconds(both, target, _TIMED_ROUNDS)
+    steps = [timing.fused_step(data, settings), timing.plain_step(data, settings)]
+    if target.type == "cpu":  # plain PyTorch gets its best time, on its own BLAS or a faster one
+        steps.append(matmul.fastest_matmul()(steps[1]))
+    fused, *others = measure.median_seconds(steps, target, _TIMED_ROUNDS)
+    plain = min(others)
     _common.print_table(
         (f"One training step on {target}", "ms", "speed"),
         [

@@ -52,7 +52,7 @@ def profile(
     target, backend = _common.find_device(device)
     from fmgnn_fast.app.data import datasets
     from fmgnn_fast.app.data.generated import generate
-    from fmgnn_fast.diagnostics.steps import fused_step, read_for_timing
+    from fmgnn_fast.app.experiments.timing import fused_step, read_for_timing
 
     settings = Settings(hidden, layers, coreset_size=coreset_size, dropout=dropout)
     # A folder with a data set's name holds its download, and any other holds parts of Parquet.

@@ -39,13 +39,23 @@ def seeded_model(data: Data, settings: Settings) -> FMGNN:
 
 
 def classification_step(
-    model: torch.nn.Module, inputs: tuple[object, ...], labels: Tensor, settings: Settings
+    model: torch.nn.Module,
+    inputs: tuple[object, ...],
+    labels: Tensor,
+    settings: Settings,
+    autocast: bool = False,
 ) -> Callable[[], Tensor]:
-    """A function that runs forward, backward and Adam once, and returns the loss."""
+    """A function that runs forward, backward and Adam once, and returns the loss.
+
+    With `autocast`, the forward pass runs under autocast to bfloat16.
+    """
     optimizer = adam(model, settings.lr, settings.weight_decay or 0)
+    forward: Callable[..., Tensor] = model
+    if autocast:
+        forward = torch.autocast(labels.device.type, torch.bfloat16)(model.__call__)
 
     def step() -> Tensor:
-        loss = F.cross_entropy(model(*inputs).float(), labels)
+        loss = F.cross_entropy(forward(*inputs).float(), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -54,9 +64,9 @@ def classification_step(
     return step
 
 
-def fused_step(data: Data, settings: Settings) -> Callable[[], Tensor]:
+def fused_step(data: Data, settings: Settings, autocast: bool = False) -> Callable[[], Tensor]:
     model = seeded_model(data, settings)
-    return classification_step(model, (data.x, data.edge_index), data.y, settings)
+    return classification_step(model, (data.x, data.edge_index), data.y, settings, autocast)
 
 
 def plain_step(data: Data, settings: Settings, compiler: str | None = None) -> Callable[[], Tensor]:

@@ -1,0 +1,98 @@
+"""The kernels of a training step, each as a share of the speed that bounds it.
+
+That is the fastest matmul's rate or a copy's, whichever takes longer over the kernel's work. Such
+shares carry over between processors better than times do. The work is the least that the op's
+formula needs: each argument and result moves once, and only matrix products count as arithmetic.
+"""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from harness import graphs
+from harness.comparison import Comparison, arithmetic, copies, on_backends
+from harness.op_cases import CURVATURES, aggregate_case, row_case
+
+from fmgnn_fast.diagnostics import baselines, parity
+from fmgnn_fast.ops._linear import linear
+
+pytestmark = [pytest.mark.headline, pytest.mark.parametrize("passes", ["forward", "backward"])]
+
+
+def rows(plan):
+    return plan.pick(tiny=12, cpu=200_000, gpu=2_000_000)
+
+
+def bounded(comparison, plan, passes, multiplications=0):
+    """`multiplications` are those of the forward pass. Backward has two such products."""
+    contenders = [c for c in comparison.contenders if c.kind == "ours" or c.name == "copy"]
+    if multiplications:
+        products = 1 if passes == "forward" else 2
+        contenders.append(arithmetic(2 * products * multiplications, plan.device))
+    floors = [contender.name for contender in contenders if contender.kind == "floor"]
+    return comparison._replace(contenders=contenders, bounds=floors)
+
+
+def test_aggregate_share(compare, plan, passes):
+    variant = plan.variants[0]
+    data, about = graphs.load("DBLP", plan, variant.dtype)
+    matrix = baselines.adjacency(data.edge_index, data.num_nodes, variant.dtype)
+    case = aggregate_case(plan, variant, matrix, about)
+    # Either pass reads one state and an index and a weight for each edge, and writes one state.
+    moved = 2 * case.arguments["x"].nbytes + 2 * matrix.values().nbytes
+    comparison = case.comparison(passes, [])
+    contenders = [c for c in comparison.contenders if c.kind == "ours"] + copies(moved, plan.device)
+    compare(bounded(comparison._replace(contenders=contenders), plan, passes))
+
+
+def test_fuse_tangent_share(compare, plan, passes):
+    case = row_case("fuse_tangent", plan, plan.variants[0], rows(plan))
+    compare(bounded(case.comparison(passes, []), plan, passes))
+
+
+def test_readout_share(compare, plan, passes):
+    """Backward makes the distances again, and then the states' gradient."""
+    variant, landmarks = plan.variants[0], 5 if plan.tiny else 100
+    case = row_case("coreset_readout", plan, variant, rows(plan), landmarks)
+    multiplications = rows(plan) * len(CURVATURES) * landmarks * variant.width
+    compare(bounded(case.comparison(passes, []), plan, passes, multiplications))
+
+
+def test_cdist_share(compare, plan, passes):
+    variant, columns = plan.variants[0], 5 if plan.tiny else 128
+    case = row_case("cdist", plan, variant, rows(plan), columns)
+    multiplications = rows(plan) * columns * variant.width
+    compare(bounded(case.comparison(passes, []), plan, passes, multiplications))
+
+
+def test_linear_share(compare, plan, passes):
+    """A hidden layer's `relu(x) Wᵀ`, on a row for each node and manifold."""
+    if plan.on_gpu:
+        pytest.skip("a GPU uses torch's matmul")
+    count, width = len(CURVATURES) * rows(plan), plan.variants[0].width
+    x, incoming = torch.randn(2, count, width)
+    weight = torch.randn(width, width)
+
+    def check():
+        def results(function, dtype):
+            leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (x[:150], weight)]
+            out = function(*leaves)
+            return out, *torch.autograd.grad(out, leaves, incoming[:150].to(dtype))
+
+        expected = results(lambda rows, weight: rows.relu() @ weight.T, torch.float64)
+        found = results(partial(linear, relu=True), torch.float32)
+        for ours, right in zip(found, expected, strict=True):
+            assert (ours - right).norm() <= parity.VALUE_TOLERANCE * right.norm()
+
+    def build():
+        if passes == "forward":
+            return partial(linear, x, weight, relu=True)
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, weight)]
+        once = cache(partial(linear, *leaves, relu=True))
+        return lambda: torch.autograd.grad(once(), leaves, incoming, retain_graph=True)
+
+    moved = (2 if passes == "forward" else 3) * x.nbytes
+    contenders = [*on_backends(plan.backends("linear"), build), *copies(moved, plan.device)]
+    about = f"`linear` {passes} after a ReLU, {plan.variants[0]}, {count:,} rows"
+    comparison = Comparison(about, check, contenders, [x, weight])
+    compare(bounded(comparison, plan, passes, count * width * width))
