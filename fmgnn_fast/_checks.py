@@ -4,15 +4,18 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._autograd import _profiler_enabled
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+from fmgnn_fast._torch_internals import (
+    forward_mode,
+    has_dispatch_mode,
+    has_func_transform,
+    has_function_mode,
+    is_fake,
+    is_jit_tracing,
+    is_making_fx,
+    is_profiling,
+)
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
@@ -31,12 +34,12 @@ def is_plain(args: Sequence[object]) -> bool:
     """Whether a call is eager, unseen by any tracer, transform, mode, profiler or subclass."""
     return not (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
-        or _profiler_enabled()
+        or has_dispatch_mode()
+        or has_function_mode()
+        or has_func_transform()
+        or forward_mode._current_level >= 0
+        or is_jit_tracing()
+        or is_profiling()
     ) and (_PLAIN_TYPES.issuperset(map(type, args)) or all(map(_is_plain_type, map(type, args))))
 
 
@@ -44,7 +47,7 @@ def _is_plain_type(kind: type) -> bool:
     """A subclass that overrides nothing in torch, such as geoopt's parameters, joins the set."""
     if (
         issubclass(kind, Tensor)
-        and kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
         and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
     ):
         _PLAIN_TYPES.add(kind)
@@ -53,7 +56,7 @@ def _is_plain_type(kind: type) -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return has_func_transform() or forward_mode._current_level >= 0
 
 
 def is_traced() -> bool:
@@ -63,18 +66,12 @@ def is_traced() -> bool:
 
 def is_traced_eagerly() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is recording, which see no Python."""
-    proxy = torch._C._TorchDispatchModeKey.PROXY
-    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(proxy) is not None
+    return is_jit_tracing() or is_making_fx()
 
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether the values can be looked at, without a wait for a device or a break in a trace."""
-    return (
-        not is_traced()
-        and tensor.is_cpu
-        and not torch._C._are_functorch_transforms_active()
-        and not isinstance(tensor, torch._subclasses.FakeTensor)
-    )
+    return not is_traced() and tensor.is_cpu and not has_func_transform() and not is_fake(tensor)
 
 
 def check_dense(name: str, value: object) -> None:

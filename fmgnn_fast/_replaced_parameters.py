@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fmgnn_fast._torch_internals import load_parameters
+
 _registered = WeakIdKeyDictionary()  # for each module, the manifolds by parameter name
 
 
@@ -21,8 +23,9 @@ def restore_manifolds(parameters: list[Tensor]) -> None:
     """Give each of these the manifold that it has lost, if it has."""
     given = {id(parameter) for parameter in parameters}
     for module, manifolds in list(_registered.items()):
+        own = dict(Module.named_parameters(module, recurse=False, remove_duplicate=False))
         for name, manifold in manifolds.items():
-            parameter: Any = module._parameters.get(name)
+            parameter: Any = own.get(name)
             if id(parameter) in given and not hasattr(parameter, "manifold"):
                 parameter.manifold = manifold
 
@@ -41,9 +44,9 @@ def _note(module: Module, name: str, parameter: Tensor) -> None:
 
 
 def _is_loading() -> bool:
-    """Of the three, only this assigns as a user would."""
+    """Whether `load_state_dict` is running. It replaces a parameter just as a user would."""
     callers = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code is Module._load_from_state_dict.__code__ for frame, _ in callers)
+    return any(frame.f_code is load_parameters.__code__ for frame, _ in callers)
 
 
 torch.nn.modules.module.register_module_parameter_registration_hook(_note)

@@ -30,6 +30,20 @@ _known_roles: dict[tuple[Any, ...], list[int]] = {}
 _NUMBERS = {int, float, bool}
 
 
+def _switch_device(index: int) -> int:
+    """Makes a GPU the current one, and returns the one that was. The CPU's -1 changes nothing."""
+    if index < 0:
+        return index
+    previous = torch.cuda.current_device()
+    torch.cuda.set_device(index)
+    return previous
+
+
+# torch's own are quicker, but private.
+_enter_device = getattr(torch.cuda, "_exchange_device", _switch_device)
+_leave_device = getattr(torch.cuda, "_maybe_exchange_device", _switch_device)
+
+
 def launch(
     kernel: Any, programs: int, *args: Any, warps: int, registers: int | None = None, **named: Any
 ) -> None:
@@ -50,7 +64,7 @@ def launch(
         if isinstance(first, Tensor):
             break
     # This is `torch.cuda.device_of`, without its five calls in Python.
-    previous = torch.cuda._exchange_device(first.get_device())
+    previous = _enter_device(first.get_device())
     try:
         device = triton.runtime.driver.active.get_current_device()
         names = tuple(named)
@@ -69,7 +83,7 @@ def launch(
             enable_fp_fusion=True,
         )
     finally:
-        torch.cuda._maybe_exchange_device(previous)
+        _leave_device(previous)
     # On AMD's cards Triton also specializes on the size of each storage.
     if on_nvidia and compiled is not None and len(values) == len(kernel.arg_names):
         if len(_found) >= _MOST_REMEMBERED:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmgnn_fast._torch_internals import has_func_transform
+
 
 def track(
     averages: tuple[Tensor, ...], values: tuple[Tensor, ...], share: float | Tensor
@@ -14,7 +16,7 @@ def track(
     It does not if a value has overflowed, as they now and then do under a gradient scaler.
     """
     values = tuple(new.detach().to(old.dtype) for old, new in zip(averages, values, strict=True))
-    if torch._C._are_functorch_transforms_active():
+    if has_func_transform():
         return _Track.apply(share, *averages, *values)
     return _Track.forward(share, *averages, *values)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fmgnn_fast import _checks
+from fmgnn_fast._torch_internals import unfused_attention
 from fmgnn_fast.ops._derivatives import with_all_derivatives
 from fmgnn_fast.ops._precision import outside_autocast
 
@@ -43,7 +44,7 @@ def _unfused(
 ) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = query.new_zeros(()).where(mask, -math.inf)
-    return torch._scaled_dot_product_attention_math(query, key, value, mask, **options)[0]
+    return unfused_attention(query, key, value, mask, **options)[0]
 
 
 def _in_strips(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._torch_internals import constant_when_compiled
 
 
 def widened(x: Tensor) -> Tensor:
@@ -57,13 +58,11 @@ def matmuls_may_round() -> bool:
     return _is_set_to_round() or (not is_compiled and _checks.is_traced())
 
 
+@constant_when_compiled
 def _is_set_to_round() -> bool:
-    settings = (torch._C._get_fp32_precision_getter(name, "matmul") for name in ("cuda", "mkldnn"))
+    backends: Any = torch.backends
+    settings = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
     return not {"none", "ieee"}.issuperset(settings)
-
-
-# What torch.compiler.assume_constant_result does, without loading the compiler.
-_is_set_to_round._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_autocast(x: Tensor) -> bool:
