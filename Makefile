@@ -7,6 +7,7 @@ TORCH ?= torch==2.13.0
 CUDA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo ON || echo OFF)
 
 BIN := $(VENV)/bin
+EXTRAS := bench,geoopt,hypll,pykeen,tune
 NATIVE := $(shell find CMakeLists.txt csrc -type f -not -name "*.pyc") $(wildcard fmgnn_fast/op_table/*.py)
 CXX_FILES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
 # Two processes with one thread each. The tests of threading set their own number.
@@ -18,7 +19,7 @@ FLOORS := build/floors-venv
 FLOORS_INSTALL := $(BIN)/uv pip install --quiet --python $(FLOORS)
 
 .PHONY: demo test test-rest test-all test-wheel test-floors test-arm
-.PHONY: lint format sanitize bench gpu-check
+.PHONY: lint docs format sanitize bench gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/fmgnn-fast demo
@@ -40,12 +41,16 @@ test-all: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=full --compiled
 
 # Builds a wheel from the source archive as `pip install` would, so with `cuda` if there is an nvcc,
-# and runs it in a fresh environment outside the checkout.
+# and runs it in a fresh environment outside the checkout: first beside torch alone, and then with
+# its dependencies but no extra.
 test-wheel: $(VENV)/tools
 	set -e; outside=$$(mktemp -d); trap 'rm -rf "$$outside"' EXIT; \
 	$(BIN)/python -m build --outdir "$$outside"; \
 	$(PYTHON) -m venv "$$outside/venv"; \
 	cd "$$outside"; \
+	venv/bin/pip install --quiet --no-compile "$(TORCH)"; \
+	venv/bin/pip install --quiet --no-compile --no-deps ./*.whl; \
+	venv/bin/python -P "$(CURDIR)/tests/torch_alone.py"; \
 	venv/bin/pip install --quiet --no-compile "$(TORCH)" ./*.whl; \
 	FMGNN_BACKEND=cpu venv/bin/fmgnn-fast check --device cpu; \
 	FMGNN_BACKEND=cpu venv/bin/fmgnn-fast demo --device cpu
@@ -62,7 +67,11 @@ lint: $(VENV)/installed $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+docs: $(VENV)/installed $(VENV)/tools
+	$(BIN)/mkdocs build --strict --site-dir $(CURDIR)/build/site
 
 format: $(VENV)/tools
 	$(BIN)/ruff format .
@@ -103,7 +112,8 @@ $(VENV)/tools: $(VENV)/base pyproject.toml
 	touch $@
 
 $(VENV)/installed: $(VENV)/base pyproject.toml $(NATIVE)
-	$(BIN)/pip install --editable . -C build-dir=build/editable -C cmake.define.FMGNN_CUDA=$(CUDA)
+	$(BIN)/pip install --editable ".[$(EXTRAS)]" \
+	  -C build-dir=build/editable -C cmake.define.FMGNN_CUDA=$(CUDA)
 	touch $@
 
 $(OLD_TRITON_DIR): | $(VENV)/base
