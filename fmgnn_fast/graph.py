@@ -69,6 +69,8 @@ class Graph:
         edge_index: Tensor,
         num_nodes: int | tuple[int, int],
         edge_weight: Tensor | None = None,
+        *,
+        check_range: bool = True,
     ) -> Graph:
         """Check the edges and build the graph on their device. The check waits for a GPU.
 
@@ -76,6 +78,7 @@ class Graph:
             edge_index: `[2, E]`, sources in row 0 and targets in row 1. Repeated edges add.
             num_nodes: a number, or `(N_src, N_dst)` for a bipartite graph.
             edge_weight: `[E]`, by default ones. It gets a gradient if it requires one.
+            check_range: with False the indices are taken to be in range, so no GPU is waited for.
 
         Examples:
             >>> Graph.from_edge_index(torch.tensor([[0, 1, 4], [0, 0, 1]]), (5, 2))
@@ -84,8 +87,9 @@ class Graph:
         _checks.check_index_pairs("edge_index", edge_index, "E")
         num_src, num_dst = _node_counts(num_nodes)
         sources, targets = _checks.unwrapped(edge_index)
-        sources = _checks.in_range("edge_index[0]", sources, num_src)
-        targets = _checks.in_range("edge_index[1]", targets, num_dst)
+        if check_range:
+            sources = _checks.in_range("edge_index[0]", sources, num_src)
+            targets = _checks.in_range("edge_index[1]", targets, num_dst)
         if edge_weight is None:
             edge_weight = torch.ones_like(sources, dtype=torch.float32)
         _checks.check_floats(edge_weight=edge_weight)
@@ -162,18 +166,38 @@ class Graph:
         own = self._weights
         return not (own if isinstance(own, Tensor) else own[0]).requires_grad
 
-    def _edge_index(self) -> Tensor:
+    def edge_index(self) -> Tensor:
+        """The edges `[2, E]`, in the order in which they were given.
+
+        Examples:
+            >>> Graph.from_edge_index(torch.tensor([[2, 0], [1, 1]]), 3).edge_index()
+            tensor([[2, 0],
+                    [1, 1]])
+        """
         incoming = self._incoming
         targets = torch.repeat_interleave(incoming.offsets.diff(), output_size=self.num_edges)
         return torch.stack(
             [incoming.in_edge_order(e) for e in (incoming.neighbors.long(), targets)]
         )
 
-    def _edge_weight(self) -> Tensor:
+    def edge_weight(self) -> Tensor:
+        """The weights `[E]`, in the order of `edge_index()`.
+
+        Examples:
+            >>> Graph.from_edge_index(torch.tensor([[2, 0], [1, 1]]), 3).edge_weight()
+            tensor([1., 1.])
+        """
         own = self._weights
         return own if isinstance(own, Tensor) else self._incoming.in_edge_order(own[0])
 
-    def _with_weights(self, edge_weight: Tensor) -> Graph:
+    def with_weights(self, edge_weight: Tensor) -> Graph:
+        """The same edges with other weights `[E]`, in the order of `edge_index()`.
+
+        Examples:
+            >>> graph = Graph.from_edge_index(torch.tensor([[2, 0], [1, 1]]), 3)
+            >>> graph.with_weights(torch.tensor([0.5, 2.0])).edge_weight()
+            tensor([0.5000, 2.0000])
+        """
         return Graph(self._incoming, self._outgoing, edge_weight)
 
     def _reversed(self) -> Graph:

@@ -16,8 +16,8 @@ def perturbed(task, name):
     random = torch.Generator().manual_seed(0)
     for parameter in network.parameters():
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=random)
-    weights = graph._edge_weight().double()
-    adjacency = to_dense_adj(graph._edge_index(), edge_attr=weights)[0].T
+    weights = graph.edge_weight().double()
+    adjacency = to_dense_adj(graph.edge_index(), edge_attr=weights)[0].T
     return network, network(x.double(), graph), x.double(), adjacency
 
 

@@ -268,7 +268,7 @@ def test_degree_features_count_the_edges_that_carry_messages():
     learner = prepare("link", degree_features=True, mask_links=0.5)
     learner.begin_epoch(0)
     for x, graph in (learner._all_edges, learner._epoch_edges):
-        degrees = graph._edge_index()[1].bincount() - 1
+        degrees = graph.edge_index()[1].bincount() - 1
         assert torch.equal(x[:, 24:30].argmax(1), degrees.clamp_max(5))
         assert x[:, 30].eq(1).all()
 

@@ -34,7 +34,7 @@ class EdgeAttention(torch.nn.Module):
         target_rows: Tensor | None = None,
     ) -> Graph:
         """`tangents` has a row for each source. The targets are its `target_rows`, or the first."""
-        pairs, weights = graph._edge_index(), graph._edge_weight()
+        pairs, weights = graph.edge_index(), graph.edge_weight()
         targets, count = pairs[1], graph.num_dst
         if target_rows is not None:  # a slice of a large graph: map only the rows that it touches
             rows, pairs = torch.stack([pairs[0], target_rows[targets]]).unique(return_inverse=True)
@@ -49,4 +49,4 @@ class EdgeAttention(torch.nn.Module):
         before, after = (ops.aggregate(ones, graph, weights.abs() * f) for f in (1, factors))
         scale = before / after.masked_fill(after == 0, 1)
         scale = at_ends(for_a_gather(scale), targets).to(scale.dtype)
-        return graph._with_weights(weights * factors * scale)
+        return graph.with_weights(weights * factors * scale)

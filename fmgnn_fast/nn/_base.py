@@ -169,7 +169,7 @@ class TangentConv(MessagePassing):
             return graph
         mask = self._edge_mask.sigmoid() if self._apply_sigmoid else self._edge_mask
         mask = torch.nn.functional.pad(mask, (0, graph.num_edges - len(mask)), value=1)
-        return graph._with_weights(graph._edge_weight() * mask)
+        return graph.with_weights(graph.edge_weight() * mask)
 
     def _product(
         self, x: Tensor, manifolds: int | None, relu: bool = False, rate: float = 0.0

@@ -119,7 +119,7 @@ class HGCNConv(TangentConv, Curved):
         if not (self.attention or self.local_aggregation):
             return super()._hop_along(graph, start, own, targets)
         graph = self._explained(graph)
-        pairs, weights = _pairs_of(graph), graph._edge_weight()
+        pairs, weights = _pairs_of(graph), graph.edge_weight()
         if targets is not None:
             pairs = torch.stack([targets[pairs[0]], pairs[1]])
         if self.attention:
@@ -161,8 +161,8 @@ class HGCNConv(TangentConv, Curved):
 def _pairs_of(graph: Graph) -> Tensor:
     """Each edge's target and source. Outside a trace they are kept for as long as the graph is."""
     if not _checks.is_plain((graph._incoming.edges,)):
-        return graph._edge_index().flip(0)
+        return graph.edge_index().flip(0)
     if graph not in _PAIRS:
         with torch.inference_mode(False):  # so that any later call may save them for backward
-            _PAIRS[graph] = graph._edge_index().flip(0)
+            _PAIRS[graph] = graph.edge_index().flip(0)
     return _PAIRS[graph]

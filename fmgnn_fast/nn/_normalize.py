@@ -63,7 +63,7 @@ def normalized_graph(
         of_source = inverse_root_degree(graph._reversed(), sources)
     if is_valid is not None:
         of_target = of_target.where(is_valid, torch.nan)
-    return graph._with_weights(at_ends(of_source, sources) * weights * at_ends(of_target, targets))
+    return graph.with_weights(at_ends(of_source, sources) * weights * at_ends(of_target, targets))
 
 
 def _ends_in_range(edge_index: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -33,7 +33,7 @@ class Edges(NamedTuple):
         of_edges.fill_(1) if self.weights is None else of_edges.copy_(self.weights)
         of_source, of_target, loop = _scales(strengths(graph, targets, weights), norm)
         of_loops.fill_(loop)
-        return graph._with_weights(of_source[sources] * weights * of_target[targets])
+        return graph.with_weights(of_source[sources] * weights * of_target[targets])
 
     def compacted(self) -> Edges:
         """Without those of weight 0, except on a GPU, which would wait for their number."""

@@ -77,7 +77,7 @@ class GAT(FlatConv):
             glorot(parameter)
 
     def _hop_along(self, graph: Graph, start: Tensor, own: Tensor, targets: Any = None) -> Hop:
-        ends = graph._edge_index()
+        ends = graph.edge_index()
         shares = self._dropped(edge_softmax(self._logits(start, graph, ends), graph, ends))
         pairs = zip(self._by_head(start).unbind(1), shares.unbind(1), strict=True)
         return lambda state: torch.cat([ops.aggregate(x, graph, share) for x, share in pairs], 1)
@@ -101,7 +101,7 @@ class GAT(FlatConv):
 
 def edge_softmax(logits: Tensor, graph: Graph, ends: Tensor) -> Tensor:
     """Of `[E, heads]`, over the edges into each node. An edge's weight multiplies its share."""
-    logits, targets = logits + graph._edge_weight().log()[:, None], ends[1]
+    logits, targets = logits + graph.edge_weight().log()[:, None], ends[1]
     largest = scatter(logits.detach(), targets, 0, graph.num_dst, "max")
     shares = (logits - at_ends(largest, targets)).exp()
     return shares / at_ends(sums_at(shares, targets, graph.num_dst), targets)
