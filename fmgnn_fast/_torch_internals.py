@@ -180,6 +180,11 @@ def _address_of_stream(device: int) -> int:
     return torch.cuda.current_stream(device).cuda_stream
 
 
+def _precision_setting(backend: str, op: str) -> str:
+    return getattr(getattr(torch.backends, backend), op).fp32_precision
+
+
+fp32_precision = _find("torch._C:_get_fp32_precision_getter", _precision_setting)
 no_autocast = _find("torch._C:_DisableAutocast", _autocast_off_on_each_device)
 # The result comes first in a tuple.
 unfused_attention = _find("torch:_scaled_dot_product_attention_math", _attention_with_fusion_off)

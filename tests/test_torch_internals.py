@@ -23,6 +23,18 @@ def test_no_result_changes_without_a_private_name(tmp_path):
     assert "passed torch._C:_are_functorch_transforms_active\n" in run.stdout
 
 
+def test_the_launcher_switches_devices_without_a_private_name(monkeypatch):
+    pytest.importorskip("triton", reason="Triton has no wheel for this platform")
+    from fmgnn_fast.kernels.launch import _switch_device
+
+    devices = [0]
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: devices[-1])
+    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
+    for wanted in (2, -1):
+        _switch_device(_switch_device(wanted))
+    assert devices == [0, 2, 0]
+
+
 def test_this_torch_has_every_private_name(monkeypatch):
     """A name that is misspelt, or gone, would otherwise only make the library slower."""
     resolve, missing = pkgutil.resolve_name, set()

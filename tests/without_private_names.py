@@ -106,6 +106,14 @@ def check_modules():
         assert module(torch.ones(2)).dtype == torch.bfloat16
 
 
+def check_precision():
+    from fmgnn_fast.ops._precision import matmuls_may_round
+
+    assert not matmuls_may_round()
+    torch.set_float32_matmul_precision("high")
+    assert matmuls_may_round()
+
+
 def check_step():
     from fmgnn_fast.optim import RiemannianSGD
 
@@ -128,6 +136,7 @@ def check(names, saved):
     check_ops(names, saved)
     check_modules()
     check_step()
+    check_precision()
 
 
 if __name__ == "__main__":

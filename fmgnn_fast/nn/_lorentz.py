@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fmgnn_fast import _checks, lorentz
+from fmgnn_fast._torch_internals import AnyBatchNorm
 from fmgnn_fast.lorentz._points import curved, reflected, time_of
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._running import track
@@ -133,7 +133,7 @@ class LorentzBatchNorm(_OnHyperboloid):
 
         If this layer were one itself, `convert_sync_batchnorm` would put a flat one in its place.
         """
-        self.averaging = _BatchNorm(0, momentum=momentum, affine=False, track_running_stats=False)
+        self.averaging = AnyBatchNorm(0, momentum=momentum, affine=False, track_running_stats=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast._torch_internals import constant_when_compiled
+from fmgnn_fast._torch_internals import constant_when_compiled, fp32_precision
 
 
 def widened(x: Tensor) -> Tensor:
@@ -60,8 +60,7 @@ def matmuls_may_round() -> bool:
 
 @constant_when_compiled
 def _is_set_to_round() -> bool:
-    backends: Any = torch.backends
-    settings = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
+    settings = fp32_precision("cuda", "matmul"), fp32_precision("mkldnn", "matmul")
     return not {"none", "ieee"}.issuperset(settings)
 
 

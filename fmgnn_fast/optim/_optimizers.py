@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from fmgnn_fast import _checks
 from fmgnn_fast._replaced_parameters import restore_manifolds
+from fmgnn_fast._torch_internals import no_autocast
 from fmgnn_fast.op_table import StepRates
 from fmgnn_fast.optim._factors import check_not_flattened, manifold_of
 from fmgnn_fast.optim._state import (
@@ -55,7 +56,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             if overflows:
                 return loss
             overflows = None
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), no_autocast():
             for group in self.param_groups:
                 self._step_group(group, scale, overflows)
         return loss
@@ -105,7 +106,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
 
     def stabilize_group(self, group: Group) -> None:
         """`stabilize` for one of the `param_groups`."""
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), no_autocast():
             for parameter in group["params"]:
                 self._stabilize(parameter, None)
 
