@@ -15,7 +15,7 @@ __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 
 # The other names load on first use, so that users of the ops neither need PyG nor wait for it.
 # Each of these modules stands with the package that it cannot load without.
-_NEEDED_BY = {
+_PACKAGE_FOR = {
     "geoopt": "geoopt",
     "hypll": "hypll",
     "lorentz": "torch",
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 else:  # a type checker that saw this would accept any name
 
     def __getattr__(name: str) -> Any:
-        if name in _NEEDED_BY:
+        if name in _PACKAGE_FOR:
             return importlib.import_module(f"fmgnn_fast.{name}")
         if name in _MODULE_OF:
             return getattr(import_part(_MODULE_OF[name], f"fmgnn_fast.{name}"), name)
@@ -57,6 +57,9 @@ else:  # a type checker that saw this would accept any name
 
 def __dir__() -> list[str]:
     # `help` loads every name that is listed, so those that cannot load are left out.
-    needs = _NEEDED_BY | dict.fromkeys(_MODULE_OF, "torch_geometric")
+    needs = _PACKAGE_FOR | {
+        name: "torch_geometric" if module.startswith("app.") else "torch"
+        for name, module in _MODULE_OF.items()
+    }
     lazy = (name for name, package in needs.items() if importlib.util.find_spec(package))
     return sorted({*globals(), *lazy})

@@ -88,7 +88,7 @@ load(fmgnn_fast)
 
 
 def test_dir_and_type_checkers_see_the_names_that_load_on_first_use():
-    lazy = {*fmgnn_fast._NEEDED_BY, *fmgnn_fast._MODULE_OF}
+    lazy = {*fmgnn_fast._PACKAGE_FOR, *fmgnn_fast._MODULE_OF}
     assert {"__version__", "ops", "nn", "optim", "fit", "load"} <= set(dir(fmgnn_fast))
     nodes = ast.walk(ast.parse(Path(fmgnn_fast.__file__).read_bytes()))
     assert {node.asname for node in nodes if isinstance(node, ast.alias)} - {None} == lazy
