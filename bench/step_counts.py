@@ -67,7 +67,7 @@ def counts_of(step: Callable[[], object]) -> Counter[str]:
         # As on a GPU, no value may be read. And the counting mode must not change the ops' path.
         mock.patch("fmgnn_fast._checks.is_readable", nothing),
         mock.patch("fmgnn_fast.nn._memo.is_readable", nothing),
-        mock.patch("fmgnn_fast._checks._len_torch_dispatch_stack", int),
+        mock.patch("fmgnn_fast._checks.has_dispatch_mode", int),
         mock.patch.dict("fmgnn_fast.kernels.launch._found", clear=True),
         use_backend("triton"),
     ):

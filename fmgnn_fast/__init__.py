@@ -29,6 +29,7 @@ _MODULE_OF = {
     "load": "app.loading",
     "Model": "app.train.model",
     "NeighborLoader": "app.data.sampling",
+    "profile": "diagnostics.profiling",
 }
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from fmgnn_fast.app.loading import load as load
     from fmgnn_fast.app.train.fitting import fit as fit
     from fmgnn_fast.app.train.model import Model as Model
+    from fmgnn_fast.diagnostics.profiling import profile as profile
 
     _C: Any  # the compiled kernels
 else:  # a type checker that saw this would accept any name

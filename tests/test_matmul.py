@@ -48,7 +48,7 @@ def test_the_slowest_library_loses(monkeypatch):
         return a.new_zeros(len(a), b.shape[1])
 
     monkeypatch.setattr(matmul, "_winners", {})
-    monkeypatch.setattr(matmul, "other_products", lambda a, b: {"slow": slow})
+    monkeypatch.setattr(matmul, "_other_products", lambda a, b: {"slow": slow})
     with matmul.fastest_matmul() as used:
         assert torch.ones(64, 64).mm(torch.ones(64, 64)).unique() == 64
     assert used == {matmul.OWN}

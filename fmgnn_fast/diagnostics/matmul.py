@@ -20,6 +20,8 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+__all__ = ["OWN", "fastest_matmul", "matmul_rates"]
+
 Product = Callable[[Tensor, Tensor], Tensor]
 
 OWN = "PyTorch's BLAS"
@@ -85,7 +87,7 @@ def _openblas(a: Tensor, b: Tensor) -> Tensor:
     return out.sum(0) if is_sum else out.squeeze_(0)
 
 
-def other_products(a: Tensor, b: Tensor) -> dict[str, Product]:
+def _other_products(a: Tensor, b: Tensor) -> dict[str, Product]:
     """The ways to `a @ b` that do not use PyTorch's BLAS, by name."""
     products: dict[str, Product] = {}
     if torch.backends.mkldnn.is_available():
@@ -130,14 +132,14 @@ def _routed(name: str, used: set[str]) -> Callable[..., Tensor]:
         shapes = name, a.shape, a.stride(), b.shape, b.stride(), torch.get_num_threads()
         if shapes not in _winners:
             calls = {OWN: partial(own, keys, *operands, **options)}
-            for library, product in other_products(a, b).items():
+            for library, product in _other_products(a, b).items():
                 calls[library] = partial(_by_product, product, *operands, **options)
             seconds = _race(calls)
             _winners[shapes] = min(seconds, key=seconds.__getitem__)
         used.add(winner := _winners[shapes])
         if winner == OWN:
             return own(keys, *operands, **options)
-        return _by_product(other_products(a, b)[winner], *operands, **options)
+        return _by_product(_other_products(a, b)[winner], *operands, **options)
 
     return kernel
 
@@ -184,7 +186,7 @@ def matmul_rates() -> dict[str, float]:
     """The floating-point operations a second of each library, on square float32 matrices."""
     a = torch.ones(_RATE_SIZE, _RATE_SIZE)
     b = a.clone().T
-    products: dict[str, Product] = {OWN: torch.mm, **other_products(a, b)}
+    products: dict[str, Product] = {OWN: torch.mm, **_other_products(a, b)}
     calls = {name: partial(product, a, b) for name, product in products.items()}
     # One at a time, since torch's threads still spin when OpenBLAS's first product begins.
     return {name: 2 * _RATE_SIZE**3 / _race({name: call})[name] for name, call in calls.items()}

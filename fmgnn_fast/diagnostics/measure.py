@@ -11,6 +11,15 @@ from itertools import accumulate
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+__all__ = [
+    "Memory",
+    "Stopwatch",
+    "median_seconds",
+    "seconds_per_call",
+    "select_device",
+    "track_memory",
+]
+
 
 def select_device(name: str) -> torch.device:
     """The device that `--device` names, made the current one. `auto` prefers a GPU."""
@@ -53,6 +62,7 @@ class Stopwatch:
 
 
 def seconds_per_call(call: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """The mean over so many calls in a row."""
     watch = Stopwatch(device)
     for _ in range(repeats):
         call()
@@ -62,7 +72,7 @@ def seconds_per_call(call: Callable[[], object], device: torch.device, repeats: 
 def median_seconds(
     calls: Sequence[Callable[[], object]], device: torch.device, rounds: int
 ) -> list[float]:
-    """After one round of warm-up. The calls take turns, so that a busy moment hits them all."""
+    """Each call's median time after a warm-up. They take turns, so that a busy moment hits all."""
     times = [[seconds_per_call(call, device) for call in calls] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
