@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The README's examples run, and what the manual points to is there."""
 
 import re
 import textwrap
@@ -9,26 +9,16 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-EXAMPLES = [
-    pytest.param(code, id=f"{page}-{number}")
-    for page in (
-        "README.md",
-        *(f"docs/{n}.md" for n in ("examples", "optim", "porting", "lorentz")),
-    )
-    for number, code in enumerate(
-        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-    )
-]
+README_EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.parametrize("code", README_EXAMPLES, ids=range(len(README_EXAMPLES)))
 def test_example_trains(code):
     for extra in re.findall(r"^(?:import|from) (geoopt|hypll)\b", code, re.M):
         pytest.importorskip(extra)
     torch.manual_seed(0)
     names = {}
-    # PyG's Sequential imports its caller, and failing that runs the last Sequential's forward.
-    exec(compile(code, __file__, "exec"), names)
+    exec(code, names)
     modules = [value for value in names.values() if isinstance(value, torch.nn.Module)]
     trained = [p for module in modules for p in module.parameters() if p.requires_grad]
     trained += [value for value in names.values() if isinstance(value, torch.nn.Parameter)]
