@@ -1,10 +1,10 @@
 // What a kernel is called with: plain structs, the same for every instruction set and device.
 // generate.py writes them from the op table. All row ops share RowCall; any other op `some_op` has
-// a SomeOpCall. The fields are:
+// a SomeOpCall, in generated/calls/some_op.h. The fields are:
 //
 //     an int64_t for each size that the op's shapes name, such as `rows` and `width`
-//     each option and tensor argument by its name, but a row op's vectors are x, y and z, and
-//         its options lie in `options`
+//     each option and tensor argument by its name, but a row op's vectors are x, y and z, its
+//         scalar is `scalar`, and its options lie in `options`
 //     `out`, the result; if that is indices, a plain array, and there is no `grad`
 //     `grad`, the incoming gradient, which selects the backward pass if it is set
 //     `grad_x` for each differentiable argument x, in the dtype of x; null if it is not wanted
@@ -16,6 +16,8 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string_view>
+
+#include "generated/limits.h"
 
 namespace fmgnn {
 
@@ -32,4 +34,11 @@ struct Rows {
 
 }  // namespace fmgnn
 
-#include "generated/calls.h"
+// These belong in the files that use them.
+#include "generated/calls/cdist.h"
+#include "generated/calls/coreset_readout.h"
+#include "generated/calls/dropout.h"
+#include "generated/calls/dropout_linear.h"
+#include "generated/calls/linear.h"
+#include "generated/calls/nearest.h"
+#include "generated/calls/ranks.h"

@@ -3,7 +3,7 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 
 set(generated ${CMAKE_BINARY_DIR}/generated)
-file(GLOB table ${CMAKE_CURRENT_LIST_DIR}/../fmgnn_fast/op_table/*.py)
+file(GLOB table CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/../fmgnn_fast/op_table/*.py)
 set_property(DIRECTORY APPEND PROPERTY
   CMAKE_CONFIGURE_DEPENDS ${table} ${CMAKE_CURRENT_LIST_DIR}/generate.py)
 execute_process(COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_LIST_DIR}/generate.py ${generated}

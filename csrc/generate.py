@@ -3,22 +3,25 @@
     python generate.py FOLDER
 
 CMake runs it (generate.cmake). It writes only plumbing, never a formula, and leaves a file alone
-if its text is the same, so that a changed op rebuilds only its own unit.
+if its text is the same. Each call has a header of its own, so that a new or changed op rebuilds
+only the units that use it.
 """
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 # As a top-level package, since fmgnn_fast itself imports torch.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "fmgnn_fast"))
-from op_table import EVERY_OP, TABLE
-from op_table import declaration as d
+from op_table import EVERY_OP, TABLE, Op
+from op_table import arguments as d
+from op_table.axes import LIMITS, Axis, row_axes
 
 ROW_OPS = [op for op in TABLE.values() if op.formula]
-MAX_MANIFOLDS = d.LIMITS["manifolds"][1]
+MAX_MANIFOLDS = LIMITS["manifolds"][1]
 
 
 class Backend(NamedTuple):
@@ -34,7 +37,7 @@ def camel(name: str) -> str:
     return "".join(word.capitalize() for word in name.split("_"))
 
 
-def call_type(op: d.Op) -> str:
+def call_type(op: Op) -> str:
     return "RowCall" if op.formula else f"{camel(op.name)}Call"
 
 
@@ -59,7 +62,9 @@ def operand_types(operand: d.Operand) -> tuple[str, str]:
         return f"const {operand.dtype}_t*", ""
     if isinstance(operand, d.Seed):
         return "const int64_t*", ""
-    element = "double" if isinstance(operand, d.Curvatures) else "void"
+    if isinstance(operand, d.Record):
+        return f"const {operand.fields.__name__}*", ""
+    element = "double" if isinstance(operand, d.Doubles) else "void"
     return f"const {element}*", f"{element}*"
 
 
@@ -71,11 +76,11 @@ def option_field(name: str, option: d.Option) -> str:
     return f"{camel(name)} {name}{{}}"
 
 
-def option_fields(ops: Iterable[d.Op]) -> dict[str, str]:
+def option_fields(ops: Iterable[Op]) -> dict[str, str]:
     return {name: option_field(name, option) for op in ops for name, option in op.options.items()}
 
 
-def fields(op: d.Op) -> dict[str, str]:
+def fields(op: Op) -> dict[str, str]:
     """The C++ declaration of each field of the op's call."""
     found = {"op": "RowOp op{}"} if op.formula else {}
     found |= {size: f"int64_t {size} = 0" for size in op.size_names}
@@ -98,28 +103,58 @@ def enum(name: str, values: Iterable[str]) -> Iterator[str]:
     yield f"  return {{{names}}};\n}}"
 
 
-def calls_header() -> Iterator[str]:
-    yield f"inline constexpr int kMaxManifolds = {MAX_MANIFOLDS};"
-    yield "enum class RowOp : int;  // in row_op_names.h, which few units need"
-    options = {name: option for op in EVERY_OP.values() for name, option in op.options.items()}
-    for name, option in options.items():
-        if isinstance(option, d.Choice):
-            yield from enum(camel(name), option.values)
-    row_options = option_fields(ROW_OPS)
-    yield f"struct RowOptions {{ {'; '.join(row_options.values())}; }};"
-    structs: dict[str, dict[str, str]] = defaultdict(dict)
+def shared_types() -> dict[str, list[str]]:
+    """The C++ type of each choice and record, by its name. Several ops may take one."""
+    found: dict[str, list[str]] = {}
     for op in EVERY_OP.values():
+        for name, lines in types_of(op).items():
+            if found.setdefault(name, lines) != lines:
+                raise ValueError(f"{op.name} declares {name} unlike another op: rename it")
+    return found
+
+
+def types_of(op: Op) -> dict[str, list[str]]:
+    found = {}
+    for name, argument in op.arguments.items():
+        if isinstance(argument, d.Choice):
+            found[camel(name)] = list(enum(camel(name), argument.values))
+        elif isinstance(argument, d.Record):
+            struct, members = argument.fields.__name__, ", ".join(argument.fields._fields)
+            found[struct] = [f"struct {struct} {{ double {members}; }};"]
+    return found
+
+
+def call_struct(ops: list[Op]) -> Iterator[str]:
+    """The call of one kernel. Only that of the row ops serves several."""
+    members: dict[str, str] = {}
+    for op in ops:
         for name, declared in fields(op).items():
-            if structs[call_type(op)].setdefault(name, declared) != declared:
+            if members.setdefault(name, declared) != declared:
                 raise ValueError(f"{op.name} declares {name} unlike the other row ops")
-    for struct, members in structs.items():
-        yield f"struct {struct} {{"
-        yield from (f"  {member};" for member in members.values())
-        yield "  template <class Visit>\n  bool with_field(std::string_view name, Visit visit) {"
-        places = {name: name for name in members if name != "options"}
-        places |= {name: f"options.{name}" for name in row_options if "options" in members}
-        yield from (f'    if (name == "{n}") return visit({at}), true;' for n, at in places.items())
-        yield "    return false;\n  }\n};"
+    places = {name: name for name in members if name != "options"}
+    if "options" in members:
+        options = option_fields(ops)
+        places |= {name: f"options.{name}" for name in options}
+        yield "enum class RowOp : int;  // in row_op_names.h, which few units need"
+        yield f"struct RowOptions {{ {'; '.join(options.values())}; }};"
+    yield f"struct {call_type(ops[0])} {{"
+    yield from (f"  {member};" for member in members.values())
+    yield "  template <class Visit>\n  bool with_field(std::string_view name, Visit visit) {"
+    yield from (f'    if (name == "{n}") return visit({at}), true;' for n, at in places.items())
+    yield "    return false;\n  }\n};"
+
+
+def call_headers() -> dict[str, list[str]]:
+    found = {f"types/{n}.h": source([], "fmgnn", lines) for n, lines in shared_types().items()}
+    for kernel in kernels(CPU):
+        ops = [op for op in EVERY_OP.values() if op.kernel == kernel]
+        types = {f"generated/types/{name}.h" for op in ops for name in types_of(op)}
+        found[f"calls/{kernel}.h"] = source(["calls.h", *sorted(types)], "fmgnn", call_struct(ops))
+    return found
+
+
+def kernel_lists() -> Iterator[str]:
+    yield from (f'#include "generated/calls/{kernel}.h"' for kernel in kernels(CPU))
     for backend in CPU, CUDA:
         entries = " ".join(f"X({name}, {call})" for name, call in kernels(backend).items())
         yield f"#define FMGNN_{backend.name.upper()}_KERNELS(X) {entries}"
@@ -131,7 +166,7 @@ def calls_header() -> Iterator[str]:
 class Instance(NamedTuple):
     """A row op at one number of manifolds, which the C++ needs to know when it is compiled."""
 
-    op: d.Op
+    op: Op
     manifolds: int = 1
     shared: bool = False  # its first argument has one vector for all manifolds
 
@@ -150,14 +185,14 @@ class Instance(NamedTuple):
         module, function = str(op.formula).split(".")
         sizes = [self.manifolds] * op.has_manifolds + [from_x] * may_share(op)
         arguments = f"<{', '.join(map(str, sizes))}>" if sizes else ""
-        k_count = self.manifolds if op.has_manifolds else op.operands["k"].axes[0].extra
         shape = {
             "from_x": from_x,
             "inputs": from_x + len(op.vectors) - 1,
             "has_bias": int(any(op.operands[name].shape == "width" for name in op.vectors)),
             "outputs": 0 if op.result == "rows" else self.manifolds,
-            "k_count": k_count,
-            "params": k_count + self.manifolds**2 * ("lam" in op.operands),
+            "k_count": self.manifolds,
+            "has_scalar": len(op.scalars),
+            "has_lam": int("lam" in op.operands),
         }
         yield f"void {self.function}(const RowCall& call, {backend.context} context) {{"
         yield f"  using Op = RowOpOf<{module}::{camel(function)}{arguments}>;"
@@ -166,7 +201,7 @@ class Instance(NamedTuple):
         yield "  run_row_op<Op>(call, context);\n}"
 
 
-def may_share(op: d.Op) -> bool:
+def may_share(op: Op) -> bool:
     return "manifolds_or_1" in op.size_names
 
 
@@ -205,14 +240,9 @@ def row_dispatch(backend: Backend) -> Iterator[str]:
     yield f'  throw std::invalid_argument("the {backend.name} back end has no such row op");\n}}'
 
 
-def product(axes: Iterable[d.Axis], size: str) -> str:
-    """A C++ expression. `size` says how to look up a named size, at `{}`."""
-    lengths = []
-    for axis in axes:
-        terms = [size.format(axis.size_name)] * bool(axis.name) + [str(axis.extra)] * bool(
-            axis.extra
-        )
-        lengths.append(f"({' + '.join(terms)})")
+def product(axes: Iterable[Axis], size: Callable[[str], str]) -> str:
+    """The number of entries, in C++. `size` gives the expression for a named size."""
+    lengths = [f"({size(a.size_name)} + {a.extra})" if a.name else str(a.extra) for a in axes]
     return " * ".join(lengths) or "1"
 
 
@@ -227,7 +257,7 @@ def cpu_entries() -> Iterator[str]:
                 when = "if (call.grad.data) " * index.backward_only
                 when += f"if (call.{name}) " * index.optional
                 check = "check_offsets" if isinstance(index, d.Offsets) else "check_indices"
-                sizes = f"{product(index.axes, 'call.{}')}, call.{index.into}"
+                sizes = f"{product(index.axes, 'call.{}'.format)}, call.{index.into}"
                 yield f'  {when}{check}("{name}", call.{name}, {sizes}, threads);'
         yield f"  {kernel}(call, threads);\n}}"
     entries = ", ".join(f".{kernel} = checked_{kernel}" for kernel in kernels(CPU))
@@ -237,28 +267,59 @@ def cpu_entries() -> Iterator[str]:
 # The ops as csrc/tests sees them.
 
 
-def test_kind(operand: d.Operand) -> str:
-    if isinstance(operand, d.Vectors):
-        return "hyperboloid_points" if operand.on_hyperboloid else "vectors"
-    if isinstance(operand, d.Curvatures):
-        if operand.hyperbolic:
-            return "hyperbolic_curvature"
-        return "squared_radius" if operand.squared_radius else "curvatures"
-    if isinstance(operand, d.Indices):
-        return "offsets" if isinstance(operand, d.Offsets) else operand.dtype
-    if isinstance(operand, d.Seed):
-        return "seed"
-    if isinstance(operand, d.Lengths):
-        return "lengths"
-    return "edge_weights" if isinstance(operand, d.EdgeWeights) else "floats"
+def test_size(op: Op, axis: str) -> str:
+    if axis in ("batches", "manifolds_or_1"):
+        return f"sizes.{axis}()"
+    declared = op.test_size(axis)
+    if isinstance(declared, int):
+        return f"sizes.around({declared})"
+    is_in_csr = any(isinstance(a, d.Offsets) and a.into == axis for a in op.operands.values())
+    return f"{declared.times} * sizes.{declared.size}" + " + Sizes::kHubEdges" * is_in_csr
 
 
-def test_operand(field: str, kind: str, axes: tuple[d.Axis, ...], *more: str) -> str:
-    leading, size = d.row_axes(axes), 'sizes["{}"]'
-    parts = [f'.field = "{field}"', f".kind = Kind::{kind}"]
-    parts += [f".rows = {product(axes[:leading], size)}"]
-    parts += [f".width = {product(axes[leading:], size)}", f".repeated = {int(not leading)}"]
-    return f"{{{', '.join([*parts, *more])}}}"
+def test_values(op: Op, operand: d.Operand) -> str:
+    """The operand's kind, and the fields that say where its values lie."""
+
+    def within(kind: str, least: float, most: float) -> str:
+        return f".kind = Kind::{kind}, .least = {least}, .most = {most}"
+
+    match operand:
+        case d.Indices():
+            kind = "offsets" if isinstance(operand, d.Offsets) else operand.dtype
+            return f".kind = Kind::{kind}, .into = {test_size(op, operand.into)}"
+        case d.Scalar():
+            return within("doubles", operand.example, operand.example)
+        case d.Curvatures(hyperbolic=True):
+            return within("doubles", -0.875, -0.875)
+        case d.Curvatures(squared_radius=True):
+            return within("doubles", 0.875, 0.875)
+        case d.Doubles():
+            return within("doubles", -1, 1)
+        case d.EdgeWeights():
+            return within("edge_weights", -1, 1)
+        case d.Bounded():
+            return within("bounded", *operand.within)
+        case d.Vectors(on_hyperboloid=True):
+            return ".kind = Kind::hyperboloid_points"
+        case d.Lengths():
+            return ".kind = Kind::lengths"
+        case d.Seed():
+            return ".kind = Kind::seed"
+    return ".kind = Kind::floats"
+
+
+def test_operand(op: Op, field: str, operand: d.Operand) -> str:
+    leading, size = row_axes(operand.axes), partial(test_size, op)
+    parts = [
+        f'.field = "{field}"',
+        f".rows = {product(operand.axes[:leading], size)}",
+        f".width = {product(operand.axes[leading:], size)}",
+        test_values(op, operand),
+        f".repeated = {int(not leading)}",
+        f".differentiable = {int(operand.differentiable)}",
+        f".backward_only = {int(operand.backward_only)}",
+    ]
+    return f"{{{', '.join(parts)}}}"
 
 
 def test_cases() -> Iterator[str]:
@@ -267,22 +328,17 @@ def test_cases() -> Iterator[str]:
     yield "  return {"
     for op in TABLE.values():
         operands = [
-            test_operand(
-                op.fields[name],
-                test_kind(operand),
-                operand.axes,
-                f".differentiable = {int(operand.differentiable)}",
-                *([f'.into = sizes["{operand.into}"]'] if isinstance(operand, d.Indices) else []),
-            )
+            test_operand(op, op.fields[name], operand)
             for name, operand in op.operands.items()
             if not isinstance(operand, d.Result)
         ]
         call = f"{call_type(op)}{{{f'.op = RowOp::{op.name}' if op.formula else ''}}}"
-        names = [", ".join(f'"{name}"' for name in part) for part in (op.size_names, op.options)]
+        sizes = ", ".join(f'{{"{name}", {test_size(op, name)}}}' for name in op.size_names)
+        options = ", ".join(f'"{name}"' for name in op.options)
         yield f'    {{.name = "{op.name}", .call = {call},'
-        yield f"     .sizes = {{{names[0]}}}, .options = {{{names[1]}}},"
+        yield f"     .sizes = {{{sizes}}}, .options = {{{options}}},"
         yield f"     .operands = {{{', '.join(operands)}}},"
-        yield f"     .result = {test_operand('out', 'floats', op.result_axes)},"
+        yield f"     .result = {test_operand(op, 'out', d.Floats(op.result))},"
         yield f"     .on_cuda = {int('cuda' in op.backends)},"
         yield f"     .keeps_result = {int(op.keeps_result)},"
         yield f"     .float32_only = {int(op.float32_only)}}},"
@@ -292,7 +348,9 @@ def test_cases() -> Iterator[str]:
 def files() -> dict[str, list[str]]:
     target, names = "fmgnn::FMGNN_TARGET", "generated/row_op_names.h"
     found = {
-        "calls.h": source([], "fmgnn", calls_header()),
+        **call_headers(),
+        "limits.h": source([], "fmgnn", [f"inline constexpr int kMaxManifolds = {MAX_MANIFOLDS};"]),
+        "kernels.h": list(kernel_lists()),
         "row_op_names.h": source([], "fmgnn", enum("RowOp", (op.name for op in ROW_OPS))),
         "test_cases.h": source([names], "fmgnn::tests", test_cases()),
         "cpu/entries.cpp": source(["cpu/indices.h", "cpu/kernels.h", names], target, cpu_entries()),
@@ -315,9 +373,8 @@ def main(folder: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists() or path.read_text() != text:
             path.write_text(text)
-    for backend in CPU, CUDA:  # CMake compiles whatever lies there
-        for stale in set((folder / backend.name).iterdir()) - set(wanted):
-            stale.unlink()
+    for stale in set(folder.rglob("*.*")) - set(wanted):  # CMake compiles whatever lies there
+        stale.unlink()
 
 
 if __name__ == "__main__":

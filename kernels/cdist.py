@@ -1,10 +1,12 @@
 """All distances between `x [B, N, d]` and `y [B, K, d]`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from . import all_pairs
+from .formulas import lorentz_pairs
 from .formulas.pair_function import PairFunction
 from .formulas.stereographic_pairs import EUCLIDEAN, GEODESIC
 from .launch import multiprocessors
@@ -42,3 +44,7 @@ def backward(
         d_y, d_x, d_k = all_pairs.backward(function, grad.mT, swapped, y, x, k)
         return d_x, d_y, d_k
     return all_pairs.backward(function, grad, needs, x, y, k)
+
+
+lorentz_forward = partial(forward, distance=lorentz_pairs.GEODESIC)
+lorentz_backward = partial(backward, distance=lorentz_pairs.GEODESIC)

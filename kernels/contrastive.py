@@ -1,4 +1,4 @@
-"""The contrastive loss of `x [N, d]` and `y [N, d]` on the hyperboloid. `scalars` is (k, scale).
+"""The contrastive loss of `x [N, d]` and `y [N, d]` on the hyperboloid.
 
 Forward is one pass over the pairs. Backward is one for x and one for y, with their roles exchanged:
 a program then owns the gradient of its rows, where in a single pass it would need a copy of y's.
@@ -87,8 +87,8 @@ def tables_kernel(
         tl.store(entries + i, numbers[i], inside)
 
 
-def forward(x: Tensor, y: Tensor, scalars: Tensor, result: Tensor | None) -> Tensor:
-    return _losses(*_widened(x, y), scalars).to(x.dtype)
+def forward(x: Tensor, y: Tensor, k: Tensor, scale: Tensor, result: Tensor | None) -> Tensor:
+    return _losses(*_widened(x, y), k, scale).to(x.dtype)
 
 
 def backward(
@@ -96,33 +96,37 @@ def backward(
     needs: Sequence[bool],
     x: Tensor,
     y: Tensor,
-    scalars: Tensor,
+    k: Tensor,
+    scale: Tensor,
     result: Tensor | None,
 ) -> list[Tensor | None]:
     x, y = _widened(x, y)
     # A half has too few digits for an exponent.
-    losses = result if result is not None and result.dtype == x.dtype else _losses(x, y, scalars)
-    k, scale, tables = scalars[:1], scalars[1:], x.new_empty(2, len(x), TABLE_WIDTH.value)
+    losses = result if result is not None and result.dtype == x.dtype else _losses(x, y, k, scale)
+    tables = x.new_empty(2, len(x), TABLE_WIDTH.value)
     given = dense(losses), dense(grad.to(x.dtype)), _matched(x, y, k), scale
     _launch_on_rows(tables_kernel, *given, tables, len(x), rows=len(x))
     points = x[None], y[None]
-    found: list[Tensor | None] = [None, None, None]
-    tile = PairTile.plan(GEODESIC, SOFTMAX, *points, (False, needs[2]))
+    found: list[Tensor | None] = [None, None, None, None]
+    needs_scalars = needs[2] or needs[3]
+    tile = PairTile.plan(GEODESIC, SOFTMAX, *points, (False, needs_scalars))
     panels = Panels.plan(points[0], len(y), narrowest=_STRIP)
     for own, other in (0, 1), (1, 0):
-        if needs[own] or (needs[2] and not any(needs[:2]) and own == 0):
+        if needs[own] or (needs_scalars and not any(needs[:2]) and own == 0):
             buffers = scale, tables[own], tables[other]
             d_own, _, d_scalars = all_pairs.differentiate(
                 tile, panels, points[own], points[other], k, buffers, _STRIP
             )
             found[own] = d_own[0]
     if needs[2]:
-        found[2] = d_scalars.sum(0)
+        found[2] = d_scalars[:, :1].sum(0)
+    if needs[3]:
+        found[3] = d_scalars[:, 1:].sum(0)
     return found
 
 
-def _losses(x: Tensor, y: Tensor, scalars: Tensor) -> Tensor:
-    rows, k, scale = len(x), scalars[:1], scalars[1:]
+def _losses(x: Tensor, y: Tensor, k: Tensor, scale: Tensor) -> Tensor:
+    rows = len(x)
     # A share keeps sums for all columns, and a panel for all rows, so there are about as many.
     at_once = all_pairs.programs_at_once(x)
     panels = Panels.plan(x[None], rows, widest=max(blocks(rows, math.isqrt(at_once)), 1))

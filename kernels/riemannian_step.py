@@ -8,6 +8,7 @@ It is a pass of row_tile.py whose scalar stage also updates the mean squares.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -49,6 +50,8 @@ def update(
     rates: Tensor,
     manifold: str,
     nesterov: bool,
+    *,
+    rates_at: Any,  # the position of each rate, as the attribute of its name
 ) -> Tensor:
     count, width = gradient.shape
     tensors = x, gradient.contiguous(), momentum, mean_square, max_square
@@ -58,8 +61,9 @@ def update(
     compensates = compensated.suits(x.device) and all(t.dtype != torch.float64 for t in vectors)
     shape, tile = _plan(manifold, x.dtype, len(vectors), count, width, vector, compensates)
     strides = (0 if t is None else t.stride(0) for t in tensors)
-    arguments = *tensors, indices, k, rates, count, len(x), *strides, nesterov, shape, tile
-    launch(riemannian_step_kernel, blocks(count, tile.rows), *arguments, warps=1)
+    arguments = *tensors, indices, k, rates, count, len(x), *strides
+    constants = rates_at, nesterov, shape, tile
+    launch(riemannian_step_kernel, blocks(count, tile.rows), *arguments, *constants, warps=1)
     return x
 
 
@@ -100,6 +104,7 @@ def riemannian_step_kernel(
     MOMENTUM_STRIDE: tl.constexpr,
     MEAN_STRIDE: tl.constexpr,
     MAX_STRIDE: tl.constexpr,
+    AT: tl.constexpr,  # the positions in `rates`
     NESTEROV: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
@@ -117,9 +122,10 @@ def riemannian_step_kernel(
     gram, zero = [row[: len(given)] for row in products], constant(0, dots[0])
     vectors = sources(times if SHAPE.has_time else repeated(zero, len(given)))
 
-    # `rates` is in the order of the op table.
-    weight_decay, momentum_decay = zero + tl.load(rates), zero + tl.load(rates + 1)
-    momentum_gain, step_size = zero + tl.load(rates + 2), zero + tl.load(rates + 3)
+    weight_decay = zero + tl.load(rates + AT.weight_decay)
+    momentum_decay = zero + tl.load(rates + AT.momentum_decay)
+    momentum_gain = zero + tl.load(rates + AT.momentum_gain)
+    step_size = zero + tl.load(rates + AT.step_size)
     curvature = load_curvature(k)
     point = vectors[0]
     euclidean = plus_scaled(vectors[1], point, weight_decay)
@@ -133,7 +139,7 @@ def riemannian_step_kernel(
     if mean_square is not None:
         of_mean = (_vector(mean_square, MEAN_STRIDE, first, indices, row_count),)
         places, live = at_rows(of_mean, thread_rows(TILE), rows)
-        square_decay = tl.load(rates + 4)
+        square_decay = tl.load(rates + AT.square_decay)
         mean = read(places[0], live, "").to(tl.float64) * square_decay + square * (1 - square_decay)
         _replace(places[0], mean, live)
         if max_square is not None:
@@ -142,7 +148,8 @@ def riemannian_step_kernel(
             largest = read(place, live, "").to(tl.float64)
             mean = tl.where(mean < largest, largest, mean)
             _replace(place, mean, live)
-        step_size *= reciprocal(tl.sqrt(mean * tl.load(rates + 5)) + tl.load(rates + 6))
+        corrected = mean * tl.load(rates + AT.square_correction)
+        step_size *= reciprocal(tl.sqrt(corrected) + tl.load(rates + AT.eps))
 
     coefficients = ()
     results = retract_and_transport(basis, step_size * -1, gram, curvature, SHAPE)

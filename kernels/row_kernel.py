@@ -22,9 +22,9 @@ from .program_sums import program_sums
 from .row_layout import LANES, WARP_GROUPS, RowTile, vectors_of
 from .row_tile import row_pass
 
-OPERANDS = ("x", "y", "z", "k", "lam")
+OPERANDS = ("x", "y", "z", "k", "scalar", "lam")
 
-_SLOTS = tl.constexpr(32)  # enough for the gradients of k and lam
+_SLOTS = tl.constexpr(32)  # enough for the gradients of k, the scalar and lam
 # What a multiprocessor may have read and not yet read again: about its L1, and its share of the L2.
 _CACHE_BYTES = 256 * 1024
 _FETCHED_BYTES = tl.constexpr(64)  # what the L2 reads from memory at a time
@@ -48,6 +48,7 @@ def row_kernel(
     y: tl.tensor,
     z: tl.tensor,
     k: tl.tensor,
+    scalar: tl.tensor,
     lam: tl.tensor,
     result: tl.tensor,  # forward's output, backward's incoming gradient
     d_x: tl.tensor,
@@ -68,6 +69,8 @@ def row_kernel(
     params = ()
     for m in tl.static_range(SHAPE.manifolds):
         params += (load_curvature(k if m == 0 else k + m).to(TILE.dtype),)
+    if scalar is not None:  # like a curvature, it becomes NaN if it is not finite
+        params += (load_curvature(scalar).to(TILE.dtype),)
     if lam is not None:
         for i in tl.static_range(SHAPE.manifolds * SHAPE.manifolds):
             params += (tl.load(lam + i).to(TILE.dtype),)
@@ -129,17 +132,20 @@ class RowCall:
     y: Tensor | None = None  # [N, d], or a bias [d]
     z: Tensor | None = None  # [N, d]
     k: Tensor | None = None  # [M]
+    scalar: Tensor | None = None  # [1]
     lam: Tensor | None = None  # [M, M]
     projected: bool = False  # a result in a ball is kept off its boundary
     options: Any = None  # a frozen dataclass of the op's flags
     registers: int | None = None  # of a thread; by default the assembler chooses
 
     def forward(self) -> Tensor:
-        return self.prepare_forward()(self.x, self.y, self.z, self.k, self.lam)
+        return self.prepare_forward()(self.x, self.y, self.z, self.k, self.scalar, self.lam)
 
     def backward(self, grad: Tensor, needed: Container[str]) -> dict[str, Tensor]:
         """The gradients of the `needed` operands, by name."""
-        return self.prepare_backward(needed)(grad, self.x, self.y, self.z, self.k, self.lam)
+        return self.prepare_backward(needed)(
+            grad, self.x, self.y, self.z, self.k, self.scalar, self.lam
+        )
 
     def prepare_forward(self) -> Callable[..., Tensor]:
         """`forward` as a function of the OPERANDS, for any that differ from these only in value."""
@@ -156,12 +162,12 @@ class RowCall:
 
     def prepare_backward(self, needed: Container[str]) -> Callable[..., dict[str, Tensor]]:
         """The same for `backward`, whose function takes the incoming gradient first."""
-        plan = self._plan(backward=True, fixed_k="k" not in needed)
+        plan = self._plan(backward=True, fixed_k="k" not in needed and "scalar" not in needed)
         (shape, tile, programs, _), run = plan, self._launcher(plan)
-        has_sums = "k" in needed or "lam" in needed
+        has_sums = "k" in needed or "scalar" in needed or "lam" in needed
 
         def backward(
-            grad: Tensor, x: Tensor, y: Any, z: Any, k: Any, lam: Any
+            grad: Tensor, x: Tensor, y: Any, z: Any, k: Any, scalar: Any, lam: Any
         ) -> dict[str, Tensor]:
             d = {"x": x.new_empty(x.shape)}
             if shape.has_bias:
@@ -174,10 +180,14 @@ class RowCall:
             if has_sums:
                 d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
             result = dense_rows(grad) if shape.outputs else (dense(grad), 1)
-            run(x, y, z, k, lam, *result, d["x"], d.get("y"), d.get("z"), d_params)
+            run(x, y, z, k, scalar, lam, *result, d["x"], d.get("y"), d.get("z"), d_params)
 
             # The gradients that all rows share: each one's operand, and where the programs put it.
-            shared = [("k", k, d_params, 0), ("lam", lam, d_params, shape.manifolds)]
+            shared = [
+                ("k", k, d_params, 0),
+                ("scalar", scalar, d_params, shape.manifolds),
+                ("lam", lam, d_params, shape.manifolds + shape.has_scalar),
+            ]
             of_bias = [("y", y, d["y"], 0)] if shape.has_bias else []
             parts = []
             for name, operand, sums, first in shared + of_bias:
@@ -194,9 +204,10 @@ class RowCall:
         has_bias = y is not None and y.dim() == 1
         after_x = (y is not None) + (self.z is not None) - has_bias
         operands = x.shape, x.dtype, has_bias, after_x, None if k is None else k.shape[0]
-        settings = self.op, self.result_dims, self.projected, self.options, self.lam is not None
+        settings = self.op, self.result_dims, self.projected, self.options
+        given = self.scalar is not None, self.lam is not None
         card = multiprocessors(x.device), compensated.suits(x.device)
-        return _plan(*operands, *settings, backward, fixed_k, *card)
+        return _plan(*operands, *settings, *given, backward, fixed_k, *card)
 
     def _launcher(self, plan: _Plan) -> Callable[..., None]:
         """It keeps none of this call's tensors."""
@@ -208,7 +219,15 @@ class RowCall:
             registers = registers or 255
 
         def run(
-            x: Tensor, y: Any, z: Any, k: Any, lam: Any, result: Tensor, stride: int, *d: Any
+            x: Tensor,
+            y: Any,
+            z: Any,
+            k: Any,
+            scalar: Any,
+            lam: Any,
+            result: Tensor,
+            stride: int,
+            *d: Any,
         ) -> None:
             x, x_stride = dense_rows(x)
             y_stride = z_stride = 0
@@ -216,7 +235,7 @@ class RowCall:
                 y, y_stride = (dense(y), 0) if shape.has_bias else dense_rows(y)
             if z is not None:
                 z, z_stride = dense_rows(z)
-            tensors = x, y, z, k, None if lam is None else lam.contiguous(), result, *d
+            tensors = x, y, z, k, scalar, None if lam is None else lam.contiguous(), result, *d
             constants = x_stride, y_stride, z_stride, stride, *settings
             launch(row_kernel, programs, *tensors, rows, *constants, warps=1, registers=registers)
 
@@ -234,6 +253,7 @@ def _plan(
     result_dims: int,
     projected: bool,
     options: Any,
+    has_scalar: bool,
     has_lam: bool,
     backward: bool,
     fixed_k: bool,
@@ -245,6 +265,7 @@ def _plan(
         from_x=size[1] if len(size) == 3 else 1,
         outputs={1: 0, 2: 1, 3: manifolds}[result_dims],
         manifolds=manifolds,
+        has_scalar=has_scalar,
         has_bias=has_bias,
         after_x=after_x,
         dual=op.adjoint is None,

@@ -64,10 +64,11 @@ def _log_sum(
 def sampled_loss_kernel(
     sqdist: tl.tensor,  # [count, size]: the positives, then the negatives
     pairs: tl.tensor,  # [2, count, size]
-    scalars: tl.tensor,  # the scale and the margin
+    scale_at: tl.tensor,
+    margin_at: tl.tensor,
     result: tl.tensor,  # [count, positives]: forward's output, backward's incoming gradient
     d_sqdist: tl.tensor,  # None in forward
-    d_scalars: tl.tensor,  # [count, 2]
+    d_scalars: tl.tensor,  # [count, 2]: each anchor's share of the scale's and the margin's
     count: tl.int64,
     positives: tl.int64,
     size: tl.int64,
@@ -77,7 +78,7 @@ def sampled_loss_kernel(
     live = index < count
     anchor = tl.load(pairs + index * size, live, other=0)
     row = (sqdist + index * size, pairs + (count + index) * size, anchor)
-    scale, margin = tl.load(scalars), tl.load(scalars + 1)
+    scale, margin = tl.load(scale_at), tl.load(margin_at)
     across = tl.arange(0, TILE.negatives)[None, :]
     zeros = tl.full((TILE.anchors, 1), 0, tl.float64)
     log_sum = _log_sum(row, live, (positives, size), scale, TILE) if TILE.softmax else zeros
@@ -146,25 +147,26 @@ class _Call:
         positives: Tensor,
         negatives: Tensor,
         k: Tensor,
+        scale: Tensor,
+        margin: Tensor,
         loss: str,
         squared: bool,
     ) -> None:
         candidates = torch.cat([positives, negatives], 1)
         self.pairs = torch.stack([anchors[:, None].expand_as(candidates), candidates]).flatten(1)
-        curvatures = k[:-2].split(1)
         self.factors = [
             (points.double(), self.pairs, dense(one))
-            for points, one in zip(x.unbind(1), curvatures, strict=True)
+            for points, one in zip(x.unbind(1), k.split(1), strict=True)
         ]
         self.sqdist = pair_sqdist.forward(*self.factors[0])
         for factor in self.factors[1:]:
             self.sqdist += pair_sqdist.forward(*factor)
-        self._scalars, self._sizes = dense(k[-2:]), (*positives.shape, candidates.shape[1])
+        self._scalars, self._sizes = (scale, margin), (*positives.shape, candidates.shape[1])
         sides = tile_size(8, len(anchors), 256), tile_size(32, negatives.shape[1], 64)
         self._tile = _Tile(loss == "softmax", squared, *sides)
 
     def launch(self, result: Tensor, d_sqdist: Tensor | None, d_scalars: Tensor | None) -> None:
-        operands = self.sqdist, self.pairs, self._scalars, result, d_sqdist, d_scalars
+        operands = self.sqdist, self.pairs, *self._scalars, result, d_sqdist, d_scalars
         programs = blocks(self._sizes[0], self._tile.anchors) if result.numel() else 0
         launch(sampled_loss_kernel, programs, *operands, *self._sizes, self._tile, warps=4)
 
@@ -181,5 +183,8 @@ def backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | N
     call.launch(dense(grad.double()), d_sqdist, d_scalars)
     found: Any = [pair_sqdist.backward(d_sqdist, needs, *factor) for factor in call.factors]
     d_x = torch.stack([one[0] for one in found], 1) if needs[0] else None
-    d_k = torch.cat([*(one[2] for one in found), d_scalars.sum(0)])
-    return [d_x, None, None, None, d_k, None, None]
+    needs_k, needs_scale, needs_margin = needs[4:7]
+    d_k = torch.cat([one[2] for one in found]) if needs_k and len(found) > 1 else found[0][2]
+    d_scale = d_scalars[:, :1].sum(0) if needs_scale else None
+    d_margin = d_scalars[:, 1:].sum(0) if needs_margin else None
+    return [d_x, None, None, None, d_k, d_scale, d_margin]

@@ -12,7 +12,7 @@ from fmgnn_fast.diagnostics import parity
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float64, torch.float32, *HALVES)
 DISTANCE_OPS = ("dist", "cdist", "pair_sqdist")
-GEOMETRIC_OPS = tuple(op for op in OPS if op != "aggregate")
+GEOMETRIC_OPS = tuple(op for op in OPS if op in parity.CURVED_OPS)
 ONE_MANIFOLD_OPS = tuple(op for op in GEOMETRIC_OPS if op not in parity.MANIFOLD_OPS)
 
 # How many times the error of the plain formulas an ill-conditioned case may show.
@@ -80,7 +80,8 @@ def _evaluate_plainly(case):
     dtype = torch.promote_types(case.first.dtype, torch.float32)
     with (
         use_backend("reference"),
-        mock.patch("fmgnn_fast.backends.reference.ops._wide", lambda x: x.to(dtype)),
+        mock.patch("fmgnn_fast.backends.reference.precision._widest", return_value=dtype),
         mock.patch("fmgnn_fast.ops._arguments.widest", return_value=dtype),
+        mock.patch("fmgnn_fast.ops._rows.widest", return_value=dtype),
     ):
         return parity.evaluate(case.on(torch.device("cpu")))

@@ -189,14 +189,14 @@ CHUNKED_OPS = ["cdist", "pair_sqdist", "aggregate", "coreset_readout"]
 def test_the_reference_in_chunks(op, monkeypatch):
     case = build(op, rows=40, width=32, columns=40)
     whole = parity.expect(case)
-    monkeypatch.setattr("fmgnn_fast.backends.reference.ops.CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr("fmgnn_fast.backends.reference.chunks.CHUNK_ELEMENTS", 1000)
     sizes = []
     with use_backend("reference"):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: sizes.append(x.numel()) or x, lambda x: x
         ):
             chunked = parity.evaluate(case)
-        monkeypatch.setattr("fmgnn_fast.backends.reference.ops.CHUNK_ELEMENTS", 20)
+        monkeypatch.setattr("fmgnn_fast.backends.reference.chunks.CHUNK_ELEMENTS", 20)
         assert gradgradcheck(*as_function(small(op)), fast_mode=True, check_fwd_over_rev=True)
     assert max(parity.errors(chunked, whole).values()) < 1e-12
     assert max(sizes) <= case.first.numel()

@@ -61,7 +61,7 @@ def test_unknown_names(monkeypatch):
         use_backend("tpu"),
     ):
         pass
-    with pytest.raises(ValueError, match=r"^op must be one of expmap0"):
+    with pytest.raises(ValueError, match=r"^op must be one of .*expmap0"):
         backend_for(X, "exp")
     monkeypatch.setenv("FMGNN_BACKEND", "tpu")
     with pytest.raises(ValueError, match="'tpu': FMGNN_BACKEND must be one of"):

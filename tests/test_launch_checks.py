@@ -15,8 +15,8 @@ from fmgnn_fast import ops, use_backend
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.nn import FermiDiracDecoder
 from fmgnn_fast.op_table import TABLE
-from fmgnn_fast.op_table.declaration import LIMITS, Absent, Choice, Floats, Indices, Number, Offsets
-from fmgnn_fast.ops._linear import linear
+from fmgnn_fast.op_table.arguments import Choice, Floats, Indices, Number, Offsets
+from fmgnn_fast.op_table.axes import LIMITS
 
 pytestmark = pytest.mark.only("cpu", "triton", "cuda")
 every_declared_op = pytest.mark.parametrize("op", TABLE)
@@ -37,16 +37,16 @@ class LastCall(TorchDispatchMode):
 def recorded(op):
     """The arguments of a right backward call by name, with `grad` and `needs`."""
     with use_backend("cpu"), LastCall() as call:
-        if op in ("linear", "dropout_linear"):
-            x, weight = (torch.randn(rows, 3, requires_grad=True) for rows in (5, 4))
-            linear(x, weight, rate=0.5 * (op != "linear")).backward(torch.randn(5, 4))
-        else:
-            parity.evaluate(parity.build(op, rows=5, width=3, columns=4).rounded(torch.float32))
+        parity.evaluate(parity.build(op, rows=5, width=3, columns=4).rounded(torch.float32))
     arguments = dict(zip(["grad", "needs", *TABLE[op].arguments], call.args[1:], strict=True))
     # A backward pass that needs only its first input's shape is given one number, never written.
     if not any((first := call.args[3]).stride()):
         arguments[next(iter(TABLE[op].arguments))] = torch.randn(first.shape)
     return arguments
+
+
+def registered(op, backward):
+    return getattr(getattr(torch.ops.fmgnn_fast, op + "_backward" * backward), TABLE[op].overload)
 
 
 class Call:
@@ -62,7 +62,7 @@ class Call:
         self.tensors = {n: x for n, x in self.arguments.items() if torch.is_tensor(x)}
 
     def __call__(self, backend=None, **replaced):
-        function = getattr(torch.ops.fmgnn_fast, self.op.name + "_backward" * self.backward)
+        function = registered(self.op.name, self.backward)
         return function(backend or self.backend, *(self.arguments | replaced).values())
 
     def axes(self, name):
@@ -135,9 +135,6 @@ def test_a_wrong_option_or_back_end_is_refused(call):
             for wrong in declared.least - 1, declared.most + 1:
                 with pytest.raises(ValueError, match=f"^{name} must be from"):
                     call(**{name: wrong})
-        elif isinstance(declared, Absent):
-            with pytest.raises(TypeError, match=f"^{name} must be None"):
-                call(**{name: call.arguments["x"]})
         elif name in call.tensors and not declared.optional:
             with pytest.raises((TypeError, RuntimeError), match=rf"\b{name}\b.*None"):
                 call(**{name: None})

@@ -283,9 +283,9 @@ def test_the_contrastive_loss_never_holds_all_pairs(cell):
 @pytest.mark.slow
 def test_backward_finds_the_losses_again_if_it_is_not_given_them(cell):
     x, y = (at([1] * 5, seed).to(cell.device) for seed in (1, 2))
-    arguments, grad = (x, y, x.new_tensor([K, 2])), x[:, :2].contiguous()
+    arguments, grad = (x, y, x.new_tensor([K]), x.new_tensor([2])), x[:, :2].contiguous()
     losses = getattr(torch.ops.fmgnn_fast, LOSS)(cell.backend, *arguments, None)
-    backward, needs = getattr(torch.ops.fmgnn_fast, f"{LOSS}_backward"), [True] * 3 + [False]
+    backward, needs = getattr(torch.ops.fmgnn_fast, f"{LOSS}_backward"), [True] * 4 + [False]
     assert_close(
         *(backward(cell.backend, grad, needs, *arguments, kept) for kept in (None, losses))
     )

@@ -5,7 +5,7 @@ import torch
 from odd_tensors import apart, assert_right_or_refused
 from optimizers import every_optimizer, gradient, optimizer_of, table, take_steps
 from public_calls import LAYERS, METHODS, OPS, example
-from test_launch_checks import recorded
+from test_launch_checks import recorded, registered
 
 from fmgnn_fast import Graph, ops, use_backend
 from fmgnn_fast.nn import FMGNN
@@ -20,12 +20,15 @@ def tensors_in(arguments):
 @apart
 def test_both_passes_in_torch_ops(name):
     for op, arguments in (
-        (name, {argument: recorded(name)[argument] for argument in TABLE[name].arguments}),
-        (f"{name}_backward", recorded(name)),
+        (
+            registered(name, False),
+            {argument: recorded(name)[argument] for argument in TABLE[name].arguments},
+        ),
+        (registered(name, True), recorded(name)),
     ):
 
         def call(tensors, op=op, arguments=arguments):
-            return getattr(torch.ops.fmgnn_fast, op)("cpu", *(arguments | tensors).values())
+            return op("cpu", *(arguments | tensors).values())
 
         assert_right_or_refused(call, tensors_in(arguments))
 

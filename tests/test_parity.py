@@ -19,8 +19,10 @@ from judge import (
 
 from fmgnn_fast import Graph
 from fmgnn_fast.backends import OPS
+from fmgnn_fast.backends.reference import lorentz
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, Case, build
+from fmgnn_fast.op_table import SEARCHES
 
 F32 = torch.float32
 F64, HEAVY_F64 = kernels_only(torch.float64), kernels_only(torch.float64, pytest.mark.heavy)
@@ -81,9 +83,9 @@ def test_curvatures_of_the_other_row_ops(cell, op, dtype, k):
 @pytest.mark.parametrize("op", ["mobius_sum", "expmap", "mobius_scalar_mul", "lorentz_expmap"])
 @pytest.mark.parametrize("project", [False, True])
 def test_methods_past_the_rim(cell, op, project):
-    case = build(op).replace(project=project, to_tangent=False)
+    case = build(op).replace(project=project)
     if op == "lorentz_expmap":
-        case = case.replace(y=4 * case.arguments["y"])
+        case = case.replace(to_tangent=False, y=4 * case.arguments["y"])
     else:
         case.first[::2] = 0.995 * torch.nn.functional.normalize(case.first[::2])
     assert_parity(case.rounded(F32), cell)
@@ -96,7 +98,7 @@ def test_methods_on_close_points(cell, op):
     case = build(op)
     x, k = case.first, case.arguments["k"]
     y = x + torch.logspace(-5, -1.5, len(x))[:, None] * randn(*x.shape)
-    assert_parity(case.replace(y=parity.lorentz.project(y, k) if k > 0 else y).rounded(F32), cell)
+    assert_parity(case.replace(y=lorentz.project(y, k) if k > 0 else y).rounded(F32), cell)
 
 
 @pytest.mark.parametrize("op", DISTANCE_OPS)
@@ -339,7 +341,7 @@ def test_an_error_from_zeros_is_never_nan(dtype, found, error):
 @pytest.mark.slow
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
-    assert tuple(worst) == (*parity.COMPARED_OPS, "nearest")
+    assert tuple(worst) == (*parity.COMPARED_OPS, *SEARCHES)
     assert worst.pop("ranks") == (0, 0)  # counts, whose gradient is zero
     for value_error, gradient_error in worst.values():
         assert 0 < value_error <= parity.VALUE_TOLERANCE

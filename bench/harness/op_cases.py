@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmgnn_fast import Graph, ops
+from fmgnn_fast import Graph
 from fmgnn_fast.backends.reference import lorentz
 from fmgnn_fast.diagnostics import baselines, parity
+from fmgnn_fast.diagnostics.examples import Examples
 from fmgnn_fast.op_table import TABLE
-from fmgnn_fast.op_table.declaration import Axis, Curvatures, Floats, Indices, Vectors
+from fmgnn_fast.op_table import arguments as kinds
+from fmgnn_fast.op_table.axes import Axis, Follows
 from harness.comparison import Call, Comparison, Contender, Target, copies, on_backends
 from harness.plan import Plan, Variant
 
 CURVATURES = (0.0, -1.0, 1.0)
 
-# By the argument's name. Tangents have norm near 1, so that half meet the sphere's limit.
-_NORMS, _POINT_NORM = {"v": 1.0, "bias": 0.1, "coreset": 0.5}, 0.4
-_CONSTANTS = ("coreset",)  # the model does not train it
 _HALF_TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
 
 
@@ -55,7 +54,7 @@ class OpCase:
         if passes != "forward":
             incoming = first.new_empty(self.result_shape).normal_()
             inputs.append(incoming)
-        call = partial(_call, passes=passes, incoming=incoming)
+        call = partial(_call, passes=passes, incoming=incoming, constants=_constants(self.op))
 
         def baseline(wrap: Callable[..., Any] = lambda function: function) -> Call:
             return call(wrap(getattr(baselines, self.op)), self.arguments | self.for_baseline())
@@ -93,7 +92,7 @@ def _op_parity(op: str, plan: Plan, variant: Variant, columns: int, k: Any) -> C
         rows = 5 if plan.tiny else 150
         case = parity.build(op, rows=rows, width=variant.width, columns=columns, k=k)
         # Curvatures are numbers here, as in the timed calls.
-        case = (case if op == "aggregate" else case.replace(k=k)).rounded(variant.dtype)
+        case = (case.replace(k=k) if "k" in case.arguments else case).rounded(variant.dtype)
         errors = parity.errors(parity.evaluate(case.on(plan.device)), parity.expect(case))
         for name, error in errors.items():
             limit = parity.VALUE_TOLERANCE if name == "value" else parity.GRADIENT_TOLERANCE
@@ -106,33 +105,42 @@ def _op_parity(op: str, plan: Plan, variant: Variant, columns: int, k: Any) -> C
 def row_case(
     op: str, plan: Plan, variant: Variant, rows: int, columns: int = 100, k: float = -1.0
 ) -> OpCase:
-    """Any op but `aggregate`, on arguments of the shapes that the op table declares."""
+    """An op on the arguments that the op table declares, with as many pairs as rows."""
     torch.manual_seed(0)
     declared, (dtype, width) = TABLE[op], variant
-    sizes = {"rows": rows, "count": rows, "width": width, "manifolds": len(CURVATURES)}
-    sizes |= {"columns": columns, "landmarks": columns}
+    each_k = CURVATURES if declared.has_spaces else k
+    examples = Examples(declared, rows=rows, width=width, columns=columns, k=each_k)
 
     def shape_of(axes: Sequence[Axis]) -> list[int]:
-        return [sizes[a.name] if a.name else a.extra for a in axes if a.name != "batches"]
+        return [
+            size for a in axes for size in ([rows] if a.name == "count" else examples.shape([a]))
+        ]
 
+    # The large arguments are made where they are used, and in their own dtype.
     arguments: dict[str, Any] = {}
-    for name, operand in declared.operands.items():
-        shape = shape_of(operand.axes)
+    for name, operand in examples.declared.items():
+        shape = shape_of(operand.axes) if isinstance(operand, kinds.Operand) else []
         match operand:
-            case Vectors():
+            case kinds.Result() | kinds.Flag() | kinds.Choice():
+                continue
+            case kinds.Vectors():
                 # Bounded entries keep every point inside the ball, however many there are.
                 x = torch.empty(shape, dtype=dtype, device=plan.device).uniform_(-1, 1)
-                x.mul_(_NORMS.get(name, _POINT_NORM) * (3 / width) ** 0.5)
+                x.mul_(operand.usual_norm * (3 / width) ** 0.5)
                 arguments[name] = lorentz.project(x, 1.0) if operand.on_hyperboloid else x
-            case Floats():
+            case kinds.Floats():
                 arguments[name] = torch.full(shape, 0.1, dtype=dtype, device=plan.device)
-            case Indices():
-                arguments[name] = torch.randint(sizes[operand.into], shape, device=plan.device)
-            case Curvatures(squared_radius=True):
-                arguments[name] = 1.0
-            case Curvatures():
-                arguments[name] = CURVATURES if declared.has_manifolds else k
-    about = f"N = {rows:,}" + f", K = {columns}" * _has_columns(op) + f", k = {arguments['k']}"
+            case kinds.Indices():
+                size = examples.size(operand.into)
+                arguments[name] = torch.randint(size, shape, device=plan.device)
+            case kinds.Curvatures():
+                arguments[name] = 1.0 if operand.squared_radius else each_k
+            case kinds.Scalar() | kinds.Number():
+                arguments[name] = operand.example
+            case _:
+                arguments[name] = examples.draw(operand).to(plan.device)
+    about = f"N = {rows:,}" + f", K = {columns}" * _has_columns(op)
+    about += f", k = {arguments['k']}" if "k" in arguments else ""
     return OpCase(op, plan, variant, about, arguments, shape_of(declared.result_axes))
 
 
@@ -153,24 +161,37 @@ def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> 
 
 
 def _has_columns(op: str) -> bool:
-    return not {"columns", "landmarks"}.isdisjoint(TABLE[op].size_names)
+    last = TABLE[op].result_axes[-1].name
+    return last is not None and TABLE[op].test_size(last) == Follows("columns")
+
+
+def _constants(op: str) -> list[str]:
+    operands = TABLE[op].operands.items()
+    return [
+        n for n, operand in operands if isinstance(operand, kinds.Vectors) and not operand.trained
+    ]
 
 
 def _function(op: str) -> Callable[..., Tensor]:
-    if TABLE[op].api == "ops":
-        return getattr(ops, op)
+    if function := TABLE[op].function:
+        resolved = parity.resolve(function)
+        return partial(resolved, **function.settings) if function.settings else resolved
     return lambda **arguments: parity.Case(op, arguments).call()
 
 
 def _call(
-    function: Callable[..., Tensor], arguments: dict[str, Any], passes: str, incoming: Tensor | None
+    function: Callable[..., Tensor],
+    arguments: dict[str, Any],
+    passes: str,
+    incoming: Tensor | None,
+    constants: Container[str],
 ) -> Call:
     if passes == "forward":
         return partial(function, **arguments)
     leaves = {
         name: x.detach().requires_grad_()
         for name, x in arguments.items()
-        if isinstance(x, Tensor) and x.is_floating_point() and name not in _CONSTANTS
+        if isinstance(x, Tensor) and x.is_floating_point() and name not in constants
     }
     forward, wrt = partial(function, **arguments | leaves), list(leaves.values())
     if passes == "both":

@@ -8,11 +8,11 @@ add_library(fmgnn_cpu STATIC dispatch.cpp)
 target_include_directories(fmgnn_cpu PUBLIC ${FMGNN_INCLUDES})
 target_link_libraries(fmgnn_cpu PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
+file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(REMOVE_ITEM kernels dispatch.cpp module.cpp)
+
 function(add_instruction_set name)
-  add_library(fmgnn_${name} OBJECT ${FMGNN_CPU_UNITS} row_kernel.cpp
-    coreset_readout.cpp cdist.cpp pair_sqdist.cpp aggregate.cpp linear.cpp dropout.cpp
-    planes.cpp lorentz_space_pairs.cpp nearest.cpp
-    sampled_loss.cpp distortion.cpp ranks.cpp riemannian_step.cpp)
+  add_library(fmgnn_${name} OBJECT ${FMGNN_CPU_UNITS} ${kernels})
   target_include_directories(fmgnn_${name} PRIVATE ${FMGNN_INCLUDES})
   target_compile_definitions(fmgnn_${name} PRIVATE FMGNN_TARGET=${name} FMGNN_TARGET_NAME="${name}")
   # The loops are vectorised and unrolled by hand; -O3 would only multiply the build time.

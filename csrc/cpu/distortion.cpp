@@ -1,5 +1,7 @@
 // For each row of x, the sum of |d/length - 1| over the rows of y, in a product of spaces. Each
 // factor has a PairTile in double; their distances meet a block of rows at a time.
+#include "generated/calls/distortion.h"
+
 #include <deque>
 
 #include "cpu/pair_tile.h"

@@ -4,7 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "calls.h"
+#include "cpu/huge_pages.h"
+#include "generated/kernels.h"
 
 namespace fmgnn {
 
@@ -20,9 +21,6 @@ const std::vector<CpuKernels>& supported_kernels();
 
 // Throws if this processor does not run that instruction set.
 const CpuKernels& kernels_named(std::string_view name);
-
-// Asks for huge pages under a fresh buffer: faulting in small ones costs more than most kernels.
-void advise_huge_pages(void* start, int64_t bytes);
 
 }  // namespace fmgnn
 

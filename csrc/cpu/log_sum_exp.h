@@ -87,7 +87,7 @@ class ContrastiveLoss {
         threads_(threads),
         pitch_(padded<S>(call.width)),
         padded_rows_(padded<S>(call.rows)),
-        scale_(S(call.k[1])),
+        scale_(S(*call.scale)),
         matched_(padded_rows_),
         losses_(2 * padded_rows_) {
     // Up to 8 bands are one chunk high. Past that they grow, which spreads the cost of packing.
@@ -122,7 +122,8 @@ class ContrastiveLoss {
       sweep.run(rows, columns, back);
     });
     d_x.flush(call_.rows), d_y.flush(call_.rows);
-    if (call_.grad_k) d_scalars.total(0, 2, call_.grad_k);
+    if (call_.grad_k) d_scalars.total(0, 1, call_.grad_k);
+    if (call_.grad_scale) d_scalars.total(1, 1, call_.grad_scale);
   }
 
  private:

@@ -1,6 +1,8 @@
 // All distances on the hyperboloid, and the contrastive loss over them.
 #include "cpu/all_pairs.h"
 #include "cpu/log_sum_exp.h"
+#include "generated/calls/lorentz_space_cdist.h"
+#include "generated/calls/lorentz_space_contrastive_loss.h"
 #include "math/lorentz_space.h"
 
 namespace fmgnn::FMGNN_TARGET {

@@ -1,10 +1,13 @@
 // Row ops on chosen pairs of rows, in gathered blocks. Backward finds each pair's three
 // coefficients, then lets every node collect its own pairs, so that nothing is scattered.
+#include "generated/calls/pair_sqdist.h"
+
 #include <memory>
 
-#include "cpu/kernels.h"
+#include "cpu/huge_pages.h"
 #include "cpu/lane_block.h"
 #include "cpu/parallel.h"
+#include "generated/calls/pair_logmap.h"
 #include "math/point_ops.h"
 #include "math/stereographic.h"
 

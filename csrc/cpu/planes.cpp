@@ -4,6 +4,8 @@
 
 #include "cpu/landmarks.h"
 #include "cpu/parallel.h"
+#include "generated/calls/logits_to_point.h"
+#include "generated/calls/plane_logits.h"
 
 namespace fmgnn::FMGNN_TARGET {
 namespace {

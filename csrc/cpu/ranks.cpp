@@ -1,4 +1,6 @@
 // For each pair of a query and a target, 1 + the number of points that lie closer to the query.
+#include "generated/calls/ranks.h"
+
 #include "cpu/closer_rows.h"
 
 namespace fmgnn::FMGNN_TARGET {

@@ -29,8 +29,7 @@ void run(const RiemannianStepCall& call, int threads) {
   using Pass = RiemannianStep<Steps>;
   Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
   params.options = {.project = true, .to_tangent = true};
-  StepRates rates;
-  memcpy(&rates, call.rates, sizeof rates);
+  const StepRates rates = *call.rates;
   const int64_t width = call.width, pitch = padded<double>(width);
   const auto row_of = [&](int64_t i) { return call.indices ? call.indices[i] : i; };
 

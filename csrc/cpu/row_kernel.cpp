@@ -19,6 +19,7 @@ Params<S> read_params(const PassShape& pass, const RowCall& call) {
 
 void write_param_gradients(const RowCall& call, int k_count, const TaskSums<double>& sums) {
   if (call.grad_k) sums.total(0, k_count, call.grad_k);
+  if (call.grad_scalar) sums.total(k_count, 1, call.grad_scalar);
   for (int n = 0; call.grad_lam.data && n < k_count; ++n) {
     double row[kMaxManifolds + kLanes<double>] = {};
     sums.total(k_count + n * k_count, k_count, row);

@@ -9,13 +9,19 @@
 
 namespace fmgnn::FMGNN_TARGET::sampled {
 
+// Where a task sums the gradients that all anchors share. Those that are not wanted are null, the
+// last two together.
+struct SharedGradients {
+  V *k, *scale, *margin;
+};
+
 // One anchor at a time: `measure`, and then `write_losses` or `write_coefficients`.
 class AnchorLoss {
  public:
   explicit AnchorLoss(const SampledLossCall& call)
       : call_(call),
-        scale_(call.k[call.factors]),
-        margin_(call.k[call.factors + 1]),
+        scale_(*call.scale),
+        margin_(*call.margin),
         size_(padded<double>(call.positives_each + call.negatives_each)),
         blocks_(size_ / lanes),
         candidates_(size_),
@@ -52,8 +58,8 @@ class AnchorLoss {
 
   void write_losses() { scores_.write_losses(index_); }
 
-  // `d_k` gains the gradients of the curvatures, the scale and the margin, unless it is null.
-  void write_coefficients(const Round& round, int64_t slot, V* d_k) {
+  void write_coefficients(const Round& round, int64_t slot, const SharedGradients& shared) {
+    V* const d_k = shared.k;
     scores_.find_gradients(index_);
     std::copy_n(+candidates_, size_, round.candidates + slot * size_);
     for (int64_t factor = 0; factor < call_.factors; ++factor) {
@@ -67,10 +73,10 @@ class AnchorLoss {
         write_anchor_gradient<E>(factor, of_difference, of_anchor, to);
       });
     }
-    for (int64_t at = 0; d_k && at < size_; at += lanes) {
+    for (int64_t at = 0; shared.scale && at < size_; at += lanes) {
       const V d_score = scores_.gradient(at);
-      d_k[call_.factors] += d_score * load<double>(lengths_ + at);
-      d_k[call_.factors + 1] += select(scores_.is_positive(at), d_score, V{});
+      *shared.scale += d_score * load<double>(lengths_ + at);
+      *shared.margin += select(scores_.is_positive(at), d_score, V{});
     }
   }
 

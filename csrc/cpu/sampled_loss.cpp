@@ -39,17 +39,27 @@ Split split_anchors(const SampledLossCall& call, int64_t count) {
   return Split(count, entries_each(call) * (call.width + 16));
 }
 
-// `sums` is [rows][factors * width] and zero at first, or null if only k needs a gradient.
+double total_of_tasks(const V* sums, int64_t stride) {
+  V total{};
+  for (int64_t task = 0; task < kMaxTasks; ++task) total += sums[task * stride];
+  return lane_sum(total);
+}
+
+// `sums` is [rows][factors * width] and zero at first, or null if x needs no gradient.
 void backward(const SampledLossCall& call, int threads, double* sums) {
   const Round round(call, smaller(call.count, ceil_div(kRoundEntries, entries_each(call))));
-  const int64_t scalars = call.factors + 2;
   const int64_t owners = std::bit_floor(uint64_t(smaller(larger(threads, 1), kMaxOwners)));
-  Buffer<V> d_k(call.grad_k ? kMaxTasks * scalars : 0);
+  const int64_t scalar_sums = call.grad_scale || call.grad_margin ? kMaxTasks : 0;
+  const Buffer<V> d_k(call.grad_k ? kMaxTasks * call.factors : 0);
+  const Buffer<V> d_scale(scalar_sums), d_margin(scalar_sums);
 
   for (int64_t first = 0; first < call.count; first += round.anchors) {
     const Split split = split_anchors(call, smaller(round.anchors, call.count - first));
     measure_anchors(call, threads, first, split, [&](AnchorLoss& loss, int64_t task, int64_t slot) {
-      loss.write_coefficients(round, slot, call.grad_k ? d_k + task * scalars : nullptr);
+      SharedGradients shared{};
+      if (call.grad_k) shared.k = d_k + task * call.factors;
+      if (scalar_sums) shared.scale = d_scale + task, shared.margin = d_margin + task;
+      loss.write_coefficients(round, slot, shared);
     });
     if (!sums) continue;
     const int64_t parts = split.tasks > 1 ? owners : 1;
@@ -61,11 +71,11 @@ void backward(const SampledLossCall& call, int threads, double* sums) {
       }
     });
   }
-  for (int64_t i = 0; call.grad_k && i < scalars; ++i) {
-    V total{};
-    for (int64_t task = 0; task < kMaxTasks; ++task) total += d_k[task * scalars + i];
-    call.grad_k[i] = lane_sum(total);
+  for (int64_t i = 0; call.grad_k && i < call.factors; ++i) {
+    call.grad_k[i] = total_of_tasks(d_k + i, call.factors);
   }
+  if (call.grad_scale) *call.grad_scale = total_of_tasks(d_scale, 1);
+  if (call.grad_margin) *call.grad_margin = total_of_tasks(d_margin, 1);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/stage.h"
+#include "generated/calls/sampled_loss.h"
 #include "math/elementary.h"
 
 namespace fmgnn::FMGNN_TARGET::sampled {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "calls.h"
+#include "generated/kernels.h"
 
 namespace fmgnn::gpu {
 

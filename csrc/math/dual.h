@@ -70,7 +70,7 @@ struct Dual {
 template <class D, int Basis>
 struct Given {
   D gram[Basis][Basis];  // set where i <= j and the formula uses it
-  D k, r;
+  D k, scalar;
   const Params<double>& fixed;
 };
 
@@ -137,8 +137,8 @@ struct Differentiated : Formula {
 
   template <class T, class D>
   static FMGNN_INLINE void evaluate(const Gram<T>& gram, const Params<double>& p, D (&out)[basis]) {
-    const D r = Formula::params > 1 ? D::variable(splat<T>(p.k[1]), 1) : D(0);
-    Given<D, basis> given{{}, D::variable(splat<T>(p.k[0]), 0), r, p};
+    const D scalar = Formula::has_scalar ? D::variable(splat<T>(p.scalar), 1) : D(0);
+    Given<D, basis> given{{}, D::variable(splat<T>(p.k[0]), 0), scalar, p};
     for_products(
         [&]<int I, int J>() { given.gram[I][J] = D::variable(gram[I][J], direction(I, J)); });
     FMGNN_UNROLL

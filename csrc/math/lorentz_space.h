@@ -165,24 +165,26 @@ struct ExteriorAngle : DualShape<Signature{.second = Second::difference, .output
   }
 };
 
-// Of the cone at x. Within 2r of the origin, in radii, the cone is a half-space.
-struct HalfAperture : DualShape<Signature{.outputs = 0, .k_count = 2}> {
+// Of the cone at x. Within 2 min_radius of the origin, in radii, the cone is a half-space.
+struct HalfAperture : DualShape<Signature{.outputs = 0, .has_scalar = true}> {
   template <class D>
   static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
-    const D z = -(g.k * g.gram[0][0]), sine = 2 * g.r / square_root(z);
+    const D& min_radius = g.scalar;
+    const D z = -(g.k * g.gram[0][0]), sine = 2 * min_radius / square_root(z);
     const auto cosine = root(1 - sine.value * sine.value);
     const D angle = sine.into({circular_angle(sine.value, 1 - cosine), 1 / cosine});
     out[0] = choose((z.value == 0) | (sine.value >= 1), kPi / 2, angle);
   }
 };
 
-// Basis: x, y, x - y. The centroid with the weights 1 and r.
-struct Residual : DualShape<Signature{.second = Second::difference, .k_count = 2}> {
+// Basis: x, y, x - y. The centroid with the weights 1 and `weight`.
+struct Residual : DualShape<Signature{.second = Second::difference, .has_scalar = true}> {
   template <class D>
   static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
+    const D& weight = g.scalar;
     const D rise = rise_between(products_of(g), g.k);
-    out[0] = inverse_root(absolute((1 + g.r) * (1 + g.r) - 2 * g.r * g.k * rise));
-    out[1] = g.r * out[0];
+    out[0] = inverse_root(absolute((1 + weight) * (1 + weight) - 2 * weight * g.k * rise));
+    out[1] = weight * out[0];
   }
 };
 
@@ -197,10 +199,11 @@ struct Translate : DualShape<Signature{.second = Second::vector}> {
 
 // Basis: a weighted sum of (cosh, x), and the time axis. The result is the centroid, after a 0.
 // The sum's squared length cancels, so it is taken as at least r times that of its time.
-struct Normalize : DualShape<Signature{.has_time = true, .k_count = 2}> {
+struct Normalize : DualShape<Signature{.has_time = true, .has_scalar = true}> {
   template <class D>
   static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
-    const D time2 = g.gram[0][1] * g.gram[0][1], least = g.r * time2;
+    const D& r = g.scalar;
+    const D time2 = g.gram[0][1] * g.gram[0][1], least = r * time2;
     const D length2 = absolute(time2 + g.k * g.gram[0][0]);
     out[0] = inverse_root(choose(length2.value < least.value, least, length2));
   }

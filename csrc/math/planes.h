@@ -4,6 +4,7 @@
 //     plane.scale · arsin_k(point.gain · plane.gain · P - point.height · plane.offset)
 #pragma once
 
+#include "generated/calls/plane_logits.h"
 #include "math/lorentz.h"
 
 namespace fmgnn::FMGNN_TARGET {

@@ -3,16 +3,11 @@
 // after another on coefficients, and the row is read and written only once.
 #pragma once
 
+#include "generated/calls/riemannian_step.h"
 #include "math/lorentz.h"
 #include "math/stereographic.h"
 
 namespace fmgnn::FMGNN_TARGET {
-
-// The op's `rates`, in the order of the op table.
-struct StepRates {
-  double weight_decay, momentum_decay, momentum_gain, step_size;
-  double square_decay, square_correction, eps;
-};
 
 struct StereographicSteps {
   using Gradient = stereographic::Egrad2rgrad;

@@ -11,7 +11,7 @@
 // or derives from DualShape (dual.h), and needs no backward.
 #pragma once
 
-#include "calls.h"
+#include "generated/calls/row_op.h"
 #include "math/distance.h"
 
 namespace fmgnn::FMGNN_TARGET {
@@ -20,6 +20,7 @@ namespace fmgnn::FMGNN_TARGET {
 template <class S>
 struct Params {
   S k[kMaxManifolds];
+  S scalar;  // the op's one further number, if it declares one
   S lam[kMaxManifolds][kMaxManifolds];
   Metric<S> metric;  // of k[0]
   Limit rim;         // where results in a ball are shortened
@@ -28,13 +29,16 @@ struct Params {
   bool k_is_fixed;  // its gradient may then be left out
 };
 
-// `k` may be null (Euclidean). A curvature that is not finite becomes NaN, as do all results.
+// A number on a GPU comes unchecked. If it is not finite it becomes NaN, as do all results.
+FMGNN_INLINE double finite_or_nan(double x) { return x + (x - x); }
+
+// `k` may be null (Euclidean).
 template <class S>
 FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result) {
   Params<S> params{};
   FMGNN_UNROLL_ON_GPU
   for (int m = 0; m < kMaxManifolds; ++m) {
-    if (k && m < manifolds) params.k[m] = S(k[m] + (k[m] - k[m]));
+    if (k && m < manifolds) params.k[m] = S(finite_or_nan(k[m]));
   }
   params.metric = Metric<S>(params.k[0], k == nullptr);
   const double radius = 1 - (result == DType::float64 ? 1e-5 : 4e-3);
@@ -46,6 +50,7 @@ FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result)
 template <class S>
 FMGNN_INLINE Params<S> params_of(const RowCall& call, int k_count) {
   Params<S> params = make_params<S>(call.k, k_count, call.x.dtype);
+  if (call.scalar) params.scalar = S(finite_or_nan(*call.scalar));
   if (!call.options.project) params.rim.ball = -INFINITY;
   params.options = call.options;
   params.k_is_fixed = !call.grad_k;
@@ -70,7 +75,8 @@ struct Signature {
   // can use Minkowski's product.
   bool has_time = false;
   int outputs = 1;  // 0: the result is one number, out[0][0]
-  int k_count = 1;  // the curvatures, and any scalars that follow them
+  int k_count = 1;
+  bool has_scalar = false;
   bool has_lam = false;
 };
 
@@ -86,12 +92,14 @@ struct RowShape {
   static constexpr int from_x = Of.from_x, outputs = Of.outputs, k_count = Of.k_count;
   static constexpr Second second = Of.second;
   static constexpr bool has_z = Of.has_z, has_time = Of.has_time, has_lam = Of.has_lam;
-  static constexpr bool has_bias = second == Second::bias;
+  static constexpr bool has_bias = second == Second::bias, has_scalar = Of.has_scalar;
   static constexpr int inputs = from_x + (second != Second::none) + has_z;
   static constexpr int y_sign = second == Second::sum ? 1 : second == Second::difference ? -1 : 0;
   static constexpr int basis = inputs + (y_sign != 0) + has_time;
   static constexpr int time = has_time ? basis - 1 : -1;
-  static constexpr int params = k_count + has_lam * k_count * k_count;  // k[m], then lam[n][m]
+  // The parameters that have gradients: k[m], then either the scalar or lam[n][m].
+  static constexpr int params = k_count + has_scalar + has_lam * k_count * k_count;
+  static_assert(!(has_scalar && has_lam));
   static constexpr bool needs_double = false, on_duals = false;
   static constexpr Float32Zone float32_zone{};
 

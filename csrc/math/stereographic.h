@@ -115,10 +115,11 @@ struct Retr : DualShape<Signature{.second = Second::sum}> {
 };
 
 // exp(r log x)
-struct MobiusScalarMul : DualShape<Signature{.k_count = 2}> {
+struct MobiusScalarMul : DualShape<Signature{.has_scalar = true}> {
   template <class D>
   static FMGNN_INLINE void coefficients(const Given<D, basis>& g, D* out) {
-    const D z = g.k * g.gram[0][0], tangent = g.r * z.into(log_ratio(z.value, g.fixed.k[0]));
+    const D& r = g.scalar;
+    const D z = g.k * g.gram[0][0], tangent = r * z.into(log_ratio(z.value, g.fixed.k[0]));
     const D point = tangent * long_exp(g, z * tangent * tangent);
     out[0] = point * projection(g, z * point * point);
   }

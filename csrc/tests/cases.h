@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <functional>
+#include <map>
 #include <random>
 #include <string>
 #include <variant>
@@ -20,28 +21,18 @@ struct Sizes {
 
   static constexpr int64_t kHubEdges = 300;
 
-  // By the name of an axis in the op table.
-  int64_t operator[](std::string_view name) const {
-    if (name == "rows") return rows;
-    if (name == "width" || name == "features" || name == "entries") return width;
-    if (name == "positives_each") return 3 * manifolds - 2;
-    if (name == "manifolds" || name == "factors" || name == "copies") return manifolds;
-    if (name == "manifolds_or_1") return shared ? 1 : manifolds;
-    if (name == "batches") return 1 + manifolds % 2;
-    if (name == "count") return 3 * rows;
-    if (name == "edges") return kHubEdges + rows;
-    return columns;
-  }
+  // The generated cases take the size of each axis from these, as the op table says.
+  int64_t batches() const { return 1 + manifolds % 2; }
+  int64_t manifolds_or_1() const { return shared ? 1 : manifolds; }
+  int64_t around(int64_t fixed) const { return 1 + fixed * (manifolds - 1); }
 };
 
 enum class Kind {
   floats,
+  bounded,
   lengths,
-  vectors,
   hyperboloid_points,
-  curvatures,
-  hyperbolic_curvature,
-  squared_radius,
+  doubles,
   edge_weights,
   int32,
   int64,
@@ -51,11 +42,12 @@ enum class Kind {
 
 struct Operand {
   std::string field;
-  Kind kind;
   int64_t rows, width;
-  bool repeated;  // its one row serves all
-  bool differentiable = false;
-  int64_t into = 0;  // the size that indices point into
+  Kind kind;
+  int64_t into = 0;            // the size that indices point into
+  double least = 0, most = 0;  // of the kinds `bounded`, `doubles` and `edge_weights`
+  bool repeated = false;       // its one row serves all
+  bool differentiable = false, backward_only = false;
 };
 
 }  // namespace fmgnn::tests
@@ -67,7 +59,8 @@ namespace fmgnn::tests {
 struct Case {
   std::string name;
   AnyCall call;
-  std::vector<std::string> sizes, options;
+  std::map<std::string, int64_t> sizes;
+  std::vector<std::string> options;
   std::vector<Operand> operands;
   Operand result;
   bool on_cuda, keeps_result, float32_only;
@@ -111,13 +104,11 @@ struct AsMemory {
 inline std::vector<Case> cases_of(const Sizes& sizes) {
   std::vector<Case> cases = declared_cases<Case>(sizes);
   if (sizes.shared) {
-    std::erase_if(cases, [](const Case& test) {
-      return !std::count(test.sizes.begin(), test.sizes.end(), "manifolds_or_1");
-    });
+    std::erase_if(cases, [](const Case& test) { return !test.sizes.contains("manifolds_or_1"); });
   }
   for (Case& test : cases) {
-    for (const std::string& name : test.sizes) {
-      set_field(test.call, name, [&](std::same_as<int64_t> auto) { return sizes[name]; });
+    for (const auto& size : test.sizes) {
+      set_field(test.call, size.first, [&](std::same_as<int64_t> auto) { return size.second; });
     }
     for (const std::string& name : test.options) set_field(test.call, name, AsOption{sizes.option});
   }
@@ -126,11 +117,15 @@ inline std::vector<Case> cases_of(const Sizes& sizes) {
 
 inline std::mt19937 generator(0);
 
-// Exact in every dtype.
-inline Values random_values(int64_t count, double scale) {
+// The values are exact in every dtype.
+inline Values random_between(int64_t count, double least, double most) {
   Values values(count);
-  for (double& x : values) x = scale * std::uniform_real_distribution<double>(-1, 1)(generator);
+  for (double& x : values) x = std::uniform_real_distribution<double>(least, most)(generator);
   return Array(Array(values, DType::bfloat16).values(), DType::float16).values();
+}
+
+inline Values random_values(int64_t count, double scale) {
+  return random_between(count, -scale, scale);
 }
 
 // `position` is the operand's, among the op's.
@@ -139,7 +134,6 @@ inline Values random_operand(const Operand& operand, int position) {
   Values values = random_values(count, 0.6 / std::sqrt(operand.width));
   switch (operand.kind) {
     case Kind::floats:
-    case Kind::vectors:
       return values;
     case Kind::lengths:
       for (double& length : values) length = generator() % 12 ? 0.25 * (1 + generator() % 11) : -1;
@@ -147,13 +141,10 @@ inline Values random_operand(const Operand& operand, int position) {
     case Kind::hyperboloid_points:  // the formulas hold off it too, so a large time is enough
       for (int64_t row = 0; row < operand.rows; ++row) values[row * operand.width] = 1 + position;
       return values;
-    case Kind::curvatures:
+    case Kind::bounded:
+    case Kind::doubles:
     case Kind::edge_weights:
-      return random_values(count, 1);
-    case Kind::hyperbolic_curvature:  // and any scalar that follows it
-      return count == 1 ? Values{-0.875} : Values{-0.875, 0.125};
-    case Kind::squared_radius:
-      return {0.875};
+      return random_between(count, operand.least, operand.most);
     case Kind::int32:
     case Kind::int64:
       for (double& index : values) index = generator() % operand.into;
@@ -163,17 +154,17 @@ inline Values random_operand(const Operand& operand, int position) {
       return values;
     case Kind::offsets:  // a hub, then short segments, then empty ones
       for (int64_t i = 0; i < count; ++i)
-        values[i] = std::min(operand.into, Sizes::kHubEdges + 2 * i);
+        values[i] = std::min(operand.into, Sizes::kHubEdges + 4 * i);
       values.front() = 0, values.back() = operand.into;
       return values;
   }
   throw std::logic_error("unknown kind of operand");
 }
 
-// The last three operands of an op on a graph must be that graph again, grouped by source.
-inline void reverse_graph(std::vector<Values>& inputs) {
-  const Values &weights = inputs[1], &offsets = inputs[2], &sources = inputs[3];
-  Values &out_weights = inputs[4], &out_offsets = inputs[5], &targets = inputs[6];
+// Of the table's six `graph_arrays`, the last three must be the first three, grouped by source.
+inline void reverse_graph(Values* arrays) {
+  const Values &weights = arrays[0], &offsets = arrays[1], &sources = arrays[2];
+  Values &out_weights = arrays[3], &out_offsets = arrays[4], &targets = arrays[5];
   size_t next = 0;
   for (size_t source = 0; source + 1 < out_offsets.size(); ++source) {
     for (size_t edge = 0; edge < sources.size(); ++edge) {
@@ -190,7 +181,10 @@ inline std::vector<Values> random_inputs(const Case& test) {
   std::vector<Values> inputs;
   for (const Operand& operand : test.operands)
     inputs.push_back(random_operand(operand, inputs.size()));
-  if (test.name == "aggregate" || test.name == "diffuse") reverse_graph(inputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Operand& operand = test.operands[i];
+    if (operand.kind == Kind::edge_weights && operand.backward_only) reverse_graph(&inputs[i - 3]);
+  }
   return inputs;
 }
 
@@ -229,8 +223,7 @@ inline std::vector<Values> evaluate(const Case& test, const Runner& run, const S
       arrays.push_back(Array::of_indices<int32_t>(given));
     } else if (kind == Kind::int64 || kind == Kind::offsets || kind == Kind::seed) {
       arrays.push_back(Array::of_indices<int64_t>(given));
-    } else if (kind == Kind::curvatures || kind == Kind::hyperbolic_curvature ||
-               kind == Kind::squared_radius) {
+    } else if (kind == Kind::doubles) {
       arrays.emplace_back(given, DType::float64);
     } else if (kind == Kind::edge_weights) {
       arrays.emplace_back(given, storage.dtype == DType::float64 ? DType::float64 : DType::float32);

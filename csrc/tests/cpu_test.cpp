@@ -80,9 +80,10 @@ void check_bad_indices(const Case& test, const Sizes& sizes) {
 void check_riemannian_step(const Sizes& sizes) {
   const int64_t rows = sizes.rows, width = sizes.width, count = (rows + 1) / 2;
   const bool on_hyperboloid = sizes.option % 2;
-  const double k = on_hyperboloid ? 0.875 : -0.875, rates[] = {0.01, 0.9, 0.1, 0.05, 0.9, 2, 1e-3};
-  const Kind kind = on_hyperboloid ? Kind::hyperboloid_points : Kind::vectors;
-  const Values start = random_operand({"x", kind, rows, width}, 0);
+  const double k = on_hyperboloid ? 0.875 : -0.875;
+  const StepRates rates{0.01, 0.9, 0.1, 0.05, 0.9, 2, 1e-3};
+  const Kind kind = on_hyperboloid ? Kind::hyperboloid_points : Kind::floats;
+  const Values start = random_operand({"x", rows, width, kind}, 0);
   const Values gradient = random_values(count * width, 1);
   std::vector<int64_t> indices;
   for (int64_t row = rows - 1; row >= 0; row -= 2) indices.push_back(row);
@@ -95,7 +96,7 @@ void check_riemannian_step(const Sizes& sizes) {
     call.manifold = on_hyperboloid ? Manifold::lorentz : Manifold::stereographic;
     call.x = x.rows(width), call.gradient = slope.rows(width), call.momentum = momentum.rows(width);
     call.mean_square = mean.rows(1), call.max_square = largest.rows(1);
-    call.k = &k, call.rates = rates;
+    call.k = &k, call.rates = &rates;
     for (int step = 0; step < 2; ++step) cpu.riemannian_step(call, threads);
     return x.values();
   };
@@ -113,8 +114,8 @@ void check_riemannian_step(const Sizes& sizes) {
 void check_nearest(const Sizes& sizes) {
   const int64_t rows = sizes.rows, width = sizes.width, columns = 30 * sizes.columns;
   const double k = -0.875;
-  const Values x = random_operand({"x", Kind::vectors, rows, width}, 0);
-  const Values y = random_operand({"y", Kind::vectors, columns, width}, 1);
+  const Values x = random_operand({"x", rows, width, Kind::floats}, 0);
+  const Values y = random_operand({"y", columns, width, Kind::floats}, 1);
   const Values bias = random_values(columns, 0.1);
   std::vector<int64_t> offsets{0}, excluded;
   for (int64_t row = 0; row < rows; ++row) {

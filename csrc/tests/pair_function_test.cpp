@@ -6,6 +6,8 @@
 #include <random>
 #include <vector>
 
+#include "generated/calls/cdist.h"
+
 #ifdef FMGNN_TEST_CUDA
 #include "cuda/all_pairs.h"
 #else

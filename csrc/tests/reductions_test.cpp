@@ -20,7 +20,8 @@ struct Points {
   Values x = random_values(rows * factors * width, 0.5 / std::sqrt(width));
   Values y = random_values(columns * factors * width, 0.5 / std::sqrt(width));
   Values bias = random_values(columns, 0.5);
-  Values k = {-0.875, 1.5};  // the second is another factor's, or the scale of the loss
+  Values k = {-0.875, 1.5};  // one for each factor
+  double scale = 1.5;        // of the loss
 
   double value(int64_t i, int64_t j) const {
     double square = 0;
@@ -38,6 +39,7 @@ struct Points {
     call.rows = rows, call.width = width, call.k = k.data();
     call.x = rows_of(x, factors * width), call.y = rows_of(y, factors * width);
     if constexpr (requires { call.columns; }) call.columns = columns;
+    if constexpr (requires { call.scale; }) call.scale = &scale;
     return call;
   }
 
@@ -101,12 +103,12 @@ void check_log_sum_exp(Points points) {
     Values losses(2 * points.rows);
     for (int64_t i = 0; i < points.rows; ++i) {
       for (int64_t j = 0; j < points.rows; ++j) {
-        const double term = std::exp(-points.k[1] * points.value(i, j));
+        const double term = std::exp(-points.scale * points.value(i, j));
         losses[2 * i] += term, losses[2 * j + 1] += term;
       }
     }
     for (size_t at = 0; at < losses.size(); ++at) {
-      losses[at] = std::log(losses[at]) + points.k[1] * points.value(at / 2, at / 2);
+      losses[at] = std::log(losses[at]) + points.scale * points.value(at / 2, at / 2);
     }
     return losses;
   });

@@ -27,16 +27,9 @@ METHODS = tuple(name for name, op in TABLE.items() if op.api == "geoopt")
 
 # Each public function, and the op of the table that it runs, or that does its main step.
 _FUNCTIONS = {
-    **{name: name for name, op in TABLE.items() if op.api in ("ops", "embedding")},
-    **{n.replace("_space_", "."): n for n, op in TABLE.items() if op.api == "lorentz"},
-    "dist2plane": "plane_logits",
-    "knn": "nearest",
-    "midpoint": "midpoint_from_sum",
-    "product_cdist": "cdist",
-    "lorentz.attention": "lorentz_space_normalize",
-    "lorentz.centroid": "lorentz_space_normalize",
-    "lorentz.knn": "nearest",
-    "lorentz.with_time": "lorentz_space_rise",
+    function.removeprefix("ops."): name
+    for name, op in EVERY_OP.items()
+    for function in op.public_functions
 }
 
 # The default on a GPU, for the ops that have two kernels there. It is `triton` until timings say

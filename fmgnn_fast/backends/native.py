@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fmgnn_fast import _C
 from fmgnn_fast.backends.kernel import Gradients, Kernel, Pass, PreparingKernel
-from fmgnn_fast.op_table import EVERY_OP
-from fmgnn_fast.op_table.declaration import Flag, Floats, Op, Vectors, row_axes
+from fmgnn_fast.op_table import EVERY_OP, Op
+from fmgnn_fast.op_table.arguments import Flag, Floats, Vectors
+from fmgnn_fast.op_table.axes import row_axes
 
 # It runs a prepared call on a list of tensors. csrc/bindings.h says how the fields point into it.
 Launch = Callable[[list[Any]], None]
@@ -25,7 +26,7 @@ _HUGE_BYTES = 4 << 20
 def kernels(backend: str, bind: Bind) -> dict[str, Kernel]:
     """For each op that the table says the back end has."""
     return {
-        name: (_CdistKernel if name.endswith("cdist") else _NativeKernel)(op, bind)
+        name: (_SymmetricKernel if op.symmetric else _NativeKernel)(op, bind)
         for name, op in EVERY_OP.items()
         if backend in op.backends
     }
@@ -143,22 +144,26 @@ class _NativeKernel(PreparingKernel):
         return launch_changed if changes else launch
 
 
-class _CdistKernel(_NativeKernel):
-    """Each task of cdist holds a copy of y, so a far longer y changes places with x."""
+class _SymmetricKernel(_NativeKernel):
+    """Each task on all pairs holds a copy of y, so a far longer y changes places with x."""
 
     def prepare(self, values: Sequence[Any], needs: Sequence[bool] | None = None) -> Pass:
-        if values[1].shape[1] <= max(4 * values[0].shape[1], 4096):
+        if values[1].shape[-2] <= max(4 * values[0].shape[-2], 4096):
             return super().prepare(values, needs)
         if needs is None:
             forward = self._forward(_swapped(values), like=1)
             return lambda values: forward(_swapped(values)).mT.contiguous()
-        backward = self._backward(_swapped(values), _swapped(needs))
-        return lambda values: _swapped(backward(_swapped(values)))
+
+        def with_grad(values: Sequence[Any]) -> list[Any]:
+            return [*_swapped(values[:-1]), values[-1].mT]
+
+        backward = self._backward(with_grad(values), _swapped(needs))
+        return lambda values: _swapped(backward(with_grad(values)))
 
 
 def _swapped(values: Sequence[Any]) -> list[Any]:
-    x, y, k, *grad = values
-    return [y, x, k, *(one.mT for one in grad)]
+    x, y, *others = values
+    return [y, x, *others]
 
 
 def _allocator(like: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:

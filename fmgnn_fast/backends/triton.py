@@ -11,25 +11,11 @@ from typing import Any
 import torch
 
 from fmgnn_fast.backends.kernel import Gradients, Kernel, Pass, PreparingKernel, needed
-from fmgnn_fast.kernels import (
-    aggregate,
-    cdist,
-    contrastive,
-    distortion,
-    dropout,
-    nearest,
-    pair_sqdist,
-    planes,
-    ranks,
-    readout,
-    riemannian_step,
-    sampled_loss,
-)
-from fmgnn_fast.kernels.formulas import lorentz_pairs
 from fmgnn_fast.kernels.language import INTERPRETED
 from fmgnn_fast.kernels.probe import probe
 from fmgnn_fast.kernels.row_kernel import OPERANDS, RowCall
-from fmgnn_fast.op_table import TABLE, Op
+from fmgnn_fast.op_table import EVERY_OP, Op
+from fmgnn_fast.op_table.arguments import Record
 
 
 def unavailable_reason(device: torch.device) -> str | None:
@@ -58,11 +44,9 @@ def _card_reason(index: int) -> str | None:
 
 
 class _RowKernel(PreparingKernel):
-    def __init__(self, op: Op, formula: str) -> None:
+    def __init__(self, op: Op) -> None:
         super().__init__()
-        module, name = formula.split(".")
-        formulas = importlib.import_module(f"fmgnn_fast.kernels.formulas.{module}")
-        self._op, self._formula = op, getattr(formulas, name)
+        self._op, self._formula = op, _named(f"formulas.{op.formula}")
         self._options_type = dataclasses.make_dataclass("Options", op.options, frozen=True)
 
     def prepare(self, values: Sequence[Any], needs: Sequence[bool] | None = None) -> Pass:
@@ -74,7 +58,7 @@ class _RowKernel(PreparingKernel):
             options=self._options_type(**{name: given[name] for name in op.options}),
             **{op.fields[name]: given[name] for name in op.operands},
         )
-        fields = [op.fields.get(argument, "") for argument in op.arguments]
+        fields = [op.fields[argument] for argument in op.arguments]
         # An operand that the op lacks is the None that is put after the values.
         operands = itemgetter(*(fields.index(name) if name in fields else -1 for name in OPERANDS))
         if needs is None:
@@ -89,25 +73,22 @@ class _RowKernel(PreparingKernel):
         return gradients
 
 
-KERNELS: dict[str, Kernel] = {
-    **{name: _RowKernel(op, op.formula) for name, op in TABLE.items() if op.formula},
-    "riemannian_step": Kernel(riemannian_step.update),
-    "cdist": Kernel(cdist.forward, cdist.backward),
-    "lorentz_space_cdist": Kernel(
-        functools.partial(cdist.forward, distance=lorentz_pairs.GEODESIC),
-        functools.partial(cdist.backward, distance=lorentz_pairs.GEODESIC),
-    ),
-    "lorentz_space_contrastive_loss": Kernel(contrastive.forward, contrastive.backward),
-    "pair_sqdist": Kernel(pair_sqdist.forward, pair_sqdist.backward),
-    "pair_logmap": Kernel(pair_sqdist.logmap_forward, pair_sqdist.logmap_backward),
-    "plane_logits": Kernel(planes.logits_forward, planes.logits_backward),
-    "logits_to_point": Kernel(planes.point_forward, planes.point_backward),
-    "aggregate": Kernel(aggregate.forward, aggregate.backward),
-    "diffuse": Kernel(aggregate.diffuse, aggregate.diffuse_backward),
-    "dropout": Kernel(dropout.forward, dropout.backward),
-    "coreset_readout": Kernel(readout.forward, readout.backward),
-    "sampled_loss": Kernel(sampled_loss.forward, sampled_loss.backward),
-    "distortion": Kernel(distortion.forward, distortion.backward),
-    "nearest": Kernel(nearest.forward),
-    "ranks": Kernel(ranks.forward, ranks.backward),
-}
+def _named(name: str) -> Any:
+    module, _, member = name.rpartition(".")
+    return getattr(importlib.import_module(f"fmgnn_fast.kernels.{module}"), member)
+
+
+def _kernel(op: Op) -> Kernel:
+    if op.formula:
+        return _RowKernel(op)
+    # With a record `some`, a launcher is given `some_at`: the position of each field, by its name.
+    positions = {}
+    for name, operand in op.operands.items():
+        if isinstance(operand, Record):
+            fields = operand.fields._fields
+            layout = dataclasses.make_dataclass(operand.fields.__name__, fields, frozen=True)
+            positions[f"{name}_at"] = layout(*range(len(fields)))
+    return Kernel(*(functools.partial(_named(name), **positions) for name in op.triton))
+
+
+KERNELS = {name: _kernel(op) for name, op in EVERY_OP.items() if "triton" in op.backends}

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmgnn_fast import lorentz as lorentz_ops
-from fmgnn_fast import ops
 from fmgnn_fast.backends import use_backend
-from fmgnn_fast.backends.reference import formulas, lorentz
-from fmgnn_fast.diagnostics import embedding_cases
+from fmgnn_fast.backends.reference import formulas
+from fmgnn_fast.diagnostics.examples import Examples
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.op_table import EVERY_OP, SEARCHES, TABLE, declaration
-from fmgnn_fast.op_table.declaration import (
-    Curvatures,
-    Flag,
-    Floats,
-    Indices,
-    Number,
-    Operand,
-    Seed,
-    Vectors,
-)
+from fmgnn_fast.op_table import EVERY_OP, SEARCHES, TABLE, Op
+from fmgnn_fast.op_table.declaration import Function
 from fmgnn_fast.ops import _arguments
-from fmgnn_fast.ops._aggregate import diffuse
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -76,33 +65,39 @@ class Case:
         return self.replace(**{name: x.to(device) for name, x in movable.items()})
 
     def call(self) -> Tensor:
-        if self.op == "nearest":  # a wrong index shows in its distance
-            return ops.knn(**self.arguments).distances
-        op, rest = TABLE[self.op], dict(self.arguments)
-        if op.api == "ops":
-            return getattr(ops, self.op)(**rest)
-        if op.api == "embedding":  # `ranks` gives float32 for a half
-            return getattr(ops, self.op)(**rest).to(self.first.dtype)
-        if op.api == "lorentz":
-            function = getattr(lorentz_ops, self.op.removeprefix("lorentz_space_"))
-            if function is lorentz_ops.contrastive_loss:
-                rest["reduction"] = "none"
-            return function(**rest)
-        if self.op == "diffuse":
-            return diffuse(**rest)
-        if not op.formula:
-            if "k" in rest:
-                rest["k"] = _arguments.curvature(rest["k"], self.first)
-            return RUN[self.op](*rest.values())
-        vectors = [rest.pop(name) for name in op.vectors]
-        return row_op(self.op, *vectors, **rest)
+        op = EVERY_OP[self.op]
+        if op.function is None:
+            return _call_directly(op, dict(self.arguments), self.first)
+        out = resolve(op.function)(**self.arguments, **op.function.settings)
+        if op.result_into:  # a wrong index shows in the value that comes with it
+            _, out = out
+        return out.to(self.first.dtype) if op.function.widens else out
+
+
+def resolve(function: Function) -> Callable[..., Any]:
+    module, _, name = function.name.rpartition(".")
+    return getattr(importlib.import_module(f"fmgnn_fast.{module}"), name)
+
+
+def _call_directly(op: Op, given: dict[str, Any], first: Tensor) -> Tensor:
+    if op.formula:
+        vectors = [given.pop(name) for name in op.vectors]
+        return row_op(op.name, *vectors, **given)
+    for name in ("k", *op.scalars):
+        if given.get(name) is not None:
+            as_doubles = (
+                _arguments.curvatures if name == "k" and op.has_spaces else _arguments.curvature
+            )
+            given[name] = as_doubles(given[name], first)
+    return RUN[op.name](*(op.defaults | given).values())
 
 
 def worst_errors(backend: str, device: torch.device) -> dict[str, tuple[float, float]]:
     """For each op, the largest error in float32 of its values and of its gradients."""
     worst = {}
     for op in (*COMPARED_OPS, *SEARCHES):
-        single = EVERY_OP[op].api == "ops" and op not in (*MANIFOLD_OPS, "aggregate")
+        declared = EVERY_OP[op]
+        single = declared.api == "ops" and "k" in declared.operands and not declared.has_spaces
         cases = [build(op, k=k) for k in (-1.0, 0.0, 1.0)] if single else [build(op)]
         # k as well, since MPS holds no float64.
         rounded = [c.replace(**{n: x.float() for n, x in c.floats.items()}) for c in cases]
@@ -122,93 +117,12 @@ def build(
     k: float | Sequence[float] | str | None = "default",
     seed: int = 0,
 ) -> Case:
-    """Seeded float64 inputs of ordinary size. `columns` counts the landmarks, or `cdist`'s y."""
-    declared, generator = EVERY_OP[op], torch.Generator().manual_seed(seed)
+    """Seeded float64 inputs of ordinary size. The op table says which axes follow each size."""
+    declared = EVERY_OP[op]
     if isinstance(k, str):
-        k = (0.0, -1.0, 1.0) if declared.has_manifolds or declared.api == "embedding" else -1.0
-    curvature = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
-    if getattr(declared.operands.get("k"), "hyperbolic", False):
-        curvature = -curvature.abs()
-    radius_square = 1 / curvature.abs().clamp_min(0.25)
-    sizes = {"rows": rows, "width": width, "manifolds": curvature.numel(), "count": 3 * rows}
-    sizes |= {"columns": columns, "landmarks": columns, "copies": 3, "entries": width}
-    if op == "pair_logmap" and rows == 1:  # a lone point's gradient is 0, so it has no scale
-        sizes["rows"] = 2
-    numbers = {n: a.example for n, a in declared.options.items() if isinstance(a, Number)}
-
-    def shape_of(operand: Operand) -> list[int]:
-        return [sizes[a.name] if a.name else a.extra for a in operand.axes if a.name != "batches"]
-
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float64)
-
-    def vectors(*leading: int) -> Tensor:
-        """In all directions, with norms spread evenly over [0, 1)."""
-        normal = torch.randn(*leading, width, generator=generator, dtype=torch.float64)
-        return torch.nn.functional.normalize(normal, dim=-1) * uniform(*leading, 1)
-
-    def points(operand: Vectors) -> Tensor:
-        extent = radius_square.sqrt() * torch.where(curvature < 0, *operand.extent)
-        # A vector that all manifolds share is sized for the smallest.
-        scale = extent[:, None] if "manifolds" in operand.shape else extent.min()
-        x = vectors(*shape_of(operand)[:-1]) * scale
-        return lorentz.project(3 * x, radius_square) if operand.on_hyperboloid else x
-
-    if op in (
-        "aggregate",
-        "diffuse",
-    ):  # their functions take a Graph in place of the arrays
-        x = 0.9 * vectors(rows)
-        edges = torch.randint(max(rows, 1), (2, 3 * rows), generator=generator)
-        weights = 2 * uniform(3 * rows) - 1
-        if op == "diffuse":
-            graph = Graph.from_edge_index(edges, rows, weights.float())
-            return Case(op, {"x": x, "graph": graph, **numbers})
-        return Case(
-            op, {"x": x, "graph": Graph.from_edge_index(edges, rows), "edge_weight": weights}
-        )
-    if declared.api == "embedding":
-
-        def in_product(count: int) -> Tensor:
-            return 0.9 * vectors(count, *curvature.shape) * radius_square.sqrt()[..., None]
-
-        inputs = in_product, curvature, rows, columns, generator
-        return Case(op, embedding_cases.arguments_of(op, *inputs))
-    if op == "plane_logits":  # whose products are those of its points
-        radius = radius_square.sqrt()
-        x, normals = 0.9 * radius * vectors(rows), 2 * vectors(columns)
-        of_planes = {"sizes": normals.square().sum(1), "offsets": radius * (uniform(columns) - 0.5)}
-        return Case(
-            op, {"x": x, "products": x @ normals.T, **of_planes, "k": curvature, "planes": "hnn"}
-        )
-    if op == "nearest":  # whose function takes pairs in place of the CSR
-        x, y = (0.9 * radius_square.sqrt() * vectors(count) for count in (rows, columns))
-        exclude = torch.stack([torch.arange(rows), torch.arange(rows) % columns])
-        options = {"k": curvature, "exclude": exclude, "bias": uniform(columns)}
-        return Case(op, {"x": x, "y": y, **numbers, **options})
-    arguments: dict[str, Any] = {}
-    for name, argument in declared.arguments.items():
-        match argument:
-            case Vectors():
-                arguments[name] = points(argument)
-            case declaration.Result():
-                continue
-            case Floats():
-                arguments[name] = 2 * uniform(*shape_of(argument)) - 1
-            case Indices():
-                size = max(sizes[argument.into], 1)
-                arguments[name] = torch.randint(size, shape_of(argument), generator=generator)
-            case Curvatures():
-                given = radius_square if argument.squared_radius else curvature
-                arguments[name] = None if k is None else given
-                arguments |= {n: curvature.new_tensor(x) for n, x in argument.followed_by.items()}
-            case Seed():
-                arguments[name] = torch.randint(2**32, shape_of(argument), generator=generator)
-            case Number():
-                arguments[name] = numbers[name]
-            case Flag():  # a flag turns on a further step, which should be compared too
-                arguments[name] = True
-    return Case(op, arguments)
+        k = (0.0, -1.0, 1.0) if declared.has_spaces else -1.0
+    examples = Examples(declared, rows=rows, width=width, columns=columns, k=k, seed=seed)
+    return Case(op, examples.arguments())
 
 
 def evaluate(case: Case) -> Result:

@@ -1,6 +1,5 @@
 """Functions of all pairs of a point of `x` and a point of `y`."""
 
-import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
@@ -29,6 +28,6 @@ def contrastive_loss(
     _checks.check_shape("x", x, x.dim() == 2, "[N, d]")
     _checks.check_shape("y", y, y.shape == x.shape, "[N, d], a match for each row of x")
     _checks.check_choice("reduction", reduction, ("mean", "none"))
-    scalars = torch.cat([curvature(hyperbolic(k), x), scalar("scale", scale, x)])
-    losses = RUN["lorentz_space_contrastive_loss"](for_a_loss(x), for_a_loss(y), scalars, None)
+    k, scale = curvature(hyperbolic(k), x), scalar("scale", scale, x)
+    losses = RUN["lorentz_space_contrastive_loss"](for_a_loss(x), for_a_loss(y), k, scale, None)
     return losses.mean() if reduction == "mean" else losses

@@ -53,7 +53,8 @@ def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
 def residual(x: Tensor, y: Tensor, k: Curvature, weight: float | Tensor = 1.0) -> Tensor:
     """The centroid of `x` and `y` with the weights 1 and `weight`: LResNet's skip connection."""
     _checks.check_floats(x=x)
-    return row_op("lorentz_space_residual", x, y, k=hyperbolic(k), r=scalar("weight", weight, x))
+    weight = scalar("weight", weight, x)
+    return row_op("lorentz_space_residual", x, y, k=hyperbolic(k), weight=weight)
 
 
 def exterior_angle(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
@@ -70,7 +71,7 @@ def half_aperture(x: Tensor, k: Curvature, min_radius: float | Tensor = 0.1) -> 
     radius = scalar("min_radius", min_radius, x)
     if (given := _number(min_radius)) is not None and given <= 0:
         raise ValueError(f"min_radius must be above 0, got {given}")
-    return row_op("lorentz_space_half_aperture", x, k=hyperbolic(k), r=radius)
+    return row_op("lorentz_space_half_aperture", x, k=hyperbolic(k), min_radius=radius)
 
 
 def rise_of(x: Tensor, k: Curvature) -> Tensor:

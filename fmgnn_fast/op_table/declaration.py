@@ -1,171 +1,35 @@
-"""The terms in which the table declares an op: its arguments, their shapes and its result.
-
-A shape names its axes, as in `"rows manifolds width"`, and axes of one name have one size. An axis
-may also be a number, `rows+1`, or `manifolds|1` (that size, or 1 for a vector that all share).
-"""
+"""What the table says of one op."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-# The least and the largest size of an axis. docs/formulas.md states them for users.
-LIMITS = {
-    "manifolds": (1, 4),
-    "factors": (1, 32),
-    "width": (1, 2**20),
-    "landmarks": (1, 2**16),
-    "features": (0, 2**24),
-    "copies": (0, 2**10),
-}
-OTHER_LIMITS = (0, 2**36)  # far above any memory, and no product of sizes overflows 64 bits
-
-
-class Axis(NamedTuple):
-    """Its length is the size called `name`, if any, plus `extra`."""
-
-    name: str | None
-    extra: int
-    may_be_one: bool = False
-
-    @property
-    def size_name(self) -> str:
-        """An axis `manifolds|1` has a size of its own, called `manifolds_or_1`."""
-        return f"{self.name}_or_1" if self.may_be_one else str(self.name)
-
-
-def parse_shape(shape: str) -> tuple[Axis, ...]:
-    def parse(word: str) -> Axis:
-        if word.isdigit():
-            return Axis(None, int(word))
-        name, _, extra = word.removesuffix("|1").partition("+")
-        return Axis(name, int(extra or 0), word.endswith("|1"))
-
-    return tuple(map(parse, shape.split()))
-
-
-def row_axes(axes: tuple[Axis, ...]) -> int:
-    """How many leading axes count the rows for a C++ kernel. A bias has none: it is one row."""
-    return {"batches": 2, "width": 0}.get(str(axes[0].name), 1) if axes else 0
+from .arguments import (
+    Argument,
+    Choice,
+    Edges,
+    Flag,
+    Indices,
+    Number,
+    Operand,
+    Option,
+    Pairs,
+    Result,
+    Scalar,
+    Size,
+    Vectors,
+)
+from .axes import LIMITS, SPACE_AXES, TEST_SIZES, Follows, parse_shape
 
 
 @dataclass
-class Operand:
-    """A tensor argument. All but `Floats` reach a kernel contiguous."""
+class Function:
+    """The function of fmgnn_fast through which tests and benchmarks call an op."""
 
-    shape: str
-    _: KW_ONLY
-    optional: bool = False  # it may be None
-    differentiable: bool = True
-    backward_only: bool = False  # the forward pass does not read it
-    updated: bool = False  # the op writes it in place, so its rows are dense and do not overlap
-    axes: tuple[Axis, ...] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.axes = parse_shape(self.shape)
-
-
-@dataclass
-class Floats(Operand):
-    """Of any floating dtype, and with any strides. Test inputs are drawn from [-1, 1]."""
-
-
-@dataclass
-class Lengths(Floats):
-    """Divisors, so test inputs stay away from 0."""
-
-
-@dataclass
-class Vectors(Floats):
-    """Points or tangent vectors, along the last axis.
-
-    Test inputs have `√|k| ‖v‖` up to `extent`, in a ball and elsewhere. Choose it past every limit
-    that the op applies, and short of the boundary and the poles.
-    """
-
-    extent: tuple[float, float] = (0.9, 0.9)
-    on_hyperboloid: bool = False
-
-
-@dataclass
-class Result(Floats):
-    """The op's last tensor. Forward is given None, and backward what forward returned.
-
-    A backward pass that is given None computes it again.
-    """
-
-    optional: bool = field(default=True, kw_only=True)
-    differentiable: bool = field(default=False, kw_only=True)
-    backward_only: bool = field(default=True, kw_only=True)
-
-
-@dataclass
-class Curvatures(Operand):
-    """In float64, since rounding a curvature would move the boundary of its ball."""
-
-    squared_radius: bool = False  # Lorentz's k, which is positive
-    hyperbolic: bool = False  # it is at most 0
-    followed_by: Mapping[str, float] = field(default_factory=dict)  # more scalars, and test values
-
-
-@dataclass
-class EdgeWeights(Operand):
-    """In float64 if the first argument is, else in float32."""
-
-
-@dataclass
-class Indices(Operand):
-    """Positions along the axis called `into`."""
-
-    dtype: str
-    into: str
-    differentiable: bool = field(default=False, kw_only=True)
-
-
-@dataclass
-class Offsets(Indices):
-    """The starts of a CSR's segments: they ascend from 0 to the size of `into`."""
-
-
-@dataclass
-class Seed(Operand):
-    """The int64 numbers from which a kernel draws. Any values will do."""
-
-    differentiable: bool = field(default=False, kw_only=True)
-
-
-@dataclass
-class Absent:
-    """A tensor that a released schema has and the op does not take. It must be None."""
-
-
-@dataclass
-class Flag:
-    default: bool
-
-
-@dataclass
-class Choice:
-    """One of several names. The first is the default."""
-
-    values: tuple[str, ...]
-
-
-@dataclass
-class Number:
-    """A setting from `least` to `most`, and of their type. Tests use `example`."""
-
-    least: int | float
-    most: int | float
-    example: int | float
-
-
-@dataclass
-class Size(Number):
-    """The size of the result's axis of its name."""
-
-
-Option = Flag | Choice | Number
-Argument = Operand | Absent | Option
+    name: str  # such as "lorentz.cdist"
+    arguments: Mapping[str, Argument | Edges | Pairs] | None = None  # if they are not the op's
+    settings: Mapping[str, Any] = field(default_factory=dict)  # make it return the op's own result
+    widens: bool = False  # for halves its result is float32
 
 
 class Op:
@@ -177,19 +41,29 @@ class Op:
         result: the shape of the result, whose dtype is that of the first argument. It is empty
             for an op that updates its arguments, which has no backward pass.
         formula: for a row op, `"module.function"`. That names its formula in backends/reference
-            and kernels/formulas, and as `module::Function` in csrc/math. Any other op has a
-            kernel of its own in each back end, and a function of its name in reference/ops.py.
+            and kernels/formulas, and as `module::Function` in csrc/math. Any other op is the
+            function of its name in csrc/cpu, and declares the next two.
+        reference: `"module.function"` in backends/reference, which takes the op's arguments.
+        triton: `"module.function"` in kernels, for the forward pass and any backward pass.
+        cuda: whether csrc/cuda has it too.
         result_into: if the result is int64 positions, the axis that they point into. Such an op
-            has no backward pass either.
-        backends: those with a kernel for it. The reference has every op.
+            has no backward pass, and its `function` returns the positions and their values.
         api: the module of fmgnn_fast that offers it, or "embedding" for the ops of
             `fmgnn_fast.ops` whose points lie in a product of spaces.
+        function: by default that of its name in `fmgnn_fast.ops`, if that module offers it.
+            Tests call an op that has none directly.
+        serves: further public functions whose main step it is, for `backend_for`.
+        limits: the least and the largest size of axes that `LIMITS` lacks.
+        test_sizes: for axes that `TEST_SIZES` lacks or would not suit. The sanitizers try several
+            small sizes in place of a fixed one.
         projected: a result in a ball is shortened to `1 - ε` of the radius, unless the op has
             a flag `project` that is off.
         bilinear: in its first two arguments. Backward then keeps the first only if the second
             needs a gradient.
+        symmetric: exchanging its first two arguments transposes the result.
         float32_only: its kernels take no other dtype.
-        schema: only where a released schema is looser than the arguments.
+        version: exported programs hold an op's schema, so a released one changes only with this
+            number, and ops/_released_schemas.py then keeps the old one running.
     """
 
     def __init__(
@@ -199,37 +73,60 @@ class Op:
         result: str,
         formula: str | None = None,
         *,
+        reference: str | None = None,
+        triton: tuple[str, ...] = (),
+        cuda: bool = False,
         result_into: str | None = None,
-        backends: tuple[str, ...] = ("cpu", "triton"),
         api: str = "ops",
+        function: Function | None = None,
+        serves: tuple[str, ...] = (),
+        limits: Mapping[str, tuple[int, int]] | None = None,
+        test_sizes: Mapping[str, Follows | int] | None = None,
         projected: bool = False,
         bilinear: bool = False,
+        symmetric: bool = False,
         float32_only: bool = False,
-        schema: str | None = None,
+        version: int = 1,
     ) -> None:
-        self.name, self.arguments, self.formula = name, dict(arguments), formula
-        self.result, self.result_axes = result, parse_shape(result)
-        self.result_into = result_into
+        self.name, self.arguments = name, dict(arguments)
+        self.result, self.result_axes, self.result_into = result, parse_shape(result), result_into
+        self.formula, self.reference, self.triton = formula, reference, triton
         self.kernel = "row_op" if formula else name  # its entry point in csrc
-        self.backends, self.api = backends, api
-        self.projected, self.bilinear, self.float32_only = projected, bilinear, float32_only
+        self.backends = ("cpu",) + ("triton",) * bool(formula or triton) + ("cuda",) * cuda
+        self.projected, self.bilinear, self.symmetric = projected, bilinear, symmetric
+        self.float32_only = float32_only
+        self.limits = LIMITS | dict(limits or {})
+        self._test_sizes = TEST_SIZES | dict(test_sizes or {})
 
+        self.api, in_ops = api, api in ("ops", "embedding")
+        self.function = function or (Function(f"ops.{name}") if in_ops else None)
+        own = (self.function.name,) if self.function and (in_ops or api == "lorentz") else ()
+        self.public_functions = own + serves
+
+        self.overload = "default" if version == 1 else f"v{version}"
+        self.schema = ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())
         self.operands = {n: a for n, a in arguments.items() if isinstance(a, Operand)}
+        self.options = {n: a for n, a in arguments.items() if isinstance(a, Option)}
         self.vectors = tuple(n for n, a in arguments.items() if isinstance(a, Vectors))
+        self.scalars = tuple(n for n, a in arguments.items() if isinstance(a, Scalar))
         self.indices = [
             (i, n, a) for i, (n, a) in enumerate(arguments.items()) if isinstance(a, Indices)
         ]
-        # An argument that a call leaves out: a flag's default, or None.
+        # The value of an argument that a call leaves out.
         self.defaults = {
-            n: a.default if isinstance(a, Flag) else None for n, a in arguments.items()
+            n: a.default if isinstance(a, Flag | Choice) else None for n, a in arguments.items()
         }
         self.keeps_result = any(isinstance(a, Result) for a in arguments.values())
-        self.has_manifolds = "k" in self.operands and self.operands["k"].shape == "manifolds"
-        self.options = {n: a for n, a in arguments.items() if isinstance(a, Option)}
-        self.schema = schema or ", ".join(f"{_schema_type(a)} {n}" for n, a in arguments.items())
-        # What a kernel calls each argument. The row kernel's vectors are always x, y and z.
-        renamed = dict(zip(self.vectors, "xyz", strict=False)) if formula else {}
-        self.fields = {n: renamed.get(n, n) for n in (*self.operands, *self.options)}
+        of_k = self.operands["k"].shape if "k" in self.operands else None
+        self.has_manifolds, self.has_spaces = of_k == "manifolds", of_k in SPACE_AXES
+
+        # What a kernel calls each argument. All row ops share one kernel, and so one set of names.
+        self.fields = {n: n for n in arguments}
+        if formula:
+            if len(self.vectors) > 3 or len(self.scalars) > 1:
+                raise ValueError(f"the row op {name} has over three vectors, or over one scalar")
+            self.fields.update(zip(self.vectors, "xyz", strict=False))
+            self.fields |= dict.fromkeys(self.scalars, "scalar")
 
         # Each size is that of the first axis of its name, with the curvatures read first.
         self.sizing_order = sorted(self.operands, key=lambda n: n != "k")
@@ -256,6 +153,9 @@ class Op:
 
     def result_shape(self, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[axis.name] if axis.name else axis.extra for axis in self.result_axes]
+
+    def test_size(self, axis: str) -> Follows | int:
+        return self._test_sizes.get(axis, Follows("columns"))
 
 
 def _schema_type(argument: Argument) -> str:

@@ -1,4 +1,4 @@
-"""Brings curvatures and rows into the one form that the back ends take."""
+"""Brings curvatures, scalars and rows into the one form that the back ends take."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast.op_table.declaration import LIMITS
+from fmgnn_fast.op_table.axes import LIMITS
 from fmgnn_fast.ops._precision import widest
 
 Curvature = float | Tensor
@@ -19,7 +19,7 @@ Curvatures = Sequence[Curvature] | Tensor
 _NUMBERS = {float, int}
 
 
-def curvature(k: Curvature | None, like: Tensor) -> Tensor:
+def curvature(k: Curvature | None, like: Tensor, name: str = "k") -> Tensor:
     """`k` as float64 `[1]` on the device of `like`: rounding it would move the ball's boundary."""
     if _checks.is_plain((k, like)) and like.is_cpu:  # the usual calls, spared the checks below
         if type(k) is float:
@@ -28,7 +28,7 @@ def curvature(k: Curvature | None, like: Tensor) -> Tensor:
             return _shared((number,))
     if isinstance(k, Tensor):
         _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
-        return _from_tensor(k, like)
+        return _from_tensor(k, like, name)
     return _from_numbers((_finite(k),), like)
 
 
@@ -56,7 +56,7 @@ def curvatures(k: Curvatures, like: Tensor, axis: str = "manifolds") -> Tensor:
 
 
 def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
-    """A number that travels with the curvatures, in their form."""
+    """An op's `Scalar`, as float64 `[1]` on the device of `like`."""
     if isinstance(value, Tensor):
         _checks.check_dense(name, value)
         _checks.check_shape(name, value, value.numel() == 1, "[] (one number)")
@@ -65,7 +65,7 @@ def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
         finite = isinstance(value, float | int | Real) and -math.inf < value < math.inf
     if not finite:
         raise ValueError(f"{name} must be a finite number, got {value!r}")
-    return curvature(value, like)
+    return curvature(value, like, name)
 
 
 def check_points(name: str, x: Tensor) -> None:
@@ -120,13 +120,13 @@ def fixed_number(k: Tensor) -> float | None:
     return number if type(number) is float and math.isfinite(number) else None
 
 
-def _from_tensor(k: Tensor, like: Tensor) -> Tensor:
-    """Its one axis, or its one number, as an axis."""
-    _checks.check_dense("k", k)
+def _from_tensor(k: Tensor, like: Tensor, name: str = "k") -> Tensor:
+    """A tensor of one axis, or of one number, in the form that the back ends take."""
+    _checks.check_dense(name, k)
     if k.is_complex() or k.dtype == torch.bool:
-        raise TypeError(f"k must have a real dtype, got {k.dtype}")
+        raise TypeError(f"{name} must have a real dtype, got {k.dtype}")
     if not k.is_cpu:
-        _checks.check_device("k", k.device, "the points", like)
+        _checks.check_device(name, k.device, "the points", like)
     if _checks.is_readable(k):
         numbers = tuple(k.tolist()) if k.dim() == 1 else (k.item(),)
         if not (k.requires_grad and torch.is_grad_enabled()) and _checks.is_plain((k,)):

@@ -49,8 +49,8 @@ def sampled_loss(
     if sparse_grad and x.requires_grad and torch.is_grad_enabled() and not _checks.is_transformed():
         touched, indices = _renumbered(indices, len(x))
         points = _SparseRows.apply(x, touched).view(-1, *points.shape[1:])
-    scalars = torch.cat([each_k, scalar("scale", scale, x), scalar("margin", margin, x)])
-    losses = RUN["sampled_loss"](for_a_loss(points), *indices, scalars, loss, squared)
+    scalars = scalar("scale", scale, x), scalar("margin", margin, x)
+    losses = RUN["sampled_loss"](for_a_loss(points), *indices, each_k, *scalars, loss, squared)
     return losses.view(positives.shape)
 
 

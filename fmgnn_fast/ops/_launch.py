@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fmgnn_fast import _checks, backends
 from fmgnn_fast.backends.kernel import Kernel, Pass
-from fmgnn_fast.op_table.declaration import Op
+from fmgnn_fast.op_table import Op
 from fmgnn_fast.ops._validation import check_backend, check_indices, check_signature, demands_of
 
 # Calls that differ only in their addresses and values pass or fail alike, and are launched alike.

@@ -10,10 +10,9 @@ from torch._C import _any_requires_grad, is_grad_enabled
 
 from fmgnn_fast import _checks, backends
 from fmgnn_fast._checks import is_plain, is_transformed
-from fmgnn_fast.backends.reference.ops import function_of
-from fmgnn_fast.op_table import TABLE
-from fmgnn_fast.op_table.declaration import Op
-from fmgnn_fast.ops import _debug
+from fmgnn_fast.backends.reference import function_of
+from fmgnn_fast.op_table import TABLE, Op
+from fmgnn_fast.ops import _debug, _released_schemas
 from fmgnn_fast.ops._derivatives import differentiate, is_beyond_kernels
 from fmgnn_fast.ops._launch import checked_pass, launch
 from fmgnn_fast.ops._validation import check_arguments, check_indices
@@ -41,12 +40,18 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         check_indices(op, args)
         return formula(*args)
 
+    def compare(what: str, found: Tensor, expected: Tensor, grad: Tensor | None = None) -> None:
+        # The error names a row, and a batch is mostly of one.
+        if op.result_axes[0].name == "batches" and found.dim() == 3:
+            found, expected = found.flatten(0, 1), expected.flatten(0, 1)
+        _debug.compare(what, found, expected, grad)
+
     def dispatched(backend: str, *args: Any) -> Tensor:
         with torch._C._AutoDispatchBelowAutograd():
             out = forward_op(backend, *args)
         if _debug.enabled and not torch.compiler.is_compiling():
             with torch.no_grad():
-                _debug.compare(f"the result of {name} on {backend}", out, formula(*args))
+                compare(f"the result of {name} on {backend}", out, formula(*args))
         return out
 
     def dispatched_backward(
@@ -57,7 +62,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
             expected = differentiate(formula, grad, needs, args)
             for label, *pair in zip(compress(op.arguments, needs), found, expected, strict=True):
                 what = f"the gradient of {name}'s {label} on {backend}"
-                _debug.compare(what, pair[0], pair[1], grad)
+                compare(what, pair[0], pair[1], grad)
         return found
 
     def directly(backend: str, values: list[Any], needs: Sequence[bool] | None = None) -> Any:
@@ -116,7 +121,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
             return function.apply(backend, *args)
         return dispatched(backend, *args)
 
-    _library.impl(name, with_autograd, "Autograd")
+    _library.impl(_overloaded(name, op), with_autograd, "Autograd")
 
     def run(*args: Any) -> Tensor:
         backend = backends.backend_for(args[0], name)
@@ -143,27 +148,36 @@ def _register(op: Op) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]
         return list(compress(launch(op, backend, args, grad, needs), needs))
 
     def fake_forward(backend: str, *args: Any) -> Tensor:
-        _check_one_device(op, args)
+        check_one_device(op, args)
         return args[0].new_empty(op.result_shape(op.sizes_of(args)))
 
     def fake_backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
-        _check_one_device(op, (*args, grad))
+        check_one_device(op, (*args, grad))
         return [arg.new_empty(arg.shape) for arg, need in zip(args, needs, strict=True) if need]
 
-    def register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-        op_name = _library.define(schema)
-        _library.impl(op_name, real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fmgnn_fast::{op_name}", fake, lib=_library)
-        return getattr(torch.ops.fmgnn_fast, op_name).default
-
-    backward_schema = f"{op.name}_backward(str backend, Tensor grad, bool[] needs, {op.schema})"
+    of_backward = f"(str backend, Tensor grad, bool[] needs, {op.schema}) -> Tensor[]"
     return (
-        register(f"{op.name}(str backend, {op.schema}) -> Tensor", forward, fake_forward),
-        register(f"{backward_schema} -> Tensor[]", backward, fake_backward),
+        register(op.name, op, f"(str backend, {op.schema}) -> Tensor", forward, fake_forward),
+        register(f"{op.name}_backward", op, of_backward, backward, fake_backward),
     )
 
 
-def _check_one_device(op: Op, args: Sequence[Any]) -> None:
+def register(
+    name: str, op: Op, signature: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    """Define a pass of an op, and return it as it stands in `torch.ops`."""
+    overloaded = _overloaded(name, op)
+    _library.define(overloaded + signature)
+    _library.impl(overloaded, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fmgnn_fast::{overloaded}", fake, lib=_library)
+    return getattr(getattr(torch.ops.fmgnn_fast, name), op.overload)
+
+
+def _overloaded(name: str, op: Op) -> str:
+    return f"{name}.{op.overload}".removesuffix(".default")
+
+
+def check_one_device(op: Op, args: Sequence[Any]) -> None:
     """One meta tensor sends a call to the fake kernel, whose result would be unwritten memory."""
     names = (*op.arguments, "grad")
     for name, value in zip(names, args, strict=False):
@@ -172,3 +186,4 @@ def _check_one_device(op: Op, args: Sequence[Any]) -> None:
 
 
 RUN = {name: define_op(op) for name, op in TABLE.items()}
+_released_schemas.register(_library)

@@ -51,7 +51,7 @@ def riemannian_step(
     if tensors.momentum is None:
         rates = rates._replace(momentum_decay=0.0, momentum_gain=1.0)
     k = curvature(manifold.k, x)
-    args = [*tensors, k, _as_vector(rates, k), manifold.name, nesterov]
+    args = [*tensors, k, _as_record(rates, k), manifold.name, nesterov]
     if (update := _kernel_for(args)) is None:
         check_arguments(_OP, args)
         check_indices(_OP, args)
@@ -72,7 +72,7 @@ def _kernel_for(args: list[Any]) -> Pass | None:
         return None
 
 
-def _as_vector(rates: StepRates, k: Tensor) -> Tensor:
+def _as_record(rates: StepRates, k: Tensor) -> Tensor:
     if k.is_cpu:  # this takes a third of the time of `torch.tensor`
         return torch.frombuffer(array("d", rates), dtype=torch.float64)
     # A copy from the host could not be captured.

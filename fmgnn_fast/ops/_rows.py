@@ -1,6 +1,7 @@
 """From the arguments of a public function to those of a row op on one manifold."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +15,17 @@ from fmgnn_fast.ops._arguments import (
     check_points,
     curvature,
 )
+from fmgnn_fast.ops._precision import widest
 from fmgnn_fast.ops._registry import RUN
 
 # For each op: its function, the defaults of all that follows its vectors, the position of each
-# argument, and whether `k` may be None.
+# argument, its scalars, and whether `k` may be None.
 _CALLS = {
     name: (
         RUN[name],
         tuple(op.defaults.values())[len(op.vectors) :],
         {argument: position for position, argument in enumerate(op.arguments)},
+        op.scalars,
         op.operands["k"].optional,
     )
     for name, op in TABLE.items()
@@ -30,14 +33,13 @@ _CALLS = {
 }
 
 
-def row_op(
-    name: str, *vectors: Tensor, k: Curvature | None, r: Tensor | None = None, **flags: bool
-) -> Tensor:
+def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | bool) -> Tensor:
     """Run an op of the table on vectors `[..., d]`, whose leading dimensions broadcast.
 
-    `r` is a scalar that follows `k`. A flag that is not given takes its declared default.
+    `named` holds the op's scalar, as a tensor, and its flags. A flag that is not given takes
+    its declared default.
     """
-    run, defaults, positions, k_is_optional = _CALLS[name]
+    run, defaults, positions, scalars, k_is_optional = _CALLS[name]
     first, shape = vectors[0], None
     for v in vectors:
         # Matrices of one shape are what the op takes, and its launch checks the rest.
@@ -46,17 +48,22 @@ def row_op(
             break
     arguments = [*vectors, *defaults]
     if k is not None or not k_is_optional:
-        k = curvature(k, first)
-        if r is not None:
-            _checks.check_dense("r", r)
-            k = torch.cat([k, r.reshape(1).to(k)])
-        arguments[positions["k"]] = k
-    for flag in flags:
-        arguments[positions[flag]] = flags[flag]
+        arguments[positions["k"]] = curvature(k, first)
+    for argument in named:
+        value = named[argument]
+        if argument in scalars:
+            value = _as_scalar(argument, value, first)
+        arguments[positions[argument]] = value
     out = run(*arguments)
     if shape is None or len(shape) == 2:
         return out
     return out.view(*shape) if out.dim() == 2 else out.view(shape[:-1])
+
+
+def _as_scalar(name: str, value: Any, like: Tensor) -> Tensor:
+    """Unlike `scalar`, it does not read the value. One that is not finite gives NaN."""
+    _checks.check_dense(name, value)
+    return (value if value.dim() == 1 else value.reshape(1)).to(like.device, widest(like))
 
 
 def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], torch.Size]:

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks, backends
-from fmgnn_fast.backends.reference.ops import function_of
+from fmgnn_fast.backends.reference import function_of
 from fmgnn_fast.op_table import SEARCHES, Op
 from fmgnn_fast.ops._launch import launch
-from fmgnn_fast.ops._registry import _check_one_device
+from fmgnn_fast.ops._registry import check_one_device, register
 from fmgnn_fast.ops._validation import check_arguments, check_indices
-
-_library = torch.library.Library("fmgnn_fast", "FRAGMENT")
 
 
 def define_search(op: Op) -> Callable[..., Tensor]:
@@ -26,15 +24,13 @@ def define_search(op: Op) -> Callable[..., Tensor]:
         return formula(*args)
 
     def fake(backend: str, *args: Any) -> Tensor:
-        _check_one_device(op, args)
+        check_one_device(op, args)
         return args[0].new_empty(op.result_shape(op.sizes_of(args)), dtype=torch.int64)
 
-    _library.define(f"{name}(str backend, {op.schema}) -> Tensor")
-    _library.impl(
-        name, lambda backend, *args: launch(op, backend, args), "CompositeExplicitAutograd"
-    )
-    torch.library.register_fake(f"fmgnn_fast::{name}", fake, lib=_library)
-    dispatched = getattr(torch.ops.fmgnn_fast, name).default
+    def real(backend: str, *args: Any) -> Tensor:
+        return launch(op, backend, args)
+
+    dispatched = register(name, op, f"(str backend, {op.schema}) -> Tensor", real, fake)
 
     def run(*given: Any) -> Tensor:
         args = [x.detach() if isinstance(x, Tensor) else x for x in given]

@@ -7,21 +7,19 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks, backends
-from fmgnn_fast.op_table.declaration import (
-    LIMITS,
-    OTHER_LIMITS,
-    Absent,
+from fmgnn_fast.op_table import Op
+from fmgnn_fast.op_table.arguments import (
     Choice,
-    Curvatures,
+    Doubles,
     EdgeWeights,
     Floats,
     Indices,
     Number,
     Offsets,
-    Op,
     Operand,
     Seed,
 )
+from fmgnn_fast.op_table.axes import OTHER_LIMITS
 
 
 class Demand(NamedTuple):
@@ -39,7 +37,7 @@ def check_arguments(op: Op, args: Sequence[Any]) -> None:
     for name in op.sizing_order:
         if given[name] is not None:
             _checks.check_dense(name, given[name])
-            _check_shape(name, op.operands[name], given[name], sizes)
+            _check_shape(op, name, given[name], sizes)
     for name, option in op.options.items():
         if isinstance(option, Choice):
             _checks.check_choice(name, given[name], option.values)
@@ -82,8 +80,6 @@ def check_signature(
     first_name, first = next(iter(given.items()))
     for name, declared in op.arguments.items():
         tensor = given[name]
-        if isinstance(declared, Absent) and tensor is not None:
-            raise TypeError(f"{name} must be None, since {op.name} does not take it")
         if name in op.options and isinstance(tensor, Tensor):  # its value would be remembered
             raise TypeError(f"{name} must be a plain value, got a tensor")
         if not isinstance(declared, Operand) or (tensor is None and declared.optional):
@@ -114,7 +110,7 @@ def _check_needs(op: Op, given: dict[str, Any], needs: Sequence[bool]) -> None:
 
 
 def _fixed_dtype(op: Op, operand: Operand, first: Tensor) -> torch.dtype | None:
-    if isinstance(operand, Curvatures):
+    if isinstance(operand, Doubles):
         return torch.float64
     if isinstance(operand, EdgeWeights):
         return torch.promote_types(first.dtype, torch.float32)
@@ -130,8 +126,9 @@ def _check_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
 
 
-def _check_shape(name: str, operand: Operand, tensor: Tensor, sizes: dict[str, int]) -> None:
+def _check_shape(op: Op, name: str, tensor: Tensor, sizes: dict[str, int]) -> None:
     """`sizes` holds those that earlier arguments have fixed, and gains this one's."""
+    operand = op.operands[name]
     if tensor.dim() != len(operand.axes):
         raise _shape_error(name, operand, tensor, "")
     for axis, length in zip(operand.axes, tensor.shape, strict=True):
@@ -143,7 +140,7 @@ def _check_shape(name: str, operand: Operand, tensor: Tensor, sizes: dict[str, i
             if not (size == sizes[axis.name] or (axis.may_be_one and size == 1)):
                 raise _shape_error(name, operand, tensor, f" with {axis.name} = {sizes[axis.name]}")
         else:
-            least, most = LIMITS.get(axis.name, OTHER_LIMITS)
+            least, most = op.limits.get(axis.name, OTHER_LIMITS)
             # An upper bound would narrow the sizes that an exported program may be given.
             if size < least or (not torch.compiler.is_compiling() and size > most):
                 within = f" with {axis.name} from {least} to the limit of {most:,}"

@@ -158,10 +158,10 @@ def exterior_angle(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tup
 
 @row_op()
 def half_aperture(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Of the cone at x. Within 2r of the origin, in radii, the cone is a half-space."""
-    k, r = params
+    """Of the cone at x. Within 2 min_radius of the origin, in radii, it is a half-space."""
+    k, min_radius = params
     z = affine(mul(k, g[0][0]), -1)
-    sine = mul(affine(r, 2), _inverse_root(z))
+    sine = mul(affine(min_radius, 2), _inverse_root(z))
     cosine, secant = root_and_inverse(1 - sine[0] * sine[0])
     angle = through(sine, (circular_angle(sine[0], 1 - cosine), secant))
     return (choose((z[0] == 0) | (sine[0] >= 1), affine(fixed(0.5, z), PI), angle),)
@@ -169,11 +169,11 @@ def half_aperture(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tupl
 
 @row_op(y_sign=-1, delicate=nearly_collinear)
 def residual(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Basis: x, y, x - y. The centroid with the weights 1 and r."""
-    k, r = params
-    spread = mul(mul(affine(r, -2), k), rise_between(_products(g), k))
-    scale = _inverse_root(_absolute(add(spread, squared(affine(r, 1, 1)))))
-    return scale, mul(r, scale), fixed(0, scale)
+    """Basis: x, y, x - y. The centroid with the weights 1 and `weight`."""
+    k, weight = params
+    spread = mul(mul(affine(weight, -2), k), rise_between(_products(g), k))
+    scale = _inverse_root(_absolute(add(spread, squared(affine(weight, 1, 1)))))
+    return scale, mul(weight, scale), fixed(0, scale)
 
 
 @row_op(delicate=far_and_opposed)

@@ -4,7 +4,8 @@ depend only on their inner products. So does its backward pass. Both are given h
     inner products of the sources  ->  coefficients  ->  targets = coefficients · sources
 
 The *basis* is the row's input vectors, and whatever the op adds to them (see `RowOp`). Matrices
-are tuples of rows, and `params` holds the curvatures, then lam row by row. An op has either
+are tuples of rows, and `params` holds the curvatures, then the op's scalar or lam, row by row.
+An op has either
 
     formula(gram, params, SHAPE)         ->  out[output][basis vector]
     adjoint(gram, params, d_out, SHAPE)  ->  out, d_gram, d_params
@@ -60,10 +61,11 @@ class RowShape:
     from_x: int = 1  # vectors in a row of operand x
     outputs: int = 1  # vectors in a row of the result; 0 if that is one number
     manifolds: int = 1  # the length of k
+    has_scalar: bool = False
     has_bias: bool = False  # y is the same for all rows, and its gradient is summed over them
     after_x: int = 0  # how many of y and z have a vector for each row
     backward: bool = False
-    fixed_k: bool = False  # backward leaves out the gradients of the first `manifolds` params
+    fixed_k: bool = False  # backward leaves out the gradients of k and of the scalar
     dual: bool = False  # the formula works on dual numbers
     y_sign: int = 0  # these three as in `RowOp`
     has_time: bool = False
@@ -106,7 +108,7 @@ class RowShape:
 
     @property
     def fixed_params(self) -> int:
-        return self.manifolds * self.fixed_k
+        return (self.manifolds + self.has_scalar) * self.fixed_k
 
 
 @triton.constexpr_function

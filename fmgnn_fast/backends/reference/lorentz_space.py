@@ -46,16 +46,16 @@ def exterior_angle(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     return torch.atan2(across, along.masked_fill((across == 0) & (along == 0), 1))
 
 
-def half_aperture(x: Tensor, k: Tensor, r: Tensor) -> Tensor:
-    excess = -k * square(x) - 4 * r.square()
+def half_aperture(x: Tensor, k: Tensor, min_radius: Tensor) -> Tensor:
+    excess = -k * square(x) - 4 * min_radius.square()
     is_flat = excess <= 0
-    return torch.atan2(2 * r, excess.masked_fill(is_flat, 1).sqrt()).masked_fill(
-        is_flat, math.pi / 2
-    )
+    angle = torch.atan2(2 * min_radius, excess.masked_fill(is_flat, 1).sqrt())
+    return angle.masked_fill(is_flat, math.pi / 2)
 
 
-def residual(x: Tensor, y: Tensor, k: Tensor, r: Tensor) -> Tensor:
-    return _over_root(x + r * y, ((1 + r).square() - 2 * r * k * _rise_between(x, y, k)).abs())
+def residual(x: Tensor, y: Tensor, k: Tensor, weight: Tensor) -> Tensor:
+    length2 = (1 + weight).square() - 2 * weight * k * _rise_between(x, y, k)
+    return _over_root(x + weight * y, length2.abs())
 
 
 def translate(x: Tensor, y: Tensor, k: Tensor) -> Tensor:

@@ -6,15 +6,29 @@ from torch import Tensor
 from fmgnn_fast.backends.reference.formulas import (
     artan_ratio,
     conformal_denom,
+    project,
     root,
     sin_ratio,
     square,
 )
+from fmgnn_fast.backends.reference.precision import finite_or_nan, like, wide
 
 _LONGEST_LOGIT = 40.0  # in radii
 
 
-def logits(
+def plane_logits(
+    x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
+) -> Tensor:
+    widened = wide(x), wide(products), wide(sizes), wide(offsets)
+    return like(x, _logits(*widened, finite_or_nan(k), form))
+
+
+def logits_to_point(v: Tensor, k: Tensor) -> Tensor:
+    k = finite_or_nan(k).clamp_max(0)
+    return like(v, project(_point(wide(v), k), k, v.dtype))
+
+
+def _logits(
     x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
 ) -> Tensor:
     if form == "lorentz":
@@ -29,7 +43,7 @@ def logits(
     return unit * norms * _arsin(cosine * along / norms - time * _sin(unit * offsets, k), k)
 
 
-def point(v: Tensor, k: Tensor) -> Tensor:
+def _point(v: Tensor, k: Tensor) -> Tensor:
     """A very long logit puts its row on the rim, where all may shrink by one amount."""
     longest = _LONGEST_LOGIT * k.abs().rsqrt().detach()
     top = v.abs().amax(-1, keepdim=True).detach()

@@ -1,0 +1,33 @@
+"""Reads indices and CSRs with no wait for the device."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast.backends.reference.precision import wide
+
+
+def with_row_of_nan(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with a last row of NaN, and `index` with that row in place of any outside `x`.
+
+    Indices on a GPU come unchecked, and a bad one would end the device's context.
+    """
+    padded = torch.nn.functional.pad(wide(x), (0, 0) * (x.dim() - 1) + (0, 1), value=math.nan)
+    return padded, index.where((index >= 0) & (index < x.shape[0]), x.shape[0])
+
+
+def exclusion_counter(
+    offsets: Tensor, excluded: Tensor, columns: int
+) -> Callable[[Tensor], Tensor]:
+    """From rows `[R]` to how often the CSR lists each column for them. Adjacent repeats are one."""
+    places = torch.arange(excluded.shape[0], device=excluded.device)
+    entries = (torch.searchsorted(offsets, places, right=True) - 1) * columns + excluded
+    exclusions = entries.where(entries.diff(prepend=entries[:1] - 1) != 0, -1).sort().values
+
+    def times_listed(rows: Tensor) -> Tensor:
+        keys = rows[:, None] * columns + torch.arange(columns, device=rows.device)
+        return torch.searchsorted(exclusions, keys + 1) - torch.searchsorted(exclusions, keys)
+
+    return times_listed

@@ -1,0 +1,29 @@
+"""The dtypes in which the reference computes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def wide(x: Tensor) -> Tensor:
+    """Without the model's limits `1 + k‖x‖²` cancels, so those ops take every digit there is."""
+    return x.to(_widest(x))
+
+
+def _widest(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.is_mps else torch.float64
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def like(first: Tensor, result: Tensor) -> Tensor:
+    """The result as an op returns it: contiguous, and in the dtype of its first argument."""
+    return result.to(first.dtype).contiguous()
+
+
+def finite_or_nan(k: Tensor) -> Tensor:
+    """A `k` on a GPU comes unchecked, and two formulas would turn an infinite one into zeros."""
+    return k.where(k.isfinite(), math.nan)

@@ -1,0 +1,74 @@
+"""The ops of `fmgnn_fast.lorentz`, on the hyperboloid's space coordinates."""
+
+from typing import Any
+
+from .arguments import Argument, Curvatures, Result, Scalar, Vectors
+from .common import LORENTZ_POINTS, NUMBER, ROWS, VECTOR
+from .declaration import Function, Op
+
+_FAR = Vectors(VECTOR, extent=(4.0, 4.0))
+_K = Curvatures("1", hyperbolic=True)
+
+
+def _row_op(
+    name: str, arguments: dict[str, Argument], result: str, api: str = "lorentz", **more: Any
+) -> Op:
+    function = Function(f"lorentz.{name}") if api == "lorentz" else None
+    formula = f"lorentz_space.{name}"
+    return Op(
+        f"lorentz_space_{name}", arguments, result, formula, api=api, function=function, **more
+    )
+
+
+OPS = [
+    _row_op("expmap0", {"v": _FAR, "k": _K}, VECTOR),
+    _row_op("logmap0", {"x": _FAR, "k": _K}, VECTOR),
+    _row_op("to_ball", {"x": _FAR, "k": _K}, VECTOR, projected=True),
+    _row_op("from_ball", {"x": ROWS, "k": _K}, VECTOR),
+    _row_op("translate", {"x": _FAR, "y": _FAR, "k": _K}, VECTOR),
+    _row_op("dist", {"x": _FAR, "y": _FAR, "k": _K}, NUMBER),
+    _row_op("exterior_angle", {"x": _FAR, "y": _FAR, "k": _K}, NUMBER),
+    _row_op(
+        "half_aperture", {"x": _FAR, "k": _K, "min_radius": Scalar(example=0.3)}, NUMBER, version=2
+    ),
+    _row_op(
+        "residual",
+        {"x": _FAR, "y": _FAR, "k": _K, "weight": Scalar(example=0.7)},
+        VECTOR,
+        version=2,
+    ),
+    _row_op("rise", {"x": _FAR, "k": _K}, NUMBER, api="nn", serves=("lorentz.with_time",)),
+    _row_op(
+        "normalize",
+        # The squared length of a sum x is taken as at least r times that of its time.
+        {"x": LORENTZ_POINTS, "k": _K, "r": Scalar(example=0.25)},
+        VECTOR,
+        api="nn",
+        serves=("lorentz.attention", "lorentz.centroid"),
+        version=2,
+    ),
+    Op(
+        "lorentz_space_cdist",
+        {
+            "x": Vectors("batches rows width", extent=_FAR.extent),
+            "y": Vectors("batches columns width", extent=_FAR.extent),
+            "k": _K,
+        },
+        "batches rows columns",
+        reference="distances.lorentz_cdist",
+        triton=("cdist.lorentz_forward", "cdist.lorentz_backward"),
+        api="lorentz",
+        function=Function("lorentz.cdist"),
+        symmetric=True,
+    ),
+    Op(
+        "lorentz_space_contrastive_loss",
+        {"x": _FAR, "y": _FAR, "k": _K, "scale": Scalar(example=2.5), "result": Result("rows 2")},
+        "rows 2",
+        reference="distances.contrastive_loss",
+        triton=("contrastive.forward", "contrastive.backward"),
+        api="lorentz",
+        function=Function("lorentz.contrastive_loss", settings={"reduction": "none"}),
+        version=2,
+    ),
+]

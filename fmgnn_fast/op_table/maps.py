@@ -1,0 +1,44 @@
+"""Row ops on one κ-stereographic manifold: the public maps, and the steps of a midpoint."""
+
+from .arguments import Flag, Vectors
+from .common import K_OR_EUCLIDEAN, LORENTZ_POINTS, NUMBER, ROWS, VECTOR, K
+from .declaration import Op
+
+OPS = [
+    Op(
+        "expmap0",
+        {"v": Vectors(VECTOR, extent=(4.0, 1.3), usual_norm=1.0), "k": K},
+        VECTOR,
+        "point_ops.expmap0",
+        cuda=True,
+        projected=True,
+    ),
+    Op("logmap0", {"x": ROWS, "k": K}, VECTOR, "point_ops.logmap0", cuda=True),
+    Op(
+        "project",
+        {"x": Vectors(VECTOR, extent=(1.5, 1.5)), "k": K},
+        VECTOR,
+        "point_ops.project",
+        cuda=True,
+        projected=True,
+    ),
+    Op(
+        "mobius_add",
+        {"x": ROWS, "y": ROWS, "k": K},
+        VECTOR,
+        "point_ops.mobius_add",
+        cuda=True,
+        projected=True,
+    ),
+    Op("dist", {"x": ROWS, "y": ROWS, "k": K_OR_EUCLIDEAN}, NUMBER, "point_ops.dist", cuda=True),
+    Op("conformal_factor", {"x": ROWS, "k": K}, NUMBER, "midpoint.conformal_factor", api="nn"),
+    Op(
+        "midpoint_from_sum",
+        {"x": LORENTZ_POINTS, "k": K, "project": Flag(True)},
+        VECTOR,
+        "midpoint.from_sum",
+        api="nn",
+        serves=("ops.midpoint",),
+        projected=True,
+    ),
+]

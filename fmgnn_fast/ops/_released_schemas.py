@@ -1,0 +1,65 @@
+"""The migration of exported programs: runs the schemas that releases had on today's ops.
+
+A program names an op's `default` overload, and holds the arguments that it took then. Those ops
+had their scalars at the end of `k`, and geoopt's methods all shared one schema.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast.op_table import TABLE, Op
+
+_METHODS = (
+    "mobius_sum expmap logmap transp transp0 egrad2rgrad inner retr mobius_scalar_mul "
+    "lorentz_inner lorentz_project lorentz_egrad2rgrad lorentz_expmap lorentz_dist lorentz_logmap "
+    "lorentz_transp"
+)
+RELEASED = {
+    **dict.fromkeys(
+        _METHODS.split(), "Tensor x, Tensor? y, Tensor? z, Tensor k, bool project, bool to_tangent"
+    ),
+    "lorentz_space_half_aperture": "Tensor x, Tensor k",
+    "lorentz_space_normalize": "Tensor x, Tensor k",
+    "lorentz_space_residual": "Tensor x, Tensor y, Tensor k",
+    "lorentz_space_contrastive_loss": "Tensor x, Tensor y, Tensor k, Tensor? result",
+    "sampled_loss": (
+        "Tensor x, Tensor anchors, Tensor positives, Tensor negatives, Tensor k, str loss, "
+        "bool squared"
+    ),
+}
+
+
+def register(library: torch.library.Library) -> None:
+    for name, schema in RELEASED.items():
+        _register(library, TABLE[name], schema)
+
+
+def _register(library: torch.library.Library, op: Op, schema: str) -> None:
+    names = [argument.split()[1] for argument in schema.split(", ")]
+    count, backward_name = len(op.scalars), f"{op.name}_backward"
+
+    def run_today(name: str, leading: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+        given = dict(zip(names, args, strict=True))
+        if count:
+            k, *scalars = given["k"].tensor_split(list(range(-count, 0)))
+            given.update(zip(op.scalars, scalars, strict=True), k=k)
+        overload = getattr(getattr(torch.ops.fmgnn_fast, name), op.overload)
+        return overload(*leading, *(given[argument] for argument in op.arguments))
+
+    def forward(backend: str, *args: Any) -> Tensor:
+        return run_today(op.name, (backend,), args)
+
+    def backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
+        needed = dict(zip(names, needs, strict=True))
+        needs = [needed["k" if name in op.scalars else name] for name in op.arguments]
+        found = run_today(backward_name, (backend, grad, needs), args)
+        if not (count and needed["k"]):
+            return found
+        return [*found[: -count - 1], torch.cat(found[-count - 1 :])]
+
+    library.define(f"{op.name}(str backend, {schema}) -> Tensor")
+    library.define(f"{backward_name}(str backend, Tensor grad, bool[] needs, {schema}) -> Tensor[]")
+    library.impl(op.name, forward, "CompositeImplicitAutograd")
+    library.impl(backward_name, backward, "CompositeImplicitAutograd")

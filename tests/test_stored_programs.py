@@ -1,0 +1,58 @@
+"""The schemas that exported programs of the releases hold give what today's ops give."""
+
+import pytest
+import torch
+from test_launch_checks import recorded, registered
+from torch.testing import assert_close
+
+from fmgnn_fast.op_table import TABLE
+from fmgnn_fast.ops._released_schemas import RELEASED
+
+
+def as_released(op, given, join):
+    """The scalars follow the curvatures in `k`. An argument that the op has lost is unset."""
+    found = given | {"k": join([given[name] for name in ("k", *TABLE[op].scalars)])}
+    kinds = dict(reversed(argument.split()) for argument in RELEASED[op].split(", "))
+    return {
+        name: found.get(name, False if kind == "bool" else None) for name, kind in kinds.items()
+    }
+
+
+def test_each_op_with_a_later_version_is_migrated():
+    assert {name for name, op in TABLE.items() if op.overload != "default"} == set(RELEASED)
+
+
+@pytest.mark.parametrize("op", RELEASED)
+def test_both_passes_and_autograd(op):
+    grad, needs, *args = recorded(op).values()
+    names = TABLE[op].arguments
+    given, needed = (dict(zip(names, each, strict=True)) for each in (args, needs))
+    value = registered(op, False)("cpu", *args)
+    found = iter(registered(op, True)("cpu", grad, needs, *args))
+    gradients = {name: next(found) if needed[name] else None for name in names}
+
+    old = as_released(op, given, torch.cat)
+    old_needs = {name: bool(need) for name, need in as_released(op, needed, any).items()}
+    expected = [x for n, x in as_released(op, gradients, torch.cat).items() if old_needs[n]]
+    backward = getattr(torch.ops.fmgnn_fast, f"{op}_backward").default
+    assert_close(backward("cpu", grad, [*old_needs.values()], *old.values()), expected)
+
+    leaves = {name: x.clone().requires_grad_() for name, x in old.items() if old_needs[name]}
+    out = getattr(torch.ops.fmgnn_fast, op).default("cpu", *(old | leaves).values())
+    assert_close(out, value)
+    assert_close(list(torch.autograd.grad(out, [*leaves.values()], grad)), expected)
+
+
+@pytest.mark.slow
+def test_a_stored_program_loads_and_runs(tmp_path):
+    class Released(torch.nn.Module):
+        def forward(self, x, y, k):
+            return torch.ops.fmgnn_fast.lorentz_space_residual.default("cpu", x, y, k)
+
+    x, y, k, weight = (recorded("lorentz_space_residual")[n] for n in ("x", "y", "k", "weight"))
+    inputs = x, y, torch.cat([k, weight])
+    torch.export.save(torch.export.export(Released(), inputs), tmp_path / "program.pt2")
+    program = torch.export.load(tmp_path / "program.pt2")
+    assert "lorentz_space_residual.default" in program.graph_module.code
+    expected = registered("lorentz_space_residual", False)("cpu", x, y, k, weight)
+    assert_close(program.module()(*inputs), expected)
