@@ -16,6 +16,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from fmgnn_fast._torch_internals import constant_when_compiled
 from fmgnn_fast.backends.kernel import Kernel
 from fmgnn_fast.op_table import EVERY_OP, TABLE
 
@@ -57,10 +58,18 @@ _ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("FMGNN_BACKEND"
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's ops on the named back end, which raises where it cannot run.
+    """Run this thread's ops on the named back end, which raises an error where it cannot run.
 
     It takes precedence over the variable `FMGNN_BACKEND`. A backward pass always uses the back end
     of its forward pass.
+
+    Args:
+        name: `"reference"`, `"cpu"`, `"triton"` or `"cuda"`.
+
+    Examples:
+        >>> with fmgnn_fast.use_backend("reference"):
+        ...     fmgnn_fast.backend_for(torch.zeros(3), "cdist")
+        'reference'
     """
     _check_name("name", name)
     previous, _choice.name = _choice.name, name
@@ -71,7 +80,17 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(tensor: Tensor, op: str | None = None) -> str:
-    """The name of the back end that would run `op`, such as "cdist" or "lorentz.dist", here."""
+    """The name of the back end that would run an op here.
+
+    Args:
+        tensor: any tensor on the device in question.
+        op: a function of `ops` or `lorentz`, as in `"cdist"` or `"lorentz.dist"`. Without it, the
+            answer is the device's back end, which may lack some ops.
+
+    Examples:
+        >>> fmgnn_fast.backend_for(torch.zeros(3), "lorentz.dist")
+        'cpu'
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, got {type(tensor).__name__}")
     if op is not None and op not in EVERY_OP:
@@ -103,6 +122,7 @@ def kernel(name: str, op: str) -> Kernel:
     return module.KERNELS[op]
 
 
+@constant_when_compiled
 def _choose(device: torch.device, op: str | None, name: str | None) -> str:
     if name is None and _VARIABLE not in _ENVIRONMENT:
         return _remembered_default(device, op)
@@ -137,10 +157,6 @@ def _default(device: torch.device, op: str | None) -> str:
         _warn_once(f"fmgnn-fast runs on the slow reference, since {name!r} cannot: {reason}")
         return "reference"
     return name
-
-
-# What torch.compiler.assume_constant_result does, without loading the compiler.
-_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

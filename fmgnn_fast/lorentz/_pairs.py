@@ -11,7 +11,22 @@ from fmgnn_fast.ops._registry import RUN
 
 
 def cdist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
-    """All distances `[..., N, K]` between points `[..., N, d]` and `[..., K, d]`."""
+    """`lorentz.dist` between all pairs of points, with no `[N, K, d]` in memory.
+
+    Args:
+        x: points `[..., N, d]`.
+        y: points `[..., K, d]`, whose leading dimensions broadcast with those of `x`.
+        k: the curvature, at most 0.
+
+    Returns:
+        The distances, `[..., N, K]`.
+
+    Examples:
+        >>> x = lorentz.expmap0(torch.tensor([[10.0], [10.5]]), -1.0)
+        >>> lorentz.cdist(x, x, -1.0)
+        tensor([[0.0000, 0.5000],
+                [0.5000, 0.0000]])
+    """
     _checks.check_floats(x=x)
     return all_pairs("lorentz_space_cdist", x, y, curvature(hyperbolic(k), x))
 
@@ -19,10 +34,25 @@ def cdist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
 def contrastive_loss(
     x: Tensor, y: Tensor, k: Curvature, scale: float | Tensor = 1.0, *, reduction: str = "mean"
 ) -> Tensor:
-    """The cross-entropy of matching row i of `x [N, d]` with row i of `y [N, d]`, both ways.
+    """MERU's loss: the cross-entropy of matching row i of `x` with row i of `y`, both ways.
 
-    The logits are `-scale * cdist(x, y, k)`, and `[N, N]` is never held. With `reduction="none"`
-    the result is `[N, 2]`: the loss of finding `y[i]` for `x[i]`, then `x[i]` for `y[i]`.
+    The logits are `-scale * cdist(x, y, k)`, and `[N, N]` is never held: each tile of distances
+    goes straight into the running sums of both softmaxes, and backward forms it again.
+
+    Args:
+        x: points `[N, d]`.
+        y: points `[N, d]`.
+        k: the curvature, at most 0.
+        scale: the inverse temperature. A tensor gets a gradient.
+        reduction: `"mean"` or `"none"`.
+
+    Returns:
+        The mean, or `[N, 2]`: the loss of finding `y[i]` for `x[i]`, then `x[i]` for `y[i]`.
+
+    Examples:
+        >>> x = lorentz.expmap0(torch.tensor([[0.0], [1.0]]), -1.0)
+        >>> lorentz.contrastive_loss(x, x, -1.0)  # log(1 + 1/e)
+        tensor(0.3133)
     """
     _checks.check_floats(x=x, y=y)
     _checks.check_shape("x", x, x.dim() == 2, "[N, d]")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._torch_internals import current_raw_stream
 from fmgnn_fast.op_table.axes import LIMITS
 from fmgnn_fast.ops._precision import widest
 
@@ -146,7 +147,7 @@ def _from_numbers(numbers: tuple[float, ...], like: Tensor) -> Tensor:
             return _shared(numbers)
         # A captured graph would outlive the tensor, and another stream might not see it filled.
         if like.is_cuda and not torch.cuda.is_current_stream_capturing():
-            stream = torch._C._cuda_getCurrentRawStream(like.get_device())
+            stream = current_raw_stream(like.get_device())
             return _shared(numbers, like.device, stream)
     return _filled(numbers, like)
 

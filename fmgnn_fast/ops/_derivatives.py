@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._torch_internals import is_legacy_batched
 
 
 def is_beyond_kernels(grad: Tensor) -> bool:
@@ -18,7 +18,7 @@ def is_beyond_kernels(grad: Tensor) -> bool:
     return (
         torch.is_grad_enabled()
         or _checks.is_transformed()
-        or (not torch.compiler.is_compiling() and is_legacy_batchedtensor(grad))
+        or (not torch.compiler.is_compiling() and is_legacy_batched(grad))
     )
 
 

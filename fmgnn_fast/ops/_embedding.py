@@ -31,14 +31,34 @@ def sampled_loss(
 ) -> Tensor:
     """How far each positive is from being closer to its anchor than the anchor's negatives are.
 
-    `anchors [B]`, `positives [B]` or `[B, P]`, and `negatives [B, K]` name rows of `x`. With the
-    score `s = scale * d` (`d²` if `squared`), each positive p gets
+    With the score `s = scale * d` for the distance d from the anchor, each positive p gets
 
         softmax:  log(1 + Σ_n exp(s_p + margin - s_n))
         margin:   Σ_n max(0, s_p + margin - s_n)
 
-    A positive or negative that names the anchor itself is left out, so use that for padding.
-    With `sparse_grad`, the gradient of `x` is a sparse tensor of the rows that were named.
+    The first is the loss of Nickel and Kiela (2017). No `[B, K, d]` is held. A positive or negative
+    that names the anchor itself is left out, so use that for padding.
+
+    Args:
+        x: points `[N, d]`, or `[N, F, d]` in a product of F spaces (see `product_cdist`).
+        anchors: `[B]`, rows of `x`.
+        positives: `[B]` or `[B, P]`, rows of `x`.
+        negatives: `[B, K]`, rows of `x`.
+        k: the curvature, or one for each factor.
+        loss: `"softmax"` or `"margin"`.
+        scale: one number. A tensor gets a gradient.
+        margin: likewise.
+        squared: score by `d²`.
+        sparse_grad: give `x` a sparse gradient, of the rows that were named.
+
+    Returns:
+        The losses, in the shape of `positives`.
+
+    Examples:
+        >>> x = torch.tensor([[0.0], [1.0], [0.25]])  # at k = 0, distances are 2 and 0.5
+        >>> anchors, positives = torch.tensor([0]), torch.tensor([1])
+        >>> ops.sampled_loss(x, anchors, positives, torch.tensor([[2]]), 0.0, loss="margin")
+        tensor([1.5000])
     """
     points, each_k = _as_product("x", x, k)
     for name, index in ("anchors", anchors), ("positives", positives), ("negatives", negatives):
@@ -57,9 +77,22 @@ def sampled_loss(
 def distortion(
     x: Tensor, y: Tensor, lengths: Tensor, k: Curvature | Curvatures, *, squared: bool = False
 ) -> Tensor:
-    """For each point of `x`, the sum over those of `y` of `|d(x_i, y_j) / lengths[i, j] - 1|`.
+    """For each point of `x`, the sum `Σ_j |d(x_i, y_j)/lengths[i, j] - 1|` (Gu et al., 2019).
 
-    Pairs whose length is 0 or less, or infinite, are left out. `squared` squares each term.
+    Args:
+        x: points `[N, d]`, or `[N, F, d]` in a product of F spaces (see `product_cdist`).
+        y: K points like those of `x`.
+        lengths: `[N, K]`, the wanted distances. One of 0 or less, or infinite, is left out.
+        k: the curvature, or one for each factor.
+        squared: square each term.
+
+    Returns:
+        The sums, `[N]`.
+
+    Examples:
+        >>> x, y = torch.tensor([[0.0]]), torch.tensor([[1.0], [3.0]])  # 2 and 6 away at k = 0
+        >>> ops.distortion(x, y, torch.tensor([[2.0, 4.0]]), 0.0)
+        tensor([0.5000])
     """
     _checks.check_floats(x=x, y=y, lengths=lengths)
     points, each_k = _as_product("x", x, k)
@@ -67,7 +100,23 @@ def distortion(
 
 
 def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
-    """All distances `[N, K]` between points `[N, F, d]` and `[K, F, d]` of a product."""
+    """All distances in a product of F spaces, `√(Σ_f dist(x_f, y_f, k_f)²)` (Gu et al., 2019).
+
+    Pad a factor that is narrower than d with zeros, which its gradient keeps at zero.
+
+    Args:
+        x: points `[N, F, d]`, or `[N, d]` in one space.
+        y: K points like those of `x`.
+        k: a curvature for each factor.
+
+    Returns:
+        The distances, `[N, K]`.
+
+    Examples:
+        >>> y = torch.tensor([[[1.5], [2.0]]])  # 3 and 4 from the origin at k = 0
+        >>> ops.product_cdist(torch.zeros(1, 2, 1), y, [0.0, 0.0])
+        tensor([[5.]])
+    """
     _checks.check_floats(x=x, y=y)
     (points, each_k), others = _as_product("x", x, k), _like_x(y, x)
     factors = zip(points.unbind(1), others.unbind(1), each_k, strict=True)
@@ -80,11 +129,24 @@ def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
 def ranks(
     x: Tensor, y: Tensor, pairs: Tensor, k: Curvature | Curvatures, *, exclude: Tensor | None = None
 ) -> Tensor:
-    """For each `(i, j)` of `pairs [2, P]`, 1 + how many rows of `y` are closer to `x[i]` than j is.
+    """For each pair `(i, j)`, 1 + how many rows of `y` are closer to `x[i]` than row j is.
 
-    A row m does not count for `x[i]` if `exclude [2, E]` holds `(i, m)`. `[N, K]` is never held.
-    The result is floating, at least float32, so that a pair with a NaN gets NaN. Like that of
-    `torch.round`, its gradient is zero.
+    `[N, K]` is never held. Like that of `torch.round`, the gradient is zero.
+
+    Args:
+        x: points `[N, d]`, or `[N, F, d]` in a product of F spaces (see `product_cdist`).
+        y: K points like those of `x`.
+        pairs: `[2, P]`, rows of `x` and of `y`.
+        k: the curvature, or one for each factor.
+        exclude: `[2, E]`. Row m does not count for `x[i]` if this holds `(i, m)`.
+
+    Returns:
+        The ranks, `[P]`. They are floats, of 32 bits or more, so that a pair with a NaN gets NaN.
+
+    Examples:
+        >>> x, y = torch.tensor([[0.0]]), torch.tensor([[0.3], [0.1], [0.2]])
+        >>> ops.ranks(x, y, torch.tensor([[0, 0], [0, 1]]), -1.0)
+        tensor([3., 1.])
     """
     _checks.check_floats(x=x, y=y)
     (points, each_k), others = _as_product("x", x, k), _like_x(y, x)

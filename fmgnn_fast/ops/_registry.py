@@ -5,11 +5,11 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _any_requires_grad, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from fmgnn_fast import _checks, backends
 from fmgnn_fast._checks import is_plain, is_transformed
+from fmgnn_fast._torch_internals import any_requires_grad, below_autograd
 from fmgnn_fast.backends.reference import function_of
 from fmgnn_fast.op_table import TABLE, Op
 from fmgnn_fast.ops import _debug, _released_schemas
@@ -47,8 +47,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         _debug.compare(what, found, expected, grad)
 
     def dispatched(backend: str, *args: Any) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            out = forward_op(backend, *args)
+        out = below_autograd(forward_op, backend, *args)
         if _debug.enabled and not torch.compiler.is_compiling():
             with torch.no_grad():
                 compare(f"the result of {name} on {backend}", out, formula(*args))
@@ -117,7 +116,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
         """An exported program enters here, since it calls the op without the Function."""
         if is_transformed():
             return on_reference(*args)
-        if is_grad_enabled() and _any_requires_grad(*args):
+        if is_grad_enabled() and any_requires_grad(*args):
             return function.apply(backend, *args)
         return dispatched(backend, *args)
 
@@ -126,7 +125,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     def run(*args: Any) -> Tensor:
         backend = backends.backend_for(args[0], name)
         if backend != "reference" and is_plain(args):
-            if is_grad_enabled() and _any_requires_grad(*args):
+            if is_grad_enabled() and any_requires_grad(*args):
                 return function.apply(backend, *args)
             if (out := directly(backend, [*args])) is not None:
                 return out
