@@ -12,6 +12,7 @@ import torch
 
 from fmgnn_fast import ops
 from fmgnn_fast.backends import OPS
+from fmgnn_fast.op_table import EVERY_OP
 
 pytest.importorskip("triton", reason="Triton has no wheel for this platform")
 ROOT = Path(__file__).parents[1]
@@ -34,16 +35,15 @@ TILE_KERNELS = ("all_pairs_kernel", "all_pairs_backward_kernel", "readout_kernel
 WIDE_LOAD = r"ld\.global.*(v4\.b32|v2\.b64)"
 FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
 
-# Between them these launch every kernel.
-ONE_OF_EACH = [
-    *((op, {}) for op in ("cdist", "dist", "fuse_tangent", "aggregate", "pair_sqdist")),
-    ("coreset_readout", FIXED_CORESET),
-    ("riemannian_step", {}),
-    ("dropout", {}),
-    *((op, {}) for op in ("plane_logits", "logits_to_point", "pair_logmap")),
-    *((op, {"width": 5}) for op in ("sampled_loss", "distortion", "ranks", "nearest")),
-    ("lorentz_space_contrastive_loss", {"width": 16}),
-]
+# Between them these launch every kernel. Narrow rows make the slow ones quicker to compile.
+SHARE_THEIR_KERNELS = ("diffuse", "lorentz_space_cdist")
+SETTINGS = {
+    "coreset_readout": FIXED_CORESET,
+    **{op: {"width": 5} for op in ("sampled_loss", "distortion", "ranks", "nearest")},
+    "lorentz_space_contrastive_loss": {"width": 16},
+}
+OWN_KERNELS = [n for n, op in EVERY_OP.items() if op.triton and n not in SHARE_THEIR_KERNELS]
+ONE_OF_EACH = [(op, SETTINGS.get(op, {})) for op in ("dist", "fuse_tangent", *OWN_KERNELS)]
 # The sizes that the kernels are designed for.
 TUNED = [
     *((op, {}) for op in OPS),
