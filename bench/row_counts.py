@@ -4,7 +4,7 @@
 
 A figure is the time that the busiest unit of a multiprocessor needs for a kernel's machine
 instructions, over the time that the card's memory needs for its rows. Up to 1, memory is the limit.
-They are counts, not timings. docs/triton-rows.md has the table.
+They are counts, not timings. docs/triton.md has the table.
 """
 
 import argparse

@@ -93,9 +93,10 @@ def test_autocast(compare, plan):
         *models.ours(step.data, step.settings, plan, autocast=True),
         in_float32,
         on_csr._replace(name="GCN on CSR in float32"),
-        # On a CPU, torch has no product with CSR in bfloat16 for PyG to call.
-        models.gcn(step.data, step.settings, csr=plan.on_gpu, autocast=True),
     ]
+    # A CPU has no product with CSR in bfloat16, and on `edge_index` the GCN is slower than above.
+    if plan.on_gpu or plan.size != "default":
+        contenders.append(models.gcn(step.data, step.settings, csr=plan.on_gpu, autocast=True))
     targets = [
         time_within(0.9, "pyg"),
         time_within(0.8, in_float32.name),

@@ -62,7 +62,7 @@ def test_verdicts_come_from_medians_and_the_best_rival(tmp_path):
 
 
 def test_a_kernel_is_a_share_of_its_slowest_floor(tmp_path):
-    rows = [Row("cpu", "ours", [8]), Row("copy", "floor", [1]), Row("arithmetic", "floor", [2])]
+    rows = [Row("cpu", "ours", [8]), Row("copy", "floor", [1, 9]), Row("arithmetic", "floor", [2])]
     report = Report(PLAN, tmp_path / "r.json")
     comparison = Comparison("about", None, [], [], bounds=["copy", "arithmetic"])
     bound = report.add("name", comparison, rows)["bound"]

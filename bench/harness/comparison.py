@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from fmgnn_fast import use_backend
 
 Call = Callable[[], Tensor | Sequence[Tensor]]
 
-_MATMUL_SIDE = 1024
+_MATMUL_SIDE = {"cpu": 1024, "cuda": 4096}
 
 
 class Contender(NamedTuple):
@@ -114,11 +113,18 @@ def copies(moved_bytes: int, device: torch.device) -> list[Contender]:
 
 
 def arithmetic(operations: int, device: torch.device) -> Contender:
-    """A floor that does as many floating-point operations, in a matmul of the best shape."""
+    """A floor that does as many floating-point operations, in square matmuls, which are fastest."""
 
     def build() -> Call:
-        side = min(_MATMUL_SIDE, round((operations / 2) ** (1 / 3)))
-        a = torch.ones(round(operations / (2 * side**2)), side, device=device)
-        return partial(torch.mm, a, a.new_ones(side, side).T)
+        side = min(_MATMUL_SIDE[device.type], round((operations / 2) ** (1 / 3)))
+        a, b = torch.ones(2, side, side, device=device)
+        whole, rest = divmod(round(operations / (2 * side**2)), side)
+
+        def call() -> Tensor:
+            for _ in range(whole):
+                a @ b.T
+            return a[:rest] @ b.T
+
+        return call
 
     return Contender("arithmetic", "floor", build, same=False)

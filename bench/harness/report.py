@@ -121,13 +121,16 @@ def _describe_processor(plan: Plan) -> Record:
 
 
 def _bound(names: Sequence[str], results: list[Record]) -> Record | None:
-    """The slowest of these floors, and the share of its speed that each back end reaches."""
-    floors = [result for result in results if result["name"] in names and result["samples"]]
-    if not names or len(floors) < len(names):
+    """The slowest of these floors, and the share of its speed that each back end reaches.
+
+    Each counts with its least time: a virtual machine can take many times as long to supply pages.
+    """
+    least = {result["name"]: min(result["samples"]) for result in results if result["samples"]}
+    if not names or not least.keys() >= set(names):
         return None
-    floor = max(floors, key=lambda result: result["seconds"])
-    shares = {r["name"]: floor["seconds"] / r["seconds"] for r in results if r["kind"] == "ours"}
-    return {"floor": floor["name"], "shares": shares}
+    floor = max(names, key=least.__getitem__)
+    ours = [result["name"] for result in results if result["kind"] == "ours"]
+    return {"floor": floor, "shares": {name: least[floor] / least[name] for name in ours}}
 
 
 def _with_ratios(rows: list[Row]) -> list[Record]:
