@@ -44,6 +44,9 @@ class Plan:
             raise ValueError(f"--contenders takes {known}; got {', '.join(unknown)}")
         if options.rounds is not None and options.rounds < 1:
             raise ValueError(f"--rounds must be at least 1, got {options.rounds}")
+        is_named = device.type == "cpu" and os.environ.get("FMGNN_CPU_ISA")
+        if is_named and (reason := backends.unavailable_reason("cpu", device)):
+            raise ValueError(f"the cpu back end cannot be timed: {reason}")
         rounds = options.rounds or (1 if options.size == "tiny" else None)
         return cls(device, options.size, chosen, rounds, options.dropout, options.root)
 

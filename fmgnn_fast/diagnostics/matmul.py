@@ -6,7 +6,6 @@ processors. A baseline on it would flatter the kernels. Inside `fastest_matmul()
 so it serves `F.linear`, `@`, PyG's layers and their backward passes, and costs other ops nothing.
 """
 
-import math
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -27,7 +26,7 @@ Product = Callable[[Tensor, Tensor], Tensor]
 OWN = "PyTorch's BLAS"
 
 _LEAST_WORK = 1 << 18  # multiplications; a smaller product is over before another library starts
-_RACE_ROUNDS = 2, 9  # at least and at most
+_RACE_ROUNDS = 5, 9  # at least and at most
 _RACE_SECONDS = 0.1  # after which a race begins no further round
 _RATE_SIZE = 1024
 
@@ -98,16 +97,17 @@ def _other_products(a: Tensor, b: Tensor) -> dict[str, Product]:
 
 
 def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The least time of each call, so that a first call's preparations do not count."""
-    least, start = dict.fromkeys(calls, math.inf), time.perf_counter()
+    """Each call's second least time, so that neither a stall nor one lucky run decides."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    start = time.perf_counter()
     for done in range(1, _RACE_ROUNDS[1] + 1):
         for name, call in calls.items():
             before = time.perf_counter()
             call()
-            least[name] = min(least[name], time.perf_counter() - before)
+            times[name].append(time.perf_counter() - before)
         if done >= _RACE_ROUNDS[0] and time.perf_counter() - start > _RACE_SECONDS:
             break
-    return least
+    return {name: sorted(seconds)[1] for name, seconds in times.items()}
 
 
 def _by_product(
