@@ -19,7 +19,16 @@ from harness.plan import Plan
 
 Record = dict[str, Any]
 
-_COLUMNS = ("contender", "median ms", "runs", "time / ours", "share of floor", "peak MB", "note")
+_COLUMNS = (
+    "contender",
+    "median ms",
+    "least ms",
+    "runs",
+    "time / ours",
+    "share of floor",
+    "peak MB",
+    "note",
+)
 
 
 class Report:
@@ -176,6 +185,7 @@ def _cells(result: Record) -> list[str]:
     return [
         result["name"],
         show("seconds", ",.3f", 1e3),
+        f"{min(result['samples']) * 1e3:,.3f}" if result["samples"] else "",
         str(len(result["samples"])),
         show("time_over_ours", ",.2f"),
         show("share_of_floor", ".1%"),
