@@ -61,8 +61,10 @@ template <template <class> class Function, class S, class Call>
 void all_pairs_in(const Call& call, const PairInputs& inputs, int threads) {
   const int64_t width = call.width, columns = call.columns, pitch = padded<S>(width);
   const int64_t y_size = call.grad_y.data ? columns * pitch : 0;
-  const int64_t max_tasks = ceil_div(max_tasks_keeping(y_size * sizeof(S)), call.batches);
-  const Split split(call.rows, columns * (width + 16) / 64, max_tasks);
+  int64_t max_tasks = max_tasks_keeping(y_size * sizeof(S));
+  // Fresh memory for a task's sums costs as much as a hundred of its rows.
+  if (y_size) max_tasks = smaller(max_tasks, 8 + call.batches * call.rows / 512);
+  const Split split(call.rows, columns * (width + 16) / 64, ceil_div(max_tasks, call.batches));
   const int64_t tasks = call.batches * split.tasks;
   const TaskSums<S> y_sums(tasks, y_size);
   const TaskSums<double> k_sums(tasks, call.grad_k ? 1 : 0);
@@ -121,6 +123,21 @@ void all_pairs(const Call& call, int threads, const Rows& bias = {}) {
   if (needs_double<Function>(inputs, call.rows, call.columns)) {
     return all_pairs_in<Function, double>(call, inputs, threads);
   }
+  all_pairs_in<Function, float>(call, inputs, threads);
+}
+
+// The same with a second form of the function, for tiles in float. It is taken if it spares them
+// most of the pairs that they would redo.
+template <template <class> class Function, template <class> class ForCrowds, class Call>
+void all_pairs(const Call& call, int threads) {
+  const PairInputs inputs{call.x, call.y, {}, call.k, call.width};
+  if (call.x.dtype == DType::float64) return all_pairs_in<Function, double>(call, inputs, threads);
+  const double unfit = unfit_share<Function>(inputs, call.rows, call.columns);
+  if (unfit > kMostUnfit / 8 &&
+      unfit_share<ForCrowds>(inputs, call.rows, call.columns) < std::min(unfit / 4, kMostUnfit)) {
+    return all_pairs_in<ForCrowds, float>(call, inputs, threads);
+  }
+  if (unfit > kMostUnfit) return all_pairs_in<Function, double>(call, inputs, threads);
   all_pairs_in<Function, float>(call, inputs, threads);
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/simd.h"
+#include "math/roots.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -78,6 +79,11 @@ FMGNN_INLINE auto magnitude(Bundle<V, N> a) {
 template <class V, int N>
 FMGNN_INLINE auto root(Bundle<V, N> a) {
   return FMGNN_EACH(root(a.part[i]));
+}
+
+template <class V, int N>
+FMGNN_INLINE auto estimate_inverse_root(Bundle<V, N> a) {
+  return FMGNN_EACH(estimate_inverse_root(a.part[i]));
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -44,6 +44,21 @@ __attribute__((noinline)) void square_differences(const Block<S>& x, const Landm
   }
 }
 
+// Lane j is the product of `row` and `point(j)`, with no need for a panel.
+template <PairProduct Kind, class S, class Point>
+FMGNN_INLINE Vec<S> row_products(const S* row, Point point, int64_t pitch) {
+  Vec<S> parts[kLanes<S>] = {};
+  for (int64_t c = 0; c < pitch; c += kLanes<S>) {
+    const Vec<S> a = load<S>(row + c);
+    FMGNN_UNROLL
+    for (int j = 0; j < kLanes<S>; ++j) {
+      const Vec<S> b = load<S>(point(j) + c);
+      parts[j] += Kind == PairProduct::dot ? a * b : (a - b) * (a - b);
+    }
+  }
+  return lane_sums(parts);
+}
+
 // d_x_r  = scale_r x_r + Σ_j w_rj (y_j - x_r)
 // d_y_j -= Σ_r w_rj (y_j - x_r), unless `d_y` is null
 template <class S>

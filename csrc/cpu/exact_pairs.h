@@ -13,12 +13,16 @@ struct PairBatch {
   int64_t column[kLanes<double>] = {};
 };
 
+FMGNN_INLINE unsigned first_rows(int count) { return (1u << count) - 1; }
+
 // Calls `run(batch)` on the pairs whose lanes are set in the masks `is_chosen(row, block)`, where a
-// block is `lanes` columns.
+// block is `lanes` columns. `rows` has a bit for each row to look at.
 template <class IsChosen, class Run>
-FMGNN_INLINE void for_chosen(int rows, int64_t columns, int lanes, IsChosen is_chosen, Run run) {
+FMGNN_INLINE void for_chosen(unsigned rows, int64_t columns, int lanes, IsChosen is_chosen,
+                             Run run) {
   PairBatch batch;
-  for (int r = 0; r < rows; ++r) {
+  for (; rows; rows &= rows - 1) {
+    const int r = __builtin_ctz(rows);
     for (int64_t block = 0; block * lanes < columns; ++block) {
       for (unsigned bits = lane_bits(is_chosen(r, block)); bits; bits &= bits - 1) {
         const int64_t column = block * lanes + __builtin_ctz(bits);
@@ -32,29 +36,29 @@ FMGNN_INLINE void for_chosen(int rows, int64_t columns, int lanes, IsChosen is_c
 }
 
 // <x, y> is summed in the order of the norms, so that for equal points all three are equal.
-template <class S>
+template <bool HasExactNorms, class S>
 FMGNN_INLINE PairProducts<Vec<double>> batch_products(const PairBatch& pairs, const Block<S>& x,
                                                       const BlockTerms<S>& x_terms,
                                                       const Landmarks<S>& y) {
   using W = Vec<double>;
   constexpr int n = kLanes<double>;
-  W xx, yy, xy[n] = {}, difference2[n] = {};
+  W xx, yy, xy[n] = {}, difference2[n] = {}, squares[n] = {};
   const S *points[n], *landmarks[n];
   FMGNN_UNROLL
   for (int i = 0; i < n; ++i) {
     const uint64_t j = pairs.column[i];
     points[i] = x.row[pairs.row[i]], landmarks[i] = y.rows + j * y.pitch;
     xx[i] = x_terms.exact_norm2[pairs.row[i]];
-    yy[i] = y.terms[j / kLanes<S>].exact_norm2[j % kLanes<S>];
+    if (HasExactNorms) yy[i] = y.terms[j / kLanes<S>].exact_norm2[j % kLanes<S>];
   }
   for (int64_t c = 0; c < y.width; c += n) {
     FMGNN_UNROLL
     for (int i = 0; i < n; ++i) {
       const W a = load<double>(points[i] + c), b = load<double>(landmarks[i] + c);
-      xy[i] += a * b, difference2[i] += (a - b) * (a - b);
+      xy[i] += a * b, difference2[i] += (a - b) * (a - b), squares[i] += b * b;
     }
   }
-  return {xx, lane_sums(xy), yy, lane_sums(difference2)};
+  return {xx, lane_sums(xy), HasExactNorms ? yy : lane_sums(squares), lane_sums(difference2)};
 }
 
 // Of one pair.

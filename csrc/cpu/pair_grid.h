@@ -1,21 +1,36 @@
 // The products of a block of rows with all landmarks, and their gradients, as matrix products.
-// For ‖x - y‖² that is ‖x‖² + ‖y‖² - 2<x, y>, which cancels for close points. Where there are
-// such points, differences.h takes over.
+// For ‖x - y‖² that is ‖x‖² + ‖y‖² - 2<x, y>, which cancels for close points. If all points are
+// close, centered.h moves the origin among them. The pairs that are still close go to
+// differences.h.
 #pragma once
 
-#include <limits>
+#include <algorithm>
+#include <optional>
 
-#include "cpu/differences.h"
+#include "cpu/centered.h"
+#include "cpu/masks.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
-// How a grid's products are formed. A rough one suits only `nearest_product`.
+// How a tile forms ‖x - y‖².
 enum class ProductForm {
-  fine,           // by a matrix product, and from x - y where that would lose over three bits
-  direct,         // ‖x - y‖² always from x - y
-  rough,          // by the matrix product alone
-  rough_by_rows,  // from y's rows, which spares a few rows of x the packing of its panels
+  by_matrices,  // by a matrix product, wherever that keeps enough digits
+  direct,       // always from x - y
 };
+
+// Writes <x_r, y_j> for the panel of landmarks that begins with `block`, to their places in `to`.
+template <class S>
+void multiply_panel(const Block<S>& x, const Landmarks<S>& y, int64_t block, Matrix<S> to,
+                    Prefetcher& ahead) {
+  const int64_t columns = smaller(kTileVectors, y.blocks - block) * kLanes<S>;
+  to.data += block * kLanes<S>;
+  for (int64_t start = 0; start < y.width; start += kRun) {
+    const Matrix<S> left{x.row[0] + start, x.row[1] - x.row[0]};
+    const Matrix<S> right{y.column(block) + start * y.kPanel, y.kPanel};
+    const int64_t depth = smaller(kRun, y.width - start);
+    Product<S>{left, right, to, x.count, depth, columns, start > 0}.run(ahead);
+  }
+}
 
 // A number for each pair of a row and a landmark: its product and later, in backward, its weight.
 template <class S, PairProduct Kind>
@@ -34,131 +49,165 @@ class PairGrid {
   // An odd number of vectors to a row keeps the rows in different sets of the cache.
   explicit PairGrid(const Landmarks<S>& y)
       : y_(y),
+        capacity_(y.count),
         stride_((y.blocks | 1) * lanes),
         numbers_(lanes * stride_),
-        rounding_((smaller(y.width, kRun) + y.width / lanes + 16) *
-                  std::numeric_limits<S>::epsilon()),
-        column_sums_(y.blocks * lanes) {}
+        column_sums_(y.blocks * lanes),
+        close_columns_(of_differences ? (y.blocks + 1) * lanes : 0) {}
 
   FMGNN_INLINE S* at(int r, int64_t block) const { return numbers_ + r * stride_ + block * lanes; }
 
-  // Fills the grid with the products. None depends on the other pairs. Rows past x's count repeat
-  // the last.
-  void multiply(const Block<S>& x, const S* norms2, ProductForm form, Prefetcher& ahead) {
-    any_close_ = of_differences && (y_.width <= kNarrow || form == ProductForm::direct);
-    is_rough_ = !any_close_ && form == ProductForm::rough;
-    if (form == ProductForm::rough_by_rows) return multiply_by_rows(x, ahead);
-    if (any_close_) return square_differences(x, y_, 0, y_.blocks, {numbers_, stride_}, ahead);
-    for (int64_t block = 0; block < y_.blocks; block += kTileVectors) {
-      const int64_t end = smaller(block + kTileVectors, y_.blocks);
-      for (int64_t start = 0; start < y_.width; start += kRun) {
-        const Matrix<S> left = Matrix<S>::of(x.shifted(start)), to{at(0, block), stride_};
-        const Matrix<S> right{y_.column(block) + start * y_.kPanel, y_.kPanel};
-        const int64_t depth = smaller(kRun, y_.width - start);
-        Product<S>{left, right, to, x.count, depth, (end - block) * lanes, start > 0}.run(ahead);
-      }
-      if (is_rough_) continue;
-      if (!finish_products(x.count, norms2, block, end)) redo_close(x, norms2, block, end);
-    }
+  // Call when the landmarks have been packed.
+  template <class Function>
+  void pack(const Function& function, ProductForm form) {
+    is_centered_ = of_differences && !is_direct(form) && Centered<S>::pays(y_);
+    if (!is_centered_) return;
+    if (!centered_) centered_.emplace(capacity_, y_.width);
+    centered_->pack(y_, function);
   }
 
-  // The nearest that a pair can be, whatever the rounding of its number in the grid, is the product
-  // `of_number · number + of_norms · (‖x‖² + ‖y‖²)`.
-  struct Bound {
-    S of_number, of_norms;
-  };
-  Bound nearest_product() const {
-    if (!of_differences) return {1, rounding_};
-    return is_rough_ ? Bound{-2, 1 - rounding_} : Bound{1 - 8 * rounding_, 0};
+  // Fills the grid with the products. None depends on the other rows. Rows past x's count repeat
+  // the last.
+  template <class Function>
+  void multiply(const Block<S>& x, const BlockTerms<S>& x_terms, const Function& function,
+                ProductForm form, Prefetcher& ahead) {
+    any_close_ = is_direct(form);
+    if (any_close_) return square_differences(x, y_, 0, y_.blocks, {numbers_, stride_}, ahead);
+    if (is_centered_) centered_->read(x, function);
+    const S* const norms2 = (is_centered_ ? centered_->x_terms : x_terms).norm2;
+    for (int64_t block = 0; block < y_.blocks; block += kTileVectors) {
+      multiply_panel(factor_of(x), factor(), block, {numbers_, stride_}, ahead);
+      const int64_t end = smaller(block + kTileVectors, y_.blocks);
+      repeat_last_row(x.count, block, end);
+      if (of_differences) any_close_ |= !finish_differences(norms2, block, end);
+    }
+    if (!any_close_) return;
+    redo_close(x, norms2);
+    repeat_last_row(x.count, 0, y_.blocks);
   }
 
   // With the grid as weights w, and with u = y_j for <x, y> or u = y_j - x_r for ‖x - y‖²:
   //   d_x_r = scale_r x_r + Σ_j w_rj u
   // Unless `d_y` is null it gets the mirror image added, but for a multiple of y_j that the caller
-  // adds once for many blocks: see `take_deferred_scale`.
+  // adds once for many blocks: see `add_deferred`.
   void multiply_back(const Block<S>& x, const S* scale, const Block<S>& d_x, S* d_y,
                      Prefetcher& ahead) {
     const Matrix<S> weights{numbers_, stride_};
     if (any_close_) return DifferenceSums<S>{x, d_x, y_, weights, scale, d_y}.run();
 
     const int64_t pitch = y_.pitch, count = y_.count;
-    const V own = load<S>(scale) - (of_differences ? sum_weights() : V{});
-    Product<S>{weights, {y_.rows, pitch}, Matrix<S>::of(d_x), x.count, count, pitch}.run(ahead);
+    const Block<S>& points = factor_of(x);
+    const V sums = of_differences ? sum_weights() : V{};
+    const Matrix<S> landmarks{factor().rows, pitch};
+    Product<S>{weights, landmarks, Matrix<S>::of(d_x), x.count, count, pitch}.run(ahead);
     for (int r = 0; r < x.count; ++r) {
-      const S *const point = x.row[r], factor = own[r];
-      S* const to = d_x.row[r];
-      for (int64_t c = 0; c < pitch; c += lanes) add_to(to + c, factor * load<S>(point + c));
+      add_multiples(d_x.row[r], scale[r], x.row[r], -sums[r], points.row[r]);
     }
     if (!d_y) return;
-    const Matrix<S> points = Matrix<S>::of(x), to{d_y, pitch};
-    Product<S>{weights.transposed(), points, to, count, x.count, pitch, true}.run(ahead);
+    const Matrix<S> rows = Matrix<S>::of(points), to{d_y, pitch};
+    Product<S>{weights.transposed(), rows, to, count, x.count, pitch, true}.run(ahead);
   }
 
-  // The multiple of y_j that `multiply_back` has held back since the last call.
-  S take_deferred_scale(int64_t j) { return -std::exchange(column_sums_[j], 0); }
+  // Adds `scale` times y_j to its gradient, and what `multiply_back` has held back since the last
+  // call. `d_y` may be null.
+  void add_deferred(int64_t j, S scale, S* d_y) {
+    const int64_t at = j * y_.pitch;
+    const S sum = std::exchange(column_sums_[j], 0);
+    if (d_y) add_multiples(d_y + at, scale, y_.rows + at, -sum, factor().rows + at);
+  }
 
  private:
-  // False too where a square has overflowed, and for a NaN.
-  static FMGNN_INLINE Bits<V> is_far(V difference2, V norms2) {
-    return difference2 > kClose * norms2;
+  bool is_direct(ProductForm form) const {
+    return of_differences && (y_.width <= kNarrow || form == ProductForm::direct);
   }
 
-  __attribute__((noinline)) void multiply_by_rows(const Block<S>& x, Prefetcher& ahead) {
-    Prefetcher fetched = ahead;  // in registers
-    const int64_t pitch = y_.pitch;
-    for (int64_t block = 0; block < y_.blocks; ++block) {
-      const S* const points = y_.rows + block * lanes * pitch;
-      const int64_t last = smaller(lanes, y_.count - block * lanes) - 1;  // spare lanes repeat it
-      for (int r = 0; r < x.count; ++r) {
-        V parts[lanes] = {};
-        for (int64_t c = 0; c < pitch; c += lanes) {
-          const V a = load<S>(x.row[r] + c);
-          const S* point = points + c;
-          FMGNN_UNROLL
-          for (int j = 0; j < lanes; ++j) {
-            if (j * kVectorBytes % kCacheLine == 0) fetched.step();
-            const V b = load<S>(point);
-            parts[j] += of_differences ? (a - b) * (a - b) : a * b;
-            point += j < last ? pitch : 0;
-          }
-        }
-        store(at(r, block), lane_sums(parts));
-      }
+  // The operands of the matrix products.
+  const Landmarks<S>& factor() const { return is_centered_ ? centered_->y : y_; }
+  const Block<S>& factor_of(const Block<S>& x) const { return is_centered_ ? centered_->x : x; }
+
+  FMGNN_INLINE void add_multiples(S* to, S of_a, const S* a, S of_b, const S* b) const {
+    for (int64_t c = 0, pitch = y_.pitch; c < pitch; c += lanes) {
+      add_to(to + c, of_a * load<S>(a + c) + of_b * load<S>(b + c));
     }
   }
 
-  // Turns <x, y> into ‖x - y‖² if that is the product. Returns false if a pair is close.
-  __attribute__((noinline)) bool finish_products(int count, const S* norms2, int64_t block,
-                                                 int64_t end) {
+  void repeat_last_row(int count, int64_t first, int64_t end) {
+    for (int r = count; r < lanes; ++r) {
+      for (int64_t block = first; block < end; ++block)
+        store(at(r, block), load<S>(at(r - 1, block)));
+    }
+  }
+
+  // A pair is close unless this is positive and finite.
+  static FMGNN_INLINE V margin(V difference2, V norms2) { return difference2 - kClose * norms2; }
+
+  FMGNN_INLINE Bits<V> is_far(int r, int64_t block, const S* norms2) const {
+    const V sum = norms2[r] + load<S>(factor().terms[block].norm2);
+    return is_positive(margin(load<S>(at(r, block)), sum));
+  }
+
+  // Turns <x, y> into ‖x - y‖². Returns false if a pair is close.
+  __attribute__((noinline)) bool finish_differences(const S* norms2, int64_t block, int64_t end) {
     const int64_t stride = stride_;
-    Bits<V> all_far = ~Bits<V>{};
+    const BlockTerms<S>* const terms = factor().terms;
+    AllPositive<S> margins[2];
     for (; block < end; ++block) {
-      for (int r = count; r < lanes; ++r) store(at(r, block), load<S>(at(r - 1, block)));
-      if (!of_differences) continue;
-      const V of_y = load<S>(y_.terms[block].norm2);
+      const V of_y = load<S>(terms[block].norm2);
       S* pairs = at(0, block);
       FMGNN_UNROLL
       for (int r = 0; r < lanes; ++r, pairs += stride) {
         const V sum = norms2[r] + of_y, difference2 = sum - 2 * load<S>(pairs);
         store(pairs, difference2);
-        all_far = select(is_far(difference2, sum), all_far, Bits<V>{});
+        margins[r % 2].add(margin(difference2, sum));
       }
     }
-    return all_lanes(all_far);
+    return all_lanes(margins[0].lanes() & margins[1].lanes());
   }
 
-  void redo_close(const Block<S>& x, const S* norms2, int64_t first, int64_t end) {
-    any_close_ = true;
+  // A listed pair costs about twice as much as one in a panel. So a row's close pairs are listed
+  // unless they are most of its pairs.
+  __attribute__((noinline)) void redo_close(const Block<S>& x, const S* norms2) {
+    unsigned crowded = 0;
+    for (int r = 0; r < x.count; ++r) {
+      int32_t* end = close_columns_;
+      for (int64_t block = 0; block < y_.blocks; ++block) {
+        end = append_lanes(end, ~is_far(r, block, norms2), block * lanes);
+      }
+      if (2 * (end - close_columns_) > y_.blocks * lanes) {
+        crowded |= 1u << r;
+      } else if (end > close_columns_) {
+        redo_listed(x.row[r], end, at(r, 0));
+      }
+    }
+    if (crowded) redo_in_panels(x, crowded);
+  }
+
+  FMGNN_INLINE void redo_listed(const S* point, int32_t* end, S* numbers) const {
+    const int64_t pitch = y_.pitch, last = y_.count - 1;
+    std::fill_n(end, lanes - 1, end[-1]);
+    for (const int32_t* columns = close_columns_; columns < end; columns += lanes) {
+      const S* landmarks[lanes];
+      FMGNN_UNROLL
+      for (int j = 0; j < lanes; ++j) landmarks[j] = y_.rows + smaller(columns[j], last) * pitch;
+      S squares[lanes];
+      store(squares, row_products<Kind>(point, [&](int j) { return landmarks[j]; }, pitch));
+      FMGNN_UNROLL
+      for (int j = 0; j < lanes; ++j) numbers[columns[j]] = squares[j];
+    }
+  }
+
+  // `rows` has a bit for each.
+  void redo_in_panels(const Block<S>& x, unsigned rows) {
     alignas(kCacheLine) S exact[lanes * Landmarks<S>::kPanel];
     Prefetcher nothing;
-    square_differences(x, y_, first, end, {exact, y_.kPanel}, nothing);
-    for (int64_t block = first, stride = stride_; block < end; ++block) {
-      const V of_y = load<S>(y_.terms[block].norm2);
-      S* pairs = at(0, block);
-      for (int r = 0; r < lanes; ++r, pairs += stride) {
-        const V difference2 = load<S>(pairs),
-                redone = load<S>(exact + r * y_.kPanel + (block - first) * lanes);
-        store(pairs, select(is_far(difference2, norms2[r] + of_y), difference2, redone));
+    for (int64_t first = 0; first < y_.blocks; first += kTileVectors) {
+      const int64_t end = smaller(first + kTileVectors, y_.blocks);
+      square_differences(x, y_, first, end, {exact, y_.kPanel}, nothing);
+      for (unsigned left = rows; left; left &= left - 1) {
+        const int r = std::countr_zero(left);
+        for (int64_t block = first; block < end; ++block) {
+          store(at(r, block), load<S>(exact + r * y_.kPanel + (block - first) * lanes));
+        }
       }
     }
   }
@@ -179,11 +228,11 @@ class PairGrid {
   }
 
   const Landmarks<S>& y_;
-  int64_t stride_;
-  bool any_close_ = false, is_rough_ = false;
-  Buffer<S> numbers_;
-  S rounding_;  // twice the most that a sum over the width loses, relative to its terms
-  Buffer<S> column_sums_;
+  int64_t capacity_, stride_;
+  bool any_close_ = false, is_centered_ = false;
+  Buffer<S> numbers_, column_sums_;
+  Buffer<int32_t> close_columns_;  // of one row
+  std::optional<Centered<S>> centered_;
 };
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -45,7 +45,7 @@ struct Span {
 // A reduction has `take(sweep, rows, columns, ahead)`, which is called for each tile. It may
 // replace these defaults.
 struct Reduction {
-  ProductForm form() const { return ProductForm::fine; }
+  ProductForm form() const { return ProductForm::by_matrices; }
   // Memory to fetch while the tile of these rows is multiplied.
   Prefetcher::Range reads_or_writes(Span) const { return {}; }
   Prefetcher::Range also_writes(Span) const { return {}; }
@@ -54,9 +54,8 @@ struct Reduction {
 };
 
 // A thread keeps one for all its tasks, since faulting in a new one costs as much as using it.
-template <template <class> class Function, class S>
+template <template <class> class Function, class S, class Tile = PairTile<Function, S>>
 class PairSweep {
-  using Tile = PairTile<Function, S>;
   static constexpr int lanes = kLanes<S>;
 
  public:
@@ -70,7 +69,9 @@ class PairSweep {
         of_factor_(inputs.factors > 1 ? lanes * padded<S>(chunk) : 0) {
     for (int64_t factor = 0; factor < inputs.factors; ++factor) {
       tiles_.push_back(std::make_unique<Tile>(chunk, inputs.width, inputs.k + factor));
-      if (kIsDouble<S> && inputs.x.dtype != DType::float64) tiles_.back()->use_spare_digits();
+      if constexpr (kIsDouble<S> && HasSpareDigits<Tile>) {
+        if (inputs.x.dtype != DType::float64) tiles_.back()->use_spare_digits();
+      }
     }
   }
 
@@ -78,7 +79,7 @@ class PairSweep {
   void run(Span rows, Span columns, Reduce& reduction) {
     for (int64_t number = 0; number * chunk_ < columns.size(); ++number) {
       const Span chunk = columns.part(number, chunk_);
-      if (chunk.index || chunk != packed_ || !has_panels_) pack(chunk, reduction.form());
+      if (chunk.index || chunk != packed_) pack(chunk, reduction.form());
       for (int64_t first = rows.first; first < rows.end; first += lanes) {
         const Span block{first, smaller(first + lanes, rows.end), rows.index};
         Prefetcher ahead(block.end < rows.end ? next_rows(block, rows) : next_chunk(chunk, columns),
@@ -164,7 +165,7 @@ class PairSweep {
     for (int64_t j = 0; bias() && j < chunk.size(); ++j) {
       bias_[j] = read_column<S>(inputs_.bias, chunk.row_at(chunk.first + j), 1)[0];
     }
-    packed_ = chunk, has_panels_ = form != ProductForm::rough_by_rows;
+    packed_ = chunk;
   }
 
   __attribute__((noinline)) void multiply(Span rows, ProductForm form, Prefetcher& ahead) {
@@ -194,31 +195,38 @@ class PairSweep {
   Buffer<S> bias_, of_factor_;
   std::vector<std::unique_ptr<Tile>> tiles_;  // one for each factor
   Span packed_;
-  bool has_panels_ = false;
 };
 
-// Whether the tiles should be in double. For narrower input that takes about twice as long, so it
-// pays only if over an eighth of the pairs would be redone one by one. An even sample tells.
+// The share of the pairs that a tile in float would redo one by one, from an even sample. It is 0
+// for a call that is too small for a sample to pay.
+template <template <class> class Function>
+double unfit_share(const PairInputs& inputs, int64_t rows, int64_t columns) {
+  constexpr int64_t kRows = 16, kColumns = 64;
+  if (rows < kRows || columns < kColumns || rows * columns < 64 * kRows * kColumns) return 0;
+  PairInputs sample = inputs;
+  sample.x.stride *= rows / kRows, sample.y.stride *= columns / kColumns;
+  struct : Reduction {
+    int64_t fitting = 0;
+
+    void take(PairSweep<Function, float>& sweep, Span, Span, Prefetcher&) {
+      for (int i = 0; i < kColumns; ++i) {
+        const auto fit = sweep.tile().fit_at(i % kLanes<float>, i / kLanes<float>);
+        fitting += std::popcount(lane_bits(fit));
+      }
+    }
+  } count;
+  PairSweep<Function, float>(sample, kColumns).run({0, kRows}, {0, kColumns}, count);
+  return 1 - double(count.fitting) / (kRows * kColumns);
+}
+
+// Tiles in double take about twice as long, so narrower input takes them only above this share.
+inline constexpr double kMostUnfit = 1.0 / 8;
+
 template <template <class> class Function>
 bool needs_double(const PairInputs& inputs, int64_t rows, int64_t columns) {
   if (inputs.x.dtype == DType::float64) return true;
   if constexpr (HasSpareDigits<Function<double>>) {
-    constexpr int64_t kRows = 16, kColumns = 64;
-    if (rows < kRows || columns < kColumns || rows * columns < 64 * kRows * kColumns) return false;
-    PairInputs sample = inputs;
-    sample.x.stride *= rows / kRows, sample.y.stride *= columns / kColumns;
-    struct : Reduction {
-      int64_t fitting = 0;
-
-      void take(PairSweep<Function, float>& sweep, Span, Span, Prefetcher&) {
-        for (int i = 0; i < kColumns; ++i) {
-          const auto fit = sweep.tile().fit_at(i % kLanes<float>, i / kLanes<float>);
-          fitting += std::popcount(lane_bits(fit));
-        }
-      }
-    } count;
-    PairSweep<Function, float>(sample, kColumns).run({0, kRows}, {0, kColumns}, count);
-    return 8 * count.fitting < 7 * kRows * kColumns;
+    return unfit_share<Function>(inputs, rows, columns) > kMostUnfit;
   }
   return false;
 }

@@ -1,11 +1,11 @@
 // A pair function (see math/pair_function.h) of one block of rows and all landmarks.
 //
-// For each block, call `multiply` and then `write_values`, `backward` or both, or `screen`.
+// For each block, call `multiply` and then `write_values`, `backward` or both.
 #pragma once
 
 #include <algorithm>
 
-#include "cpu/bundle.h"
+#include "cpu/arcs.h"
 #include "cpu/exact_pairs.h"
 #include "cpu/pair_grid.h"
 
@@ -13,6 +13,15 @@ namespace fmgnn::FMGNN_TARGET {
 
 template <class Function>
 concept HasSpareDigits = requires(Function function) { function.use_spare_digits(); };
+
+template <class Function>
+concept HasArcs = requires(Function function) { FlatArcs(function.metric()); };
+
+template <class Function>
+inline constexpr PairProduct kExactProduct = Function::product;
+template <class Function>
+  requires requires { Function::exact_product; }
+inline constexpr PairProduct kExactProduct<Function> = Function::exact_product;
 
 template <template <class> class FunctionIn, class S>
 class PairTile {
@@ -36,22 +45,23 @@ class PairTile {
   }
 
   // Call when `y.rows` has changed.
-  void pack(ProductForm form = ProductForm::fine) {
-    y.pack(function_, form != ProductForm::rough_by_rows);
+  void pack(ProductForm form = ProductForm::by_matrices) {
+    y.pack(function_, true);
+    grid_.pack(function_, form);
   }
 
   // The arithmetic hides the wait for the memory that `ahead` fetches.
-  void multiply(const Block<S>& x, Prefetcher& ahead, ProductForm form = ProductForm::fine) {
+  void multiply(const Block<S>& x, Prefetcher& ahead, ProductForm form = ProductForm::by_matrices) {
     x_ = x;
     x_terms_.measure(x, y.width, function_);
-    grid_.multiply(x, x_terms_.norm2, form, ahead);
+    grid_.multiply(x, x_terms_, function_, form, ahead);
   }
 
   // The padding of each row repeats its last value.
   void write_values(const Block<S>& out) const {
-    if (write_for_variant<0>(out)) return;
+    if (write_fitting(out)) return;
     const auto is_unfit = [&](int r, int64_t block) { return ~fit_at(r, block); };
-    for_chosen(x_.count, y.count, lanes, is_unfit, [&](const PairBatch& pairs) {
+    for_chosen(first_rows(x_.count), y.count, lanes, is_unfit, [&](const PairBatch& pairs) {
       const W values = exact_values(pairs);
       for (int i = 0; i < pairs.count; ++i) out.row[pairs.row[i]][pairs.column[i]] = S(values[i]);
     });
@@ -74,41 +84,6 @@ class PairTile {
     return function_.fits(load<S>(grid_.at(r, block)), of_x, of_y);
   }
 
-  // Calls `run(batch, values)`, with the values in double, on at least the pairs whose value is not
-  // above their row's limit. `run` may lower the limits. Those come from `limit_of`. With a `bias`
-  // for each landmark, a value includes it.
-  template <class Run>
-  void screen(const S* limits, const S* bias, Run run) const {
-    const Function function = function_;
-    const auto bound = grid_.nearest_product();
-    const auto least_key = [=, this](int r, int64_t block) __attribute__((always_inline)) {
-      const BlockTerms<S>& terms = y.terms[block];
-      const V product = bound.of_number * load<S>(grid_.at(r, block)) +
-                        bound.of_norms * (x_terms_.norm2[r] + load<S>(terms.norm2));
-      const V key = function.key(product, splat<V>(x_terms_.term[r]), load<S>(terms.term));
-      return key + 0 * key;  // an overflow says nothing, and a NaN passes
-    };
-    const auto is_near = [=](int r, int64_t block) { return ~(least_key(r, block) > limits[r]); };
-    const auto is_near_with_bias = [=](int r, int64_t block) {
-      const V key = at_most(at_least(least_key(r, block), 0), S(1e15)) * (1 - kMargin);
-      return ~((1 - kMargin) * function.value_at(key) + load<S>(bias + block * lanes) > limits[r]);
-    };
-    const auto measure = [&](const PairBatch& pairs) {
-      W values = exact_values(pairs);
-      for (int i = 0; bias && i < pairs.count; ++i) values[i] += bias[pairs.column[i]];
-      run(pairs, values);
-    };
-    if (bias) return for_chosen(x_.count, y.count, lanes, is_near_with_bias, measure);
-    for_chosen(x_.count, y.count, lanes, is_near, measure);
-  }
-
-  // What `screen` compares with. Without a bias it is a key, so that no pair takes a logarithm.
-  S limit_of(double value, bool has_bias) const {
-    const double limit = has_bias ? value : function_.key_at(value);
-    if (!(limit < 1e30)) return INFINITY;
-    return S(at_least(limit, -1e30) + kMargin * magnitude(at_least(limit, -1e30)) + 1e-30);
-  }
-
   // Writes the rows' gradients, and adds to those of the landmarks ([count][pitch]) and of k unless
   // they are null. The padding of `grad` must be 0. It uses up the products.
   void backward(const Block<S>& grad, const Block<S>& d_x, S* d_y, double* d_k, Prefetcher& ahead) {
@@ -120,7 +95,7 @@ class PairTile {
     const auto is_unfit = [&](int r, int64_t block) {
       return bit_cast<Bits<V>>(load<S>(grid_.at(r, block))) == bit_cast<Bits<V>>(-V{});
     };
-    for_chosen(x_.count, y.count, lanes, is_unfit,
+    for_chosen(first_rows(x_.count), y.count, lanes, is_unfit,
                [&](const PairBatch& pairs) { add_exact_gradients(pairs, grad, d_x, d_y, d_k); });
   }
 
@@ -129,18 +104,13 @@ class PairTile {
   void finish_task(S* d_y, double* d_k) {
     for (int64_t j = 0; j < y.count; ++j) {
       const BlockTerms<S>& terms = y.terms[j / lanes];
-      const S scale = 2 * d_y_terms_[j] * terms.by_norm2[j % lanes] + grid_.take_deferred_scale(j);
-      for (int64_t c = j * y.pitch; d_y && c < (j + 1) * y.pitch; c += lanes) {
-        add_to(d_y + c, scale * load<S>(y.rows + c));
-      }
+      grid_.add_deferred(j, 2 * d_y_terms_[j] * terms.by_norm2[j % lanes], d_y);
       if (d_k) *d_k += d_y_terms_[j] * terms.by_k[j % lanes];
     }
     d_y_terms_.clear();
   }
 
  private:
-  static constexpr S kMargin = 0x1p-16;  // relative, and far above the rounding of a pair function
-
   // The pair function's arguments for a group of rows and a block of landmarks.
   struct Pairs {
     Group product, x, y;
@@ -150,36 +120,71 @@ class PairTile {
     }
   };
 
-  FMGNN_INLINE Pairs pairs_at(int first, int64_t block) const {
+  // Those of the rows from `first`, as a function of a block.
+  FMGNN_INLINE auto pairs_from(int first) const {
     constexpr int N = group;
-    const V of_y = load<S>(y.terms[block].term);
-    return {FMGNN_EACH(load<S>(grid_.at(first + i, block))),
-            FMGNN_EACH(splat<V>(x_terms_.term[first + i])), FMGNN_EACH(of_y)};
-  }
-
-  template <int Variant>
-  FMGNN_INLINE bool write_for_variant(const Block<S>& out) const {
-    if constexpr (Variant + 1 < Function::variants) {
-      if (function_.variant() != Variant) return write_for_variant<Variant + 1>(out);
-    }
-    return write_fitting<Variant>(out);
+    return [products = FMGNN_EACH(grid_.at(first + i, 0)), terms = &y.terms[0],
+            of_x = FMGNN_EACH(splat<V>(x_terms_.term[first + i]))](
+               int64_t block) __attribute__((always_inline)) {
+      const V of_y = load<S>(terms[block].term);
+      return Pairs{FMGNN_EACH(load<S>(products.part[i] + block * lanes)), of_x, FMGNN_EACH(of_y)};
+    };
   }
 
   // Returns whether all pairs fit. The values of the others are to be overwritten.
+  bool write_fitting(const Block<S>& out) const {
+    if constexpr (HasArcs<Function>) {
+      const Metric<S>& metric = function_.metric();
+      if (metric.flat) return write_arcs<FlatArcs>(out);
+      return metric.k < 0 ? write_arcs<BallArcs>(out) : write_arcs<SphereArcs>(out);
+    } else {
+      return write_variant<0>(out);
+    }
+  }
+
+  template <class Arcs>
+  __attribute__((noinline)) bool write_arcs(const Block<S>& out) const {
+    const Function function = function_;  // stores to `out` could alias the member
+    const Arcs arcs(function.metric());
+    return write_groups(
+        out, function, [&](const Pairs& p, Group& values) __attribute__((always_inline)) {
+          return arcs.write(function.sin2(p.product, p.x, p.y), values) && !Function::cancels;
+        });
+  }
+
   template <int Variant>
-  __attribute__((noinline)) bool write_fitting(const Block<S>& out) const {
+  __attribute__((noinline)) bool write_variant(const Block<S>& out) const {
+    if constexpr (Variant + 1 < Function::variants) {
+      if (function_.variant() != Variant) return write_variant<Variant + 1>(out);
+    }
     const Function function = function_;  // stores to `out` could alias the member
     if (function.variant() != Variant) __builtin_unreachable();
+    return write_groups(out, function,
+                        [&](const Pairs& p, Group& values) __attribute__((always_inline)) {
+                          values = function.value(p.product, p.x, p.y);
+                          return false;
+                        });
+  }
+
+  // `write(pairs, values)` returns true if it knows that the pairs fit.
+  template <class Write>
+  FMGNN_INLINE bool write_groups(const Block<S>& out, const Function& function, Write write) const {
+    constexpr int N = group;
+    const int64_t blocks = y.blocks;
     Bits<V> all_fit = ~Bits<V>{};
     for (int first = 0; first < x_.count; first += group) {
-      for (int64_t block = 0; block < y.blocks; ++block) {
-        const Pairs pairs = pairs_at(first, block);
-        const Group values = function.value(pairs.product, pairs.x, pairs.y);
-        FMGNN_UNROLL
-        for (int i = 0; i < group; ++i) {
-          store(out.row[first + i] + block * lanes, values.part[i]);
-          all_fit = select(pairs.fit(function, i), all_fit, Bits<V>{});
+      const auto rows = FMGNN_EACH(out.row[first + i]);
+      const auto pairs_at = pairs_from(first);
+      for (int64_t block = 0; block < blocks; ++block) {
+        const Pairs pairs = pairs_at(block);
+        Group values;
+        if (!write(pairs, values)) {
+          FMGNN_UNROLL
+          for (int i = 0; i < group; ++i)
+            all_fit = select(pairs.fit(function, i), all_fit, Bits<V>{});
         }
+        FMGNN_UNROLL
+        for (int i = 0; i < group; ++i) store(rows.part[i] + block * lanes, values.part[i]);
       }
     }
     return all_lanes(all_fit);
@@ -198,9 +203,10 @@ class PairTile {
     for (int first = 0; first < lanes; first += group) {
       const Group present = FMGNN_EACH(splat<V>(first + i < x_.count));
       const auto weights = FMGNN_EACH(grid_.at(first + i, 0));
+      const auto pairs_at = pairs_from(first);
       Group d_x_term{};
       for (int64_t block = 0; block < y.blocks; ++block) {
-        const Pairs pairs = pairs_at(first, block);
+        const Pairs pairs = pairs_at(block);
         const Group g = present * FMGNN_EACH(load<S>(grad.row[first + i] + block * lanes));
         const PairAdjoint<Group> d = function.adjoint(pairs.product, pairs.x, pairs.y, g);
         const Group weight = Grid::kWeightFactor * d.product + 0;
@@ -226,7 +232,7 @@ class PairTile {
   }
 
   FMGNN_INLINE PairProducts<W> exact_products(const PairBatch& pairs) const {
-    return batch_products(pairs, x_, x_terms_, y);
+    return batch_products<true>(pairs, x_, x_terms_, y);
   }
 
   __attribute__((noinline)) W exact_values(const PairBatch& pairs) const {
@@ -247,8 +253,8 @@ class PairTile {
       const double d_xx = d.xx[i], d_yy = d.yy[i], d_product = d.product[i];
       for (int64_t c = 0; c < width; c += kLanes<double>) {
         const W a = load<double>(point + c), b = load<double>(landmark + c);
-        const W to_x = d_product * half_slope<Function::product>(a, b);
-        const W to_y = d_product * half_slope<Function::product>(b, a);
+        const W to_x = d_product * half_slope<kExactProduct<Function>>(a, b);
+        const W to_y = d_product * half_slope<kExactProduct<Function>>(b, a);
         store(d_point + c, load<double>(d_point + c) + 2 * (d_xx * a + to_x));
         if (d_y) store(d_y + at + c, load<double>(d_y + at + c) + 2 * (d_yy * b + to_y));
       }

@@ -1,13 +1,14 @@
 // The reduction that keeps the nearest columns of each row.
 //
-// The tile only screens: it drops the pairs that are surely farther than their row's worst so far,
-// from a bare matrix product. The rest are measured in double and ordered by value and then by
-// index. So the result depends neither on the tile's rounding nor on how the pairs are cut up.
+// The tile only screens (pair_screen.h). The pairs that it passes are ordered by their value in
+// double and then by index. So the result depends neither on the tile's rounding nor on how the
+// pairs are cut up.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
+#include "cpu/pair_screen.h"
 #include "cpu/pair_sweep.h"
 
 namespace fmgnn::FMGNN_TARGET {
@@ -86,7 +87,6 @@ class TopK : public Reduction {
       : lists(rows.size(), Shortlist(call.count)),
         call_(call),
         first_row_(rows.first),
-        form_(rows.size() <= kFewRows ? ProductForm::rough_by_rows : ProductForm::rough),
         limits_(rows.size(), INFINITY) {}
 
   ProductForm form() const { return form_; }
@@ -111,14 +111,13 @@ class TopK : public Reduction {
         limits[r] = sweep.tile().limit_of(of_rows[r].worst().first, sweep.bias());
       }
     });
-    // Points far closer to each other than to the origin all pass a screen of matrix products.
+    // Points far closer to each other than to the origin all pass a screen of matrix products. One
+    // pair in 32 costs as much as forming all differences; the first chunk passes a few anyway.
     pairs_ += rows.size() * columns.size();
-    if (form_ == ProductForm::rough && 4 * in_vain_ > pairs_) form_ = ProductForm::direct;
+    if (in_vain_ > pairs_ / 32 + 32 * std::ssize(lists)) form_ = ProductForm::direct;
   }
 
  private:
-  static constexpr int64_t kFewRows = 2;
-
   bool is_excluded(int64_t row, int64_t column) const {
     if (!call_.offsets || !call_.excluded) return false;
     const int64_t* const span = call_.offsets + row;
@@ -127,7 +126,7 @@ class TopK : public Reduction {
 
   const NearestCall& call_;
   int64_t first_row_, pairs_ = 0, in_vain_ = 0;
-  ProductForm form_;
+  ProductForm form_ = ProductForm::by_matrices;
   std::vector<S> limits_;
 };
 
@@ -139,7 +138,7 @@ void top_k_in(const NearestCall& call, int threads) {
   std::vector<std::vector<Shortlist>> of_task(cut.parts > 1 ? cut.tasks : 0);
 
   in_parallel(threads, cut.tasks, [&](TaskQueue& queue) {
-    PairSweep<Function, S> sweep(inputs, cut.chunk);
+    PairSweep<Function, S, PairScreen<Function, S>> sweep(inputs, cut.chunk);
     for (int64_t task; queue.next(task);) {
       const Span rows = cut.rows_of(task);
       TopK<S> best(call, rows);

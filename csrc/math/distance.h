@@ -3,6 +3,7 @@
 
 #include "math/pair_function.h"
 #include "math/radial.h"
+#include "math/roots.h"
 
 namespace fmgnn::FMGNN_TARGET {
 
@@ -26,13 +27,13 @@ struct Metric {
 template <class T>
 struct Arc {
   using S = Scalar<T>;
-  T sin2, half_sine;  // half_sine = sin_k(d)/2
+  T sin2, cos2, half_sine;  // half_sine = sin_k(d)/2
 
-  FMGNN_INLINE Arc(T sin2, T cos2) : sin2(sin2), half_sine(root(sin2 * cos2)) {}
+  FMGNN_INLINE Arc(T sin2, T cos2) : sin2(sin2), cos2(cos2), half_sine(root(sin2 * cos2)) {}
 
   // From sin_k(d/2) and cos_k(d/2), where the product of their squares could overflow.
   static FMGNN_INLINE Arc from_half(T sine, T cosine) {
-    Arc arc(sine * sine, T{});
+    Arc arc(sine * sine, cosine * cosine);
     arc.half_sine = sine * cosine;
     return arc;
   }
@@ -46,6 +47,12 @@ struct Arc {
   // ∂d/∂sin2, taken as 0 on the two kinks: equal points and antipodes.
   FMGNN_INLINE T by_sin2(const Metric<S>& m) const {
     return select(half_sine == 0, T{}, m.unit / half_sine);
+  }
+
+  // The same for a pair that fits its tile, and so lies on no kink.
+  FMGNN_INLINE T by_sin2_if_fitting(const Metric<S>& m) const {
+    if constexpr (kHasRootEstimate<T>) return over_root_of_normal(m.unit, sin2 * cos2);
+    return by_sin2(m);
   }
 
   // ∂d/∂k at fixed sin2 = (tan_k(d/2) - d/2)/k.
@@ -110,7 +117,7 @@ template <class S>
 class Geodesic {
  public:
   static constexpr PairProduct product = PairProduct::difference2;
-  static constexpr bool symmetric = true;
+  static constexpr bool symmetric = true, cancels = false;
   static constexpr int variants = 3;
 
   // A null `k` asks for the Euclidean distance. Adding k - k turns an infinite one into NaN.
@@ -118,6 +125,8 @@ class Geodesic {
       : exact_(k ? *k + (*k - *k) : 0, !k), metric_(exact_.k, !k) {}
 
   FMGNN_INLINE int variant() const { return metric_.flat ? 0 : metric_.k < 0 ? 1 : 2; }
+
+  FMGNN_INLINE const Metric<S>& metric() const { return metric_; }
 
   // The two parts of the gradient cancel for a point far out on the sphere. So its term is 0, and
   // none of its pairs fits.
@@ -130,8 +139,13 @@ class Geodesic {
   }
 
   template <class T>
-  FMGNN_INLINE T key(T difference2, T x, T y) const {
+  FMGNN_INLINE T sin2(T difference2, T x, T y) const {
     return difference2 * (x * y);
+  }
+
+  template <class T>
+  FMGNN_INLINE T key(T difference2, T x, T y) const {
+    return sin2(difference2, x, y);
   }
 
   template <class T>
@@ -150,7 +164,7 @@ class Geodesic {
   FMGNN_INLINE PairAdjoint<T> adjoint(T difference2, T x, T y, T grad) const {
     const T sin2 = difference2 * (x * y);
     const Arc<T> arc(sin2, 1 - metric_.k * sin2);
-    const T d_sin2 = grad * arc.by_sin2(metric_), d_log = d_sin2 * sin2;
+    const T d_sin2 = grad * arc.by_sin2_if_fitting(metric_), d_log = d_sin2 * sin2;
     return {d_sin2 * (x * y), d_log, d_log, grad * arc.by_k(metric_)};
   }
 

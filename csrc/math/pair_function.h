@@ -21,7 +21,17 @@
 // If many pairs may not fit, it can offer `use_spare_digits()`. That loosens `fits` for a tile in
 // double whose results are rounded to float, and the CPU then takes such a tile for crowded points.
 //
-// A search needs three more. A pair's key rises with its value, and costs far less:
+// `exact_product` names the product in which `exact_adjoint` differentiates, if that is another.
+//
+// A geodesic distance can offer three more. The CPU's tiles in float then take its value from the
+// polynomials of cpu/arcs.h:
+//
+//   metric()
+//   sin2(p, x, y)    sin_k(d/2)²
+//   cancels          whether `fits` asks for more than a range of sin2
+//
+// A search needs three more. A pair's key rises with its value, and costs far less. It also rises
+// with the terms, and a term with ‖x‖² unless k > 0, where it falls.
 //
 //   key(p, x, y)
 //   value_at(key)    in S or in vectors of S
