@@ -1,16 +1,20 @@
-"""`cdist` and `knn` on points as users have them, in the ball and on the hyperboloid."""
+"""`cdist`, `knn` and attention on points as users have them, in the ball and on the hyperboloid."""
 
+import math
 from functools import cache, partial
 
 import pytest
 import torch
-from harness.comparison import Comparison, Contender, on_backends, time_within
+import torch.nn.functional as F
+from harness.comparison import Comparison, Contender, arithmetic, on_backends, time_within
 from harness.points import KINDS, TREE_WIDTH, points_in_ball
 
 from fmgnn_fast import lorentz, ops, use_backend
 from fmgnn_fast.diagnostics import parity
 
 K, NEIGHBORS = -1.0, 10
+FLAT_SEARCH = "matmul and topk"
+QUERIES_AT_ONCE = 64  # in a flat search on the CPU, which holds their scores
 MODULES = {"ball": ops, "lorentz": lorentz}
 CDIST_OPS = {"ball": "cdist", "lorentz": "lorentz_space_cdist"}
 each_space = pytest.mark.parametrize("space", MODULES)
@@ -31,13 +35,26 @@ def sample(plan, x, y):
     return x[:rows], y[:columns]
 
 
-def cdist_call(space, x, y, incoming):
+def floor(name, backends, build):
+    """Another call of ours, which this one should come close to."""
+    return Contender(name, "floor", on_backends(backends[:1], build)[0].build, same=False)
+
+
+def check_cdist(plan, space, x, y):
+    case = parity.Case(CDIST_OPS[space], dict(zip("xy", sample(plan, x, y), strict=True), k=K))
+    errors = parity.errors(parity.evaluate(case), parity.expect(case))
+    assert errors.pop("value") <= parity.VALUE_TOLERANCE
+    assert max(errors.values()) <= parity.GRADIENT_TOLERANCE
+
+
+def cdist_call(space, x, y, incoming, to_y=True):
     """The forward pass or, with the incoming gradient, the backward pass alone."""
     if incoming is None:
         return partial(MODULES[space].cdist, x, y, K)
-    leaves = [point.detach().requires_grad_() for point in (x, y)]
+    x, y = x.detach().requires_grad_(), y.detach().requires_grad_(to_y)
+    leaves = [x, y] if to_y else [x]
     # The forward pass waits for the first call, which runs on the contender's back end.
-    once = cache(partial(MODULES[space].cdist, *leaves, K))
+    once = cache(partial(MODULES[space].cdist, x, y, K))
     return lambda: torch.autograd.grad(once(), leaves, incoming, retain_graph=True)
 
 
@@ -50,36 +67,42 @@ def test_real_cdist(compare, plan, kind, space, passes):
     x, y = points(plan, space, kind, rows, columns, plan.variants[0].width)
     spread = points(plan, space, "spread", rows, columns, x.shape[1])
     incoming = x.new_empty(rows, columns).normal_() if passes == "backward" else None
-
-    def check():
-        case = parity.Case(CDIST_OPS[space], dict(zip("xy", sample(plan, x, y), strict=True), k=K))
-        errors = parity.errors(parity.evaluate(case), parity.expect(case))
-        assert errors.pop("value") <= parity.VALUE_TOLERANCE
-        assert max(errors.values()) <= parity.GRADIENT_TOLERANCE
-
+    check = partial(check_cdist, plan, space, x, y)
     names = plan.backends(CDIST_OPS[space])
-    on_spread = on_backends(names[:1], partial(cdist_call, space, *spread, incoming))[0]
     contenders = [
         *on_backends(names, partial(cdist_call, space, x, y, incoming)),
-        Contender("spread points", "floor", on_spread.build, same=False),
+        floor("spread points", names, partial(cdist_call, space, *spread, incoming)),
     ]
     about = f"{space} `cdist` {passes} on {kind}, N = {rows:,}, K = {columns:,}, d = {x.shape[1]}"
     inputs = [x, y, *([] if incoming is None else [incoming])]
     compare(Comparison(about, check, contenders, inputs, [time_within(1.5, "spread points")]))
 
 
+def test_cdist_backward_to_both(compare, plan):
+    """Against the gradient of `x` alone, which takes two of the three matrix products."""
+    rows, columns = plan.pick(tiny=(12, 12), cpu=(4096, 1024), gpu=(32_768, 2048))
+    x, y = points(plan, "ball", "spread", rows, columns, plan.variants[0].width)
+    incoming = x.new_empty(rows, columns).normal_()
+    names, build = plan.backends("cdist"), partial(cdist_call, "ball", x, y, incoming)
+    contenders = [*on_backends(names, build), floor("x alone", names, partial(build, to_y=False))]
+    about = f"`cdist` backward to both points, N = {rows:,}, K = {columns:,}, d = {x.shape[1]}"
+    check = partial(check_cdist, plan, "ball", x, y)
+    compare(Comparison(about, check, contenders, [x, y, incoming], [time_within(2, "x alone")]))
+
+
 def knn_cases():
     for kind in KINDS:
         for space in MODULES:
-            is_usual = kind in ("spread", "clusters") and space == "ball"
-            yield pytest.param(kind, space, marks=[] if is_usual else [pytest.mark.long])
+            is_headline = (kind, space) in (("spread", "ball"), ("direction", "lorentz"))
+            mark = pytest.mark.headline if is_headline else pytest.mark.long
+            yield pytest.param(kind, space, marks=mark)
 
 
 @pytest.mark.parametrize("queries", ["one", "many"])
 @pytest.mark.parametrize(("kind", "space"), knn_cases())
 def test_knn(compare, plan, kind, space, queries):
     """Against a flat search by inner products, which finds other neighbours."""
-    rows = 1 if queries == "one" else plan.pick(tiny=5, cpu=256, gpu=4096)
+    rows = 1 if queries == "one" else plan.pick(tiny=5, cpu=1000, gpu=4096)
     columns = 30 if plan.tiny else 400_000
     x, y = points(plan, space, kind, rows, columns, 32)
 
@@ -90,16 +113,59 @@ def test_knn(compare, plan, kind, space, queries):
             expected = MODULES[space].knn(*some, NEIGHBORS, K).distances
         torch.testing.assert_close(found, expected, rtol=parity.VALUE_TOLERANCE, atol=0)
 
-    def ours():
-        return MODULES[space].knn(x, y, NEIGHBORS, K).distances
+    def search(space, x, y):
+        return lambda: MODULES[space].knn(x, y, NEIGHBORS, K).distances
 
     def flat():
-        return (x @ y.T).topk(NEIGHBORS).values
+        blocks = x.split(rows if plan.on_gpu else QUERIES_AT_ONCE)
+        return torch.cat([(block @ y.T).topk(NEIGHBORS).values for block in blocks])
 
+    names = plan.backends("nearest")
     contenders = [
-        *on_backends(plan.backends("nearest"), lambda: ours),
-        Contender("matmul and topk", "torch", lambda: flat, same=False),
+        *on_backends(names, partial(search, space, x, y)),
+        Contender(FLAT_SEARCH, "torch", lambda: flat, same=False),
+        Contender("reading y", "floor", lambda: y.sum, same=False)
+        if queries == "one"
+        else arithmetic(2 * rows * y.numel(), plan.device),
     ]
+    bounds = [contenders[-1].name]
+    targets = [time_within(1.25 if queries == "one" else 0.5, FLAT_SEARCH)]
+    if space == "lorentz":
+        in_ball = points(plan, "ball", kind, rows, columns, 32)
+        contenders.append(floor("`ops.knn`", names, partial(search, "ball", *in_ball)))
+        targets.append(time_within(1.2, "`ops.knn`"))
     about = f"{space} `knn` on {kind}, {NEIGHBORS} of {columns:,} for {rows:,}, d = {x.shape[1]}"
-    targets = [time_within(1.25 if queries == "one" else 0.5, "matmul and topk")]
-    compare(Comparison(about, check, contenders, [x, y], targets))
+    compare(Comparison(about, check, contenders, [x, y], targets, bounds))
+
+
+@pytest.mark.parametrize("passes", ["forward", "both"])
+@pytest.mark.parametrize(
+    "radius", [pytest.param(1, marks=pytest.mark.headline), 5], ids=["near", "far"]
+)
+def test_attention(compare, plan, radius, passes):
+    """Against flat attention in float32. Far from the origin ours computes in float64."""
+    shape = plan.pick(tiny=(1, 2, 6, 8), cpu=(4, 8, 512, 64), gpu=(16, 8, 1024, 64))
+    directions = F.normalize(torch.randn(3, *shape, device=plan.device), dim=-1)
+    inputs = [x.requires_grad_(passes == "both") for x in (math.sinh(radius) * directions).unbind()]
+
+    def check():
+        some = [x.detach()[:1, :2] for x in inputs]
+        found = lorentz.attention(*some, K)
+        with use_backend("reference"):
+            expected = lorentz.attention(*(x.double() for x in some), K)
+        assert (found - expected).norm() <= parity.VALUE_TOLERANCE * expected.norm()
+
+    def call_of(attend):
+        if passes == "forward":
+            return partial(attend, *inputs)
+        return lambda: torch.autograd.grad(attend(*inputs), inputs, directions[0])
+
+    ours = partial(call_of, partial(lorentz.attention, k=K))
+    flat = partial(call_of, F.scaled_dot_product_attention)
+    contenders = [
+        *on_backends(plan.backends("lorentz_space_rise"), ours),
+        Contender("flat attention", "torch", flat, same=False),
+    ]
+    named = "forward" if passes == "forward" else "forward and backward"
+    about = f"`lorentz.attention` {named} on {list(shape)}, at {radius} from the origin"
+    compare(Comparison(about, check, contenders, inputs))
