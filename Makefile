@@ -70,8 +70,9 @@ lint: $(VENV)/installed $(VENV)/tools
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
+# The manual and the reference, into build/site.
 docs: $(VENV)/installed $(VENV)/tools
-	$(BIN)/mkdocs build --strict --site-dir $(CURDIR)/build/site
+	$(BIN)/mkdocs build --strict
 
 format: $(VENV)/tools
 	$(BIN)/ruff format .

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmgnn_fast import _checks, backends, ops
+from fmgnn_fast._torch_internals import is_fake
 from fmgnn_fast.ops._derivatives import is_beyond_kernels
 from fmgnn_fast.ops._precision import widest
 
@@ -211,6 +212,6 @@ def _can_branch(x: Tensor) -> bool:
     """Whether the values may choose the route. On a GPU that waits for the device."""
     if _checks.is_traced() or _checks.is_transformed():
         return False
-    if x.is_meta or isinstance(x, torch._subclasses.FakeTensor):
+    if x.is_meta or is_fake(x):
         return False
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
