@@ -32,6 +32,13 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
+def test_named_files_exist(page):
+    folders = "bench|csrc|examples|fmgnn_fast|kernels|tests"
+    paths = re.findall(rf"(?<![\w/-])(?:{folders})/[\w/]+\.\w+", page.read_text("utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_example_of_adding_an_op_is_the_real_code():
     steps = re.findall(
         r"^\d\. \*\*.*?(?=^\S)", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.S | re.M

@@ -6,7 +6,7 @@ may also be a number, `rows+1`, or `manifolds|1` (that size, or 1 for a vector t
 
 from typing import Literal, NamedTuple
 
-# The least and the largest size of an axis. docs/formulas.md states them for users.
+# The least and the largest size of an axis. docs/limits.md states them for users.
 LIMITS = {
     "manifolds": (1, 4),
     "factors": (1, 32),
