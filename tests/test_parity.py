@@ -22,7 +22,7 @@ from fmgnn_fast.backends import OPS
 from fmgnn_fast.backends.reference import lorentz
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, Case, build
-from fmgnn_fast.op_table import SEARCHES
+from fmgnn_fast.op_table import SEARCHES, TABLE
 
 F32 = torch.float32
 F64, HEAVY_F64 = kernels_only(torch.float64), kernels_only(torch.float64, pytest.mark.heavy)
@@ -210,6 +210,18 @@ def test_forms_of_k(cell, op, form):
     assert_parity(
         case.replace(k=k.tolist() if form == "python" else k.to(getattr(torch, form))), cell
     )
+
+
+@pytest.mark.parametrize("op", [name for name, op in TABLE.items() if op.scalars])
+def test_the_gradient_of_one_scalar_or_of_k_alone(cell, op):
+    case = build(op, rows=5, width=3, columns=4).rounded(F32)
+    incoming = randn(*parity.expect(case)["value"].shape)
+    expected = parity.expect(Case(op, case.arguments, incoming))
+    for name in "k", *TABLE[op].scalars:
+        leaf = case.arguments[name].to(cell.device, copy=True).requires_grad_()
+        case.on(cell.device).replace(**{name: leaf}).call().backward(incoming.to(cell.device))
+        error = parity.errors({name: leaf.grad}, {name: expected[name]})[name]
+        assert error <= parity.GRADIENT_TOLERANCE, name
 
 
 @pytest.mark.parametrize("op", ["expmap0", "logmap0", "project"])
