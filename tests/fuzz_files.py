@@ -19,7 +19,8 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from fmgnn_fast.app.cli import app
-from fmgnn_fast.app.files import folder, reading
+from fmgnn_fast.app.data import reading
+from fmgnn_fast.app.files import folder
 from fmgnn_fast.app.files.layout import Dialect, Layout
 
 VERSION_1 = Path(__file__).parent / "version1"

@@ -8,7 +8,6 @@ import re
 import statistics
 import subprocess
 import sys
-from importlib import metadata
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ import typer
 from training_helpers import kill_at
 from typer.testing import CliRunner
 
-from fmgnn_fast import load
+from fmgnn_fast import __version__, load
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.app.train import memory
@@ -89,7 +88,6 @@ def test_a_public_graph_takes_batches_and_a_folder_and_resumes(root, monkeypatch
 
 @pytest.mark.parametrize("model", ["fmgnn-plain", "gat", "hybrid-gcn"])
 def test_files_take_any_model_with_settings_and_seeds(tmp_path, monkeypatch, model):
-    pytest.importorskip("duckdb")
     monkeypatch.chdir(tmp_path)
     rows = "".join(f"n{i},{i % 2 + i / 999},{i % 5},c{i % 2}\n" for i in range(60))
     (tmp_path / "n.csv").write_text(f"id,a,b,kind\n{rows}")
@@ -239,7 +237,7 @@ def test_the_list_of_commands_has_whole_sentences():
 
 
 def test_version():
-    assert run("--version").stdout == f"fmgnn-fast {metadata.version('fmgnn-fast')}\n"
+    assert run("--version").stdout == f"fmgnn-fast {__version__}\n"
 
 
 def test_the_help_of_train_has_groups_and_defaults():
@@ -265,8 +263,6 @@ def test_each_option_has_a_whole_sentence(name):
     ],
 )
 def test_profile(root, monkeypatch, graph, size):
-    if "e.csv" in graph:
-        pytest.importorskip("duckdb")
     monkeypatch.chdir(root)
     (root / "e.csv").write_text("a,b\nb,c\n")
     result = run(f"profile {graph} --root . --trace trace.json --dropout 0.5 {SMALL}")

@@ -17,9 +17,6 @@ from embed_helpers import (
     same_points,
     tree,
 )
-
-pytest.importorskip("duckdb")
-
 from typer.testing import CliRunner
 
 import fmgnn_fast
@@ -188,7 +185,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(preserve, steps, tmp_path, 
             raise KeyboardInterrupt
         return advance(self)
 
-    monkeypatch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
     monkeypatch.setattr(Descent, "advance", until_interrupted)
     with pytest.raises(KeyboardInterrupt):
         embed(**options, out=tmp_path)

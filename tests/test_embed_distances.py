@@ -167,7 +167,7 @@ def test_a_graph_in_pieces_resumes(is_released, tmp_path, monkeypatch, caplog):
             raise KeyboardInterrupt
         return advance(self)
 
-    monkeypatch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
     monkeypatch.setattr(Descent, "advance", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         distances(*graph, space="H2", epochs=1, out=tmp_path)

@@ -126,7 +126,7 @@ def test_a_run_resumes_on_either_device(began, goes_on, tmp_path):
 
     with (
         mock.patch.object(Descent, "advance", stopping_once),
-        mock.patch("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0),
+        mock.patch("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0),
     ):
         with pytest.raises(KeyboardInterrupt):
             fmgnn_fast.embed(**options, device=began, out=tmp_path)

@@ -3,6 +3,7 @@
 import json
 import math
 import sqlite3
+import sys
 import tomllib
 from contextlib import closing
 from dataclasses import replace
@@ -17,8 +18,7 @@ from typer.testing import CliRunner
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.experiments import centroids, gromov, presets
-from fmgnn_fast.app.experiments.runner import Job
-from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.experiments.runner import Job, Runner
 from fmgnn_fast.app.train.learner import Learner
 from fmgnn_fast.app.train.settings import Settings
 
@@ -58,15 +58,15 @@ class Fit(NamedTuple):
 @pytest.fixture
 def fits(monkeypatch):
     """Each training, as it ends."""
-    calls, train = [], Trainer.train
+    calls, train = [], Runner.train
 
-    def noted(trainer, chosen, *args):
-        model, data = train(trainer, chosen, *args)
+    def noted(runner, chosen, *args):
+        learner, scores = train(runner, chosen, *args)
         about = chosen.model, chosen.seed, replace(chosen, seed=0)
-        calls.append(Fit(*about, model.scores["val"], model.scores["test"], model._network, data))
-        return model, data
+        calls.append(Fit(*about, scores["val"], scores["test"], learner.network, learner.task.data))
+        return learner, scores
 
-    monkeypatch.setattr(Trainer, "train", noted)
+    monkeypatch.setattr(Runner, "train", noted)
     return calls
 
 
@@ -97,7 +97,7 @@ def test_scores_are_those_of_train_and_come_with_a_plot(folder, task):
 
 
 def test_a_stopped_experiment_goes_on_and_repeats_no_run(fits, monkeypatch):
-    words, noted = "scores --task link --model mlp,gcn --seeds 2", Trainer.train
+    words, noted = "scores --task link --model mlp,gcn --seeds 2", Runner.train
     expected = rows(reproduce(f"{words} --out whole").stdout)
     fits.clear()
 
@@ -106,10 +106,10 @@ def test_a_stopped_experiment_goes_on_and_repeats_no_run(fits, monkeypatch):
             raise KeyboardInterrupt
         return noted(*args, **options)
 
-    monkeypatch.setattr(Trainer, "train", stops_at_the_fourth)
+    monkeypatch.setattr(Runner, "train", stops_at_the_fourth)
     reproduce(words, status=130)
     assert rows(reproduce(f"{words} --no-compute").stdout) == expected | {"gcn": [""]}
-    monkeypatch.setattr(Trainer, "train", noted)
+    monkeypatch.setattr(Runner, "train", noted)
     assert rows(reproduce(words).stdout) == expected
     assert [call[:2] for call in fits] == [("mlp", 0), ("mlp", 1), ("gcn", 0), ("gcn", 1)]
 
@@ -212,14 +212,14 @@ def test_the_two_best_trials_of_any_model_meet_again_on_more_seeds(folder, fits,
 
 
 def test_a_search_keeps_what_another_wrote_in_the_meantime(folder, monkeypatch):
-    fit = Trainer.train
+    fit = Runner.train
 
     def after_another_search(*args, **options):
-        monkeypatch.setattr(Trainer, "train", fit)
+        monkeypatch.setattr(Runner, "train", fit)
         reproduce("tune --task link --model mlp --trials 1")
         return fit(*args, **options)
 
-    monkeypatch.setattr(Trainer, "train", after_another_search)
+    monkeypatch.setattr(Runner, "train", after_another_search)
     reproduce("tune --task node --model gcn --trials 1")
     assert "gcn" in tuned(folder / "results")
     assert "mlp" in tuned(folder / "results", "link")
@@ -235,16 +235,26 @@ def test_features_are_scaled_once_and_as_train_scales_them(folder, fits):
     assert result["test_runs"] == pytest.approx([first.test, second.test], abs=1e-6)
 
 
+@pytest.mark.parametrize("package", ["optuna", "tomli_w"])
+def test_tuning_without_its_extra_names_it_before_any_work(folder, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, "fmgnn_fast.app.experiments.tuning", raising=False)
+    monkeypatch.delattr("fmgnn_fast.app.experiments.tuning", raising=False)
+    result = CliRunner().invoke(app, "reproduce tune --dataset Disease")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert "fmgnn-fast[tune]" in result.stderr
+    assert not (folder / "results").exists()
+
+
 def test_tuning_never_reads_a_test_score(folder, monkeypatch):
-    words, fit = "tune --task node --model gcn-extras,fmgnn", Trainer.train
+    words, fit = "tune --task node --model gcn-extras,fmgnn", Runner.train
     reproduce(words)
 
     def without_a_test_score(*args):
-        model, data = fit(*args)
-        model.scores["test"] = math.nan
-        return model, data
+        learner, scores = fit(*args)
+        return learner, scores | {"test": math.nan}
 
-    monkeypatch.setattr(Trainer, "train", without_a_test_score)
+    monkeypatch.setattr(Runner, "train", without_a_test_score)
     reproduce(f"{words} --out blind")
     assert tuned(folder / "blind") == tuned(folder / "results")
     assert tuned(folder / "blind")["gcn-extras"]["consistency"] == 1

@@ -9,15 +9,12 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pytest
-
-pytest.importorskip("duckdb")
-
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
-from fmgnn_fast.app.data import spill
-from fmgnn_fast.app.files import reading, tables, text_file, writing
+from fmgnn_fast.app.data import reading
+from fmgnn_fast.app.files import spill, tables, text_file, writing
 from fmgnn_fast.app.files.layout import Dialect, Layout
 
 BODY = "007,7\n7,NA\nNA,C#\nC#,Zoë\n"

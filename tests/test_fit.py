@@ -16,9 +16,10 @@ from training_helpers import CPU, communities, learner_for, small, small_fit
 
 import fmgnn_fast
 from fmgnn_fast import load, ops
-from fmgnn_fast.app.data import features, spill
+from fmgnn_fast.app.data import features
 from fmgnn_fast.app.data.dataset import as_dataset
 from fmgnn_fast.app.data.generated import generate
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import inference, memory, picture
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.settings import HYBRID, MODELS, recipe
@@ -72,7 +73,7 @@ def test_new_links_are_the_best_scored_pairs_that_the_graph_lacks(options):
 
 
 def test_too_many_new_links_are_refused(monkeypatch):
-    monkeypatch.setattr("fmgnn_fast._checks.MOST_RESULTS", 480)
+    monkeypatch.setattr("fmgnn_fast.app.runs.result.MOST_RESULTS", 480)
     trained = small_fit(communities(), "link")
     assert len(trained.new_links(communities(), 2).scores) == 480
     with pytest.raises(ValueError, match="limit of 480 rows of output"):
@@ -414,4 +415,4 @@ def test_results_that_overflow_are_named():
 
 def test_settings_may_be_numpys_numbers(tmp_path):
     small_fit(communities(), lr=np.float32(0.5), layers=np.int64(1), fusion=np.True_, out=tmp_path)
-    assert load(tmp_path)._network.settings.lr == 0.5
+    assert load(tmp_path).settings["lr"] == 0.5

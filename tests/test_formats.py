@@ -6,13 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-
-pytest.importorskip("duckdb")
-
 from test_files import file, links, parquet, read
 
+from fmgnn_fast.app.data import reading
 from fmgnn_fast.app.embed import edges as edge_lists
-from fmgnn_fast.app.files import reading
 from fmgnn_fast.app.files.layout import Dialect, Layout
 
 TREE = [("a", "r"), ("b", "r"), ("c", "a"), ("d", "a")]

@@ -10,10 +10,10 @@ from torch_geometric.data import Data
 from training_helpers import small_fit
 
 from fmgnn_fast.app.data import paths as paths_module
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import as_dataset, with_users
 from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.app.data.paths import Paths
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import baselines, report, reranker
 from fmgnn_fast.app.train.defaults import recipe_for
 from fmgnn_fast.app.train.new_links import best_new

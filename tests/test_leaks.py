@@ -1,20 +1,20 @@
 """Nothing is chosen by the labels or links that it is then tested on."""
 
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data
-from training_helpers import CPU, Killed, communities, kill_at, small, small_fit
+from training_helpers import Killed, communities, fit_with, kill_at, small, small_fit
 
 import fmgnn_fast
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import as_dataset
-from fmgnn_fast.app.train import defaults
-from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.runs.result import pack
+from fmgnn_fast.app.train import defaults, fitting
 from fmgnn_fast.app.train.learner import Learner
-from fmgnn_fast.app.train.model import pack
 
 
 def noise(seed, nodes=40):
@@ -58,13 +58,13 @@ def probes(monkeypatch):
 def test_each_networks_self_weight_is_chosen_from_its_own_training_labels(
     folds, probes, monkeypatch
 ):
-    prepare, learners = Trainer.prepare, []
+    build, learners = fitting.build, []
 
     def note(*args, **options):
-        learners.append(prepare(*args, **options))
+        learners.append(build(*args, **options))
         return learners[-1]
 
-    monkeypatch.setattr(Trainer, "prepare", note)
+    monkeypatch.setattr(fitting, "build", note)
     small_fit(communities(), folds=folds, seeds=2, seed=5)
     tested = [learner for learner in learners if learner.task.test.size]
     assert len(tested) == 2 * max(folds, 1)
@@ -79,14 +79,16 @@ def test_each_networks_self_weight_is_chosen_from_its_own_training_labels(
 def test_a_resumed_run_keeps_the_defaults_of_its_folds(began_in_format_2, tmp_path, monkeypatch):
     data, options = communities(), {"folds": 2, "epochs": 3}
     dataset = as_dataset(data, False, with_labels=True)
-    recipe = defaults.recipe_for(dataset, "node", small(options))
-    recipe = recipe.of_earlier_formats()[1] if began_in_format_2 else recipe
-    whole = Trainer(dataset, "node", CPU).run(recipe, 2)
+    run = partial(small_fit, data, seeds=2, **options)
+    if began_in_format_2:
+        recipe = defaults.recipe_for(dataset, "node", small(options)).of_earlier_formats()[1]
+        run = partial(fit_with, dataset, "node", *recipe, seeds=2)
+    whole = run()
     with monkeypatch.context() as patch:
-        patch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
+        patch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
         kill_at(patch, Learner, "step", 4)
         with pytest.raises(Killed):
-            Trainer(dataset, "node", CPU).run(recipe, 2, tmp_path)
+            run(out=tmp_path)
     for _ in range(2):
         resumed = small_fit(data, seeds=2, out=tmp_path, resume=True, **options)
         assert (resumed.scores, resumed.runs) == (whole.scores, whole.runs)

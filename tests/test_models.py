@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch_geometric import nn as pyg
 from torch_geometric.utils import to_undirected
-from training_helpers import CPU
+from training_helpers import CPU, fit_with
 
 from fmgnn_fast import ops
 from fmgnn_fast.app.data import datasets
 from fmgnn_fast.app.data.dataset import as_dataset
+from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.app.data.splits import Shares
-from fmgnn_fast.app.train.fitting import Trainer
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.settings import HYBRID, HYBRID_PARTS, MODELS, RIVALS, Settings
@@ -33,7 +33,8 @@ def data():
 def network_for(data, name="fmgnn", classes=None, **settings):
     """The untrained network, and its arguments."""
     dataset, chosen = as_dataset(data, False), Settings(**{"hidden": 8, "model": name} | settings)
-    network = Network.untrained(chosen, dataset, classes, torch.Generator().manual_seed(0))
+    scaling, generator = Scaling.fitted(chosen.scaling, dataset), torch.Generator().manual_seed(0)
+    network = Network.untrained(chosen, scaling, dataset, classes, generator)
     return network, (data.x, dataset.edges().normalized(data.num_nodes, network.norm, CPU))
 
 
@@ -156,18 +157,17 @@ def test_dropout_has_one_mask_for_all_manifolds():
 def test_a_rival_learns(data, name, task):
     """Chance is a third for the classes. Links join near classes, so words say little of them."""
     settings = Settings(8, model=name, coreset_size=8, lr=0.05, epochs=30, score_every=5)
-    model = Trainer(datasets.for_training(data), task, CPU).run([settings])
+    model = fit_with(datasets.for_training(data), task, settings)
     assert model.scores["test"] > (0.45 if task == "node" else 0.5)
 
 
 def test_hybrid_gcn_joins_the_embeddings_of_its_parts(data):
-    trainer = Trainer(datasets.for_training(data), "node", CPU)
+    graph = datasets.for_training(data)
     *of_parts, last = (
         Settings(8, model=name, lr=0.05, epochs=20, score_every=20)
         for name in (*HYBRID_PARTS, HYBRID)
     )
-    parts = [trainer.run([settings]) for settings in of_parts]
-    hybrid, seen = trainer.train(last, [part._network for part in parts])
-    assert torch.equal(seen.x, torch.cat([part.embed(trainer.data) for part in parts], 1))
-    assert hybrid.scores == trainer.run([*of_parts, last]).scores
+    parts = [fit_with(graph, "node", settings).embed(graph) for settings in of_parts]
+    hybrid = fit_with(graph, "node", *of_parts, last)
+    assert torch.equal(hybrid._dataset(graph).x, torch.cat(parts, 1))
     assert hybrid.scores["test"] > 0.7

@@ -6,11 +6,8 @@ import json
 import shutil
 from pathlib import Path
 
-import pytest
-
-pytest.importorskip("duckdb")
-
 import pyarrow.parquet as pq
+import pytest
 from typer.testing import CliRunner
 
 from fmgnn_fast import load
@@ -139,7 +136,7 @@ def test_a_huge_top_means_all_links_unless_that_is_too_many_rows(monkeypatch):
     words = "predict links --edges edges.csv --top 1000000000 --out all.csv"
     succeed(words)
     assert len(read("all.csv")) == 1 + 60 * (59 - 4)
-    monkeypatch.setattr("fmgnn_fast._checks.MOST_RESULTS", 1000)
+    monkeypatch.setattr("fmgnn_fast.app.runs.result.MOST_RESULTS", 1000)
     assert "the limit of 1,000 rows of output" in run(words).stderr
 
 

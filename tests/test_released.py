@@ -205,7 +205,6 @@ def test_an_embedding_resumes(name, adam_steps):
 @pytest.mark.usefixtures("in_a_copy")
 @pytest.mark.parametrize(("release", "folder"), cases(["files-finished", "files-unfinished"]))
 def test_a_run_on_files_resumes_and_predicts(folder):
-    pytest.importorskip("duckdb")
 
     def run(words):
         result = CliRunner().invoke(app, words, catch_exceptions=False)

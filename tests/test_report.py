@@ -11,11 +11,12 @@ from torch_geometric.utils import to_dense_adj
 from training_helpers import communities, learner_for, small_fit
 
 import fmgnn_fast
-from fmgnn_fast.app.data import spill, splits
+from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import as_dataset
 from fmgnn_fast.app.data.features import Scaling, usual_scaling
 from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.app.data.paths import Paths
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import baselines, report
 from fmgnn_fast.app.train.defaults import recipe_for
 

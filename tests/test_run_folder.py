@@ -15,13 +15,13 @@ from training_helpers import Killed, communities, kill_at, learner_for, small_fi
 from fmgnn_fast import embed, load
 from fmgnn_fast.app.files import folder
 from fmgnn_fast.app.files.folder import Slot
-from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.runs import ranks
 from fmgnn_fast.app.train.learner import Learner
 
 
 @pytest.fixture(autouse=True)
 def a_checkpoint_at_each_step(monkeypatch):
-    monkeypatch.setattr("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
 
 
 @pytest.fixture(scope="module")
@@ -198,7 +198,7 @@ def embed_path(**options):
         ("network", "embedding", "a finished network:"),
         ("embedding", "network", "a finished embedding:"),
         ("network", "network", "a finished network with other seed"),
-        ("checkpoint", "embedding", "begun by train"),
+        ("checkpoint", "embedding", r"another kind of result \(network\)"),
     ],
 )
 def test_resuming_never_replaces_another_run(tmp_path, monkeypatch, held, resumed, message):
@@ -209,6 +209,12 @@ def test_resuming_never_replaces_another_run(tmp_path, monkeypatch, held, resume
     with pytest.raises(ValueError, match=message):
         runs[resumed](out=tmp_path, seed=1, resume=True)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_kind_of_result_from_a_later_release_is_named(tmp_path):
+    Slot(tmp_path, "model").write({"kind": "forest"}, {})
+    with pytest.raises(ValueError, match=r"kind of result \(forest\).*upgrade"):
+        load(tmp_path)
 
 
 def test_a_folder_has_one_writer(trained, tmp_path, monkeypatch):

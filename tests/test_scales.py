@@ -9,9 +9,9 @@ from torch_geometric.data import Data
 from training_helpers import Killed, communities, kill_at, small_fit
 
 import fmgnn_fast
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import as_dataset
 from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

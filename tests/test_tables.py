@@ -6,19 +6,17 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-import pytest
-import torch
-
-pytest.importorskip("duckdb")
-
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+import torch
 from test_predict import read as rows_of
 from test_predict import run, succeed, write
 
 from fmgnn_fast import load
+from fmgnn_fast.app.data import reading
 from fmgnn_fast.app.data.features import Scaling
-from fmgnn_fast.app.files import reading, tables
+from fmgnn_fast.app.files import tables
 from fmgnn_fast.app.files.layout import Layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

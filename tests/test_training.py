@@ -9,7 +9,7 @@ import torch
 from judge import heavy
 from sklearn import metrics
 from torch_geometric.data import Data
-from training_helpers import CPU, communities, learner_for
+from training_helpers import CPU, communities, fit_with, learner_for
 
 from fmgnn_fast import use_backend
 from fmgnn_fast.app.data import datasets
@@ -17,8 +17,8 @@ from fmgnn_fast.app.data.dataset import DataError, as_dataset
 from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.app.experiments import presets
+from fmgnn_fast.app.train import fitting
 from fmgnn_fast.app.train.adam import RowAdam
-from fmgnn_fast.app.train.fitting import Trainer
 from fmgnn_fast.app.train.learner import Learner, Score
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.settings import MODELS, PLAIN, Settings, recipe
@@ -38,7 +38,7 @@ def small_graph(nodes=300):
 
 def prepare(task, data=None, split_seed=None, device=CPU, **settings):
     chosen = Settings(**{"hidden": 4, "coreset_size": 4} | settings)
-    return Trainer(data or small_graph(), task, device).prepare(chosen, split_seed=split_seed)
+    return fitting.prepare(data or small_graph(), task, chosen, device, split_seed=split_seed)
 
 
 def losses_of(learner):
@@ -112,7 +112,7 @@ def test_too_few_links_or_non_links_are_an_error(edges):
 @pytest.mark.parametrize(("task", "least"), [("node", 0.75), ("link", 0.7)])
 def test_training_learns(task, least):
     settings = Settings(16, coreset_size=16, dropout=0.2, epochs=60, seed=3)
-    assert Trainer(small_graph(), task, CPU).run([settings]).scores["test"] > least
+    assert fit_with(small_graph(), task, settings).scores["test"] > least
 
 
 # Each is the loss of the third step, from when the scores in docs/results.md were made. They hold
@@ -312,7 +312,7 @@ def test_lsa_with_all_components_keeps_the_cosines_of_centred_idf():
 
 def test_a_model_of_a_public_graph_takes_its_words_unscaled_too():
     data = small_graph()
-    model = Trainer(data, "node", CPU).run([Settings(4, coreset_size=4, epochs=1)])
+    model = fit_with(data, "node", Settings(4, coreset_size=4, epochs=1))
     counts = Data((data.x.to_dense() > 0).float(), data.edges().ends)
     torch.testing.assert_close(model.embed(counts), model.embed(data))
 

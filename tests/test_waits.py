@@ -337,7 +337,7 @@ def test_a_run_resumes_from_between_two_looks(tmp_path, task, options, last_devi
     data, options, state = communities(False, 300), options | {"epochs": 12}, Loop.state
     whole = small_fit(data, task, device="cuda", **options)
     with (
-        mock.patch("fmgnn_fast.app.runs.run_folder._CHECKPOINT_PAUSE", 0),
+        mock.patch("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0),
         mock.patch.object(Loop, "state", dying),
         pytest.raises(Killed),
     ):

@@ -11,13 +11,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
-import torch
-
-pytest.importorskip("duckdb")
-
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+import torch
 
 from fmgnn_fast.app.files import writing
 from fmgnn_fast.app.files.folder import Slot, one_writer

@@ -1,5 +1,6 @@
 """A small graph and small runs, for the tests of training."""
 
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -8,7 +9,7 @@ from torch_geometric.utils import to_undirected
 
 from fmgnn_fast import fit
 from fmgnn_fast.app.data.dataset import as_dataset
-from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.fitting import prepare
 from fmgnn_fast.app.train.settings import RIVALS, recipe
 
 CPU = torch.device("cpu")
@@ -35,10 +36,17 @@ def small_fit(data, task="node", **options):
     return fit(data, task, **{"device": "cpu"} | small(options))
 
 
+def fit_with(dataset, task, *networks, **options):
+    """On exactly these settings, one for each network, as if they were tuned on the graph."""
+    tuned = {settings.model: settings for settings in networks}
+    dataset = replace(dataset, tuned=lambda name: tuned[name])
+    return fit(dataset, task, model=networks[-1].model, device="cpu", **options)
+
+
 def learner_for(data, task="node", directed=False, device=CPU, users=None, **options):
     dataset = as_dataset(data, directed, with_labels=task == "node")
     dataset.users = users
-    return Trainer(dataset, task, device).prepare(recipe(small(options))[-1])
+    return prepare(dataset, task, recipe(small(options))[-1], device)
 
 
 class Killed(BaseException):

@@ -1,25 +1,62 @@
-"""`load`, for either kind of model folder. An embedding's does not wait for PyG."""
+"""`load`, for the folder of any kind of run."""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 from typing import TYPE_CHECKING
 
 import torch
 
-from fmgnn_fast.app.files.folder import EMBEDDING, Slot
+from fmgnn_fast.app.files.folder import Slot
+from fmgnn_fast.app.runs import result
+from fmgnn_fast.app.runs.run import choose_device
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.train.model import Model
 
+# The class of each kind of result. Only one is imported, so an embedding does not wait for PyG.
+_CLASSES = {
+    "network": "fmgnn_fast.app.train.model:Model",
+    "embedding": "fmgnn_fast.app.embed.result:Embedding",
+}
+
 
 def load(folder: str | os.PathLike[str], device: str | torch.device = "auto") -> Model | Embedding:
-    """The `Model` that `fit` or `train` saved in a folder, or the `Embedding` that `embed` did."""
-    if Slot(folder, "model").kind() == EMBEDDING:
-        from fmgnn_fast.app.embed import result
+    """Reads the result that a run has saved in a folder, with this release or an earlier one.
 
-        return result.load(folder, device)
-    from fmgnn_fast.app.train import model
+    The folder holds only JSON and safetensors, so loading it runs none of its content.
 
-    return model.load(folder, device)
+    Args:
+        folder: the `out` of `fit` or `embed`, the `--out` of their commands, or a folder that
+            `save` wrote.
+        device: where the answers are worked out. By default a GPU if there is one. They always
+            come back on the CPU.
+
+    Returns:
+        The `Model` that `fit` or `fmgnn-fast train` made, or the `Embedding` that `embed` made.
+
+    Raises:
+        ValueError: if the folder is damaged, is of a later release, or holds an unfinished run.
+
+    Examples:
+        >>> import tempfile, fmgnn_fast
+        >>> pairs = [("cat", "animal"), ("dog", "animal")]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = fmgnn_fast.embed(pairs, "hierarchy", space="H2", epochs=1, out=folder)
+        ...     fmgnn_fast.load(folder)
+        Embedding(3 nodes in H2)
+    """
+    slot, place = Slot(folder, "model"), choose_device(device)
+    if not slot.exists() and Slot(folder, "checkpoint").exists():
+        raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
+    if (name := slot.kind()) not in _CLASSES:
+        raise ValueError(
+            f"{folder} holds a kind of result ({name}) that this release does not know: "
+            "upgrade fmgnn-fast"
+        )
+    kind = pkgutil.resolve_name(_CLASSES[name])
+    packed = result.read(kind, slot)
+    with slot.parsing():
+        return result.unpack(kind, packed, place)

@@ -1,5 +1,12 @@
 """FMGNN and its parts, as PyTorch modules that take PyG's arguments."""
 
+try:
+    import torch_geometric as _pyg  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "fmgnn_fast.nn needs PyG: pip install torch-geometric scikit-learn", name="torch_geometric"
+    ) from error
+
 from fmgnn_fast.nn._conv import FMGNNConv
 from fmgnn_fast.nn._decoder import FermiDiracDecoder
 from fmgnn_fast.nn._fusion import ManifoldFusion

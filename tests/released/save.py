@@ -74,16 +74,16 @@ def save_optimizers():
 
 @contextlib.contextmanager
 def interrupted(steps):
-    from fmgnn_fast.app.runs.run_folder import RunFolder
+    from fmgnn_fast.app.runs.run import Run
 
-    save, left = RunFolder.save_if_due, iter(range(steps, 0, -1))
+    save, left = Run.save_if_due, iter(range(steps, 0, -1))
 
     def save_and_stop(folder, pack):
         if next(left) == 1:
             save(folder, pack)
             raise KeyboardInterrupt
 
-    stopping = mock.patch.object(RunFolder, "save_if_due", save_and_stop)
+    stopping = mock.patch.object(Run, "save_if_due", save_and_stop)
     with stopping, contextlib.suppress(KeyboardInterrupt):
         yield
 

@@ -2,11 +2,11 @@
 
 import os
 import warnings
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from fmgnn_fast import __version__
 from fmgnn_fast.app.cli._command import add_command
 from fmgnn_fast.app.cli.check import check
 from fmgnn_fast.app.cli.demo import demo
@@ -31,7 +31,7 @@ for command in (train, embed, predict, reproduce, demo, check, profile):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"fmgnn-fast {metadata.version('fmgnn-fast')}")
+        typer.echo(f"fmgnn-fast {__version__}")
         raise typer.Exit
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import torch
 
-from fmgnn_fast.app.files import id_arrays, reading, writing
+from fmgnn_fast.app.data import reading
+from fmgnn_fast.app.files import id_arrays, writing
 from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Dialect, Layout
 
@@ -33,17 +34,17 @@ class ModelAnswers:
         id: str | None,
         with_probabilities: bool,
     ) -> None:
-        self._with_probabilities = with_probabilities
+        self._with_probabilities, own = with_probabilities, model.trained_on
         with Slot(folder, "model").parsing("model.json does not describe its columns"):
-            saved = replace(Layout.saved(model._columns), bipartite=model._users is not None)
+            saved = replace(Layout.saved(own.columns), bipartite=own.users is not None)
         layout, dialect = files.as_layout(saved, id), files.as_dialect()
-        features, ids = model._first.features, None
+        features, ids = own.features, None
         if features and nodes is None:
             raise ValueError(f"the model takes {features} features for each node: pass --nodes")
         if features and saved.bipartite:
             raise ValueError("a bipartite model with features answers only in Python")
         if not features:
-            ids = id_arrays.numbers(model._first.nodes) if model._ids is None else model._ids
+            ids = id_arrays.numbers(own.nodes) if own.ids is None else own.ids
             if nodes:
                 reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
         data = reading.read_graph(
@@ -51,9 +52,9 @@ class ModelAnswers:
             nodes,
             layout,
             dialect,
-            directed=model._directed,
+            directed=own.directed,
             only_ids=ids,
-            users=model._users,
+            users=own.users,
         )
         self._model, self._data, self._dialect = model, data, dialect
         of_pairs = Layout(bipartite=saved.bipartite, remembered=saved.remembered)
@@ -82,13 +83,14 @@ class ModelAnswers:
 
     def _write_classes(self, path: Path) -> None:
         model, data, of_each_class = self._model, self._data, {}
-        names = model.labels or id_arrays.numbers(model._first.classes or 0).to_pylist()
         if self._with_probabilities:
             confidence, classes = (table := model.probabilities(data)).max(1)
+            names = model.labels or range(table.shape[1])
             of_each_class = {f"p_{name}": p for name, p in zip(names, table.numpy().T, strict=True)}
         else:
             classes, confidence = model.predict(data)
-        labels = pa.DictionaryArray.from_arrays(classes.numpy(), names)
+        texts = model.labels or id_arrays.numbers(int(classes.max()) + 1).to_pylist()
+        labels = pa.DictionaryArray.from_arrays(classes.numpy(), texts)
         columns = {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
         writing.write_table(path, columns | of_each_class)
 
@@ -98,8 +100,8 @@ class EmbeddingAnswers:
         self._embedding, self._dialect, self.plot = embedding, dialect, embedding.plot
 
     def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
-        """The distances of the listed pairs, or else of each node and its `top` nearest."""
-        embedding, ids = self._embedding, self._embedding._ids
+        """Writes the distances of the listed pairs, or else of each node and its `top` nearest."""
+        embedding, ids = self._embedding, self._embedding.id_array
         read = partial(reading.read_nodes_of, known=ids, layout=Layout(bipartite=False))
         if pairs:
             found = read(pairs, dialect=self._dialect.of("pairs"))
@@ -112,8 +114,8 @@ class EmbeddingAnswers:
         writing.write_pairs(path, ids, found.numpy(), "distance", distances.flatten().numpy())
 
     def write_vectors(self, path: Path) -> None:
-        """The factors' coordinates, one after the other."""
+        """Writes the factors' coordinates, one after the other."""
         points = torch.cat([x for x, _ in self._embedding.factors], 1).numpy()
         is_word2vec = writing.format_of(path)[0] in (*writing.WORD2VEC, ".txt")
         write = writing.write_word2vec if is_word2vec else writing.write_vectors
-        write(path, self._embedding._ids, points)
+        write(path, self._embedding.id_array, points)

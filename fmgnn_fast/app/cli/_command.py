@@ -16,7 +16,7 @@ from tqdm import tqdm
 from typer.core import TyperCommand
 
 from fmgnn_fast.app.cli._common import fail
-from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.runs import ranks
 
 _INTERRUPTED = 130  # the status that a shell gives a process ended by Ctrl-C
 # The parser keeps the last of a repeated option. For these, that would lose a file or leak a label.

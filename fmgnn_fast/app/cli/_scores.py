@@ -12,14 +12,13 @@ from fmgnn_fast.app.cli import _common
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.train.model import Model
-    from fmgnn_fast.app.train.settings import Settings
 
 _METRICS = {"f1": "F1", "auc": "AUC", "macro_f1": "macro-F1", "recall_at_10": "recall at 10"}
 _UNEVEN = 2  # the labels of the largest class, over those of the smallest
 
 
 def summary(model: Model) -> dict[str, Any]:
-    """A score is None if nothing was held out for it."""
+    """Returns the scores over all seeds. One is None if nothing was held out for it."""
     tests, vals = ([run[k] for run in model.runs if run[k] is not None] for k in ("test", "val"))
     return {
         "metric": model.scores["metric"],
@@ -32,7 +31,9 @@ def summary(model: Model) -> dict[str, Any]:
     }
 
 
-def print_scores(result: dict[str, Any], model: Model, settings: Settings, as_table: bool) -> None:
+def print_scores(
+    result: dict[str, Any], model: Model, settings: dict[str, Any], as_table: bool
+) -> None:
     name, backend = result["dataset"], f"(back end: {result['backend']})"
     if result["test_mean"] is None:
         typer.echo(f"{name}: too small to hold out a test, or split without one: there is no score")
@@ -43,17 +44,17 @@ def print_scores(result: dict[str, Any], model: Model, settings: Settings, as_ta
             ("seed", "best epoch", "validation", "test"),
             (
                 (str(seed), str(run["epoch"]), _figure(run["val"]), _figure(run["test"]))
-                for seed, run in enumerate(model.runs, settings.seed)
+                for seed, run in enumerate(model.runs, settings["seed"])
             ),
         )
         typer.echo(f"{score} ± {result['test_std']:.4f} {backend}")
     else:
-        val = "" if settings.folds else f" validation {_figure(model.scores['val'])},"
+        val = "" if settings["folds"] else f" validation {_figure(model.scores['val'])},"
         typer.echo(f"{score},{val} epoch {model.scores['epoch']} {backend}")
 
 
 def print_comparison(result: dict[str, Any], folds: int, y: np.ndarray | None) -> None:
-    """The size of the test and its interval, the baselines, and which of them win."""
+    """Prints the size of the test and its interval, the baselines, and which of them win."""
     from fmgnn_fast.app.train.baselines import NAMES
 
     if not result["test_count"]:

@@ -3,9 +3,9 @@
 import torch
 import typer
 
-from fmgnn_fast import backends
+from fmgnn_fast import backend_for
 from fmgnn_fast.app.cli import _common
-from fmgnn_fast.diagnostics import measure, parity
+from fmgnn_fast.diagnostics import availability, measure, parity
 
 
 def check(device: _common.Device = "auto") -> None:
@@ -18,10 +18,10 @@ def check(device: _common.Device = "auto") -> None:
     hardware = torch.cuda.get_device_name(target) if target.type == "cuda" else "no GPU in use"
     typer.echo(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {hardware}")
     typer.echo("Errors are against the reference, and relative to the largest entry.")
-    places = {name: torch.device("cpu") if name == "cpu" else target for name in backends.NAMES}
-    faults = [f"{name} failed" for name, on in places.items() if not _check_backend(name, on)]
+    found = availability.of_backends(target)
+    faults = [f"{one.backend} failed" for one in found if not _check_backend(*one)]
     try:
-        chosen = backends.backend_for(torch.empty(0, device=target))
+        chosen = backend_for(torch.empty(0, device=target))
     except (RuntimeError, ValueError) as error:
         faults.append(f"FMGNN_BACKEND is set, and {error}")
     if faults:
@@ -31,12 +31,12 @@ def check(device: _common.Device = "auto") -> None:
     typer.echo(f"\nVerdict: all that runs here is right. On {target}, models run on {runs_on}.")
 
 
-def _check_backend(name: str, device: torch.device) -> bool:
-    """Print the back end's state. False if it is there and fails."""
+def _check_backend(name: str, device: torch.device, obstacle: str | None) -> bool:
+    """Prints the back end's errors. Returns False if it can run, and is wrong."""
     from fmgnn_fast.diagnostics import default_model  # loads PyG
 
-    if reason := backends.unavailable_reason(name, device):
-        typer.echo(f"\n{name}: not available on {device}: {reason}")
+    if obstacle:
+        typer.echo(f"\n{name}: not available on {device}: {obstacle}")
         return True
     if name == "triton":
         typer.echo("\nRunning triton. Compiling its kernels for the first time takes minutes.")

@@ -1,6 +1,5 @@
 """`fmgnn-fast demo`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,18 +16,18 @@ def demo(
     """Train on a generated graph, and time a step on the kernels beside plain PyTorch."""
     target, backend = _common.find_device(device)
     from fmgnn_fast.app.data import datasets
-    from fmgnn_fast.app.experiments import timing
-    from fmgnn_fast.app.experiments.presets import tuned
-    from fmgnn_fast.app.train.fitting import Trainer
+    from fmgnn_fast.app.experiments import presets, timing
+    from fmgnn_fast.app.train.fitting import fit
     from fmgnn_fast.diagnostics import matmul, measure
 
     data = datasets.load(datasets.GENERATED, _common.DEFAULT_ROOT)
-    settings = replace(tuned(datasets.GENERATED, "node"), epochs=epochs)
+    settings = presets.tuned(datasets.GENERATED, "node")
     typer.echo(
         f"FMGNN on a generated graph: {data.num_nodes:,} nodes, {data.num_edges:,} edges, "
         f"{int(data.y.max()) + 1} classes"
     )
-    model = Trainer(datasets.for_training(data), "node", target, progress=True).run([settings])
+    graph = presets.public_graph(datasets.GENERATED, _common.DEFAULT_ROOT, "node")
+    model = fit(graph, device=target, progress=True, epochs=epochs)
     typer.echo(f"Test accuracy: {model.scores['test']:.3f}\n")
 
     data = data.to(target)

@@ -64,10 +64,11 @@ def embed(
     place, backend = _common.find_device(device)
     from fmgnn_fast.app.embed import edges as edge_lists
     from fmgnn_fast.app.embed import fitting
+    from fmgnn_fast.app.embed.settings import Settings
 
     settings: dict[str, Any] = {"space": space, "dim": dim, "epochs": epochs, "seed": seed}
     settings |= {"baseline": baseline, "held_out": held_out}
-    fitting.Plan(preserve, **settings)  # a wrong setting is refused before a long read
+    Settings(preserve, **settings)  # a wrong setting is refused before a long read
     graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
     report = fitting.embed(
         graph, preserve, **settings, out=out, resume=resume, device=place, progress=True

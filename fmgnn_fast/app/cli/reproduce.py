@@ -50,6 +50,7 @@ def reproduce(
     ablation   goes from a GCN to the paper's model a change at a time, on validation data.
     delta      measures how much each graph is like a tree (Gromov's δ).
     tune       searches for settings, which later experiments in --out then use.
+               It needs the extra fmgnn-fast[tune].
 
     Every finished run is kept in --out, so the same command goes on where it was stopped.
     """
@@ -59,6 +60,11 @@ def reproduce(
         _common.fail("tune takes no --no-compute")
     if seeds and experiment in ("tune", "delta"):
         _common.fail(f"{experiment} takes no --seeds")
+    if experiment == "tune":
+        try:
+            from fmgnn_fast.app.experiments import tuning
+        except ModuleNotFoundError as error:  # it names the extra
+            _common.fail(error)
     place, _ = _common.find_device(device)
     from fmgnn_fast.app.data.datasets import canonical_name
     from fmgnn_fast.app.experiments.catalog import EXPERIMENTS
@@ -82,8 +88,6 @@ def reproduce(
             failures.append,
         )
         if experiment == "tune":
-            from fmgnn_fast.app.experiments import tuning  # loads Optuna
-
             for runner in plan.runners():
                 plan.attempt(runner, partial(tuning.tune, runner, plan.models, trials))
             message = f"The settings are in {out / 'settings'}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict, make_dataclass, replace
+from dataclasses import make_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ import typer
 from fmgnn_fast.app.cli import _common, _files, _scores
 from fmgnn_fast.app.cli._common import DEFAULT_ROOT, Device
 from fmgnn_fast.app.files.layout import Layout
-from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.runs import ranks
 from fmgnn_fast.app.train.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
 
 _public = partial(typer.Option, rich_help_panel="A public graph")
@@ -206,20 +206,19 @@ def train(
         _common.fail("--bipartite learns links from the edges alone, and takes no --nodes")
     place, backend = _common.find_device(device)
     from fmgnn_fast.app.data import datasets
-    from fmgnn_fast.app.experiments.presets import tuned
-    from fmgnn_fast.app.train.defaults import recipe_for
-    from fmgnn_fast.app.train.fitting import Trainer
+    from fmgnn_fast.app.experiments import presets
+    from fmgnn_fast.app.train.fitting import fit
 
     overrides = {name: given[name] for name in KINDS if name in given}
     if "curvatures" in overrides:
         overrides["curvatures"] = _parse_curvatures(overrides["curvatures"])
     overrides |= parse(",".join(settings or ()))
+    recipe(overrides)  # a bad setting is named before the graph is read
     with redirect_stdout(sys.stderr):
         if edges:
-            from fmgnn_fast.app.files.reading import read_graph
+            from fmgnn_fast.app.data.reading import read_graph
 
             name = str(edges)
-            recipe(overrides)  # a bad setting is named before the files are read
             names = None if features is None else _common.split_names(*features)
             layout = Layout(label=label, features=names, bipartite=bipartite)
             if task == "node":
@@ -237,23 +236,21 @@ def train(
             )
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)
-            chosen = recipe_for(data, task, overrides)
         else:
             name = datasets.canonical_name(dataset)
-            chosen = recipe(overrides, partial(tuned, name, task))
-            data = datasets.for_training(datasets.load(name, root, task))
-        trainer = Trainer(data, task, place, progress=True, check_memory=check_memory)
-        best = trainer.run(chosen, seeds, out, resume)
+            data = presets.public_graph(name, root, task)
+        how: dict[str, Any] = {"out": out, "resume": resume, "check_memory": check_memory}
+        best = fit(data, task, device=place, progress=True, seeds=seeds, **how, **overrides)
     if not ranks.is_first():
         return
-    used = replace(best._network.settings, seed=chosen[-1].seed)  # a resumed run keeps its own
-    about = {"dataset": name, "task": task, "model": used.model, "backend": backend}
+    used = best.settings | {"seed": overrides.get("seed", 0)}  # the first seed, not the kept one
+    about = {"dataset": name, "task": task, "model": used["model"], "backend": backend}
     result = about | _scores.summary(best) | {"device": str(place)}
     if as_json:
-        typer.echo(json.dumps(result | {"settings": asdict(used)}))
+        typer.echo(json.dumps(result | {"settings": used}))
         return
     _scores.print_scores(result, best, used, as_table=seeds > 1 or not edges)
-    _scores.print_comparison(result, used.folds, data.y)
+    _scores.print_comparison(result, used["folds"], data.y)
     if out or edges:
         typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
 

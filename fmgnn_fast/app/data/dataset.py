@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,11 +15,11 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fmgnn_fast import _checks
-from fmgnn_fast.app.data import spill
-from fmgnn_fast.app.data.sparse import take_rows, to_tensor
+from fmgnn_fast import limits
 from fmgnn_fast.app.data.topology import Edges, Topology
-from fmgnn_fast.graph import _MAX_NODES
+from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.matrices import take_rows, to_tensor
+from fmgnn_fast.app.files.names import NO_LABEL, SPLITS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
     from fmgnn_fast.app.data.splits import PerClass, Shares
 
-SPLITS = ("train", "val", "test")
-NO_LABEL = -1
 # The entries of `Dataset.columns` that a digest covers. Saved checkpoints depend on this list.
 _DIGESTED = ("source", "target", "weight", "id", "label", "features", "edge_header", "node_header")
 FAR = 2.0**52  # from here on, float64 has no room for a fraction
@@ -67,6 +65,8 @@ class Dataset:
     users: int | None = None  # in a bipartite graph, the first so many nodes; the rest are items
     weight_unit: float = 1.0  # the edges' weights have been divided by it
     published: Published | None = None
+    # Gives the `Settings` that were tuned on this graph for the model of a name, if there are any.
+    tuned: Callable[[str], Any] | None = None
     cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 
     @property
@@ -189,21 +189,25 @@ def topology_of(data: Data, directed: bool, may_be_wide: bool = False) -> Topolo
 
     if not isinstance(data, Data):
         raise TypeError(f"data must be a torch_geometric.data.Data, got {type(data).__name__}")
-    _checks.check_index_pairs("data.edge_index", data.edge_index, "E")
-    edge_index, weights = _checks.unwrapped(data.edge_index).cpu(), data.edge_weight
     if not data.num_nodes:
         raise ValueError("data has no nodes")
-    if data.num_nodes >= _MAX_NODES:
-        raise ValueError(f"data has {data.num_nodes:,} nodes, and the limit is {_MAX_NODES - 1:,}")
-    _checks.check_index_range("data.edge_index", edge_index, data.num_nodes)
+    if data.num_nodes > (most := limits.LIMITS["nodes"]):
+        raise ValueError(f"data has {data.num_nodes:,} nodes, and the limit is {most:,}")
+    edge_index = limits.as_index_pairs("data.edge_index", data.edge_index, data.num_nodes)
+    weights = data.edge_weight
     if weights is not None:
         count, weights = edge_index.shape[1], _as_tensor(weights)
         weights = weights.double() if may_be_wide and _is_extreme(weights) else weights.float()
-        _checks.check_shape("data.edge_weight", weights, weights.shape == (count,), f"[{count}]")
+        _check_shape("data.edge_weight", weights, weights.shape == (count,), f"[{count}]")
         if not (weights.isfinite() & (weights >= 0)).all():
             raise ValueError("data.edge_weight must be finite and at least 0")
         weights = weights.numpy()
     return Topology.from_edges(edge_index.numpy(), weights, data.num_nodes, directed)
+
+
+def _check_shape(name: str, values: Tensor, fits: bool, expected: str) -> None:
+    if not fits:
+        raise ValueError(f"{name} must have shape {expected}, got {list(values.shape)}")
 
 
 def _is_extreme(weights: Tensor) -> bool:
@@ -227,7 +231,7 @@ def _as_tensor(values: Any) -> Tensor:
 def _features(data: Data) -> Tensor:
     x, nodes = _as_tensor(data.x), data.num_nodes
     fits = x.dim() == 2 and x.shape[0] == nodes and x.shape[1] > 0
-    _checks.check_shape("data.x", x, fits, f"[{nodes}, F]")
+    _check_shape("data.x", x, fits, f"[{nodes}, F]")
     if x.is_complex():
         raise ValueError(f"data.x must hold real numbers, got {x.dtype}")
     if x.layout == torch.strided:
@@ -279,7 +283,7 @@ def _less(whole_numbers: Tensor, origin: Tensor) -> np.ndarray:
 def _per_node(data: Data, name: str) -> np.ndarray:
     values, nodes = torch.as_tensor(data[name]), data.num_nodes
     fits = values.shape in ((nodes,), (nodes, 1))
-    _checks.check_shape(f"data.{name}", values, fits, f"[{nodes}]")
+    _check_shape(f"data.{name}", values, fits, f"[{nodes}]")
     return (values.double() if values.is_floating_point() else values).numpy(force=True).ravel()
 
 

@@ -14,9 +14,9 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.preprocessing import QuantileTransformer, normalize
 from torch import Tensor
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import FAR, DataError, Dataset, is_wide
-from fmgnn_fast.app.data.sparse import is_mostly_zero, take_rows, to_matrix, to_tensor
+from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.matrices import is_mostly_zero, take_rows, to_matrix, to_tensor
 
 _MOST_DEGREE = 5
 DEGREE_COLUMNS = _MOST_DEGREE + 2

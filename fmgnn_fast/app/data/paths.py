@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.files import spill
 
 # For each inner node of a path, in order, what every node weighs there. A path weighs the product.
 Weights = Sequence[np.ndarray]

@@ -11,10 +11,10 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NodeLoader
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
 
+from fmgnn_fast import Graph
 from fmgnn_fast.app.data.dataset import topology_of
 from fmgnn_fast.app.data.topology import Norm, Topology
-from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._settings import as_count, as_size
+from fmgnn_fast.limits import as_count, as_size
 
 _UNSEEN = -1
 
@@ -29,10 +29,11 @@ class Neighborhood(NamedTuple):
 
     def blocks(self, device: torch.device) -> list[Graph]:
         """A graph for each hop, outermost first. Each leaves out the ring whose work is done."""
-        (sources, targets), weights = self.ends.to(device), self.weights.to(device)
-        nodes = self.nodes_within
+        ends, weights, nodes = self.ends.to(device), self.weights.to(device), self.nodes_within
         return [
-            Graph._from_checked(sources[:n], targets[:n], nodes[hop + 1], nodes[hop], weights[:n])
+            Graph.from_edge_index(
+                ends[:, :n], (nodes[hop + 1], nodes[hop]), weights[:n], check_range=False
+            )
             for hop, n in reversed(list(enumerate(self.edges_within)))
         ]
 
@@ -63,7 +64,7 @@ class Sampler(BaseSampler):
         return out.node.numpy(), Neighborhood(ends, out.metadata, nodes, edges)
 
     def _sample(self, seeds: np.ndarray, salt: int) -> SamplerOutput:
-        """Its `metadata` is the weights of the edges."""
+        """Returns the sample as PyG wants it, with the weights of the edges as its `metadata`."""
         rings, edges, weights = [seeds], [], []
         first, count = 0, len(rings[0])
         try:
@@ -104,7 +105,17 @@ class NeighborLoader(NodeLoader):
             a list has a count for each hop from the seeds outwards, and -1 there takes all.
         depth: how many hops to sample, which is the model's `num_layers * hops`. A list needs none.
         num_neighbors: PyG's name for the list.
-        kwargs: those of PyG's `NodeLoader`, such as `input_nodes`, `batch_size` and `shuffle`.
+        **kwargs: those of PyG's `NodeLoader`, such as `input_nodes`, `batch_size` and `shuffle`.
+
+    Examples:
+        >>> import fmgnn_fast
+        >>> from torch_geometric.datasets import KarateClub
+        >>> loader = fmgnn_fast.NeighborLoader(KarateClub()[0], [3, 2], batch_size=4)
+        >>> batch = next(iter(loader))
+        >>> batch.n_id[: batch.batch_size].tolist()
+        [0, 1, 2, 3]
+        >>> batch.edge_weight.shape == batch.edge_index.shape[1:]
+        True
     """
 
     def __init__(
@@ -124,6 +135,7 @@ class NeighborLoader(NodeLoader):
         super().__init__(Data(num_nodes=data.num_nodes, **per_node), sampler, **kwargs)
 
     def filter_fn(self, out: SamplerOutput) -> Data:
+        """PyG calls this to make a batch of a sample. It adds `edge_index` and `edge_weight`."""
         batch = super().filter_fn(out)
         batch.edge_index = torch.stack([out.row, out.col])
         batch.edge_weight = out.metadata[2]

@@ -17,8 +17,8 @@ from torch_geometric.io import read_planetoid_data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 from fmgnn_fast.app.data.pickles import load_inert
-from fmgnn_fast.app.data.sparse import to_matrix, to_tensor
 from fmgnn_fast.app.data.splits import PerClass, Shares
+from fmgnn_fast.app.files.matrices import to_matrix, to_tensor
 from fmgnn_fast.app.files.replacing import replacing
 
 GITHUB = "https://github.com"

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from fmgnn_fast.app.data.dataset import SPLITS, DataError, Dataset
+from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.files.names import SPLITS
 
 LEAST_TO_SPLIT = 20  # labels or links; with fewer, all of a user's go to training
 _MOST_VAL, _MOST_TEST = 50_000, 100_000

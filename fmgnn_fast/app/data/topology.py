@@ -9,8 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fmgnn_fast.graph import Graph
-from fmgnn_fast.ops._edge_sums import strengths
+from fmgnn_fast import Graph, ops
 
 # How Â weighs the edges into a node: as PyG's `gcn_norm`, as the mean over the node and its
 # neighbours, or as the mean over the neighbours alone.
@@ -24,14 +23,16 @@ class Edges(NamedTuple):
     weights: Tensor | None = None
 
     def normalized(self, nodes: int, norm: Norm, device: torch.device) -> Graph:
-        """All of Â. The self-loops follow the edges."""
+        """Returns the whole of Â, with the self-loops after the edges."""
         loops = torch.arange(nodes, device=device).expand(2, -1)
-        sources, targets = torch.cat([self.ends.to(device), loops], 1)
-        graph = Graph._from_checked(sources, targets, nodes, nodes)
+        sources, targets = ends = torch.cat([self.ends.to(device), loops], 1)
         weights = torch.zeros(len(sources), device=device)
         of_edges, of_loops = weights.split([self.ends.shape[1], nodes])
         of_edges.fill_(1) if self.weights is None else of_edges.copy_(self.weights)
-        of_source, of_target, loop = _scales(strengths(graph, targets, weights), norm)
+        graph = Graph.from_edge_index(ends, nodes, weights, check_range=False)
+        # On the CPU, float64 keeps the digits of a hub's sum on any back end.
+        ones = weights.new_ones(nodes, dtype=torch.float64 if weights.is_cpu else torch.float32)
+        of_source, of_target, loop = _scales(ops.aggregate(ones, graph).float(), norm)
         of_loops.fill_(loop)
         return graph.with_weights(of_source[sources] * weights * of_target[targets])
 

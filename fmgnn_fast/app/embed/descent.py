@@ -46,6 +46,11 @@ class Descent:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
 
+    def run(self) -> Iterator[Tensor]:
+        """Takes the remaining steps, and yields their losses."""
+        while self.step < self.steps:
+            yield self.advance()
+
     def advance(self) -> Tensor:
         """Takes a step, and returns its loss."""
         self.step += 1
@@ -84,7 +89,7 @@ class Descent:
         return loss
 
     def _saved(self) -> dict[str, Tensor]:
-        """Only a GPU counts the optimiser's steps in tensors."""
+        """Returns the points and moments, without the counts of steps that only a GPU has."""
         return {name: x for name, x in _tensors(self._optimizer) if not name.startswith("step.")}
 
 

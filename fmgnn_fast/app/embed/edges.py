@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from fmgnn_fast import _checks
+from fmgnn_fast import limits
 from fmgnn_fast.app.files import id_arrays, names
 from fmgnn_fast.app.files.id_arrays import EdgeList
 from fmgnn_fast.app.files.layout import Dialect, Layout
@@ -64,7 +64,8 @@ def as_edge_list(edges: Any, weight: Any, preserve: str) -> EdgeList:
         raise TypeError("weight names a column only with a file: pass a length for each edge")
     if weight is not None:
         weight = torch.as_tensor(weight, dtype=torch.float64).detach().cpu()
-        _checks.check_shape("weight", weight, weight.shape == ends.shape[1:], f"[{ends.shape[1]}]")
+        if weight.shape != ends.shape[1:]:
+            raise ValueError(f"weight must have shape [{ends.shape[1]}], got {list(weight.shape)}")
         weight = weight.numpy()
     return EdgeList(ids, ends, weight)
 
@@ -112,11 +113,9 @@ def _check_upright(ends: np.ndarray, advice: str) -> None:
 
 
 def _numbered(index: torch.Tensor, count: int | None) -> tuple[pa.LargeStringArray, np.ndarray]:
-    _checks.check_index_pairs("edges", index, "E")
-    index = _checks.unwrapped(index).cpu()
+    index = limits.as_index_pairs("edges", index, count)
     if count is None:
         count = int(index.max()) + 1 if index.numel() else 0
-    _checks.check_index_range("edges", index, count)
     return id_arrays.numbers(count), index.numpy()
 
 

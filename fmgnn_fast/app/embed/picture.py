@@ -7,16 +7,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.patches import Circle
 from scipy.sparse import csgraph
 from torch import Tensor
 
 from fmgnn_fast import ops
 from fmgnn_fast.app.embed.closure import adjacency
 from fmgnn_fast.app.embed.pieces import moved
+from fmgnn_fast.app.runs.picture import MOST_POINTS, Picture, in_a_plane
 
-_MOST_POINTS, _MOST_EDGES, _MOST_LABELS, _MOST_ACROSS = 5000, 10_000, 12, 3
+_MOST_EDGES, _MOST_LABELS = 10_000, 12
 _LABEL_SIZE = 0.2, 0.03  # as shares of a picture's width
 _BENDS = 17  # points along an edge
 # A ball is drawn with its distances from the origin shortened alike, so that none is over this.
@@ -31,49 +30,46 @@ def draw(
     path: str | os.PathLike[str],
     set_apart: bool,
 ) -> None:
-    """Components that were `set_apart` lie far out, as slivers. So the largest is moved back."""
+    """Draws the nodes that have the most edges.
+
+    Components that were `set_apart` lie far out, as slivers, so the largest is moved to the centre.
+    """
     degrees = torch.bincount(edges.flatten(), minlength=len(ids))
-    nodes = degrees.argsort(descending=True, stable=True)[:_MOST_POINTS]
+    nodes = degrees.argsort(descending=True, stable=True)[:MOST_POINTS]
     in_view = _in_largest_component(edges, len(ids))[nodes] if set_apart else None
     place = torch.full((len(ids),), -1).index_copy(0, nodes, torch.arange(len(nodes)))
     ends = place[edges.long()]
     ends = ends[:, (ends >= 0).all(0)]
     ends = ends[:, np.random.default_rng(0).permutation(ends.shape[1])[:_MOST_EDGES]]
 
-    across = min(len(factors), _MOST_ACROSS)
-    down = math.ceil(len(factors) / across)
-    figure = Figure((7 * across, 7.4 * down), layout="constrained")
-    figure.suptitle(
+    title = (
         f"{len(nodes):,} of {len(ids):,} nodes and {ends.shape[1]:,} of {edges.shape[1]:,} edges\n"
         "The lighter a node, the more edges it has"
     )
-    for number, (x, k) in enumerate(factors, 1):
-        axes, sign = figure.add_subplot(down, across, number), float(np.sign(k))
-        x = x[nodes] * math.sqrt(abs(k) or 1)
+    picture, colors = Picture(title, len(factors), inches=6), degrees[nodes].log1p().numpy()
+    for x, k in factors:
+        # Lengths may be as extreme as 1e50, so a curved factor is drawn in its own scale.
+        x, sign = x[nodes] * math.sqrt(abs(k) or 1), float(np.sign(k))
         if in_view is not None and in_view.any():
             x = moved(x, -x[in_view][0], sign)
-        points, shortened = _in_a_plane(x, sign)
-        # The sphere's far pole lies at infinity.
-        limit = 1.05 if k < 0 else 4 if k > 0 else float(points.abs().max())
+        points, shortened = _flattened(x, sign)
+        note = f", from {x.shape[1]} dimensions" * (x.shape[1] > 2)
+        note += f"\nradii drawn at {shortened:.2f} of their length" * (shortened < 1)
+        # The nodes with the most edges are drawn last, and so on top.
+        axes = picture.add_panel(points.flip(0), colors[::-1], k, note, radius=1)
         lines = _geodesics(points[ends[0]], points[ends[1]], sign).numpy()
         axes.add_collection(LineCollection(list(lines), colors="0.55", linewidths=0.3, zorder=1))
-        size, colors = min(30, 2 + 6000 / len(nodes)), degrees[nodes].log1p().numpy()
-        left, up = points.flip(0).T.numpy()  # the nodes with the most edges are drawn last
-        axes.scatter(left, up, s=size, c=colors[::-1], linewidths=0, zorder=2)
+        # The sphere's far pole lies at infinity.
+        limit = 1.05 if k < 0 else 4 if k > 0 else float(points.abs().max())
         for row in _spread_out(points.numpy(), 2 * limit):
             label = ids[int(nodes[row])].as_py()[:30]
             axes.annotate(
                 label, tuple(points[row].tolist()), ha="center", fontsize=8, parse_math=False
             )
-        name = "Poincaré disc" if k < 0 else "Sphere, projected" if k > 0 else "Flat space"
-        about = f", from {x.shape[1]} dimensions" * (x.shape[1] > 2)
-        about += f"\nradii drawn at {shortened:.2f} of their length" * (shortened < 1)
-        axes.set(title=f"{name} (k = {k:.3g}){about}", aspect="equal")
-        if k:  # the ball's boundary, or the sphere's equator
-            axes.add_patch(Circle((0, 0), 1, fill=False, color="gray"))
+        if k:
             axes.set(xlim=(-limit, limit), ylim=(-limit, limit))
             axes.set_axis_off()
-    figure.savefig(path, dpi=150)
+    picture.save(path)
 
 
 def _in_largest_component(edges: Tensor, count: int) -> Tensor:
@@ -91,19 +87,17 @@ def _spread_out(points: np.ndarray, extent: float) -> list[int]:
     return rows
 
 
-def _in_a_plane(x: Tensor, sign: float) -> tuple[Tensor, float]:
-    """Each point's direction in the two principal axes, at its own distance from the origin."""
-    tangents = torch.nn.functional.pad(ops.logmap0(x, sign), (0, 1))  # a width of 1 has one axis
-    lengths = tangents.norm(dim=1, keepdim=True)
-    directions = torch.nn.functional.normalize(tangents)
-    axes = torch.linalg.eigh(directions.T @ directions).eigenvectors[:, [-1, -2]]
-    shortened = _FARTHEST / max(2 * float(lengths.max()), _FARTHEST) if sign < 0 else 1.0
-    flat = torch.nn.functional.normalize(directions @ axes) * lengths * shortened
-    return ops.expmap0(flat, sign), shortened
+def _flattened(x: Tensor, k: float) -> tuple[Tensor, float]:
+    """Returns the points in two dimensions, and the factor by which their radii were shortened."""
+    tangents = ops.logmap0(x, k)
+    farthest = 2 * float(tangents.norm(dim=1).max()) * math.sqrt(max(-k, 0))
+    shortened = _FARTHEST / max(farthest, _FARTHEST)
+    flat = in_a_plane(tangents, spread=torch.nn.functional.normalize(tangents))
+    return ops.expmap0(flat * shortened, k), shortened
 
 
-def _geodesics(x: Tensor, y: Tensor, sign: float) -> Tensor:
-    """`[E, _BENDS, 2]`: x ⊕ exp(t log((-x) ⊕ y)), for t from 0 to 1."""
-    way = ops.logmap0(ops.mobius_add(-x, y, sign), sign)[:, None]
+def _geodesics(x: Tensor, y: Tensor, k: float) -> Tensor:
+    """Returns `[E, _BENDS, 2]`: x ⊕ exp(t log((-x) ⊕ y)), for t from 0 to 1."""
+    way = ops.logmap0(ops.mobius_add(-x, y, k), k)[:, None]
     shares = torch.linspace(0, 1, _BENDS, dtype=x.dtype)[:, None]
-    return ops.mobius_add(x[:, None], ops.expmap0(shares * way, sign), sign)
+    return ops.mobius_add(x[:, None], ops.expmap0(shares * way, k), k)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from fmgnn_fast.op_table.declaration import LIMITS
+from fmgnn_fast.limits import LIMITS
 
 MOST_DIMENSIONS = 1024
 
@@ -28,7 +28,7 @@ class Space(tuple[Factor, ...]):
                 f"S (spherical), each with its dimension. Got {text!r}"
             )
         space = cls(Factor(_SIGNS[match[1]], int(match[2])) for match in matches if match)
-        if len(space) > (most := LIMITS["factors"][1]) or space.dim > MOST_DIMENSIONS:
+        if len(space) > (most := LIMITS["factors"]) or space.dim > MOST_DIMENSIONS:
             raise ValueError(
                 f"space is over the limit of {most} factors and {MOST_DIMENSIONS:,} dimensions"
             )

@@ -3,20 +3,18 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from fmgnn_fast.app.embed import result
 from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.result import Embedding
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.embed.task import Factors, Scores, Task
-from fmgnn_fast.app.files.folder import EMBEDDING, Packed
-from fmgnn_fast.app.runs.run_folder import RunFolder
+from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.runs.run import Run
 
 _GPU_EPOCHS = 5  # at least so many lie between two checkpoints, each of which waits for the GPU
 
@@ -29,50 +27,16 @@ class Stages:
     `kept` holds the factors of the last stage whose points were to be kept.
     """
 
-    def __init__(
-        self,
-        run: dict[str, Any],
-        folder: RunFolder | None,
-        seed: int,
-        device: torch.device,
-        progress: bool,
-    ) -> None:
-        self._run, self._folder, self._seed = run, folder, seed
-        self._device, self._progress = device, progress
+    def __init__(self, run: Run[Embedding], seed: int) -> None:
+        self._run, self._seed = run, seed
         self.kept: Factors = []
         self._finished: dict[str, Scores] = {}
         self._unfinished: dict[str, Tensor] = {}  # the state of the stage that was interrupted
         self._pieces, self._captures = 1, True
-        if folder:
-            folder.claim()
-
-    def resume(self) -> Embedding | None:
-        """Reads the checkpoint. If this very run came to its end, it returns the embedding."""
-        assert self._folder is not None
-        model, checkpoint = self._folder.model, self._folder.checkpoint
-        if not checkpoint.exists():
-            content, tensors = model.read() if model.exists() else ({}, {})
-            if content.get("run") != self._run:
-                self._folder.refuse_other_model(self._run, EMBEDDING)
-                return None
-            with model.parsing():
-                return result.unpack(content, tensors)
-        content, tensors = checkpoint.read()
-        if content.get("kind") != EMBEDDING:
-            raise ValueError(f"the run in {checkpoint.folder} was begun by train, not embed")
-        with checkpoint.parsing():
-            began = dict(content["run"])
-        self._folder.take_over(began, self._run)
-        with checkpoint.parsing():
-            self._finished = {name: dict(found) for name, found in content["finished"].items()}
-            curvatures = enumerate(content["curvatures"])
-            self.kept = [(tensors.pop(f"kept.{number}"), float(k)) for number, k in curvatures]
-            self._pieces = int(content.get("pieces", 1))
-        self._unfinished = tensors
-        return None
+        run.restore(self._set_state)
 
     def begin(self, task: Task) -> None:
-        """An earlier release laid a graph's pieces over one another. That cannot be trained on."""
+        """Drops a checkpoint in which an earlier release laid a graph's pieces over one another."""
         if self._unfinished and self._pieces != task.pieces:
             _log.warning(
                 "Warning: the checkpoint is of a release that did not keep this graph's "
@@ -89,22 +53,24 @@ class Stages:
         epochs: float,
         keep: Callable[[Scores], bool] = lambda scores: False,
     ) -> Scores:
-        """The scores of a descent. Its points are kept if `keep` of them says so."""
+        """Runs a descent and returns its scores. If `keep(scores)`, its points become `kept`."""
         name = f"{space}, {purpose}"
         if name in self._finished:
             return self._finished[name]
-        steps = math.ceil(epochs * task.steps_per_epoch)
-        descent = Descent(task, space, steps, self._seed, self._device, self._captures)
-        if self._folder and self._unfinished:
-            with self._folder.checkpoint.parsing():
+        steps, device = math.ceil(epochs * task.steps_per_epoch), self._run.device
+        descent = Descent(task, space, steps, self._seed, device, self._captures)
+        if self._unfinished:
+            with self._run.parsing_checkpoint():
                 descent.restore(self._unfinished)
             self._unfinished = {}
-        bar = {"desc": name, "unit": "step", "mininterval": 0.3, "disable": not self._progress}
-        stride = 1 if self._device.type == "cpu" else _GPU_EPOCHS * task.steps_per_epoch
-        for _ in tqdm(range(descent.step, steps), total=steps, initial=descent.step, **bar):
-            descent.advance()
-            if descent.step % stride == 0:
-                self._save_if_due(descent)
+        self._run.take_steps(
+            name,
+            descent.run(),
+            partial(self._state, descent),
+            total=steps,
+            done=descent.step,
+            save_every=1 if device.type == "cpu" else _GPU_EPOCHS * task.steps_per_epoch,
+        )
         self._captures = descent.captures  # a capture that has failed is not tried again
         x, k = (tensor.detach() for tensor in descent.coordinates.final())
         del descent  # its moments make way for the scoring
@@ -118,17 +84,13 @@ class Stages:
             self.kept = task.finish(factors)
         return scores
 
-    def finish(self, embedding: Embedding) -> None:
-        embedding._run = self._run
-        if self._folder:
-            self._folder.finish(embedding.save)
+    def _state(self, descent: Descent) -> Packed:
+        content = {"pieces": self._pieces, "finished": self._finished}
+        kept = {f"kept.{number}": x for number, (x, _) in enumerate(self.kept)}
+        return content | {"curvatures": [k for _, k in self.kept]}, descent.state() | kept
 
-    def _save_if_due(self, descent: Descent) -> None:
-        def packed() -> Packed:
-            content: dict[str, Any] = {"kind": EMBEDDING, "run": self._run}
-            content |= {"pieces": self._pieces, "finished": self._finished}
-            kept = {f"kept.{number}": x for number, (x, _) in enumerate(self.kept)}
-            return content | {"curvatures": [k for _, k in self.kept]}, descent.state() | kept
-
-        if self._folder:
-            self._folder.save_if_due(packed)
+    def _set_state(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self._finished = {name: dict(found) for name, found in content["finished"].items()}
+        curvatures = enumerate(content["curvatures"])
+        self.kept = [(tensors.pop(f"kept.{number}"), float(k)) for number, k in curvatures]
+        self._pieces, self._unfinished = int(content.get("pieces", 1)), tensors

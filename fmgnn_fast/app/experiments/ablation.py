@@ -15,7 +15,7 @@ from fmgnn_fast.app.experiments import report
 from fmgnn_fast.app.experiments.plan import Plan
 from fmgnn_fast.app.experiments.report import TASK_TITLES, Report, Scores
 from fmgnn_fast.app.experiments.runner import Job, Runner
-from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.fitting import prepare
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.settings import PLAIN
 from fmgnn_fast.nn import FMGNN, ManifoldFusion
@@ -109,8 +109,7 @@ def _scores(runner: Runner, name: str, variant: Variant, seeds: int) -> list[flo
 
 def _validation(runner: Runner, job: Job, variant: Variant) -> float:
     runner.on_run(f"{runner.dataset} {runner.task}, seed {job.settings.seed}")
-    trainer = Trainer(runner.data, runner.task, runner.device, check_memory=False)
-    learner = trainer.prepare(job.settings, split_seed=job.split_seed)
+    learner = prepare(runner.data, runner.task, job.settings, runner.device, (), job.split_seed)
     if variant.edit:
         assert isinstance(learner.network.gnn, FMGNN)
         with torch.no_grad():

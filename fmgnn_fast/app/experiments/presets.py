@@ -2,9 +2,12 @@
 
 import tomllib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fmgnn_fast.app.data import datasets
+from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.train.settings import PLAIN, Settings
 
 TUNED = Path(__file__).parent / "tuned"
@@ -18,6 +21,12 @@ MODEL_OF = {EQUAL: "fmgnn", PLAIN: "fmgnn", CONTROL: "gcn"}
 _EQUAL_START: dict[str, Any] = {"hops": 2, "self_weight": 0.2}
 
 Entries = dict[str, dict[str, Any]]  # by model, the settings that differ from the shared ones
+
+
+def public_graph(name: str, root: Path, task: str) -> Dataset:
+    """Loads a public graph for `fit`, with its published split and its tuned settings."""
+    graph = datasets.for_training(datasets.load(name, root, task))
+    return replace(graph, tuned=partial(tuned, datasets.canonical_name(name), task))
 
 
 def tuned(dataset: str, task: str, model: str = "fmgnn") -> Settings:

@@ -15,8 +15,11 @@ from fmgnn_fast.app.experiments import presets
 from fmgnn_fast.app.experiments.centroids import centroid_and_scale
 from fmgnn_fast.app.experiments.journal import Journal
 from fmgnn_fast.app.train import inference
-from fmgnn_fast.app.train.fitting import Trainer
+from fmgnn_fast.app.train.fitting import prepare
+from fmgnn_fast.app.train.learner import Learner
+from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.scoring import Outcome, Scores
 from fmgnn_fast.app.train.settings import HYBRID, HYBRID_PARTS, Settings
 
 
@@ -120,17 +123,28 @@ class Runner:
             self._journal.put(key, value)
         return value
 
+    def train(
+        self, settings: Settings, parts: Sequence[Network], split_seed: int
+    ) -> tuple[Learner, Scores]:
+        """Trains and tests one network as `fit` would, but without a report or baselines."""
+        loop = Loop(
+            learner := prepare(self.data, self.task, settings, self.device, parts, split_seed)
+        )
+        for _ in loop.run():
+            pass
+        return learner, Outcome.of(learner, loop.progress).scores
+
     def _measure(self, job: Job) -> Record:
         for part in job.parts:
             if part not in self._parts:
                 self._measure(part)
         settings, parts = job.settings, [self._parts[part] for part in job.parts]
         self.on_run(f"{self.dataset} {self.task}, {settings.model}, seed {settings.seed}")
-        trainer = Trainer(self.data, self.task, self.device, check_memory=False)
-        model, seen = trainer.train(settings, parts, job.split_seed)
+        learner, scores = self.train(settings, parts, job.split_seed)
+        network, seen = learner.network, learner.task.data
         if settings.model in HYBRID_PARTS:
-            self._parts[job] = model._network
-        embedding = seen.x if parts else inference.embeddings(model._network, seen)
+            self._parts[job] = network
+        embedding = seen.x if parts else inference.embeddings(network, seen)
         assert embedding is not None
-        centroid, scale = centroid_and_scale(embedding.to(self.device), model._network.curvature)
-        return Record(model.scores["val"], model.scores["test"], centroid.tolist(), scale)
+        centroid, scale = centroid_and_scale(embedding.to(self.device), network.curvature)
+        return Record(scores["val"], scores["test"], centroid.tolist(), scale)

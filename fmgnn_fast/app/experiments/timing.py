@@ -23,7 +23,7 @@ def read_for_timing(path: Path, *how: Any) -> Data:
 
     `how` is the layout and the dialect, as `read_graph` takes them.
     """
-    from fmgnn_fast.app.files.reading import read_graph  # loads DuckDB
+    from fmgnn_fast.app.data.reading import read_graph  # loads DuckDB
 
     graph = read_graph(path, None, *how)
     nodes, random = graph.num_nodes, torch.Generator().manual_seed(0)

@@ -5,14 +5,19 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-import optuna
-import tomli_w
+try:
+    import optuna
+    import tomli_w
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "the search for settings needs Optuna: install the extra, fmgnn-fast[tune]", name=error.name
+    ) from error
 
 from fmgnn_fast.app.experiments.presets import CONTROL, EQUAL, SEARCH, SHARED, from_entries
 from fmgnn_fast.app.experiments.runner import Runner
 from fmgnn_fast.app.files.replacing import replacing
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.nn._settings import as_count
+from fmgnn_fast.limits import as_count
 
 _FINALISTS = 2
 _USUAL_SEARCH: dict[str, Any] = {"trials": 3, "seeds": 1}

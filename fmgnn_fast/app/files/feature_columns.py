@@ -14,10 +14,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fmgnn_fast.app.data import spill
-from fmgnn_fast.app.data.sparse import is_mostly_zero, to_tensor
-from fmgnn_fast.app.files import survey
+from fmgnn_fast.app.files import spill, survey
 from fmgnn_fast.app.files.layout import Encoding, Layout
+from fmgnn_fast.app.files.matrices import is_mostly_zero, to_tensor
 from fmgnn_fast.app.files.names import category, excerpt
 from fmgnn_fast.app.files.survey import ADVICE, WANTED, Survey
 from fmgnn_fast.app.files.tables import Table, first_row, is_number, log

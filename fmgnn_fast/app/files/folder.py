@@ -18,13 +18,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from fmgnn_fast.app.files.replacing import SAVED_FILE, keep_permissions, naming_write_errors
 
 FORMAT = "fmgnn-fast"
 FORMAT_VERSION = 3
-EMBEDDING = "embedding"  # the `kind` of what `embed` saves. A network has no such entry.
 Packed = tuple[dict[str, Any], dict[str, Tensor]]  # what the JSON holds, and the tensors
 
 _log = logging.getLogger("fmgnn_fast")
@@ -68,11 +67,11 @@ class Slot:
     def exists(self) -> bool:
         return self._json.exists()
 
-    def kind(self) -> Any:
-        """The JSON's entry `kind`, if it has one. It is left to `read` to report any damage."""
+    def kind(self) -> str:
+        """Returns which kind of run wrote the JSON. Damage is left for `read` to report."""
         with suppress(OSError, *_MALFORMED):
-            return json.loads(self._json.read_bytes()).get("kind")
-        return None
+            return str(json.loads(self._json.read_bytes())["kind"])
+        return "network"  # earlier releases gave a network no such entry
 
     def claim(self) -> None:
         """Fails now if a write would fail later, or would replace another program's file."""
@@ -128,6 +127,8 @@ class Slot:
         """Reports content that the code inside cannot use as damage to this folder."""
         try:
             yield
+        except OutOfMemoryError:  # a full GPU is no damage
+            raise
         except (*_MALFORMED, SafetensorError) as error:
             found = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             cause = cause or " ".join(found.split())

@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fmgnn_fast.app.data.dataset import NO_LABEL
 from fmgnn_fast.app.files.layout import Layout
-from fmgnn_fast.app.files.names import MISSING, category, excerpt
+from fmgnn_fast.app.files.names import MISSING, NO_LABEL, category, excerpt
 from fmgnn_fast.app.files.tables import is_number
 
-_NO_LABEL = {*MISSING, "unknown", "unlabeled", "unlabelled"}
+_MEANS_NO_LABEL = {*MISSING, "unknown", "unlabeled", "unlabelled"}
 _ALSO_NAMES = {"na", "none", "-", "unknown"}  # classes, if empty cells already say "no label"
 _MANY = 20
 
@@ -46,7 +45,7 @@ def _doubt(labels: list[str], y: np.ndarray) -> str | None:
             "them into a few bins"
         )
     negative = [number for number in numbers if number.startswith("-")]
-    markers = _NO_LABEL.union(negative if len(negative) == 1 else ())
+    markers = _MEANS_NO_LABEL.union(negative if len(negative) == 1 else ())
     if sizes.sum() < len(y):
         markers -= _ALSO_NAMES | ({"-1"} if {*keys} == {"-1", "0", "1"} else set())
     # Of two labels, as -1 and 1, both are classes, or there would be nothing to tell apart.

@@ -5,6 +5,8 @@ import reprlib
 import unicodedata
 from collections.abc import Sequence
 
+SPLITS = ("train", "val", "test")
+NO_LABEL = -1  # the class of a node that has none
 MISSING = {"na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n", "?", "-", "."}
 # A spreadsheet runs a cell that begins so, and an apostrophe in front guards it. Text that already
 # has apostrophes there gets one more, so that no two ids become one.

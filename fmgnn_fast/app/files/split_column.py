@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fmgnn_fast.app.data.dataset import SPLITS
-from fmgnn_fast.app.files.names import excerpt
+from fmgnn_fast.app.files.names import SPLITS, excerpt
 from fmgnn_fast.app.files.tables import Table, first_row
 
 _WORDS = {

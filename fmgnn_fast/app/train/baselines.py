@@ -10,11 +10,11 @@ import torch
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import Scaling, usual_scaling
 from fmgnn_fast.app.data.paths import Paths, Weights
-from fmgnn_fast.app.data.sparse import to_matrix
+from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.matrices import to_matrix
 
 NAMES = {
     "majority": "the majority class",

@@ -13,7 +13,8 @@ from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import Dataset, with_weight_unit
 from fmgnn_fast.app.data.features import Scaling, usual_scaling
 from fmgnn_fast.app.data.paths import Paths
-from fmgnn_fast.app.train import baselines, ranks
+from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.train import baselines
 from fmgnn_fast.app.train.settings import OWN_GRAPH, Settings, recipe
 from fmgnn_fast.app.train.tasks import count_classes
 
@@ -96,7 +97,9 @@ class Defaults(list[Settings]):
 
 
 def recipe_for(data: Dataset, task: str, overrides: Mapping[str, Any]) -> list[Settings]:
-    """The `Defaults`, whose choice is logged."""
+    """Returns the graph's tuned settings, or else chooses `Defaults` and logs the choice."""
+    if data.tuned:
+        return recipe(overrides, data.tuned)
     found, given = Defaults(data, task, overrides), recipe(overrides)[-1]
     news = {k: v for k, v in found.chosen.items() if k not in overrides and v != getattr(given, k)}
     if news and ranks.is_first():

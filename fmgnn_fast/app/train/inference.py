@@ -12,12 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.sampling import Sampler
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train.network import Network
-from fmgnn_fast.app.train.rivals import GAT, SAGE, Step
-from fmgnn_fast.nn._base import TangentConv
+from fmgnn_fast.app.train.rivals import GAT, SAGE, Conv, Step
 
 _ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it is only summed
 
@@ -65,7 +64,7 @@ def run(
     """What the steps give for these distinct nodes or all, in slices on the network's device."""
     settings, everyone = network.eval().settings, np.arange(data.num_nodes)
     wanted = everyone if nodes is None else nodes
-    convs = [place for place, step in enumerate(steps) if isinstance(step, TangentConv)]
+    convs = [place for place, step in enumerate(steps) if isinstance(step, Conv)]
     state = len(settings.curvatures) * settings.hidden
     width = max(state, settings.coreset_size, network.classes or 0)
     to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
@@ -73,7 +72,7 @@ def run(
     parts = first.split(spill.rows_per_slice(max(width, data.num_features or 0)))
     slices: Iterable[Tensor] = map(to_device, (network.inputs(data, p.numpy()) for p in parts))
     for place, step in enumerate(steps):
-        if isinstance(step, TangentConv):
+        if isinstance(step, Conv):
             targets = [everyone] * (step.hops - 1) + [wanted if place == convs[-1] else everyone]
             slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
         else:
@@ -88,7 +87,7 @@ def run(
 
 def _diffuse(
     network: Network,
-    conv: TangentConv,
+    conv: Conv,
     slices: Iterable[Tensor],
     data: Dataset,
     targets: list[np.ndarray],

@@ -14,13 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from fmgnn_fast.app.data.features import with_degrees
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.data.topology import Edges, Topology
+from fmgnn_fast.app.runs import ranks
 from fmgnn_fast.app.runs.capture import CapturedStep
-from fmgnn_fast.app.train import inference, ranks
+from fmgnn_fast.app.train import inference
 from fmgnn_fast.app.train.adam import RowAdam, adam
 from fmgnn_fast.app.train.batches import Sample, samples_ahead
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.tasks import Batch, Examples, Task
-from fmgnn_fast.nn._memo import freeze
+from fmgnn_fast.nn.utils import freeze_pattern
 
 # The default weight decay is a fixed Gaussian prior, so it counts for less the more data there is.
 _PRIOR = 0.5
@@ -56,7 +57,7 @@ class Learner:
             everyone = torch.arange(data.num_nodes)[:, None]
             self._x = (network.scaling.of_all(data) if network.features else everyone).to(device)
             if self._x.is_sparse_csr:
-                freeze(self._x.crow_indices(), self._x.col_indices())
+                freeze_pattern(self._x)
         self._all_edges = self._epoch_edges = self._prepare(None)
         self.scores_on = device if device.type == "cuda" else torch.device("cpu")  # has float64
         self._val_answers = task.val.answers.to(self.scores_on)

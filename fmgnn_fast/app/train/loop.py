@@ -14,19 +14,23 @@ from fmgnn_fast.app.train.best_epoch import BestEpoch, Progress
 from fmgnn_fast.app.train.learner import ORDER, Learner
 from fmgnn_fast.app.train.tasks import Batch
 
-_EPOCHS_PER_LOOK = 5  # at a GPU's scores, for which the host must wait
+_EPOCHS_PER_LOOK = 5
 _SCORE_TYPES = {float, type(None)}
 
 
 class Loop:
-    """On a GPU, `loss` and the best epoch in `progress` are those of the host's last look."""
+    """Trains one network until its validation score stalls.
+
+    Reading a GPU's scores makes the host wait, so it only *looks* at them every few epochs. There,
+    `loss` and the best epoch in `progress` are those of the last look.
+    """
 
     def __init__(self, learner: Learner) -> None:
         self._learner, self._settings = learner, learner.network.settings
         self.progress = Progress()
         self.loss: float | None = None
         self._best = BestEpoch(learner, self.progress, {})
-        self._looked_at = 0  # an epoch
+        self._looked_at = 0  # the epoch of the last look
         size, most = self._settings.batch_size, self._settings.max_batches
         self.batches = math.ceil(learner.task.epoch_size / size) if size else 1
         self.batches = min(self.batches, most or self.batches)
@@ -49,6 +53,16 @@ class Loop:
                 yield loss
         if best.weights:
             learner.network.load_state_dict(best.weights)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps taken so far."""
+        return self.progress.epoch * self.batches + self.progress.batch
+
+    def figures(self) -> dict[str, str]:
+        """Returns the last loss and the best validation score, for the progress bar."""
+        known = {"loss": self.loss, "val": self.progress.best_val}
+        return {name: f"{value:.3f}" for name, value in known.items() if value is not None}
 
     def _has_stalled(self) -> bool:
         now, settings = self.progress, self._settings
@@ -84,7 +98,7 @@ class Loop:
         return now.epoch - self._looked_at >= _EPOCHS_PER_LOOK and not is_near_the_end
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """It changes nothing, since only one of the processes asks for it."""
+        """Returns what a checkpoint holds. Only one process asks, so it must change nothing."""
         learner, generator = self._learner, self._learner.generator
         progress, _ = self._best.read(self.progress)
         groups = {"network": learner.network.state_dict(), "best": self._best.weights}
@@ -128,7 +142,7 @@ class Loop:
                     optimizer.state[parameter] = _adam_state(groups[group], number, parameter)
 
     def _optimizers(self) -> Iterator[tuple[str, torch.optim.Optimizer, list[Tensor]]]:
-        """Each with its name in a checkpoint, and its parameters as they are numbered there."""
+        """Yields each optimiser's name in a checkpoint, itself, and its parameters in order."""
         network = self._learner.network
         for number, optimizer in enumerate(self._learner.optimizers):
             module = network.embedding if number else network.gnn
@@ -136,7 +150,7 @@ class Loop:
 
 
 def _adam_state(saved: dict[str, Tensor], number: int, parameter: Tensor) -> dict[str, Any]:
-    """Copied into tensors of the parameter's shape, which fused Adam takes on trust."""
+    """Copies saved moments into tensors of the parameter's shape, which fused Adam never checks."""
     step = saved[f"{number}.step"].reshape(())
     # RowAdam counts its steps in a Python integer.
     count = step.to(parameter.device, torch.float32) if step.is_floating_point() else int(step)

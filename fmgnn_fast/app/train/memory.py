@@ -6,14 +6,15 @@ import psutil
 import torch
 
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.train import ranks
+from fmgnn_fast.app.runs import ranks
 from fmgnn_fast.app.train.settings import RIVALS, Settings
+from fmgnn_fast.app.train.tasks import count_classes
 
 _FLOAT_BYTES = 4
 _EDGE_BYTES, _LINK_EDGE_BYTES = 60, 75
 _ATTENTION_EDGE_BYTES = 100  # in each layer
 _GIL_EDGE_BYTES = 450  # in each layer
-_RIVAL_STATES = {"gil": 9, "h2h-gcn": 5}  # for each one that a GCN keeps
+_RIVAL_STATES = {"gil": 9, "h2h-gcn": 5}  # states kept, for each one that a GCN keeps
 _COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments and the best epoch's
 _DENSE_SCALINGS = ("balanced", "standard", "rank")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -61,7 +62,9 @@ def free_bytes(device: torch.device) -> int:
     return min([psutil.virtual_memory().available, *left]) // ranks.on_this_machine()
 
 
-def check(data: Dataset, settings: Settings, classes: int, device: torch.device) -> None:
+def check(data: Dataset, task: str, settings: Settings, device: torch.device) -> None:
+    """Raises a `MemoryError` that names a remedy, if the estimate is over the free memory."""
+    classes = count_classes(data) if task == "node" else 0
     needed, free = weight_bytes(data, settings, classes), free_bytes(device)
     what, remedy = "a model of this size", "Choose a smaller --hidden or fewer --layers"
     if needed <= free and not settings.batch_size:

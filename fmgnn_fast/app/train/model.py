@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from fmgnn_fast import _checks
+from fmgnn_fast import limits
 from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
 from fmgnn_fast.app.files import id_arrays
-from fmgnn_fast.app.files.folder import Packed, Slot
-from fmgnn_fast.app.runs.devices import choose_device
+from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.runs.result import Result, nodes_to_search
 from fmgnn_fast.app.train import inference, saving
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_links import Search
 from fmgnn_fast.app.train.report import Report, mean_report
 from fmgnn_fast.app.train.reranker import Reranker
-from fmgnn_fast.nn._settings import as_count
 
 
 class Classes(NamedTuple):
@@ -33,48 +33,103 @@ class Links(NamedTuple):
     scores: Tensor  # [P]
 
 
-class Model:
-    """What `fit` and `load` return. Its answers use every edge, and come back on the CPU.
+class TrainedOn(NamedTuple):
+    """What a model remembers of its graph, so that it can read another in the same way."""
+
+    nodes: int
+    features: int | None
+    directed: bool
+    users: int | None
+    ids: pa.LargeStringArray | None
+    labels: list[str] | None
+    columns: dict[str, Any]  # where all this was in the files
+
+    @classmethod
+    def of(cls, data: Dataset) -> TrainedOn:
+        sizes, directed = (data.num_nodes, data.num_features), data.topology.directed
+        return cls(*sizes, directed, data.users, data.ids, data.labels, data.columns)
+
+
+class Model(Result):
+    """A trained network. `fit` returns it, and so does `load` for its folder.
 
     A model that was trained with features answers for any graph with such features. One that
-    learned embeddings answers for its own nodes, with any edges.
+    learned a vector for each node answers for its own nodes, with any edges. The answers use every
+    edge of the graph that they are given, and come back on the CPU.
+
+    Attributes:
+        scores: the name of the `metric`, the scores `val` and `test`, and the chosen `epoch`. A
+            score is None if nothing was held out for it.
+        runs: such a dict for each seed.
+        reports: each seed's own `report`.
+        trained_on: the graph's numbers of `nodes`, `features` and `users`, and whether it is
+            `directed`.
+
+    Examples:
+        >>> import fmgnn_fast
+        >>> from torch_geometric.datasets import KarateClub
+        >>> model = fmgnn_fast.fit(KarateClub()[0], "link", epochs=2, hidden=8)
+        >>> model.task, model.scores["metric"], model.settings["hidden"]
+        ('link', 'auc', 8)
     """
 
-    def __init__(self, networks: list[Network], directed: bool, scores: dict[str, Any]) -> None:
+    kind = "network"
+
+    def __init__(
+        self,
+        networks: list[Network],
+        trained_on: TrainedOn,
+        scores: dict[str, Any],
+        reranker: Reranker | None = None,
+    ) -> None:
         *self._parts, self._network = networks  # only a hybrid has parts
-        self._first = networks[0]  # it says what the model takes
-        self._directed = directed
-        self.scores = scores  # metric, val, test and the chosen epoch
-        self.runs = [scores]  # the scores of every seed
-        self._reports: list[Report] = [{}]  # of every seed
-        self._reranker: Reranker | None = None
-        self._users: int | None = None
-        self._ids: pa.LargeStringArray | None = None
-        self._labels: list[str] | None = None
-        self._columns: dict[str, Any] = {}
-        self._run: dict[str, Any] | None = None
+        self.trained_on, self.scores, self._reranker = trained_on, scores, reranker
+        self.runs = [scores]
+        self.reports: list[Report] = [{}]
 
     @property
     def task(self) -> str:
+        """`"node"` or `"link"`."""
         return "link" if self._network.classes is None else "node"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting that the network was trained with, whether it was given or chosen."""
+        return asdict(self._network.settings)
 
     @property
     def report(self) -> dict[str, Any]:
         """The size of the test, an interval, and the baselines' scores, as means over the seeds."""
-        return dict(mean_report(self._reports))
+        return dict(mean_report(self.reports))
 
     @property
     def ids(self) -> list[str] | None:
         """The id of each node, if the model was trained from files."""
-        return None if self._ids is None else self._ids.to_pylist()
+        return None if self.trained_on.ids is None else self.trained_on.ids.to_pylist()
 
     @property
     def labels(self) -> list[str] | None:
         """The name of each class, if the model was trained from files."""
-        return self._labels
+        return self.trained_on.labels
 
     def predict(self, data: Data | Dataset) -> Classes:
-        """Each node's likeliest class."""
+        """Finds each node's likeliest class, without holding the probabilities of all classes.
+
+        Args:
+            data: a graph as `fit` takes it. It needs no labels.
+
+        Returns:
+            `(classes, confidence)`, each `[N]`. The confidence is the probability of that class.
+
+        Examples:
+            >>> import fmgnn_fast
+            >>> from torch_geometric.datasets import KarateClub
+            >>> data = KarateClub()[0]
+            >>> model = fmgnn_fast.fit(data, "node", epochs=2)
+            >>> classes, confidence = model.predict(data)
+            >>> classes.shape
+            torch.Size([34])
+        """
         self._require("node", "predict classes")
         dataset, first = self._dataset(data), 0
         found = Classes(
@@ -87,23 +142,68 @@ class Model:
         return found
 
     def probabilities(self, data: Data | Dataset) -> Tensor:
-        """`[N, classes]`: the probability of every class."""
+        """Gives each node's probability of every class.
+
+        Args:
+            data: a graph as `fit` takes it. It needs no labels.
+
+        Returns:
+            `[N, classes]`. Each row adds up to 1.
+
+        Examples:
+            >>> import fmgnn_fast
+            >>> from torch_geometric.datasets import KarateClub
+            >>> data = KarateClub()[0]
+            >>> model = fmgnn_fast.fit(data, "node", epochs=2)
+            >>> model.probabilities(data).shape
+            torch.Size([34, 4])
+        """
         self._require("node", "predict classes")
         slices = inference.class_logits(self._network, self._dataset(data))
         return inference.collect(logits.softmax(1) for logits in slices)
 
     def embed(self, data: Data | Dataset) -> Tensor:
-        """A row for each node: what its class is read from, and what links are distances in."""
+        """Gives each node's embedding, from which its class or its links are read.
+
+        Args:
+            data: a graph as `fit` takes it.
+
+        Returns:
+            `[N, coreset_size]` from FMGNN. A rival gives the input of its last layer or, with one
+                layer or for links, its output.
+
+        Examples:
+            >>> import fmgnn_fast
+            >>> from torch_geometric.datasets import KarateClub
+            >>> data = KarateClub()[0]
+            >>> model = fmgnn_fast.fit(data, "node", epochs=2, coreset_size=16)
+            >>> model.embed(data).shape
+            torch.Size([34, 16])
+        """
         return inference.embeddings(self._network, self._dataset(data))
 
     @torch.no_grad()
     def score(self, data: Data | Dataset, pairs: Tensor) -> Tensor:
-        """From 0 to 1 for each of `pairs [2, P]`: how likely a link is, in either direction."""
+        """Says how likely a link is between each pair of nodes, in either direction.
+
+        Args:
+            data: a graph as `fit` takes it, with the links that are known.
+            pairs: `[2, P]`, node numbers.
+
+        Returns:
+            `[P]`, from 0 to 1.
+
+        Examples:
+            >>> import torch, fmgnn_fast
+            >>> from torch_geometric.datasets import KarateClub
+            >>> data = KarateClub()[0]
+            >>> model = fmgnn_fast.fit(data, "link", epochs=2)
+            >>> model.score(data, torch.tensor([[0, 0, 5], [9, 33, 20]])).shape
+            torch.Size([3])
+        """
         self._require("link", "score pairs")
         dataset = self._dataset(data)
-        _checks.check_index_pairs("pairs", pairs, "P")
-        pairs = _checks.unwrapped(pairs).cpu()
-        _checks.check_index_range("pairs", pairs, dataset.num_nodes)
+        pairs = limits.as_index_pairs("pairs", pairs, dataset.num_nodes)
         logits = inference.link_logits(self._network, dataset, pairs).cpu()
         if self._reranker is not None:
             logits = self._reranker(logits, self._reranker.evidence(dataset).of(pairs.numpy()))
@@ -111,44 +211,71 @@ class Model:
 
     @torch.no_grad()
     def new_links(self, data: Data | Dataset, count: int, nodes: Tensor | None = None) -> Links:
-        """For each of `nodes`, or of all, the `count` likeliest links that the graph lacks.
+        """Suggests the likeliest links that the graph lacks. The search is exact.
 
-        In a bipartite graph, the nodes are users and their links lead to items.
+        Args:
+            data: a graph as `fit` takes it, with the links that are known.
+            count: how many to suggest for each node. It gets fewer if fewer are possible.
+            nodes: `[Q]`, the nodes to suggest links for. By default all. In a bipartite graph they
+                are users, and their links lead to items.
+
+        Returns:
+            `(pairs, scores)`, `[2, P]` and `[P]`, by node and then with the likeliest first.
+
+        Examples:
+            >>> import torch, fmgnn_fast
+            >>> from torch_geometric.datasets import KarateClub
+            >>> data = KarateClub()[0]
+            >>> model = fmgnn_fast.fit(data, "link", epochs=2)
+            >>> pairs, scores = model.new_links(data, 2, nodes=torch.tensor([0, 33]))
+            >>> pairs[0].tolist()
+            [0, 0, 33, 33]
         """
         self._require("link", "suggest links")
         dataset = self._dataset(data)
-        count = min(as_count("count", count), dataset.num_nodes - (dataset.users or 1))
-        sources = _checks.nodes_to_search(nodes, dataset.users or dataset.num_nodes, count).numpy()
+        count = min(limits.as_count("count", count), dataset.num_nodes - (dataset.users or 1))
+        sources = nodes_to_search(nodes, dataset.users or dataset.num_nodes, count).numpy()
         pairs, logits = Search(self._network, dataset, self._reranker).likeliest(sources, count)
         return Links(torch.from_numpy(pairs), logits.sigmoid())
 
     def plot(self, data: Data | Dataset, path: str | os.PathLike[str]) -> None:
-        """Draw the nodes in each geometry, with its attention weight, as PNG, SVG or PDF."""
-        from fmgnn_fast.app.train import picture
+        """Draws the nodes in each of the model's geometries, with its share of the attention.
 
-        picture.draw(self._network, self._dataset(data), self._labels, path)
+        Args:
+            data: a graph as `fit` takes it. Of a large one, 5,000 nodes are drawn.
+            path: a file whose name ends in `.png`, `.svg` or `.pdf`.
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model folder, or replace it atomically."""
-        Slot(folder, "model").write(*pack(self))
+        Examples:
+            >>> import tempfile, fmgnn_fast
+            >>> from torch_geometric.datasets import KarateClub
+            >>> data = KarateClub()[0]
+            >>> model = fmgnn_fast.fit(data, "node", epochs=2)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     model.plot(data, f"{folder}/nodes.svg")
+        """
+        from fmgnn_fast.app.train import picture  # loads Matplotlib
+
+        picture.draw(self._network, self._dataset(data), self.labels, path)
 
     def _dataset(self, data: Data | Dataset) -> Dataset:
-        dataset, network = as_dataset(data, self._directed), self._first
-        if dataset.num_features != network.features:
+        """Checks that the model can answer for this graph, and prepares it as in training."""
+        own = self.trained_on
+        dataset = as_dataset(data, own.directed)
+        if dataset.num_features != own.features:
             raise ValueError(
-                f"the model takes {network.features or 'no'} features, "
+                f"the model takes {own.features or 'no'} features, "
                 f"and the graph has {dataset.num_features or 'none'}"
             )
-        if network.features is None and dataset.num_nodes != network.nodes:
+        if own.features is None and dataset.num_nodes != own.nodes:
             raise ValueError(
-                f"the model has learned embeddings for {network.nodes} nodes, "
+                f"the model has learned embeddings for {own.nodes} nodes, "
                 f"and the graph has {dataset.num_nodes}"
             )
-        if self._users is not None:
-            if dataset.num_nodes != network.nodes:
+        if own.users is not None:
+            if dataset.num_nodes != own.nodes:
                 raise ValueError("a model of users and items answers only for its own nodes")
-            dataset = with_users(dataset, self._users)
-        dataset = with_weight_unit(dataset, network.settings.weight_unit)
+            dataset = with_users(dataset, own.users)
+        dataset = with_weight_unit(dataset, [*self._parts, self._network][0].settings.weight_unit)
         return inference.with_embeddings(dataset, self._parts)
 
     def _require(self, task: str, action: str) -> None:
@@ -157,61 +284,43 @@ class Model:
                 f"a model of the task {self.task} cannot {action}: train one for {task}"
             )
 
+    def _pack(self) -> Packed:
+        content, tensors = saving.pack_network(self._network)
+        parts, their_tensors = saving.pack_parts(self._parts)
+        own = self.trained_on
+        if own.ids is not None:
+            tensors |= id_arrays.pack(own.ids)
+        if self._reranker is not None:
+            tensors |= saving.nested("reranker", self._reranker.state_dict())
+        content |= {name: getattr(own, name) for name in ("users", "directed", "labels", "columns")}
+        content |= {"scores": self.scores, "runs": self.runs, "reports": self.reports}
+        return content | parts, tensors | their_tensors
 
-def load(folder: str | os.PathLike[str], device: str | torch.device = "auto") -> Model:
-    """The model in a folder that `fit`, `Model.save` or `fmgnn-fast train` wrote."""
-    slot = Slot(folder, "model")
-    if not slot.exists() and Slot(folder, "checkpoint").exists():
-        raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
-    packed = saving.read(slot)
-    with slot.parsing():
-        model = unpack(*packed)
-    return to_device(model, choose_device(device))
+    @classmethod
+    def _unpack(
+        cls, content: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+    ) -> Self:
+        others = ("ids.", "parts.", "reranker.")
+        own = {name: t for name, t in tensors.items() if not name.startswith(others)}
+        networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
+        first, labels, users = networks[0], content["labels"], content["users"]
+        if labels is not None:
+            are_texts = isinstance(labels, list) and all(isinstance(text, str) for text in labels)
+            if not are_texts or len(labels) != (networks[-1].classes or len(labels)):
+                raise ValueError("its labels are not a text for each class")
+        trained_on = TrainedOn(
+            nodes=first.nodes,
+            features=first.features,
+            directed=bool(content["directed"]),
+            users=None if users is None else limits.as_count("users", users),
+            ids=id_arrays.unpack(tensors, first.nodes) if saving.inside("ids", tensors) else None,
+            labels=labels,
+            columns=dict(content["columns"]),
+        )
+        reranker = saving.unpack_reranker(saving.inside("reranker", tensors))
+        model = cls([n.to(device) for n in networks], trained_on, dict(content["scores"]), reranker)
+        model.runs, model.reports = (list(map(dict, content[key])) for key in ("runs", "reports"))
+        mean_report(model.reports)  # raises unless they hold numbers
+        return model
 
-
-def pack(model: Model) -> Packed:
-    content, tensors = saving.pack_network(model._network)
-    parts, their_tensors = saving.pack_parts(model._parts)
-    if model._ids is not None:
-        tensors |= id_arrays.pack(model._ids)
-    if model._reranker is not None:
-        tensors |= saving.nested("reranker", model._reranker.state_dict())
-    content |= {"reports": model._reports, "users": model._users}
-    content |= {"directed": model._directed, "labels": model._labels, "columns": model._columns}
-    content |= {"scores": model.scores, "runs": model.runs, "run": model._run}
-    return content | parts, tensors | their_tensors
-
-
-def unpack(content: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
-    """On the CPU. It raises on any content that `pack` cannot have made."""
-    others = ("ids.", "parts.", "reranker.")
-    own = {name: t for name, t in tensors.items() if not name.startswith(others)}
-    networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
-    model = Model(networks, bool(content["directed"]), dict(content["scores"]))
-    model.runs, model._run = list(map(dict, content["runs"])), content["run"]
-    model._labels, model._columns = content["labels"], dict(content["columns"])
-    model._reports = list(map(dict, content["reports"]))
-    if (labels := model._labels) is not None:
-        are_texts = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
-        if not are_texts or len(labels) != (model._network.classes or len(labels)):
-            raise ValueError("its labels are not a text for each class")
-    mean_report(model._reports)  # raises unless they hold numbers
-    if content["users"] is not None:
-        model._users = as_count("users", content["users"])
-    if weights := saving.inside("reranker", tensors):
-        saving.check_numbers(weights)
-        # Copied, since a product's last bit depends on how its factors are aligned in memory.
-        weights = {name: tensor.float().clone() for name, tensor in weights.items()}
-        weights.setdefault("avoids_hubs", torch.zeros(()))  # format version 2 has no such entry
-        with torch.device("meta"):
-            model._reranker = Reranker()
-        model._reranker.load_state_dict(weights, assign=True)
-    if saving.inside("ids", tensors):
-        model._ids = id_arrays.unpack(tensors, model._first.nodes)
-    return model
-
-
-def to_device(model: Model, device: torch.device) -> Model:
-    for network in (*model._parts, model._network):
-        network.to(device)
-    return model
+    _upgrade = staticmethod(saving.upgraded)

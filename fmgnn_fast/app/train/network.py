@@ -10,16 +10,17 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch_geometric.nn import Linear
 
-from fmgnn_fast import ops
-from fmgnn_fast.app.data import spill
+from fmgnn_fast import Graph, ops
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
 from fmgnn_fast.app.data.topology import Norm
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train.randomness import DrawingFrom, Dropout
 from fmgnn_fast.app.train.rivals import (
     CURVATURES,
     GIL,
     H2HGCN,
+    Conv,
     FlatConv,
     LinkDecoder,
     Stack,
@@ -27,9 +28,7 @@ from fmgnn_fast.app.train.rivals import (
     build_rival,
 )
 from fmgnn_fast.app.train.settings import RIVALS, Settings
-from fmgnn_fast.graph import Graph
 from fmgnn_fast.nn import FMGNN, ManifoldFusion
-from fmgnn_fast.nn._base import TangentConv
 
 _EMBEDDING_NORM = 0.1
 _EVENING_ROUNDS = 30
@@ -67,9 +66,14 @@ class Network(torch.nn.Module):
 
     @classmethod
     def untrained(
-        cls, settings: Settings, data: Dataset, classes: int | None, generator: Generator
+        cls,
+        settings: Settings,
+        scaling: Scaling,
+        data: Dataset,
+        classes: int | None,
+        generator: Generator,
     ) -> "Network":
-        scaling = Scaling("none", {}) if data.x is None else Scaling.fitted(settings.scaling, data)
+        """Draws the first weights from this generator alone."""
         with DrawingFrom(generator):
             network = cls(settings, scaling, data.num_features, data.num_nodes, classes)
         for module in network.modules() if settings.orthogonal else ():
@@ -86,7 +90,7 @@ class Network(torch.nn.Module):
     @property
     def depth(self) -> int:
         """How many edges away a node's result can see."""
-        return sum(step.hops for step in chain(*self.steps()) if isinstance(step, TangentConv))
+        return sum(step.hops for step in chain(*self.steps()) if isinstance(step, Conv))
 
     @property
     def norm(self) -> Norm:
@@ -113,7 +117,7 @@ class Network(torch.nn.Module):
     def _stacked_steps(self, gnn: FMGNN | Stack) -> tuple[list[Step], list[Step]]:
         layers = []
         for index, conv in enumerate(gnn.convs):
-            assert isinstance(conv, TangentConv)
+            assert isinstance(conv, Conv)
             # Dropout scales by 0 or more, so it may come before the ReLU.
             layer: list[Step] = [self.dropout, partial(conv.transform, relu_first=index > 0)]
             layer += [conv] if conv.hops else []
@@ -131,7 +135,7 @@ class Network(torch.nn.Module):
         """The output for all nodes or, with a block for each hop, for the last block's targets."""
         blocks = repeat(graph) if isinstance(graph, Graph) else iter(graph)
         for step in chain(*self.steps()):
-            if isinstance(step, TangentConv):
+            if isinstance(step, Conv):
                 x = step.diffuse(x, list(islice(blocks, step.hops)))
             else:
                 x = step(x)

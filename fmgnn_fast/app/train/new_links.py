@@ -8,10 +8,10 @@ from scipy import sparse
 from torch import Tensor
 from tqdm import tqdm
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.paths import look_up
 from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import inference
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.reranker import Evidence, Reranker, has_path

@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fmgnn_fast.nn._sparse import with_values
+from fmgnn_fast.app.files.matrices import with_values
 
 _LEVELS = 2**16
 

@@ -10,10 +10,10 @@ from scipy.stats import binomtest
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import Tensor
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.paths import Paths, look_up
 from fmgnn_fast.app.data.topology import Topology
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import baselines
 from fmgnn_fast.app.train.new_links import best_new, some_sources
 from fmgnn_fast.app.train.tasks import Examples, balancing_weights, class_score

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from fmgnn_fast.app.data import spill
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.paths import Paths
+from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train.randomness import DrawingFrom
 
 # A path's inner node weighs its degree to each of these powers. Over two steps, 0 counts the shared

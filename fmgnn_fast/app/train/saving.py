@@ -7,34 +7,33 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.app.data.features import Scaling
-from fmgnn_fast.app.files.folder import Packed, Slot
+from fmgnn_fast.app.files.folder import Packed
 from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.reranker import Reranker
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.nn._settings import as_count, as_size
+from fmgnn_fast.limits import as_count, as_size
 
 # Version 1 lacked many settings. It worked as their defaults do, except for these.
 _VERSION_1: dict[str, Any] = {"scaling": "balanced", "negatives": "linked", "break_ties": True}
 _VERSION_1_SCALING = ("mean", "factor")  # they were among the network's weights
 
 
-def read(slot: Slot) -> Packed:
-    """A model or a checkpoint, in the present format."""
-    content, tensors = slot.read()
-    with slot.parsing():
-        if content["format_version"] != 1:
-            if isinstance(run := content.get("run"), dict):
-                for settings in (run, *run.get("parts", ())):
-                    settings.setdefault("weight_unit", 1.0)  # version 2 lacks it
-            return content, tensors
-        defaults = asdict(Settings(**_VERSION_1))
-        if content["run"] is not None:
-            content["run"] = defaults | content["run"] | {"seeds": 1, "parts": []}
-        if "progress" in content:  # a resumed run fits the scaling again
-            kept = {k: v for k, v in tensors.items() if k.split("/")[1] not in _VERSION_1_SCALING}
-            return content | {"best": None, "parts": [], "guesses": []}, kept
-        content |= {"settings": defaults | content["settings"], "unit_rows": False, "parts": []}
-        renamed = {f"scaling.{k}" if k in _VERSION_1_SCALING else k: v for k, v in tensors.items()}
-        return content | {"runs": [content["scores"]], "reports": [{}], "users": None}, renamed
+def upgraded(content: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
+    """Brings a model or a checkpoint of any earlier format into the present one."""
+    if content["format_version"] != 1:
+        if isinstance(run := content.get("run"), dict):
+            for settings in (run, *run.get("parts", ())):
+                settings.setdefault("weight_unit", 1.0)  # version 2 lacks it
+        return content, tensors
+    defaults = asdict(Settings(**_VERSION_1))
+    if content["run"] is not None:
+        content["run"] = defaults | content["run"] | {"seeds": 1, "parts": []}
+    if "progress" in content:  # a resumed run fits the scaling again
+        kept = {k: v for k, v in tensors.items() if k.split("/")[1] not in _VERSION_1_SCALING}
+        return content | {"best": None, "parts": [], "guesses": []}, kept
+    content |= {"settings": defaults | content["settings"], "unit_rows": False, "parts": []}
+    renamed = {f"scaling.{k}" if k in _VERSION_1_SCALING else k: v for k, v in tensors.items()}
+    return content | {"runs": [content["scores"]], "reports": [{}], "users": None}, renamed
 
 
 def pack_network(network: Network) -> Packed:
@@ -46,13 +45,13 @@ def pack_network(network: Network) -> Packed:
 
 
 def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Network:
-    """Nothing is allocated: the sizes are checked against the tensors, which become the weights."""
+    """The saved tensors become the weights, so forged sizes fail before anything is allocated."""
     settings, nodes = Settings(**content["settings"]), as_count("nodes", content["nodes"])
     features, classes = (
         None if content[name] is None else as_size(name, content[name], name)
         for name in ("features", "classes")
     )
-    check_numbers(tensors)
+    _check_numbers(tensors)
     learned = {name: array.double() for name, array in inside("scaling", tensors).items()}
     scaling = Scaling(settings.scaling if features else "none", learned, bool(content["unit_rows"]))
     with torch.device("meta"):
@@ -62,14 +61,27 @@ def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Netwo
     return network
 
 
-def check_numbers(tensors: dict[str, Tensor]) -> None:
+def unpack_reranker(tensors: dict[str, Tensor]) -> Reranker | None:
+    if not tensors:
+        return None
+    _check_numbers(tensors)
+    # Copied, since a product's last bit depends on how its factors are aligned in memory.
+    weights = {name: tensor.float().clone() for name, tensor in tensors.items()}
+    weights.setdefault("avoids_hubs", torch.zeros(()))  # format version 2 has no such entry
+    with torch.device("meta"):
+        reranker = Reranker()
+    reranker.load_state_dict(weights, assign=True)
+    return reranker
+
+
+def _check_numbers(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not (tensor.is_floating_point() and tensor.isfinite().all()):
             raise ValueError(f"{name} does not hold finite floating-point numbers")
 
 
 def pack_parts(parts: list[Network]) -> Packed:
-    """The trained parts of a hybrid."""
+    """Packs the trained parts of a hybrid."""
     packed = [pack_network(part) for part in parts]
     groups = (nested(f"parts.{number}", own) for number, (_, own) in enumerate(packed))
     tensors = {name: tensor for group in groups for name, tensor in group.items()}

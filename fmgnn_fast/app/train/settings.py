@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, get_args
 
+from fmgnn_fast.limits import as_count, as_curvatures, as_fraction, as_size, check_landmarks
+
 PLAIN = "fmgnn-plain"  # FMGNN as its paper has it
 HYBRID = "hybrid-gcn"  # one more layer, on the joined embeddings of three trained parts
 HYBRID_PARTS = ("gcn", "hgcn", "sgcn")
@@ -109,9 +111,6 @@ class Settings:
     max_batches: int | None = None  # in an epoch
 
     def __post_init__(self) -> None:
-        # The layers load PyG, which `train --help` should not wait for.
-        from fmgnn_fast.nn._settings import check_landmarks
-
         for field in fields(self):
             value = getattr(self, field.name)
             if value is not None or type(None) not in get_args(field.type):
@@ -177,8 +176,6 @@ def parse(text: str) -> dict[str, Any]:
 
 def _checked(name: str, value: Any) -> Any:
     """The value in one of Python's own types, since NumPy's numbers have no place in JSON."""
-    from fmgnn_fast.nn._settings import as_count, as_curvatures, as_fraction, as_size
-
     kind, least = KINDS[name], int(name not in _MAY_BE_ZERO)
     if name == "curvatures":
         return as_curvatures(value)

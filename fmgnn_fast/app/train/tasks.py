@@ -16,7 +16,7 @@ from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.topology import Edges
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.nn._settings import as_size
+from fmgnn_fast.limits import as_size
 
 Batch = slice | Tensor  # which of an epoch's examples a step takes
 

@@ -1,9 +1,13 @@
-"""The models that the paper compares FMGNN with."""
+"""The models that the paper compares FMGNN with.
+
+They lie here, and not among the experiments, because `fit(model="gcn")` trains them and `load`
+builds them from a folder. The experiments import both of those.
+"""
 
 from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.rivals.gil import GIL, LinkDecoder
 from fmgnn_fast.app.train.rivals.h2h_gcn import H2HGCN
-from fmgnn_fast.app.train.rivals.layers import CURVATURES, GAT, SAGE, FlatConv, Step
+from fmgnn_fast.app.train.rivals.layers import CURVATURES, GAT, SAGE, Conv, FlatConv, Step
 from fmgnn_fast.app.train.rivals.stack import Stack
 from fmgnn_fast.app.train.settings import Settings
 
@@ -13,6 +17,7 @@ __all__ = [
     "GIL",
     "H2HGCN",
     "SAGE",
+    "Conv",
     "FlatConv",
     "LinkDecoder",
     "Stack",

@@ -5,18 +5,15 @@ the formulas, and says where they depart from the authors' code.
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmgnn_fast import ops
+from fmgnn_fast import Graph, ops
 from fmgnn_fast.app.train.randomness import Dropout
-from fmgnn_fast.app.train.rivals.layers import BALL, GAT, Hop, Step, edge_softmax
+from fmgnn_fast.app.train.rivals.layers import BALL, GAT, Step, edge_softmax
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.graph import Graph
-from fmgnn_fast.ops._linear import linear
 
 _HEADS = 8
 _GAIN = math.sqrt(2)  # of the first weights in the ball
@@ -73,8 +70,7 @@ class _BallAttention(_Attention):
         self.lin.weight.detach().mul_(_GAIN)
 
     def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
-        product = linear if x.layout == torch.strided else self._sparse_product
-        points = ops.expmap0(product(x, self.dropout(self.lin.weight)), BALL)
+        points = ops.expmap0(self.product(x, self.dropout(self.lin.weight)), BALL)
         return ops.logmap0(ops.mobius_add(points, ops.expmap0(self.shift, BALL), BALL), BALL)
 
     def _logits(self, start: Tensor, graph: Graph, ends: Tensor) -> Tensor:
@@ -97,11 +93,11 @@ class _Branches(_Attention):
         curved, flat = (x, x) if self._is_first else x.chunk(2, 1)
         return torch.cat([self.ball.transform(curved), super().transform(flat)], 1)
 
-    def _hop_along(self, graph: Graph, start: Tensor, own: Tensor, targets: Any = None) -> Hop:
+    def hop(self, state: Tensor, start: Tensor, graph: Graph) -> Tensor:
         curved, flat = start.split([self.ball.out_channels, self.out_channels], 1)
-        curved = self.ball.add_offset(self.ball._hop_along(graph, curved, curved)(curved))
-        flat = self.add_offset(super()._hop_along(graph, flat, flat)(flat))
-        return lambda state: torch.cat([curved, flat], 1)
+        curved = self.ball.add_offset(self.ball.hop(curved, curved, graph))
+        flat = self.add_offset(super().hop(flat, flat, graph))
+        return torch.cat([curved, flat], 1)
 
 
 class _Fusion(torch.nn.Module):

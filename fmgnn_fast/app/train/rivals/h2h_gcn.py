@@ -12,8 +12,6 @@ from fmgnn_fast import ops
 from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.rivals.layers import BALL, CentroidHead, FlatConv, Step
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.nn._base import TangentConv
-from fmgnn_fast.ops._linear import linear
 
 _MOST_KLEIN_SQUARE = 0.9  # in a Lorentz factor
 
@@ -40,12 +38,14 @@ class H2HGCN(torch.nn.Module):
         return ops.logmap0(points, BALL) * (2 if self.head is None else 1)
 
 
-class _MidpointConv(TangentConv):
+class _MidpointConv(FlatConv):
     """Rotates the points, and sums the numerator and denominator of their Einstein midpoint."""
 
+    first_rotation: Tensor
+
     def __init__(self, width: int) -> None:
-        super().__init__(width, width, bias=False, cached=False)
-        del self.lin
+        super().__init__(width, width, hops=1, bias=False)
+        del self.lin  # the rotation takes its place
         self.register_buffer("first_rotation", torch.nn.init.orthogonal_(torch.empty(width, width)))
         self.turn = torch.nn.Parameter(torch.zeros(width, width))
 
@@ -60,7 +60,7 @@ class _MidpointConv(TangentConv):
 
     def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
         """`[γ q, γ]`, for the Klein coordinates q of the rotated points and their factors γ."""
-        klein = linear(x, self.rotation) * (2 / (1 + x.square().sum(1, keepdim=True)))
+        klein = self.product(x, self.rotation) * (2 / (1 + x.square().sum(1, keepdim=True)))
         factor = _lorentz_factor(klein)
         return torch.cat([factor * klein, factor], 1)
 

@@ -4,46 +4,65 @@ The flat layers compute what PyG's layers of the same names do. But features sta
 `[E, d]` array is made, without which they would take most of the time of an experiment.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import glorot
 from torch_geometric.utils import scatter
 
-from fmgnn_fast import ops
+from fmgnn_fast import Graph, ops
 from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._base import TangentConv
-from fmgnn_fast.nn._sparse import SparseProduct
-from fmgnn_fast.ops._edge_sums import at_ends, sums_at
+from fmgnn_fast.nn import FMGNNConv, HGCNConv
+from fmgnn_fast.nn.utils import FeatureProduct, at_ends, sums_at
 
 BALL, SPHERE = -1.0, 1.0
 # The curvature of the space in which a model embeds, if that is one space and not flat.
 CURVATURES = {"hnn": BALL, "hgcn": BALL, "hgnn": BALL, "h2h-gcn": BALL, "sgcn": SPHERE}
 
 _HEAD_WIDTH = 8
-Hop = Callable[[Tensor], Tensor]
-# A conv stands for its hops along the edges. Any other step acts on each node alone.
-Step = Callable[[Tensor], Tensor] | TangentConv
 
 
-class FlatConv(TangentConv):
-    """`Â^hops W x + offset`: a layer of an MLP, a GCN or SGC."""
+class FlatConv(torch.nn.Module):
+    """`Â^hops W x + offset`: a layer of an MLP, a GCN or SGC.
+
+    As in `FMGNNConv`, `transform` acts on each node alone, and `diffuse` along the edges.
+    """
+
+    self_weight = 0.0
 
     def __init__(self, in_channels: int, out_channels: int, hops: int, bias: bool) -> None:
-        super().__init__(in_channels, out_channels, bias=False, cached=False)
-        self.hops, self._sparse_product = hops, SparseProduct()
+        super().__init__()
+        self.out_channels, self.hops, self.product = out_channels, hops, FeatureProduct()
+        self.lin = Linear(in_channels, out_channels, bias=False, weight_initializer="glorot")
         self.offset = torch.nn.Parameter(torch.zeros(out_channels)) if bias else None
 
     def transform(self, x: Tensor, *, relu_first: bool = False) -> Tensor:
-        return self._product(x, None, relu_first)
+        return self.product(x, self.lin.weight, relu_first=relu_first)
+
+    def diffuse(
+        self, start: Tensor, blocks: Sequence[Graph | Callable[[Tensor], Tensor]]
+    ) -> Tensor:
+        """Takes a hop for each block. A block is a graph, or a function that takes the hop."""
+        state = start
+        for block in blocks:
+            state = self.hop(state, start, block) if isinstance(block, Graph) else block(state)
+        return state
+
+    def hop(self, state: Tensor, start: Tensor, graph: Graph) -> Tensor:
+        """Returns the next states of the graph's targets, which are its first sources."""
+        return ops.aggregate(state, graph)
 
     def add_offset(self, x: Tensor) -> Tensor:
         return x if self.offset is None else x + self.offset
+
+
+Conv = FMGNNConv | HGCNConv | FlatConv
+# A conv stands for its hops along the edges. Any other step acts on each node alone.
+Step = Callable[[Tensor], Tensor] | Conv
 
 
 class SAGE(FlatConv):
@@ -57,9 +76,9 @@ class SAGE(FlatConv):
         halves = super().transform, self.root.transform
         return torch.cat([half(x, relu_first=relu_first) for half in halves], 1)
 
-    def _hop_along(self, graph: Graph, start: Tensor, own: Tensor, targets: Any = None) -> Hop:
+    def hop(self, state: Tensor, start: Tensor, graph: Graph) -> Tensor:
         width = self.out_channels
-        return lambda state: ops.aggregate(state[:, :width], graph) + own[: graph.num_dst, width:]
+        return ops.aggregate(state[:, :width], graph) + start[: graph.num_dst, width:]
 
 
 class GAT(FlatConv):
@@ -76,17 +95,17 @@ class GAT(FlatConv):
         for parameter in (self.lin.weight, self.att_src, self.att_dst):
             glorot(parameter)
 
-    def _hop_along(self, graph: Graph, start: Tensor, own: Tensor, targets: Any = None) -> Hop:
+    def hop(self, state: Tensor, start: Tensor, graph: Graph) -> Tensor:
         ends = graph.edge_index()
         shares = self._dropped(edge_softmax(self._logits(start, graph, ends), graph, ends))
         pairs = zip(self._by_head(start).unbind(1), shares.unbind(1), strict=True)
-        return lambda state: torch.cat([ops.aggregate(x, graph, share) for x, share in pairs], 1)
+        return torch.cat([ops.aggregate(x, graph, share) for x, share in pairs], 1)
 
     def _by_head(self, start: Tensor) -> Tensor:
         return start.unflatten(1, self.att_src.shape[1:])
 
     def _logits(self, start: Tensor, graph: Graph, ends: Tensor) -> Tensor:
-        """`[E, heads]`."""
+        """Returns each edge's logit in each head, `[E, heads]`."""
         heads = self._by_head(start)
         logits = at_ends((heads * self.att_src).sum(2), ends[0])
         logits = logits + at_ends((heads * self.att_dst).sum(2), ends[1])
@@ -100,7 +119,7 @@ class GAT(FlatConv):
 
 
 def edge_softmax(logits: Tensor, graph: Graph, ends: Tensor) -> Tensor:
-    """Of `[E, heads]`, over the edges into each node. An edge's weight multiplies its share."""
+    """The softmax of `[E, heads]` over the edges into each node, weighted by the graph."""
     logits, targets = logits + graph.edge_weight().log()[:, None], ends[1]
     largest = scatter(logits.detach(), targets, 0, graph.num_dst, "max")
     shares = (logits - at_ends(largest, targets)).exp()

@@ -9,7 +9,6 @@ from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.rivals.layers import CURVATURES, GAT, SAGE, CentroidHead, FlatConv
 from fmgnn_fast.app.train.settings import HYBRID, Settings
 from fmgnn_fast.nn import HGCNConv
-from fmgnn_fast.nn._base import TangentConv
 
 
 class Stack(torch.nn.Module):
@@ -27,13 +26,16 @@ class Stack(torch.nn.Module):
         self.head = CentroidHead(settings, classes) if classes and name == "hgnn" else None
 
 
-def _layer(name: str, inputs: int, outputs: int, settings: Settings, drop: Dropout) -> TangentConv:
+def _layer(
+    name: str, inputs: int, outputs: int, settings: Settings, drop: Dropout
+) -> FlatConv | HGCNConv:
     if name in ("hnn", "hgcn", "sgcn"):
         # Chami et al. 2019, aggregating at the origin. With no hop it is Ganea et al. 2018.
         k, learn = CURVATURES[name], settings.learn_curvature
         curved = HGCNConv(inputs, outputs, curvature=k, learn_curvature=learn)
         curved.hops = int(name != "hnn")
         return curved
+    conv: FlatConv
     if name in ("sage", "gat"):
         conv = SAGE(inputs, outputs) if name == "sage" else GAT(inputs, outputs, drop)
     else:

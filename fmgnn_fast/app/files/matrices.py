@@ -33,6 +33,12 @@ def to_tensor(matrix: Any) -> Tensor:
     return torch.sparse_csr_tensor(offsets, columns, values, matrix.shape, check_invariants=True)
 
 
+def with_values(x: Tensor, values: Tensor) -> Tensor:
+    """Returns the CSR matrix `x` with other values at the same positions."""
+    pattern = x.crow_indices(), x.col_indices()
+    return torch.sparse_csr_tensor(*pattern, values, x.shape, check_invariants=False)
+
+
 def take_rows(x: Tensor, rows: np.ndarray) -> Tensor:
     if x.layout == torch.strided:
         return x.index_select(0, torch.from_numpy(rows))

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from fmgnn_fast.app.data.dataset import NO_LABEL, SPLITS, Dataset
+from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import ids
 from fmgnn_fast.app.files.edge_file import open_edges
 from fmgnn_fast.app.files.edge_list import NO_IDS, read_edge_list
 from fmgnn_fast.app.files.layout import Dialect, Layout
-from fmgnn_fast.app.files.names import excerpt
+from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, excerpt
 from fmgnn_fast.app.files.node_file import NodeFile, Nodes
 from fmgnn_fast.app.files.tables import connect, log
 from fmgnn_fast.app.files.text_file import COMMENT
