@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fmgnn_fast import _checks
 from fmgnn_fast.graph import _MAX_NODES
-from fmgnn_fast.op_table import declaration
+from fmgnn_fast.op_table import axes
 from fmgnn_fast.ops._arguments import curvature, curvatures
 
 __all__ = [
@@ -35,7 +35,7 @@ LIMITS = {
     "hops": 10_000,
     "landmarks": 4_096,
     "classes": 1_000_000,
-    "factors": declaration.LIMITS["factors"][1],
+    "factors": axes.LIMITS["factors"][1],
     "nodes": _MAX_NODES - 1,
 }
 """The largest sizes, by name. They turn a slip of the keyboard into an error, where it would

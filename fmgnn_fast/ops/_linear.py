@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks, backends
-from fmgnn_fast.backends import reference
 from fmgnn_fast.ops._dropout import draw_seed, dropout
 from fmgnn_fast.ops._registry import RUN
 
@@ -16,7 +15,8 @@ def linear(x: Tensor, weight: Tensor, relu: bool = False, rate: float = 0.0) -> 
     """`x Wᵀ`, after a ReLU or dropout at this rate, or both. The kernel keeps neither's result."""
     if not has_kernel(x, weight):
         _checks.check_device("weight", weight.device, "x", x)  # torch's matmul lets `meta` pass
-        return reference.linear(dropout(x, rate) if rate else x, weight, relu)
+        x = dropout(x, rate) if rate else x
+        return torch.nn.functional.linear(x.relu() if relu else x, weight)
     if rate:
         rows = x if x.dim() == 3 else x[:, None]
         out = RUN["dropout_linear"](rows, weight, draw_seed(x), float(rate), relu)

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import examples
 import surface
 import torch
-from examples import FITS, TRAIN_ON_FILES, answers, graph_data, layer_examples
 from typer.testing import CliRunner
 
+import examples
 import fmgnn_fast
+from examples import FITS, TRAIN_ON_FILES, answers, graph_data, layer_examples
 from fmgnn_fast.app.cli import app
 
 

@@ -115,5 +115,5 @@ def predict(
     if plot:
         with replacing(plot) as picture:
             answers.plot(picture)
-    for path in outputs:  # beside a table that is sent to standard output, and not into it
+    for path in outputs:  # these lines must not end up in a table that goes to standard output
         typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))

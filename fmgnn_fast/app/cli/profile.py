@@ -10,7 +10,7 @@ from typer import Option
 
 from fmgnn_fast.app.cli import _common, _files
 from fmgnn_fast.app.cli._common import DEFAULT_ROOT, Device, Root
-from fmgnn_fast.app.files.folder import EMBEDDING, Slot
+from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Layout
 from fmgnn_fast.app.files.replacing import check_outputs, replacing
 from fmgnn_fast.app.train.settings import MODELS, Settings, recipe
@@ -109,15 +109,17 @@ def _is_saved_run(name: str) -> bool:
 
 
 def _load_networks(folder: str, device: torch.device) -> list["Network"]:
-    if any(Slot(folder, slot).kind() == EMBEDDING for slot in ("model", "checkpoint")):
+    if any(Slot(folder, slot).kind() != "network" for slot in ("model", "checkpoint")):
         _common.fail(
             f"{folder} holds an embedding: a table of points, with no network to profile. "
             "Give a folder that train wrote, or profile a step of your own with fmgnn_fast.profile"
         )
-    from fmgnn_fast.app.train.model import load
+    from fmgnn_fast.app.loading import load
+    from fmgnn_fast.app.train.model import Model
 
     model = load(folder, device)
-    return [*model._parts, model._network]
+    assert isinstance(model, Model)
+    return model.networks
 
 
 def _read(

@@ -135,7 +135,7 @@ class NeighborLoader(NodeLoader):
         super().__init__(Data(num_nodes=data.num_nodes, **per_node), sampler, **kwargs)
 
     def filter_fn(self, out: SamplerOutput) -> Data:
-        """PyG calls this to make a batch of a sample. It adds `edge_index` and `edge_weight`."""
+        """Makes a batch of a sample, and adds its `edge_index` and `edge_weight`. PyG calls it."""
         batch = super().filter_fn(out)
         batch.edge_index = torch.stack([out.row, out.col])
         batch.edge_weight = out.metadata[2]

@@ -11,8 +11,8 @@ from torch import Tensor
 from fmgnn_fast.app.embed.closure import Closure
 from fmgnn_fast.app.embed.draws import Array, Draws, cast, library_of, replaced, tables_on, windows
 
-_POSITIVES = 10  # of an anchor, in one step
-_NEGATIVES = 14, 2, 2, 2  # of the four kinds
+_POSITIVES = 10  # ancestors of an anchor, in one step
+_NEGATIVES = 14, 2, 2, 2  # for an anchor, of each of the four kinds that `Batches` describes
 _WINDOWS = 2**18  # the least length of a table
 _LEAST_TO_SPLIT = 256  # fewer anchors all take part in every step
 
@@ -68,7 +68,7 @@ class Batches:
         return Batch(*(torch.as_tensor(part).contiguous() for part in parts))
 
     def _positives(self, anchors: Array, draws: Draws) -> tuple[Array, Array]:
-        """All of a node's ancestors, padded with itself, or else an evenly spaced sample."""
+        """Draws all of each anchor's ancestors, padded with itself, or an evenly spaced sample."""
         counts = self._closure.ancestor_counts[anchors]
         spacing = (cast(counts, "float64") / _POSITIVES).clip(min=1)
         places = cast((self._slots + draws.uniform(len(anchors))) * spacing, "int64")
@@ -76,7 +76,7 @@ class Batches:
         return replaced(nodes, places < counts, self._closure.ancestor_at, nodes, places).T, spacing
 
     def _negatives(self, anchors: Array, draws: Draws) -> tuple[Array, Array]:
-        """The uniform ones and the others, with the anchor in place of any of its ancestors."""
+        """Draws the uniform negatives and the others. An ancestor is replaced by the anchor."""
         uniform, inner, near, near_inner = (
             rows[draws.integers(len(rows), len(anchors))]
             for rows in map(windows, self._tables, _NEGATIVES)

@@ -18,9 +18,10 @@ _MOST_NAMED = 12
 
 
 class Closure:
-    """`links [2, E]` holds children and their parents, in the graph's numbers, with no self-loop.
+    """The ancestors of every node.
 
-    `nodes[u]` is the graph's number of u. All else is in preorder numbers.
+    `links [2, E]` holds children and their parents, in the graph's numbers, with no self-loop.
+    `nodes[u]` is the graph's number of u, and everything else is in preorder numbers.
     """
 
     def __init__(self, links: np.ndarray, count: int, name_of: Callable[[int], str]) -> None:
@@ -45,7 +46,7 @@ class Closure:
         return self._at_key(keys)
 
     def ancestors(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """All pairs of a place in `nodes` and an ancestor of that node."""
+        """Returns two arrays: places in `nodes`, and for each an ancestor of the node there."""
         counts = self.ancestor_counts[nodes]
         rows = np.repeat(np.arange(len(nodes)), counts)
         places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
@@ -60,7 +61,7 @@ class Closure:
         return found | replaced(nowhere, groups > 0, self._on_branches, groups, candidates)
 
     def sum_with_ancestors(self, values: np.ndarray, of_branches: float = 1) -> np.ndarray:
-        """For each node, the sum of `values [N]` over its path, and with a weight its branches."""
+        """Sums `values [N]` over each node's path, plus `of_branches` times over its branches."""
         # A node's value holds from its place in preorder to the end of its subtree.
         on_path = np.cumsum(values - np.bincount(self.end, values, self.count + 1)[:-1])
         tops = self._at_depth(self._tips, self.depth[self._tips] + 1 - np.diff(self._before))
@@ -96,7 +97,10 @@ class Closure:
     def _find_tips(
         self, children: np.ndarray, parents: np.ndarray, order: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The head of each group of nodes that share branches, and their tips. Group 0 has none."""
+        """Groups the nodes that share branches. Returns each group's highest node and tips.
+
+        Group 0 is that of the nodes without branches.
+        """
         others = adjacency(children, parents, self.count)
         self._group = group = np.zeros(self.count, np.int64)
         heads, tips, total = [0], [np.zeros(0, np.int64)], 0
@@ -120,7 +124,11 @@ class Closure:
         return np.array(heads), tips
 
     def _index_branches(self, heads: np.ndarray, tips: list[np.ndarray]) -> None:
-        """A branch ends where it meets the next path on the way, in preorder, to its head's own."""
+        """Numbers the ancestors on each group's branches, so that none is counted twice.
+
+        A branch ends where it meets the next path on the way, in preorder, to the path of the
+        group's highest node.
+        """
         sizes = np.array([*map(len, tips)])
         self._first, self._tips = np.append(0, np.cumsum(sizes)), np.concatenate(tips)
         group = np.repeat(np.arange(len(heads)), sizes)
@@ -144,7 +152,7 @@ class Closure:
 
 
 def _items(array: np.ndarray) -> memoryview:
-    """For loops in Python, which reach a memoryview's items in half the time of an array's."""
+    """Returns a memoryview, whose items a loop in Python reaches in half the time of an array's."""
     return array.data
 
 
@@ -179,7 +187,10 @@ def _by_depth(
 
 
 def _a_cycle(links: np.ndarray, waiting: np.ndarray, name_of: Callable[[int], str]) -> str:
-    """Each node that still waits for a parent has one that waits too, so a walk must come round."""
+    """Finds a cycle and describes it.
+
+    Each node that still waits for a parent has one that waits too, so a walk up must come round.
+    """
     children, parents = links[:, waiting[links[1]] > 0]
     up = np.full(len(waiting), -1)
     up[children] = parents

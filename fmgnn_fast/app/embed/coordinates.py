@@ -12,7 +12,7 @@ from torch import Tensor
 from fmgnn_fast import ops
 from fmgnn_fast.app.embed.space import Space
 
-# By the sign of the curvature, at a scale of 1.
+# A point's norm from half its distance to the origin, by the curvature's sign and at a scale of 1.
 NORM_AT_HALF_RADIUS: dict[int, Callable[..., Tensor]] = {
     -1: torch.tanh,
     0: torch.clone,
@@ -25,10 +25,10 @@ class Coordinates(Protocol):
     groups: list[dict[str, Any]]  # for `RiemannianAdam`, each with one parameter and its full rate
 
     def product(self) -> tuple[Tensor, Tensor]:
-        """Points `[N, F, d]`, which the next call may overwrite, and their curvatures `[F]`."""
+        """Returns points `[N, F, d]`, which the next call may overwrite, and curvatures `[F]`."""
 
     def final(self) -> tuple[Tensor, Tensor]:
-        """The same, as they are to be scored and kept."""
+        """Returns the points and curvatures as they are to be scored and kept."""
         return self.product()
 
 
@@ -51,7 +51,7 @@ class Tangents(Coordinates):
         return _mapped([self._in_units(v, slice(None)) for v in self._tangents], k), k
 
     def held_still(self, rows: Tensor, k: Tensor) -> Tensor:
-        """Some of the points, through which a gradient reaches the curvatures alone."""
+        """Returns some of the points, through which a gradient reaches the curvatures alone."""
         return _mapped([self._in_units(v.detach()[rows], rows) for v in self._tangents], k)
 
     def _in_units(self, tangents: Tensor, rows: Tensor | slice) -> Tensor:
@@ -63,7 +63,7 @@ def _mapped(tangents: list[Tensor], k: Tensor) -> Tensor:
 
 
 def side_by_side(factors: list[Tensor]) -> Tensor:
-    """`[N, F, d]` from each factor's `[N, d]`, with the narrower ones padded."""
+    """Stacks each factor's `[N, d]` into `[N, F, d]`, and pads the narrower ones with zeros."""
     if len(factors) == 1:
         return factors[0][:, None]
     width = max(x.shape[1] for x in factors)

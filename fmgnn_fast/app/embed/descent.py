@@ -19,7 +19,10 @@ _WARM_UP = 0.02  # the share of the steps in which the rates rise, before they f
 
 
 class Descent:
-    """A step's batch follows from the seed and its number, so a restored descent repeats.
+    """The steps of Riemannian Adam on one embedding.
+
+    A step's batch follows from the seed and the step's number, so a restored descent takes the same
+    steps as one that was never stopped.
 
     On a GPU the steps of each phase replay one CUDA graph, for as long as `captures` holds.
     """
@@ -65,7 +68,7 @@ class Descent:
         return {"step": torch.tensor(self.step), **self._saved()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.advance()  # which makes the optimiser's moments, in the layout that it keeps them in
+        self.advance()  # a first step makes the optimiser's moments, which are then overwritten
         self.step = int(state["step"])
         for name, tensor in self._saved().items():
             if state[name].shape != tensor.shape:

@@ -14,7 +14,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-Array = Any  # numpy's on the CPU, and else a tensor
+Array = Any  # NumPy's array on the CPU, and a tensor on a GPU
 T = TypeVar("T")
 
 
@@ -32,7 +32,7 @@ class HostDraws:
         return self._random.choice(end, count, replace=False)
 
     def share(self, items: Array, parts: int) -> Array:
-        """About one in `parts` of the items, in their order."""
+        """Draws about one in `parts` of the items, and keeps their order."""
         return items[self.uniform(len(items)) * parts < 1]
 
 
@@ -55,7 +55,7 @@ class DeviceDraws:
         return self.uniform(end).argsort()[:count]
 
     def share(self, items: Array, parts: int) -> Array:
-        """One item from each run of about `parts`, so always as many."""
+        """Draws one item from each run of about `parts`, so the result's shape is fixed."""
         count = -(-len(items) // parts)
         places = self.uniform(count) + torch.arange(count, device=items.device)
         return items[(places * (len(items) / count)).long().clamp_(max=len(items) - 1)]
@@ -69,7 +69,7 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
 
 
 def tables_on(device: torch.device, holder: T) -> T:
-    """On a GPU, a copy of the object with tensors in place of its arrays."""
+    """Returns the object or, for a GPU, a copy of it with tensors in place of its arrays."""
     if device.type == "cpu":
         return holder
     arrays = {name: a for name, a in vars(holder).items() if isinstance(a, np.ndarray)}
@@ -87,13 +87,13 @@ def cast(array: Array, dtype: str) -> Array:
 
 
 def windows(table: Array, width: int) -> Array:
-    """A view whose row i is `table[i : i + width]`."""
+    """Returns a view whose row i is `table[i : i + width]`."""
     is_tensor = isinstance(table, Tensor)
     return table.unfold(0, width, 1) if is_tensor else sliding_window_view(table, width)
 
 
 def replaced(values: Array, rows: Array, find: Callable[..., Array], *arguments: Array) -> Array:
-    """`values`, which it may overwrite, with `find(*arguments)` where the mask `rows` is set.
+    """Returns `values`, which it may overwrite, with `find(*arguments)` where `rows` is true.
 
     A GPU calls `find` on all rows, so it must stay within its tables for any of them.
     """
@@ -106,5 +106,5 @@ def replaced(values: Array, rows: Array, find: Callable[..., Array], *arguments:
 
 
 def repeatable_sum(rows: Tensor) -> Tensor:
-    """Over the first axis. The order of torch's long sums depends on the number of threads."""
+    """Sums over the first axis, in an order that does not depend on the number of threads."""
     return torch.as_tensor(rows.detach().numpy().sum(0)) if rows.is_cpu else rows.sum(0)

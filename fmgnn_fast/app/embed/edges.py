@@ -71,7 +71,7 @@ def as_edge_list(edges: Any, weight: Any, preserve: str) -> EdgeList:
 
 
 def checked(graph: EdgeList, preserve: str) -> EdgeList:
-    """Without self-loops, which say nothing of either a hierarchy or a distance."""
+    """Checks the weights, and drops self-loops, which say nothing of a hierarchy or a distance."""
     ids, ends, weights = graph[:3]
     is_loop = ends[0] == ends[1]
     if is_loop.all():
@@ -95,7 +95,10 @@ def checked(graph: EdgeList, preserve: str) -> EdgeList:
 
 
 def _check_upright(ends: np.ndarray, advice: str) -> None:
-    """A hierarchy spreads from few roots to many leaves, and seldom has two parents for a node."""
+    """Refuses edges that seem to lead from parents to children.
+
+    A hierarchy spreads from few roots to many leaves, and seldom has two parents for a node.
+    """
     size = int(ends.max(initial=0)) + 1
     sources, targets = ends[:, ends[0] != ends[1]]
     is_child, is_parent = (np.bincount(side, minlength=size) > 0 for side in (sources, targets))
@@ -120,7 +123,7 @@ def _numbered(index: torch.Tensor, count: int | None) -> tuple[pa.LargeStringArr
 
 
 def _named(pairs: Any, is_hierarchy: bool) -> tuple[pa.LargeStringArray, np.ndarray, bool]:
-    """The ids, the ends, and whether a first pair, as the header of a file, named the ends."""
+    """Numbers pairs of ids. Returns the ids, the ends, and whether the first pair was a header."""
     rows = []
     for pair in pairs:
         if isinstance(pair, str | bytes) or not hasattr(pair, "__len__") or len(pair) != 2:
@@ -136,14 +139,17 @@ def _named(pairs: Any, is_hierarchy: bool) -> tuple[pa.LargeStringArray, np.ndar
         ends_of_row = [numbers.setdefault(name, len(numbers)) for name in row if name]
         if len(ends_of_row) == 2:
             ends.append(ends_of_row)
-        elif not is_hierarchy:  # there, it is a root
+        elif not is_hierarchy:  # in a hierarchy, a lone id is a root
             raise ValueError(f"an edge needs two ids, got {names.excerpt(row)}")
     ids = pa.array(list(numbers), pa.large_string())
     return ids, np.array(ends, np.int64).reshape(-1, 2).T, has_header
 
 
 def _as_id(name: Any) -> str:
-    """Empty for a missing one. A data frame with a missing id holds the others as floats."""
+    """Returns an id as text, or "" if it is missing.
+
+    A data frame with a missing id holds the others as floats, so 7.0 becomes "7".
+    """
     name = name.item() if hasattr(name, "item") else name
     if isinstance(name, float) and (math.isnan(name) or name.is_integer()):
         name = None if math.isnan(name) else int(name)

@@ -79,7 +79,7 @@ class Hierarchy:
         return Subtrees(closure, space, starts, scales, rates, of_scales)
 
     def phase(self, progress: float) -> None:
-        """All steps are alike."""
+        """A hierarchy has only one phase."""
 
     def find_gradients(self, points: Subtrees, draws: Draws, phase: None) -> Tensor:
         """An anchor's ancestors share its negatives, so a pair costs a few distances, not fifty.
@@ -127,7 +127,7 @@ class Hierarchy:
     def _ranks(
         self, x: Tensor, k: Tensor, nodes: np.ndarray, pairs: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The ranks of these pairs, or else of all ancestors, and each one's place in `nodes`."""
+        """Ranks these pairs, or else all ancestors of `nodes`. Also returns each one's row."""
         ancestors = np.stack(self.closure.ancestors(nodes))
         pairs = ancestors if pairs is None else pairs
         exclude = np.hstack([ancestors, np.stack([np.arange(len(nodes)), nodes])])
@@ -138,12 +138,11 @@ class Hierarchy:
         factors = [(x[self.closure.number], k) for x, k in factors]
         if len(factors) > 1 or not (k := factors[0][1]):
             return factors
-        return [
-            (factors[0][0] * math.sqrt(abs(k)), math.copysign(1, k))
-        ]  # as other programs expect
+        # Other programs expect a single factor to have the curvature -1 or 1.
+        return [(factors[0][0] * math.sqrt(abs(k)), math.copysign(1, k))]
 
     def with_links_held_out(self) -> Hierarchy | None:
-        """The same nodes, with a tenth of the leaves moved from their parent up to its parents.
+        """Returns the task with a tenth of the leaves moved up from their parent to its parents.
 
         The closure is taken after that. A leaf's deepest parent is reached by no other path, and a
         leaf has no descendant to give it away. The new task scores the links that were removed.
@@ -166,7 +165,7 @@ class Hierarchy:
 
 
 def _directions(closure: Closure, factor: Factor, random: np.random.Generator) -> np.ndarray:
-    """Unit vectors `[N, d]`, which are the more alike the lower two nodes' common ancestor is."""
+    """Draws unit vectors `[N, d]`. The lower two nodes' common ancestor, the closer theirs are."""
     count = closure.count
     if factor.dim == 2:  # in a plane, random subtrees would cross: each gets a sector of its own
         angle = (np.arange(count) + closure.size / 2) * (2 * math.pi / count)

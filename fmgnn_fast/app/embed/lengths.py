@@ -42,7 +42,7 @@ class Group(NamedTuple):
 
     @property
     def trained(self) -> slice:
-        """Of sampled sources, the last eighth is held out for the score."""
+        """The sources to train on. Of sampled ones, the last eighth is held out for the score."""
         return slice(0, len(self.sources) - self.is_sampled * max(1, len(self.sources) // 8))
 
     @property
@@ -50,7 +50,7 @@ class Group(NamedTuple):
         return slice(self.is_sampled * self.trained.stop, len(self.sources))
 
     def pairs(self, sources: slice) -> Pairs:
-        """Each node with these sources of its component, other than itself."""
+        """Pairs each node with these sources of its component, other than itself."""
         nodes = np.arange(self.first, self.nodes.stop, dtype=np.int32).reshape(-1, self.size, 1)
         ends = np.broadcast_arrays(nodes, nodes[:, :1] + self.sources[sources].astype(np.int32))
         others = ends[0] != ends[1]
@@ -63,7 +63,9 @@ class Group(NamedTuple):
 
 
 class Lengths:
-    """Nodes are numbered by component, the largest first. `nodes[u]` is the graph's number of u.
+    """The path lengths of a graph, whose nodes it numbers by component, with the largest first.
+
+    `nodes[u]` is the graph's number of u.
 
     The largest component is a group of its own, and isolated nodes are in none. Lengths are held
     in the `unit` of the longest mean path of any component, which suits float32 for any weights.
@@ -95,7 +97,7 @@ class Lengths:
 
 
 def undirected(ends: np.ndarray, weights: np.ndarray, count: int) -> sparse.csr_array:
-    """Of several edges between two nodes, the shortest counts."""
+    """Returns the edges' symmetric matrix. Of several between two nodes, the shortest counts."""
     low, high = np.sort(ends.astype(np.int64), axis=0)
     shortest_first = np.argsort(weights, kind="stable")
     kept = shortest_first[np.unique((low * count + high)[shortest_first], return_index=True)[1]]

@@ -75,8 +75,10 @@ class Metric:
         return {"components": int(self._scored.components), "sampled": sampled}
 
     def candidates(self, dim: int) -> list[Space]:
-        """Each factor of a product has at least two dimensions. A sphere gets any odd one, and is
-        also tried with less than half."""
+        """Returns the ball, the sphere, and products of factors of two or more dimensions.
+
+        A sphere gets the extra dimension of an uneven split, and is also tried with less than half.
+        """
         spaces = [
             Space(Space.split(dim, *signs)[::-1])
             for signs in ((-1,), (1,), (-1, -1), (1, -1), (1, -1, -1))
@@ -87,7 +89,7 @@ class Metric:
         return spaces
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Tangents:
-        """Classical scaling, whose axes are dealt out to the factors in turn, with some noise."""
+        """Starts from classical scaling with some noise, whose axes the factors take in turn."""
         self._sources = tables_on(device, self._sources)
         self._others = self._others and tables_on(device, self._others)
         self._edges = self._edges and tables_on(device, self._edges)
@@ -174,13 +176,14 @@ class _SharedSources:
         )
 
     def loss(self, points: Tangents, x: Tensor, k: Tensor, draws: Draws, squared: bool) -> Tensor:
-        """A source is held still, or its pairs with all nodes would jolt it when it is drawn."""
+        """Sources are held still, or their pairs with all nodes would jolt them when drawn."""
         chosen = draws.distinct(len(self._rows), self.each)
         sources = points.held_still(torch.as_tensor(self._rows[chosen]), k)
         return _distortion(x, sources, self._lengths[chosen], k, squared).sum()
 
 
 def _in_other_pieces(lengths: Lengths, weights: np.ndarray) -> Partners | None:
+    """Returns the pairs for the nodes outside the largest piece, if there are any."""
     if not (others := lengths.groups[1:]):
         return None
     ends, found = zip(*(group.pairs(group.trained) for group in others), strict=True)
@@ -189,6 +192,7 @@ def _in_other_pieces(lengths: Lengths, weights: np.ndarray) -> Partners | None:
 
 
 def _along_edges(lengths: Lengths, weights: np.ndarray) -> Partners | None:
+    """Returns the edges of the pieces whose sources are sampled, if there are any."""
     mean_path, shortest = np.zeros(len(weights)), np.full(len(weights), np.inf)
     for group in lengths.groups:
         if group.is_sampled:
@@ -201,7 +205,7 @@ def _along_edges(lengths: Lengths, weights: np.ndarray) -> Partners | None:
 
 
 def _errors_in(group: Group, x: Tensor, k: Tensor) -> Iterator[Tensor]:
-    """Sums over the pairs of the scored sources, a block at a time."""
+    """Yields the sums of the errors over the pairs of the scored sources, a block at a time."""
     height, scored = max(1, BLOCK // group.lengths[0].size), group.scored
     for first in range(scored.start, scored.stop, height):
         block = slice(first, first + height)
@@ -223,7 +227,7 @@ def _sum_of_errors(x: Tensor, k: Tensor, pairs: Pairs) -> Tensor:
 def _distortion(
     x: Tensor, sources: Tensor, lengths: Array, k: Tensor, squared: bool = False
 ) -> Tensor:
-    """Of the first n points, with `lengths [sources, n]`."""
+    """Measures the first n points against the sources, given the `lengths [sources, n]`."""
     lengths = to_tensor(lengths, x.device).T
     x = x[: len(lengths)] if len(lengths) < len(x) else x
     return ops.distortion(x, sources, x.new_empty(lengths.shape).copy_(lengths), k, squared=squared)

@@ -79,7 +79,7 @@ def _in_largest_component(edges: Tensor, count: int) -> Tensor:
 
 
 def _spread_out(points: np.ndarray, extent: float) -> list[int]:
-    """The first rows whose labels do not cover those of earlier ones."""
+    """Chooses the rows to label: the first whose labels do not cover those of earlier ones."""
     rows, room = [0], extent * np.array(_LABEL_SIZE)
     for row, point in enumerate(points):
         if len(rows) < _MOST_LABELS and (abs(points[rows] - point) > room).any(1).all():

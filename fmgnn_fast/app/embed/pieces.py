@@ -23,16 +23,16 @@ _MOST_RADIUS = {-1: 12.0, 0: math.inf, 1: math.pi / 2}  # of a piece, in a facto
 class Assembly:
     """How the trained rows make up the graph's nodes. Lengths are in the unit of the training."""
 
-    units: np.ndarray  # of each row's piece
+    units: np.ndarray  # [rows]: the unit of length of each row's piece
     radius: float  # the room that is needed, whatever curvatures the largest piece asks for
     levels: list[np.ndarray]  # those of `cut_out_knots`, as rows
-    rows: np.ndarray  # of each of the graph's nodes
-    components: np.ndarray  # of each node. The largest is 0
+    rows: np.ndarray  # [N]: the row of each of the graph's nodes
+    components: np.ndarray  # [N]: each node's component, where 0 is the largest
     edge_lengths: np.ndarray
 
 
 class Pieces(Tangents):
-    """Its curvatures stay low enough for every piece to fit, and for all to be set apart."""
+    """Points whose curvatures are kept low enough for every piece to fit, and to be set apart."""
 
     def __init__(
         self, assembly: Assembly, space: Space, tangents: list[Tensor], scales: list[float]
@@ -76,7 +76,7 @@ class Pieces(Tangents):
         return tangents * self._units[rows][:, None]
 
     def _radii(self) -> tuple[Tensor, Tensor]:
-        """Bounds on the distance from the origin: of all nodes, and beyond the first component."""
+        """Bounds the distance from the origin: for all nodes, and for those of later components."""
         lengths = torch.stack([tangents.norm(dim=1) for tangents in self._tangents], 1)
         radii = 2 * lengths.norm(dim=1) * self._units
         for members, stand_ins in self._levels:

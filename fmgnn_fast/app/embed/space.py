@@ -36,7 +36,7 @@ class Space(tuple[Factor, ...]):
 
     @classmethod
     def split(cls, dim: int, *signs: int) -> "Space":
-        """`dim` dimensions, shared evenly among factors with these signs."""
+        """Returns a space whose `dim` dimensions are shared evenly among factors of these signs."""
         each, extra = divmod(dim, len(signs))
         return cls(Factor(sign, each + (place < extra)) for place, sign in enumerate(signs))
 
@@ -60,7 +60,7 @@ class Space(tuple[Factor, ...]):
 
     @property
     def geometry(self) -> str:
-        """As in "hyperbolic" or "hyperbolic and spherical"."""
+        """The space in words, such as "hyperbolic" or "hyperbolic and spherical"."""
         return " and ".join(dict.fromkeys(_GEOMETRIES[factor.sign] for factor in self))
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ _REACH, _LEAST_ROOM = 26.0, 4.0
 
 
 class Spacing:
-    """On a sphere or in one dimension they lie along a line, and elsewhere on an arc.
+    """Sets components apart: along a line on a sphere or in one dimension, and else on an arc.
 
     `span` is the longest edge over the shortest. The more it is, the less far out points may lie.
     """
@@ -30,7 +30,7 @@ class Spacing:
         self._reach = max(_REACH - math.log(span), _LEAST_ROOM - math.log(self._sine))
 
     def least_scale(self, first: Tensor, rest: Tensor) -> Tensor:
-        """The factor's scale below which they do not fit."""
+        """Returns the smallest scale of the factor at which all the components fit."""
         from_first, between = self._distances(first, rest)
         if not self._sign:
             return torch.zeros_like(first)
@@ -58,6 +58,6 @@ class Spacing:
         return torch.cat([behind[None], radius * torch.stack([angles.cos(), angles.sin()], 1)])
 
     def _distances(self, first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
-        """From the first centre to another by way of the origin, and between two others."""
+        """Returns the distances from the first centre to any other, and between two others."""
         shortcut = 1 if self._is_line else math.cos(_FAN / 4)
         return ((1 + _GAP) * first + rest) / shortcut, (2 + _GAP) * rest

@@ -22,7 +22,7 @@ _log = logging.getLogger("fmgnn_fast")
 
 
 class Stages:
-    """A resumed run asks for the same stages again, and the finished ones answer from memory.
+    """Runs the descents. A resumed run asks for all again, and finished ones answer from memory.
 
     `kept` holds the factors of the last stage whose points were to be kept.
     """

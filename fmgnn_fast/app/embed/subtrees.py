@@ -17,8 +17,8 @@ from fmgnn_fast.app.embed.coordinates import NORM_AT_HALF_RADIUS, Coordinates
 from fmgnn_fast.app.embed.draws import repeatable_sum, to_tensor
 from fmgnn_fast.app.embed.space import Factor, Space
 
-# By the sign of the curvature. Float64 points are kept within 12.2 of a ball's origin, and a
-# sphere's far pole lies at infinity.
+# The largest radius, by the sign of the curvature. Float64 points are kept within 12.2 of a
+# ball's origin, and a sphere's far pole lies at infinity.
 _MOST_RADIUS = {-1: 12.2, 0: math.inf, 1: math.pi - 0.1}
 _LEAST_RADIUS, _LEAST_OFFSET = 1e-3, 1e-9
 _SOLE_ROOT = 1e-3  # the length of its direction, which would only push all nodes to one side
@@ -92,7 +92,10 @@ class Subtrees(Coordinates):
 
 
 def _rate_of_offsets(factor: Factor) -> float:
-    """In units of an offset's first length. With few dimensions, long steps tangle the subtrees."""
+    """Returns their learning rate, in units of an offset's first length.
+
+    With few dimensions, long steps tangle the subtrees.
+    """
     return 0.004 if factor == Factor(-1, 2) else min(0.4, 0.075 * (factor.dim - 1))
 
 
@@ -110,7 +113,7 @@ class _Forest:
         )
 
     def sum_over_paths(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """A node's path is all up to it in preorder, but those whose subtrees have ended."""
+        """Sums the rows up to each node in preorder, less those whose subtrees have ended."""
         ended = _running_sums(rows.index_select(0, self._by_end), weights[self._by_end])
         ended = ended.index_select(0, self._ended)
         return _running_sums(rows, weights)[1:].sub_(ended)
@@ -121,7 +124,10 @@ class _Forest:
 
 
 def _running_sums(rows: Tensor, weights: Tensor) -> Tensor:
-    """`[N + 1, d]`, from 0 to the total. Short runs stay in cache, and are summed in parallel."""
+    """Returns the running sums `[N + 1, d]` of `rows * weights`, from 0 to the total.
+
+    They are taken in short runs, which stay in cache and are summed in parallel.
+    """
     count, width = rows.shape
     sums = rows.new_empty((count // _RUN + 1) * _RUN, width)
     sums[0] = sums[count + 1 :] = 0

@@ -11,35 +11,35 @@ from fmgnn_fast.app.embed.draws import Draws
 from fmgnn_fast.app.embed.space import Space
 
 Scores = dict[str, float]
-Factors = list[tuple[Tensor, float]]  # each one's points `[N, d]` and curvature
+Factors = list[tuple[Tensor, float]]  # each factor's points `[N, d]` and curvature
 
 
 class Task(Protocol):
     steps_per_epoch: int
     default_epochs: int
     no_error: float  # flat space that errs less than this is not worth improving on
-    pieces: int  # that are trained side by side, and then moved into place
+    pieces: int  # the parts of the graph that are trained side by side, and then moved into place
 
     def facts(self) -> dict[str, int]:
-        """What the report says of the graph."""
+        """Returns the report's entries about the graph."""
 
     def candidates(self, dim: int) -> list[Space]:
-        """The curved spaces that `auto` tries."""
+        """Returns the curved spaces that `auto` tries."""
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Coordinates:
-        """The points before the first step, with the rates that suit them."""
+        """Returns the points before the first step, with the learning rates that suit them."""
 
     def phase(self, progress: float) -> Any:
-        """After this share of the steps. The steps of one phase run the same ops."""
+        """Names the phase after this share of the steps. Steps of one phase run the same ops."""
 
     def find_gradients(self, points: Any, draws: Draws, phase: Any) -> Tensor:
-        """Those of one batch, for what `start` returned. It returns the loss."""
+        """Gives the `points` from `start` the gradients of one batch, and returns its loss."""
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
-        """How well the points do."""
+        """Measures how well the points `[N, F, d]` with the curvatures `[F]` do."""
 
     def error(self, scores: Scores) -> float:
-        """The number by which spaces are compared. Lower is better."""
+        """Returns the one number by which spaces are compared. Lower is better."""
 
     def finish(self, factors: Factors) -> Factors:
-        """The factors in the graph's own order of nodes and unit of length."""
+        """Brings the factors into the graph's own order of nodes and unit of length."""

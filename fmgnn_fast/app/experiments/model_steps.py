@@ -9,12 +9,11 @@ from torch import Generator, Tensor
 from torch_geometric.data import Data
 
 from fmgnn_fast.app.data.dataset import DataError, Dataset, as_dataset
-from fmgnn_fast.app.train import inference
+from fmgnn_fast.app.train import fitting, inference
 from fmgnn_fast.app.train.defaults import Defaults
 from fmgnn_fast.app.train.learner import Learner
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.app.train.tasks import LinkTask, NodeTask, Task, count_classes
 
 _SCALINGS_OF_WORDS = ("words", "binary", "idf", "lsa")
 _WORDS = 20  # for each node, where a model of words gets random ones
@@ -30,12 +29,10 @@ def of_named_model(data: Data, overrides: Mapping[str, Any], device: torch.devic
     dataset = as_dataset(data, directed=False, with_labels=True)
     *of_parts, last = Defaults(dataset, "node", overrides)
 
-    def untrained(settings: Settings, seen: Dataset) -> Network:
-        generator = Generator().manual_seed(settings.seed)
-        return Network.untrained(settings, seen, count_classes(dataset), generator).to(device)
-
-    parts = [untrained(settings, dataset) for settings in of_parts]
-    return _training([*parts, untrained(last, inference.with_embeddings(dataset, parts))], dataset)
+    parts = [fitting.prepare(dataset, "node", settings, device).network for settings in of_parts]
+    return _training(
+        [*parts, fitting.prepare(dataset, "node", last, device, parts).network], dataset
+    )
 
 
 def of_saved_model(data: Data, networks: Sequence[Network]) -> Training:
@@ -80,9 +77,7 @@ def _training(networks: Sequence[Network], data: Dataset) -> Training:
 def _step(network: Network, data: Dataset) -> Callable[[], object]:
     """An epoch on the whole graph, or one mini-batch together with its sampling."""
     settings, numbers = network.settings, count()
-    examples_on = torch.device("cpu") if settings.batch_size else network.device
-    new_task = NodeTask if network.classes else LinkTask
-    task: Task = new_task(data, settings, settings.seed, examples_on)
+    task = fitting.split(data, "node" if network.classes else "link", settings, network.device)
     generator = Generator().manual_seed(settings.seed)
     learner = Learner(network, task, generator)
     if not settings.batch_size:

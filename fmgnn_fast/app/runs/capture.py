@@ -90,7 +90,7 @@ class CapturedStep:
             graph.capture_end()
 
     def _run_and_compare(self, graph: "_Graph") -> Tensor:
-        """The eager step runs last, so it is the one that counts."""
+        """Takes one step both ways from the same state. The eager one runs last, and counts."""
         generators = [torch.cuda.default_generators[torch.cuda.current_device()], *self._generators]
         draws = [generator.get_state() for generator in generators]
         state = [x.detach() for x in graph.state]
@@ -124,7 +124,7 @@ class _Graph(NamedTuple):
 
 @torch.no_grad()
 def _differs(before: Tensor, eager: Tensor, replayed: Tensor) -> Tensor:
-    """A step that diverges is not the graph's fault, so a NaN in both is no difference."""
+    """Whether a replay missed the eager result. A NaN in both is divergence, and no difference."""
     if not eager.is_floating_point():
         return (eager != replayed).any()
     error, change = ((eager - other).double().norm() for other in (replayed, before))
@@ -133,7 +133,7 @@ def _differs(before: Tensor, eager: Tensor, replayed: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _on_side_stream() -> Iterator[None]:
-    """CUDA cannot capture the default stream."""
+    """Runs the block on another stream, since CUDA cannot capture the default one."""
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     side.wait_stream(main)
     try:

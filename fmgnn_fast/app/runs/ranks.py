@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def count() -> int:
+    """Returns the number of processes."""
     return dist.get_world_size() if _is_joined() else 1
 
 
@@ -20,11 +21,15 @@ def rank() -> int:
 
 
 def is_first() -> bool:
-    """Also known before the processes have met. Without `torchrun`, RANK means nothing."""
+    """Whether this is rank 0, which is known even before `join`.
+
+    The variable RANK counts only under `torchrun`, since other launchers set it too.
+    """
     return (int(os.environ["RANK"]) if _is_launched() and not _is_joined() else rank()) == 0
 
 
 def on_this_machine() -> int:
+    """Returns how many of the processes share this machine's memory."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _is_launched() else 1
 
 
@@ -44,19 +49,19 @@ def join(device: torch.device) -> torch.device:
 
 
 def total(values: torch.Tensor) -> torch.Tensor:
-    """The sum over the processes, in place."""
+    """Sums the values over the processes, in place."""
     if count() > 1:
         dist.all_reduce(values)
     return values
 
 
 def mean(values: torch.Tensor) -> torch.Tensor:
-    """The mean over the processes."""
+    """Returns the mean of the values over the processes."""
     return total(values / count()) if count() > 1 else values
 
 
 def from_first(make: Callable[[], T]) -> T:
-    """What rank 0 returns or raises, in every process. The others need not see its files."""
+    """Calls `make` in rank 0 alone, and returns its result or raises its error in every process."""
     if count() == 1:
         return make()
     outcome: list[Any] = [None, None]

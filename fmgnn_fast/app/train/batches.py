@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fmgnn_fast.app.data.sampling import Neighborhood
 
@@ -30,7 +29,7 @@ class Sample(NamedTuple):
     examples: int  # in the whole batch, over all processes
 
     def to(self, device: torch.device) -> "Sample":
-        return tree_map_only(Tensor, partial(Tensor.to, device=device, non_blocking=True), self)
+        return _map_tensors(partial(Tensor.to, device=device, non_blocking=True), self)
 
 
 def samples_ahead(
@@ -43,7 +42,7 @@ def samples_ahead(
 
     def pinned(item: T) -> Sample:
         with torch.cuda.device(device):  # or this thread would open a context on the first GPU
-            return tree_map_only(Tensor, _pinned, make(item))
+            return _map_tensors(_pinned, make(item))
 
     with ThreadPoolExecutor(1, "fmgnn-sampler") as thread:
         orders = (thread.submit(pinned, item) for item in items)
@@ -51,6 +50,13 @@ def samples_ahead(
         while pending:
             pending.extend(islice(orders, 1))
             yield pending.popleft().result()
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Applies the function to a tensor, or to those in named tuples within one another."""
+    if isinstance(value, tuple):
+        return type(value)(*(_map_tensors(function, field) for field in value))
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _pinned(x: Tensor) -> Tensor:

@@ -62,6 +62,8 @@ class Model(Result):
             score is None if nothing was held out for it.
         runs: such a dict for each seed.
         reports: each seed's own `report`.
+        networks: the trained torch modules. Only Hybrid-GCN has more than one: its parts, and then
+            the network that joins them.
         trained_on: the graph's numbers of `nodes`, `features` and `users`, and whether it is
             `directed`.
 
@@ -82,7 +84,8 @@ class Model(Result):
         scores: dict[str, Any],
         reranker: Reranker | None = None,
     ) -> None:
-        *self._parts, self._network = networks  # only a hybrid has parts
+        self.networks = networks
+        *self._parts, self._network = networks
         self.trained_on, self.scores, self._reranker = trained_on, scores, reranker
         self.runs = [scores]
         self.reports: list[Report] = [{}]
@@ -275,7 +278,7 @@ class Model(Result):
             if dataset.num_nodes != own.nodes:
                 raise ValueError("a model of users and items answers only for its own nodes")
             dataset = with_users(dataset, own.users)
-        dataset = with_weight_unit(dataset, [*self._parts, self._network][0].settings.weight_unit)
+        dataset = with_weight_unit(dataset, self.networks[0].settings.weight_unit)
         return inference.with_embeddings(dataset, self._parts)
 
     def _require(self, task: str, action: str) -> None:

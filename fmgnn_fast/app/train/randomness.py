@@ -4,23 +4,26 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 from fmgnn_fast.app.files.matrices import with_values
 
 _LEVELS = 2**16
+_DRAWS = {"uniform_", "normal_", "bernoulli_", "random_"}
 
 
-class DrawingFrom(TorchDispatchMode):
-    """Hands a generator to the ops of this thread that take one, such as a layer's initialisers."""
+class DrawingFrom(TorchFunctionMode):
+    """Makes the initialisers of the layers that this thread builds draw from one generator."""
 
     def __init__(self, generator: Generator) -> None:
         super().__init__()
         self._generator = generator
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_random = any(argument.name == "generator" for argument in op._schema.arguments)
-        return op(*args, **(kwargs or {}) | ({"generator": self._generator} if is_random else {}))
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "generator" in kwargs or func.__name__ in _DRAWS:
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
 
 
 class Dropout(torch.nn.Module):

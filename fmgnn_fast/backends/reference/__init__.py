@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from fmgnn_fast.backends.reference import formulas
-from fmgnn_fast.backends.reference.dense import linear as linear
 from fmgnn_fast.backends.reference.precision import finite_or_nan, like, wide
 from fmgnn_fast.op_table import Op
 
