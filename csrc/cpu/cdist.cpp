@@ -1,4 +1,6 @@
 // All distances between the rows of x and of y.
+#include "generated/calls/cdist.h"
+
 #include "cpu/all_pairs.h"
 #include "math/distance.h"
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cpu/pair_sweep.h"
+#include "generated/calls/ranks.h"
 #include "math/distance.h"
 
 namespace fmgnn::FMGNN_TARGET {

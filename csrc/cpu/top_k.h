@@ -10,6 +10,7 @@
 
 #include "cpu/pair_screen.h"
 #include "cpu/pair_sweep.h"
+#include "generated/calls/nearest.h"
 
 namespace fmgnn::FMGNN_TARGET {
 

@@ -15,9 +15,9 @@ class CloseGeodesic {
   static constexpr PairProduct exact_product = Geodesic<S>::product;
   static constexpr bool symmetric = false, cancels = true;
 
-  explicit CloseGeodesic(const double* k) : of_dots_(k), metric_(*k + (*k - *k), false) {}
+  explicit CloseGeodesic(const double* k) : of_dots_(k) {}
 
-  FMGNN_INLINE const Metric<S>& metric() const { return metric_; }
+  FMGNN_INLINE const Metric<S>& metric() const { return of_dots_.metric(); }
 
   template <class W>
   FMGNN_INLINE PointTerms<W> terms(W norm2) const {
@@ -26,16 +26,16 @@ class CloseGeodesic {
 
   template <class T>
   FMGNN_INLINE T sin2(T difference2, T x, T y) const {
-    return S(0.25) * (difference2 + metric_.k * (x - y) * (x - y));
+    return S(0.25) * (difference2 + metric().k * (x - y) * (x - y));
   }
 
   template <class T>
   FMGNN_INLINE PairAdjoint<T> adjoint(T difference2, T x, T y, T grad) const {
     const T square = sin2(difference2, x, y), gap = x - y;
-    const Arc<T> arc(square, 1 - metric_.k * square);
-    const T d_difference2 = S(0.25) * grad * arc.by_sin2_if_fitting(metric_);
-    const T d_gap = (2 * metric_.k) * gap * d_difference2;
-    return {d_difference2, d_gap, -d_gap, grad * arc.by_k(metric_) + d_difference2 * (gap * gap)};
+    const Arc<T> arc(square, 1 - metric().k * square);
+    const T d_difference2 = S(0.25) * grad * arc.by_sin2_if_fitting(metric());
+    const T d_gap = (2 * metric().k) * gap * d_difference2;
+    return {d_difference2, d_gap, -d_gap, grad * arc.by_k(metric()) + d_difference2 * (gap * gap)};
   }
 
   // A pair fits if its sum cancels two bits at most, if the rounding of its terms costs the value
@@ -45,8 +45,8 @@ class CloseGeodesic {
     const T square = sin2(difference2, x, y), both = x + y;
     const T blur = (magnitude(x - y) + S(0x1p-10) * both) * both;
     return (square > S(1.0 / 16) * difference2 + S(1e-30)) &
-           (square > (S(-1.0 / 64) * metric_.k) * blur) &
-           (square * (1 - metric_.k * square) < S(1e30));
+           (square > (S(-1.0 / 64) * metric().k) * blur) &
+           (square * (1 - metric().k * square) < S(1e30));
   }
 
   template <class W>
@@ -61,7 +61,6 @@ class CloseGeodesic {
 
  private:
   Geodesic<S> of_dots_;
-  Metric<S> metric_;
 };
 
 }  // namespace fmgnn::FMGNN_TARGET::lorentz_space

@@ -215,13 +215,15 @@ template <class S>
 class Geodesic {
  public:
   static constexpr PairProduct product = PairProduct::dot;
-  static constexpr bool symmetric = false;
+  static constexpr bool symmetric = false, cancels = true;
   static constexpr int variants = 2;
 
   FMGNN_INLINE explicit Geodesic(const double* k)
       : exact_(*k + (*k - *k), false), metric_(exact_.k, false) {}
 
   FMGNN_INLINE int variant() const { return !metric_.flat && metric_.k < 0; }
+
+  FMGNN_INLINE const Metric<S>& metric() const { return metric_; }
 
   template <class W>
   FMGNN_INLINE PointTerms<W> terms(W norm2) const {
@@ -232,6 +234,11 @@ class Geodesic {
   template <class T>
   FMGNN_INLINE T key(T xy, T x, T y) const {
     return upright(x, y) - xy;
+  }
+
+  template <class T>
+  FMGNN_INLINE T sin2(T xy, T x, T y) const {
+    return S(0.5) * key(xy, x, y);
   }
 
   template <class T>
@@ -250,7 +257,7 @@ class Geodesic {
   FMGNN_INLINE PairAdjoint<T> adjoint(T xy, T x, T y, T grad) const {
     const S k = metric_.k;
     const Arc<T> arc = arc_of(upright(x, y) - xy, k);
-    const T d_rise = S(0.5) * grad * arc.by_sin2(metric_);
+    const T d_rise = S(0.5) * grad * arc.by_sin2_if_fitting(metric_);
     return {-d_rise, d_rise * (1 - k * y), d_rise * (1 - k * x),
             grad * arc.by_k(metric_) - d_rise * (x * y)};
   }
