@@ -108,11 +108,21 @@ class Embedding(Result):
             raise ValueError(f"count must be a whole number of 1 or more, got {count!r}")
         count = min(count, total - 1)
         nodes = nodes_to_search(nodes, total, count)
+        if len(self.factors) > 1:
+            return self._nearest_in_a_product(count, nodes)
+        ((points, k),) = self.factors
+        points, nodes = points.to(self._device), nodes.to(self._device)
+        itself = torch.stack([torch.arange(len(nodes), device=nodes.device), nodes])
+        found = ops.knn(points[nodes], points, count, k, exclude=itself)
+        return Neighbors(found.indices.cpu(), found.distances.cpu())
+
+    def _nearest_in_a_product(self, count: int, nodes: Tensor) -> Neighbors:
+        """`ops.knn` takes one space, so this measures a block of rows at a time."""
         x = side_by_side([points for points, _ in self.factors]).to(self._device)
         k = [k for _, k in self.factors]
         shape = len(nodes), count
         found = Neighbors(torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=x.dtype))
-        for first in range(0, len(nodes), height := max(16, _BLOCK // total)):
+        for first in range(0, len(nodes), height := max(16, _BLOCK // len(x))):
             rows = slice(first, first + height)
             some = nodes[rows].to(x.device)
             distances = ops.product_cdist(x[some], x, k).scatter_(1, some[:, None], math.inf)
