@@ -18,6 +18,7 @@ __all__ = ["Graph", "backend_for", "debug", "ops", "use_backend"]
 _PACKAGE_FOR = {
     "geoopt": "geoopt",
     "hypll": "hypll",
+    "limits": "torch",
     "lorentz": "torch",
     "nn": "torch_geometric",
     "optim": "torch",
@@ -35,6 +36,7 @@ _MODULE_OF = {
 if TYPE_CHECKING:
     from fmgnn_fast import geoopt as geoopt
     from fmgnn_fast import hypll as hypll
+    from fmgnn_fast import limits as limits
     from fmgnn_fast import lorentz as lorentz
     from fmgnn_fast import nn as nn
     from fmgnn_fast import optim as optim

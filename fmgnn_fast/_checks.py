@@ -19,7 +19,6 @@ from fmgnn_fast._torch_internals import (
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float64, torch.float32, *HALVES)
-MOST_RESULTS = 100_000_000
 _STRIDED = torch.strided
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -171,20 +170,6 @@ def check_index_range(name: str, index: Tensor, size: int) -> None:
 def check_offsets(name: str, offsets: Tensor, size: int) -> None:
     if offsets[0] != 0 or offsets[-1] != size or (offsets[1:] < offsets[:-1]).any():
         raise IndexError(f"{name} must ascend from 0 to {size}")
-
-
-def nodes_to_search(nodes: Tensor | None, total: int, count: int) -> Tensor:
-    """These nodes or all, on the CPU, if `count` results for each are within the limit."""
-    nodes = torch.arange(total) if nodes is None else torch.as_tensor(nodes).cpu()
-    if nodes.dim() != 1 or nodes.dtype not in (torch.int32, torch.int64):
-        raise ValueError("nodes must be a vector of node numbers")
-    check_index_range("nodes", nodes, total)
-    if len(nodes) * count > MOST_RESULTS:
-        raise ValueError(
-            f"{count:,} results for each of {len(nodes):,} nodes are over the limit of "
-            f"{MOST_RESULTS:,} rows of output: ask for fewer (--top), or for fewer nodes (--only)"
-        )
-    return nodes.long()
 
 
 def in_range(name: str, index: Tensor, size: int) -> Tensor:

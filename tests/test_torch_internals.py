@@ -2,6 +2,7 @@
 
 import importlib.util
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,13 @@ def test_the_launcher_switches_devices_without_a_private_name(monkeypatch):
     assert devices == [0, 2, 0]
 
 
+def test_no_other_module_reaches_into_torch():
+    private = re.compile(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]")
+    sources = (ROOT / "fmgnn_fast").rglob("*.py")
+    found = {path.name for path in sources if private.search(path.read_text("utf-8"))}
+    assert found == {"_torch_internals.py"}
+
+
 def test_this_torch_has_every_private_name(monkeypatch):
     """A name that is misspelt, or gone, would otherwise only make the library slower."""
     resolve, missing = pkgutil.resolve_name, set()
@@ -48,4 +56,8 @@ def test_this_torch_has_every_private_name(monkeypatch):
     monkeypatch.setattr(pkgutil, "resolve_name", noting)
     spec = fmgnn_fast._torch_internals.__spec__
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
-    assert missing == (set() if torch.version.cuda else {"torch._C:_cuda_getCurrentRawStream"})
+    if not torch.version.cuda:
+        missing.remove("torch._C:_cuda_getCurrentRawStream")
+    if not torch.backends.mkldnn.is_available():
+        missing.discard("torch:ops.mkldnn._linear_pointwise.default")
+    assert not missing

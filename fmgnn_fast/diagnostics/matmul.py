@@ -19,6 +19,8 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from fmgnn_fast._torch_internals import onednn_linear
+
 __all__ = ["OWN", "fastest_matmul", "matmul_rates"]
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -34,7 +36,7 @@ _winners: dict[Hashable, str] = {}
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, None, "none", [], "")
+    return onednn_linear(a, b.T, None, "none", [], "")
 
 
 def _onednn_transposed(a: Tensor, b: Tensor) -> Tensor:
@@ -90,7 +92,8 @@ def _other_products(a: Tensor, b: Tensor) -> dict[str, Product]:
     """The ways to `a @ b` that do not use PyTorch's BLAS, by name."""
     products: dict[str, Product] = {}
     if torch.backends.mkldnn.is_available():
-        products["oneDNN"] = _onednn
+        if onednn_linear is not None:
+            products["oneDNN"] = _onednn
         if a.T.is_contiguous() and b.is_contiguous():
             products["oneDNN's convolution"] = _onednn_transposed
     return products | {"OpenBLAS": _openblas}

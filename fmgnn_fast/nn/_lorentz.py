@@ -9,10 +9,10 @@ from torch.nn import Parameter
 
 from fmgnn_fast import _checks, lorentz
 from fmgnn_fast._torch_internals import AnyBatchNorm
+from fmgnn_fast.limits import as_curvature, as_fraction, as_size
 from fmgnn_fast.lorentz._points import curved, reflected, time_of
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._running import track
-from fmgnn_fast.nn._settings import as_curvature, as_fraction, as_size
 from fmgnn_fast.ops._precision import widened
 
 
