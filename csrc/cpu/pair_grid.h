@@ -141,11 +141,6 @@ class PairGrid {
   // A pair is close unless this is positive and finite.
   static FMGNN_INLINE V margin(V difference2, V norms2) { return difference2 - kClose * norms2; }
 
-  FMGNN_INLINE Bits<V> is_far(int r, int64_t block, const S* norms2) const {
-    const V sum = norms2[r] + load<S>(factor().terms[block].norm2);
-    return is_positive(margin(load<S>(at(r, block)), sum));
-  }
-
   // Turns <x, y> into ‖x - y‖². Returns false if a pair is close.
   __attribute__((noinline)) bool finish_differences(const S* norms2, int64_t block, int64_t end) {
     const int64_t stride = stride_;
@@ -169,10 +164,7 @@ class PairGrid {
   __attribute__((noinline)) void redo_close(const Block<S>& x, const S* norms2) {
     unsigned crowded = 0;
     for (int r = 0; r < x.count; ++r) {
-      int32_t* end = close_columns_;
-      for (int64_t block = 0; block < y_.blocks; ++block) {
-        end = append_lanes(end, ~is_far(r, block, norms2), block * lanes);
-      }
+      int32_t* const end = list_close(at(r, 0), norms2[r]);
       if (2 * (end - close_columns_) > y_.blocks * lanes) {
         crowded |= 1u << r;
       } else if (end > close_columns_) {
@@ -180,6 +172,17 @@ class PairGrid {
       }
     }
     if (crowded) redo_in_panels(x, crowded);
+  }
+
+  // Fills `close_columns_` for a row, and returns their end.
+  FMGNN_INLINE int32_t* list_close(const S* numbers, S norm2) const {
+    const BlockTerms<S>* terms = factor().terms;
+    int32_t* end = close_columns_;
+    for (int32_t first = 0, count = y_.count; first < count; first += lanes, ++terms) {
+      const V margins = margin(load<S>(numbers + first), norm2 + load<S>(terms->norm2));
+      end = append_lanes(end, ~is_positive(margins), first);
+    }
+    return end;
   }
 
   FMGNN_INLINE void redo_listed(const S* point, int32_t* end, S* numbers) const {
