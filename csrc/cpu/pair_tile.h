@@ -123,12 +123,14 @@ class PairTile {
   // Those of the rows from `first`, as a function of a block.
   FMGNN_INLINE auto pairs_from(int first) const {
     constexpr int N = group;
-    return [products = FMGNN_EACH(grid_.at(first + i, 0)), terms = &y.terms[0],
-            of_x = FMGNN_EACH(splat<V>(x_terms_.term[first + i]))](
-               int64_t block) __attribute__((always_inline)) {
-      const V of_y = load<S>(terms[block].term);
-      return Pairs{FMGNN_EACH(load<S>(products.part[i] + block * lanes)), of_x, FMGNN_EACH(of_y)};
-    };
+    // GCC would copy a captured bundle through memory in halves, which stalls each load.
+    return [products = grid_.at(first, 0), stride = grid_.at(1, 0) - grid_.at(0, 0),
+            of_x = x_terms_.term + first, terms = &y.terms[0]](int64_t block)
+               __attribute__((always_inline)) {
+                 const V of_y = load<S>(terms[block].term);
+                 return Pairs{FMGNN_EACH(load<S>(products + i * stride + block * lanes)),
+                              FMGNN_EACH(splat<V>(of_x[i])), FMGNN_EACH(of_y)};
+               };
   }
 
   // Returns whether all pairs fit. The values of the others are to be overwritten.
