@@ -38,7 +38,7 @@ class Centered {
     center_ = center_of(given);
     y.resize(given.count);
     for (int64_t at = 0; at < y.count * y.pitch; at += y.pitch) move(given.rows + at, y.rows + at);
-    y.pack(function, true);
+    y.pack(function);
   }
 
   template <class Function>

@@ -70,14 +70,12 @@ struct Landmarks {
     return panels + index / kTileVectors * width * kPanel + index % kTileVectors * kLanes<S>;
   }
 
-  // Fills `terms`, and `panels` if they are wanted, from `rows`. The last block is filled up with
-  // the last point.
+  // Fills `terms` and `panels` from `rows`. The last block is filled up with the last point.
   template <class Function>
-  void pack(const Function& function, bool with_panels) {
+  void pack(const Function& function) {
     for (int64_t index = 0; index < blocks; ++index) {
       const Block<S> points = block(index);
       terms[index].measure(points, width, function);
-      if (!with_panels) continue;
       S* const panel = column(index);
       for (int64_t c = 0; c < width; c += kLanes<S>) {
         write_transposed(points.shifted(c), smaller(kLanes<S>, width - c), panel + c * kPanel);

@@ -53,7 +53,8 @@ struct Reduction {
   void finish_chunk(Sweep&, Span) const {}
 };
 
-// A thread keeps one for all its tasks, since faulting in a new one costs as much as using it.
+// A thread keeps one for all its tasks, since faulting in a new one costs as much as using it. A
+// top-k gives it a PairScreen as its tile.
 template <template <class> class Function, class S, class Tile = PairTile<Function, S>>
 class PairSweep {
   static constexpr int lanes = kLanes<S>;

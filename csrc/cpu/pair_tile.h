@@ -46,7 +46,7 @@ class PairTile {
 
   // Call when `y.rows` has changed.
   void pack(ProductForm form = ProductForm::by_matrices) {
-    y.pack(function_, true);
+    y.pack(function_);
     grid_.pack(function_, form);
   }
 
