@@ -112,18 +112,19 @@ class BallArcs {
     const T u = size_ * sin2;
     const Bits<T> offset = bit_cast<Bits<T>>(u) - ((kExponentBias<float> + kLowest) << kShift);
     const Bits<T> octave = offset >> kShift;
+    const Bits<V> highest = splat<Bits<V>>(kOctaves - 1);
+    const Bits<T> last = FMGNN_EACH(octave.part[i] < highest ? octave.part[i] : highest);
+    distances = look_up(offset, last);
     Bits<V> all = offset.part[0];
     FMGNN_UNROLL
     for (int i = 1; i < N; ++i) all |= offset.part[i];
-    if (!_mm512_cmpge_epu32_mask(__m512i(all), _mm512_set1_epi32(fitting_))) [[likely]] {
-      distances = look_up(offset, octave);
-      return true;
-    }
+    if (!_mm512_cmpge_epu32_mask(__m512i(all), _mm512_set1_epi32(fitting_))) return true;
     // Above the table the distance grows by ln 2 in an octave. Below it two terms of a series do.
-    const Bits<T> last = FMGNN_EACH(at_most(octave.part[i], kOctaves - 1));
     const T beyond = FMGNN_EACH(__builtin_convertvector(octave.part[i] - last.part[i], V));
-    const T near = root_of_normal(sin2) * (2 - u * (1.0f / 3));
-    distances = select(octave < 0, near, look_up(offset, last) + octave_ * beyond);
+    distances = distances + octave_ * beyond;
+    if (lane_bits(all)) {
+      distances = select(octave < 0, root_of_normal(sin2) * (2 - u * (1.0f / 3)), distances);
+    }
     return false;
   }
 
