@@ -90,6 +90,7 @@ class SphereArcs {
 // registers looks up a coefficient for all lanes.
 class BallArcs {
   using V = Vec<float>;
+  using Words = VectorOf<uint32_t, kLanes<float>>;    // they may wrap around, as for a negative u
   static constexpr int kOctaves = 32, kLowest = -12;  // distances from 0.03 to 15 at k = -1
   static constexpr int kShift = kMantissaBits<float>;
 
@@ -110,7 +111,8 @@ class BallArcs {
   FMGNN_INLINE bool write(Bundle<V, N> sin2, Bundle<V, N>& distances) const {
     using T = Bundle<V, N>;
     const T u = size_ * sin2;
-    const Bits<T> offset = bit_cast<Bits<T>>(u) - ((kExponentBias<float> + kLowest) << kShift);
+    constexpr uint32_t lowest = (kExponentBias<float> + kLowest) << kShift;
+    const Bits<T> offset = FMGNN_EACH(Bits<V>(Words(u.part[i]) - lowest));
     const Bits<T> octave = offset >> kShift;
     const Bits<V> highest = splat<Bits<V>>(kOctaves - 1);
     const Bits<T> last = FMGNN_EACH(octave.part[i] < highest ? octave.part[i] : highest);
