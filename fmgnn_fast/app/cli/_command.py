@@ -24,7 +24,7 @@ _ONCE = ("edges", "nodes", "pairs", "only", "label", "split", "id", "source", "t
 
 
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
-    """A parameter whose type is a dataclass stands for that class's fields, each an option."""
+    """Adds a function as a command. A parameter that is a dataclass gives an option per field."""
     own = inspect.signature(function, eval_str=True).parameters
     groups: dict[str, Any] = {n: p.annotation for n, p in own.items() if is_dataclass(p.annotation)}
 
@@ -79,7 +79,7 @@ class _AboveProgressBars(logging.Handler):
 
 @contextmanager
 def _messages() -> Iterator[None]:
-    """Under torchrun every process reads the files, and only the first reports on them."""
+    """Prints the log on standard error. Under torchrun, only the first process reports."""
     log, handler = logging.getLogger("fmgnn_fast"), _AboveProgressBars()
     log.addHandler(handler)
     log.setLevel(logging.INFO if ranks.is_first() else logging.ERROR)

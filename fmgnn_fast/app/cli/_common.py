@@ -25,7 +25,7 @@ def fail(message: object) -> NoReturn:
 
 
 def find_device(name: str) -> tuple[torch.device, str]:
-    """The device, and the back end that runs on it."""
+    """Returns the device of this name, and the back end that runs on it."""
     device = select_device(name)
     try:
         return device, backend_for(torch.empty(0, device=device))
@@ -38,7 +38,7 @@ def split_names(*texts: str) -> list[str]:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The first column is set to the left, and the others to the right."""
+    """Prints a table, with the first column aligned to the left and the others to the right."""
     table = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for first, *rest in table:

@@ -126,7 +126,7 @@ class FileOptions(_Options):
 
 @dataclass(frozen=True)
 class CellOptions(_Options):
-    """Those that only training takes, since a model remembers how to encode its columns."""
+    """The options that only training takes, since a model remembers how to encode its columns."""
 
     categories: Annotated[
         list[str] | None,

@@ -101,7 +101,7 @@ def reproduce(
 
 
 def _models(names: Sequence[str], allowed: Sequence[str], experiment: str) -> list[str]:
-    """In the tables' order, in which Hybrid-GCN is tuned after its parts."""
+    """Checks the names, and puts them in the tables' order, with Hybrid-GCN after its parts."""
     if unknown := [name for name in names if name not in allowed]:
         takes = ", ".join(allowed) or "none"
         raise ValueError(f"{experiment} has no model {unknown[0]!r}: it takes {takes}")

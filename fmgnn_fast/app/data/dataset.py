@@ -107,7 +107,7 @@ class Dataset:
         return ", ".join(parts)
 
     def digest(self) -> str:
-        """Tells whether a run is resumed on the data that it began with."""
+        """Returns a checksum, which shows whether a run is resumed on the data it began with."""
         matrix = self.topology.matrix
         arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
         arrays += [np.ascontiguousarray(links) for links in self.held_links.values()]
@@ -123,7 +123,7 @@ class Dataset:
         return digest.hexdigest()
 
     def digits_digest(self) -> str | None:
-        """Of the features as they are, if `digest` has rounded them."""
+        """Returns a checksum of the exact features, or None if `digest` has not rounded them."""
         if self.x is None or (self.x_origin is None and not is_wide(self.x.dtype)):
             return None
         digest = hashlib.sha256(b"" if self.x_origin is None else self.x_origin.numpy().tobytes())
@@ -133,7 +133,7 @@ class Dataset:
 
 
 def is_wide(dtype: torch.dtype) -> bool:
-    """Whether it has numbers that float32 lacks."""
+    """Whether the dtype has numbers that float32 cannot hold."""
     return dtype.itemsize >= 4 and dtype != torch.float32
 
 
@@ -184,7 +184,11 @@ def with_users(data: Dataset, count: Any) -> Dataset:
 
 
 def topology_of(data: Data, directed: bool, may_be_wide: bool = False) -> Topology:
-    """With `may_be_wide`, weights that are extreme for float32 are kept for `with_weight_unit`."""
+    """Checks the edges of `data`, and returns them.
+
+    With `may_be_wide`, weights that are too extreme for float32 stay in float64, until
+    `with_weight_unit` divides them.
+    """
     from torch_geometric.data import Data  # the readers of files do not wait for PyG
 
     if not isinstance(data, Data):
@@ -216,7 +220,10 @@ def _is_extreme(weights: Tensor) -> bool:
 
 
 def _as_tensor(values: Any) -> Tensor:
-    """With all its digits: torch would round a list to float32. A date counts in its own unit."""
+    """Converts without losing digits, where torch would round a list to float32.
+
+    A date becomes a count in its own unit.
+    """
     if isinstance(values, Tensor):
         return values.detach().cpu()
     if sparse.issparse(values):
@@ -254,7 +261,7 @@ def _is_usable(values: Tensor) -> Tensor:
 
 
 def _from_an_origin(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """`x` and `x_origin`. Only whole numbers that float64 would round need an origin."""
+    """Returns `x` and `x_origin`. Only whole numbers that float64 would round need an origin."""
     origin = None
     if x.dtype in (torch.int64, torch.uint64):
         first = take_rows(x, np.array([0])).to_dense()[0].double()
@@ -275,7 +282,10 @@ def _from_an_origin(x: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _less(whole_numbers: Tensor, origin: Tensor) -> np.ndarray:
-    """The difference in float64. Without its last 11 bits, any number of 64 has its place there."""
+    """Returns `whole_numbers - origin` in float64, without rounding them first.
+
+    A 64-bit integer without its last 11 bits fits in float64, so those are added afterwards.
+    """
     last_bits = whole_numbers.numpy() % 2**11
     return (whole_numbers.numpy() - last_bits).astype(float) - origin.numpy() + last_bits
 

@@ -49,7 +49,7 @@ def load(name: str, root: Path, task: str = "node") -> Data:
 
 
 def for_training(data: Data) -> Dataset:
-    """What `load` gave, to be split and scored as in the papers."""
+    """Converts what `load` gave, so that it is split and scored as in the papers."""
     dataset = as_dataset(data, directed=False, with_labels=True)
     metric = data.get("node_metric", "accuracy")
     dataset.published = Published(data.edge_index, data.get("split"), metric)

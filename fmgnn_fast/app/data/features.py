@@ -50,7 +50,7 @@ class Scaling(NamedTuple):
 
     @classmethod
     def fitted(cls, name: str, data: Dataset) -> Scaling:
-        """It is fitted once for all the runs on this data."""
+        """Fits the scaling of this name to the data, once for all the runs on it."""
         if name not in data.cache:
             data.cache[name] = cls(name, _learn(name, data), data.has_unit_rows)
         return data.cache[name]
@@ -150,7 +150,7 @@ def _learn(name: str, data: Dataset) -> dict[str, Tensor]:
 
 
 def _learn_from(origin: Tensor | None, name: str, data: Dataset) -> dict[str, Tensor]:
-    """For features that are `data.x` plus this origin."""
+    """Learns the scaling's arrays, for features that are `data.x` plus this origin."""
     assert data.x is not None
     shift = torch.zeros(data.x.shape[1], dtype=torch.float64) if origin is None else origin
     if name == "words":
@@ -173,7 +173,7 @@ def _learn_from(origin: Tensor | None, name: str, data: Dataset) -> dict[str, Te
 
 
 def _learn_words(data: Dataset, origin: np.ndarray) -> dict[str, Tensor]:
-    """A word is a column that is mostly 0, or all 0 and 1. Where it occurs, its mean square is 1.
+    """Finds the columns that are words: mostly 0, or all 0 and 1. Each gets a mean square of 1.
 
     The other columns are standardised, and then each weighs as much as a word that occurs.
     """
@@ -202,7 +202,7 @@ def _learn_words(data: Dataset, origin: np.ndarray) -> dict[str, Tensor]:
 
 
 def _scale_words(learned: dict[str, Tensor], x: Any, origin: Tensor | None) -> Any:
-    """The words, in rows of length 1, and then the other columns."""
+    """Returns the words, in rows of length 1, followed by the other columns."""
     mean = (learned["mean"] - (0 if origin is None else origin)).numpy()
     factor, is_word = learned["factor"].numpy(), learned["is_word"].numpy() > 0
     x = scipy.sparse.csr_array(x)

@@ -15,7 +15,7 @@ from fmgnn_fast.app.files import spill
 Weights = Sequence[np.ndarray]
 
 _HUB = 32  # a hub's degree exceeds the usual one this many times
-_FAR_SEARCH = 4  # a search among all links costs about so many within a slice, which is in cache
+_FAR_SEARCH = 4  # a search among all links costs this many within a slice, which is in cache
 
 
 class Paths:
@@ -44,7 +44,7 @@ class Paths:
         return self._but_last_step(sources, weights, self._onward) @ self._onward
 
     def to_all(self, sources: np.ndarray, weights: Weights) -> np.ndarray:
-        """The same as an array, which costs less if the sources reach much of the graph."""
+        """Returns `starting_at` as a dense array, which costs less if the sources reach far."""
         sums = self.links[sources].T.toarray("C")
         for weight in weights:
             inner = np.flatnonzero(sums.any(1))
@@ -52,7 +52,7 @@ class Paths:
         return sums.T
 
     def of_two_and_three_steps(self, sources: np.ndarray, weight: np.ndarray) -> sparse.csr_array:
-        """Both sums in one product: that over two steps is real, and that over three imaginary.
+        """Sums the paths of two steps as the real part, and of three as the imaginary part.
 
         The entries are the same, and in the same order, for any positive weights.
         """
@@ -110,6 +110,7 @@ class Paths:
     def _but_last_step(
         self, sources: np.ndarray, weights: Weights, middle: sparse.csr_array | None
     ) -> sparse.csr_array:
+        """Sums the paths from the sources up to their last inner node, whose weight is included."""
         rows = self.links[sources]
         for step, weight in enumerate(weights):
             rows = rows @ middle if step else rows
@@ -173,7 +174,7 @@ def _keys(matrix: sparse.csr_array) -> np.ndarray:
 
 
 def _find(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each belongs among the ascending keys, and whether it is there."""
+    """Returns where each wanted key belongs among the ascending keys, and whether it is there."""
     places = np.searchsorted(keys, wanted)
     return places, keys.take(places, mode="clip") == wanted if len(keys) else wanted < 0
 

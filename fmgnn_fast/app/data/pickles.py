@@ -43,6 +43,6 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def load_inert(path: Path) -> Any:
-    """In place of each graph and array comes an object with its pickled `state`."""
+    """Reads a pickle. Each graph or array in it becomes an object with its pickled `state`."""
     with path.open("rb") as file:
         return _InertUnpickler(file, encoding="latin1").load()

@@ -38,7 +38,9 @@ def read_graph(
     users: int | None = None,
     to_learn_links: bool = False,
 ) -> Dataset:
-    """The nodes are `only_ids`, or those with features, or else all that either file names.
+    """Reads a file of edges, and one of nodes if there is one.
+
+    The nodes are `only_ids`, or those with features, or else all that either file names.
 
     `users` is how many of `only_ids` are users, if the layout is bipartite.
     """
@@ -101,7 +103,10 @@ def read_graph(
 
 
 def _some_ids(edges: Path, layout: Layout, dialect: Dialect) -> set[str]:
-    """Any error is left to the full reading, which knows the nodes and so can judge a header."""
+    """Returns a sample of the edges' ids, by which the column of the nodes' ids is recognised.
+
+    Any error is left to the full reading, which knows the nodes and so can judge a header.
+    """
     for header in (dialect.header, True):
         with suppress(ValueError), connect() as database:
             table, ends, *_ = open_edges(
@@ -123,7 +128,7 @@ def read_nodes_of(
     dialect: Dialect,
     users: int | None = None,
 ) -> Tensor:
-    """The numbers of the nodes in a file: `[2, P]` if it is the file of pairs, or else `[1, P]`."""
+    """Reads ids as node numbers: `[2, P]` from a file of pairs, and otherwise `[1, P]`."""
     if dialect.comments is None and pc.any(pc.match_substring_regex(known, COMMENT)).as_py():
         dialect = replace(dialect, comments=False)
     with connect() as database:

@@ -28,7 +28,7 @@ class Neighborhood(NamedTuple):
     edges_within: list[int]  # 1, 2, ... hops
 
     def blocks(self, device: torch.device) -> list[Graph]:
-        """A graph for each hop, outermost first. Each leaves out the ring whose work is done."""
+        """Returns a graph for each hop, outermost first. Each drops the nodes no longer needed."""
         ends, weights, nodes = self.ends.to(device), self.weights.to(device), self.nodes_within
         return [
             Graph.from_edge_index(

@@ -80,7 +80,7 @@ def _disease(kind: str) -> Source:
 
 
 def _read_npz(path: Path) -> Data:
-    """As PyG reads it, but never dense: the features of Physics would take 1.2 GB."""
+    """Reads the file as PyG does, but keeps it sparse: Physics' features would take 1.2 GB."""
     with np.load(path) as file:
         words, links = (
             scipy.sparse.csr_array(

@@ -66,7 +66,7 @@ def split_nodes(data: Dataset, seed: int) -> list[Tensor]:
 
 
 def split_fold(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:
-    """One fold is for the test, or with None no fold. The other labels are all for training."""
+    """Splits the labels into this fold, for the test, and the rest. None tests nothing."""
     assert data.y is not None
     if data.masks or data.published:
         raise DataError("this graph has a split of its own, so it cannot have folds")
@@ -93,7 +93,7 @@ class LinkSplit(NamedTuple):
 
 
 def split_links(data: Dataset, seed: int) -> LinkSplit:
-    """As given or 85/5/10, with as many pairs without a link as there are held-out links."""
+    """Splits the links as given, or 85/5/10, with an unlinked pair for each held-out link."""
     links, nodes = data.topology.links(), data.num_nodes
     count = links.shape[1]
     if data.published:
@@ -118,7 +118,7 @@ def split_links(data: Dataset, seed: int) -> LinkSplit:
 def _given_links(
     data: Dataset, links: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, int]:
-    """The places of the held-out links, and how many of them are for validation."""
+    """Returns the places of the held-out links, and how many of the first are for validation."""
     is_val, is_test = (
         Topology.from_edges(data.held_links[name], None, data.num_nodes, False).are_linked(links)
         for name in SPLITS[1:]

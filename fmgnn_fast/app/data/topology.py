@@ -37,13 +37,13 @@ class Edges(NamedTuple):
         return graph.with_weights(of_source[sources] * weights * of_target[targets])
 
     def compacted(self) -> Edges:
-        """Without those of weight 0, except on a GPU, which would wait for their number."""
+        """Drops the edges of weight 0, except on a GPU, which would wait for their number."""
         if self.weights is None or not self.weights.is_cpu:
             return self
         return Edges(self.ends[:, self.weights > 0], self.weights[self.weights > 0])
 
     def degrees(self, nodes: int) -> Tensor:
-        """Of incoming edges. `bincount` would wait for a GPU."""
+        """Counts each node's incoming edges. `bincount` would wait for a GPU."""
         targets = self.ends[1]
         ones = torch.ones_like(targets) if self.weights is None else (self.weights > 0).to(targets)
         return targets.new_zeros(nodes).index_add_(0, targets, ones)
@@ -76,7 +76,10 @@ class Topology:
     def from_edges(
         cls, ends: np.ndarray, weights: np.ndarray | None, num_nodes: int, directed: bool
     ) -> Topology:
-        """Repeated edges count once, or add their weights. Of two directions the heavier counts."""
+        """Builds the matrix. Repeated edges count once, or add their weights.
+
+        In an undirected graph, the heavier of an edge's two directions counts.
+        """
         sources, targets = ends.astype(np.int32, copy=False)
         values = sources != targets if weights is None else weights * (sources != targets)
         matrix = sparse.csr_array((values, (targets, sources)), shape=(num_nodes, num_nodes))
@@ -94,7 +97,7 @@ class Topology:
         return Edges(torch.from_numpy(np.stack([self.matrix.indices, targets])), weights)
 
     def edges_between(self, links: Tensor) -> Edges:
-        """Each of these linked pairs in one direction, and then each in the other."""
+        """Returns the edges of these linked pairs: all in one direction, then all in the other."""
         ends = torch.cat([links, links.flip(0)], 1).long()
         if (self.matrix.dtype == bool and not self.directed) or not ends.numel():
             return Edges(ends)

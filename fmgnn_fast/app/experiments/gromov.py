@@ -52,5 +52,5 @@ def delta(plan: Plan) -> Report:
 
 
 def _histogram(runner: Runner) -> Any:
-    """Counts for δ = 0, ½, 1, ..."""
+    """Counts the sampled quadruples with δ = 0, ½, 1, ..."""
     return np.bincount((2 * sampled_deltas(runner.data.topology, **_SAMPLE)).astype(int)).tolist()

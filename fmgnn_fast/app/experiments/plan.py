@@ -25,7 +25,10 @@ class Plan:
             yield self.runner(dataset, task)
 
     def attempt(self, runner: Runner, compute: Callable[[], T]) -> T | None:
-        """One graph that cannot be had, or one run that diverges, costs only its own cell."""
+        """Returns what `compute` gives, or None if the graph cannot be had or the run diverges.
+
+        Such a failure then costs only its own cell of the table.
+        """
         try:
             return compute()
         except NotRun:
@@ -35,5 +38,5 @@ class Plan:
             return None
 
     def records(self, runner: Runner, jobs: Iterable[Job]) -> list[Record]:
-        """Of all the jobs or of none, so that no mean is over fewer seeds than it says."""
+        """Returns the records of all the jobs or of none, so that no mean lacks a seed."""
         return self.attempt(runner, lambda: [runner.record(job) for job in jobs]) or []

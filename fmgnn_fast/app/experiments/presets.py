@@ -34,7 +34,7 @@ def tuned(dataset: str, task: str, model: str = "fmgnn") -> Settings:
 
 
 def from_entries(entries: Entries, name: str) -> Settings:
-    """A model takes its best trial, or else the start of its search."""
+    """Returns a model's settings: those of its best trial, or else the start of its search."""
     own = (entries.get(SEARCH, {}) | entries).get(name, {})
     model = MODEL_OF[name] if name in (EQUAL, CONTROL) else name
     try:
@@ -47,7 +47,7 @@ def from_entries(entries: Entries, name: str) -> Settings:
 
 
 def read_entries(path: Path) -> dict[str, Entries]:
-    """A data set's file, by task."""
+    """Reads a data set's file of settings, and returns its entries by task."""
     try:
         entries = tomllib.loads(path.read_text("utf-8"))
         if not all(SHARED in entries.get(task, ()) for task in ("node", "link")):

@@ -46,7 +46,7 @@ def summary(scores: Sequence[float]) -> str:
 
 
 def table(corner: str, columns: Mapping[str, Mapping[str, str]]) -> str:
-    """From the cells by column and row."""
+    """Formats the cells, which are given by column and then by row, as a Markdown table."""
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
     return tabulate(rows, [corner, *columns], "github", disable_numparse=True)

@@ -40,7 +40,10 @@ class Job(NamedTuple):
     parts: tuple["Job", ...] = ()  # of Hybrid-GCN
 
     def described(self) -> dict[str, Any]:
-        """Leaves out default settings, so that a new setting does not void the journal."""
+        """Returns the job's key in the journal.
+
+        Default settings are left out, so that a new setting does not void the journal.
+        """
         changes = self.settings.changes_from(Settings())
         model, seed = changes.pop("model", "fmgnn"), changes.pop("seed", 0)
         about = {"model": presets.MODEL_OF.get(model, model), "settings": changes, "seed": seed}

@@ -53,7 +53,7 @@ def coreset(plan: Plan) -> Report:
 
 
 def _variants(plan: Plan, changes: Mapping[str, dict[str, Any]]) -> Tables:
-    """Each variant keeps the settings that were tuned for the whole model."""
+    """Scores each change of the settings that were tuned for the whole model."""
     tables: Tables = {}
     for runner, model in itertools.product(plan.runners(), plan.models):
         column = {name: _scores(plan, runner, model, change) for name, change in changes.items()}

@@ -24,7 +24,8 @@ _USUAL_SEARCH: dict[str, Any] = {"trials": 3, "seeds": 1}
 _RANDOM_TRIALS = 5
 # A search this short does best near a good start, so its ranges are relative to that.
 _FACTORS = {"lr": 2, "weight_decay": 4, "temperature": 2, "hops": 2, "consistency": 2}
-_SHIFTS = {"dropout": (0.2, 0.8), "self_weight": (0.1, 1.0), "mask_links": (0.1, 0.8)}  # ±, most
+# How far these may move either way, and their largest value.
+_SHIFTS = {"dropout": (0.2, 0.8), "self_weight": (0.1, 1.0), "mask_links": (0.1, 0.8)}
 _FOR_ALL = ("lr", "weight_decay", "dropout", "temperature")
 _OWN: dict[str, tuple[str, ...]] = {
     "fmgnn": ("hops", "self_weight", "consistency", "mask_links"),
@@ -57,7 +58,7 @@ def _own_start(search: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _final(runner: Runner, name: str, finalists: list[Settings], seeds: int) -> Settings:
-    """The best few of a search meet again on several seeds."""
+    """Runs the best few settings of a search on several seeds, and returns the winner."""
 
     def mean_validation(settings: Settings) -> float:
         return statistics.fmean(_validation(runner, name, settings, seed) for seed in range(seeds))
@@ -66,7 +67,7 @@ def _final(runner: Runner, name: str, finalists: list[Settings], seeds: int) -> 
 
 
 def _search(runner: Runner, name: str, start: Settings, trials: int) -> list[Settings]:
-    """The start and `trials - 1` others, the best first.
+    """Tries the start and `trials - 1` other settings, and returns them with the best first.
 
     The sampler is seeded and the runs are in the journal, so a stopped search replays itself.
     """
@@ -86,7 +87,7 @@ def _search(runner: Runner, name: str, start: Settings, trials: int) -> list[Set
 
 
 def _suggest(trial: optuna.Trial, field: str, start: float) -> Any:
-    """A setting that starts at 0 is switched off, and stays so."""
+    """Draws a value near the start. A setting that starts at 0 is switched off, and stays so."""
     if not start:
         return start
     if field in _SHIFTS:
@@ -104,7 +105,7 @@ def _validation(runner: Runner, name: str, settings: Settings, seed: int) -> flo
 
 
 def _write(runner: Runner, tables: dict[str, Any]) -> None:
-    """Into the file as it is now: another process may have tuned other models in the meantime."""
+    """Adds tables to the file as it is now, since another process may have tuned other models."""
     entries = runner.entries()
     entries[runner.task] |= tables
     note = "# Written by `fmgnn-fast reproduce tune`. docs/training.md explains the entries.\n\n"

@@ -26,7 +26,10 @@ def check_ids(
     nodes: Path | None,
     users: int,
 ) -> None:
-    """The first `listed` ids come from the table of nodes, and the others from the edges."""
+    """Refuses ids that are probably mistakes, such as a footer or two spellings of one id.
+
+    The first `listed` ids come from the table of nodes, and the others from the edges.
+    """
 
     def matching(pattern: str) -> np.ndarray:
         return np.flatnonzero(pc.match_substring_regex(ids, pattern, ignore_case=True))

@@ -22,6 +22,7 @@ class EdgeFile(NamedTuple):
 def open_edges(
     database: Database, path: Path, layout: Layout, dialect: Dialect, knows_all_ids: bool
 ) -> EdgeFile:
+    """Opens a table of edges or pairs, and finds its header and the columns of its two ends."""
     table = Table(database, path, dialect, needs_columns=True)
     if all(row.filled in ([], [0]) for row in table.head):
         cause = (
@@ -65,7 +66,10 @@ def open_edges(
 
 
 def _child_and_parent(table: Table, free: list[int]) -> list[int] | None:
-    """A child's column is named so, or is that of the ids, which the parents are among."""
+    """Finds the columns of the child and the parent by their names.
+
+    The child's is named so, or is the column of ids among which the parents occur.
+    """
     stems = {i: stem(table.names[i]) for i in free if table.names}
     if not (parents := [i for i in stems if re.search(PARENT, stems[i])]):
         children = [i for i in stems if re.search(CHILD, stems[i])]
@@ -100,6 +104,7 @@ def _first_ends(
 
 
 def _other_shape(table: Table, columns: list[int]) -> str | None:
+    """Says what the table looks like, if that is not a row for each edge."""
     rows = table.fetch(f"SELECT count(*) FROM (FROM {table.rows} LIMIT {table.count + 2})")[0][0]
     first, last = ([row.cells[i] for i in columns] for row in (table.head[0], table.head[-1]))
     rows -= first == [*map(str, range(len(columns)))] and rows > 2  # a data frame's header
@@ -119,7 +124,10 @@ def _other_shape(table: Table, columns: list[int]) -> str | None:
 
 
 def _other_ends(table: Table, columns: list[int]) -> list[int] | None:
-    """The two ends of a graph have ids in common. A weight may equal an id, but only by chance."""
+    """Returns two columns that share far more ids than the first two do, if there are such.
+
+    The two ends of a graph have ids in common. A weight may equal an id, but only by chance.
+    """
     ids = {i: table.sample(i) for i in columns[:3]}
     share = {
         (i, j): len(ids[i] & ids[j]) / len(ids[i] | ids[j] or [0]) for i, j in combinations(ids, 2)

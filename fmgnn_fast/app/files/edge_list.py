@@ -70,7 +70,7 @@ def read_edge_list(
 
 
 def _roots(table: Table, ends: list[int], is_hierarchy: bool) -> tuple[str, str]:
-    """SQL for the rows that have no parent and so are no edge, and the file's word for none."""
+    """Returns SQL for the rows that have no parent, and the file's word for "no parent"."""
     named = [i for i in ends if table.names and re.search(PARENT, stem(table.names[i]))]
     if not (named or is_hierarchy):
         return "", ""

@@ -33,7 +33,10 @@ class Features(NamedTuple):
 
 
 class FeatureColumns:
-    """`encodings` has those columns that can serve. They are learned, or else a model's."""
+    """Reads a table's features. `encodings` has the usable columns, and how each is encoded.
+
+    The encodings are those of a saved model, or else they are learned from the table.
+    """
 
     def __init__(self, table: Table, columns: Sequence[int], layout: Layout) -> None:
         self._table, self._is_saved = table, layout.encodings is not None
@@ -108,7 +111,10 @@ class FeatureColumns:
             log.warning(f"Warning: left out of {table.path} as {reason}: {table.listed(unfit)}")
 
     def _order_of_dates(self, column: int, cells: Survey) -> str | None:
-        """The user's, for dates that do not show it: 1/2/2024 may be in January or February."""
+        """Returns `day_first` or `month_first` for a column of such dates, and otherwise None.
+
+        Where the dates do not show their order, as 1/2/2024 does not, the user must say it.
+        """
         kinds = cells.fitting()
         if not cells.filled or kinds[:1] not in (["day_first"], ["month_first"]):
             return None
@@ -134,7 +140,11 @@ class FeatureColumns:
 
 
 class _Scan:
-    """One pass. The matrix has the single numbers, the vectors, the marks, and the categories."""
+    """One pass over the rows, which makes the matrix of the features.
+
+    Its columns are the single numbers, the vectors, the marks of missing values, and the
+    categories.
+    """
 
     def __init__(self, table: Table, encodings: list[tuple[int, Encoding]]) -> None:
         self._table, self._encodings = table, encodings
@@ -162,7 +172,7 @@ class _Scan:
         return bool(self._gaps.any())
 
     def matrix(self) -> Tensor:
-        """In float32, less `origin`, and with NaN where a cell gave no number."""
+        """Returns the features in float32, less `origin`, with NaN for a missing number."""
         slices = self._slices()
         first = next(slices)
         if not is_mostly_zero(torch.from_numpy(first)):
@@ -222,7 +232,7 @@ class _Scan:
         return self._numeric[np.searchsorted(self._starts, place, "right") - 1][0]
 
     def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, list[np.ndarray]]]:
-        """The numbers of the rows, their numbers in float64, and each one-hot block."""
+        """Yields for each batch its row numbers, its values in float64, and its one-hot blocks."""
         table = self._table
         singles = ", ".join(
             f"({table.number(f'c{i}', 'HUGEINT')} - {int(base)})::DOUBLE"
@@ -243,7 +253,7 @@ class _Scan:
             yield batch["row"].to_numpy(), np.hstack([x, *vectors]) if vectors else x, one_hot
 
     def _one_hot(self, batch: pa.RecordBatch, column: int, known: Sequence[str]) -> np.ndarray:
-        """An exact spelling comes first, since a model may hold `Red` beside `red`."""
+        """Matches cells to categories, by exact spelling first: `Red` may be beside `red`."""
         exact = {text: place for place, text in enumerate(known)}
         alike = {category(text): place for text, place in reversed(exact.items())}
         cells = batch[f"f{column}"].dictionary_encode()
@@ -264,7 +274,11 @@ class _Scan:
 
 
 def _doubtful(table: Table, columns: Sequence[int]) -> set[int]:
-    """The columns that do not begin with plain numbers, or may be codes: a later 00412 tells."""
+    """Returns the columns that must be surveyed, since they may not be plain numbers.
+
+    Their first cells are something else, or a later cell with a leading zero shows them to be
+    codes.
+    """
     found, long = set(table.texts), []
     for column in columns:
         cells = [row.cells[column] for row in table.head]

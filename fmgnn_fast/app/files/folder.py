@@ -33,7 +33,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticErro
 
 @contextmanager
 def one_writer(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Refuses other processes and threads meanwhile. The system frees a dead process's lock."""
+    """Locks the folder against other processes and threads. A dead process's lock is freed."""
     file = Path(folder).resolve() / ".lock"
     lock = FileLock(file, timeout=0, is_singleton=True)
     with naming_write_errors(Path(folder)):
@@ -181,12 +181,12 @@ def _file_checksum(path: Path) -> str:
 
 
 def _json_checksum(document: dict[str, Any]) -> str:
-    """Of the values, so that a change of line ends, as by git, is no damage."""
+    """Returns a checksum of the values, so that other line ends, as from git, are no damage."""
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def _move_durably(source: Path, target: Path) -> None:
-    """Neither the content nor the order of two moves is lost with the power."""
+    """Moves a file, so that a power cut loses neither its content nor the order of two moves."""
     _sync(source)
     source.replace(target)
     if os.name == "posix":  # Windows cannot open a folder

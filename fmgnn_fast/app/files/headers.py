@@ -24,7 +24,7 @@ def find_header(
     is_data: Callable[[Row], bool],
     knows_all_ids: bool = False,
 ) -> Row | None:
-    """A row with any `expected` set of names, or else a first row that is unlike the others."""
+    """Returns a row with an `expected` set of names, or a first row that is unlike the others."""
     if not table.file or table.names or table.dialect.header is False:
         return None
     rows = table.head[:_MOST_TITLES]

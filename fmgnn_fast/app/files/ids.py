@@ -16,7 +16,7 @@ def add(database: Database, ids: pa.Array, places: np.ndarray) -> None:
 
 
 def unlisted(table: Table, columns: Sequence[int]) -> pa.LargeStringArray:
-    """The ids that `nodes` lacks. Sorted by length first, whole numbers are in their order."""
+    """Returns the ids that `nodes` lacks, by length and then by text, so that numbers ascend."""
     cells = ", ".join(map(table.id, columns))
     query = f"""
         SELECT id FROM (SELECT DISTINCT unnest([{cells}]) AS id FROM {table.rows})

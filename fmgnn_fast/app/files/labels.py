@@ -37,6 +37,7 @@ def read_labels(cells: pa.ChunkedArray, layout: Layout, where: str) -> tuple[np.
 
 
 def _doubt(labels: list[str], y: np.ndarray) -> str | None:
+    """Returns a reason to doubt that each label is a class, if there is one."""
     keys, sizes = [*map(category, labels)], np.bincount(y[y >= 0])
     numbers = [key for key in keys if is_number(key)]
     if 2 * len(numbers) > len(keys) and _look_continuous(numbers, sizes.sum()):
@@ -66,7 +67,7 @@ def _doubt(labels: list[str], y: np.ndarray) -> str | None:
 
 
 def _look_continuous(numbers: list[str], count: int) -> bool:
-    """Several fractions; or many whole numbers that are rare, and do not count from 0 or 1."""
+    """Whether these are several fractions, or many rare integers that do not count from 0 or 1."""
     if not all(re.fullmatch(r"-?\d+([.,]0+)?", number) for number in numbers):
         return len(numbers) > _MANY / 4
     is_counting = {*numbers} <= {*map(str, range(len(numbers) + 1))} and count >= 5 * len(numbers)

@@ -18,7 +18,10 @@ ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 
 @dataclass(frozen=True)
 class Dialect:
-    """None leaves a matter to the file. `header` is about the edges, unless `per_file` sets it."""
+    """How text files are written. A field that is None is found from the file.
+
+    `header` holds only for the edges, unless `per_file` sets it for another file.
+    """
 
     delimiter: str | None = None
     header: bool | None = None
@@ -28,7 +31,7 @@ class Dialect:
     encoding: str = "utf-8"
     exact_ids: bool = False
     per_file: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    file: str = "edges"  # or nodes, pairs or only
+    file: str = "edges"  # which file this is: edges, nodes, pairs or only
 
     def of(self, file: str) -> Dialect:
         shared = self if file == "edges" else replace(self, header=None)
@@ -61,7 +64,10 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Layout:
-    """Columns by name or by number from 1. None is the default. A model keeps its layout."""
+    """Which column is which, by name or by number from 1. A model keeps its layout.
+
+    A column that is None is found by its usual name or place.
+    """
 
     source: str | None = None
     target: str | None = None
@@ -71,9 +77,11 @@ class Layout:
     features: Sequence[str] | None = None
     node_split: str | None = None
     edge_split: str | None = None
-    # The sources are users and the targets items, each with their own ids. None asks the file.
+    # The sources are users and the targets items, each with their own ids. With None, the
+    # file decides.
     bipartite: bool | None = None
-    # A model's, one for each feature, or none if all are plain numbers. None learns them.
+    # A saved model has one for each feature, or none if all are plain numbers. With None, they are
+    # learned from the table.
     encodings: Sequence[Encoding] | None = None
     # The headers in training, which stand in for those that a later file lacks.
     edge_header: Sequence[str] = ()
@@ -89,7 +97,7 @@ class Layout:
 
     @classmethod
     def saved(cls, columns: Mapping[str, Any]) -> Layout:
-        """From what `read_graph` gave a model to keep."""
+        """Rebuilds and checks the layout that a model has kept from `to_save`."""
         encodings = [Encoding(**each) for each in columns.get("encodings") or ()]
         layout, remembered = replace(cls(**columns), encodings=encodings), {}
         if encodings and len(encodings) != len(layout.features or ()):
@@ -110,7 +118,7 @@ class Layout:
         return replace(layout, remembered=remembered)
 
     def to_save(self) -> dict[str, Any]:
-        """Without what only training reads."""
+        """Returns the fields for a model to keep, without those that only training reads."""
         columns = asdict(replace(self, label=None, node_split=None, edge_split=None))
         return dict(takewhile(lambda entry: entry[0] != "remembered", columns.items()))
 

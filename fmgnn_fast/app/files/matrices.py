@@ -16,7 +16,7 @@ def is_mostly_zero(rows: Tensor) -> bool:
 
 
 def to_matrix(x: Tensor) -> Any:
-    """A view of the same numbers."""
+    """Returns NumPy's or SciPy's view of a dense or CSR tensor."""
     if x.layout == torch.strided:
         return x.numpy()
     parts = x.values(), x.col_indices(), x.crow_indices()

@@ -30,17 +30,21 @@ excerpt = _EXCERPT.repr  # of a user's text, for a message
 
 
 def category(text: str) -> str:
-    """Also without a final stop, a guard, or the `.0` that pandas gives a whole number."""
+    """Returns the form in which two categories or labels are compared.
+
+    It is `_plain`, without a final stop, the apostrophe that guards a formula, or the `.0` that
+    pandas gives a whole number.
+    """
     return re.sub(rf"^'(?={FORMULA})|^(-?\d+)\.0$|(?<=\w)\.$", r"\2", _plain(text))
 
 
 def column(name: str) -> str:
-    """Also without a header's #, and the marks between words: `Node-ID` is `nodeid`."""
+    """Returns the form in which two names of columns are compared: `# Node-ID` is `nodeid`."""
     return re.sub(r"^[#% ]+|(?<=[^\W\d_])[ _.-]+(?=[^\W\d_])", "", _plain(name))
 
 
 def stem(name: str) -> str:
-    """What `source_id`, `id_source` and `SourceNodeId` have in common."""
+    """Returns what `source_id`, `id_source` and `SourceNodeId` have in common."""
     return re.sub("^(id|node)+|(node|vertex|id)+$", "", column(name))
 
 
@@ -52,5 +56,5 @@ def find_pair(header: Sequence[str], roles: tuple[str, str]) -> list[int] | None
 
 
 def _plain(text: str) -> str:
-    """The same for any letter case, spacing and Unicode form."""
+    """Returns a text that is the same for any letter case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -32,7 +32,11 @@ class Nodes(NamedTuple):
 
 
 class NodeFile:
-    """A row that begins with one of the `known` ids is no header. `linked` gives edges' ids."""
+    """Finds the header and the columns of a table of nodes, and reads it.
+
+    A row that begins with one of the `known` ids is no header. `linked` returns some ids of the
+    edges, by which the column of the ids is recognised.
+    """
 
     def __init__(
         self,
@@ -135,7 +139,7 @@ class NodeFile:
 
 
 def _is_id_name(table: Table, column: int) -> bool:
-    """As `id`, `node`, `paper_id` or `PaperId`, but not `paid`."""
+    """Whether its name is like `id`, `node`, `paper_id` or `PaperId`, and unlike `paid`."""
     name = table.names[column] if table.names else ""
     return bool(name and (not stem(name) or re.search(r"[ _.-](?i:id)$|[a-z]I[dD]$", name)))
 

@@ -40,7 +40,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
-    """No output may be, or lead by a link to, an input, another output or a model's file."""
+    """Refuses an output that is, or links to, an input, another output or a model's file."""
     for number, path in enumerate(outputs):
         if path is None:
             continue
@@ -90,7 +90,7 @@ def keep_permissions(new: Path, replaced: Sequence[Path]) -> None:
 
 @contextmanager
 def naming_write_errors(path: Path) -> Iterator[None]:
-    """The system's message names a temporary file or none, so this names the user's path."""
+    """Makes an error name the user's path, where the system's names a temporary file or none."""
     try:
         yield
     except (FileExistsError, NotADirectoryError) as error:

@@ -30,7 +30,7 @@ def collect(slices: Iterable[np.ndarray]) -> Tensor:
 
 
 def split_by_work(items: np.ndarray, work: np.ndarray) -> list[np.ndarray]:
-    """Slices of about equal work, so that one with hubs has fewer items."""
+    """Cuts the items into slices of about equal work, so that one with hubs has fewer."""
     return np.split(
         items, np.flatnonzero(np.diff(np.cumsum(work, dtype=float) // SLICE_ELEMENTS)) + 1
     )

@@ -46,11 +46,11 @@ class Survey(NamedTuple):
     in_categories: int
     values: list[str]  # some of the distinct ones, each as its `category`
     categories: list[str]  # the commonest texts that occur twice or more; an empty cell is ""
-    first_missing: int | None  # a row
+    first_missing: int | None  # the row of the first missing cell
     first_misfit: dict[str, int | None]  # for each kind in WANTED, a row that is not of that kind
 
     def fitting(self) -> list[str]:
-        """The kinds that all cells have. `N` and `F` are no booleans, though each means false."""
+        """Returns the kinds that all cells fit. `N` and `F` together make no boolean."""
         letters = {value for value in self.values if len(value) == 1}
         is_pair = len({value in _TRUE for value in self.values}) == min(2, len(self.values))
         is_boolean = is_pair and any(letters <= pair for pair in _LETTERS)
@@ -58,7 +58,11 @@ class Survey(NamedTuple):
         return [kind for kind in kinds if kind != "boolean" or is_boolean]
 
     def encoding(self, declared: str | None, is_text: bool) -> Encoding | str:
-        """Or why the column cannot serve. The user has `declared` a kind, or the file `is_text`."""
+        """Returns how the column becomes features, or else the reason why it is left out.
+
+        `declared` is the kind that the user gave it, and `is_text` says that the file marks it as
+        text.
+        """
         if not self.filled:
             return "empty"
         repeats = 2 * self.in_categories >= self.filled
@@ -78,13 +82,14 @@ class Survey(NamedTuple):
         return Encoding("category", categories=sorted(self.categories))
 
     def check(self, table: Table, column: int, kind: str, allows_missing: bool) -> None:
+        """Raises an error that names the first row whose cell is not of this kind."""
         rows = [self.first_misfit[kind], None if allows_missing else self.first_missing]
         if row := min(filter(None, rows), default=None):
             raise table.not_a_number(row, column, WANTED[kind], ADVICE)
 
 
 def add_functions(database: Database) -> None:
-    """Those that the SQL of this module calls."""
+    """Registers the Python functions that the SQL of this module calls."""
     database.create_function("category", category, ["TEXT"], "TEXT")
     special = FunctionNullHandling.SPECIAL  # it may return NULL
     database.create_function("seconds", _seconds, ["TEXT"], "DOUBLE", null_handling=special)
@@ -134,7 +139,10 @@ def as_list(table: Table, column: int) -> str:
 
 
 def holds_lists(table: Table, column: int) -> bool:
-    """Parquet's, or numbers in a text that no single number, as 1,5 or 1 234, could be."""
+    """Whether the cells are Parquet's lists, or texts of several numbers.
+
+    A text that could be a single number, such as 1,5 or 1 234, is no list.
+    """
     cells = [row.cells[column].strip() for row in table.head]
     cells = [cell for cell in cells if category(cell) not in (*MISSING, "", "[]")]
     parts = [re.split(r"[\s,;|]+", cell.strip("[](){} ")) for cell in cells]
@@ -147,7 +155,7 @@ def holds_lists(table: Table, column: int) -> bool:
 
 
 def survey(table: Table, columns: Sequence[int]) -> dict[int, Survey]:
-    """The columns are stacked, so that the query stays short for thousands of them."""
+    """Surveys each of the columns. They are stacked, so the query stays short for thousands."""
     if not columns:
         return {}
     texts = ", ".join(map(table.text, columns))
@@ -188,7 +196,10 @@ def survey(table: Table, columns: Sequence[int]) -> dict[int, Survey]:
 
 
 def list_encoding(table: Table, column: int) -> Encoding | str:
-    """Or why this column of lists cannot serve. An empty list is a missing value."""
+    """Returns the encoding of a column of lists, or else the reason why it is left out.
+
+    An empty list is a missing value.
+    """
     query = f"""
         SELECT min(len(v)) FILTER (len(v) > 0), max(len(v)), sum(list_count(v)) / sum(len(v)),
             bool_or(coalesce(len(v), 0) = 0)

@@ -71,7 +71,10 @@ def is_parquet(path: Path) -> bool:
 
 
 class Table:
-    """`rows` is SQL for the columns `row`, `c0`, `c1`, ..., without blank rows and comments."""
+    """A file's rows. `rows` is SQL for its columns `row`, `c0`, `c1`, ..., without blank rows.
+
+    Comments are left out too.
+    """
 
     def __init__(
         self, database: Database, path: Path, dialect: Dialect, needs_columns: bool
@@ -100,7 +103,7 @@ class Table:
         return f"(FROM {self._all} WHERE {self._is_data})"
 
     def use_header(self, header: Row | None, names_in_training: Sequence[str]) -> None:
-        """From here on, `head` and `rows` hold only data, in `count` columns."""
+        """Sets the header. `head` and `rows` then hold only data, in `count` columns."""
         self.header, self.count = header, len(self.types)
         if self.file:
             # A delimiter at the end of each line makes a column that holds nothing.
@@ -126,7 +129,7 @@ class Table:
             raise ValueError(f"{self.path} has no row with both a child and a parent")
 
     def sample(self, column: int) -> set[str]:
-        """The ids in the first many rows."""
+        """Returns the distinct ids in a column's first 100,000 rows."""
         query = f"SELECT DISTINCT {self.id(column)} FROM (FROM {self.rows} LIMIT {_SAMPLE_ROWS})"
         return {cell for (cell,) in self.fetch(query) if cell}
 
@@ -155,7 +158,7 @@ class Table:
         )
 
     def name(self, column: int) -> str:
-        """What `column` takes for it."""
+        """Returns the column's name if that is unique, and otherwise its number from 1."""
         name = self.names[column] if self.names else ""
         return name if name and self.names.count(name) == 1 else str(column + 1)
 
@@ -254,7 +257,10 @@ class Table:
         self.head = [Row(number, tuple(cells)) for number, *cells in self.fetch(query)]
 
     def _parquet(self) -> str:
-        """A folder holds parts. Subfolders such as `topic=art` add a column, as Spark means it."""
+        """Returns SQL that reads a Parquet file, or a folder of its parts.
+
+        Subfolders such as `topic=art` add a column, as Spark means them to.
+        """
         parts = [self.path] if self.path.is_file() else sorted(self.path.rglob("[!._]*"))
         parts = [part for part in parts if part.is_file() and is_parquet(part)]
         if not parts:
@@ -279,7 +285,10 @@ class Table:
         return source
 
     def _csv(self, needs_columns: bool) -> str:
-        """DuckDB guesses nothing here, since a wrong guess drops rows or changes ids in silence."""
+        """Returns SQL that reads the text file.
+
+        It lets DuckDB guess nothing, since a wrong guess drops rows or changes ids in silence.
+        """
         scratch = Path(self.fetch("SELECT current_setting('temp_directory')")[0][0])
         # A matrix numbers its rows from 1, unless the known ids show that they count from 0.
         first_id = 0 if self.fetch("FROM nodes WHERE id = '0'") else 1

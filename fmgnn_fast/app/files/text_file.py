@@ -76,7 +76,7 @@ class TextFile:
         return next(islice(self._records(), row - 1, None), (row,))[0]
 
     def check_quotes(self) -> None:
-        """A stray quote joins the rows up to the next one into a single cell."""
+        """Refuses a stray quote, which would join the rows up to the next one into one cell."""
         like_rows, others = [], 0
         for line, cells in self._records(strict=True):
             if len(parts := self.delimiter.join(cells).split("\n")) > 1:
@@ -98,7 +98,7 @@ class TextFile:
         self.dialect = replace(self.dialect, delimiter=None, quotes=None)
 
     def _find_delimiter(self, lines: list[str], needs_columns: bool) -> str:
-        """The mark that is in the most lines. One that the user gave wins a tie."""
+        """Returns the mark that is in the most lines. One that the user gave wins a tie."""
         given, file = self.dialect.delimiter, self.dialect.file
         last = lines[-1]
         if self.dialect.quotes is not False:
@@ -134,7 +134,10 @@ class TextFile:
         return ALIGNED if best == " " and any(runs) and not is_even else best
 
     def _prepare(self) -> None:
-        """Reads to the end, where a compressed file's checksum is, which DuckDB does not check."""
+        """Scans the whole text, and makes a plain copy if DuckDB could not read it as it is.
+
+        That also verifies a compressed file's checksum, which DuckDB does not do.
+        """
         self.has_quotes = self.has_guards = is_joined = False
         with self._open() as text:
             for block in self._blocks(text):

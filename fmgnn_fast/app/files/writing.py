@@ -23,7 +23,7 @@ _OTHER_FORMATS = r"\.(np[yz]|pt|pkl|bin|h5|jsonl?|xlsx?|feather|arrow|zip|xz)"
 
 
 def format_of(path: Path) -> tuple[str, str | None]:
-    """The name's ending before that of its compression, and the compression."""
+    """Returns a file's ending, such as `.csv`, and its compression. It refuses other formats."""
     compression = COMPRESSIONS.get(path.suffix.lower())
     ending = (path.with_suffix("") if compression else path).suffix.lower()
     is_packed_twice = compression and ending in (".parquet", ".pq")
@@ -74,10 +74,12 @@ def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> Non
         )
 
 
-def write_pairs(path: Path, ids: pa.Array, pairs: np.ndarray, name: str, of: np.ndarray) -> None:
-    """The ids of `pairs [2, P]`, and a number of each under this name."""
+def write_pairs(
+    path: Path, ids: pa.Array, pairs: np.ndarray, name: str, values: np.ndarray
+) -> None:
+    """Writes the ids of `pairs [2, P]`, and `values [P]` in a column of this name."""
     source, target = (pa.DictionaryArray.from_arrays(side, ids) for side in pairs)
-    write_table(path, {"source": source, "target": target, name: of})
+    write_table(path, {"source": source, "target": target, name: values})
 
 
 def write_vectors(path: Path, ids: pa.Array, vectors: np.ndarray, users: int | None = None) -> None:
@@ -92,7 +94,7 @@ def write_vectors(path: Path, ids: pa.Array, vectors: np.ndarray, users: int | N
 
 
 def write_word2vec(path: Path, ids: pa.Array, vectors: np.ndarray) -> None:
-    """The text format of word2vec. It has no quoting, so white space in an id becomes `_`."""
+    """Writes word2vec's text format. It has no quoting, so white space in an id becomes `_`."""
     words = pc.replace_substring_regex(ids, r"[\s\pZ]", "_")
     counts = pc.value_counts(words)
     if len(shared := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):

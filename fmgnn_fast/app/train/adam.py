@@ -24,7 +24,7 @@ def adam(module: torch.nn.Module, lr: float, weight_decay: float) -> torch.optim
 
 
 def _allow_capture(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused step is the same either way. But torch warns of this flag outside a capture."""
+    """Sets `capturable` only during a capture. It changes no step, and torch warns otherwise."""
     for group in optimizer.param_groups:
         group["capturable"] = torch.cuda.is_current_stream_capturing()
 

@@ -98,7 +98,7 @@ def _used_columns(slices: list[list[Any]]) -> tuple[LinearOperator, np.ndarray]:
 def _logistic_regression(
     x: LinearOperator, y: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Slopes and offsets. scikit-learn's own would need the factors of `x` multiplied out."""
+    """Returns slopes and offsets. scikit-learn's would need the factors of `x` multiplied out."""
     (count, width), one_hot = x.shape, np.equal.outer(y, np.arange(y.max() + 1))
     # Random signs give the rows' spread (Hutchinson 1989), so that the penalty suits any scale.
     probes = x @ np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (width, 16))
@@ -130,7 +130,10 @@ class PathRule(NamedTuple):
 
     @classmethod
     def for_graph(cls, paths: Paths, is_bipartite: bool) -> "PathRule":
-        """Adamic and Adar 2003 or, as a user and an item share no neighbour, Sarwar et al. 2001."""
+        """Returns the rule of Adamic and Adar 2003 or, for items, of Sarwar et al. 2001.
+
+        A user and an item never share a neighbour, so the first would score every pair 0.
+        """
         ones, root = np.ones_like(paths.degrees), np.maximum(paths.degrees, 1) ** np.float32(-0.5)
         if is_bipartite:  # the sum of the item's cosines with the user's items
             return cls("item_cosine", [root, ones], root)

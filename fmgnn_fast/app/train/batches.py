@@ -35,7 +35,10 @@ class Sample(NamedTuple):
 def samples_ahead(
     make: Callable[[T], Sample], items: Iterable[T], device: torch.device
 ) -> Iterator[Sample]:
-    """For a GPU a thread makes them, in pinned memory. A CPU's cores are busy with the step."""
+    """Yields a sample of each item. For a GPU, a thread makes them ahead, in pinned memory.
+
+    On a CPU they are made in turn, since its cores are busy with the step.
+    """
     if device.type != "cuda":
         yield from map(make, items)
         return
@@ -60,5 +63,5 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _pinned(x: Tensor) -> Tensor:
-    """Torch copies a strided view through unpinned memory."""
+    """Pins a contiguous copy. Torch would copy a strided view through unpinned memory."""
     return (x if x.is_sparse_csr else x.contiguous()).pin_memory()

@@ -22,11 +22,15 @@ class Progress:
 
 
 class BestEpoch:
-    """A run may go on for a few epochs before the host sees that it has stalled. None counts."""
+    """Keeps the best epoch's number, scores and weights, on the device.
+
+    A run may go on for a few epochs before the host sees that it has stalled. Those epochs are
+    never chosen, so the result is the same as on a CPU.
+    """
 
     def __init__(self, learner: Learner, progress: Progress, weights: dict[str, Tensor]) -> None:
         self._learner, self._settings = learner, learner.network.settings
-        self.is_chosen = learner.task.val.size >= LEAST_TO_CHOOSE  # or else it is the last
+        self.is_chosen = learner.task.val.size >= LEAST_TO_CHOOSE  # or the last epoch is kept
         self.weights = weights
         value = _UNSCORED if progress.best_val is None else progress.best_val
         numbers = [progress.best_epoch, value, progress.best_loss or 0, 0, 0, 0, 0]
@@ -71,11 +75,11 @@ class BestEpoch:
                 torch.where(is_better, state[name], kept, out=kept)
 
     def tensors(self) -> list[Tensor]:
-        """Those that `judge` changes."""
+        """Returns the tensors that `judge` changes."""
         return [self._best, self._sum_of_losses, *self.weights.values()]
 
     def read(self, progress: Progress) -> tuple[Progress, float]:
-        """The progress with the best epoch so far, and the last training loss. This waits."""
+        """Returns the progress with the best epoch so far, and the last loss, after a wait."""
         epoch, value, val_loss, sum_of_losses, loss, *_ = self._numbers.tolist()
         if not math.isfinite(sum_of_losses):
             raise diverged()

@@ -23,7 +23,7 @@ _FEW_LABELS, _FOLDS = 2000, 5
 _MOST_PROBED, _MOST_PROBED_CLASSES = 500, 32
 _WIDE, _DENSE = 32, 10  # in features, and in the mean degree
 _MOST_TWO_STEP_PATHS, _MOST_REACH = 5e9, 200_000  # a reranker's time follows these
-_NEAR_ONE, _MOST_WEIGHTS = 4, 10**6  # a factor, and the size of a sample
+_NEAR_ONE, _MOST_WEIGHTS = 4, 10**6  # a factor from 1, and the weights sampled
 
 # For few labels or many words: one layer, which the graph smooths, and a loss on all the nodes.
 _SMOOTH: dict[str, Any] = {
@@ -34,9 +34,9 @@ _SMOOTH: dict[str, Any] = {
     "dropout": 0.5,
     "lr": 0.02,
 }
-_SAMPLED_HOPS = 2  # a sample grows tenfold with each
+_SAMPLED_HOPS = 2  # a sample grows tenfold with each hop
 _OWN_FEATURES = 0.9  # the self weight where the graph misleads
-_LEAST_GAIN = 0.15  # of the squared error
+_LEAST_GAIN = 0.15  # the share of the squared error that another self weight must save
 _CERTAIN = 0.02  # a squared error, as a share of the labels' variance
 # Links between texts start from the cosines of smoothed words.
 _COSINES: dict[str, Any] = {
@@ -51,7 +51,7 @@ _COSINES: dict[str, Any] = {
 
 
 class Defaults(list[Settings]):
-    """As `recipe`, on the defaults that suit this data. It is that of a run's first model.
+    """The `recipe` of a run's first model, on the defaults that suit this data.
 
     One default is chosen from labels. So each seed and each fold has a recipe of its own, which
     has seen none of the labels that it is validated or tested on.
@@ -64,14 +64,14 @@ class Defaults(list[Settings]):
         super().__init__(self._recipe(self.chosen))
 
     def for_split(self, number: int, fold: int | None) -> list[Settings]:
-        """For the seed `number` after the first, and for one of its folds or its last model."""
+        """Returns the recipe of the seed `number`, counted from 0, for a fold or all labels."""
         has_own_split = number and not (self._data.masks or self[-1].folds)
         if self._task == "link" or not (has_own_split or fold is not None):
             return self
         return self._recipe(self._choose(self._given.seed + number, fold))
 
     def of_earlier_formats(self) -> list[list[Settings]]:
-        """What a run in a folder of format 1, or of format 2, began with for all of its splits."""
+        """Returns the recipes on which a run in a folder of format 1, or of format 2, began."""
         second = self._recipe(self._choose(self._given.seed, is_format_2=True))
         return [recipe(self._overrides), second]
 
@@ -115,7 +115,11 @@ def recipe_for(data: Dataset, task: str, overrides: Mapping[str, Any]) -> list[S
 
 
 def _weight_unit(data: Dataset) -> float:
-    """Beside a node's loop of weight 1, far lighter edges would say nothing, and heavier all."""
+    """Returns the median weight of an edge, unless it is near 1.
+
+    Beside a node's loop of weight 1, far lighter edges would count for nothing, and far heavier
+    ones for everything.
+    """
     weights = data.topology.matrix.data
     if weights.dtype == bool or not len(weights):
         return 1.0
@@ -136,7 +140,7 @@ def _for_links(data: Dataset, given: Settings, paths: Paths) -> dict[str, Any]:
 def _for_classes(
     data: Dataset, given: Settings, labels: int, probe: Callable[[], float | None], has_layers: bool
 ) -> dict[str, Any]:
-    """So many `labels` are for training, and `probe` finds a better self weight."""
+    """Chooses the defaults for so many training `labels`. `probe` finds a better self weight."""
     assert data.y is not None
     classes = count_classes(data)
     is_few = splits.LEAST_TO_SPLIT <= (data.y >= 0).sum() < _FEW_LABELS
@@ -168,7 +172,7 @@ def _has_words(data: Dataset) -> bool:
 
 
 def _better_self_weight(data: Dataset, train: np.ndarray, is_format_2: bool) -> float | None:
-    """One in place of the usual, if ridge regression on mixes of X and Â²X clearly calls for it.
+    """Returns another self weight, if ridge regression on mixes of X and Â²X clearly favours it.
 
     A node's own features may be the noise that its neighbours average out, or the only signal.
     """
@@ -187,7 +191,7 @@ def _better_self_weight(data: Dataset, train: np.ndarray, is_format_2: bool) -> 
         return x.astype(float)
 
     def errors(self_weight: float) -> np.ndarray:
-        """Of each node, when it is left out."""
+        """Returns each node's squared error when it is left out of the regression."""
         x = self_weight * own + (1 - self_weight) * smooth
         spread = float((x * x).sum() / len(nodes)) or 1.0
         ridge = RidgeCV(spread * np.logspace(-2, 1, 4), store_cv_results=True)

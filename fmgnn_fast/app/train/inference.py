@@ -22,7 +22,7 @@ _ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it 
 
 
 def embeddings(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
-    """Those of these distinct nodes or of all, on the host."""
+    """Returns the embeddings of these distinct nodes, or of all, on the host."""
     return collect(run(network, network.steps()[0], data, nodes))
 
 
@@ -52,7 +52,7 @@ def with_embeddings(data: Dataset, parts: Sequence[Network]) -> Dataset:
 
 
 def distinct(nodes: Tensor) -> tuple[np.ndarray, Tensor]:
-    """Each node once, and where each of the given ones is among those."""
+    """Returns each node once, and the place of each of the given ones among those."""
     unique, places = np.unique(nodes.cpu().numpy(), return_inverse=True)
     return unique.astype(np.int64), torch.from_numpy(places.reshape(nodes.shape))
 
@@ -92,7 +92,7 @@ def _diffuse(
     data: Dataset,
     targets: list[np.ndarray],
 ) -> Tensor:
-    """The conv's hops, each into its own targets."""
+    """Takes the conv's hops, each into its own array of `targets`."""
     start, topology, device = collect(slices), data.topology, network.device
     width = start.shape[1:].numel()
 

@@ -31,14 +31,16 @@ ORDER, _EXAMPLES, _DROPOUT, _MASK, _DRAWS = range(1, 6)
 
 
 class Score(NamedTuple):
-    """In float64, on the learner's `scores_on`."""
+    """A validation score and its loss, in float64 and on the learner's `scores_on`."""
 
     value: Tensor
     loss: Tensor  # NaN if the network has diverged
 
 
 class Learner:
-    """On the whole graph, the generator that drew the first weights goes on from step to step.
+    """Takes a network's steps, and scores it.
+
+    On the whole graph, the generator that drew the first weights goes on from step to step.
 
     A mini-batch's draws follow from the epoch and the batch, and so do those of dropout's own
     generator with several processes. A run can thus go on from any step.
@@ -59,7 +61,9 @@ class Learner:
             if self._x.is_sparse_csr:
                 freeze_pattern(self._x)
         self._all_edges = self._epoch_edges = self._prepare(None)
-        self.scores_on = device if device.type == "cuda" else torch.device("cpu")  # has float64
+        self.scores_on = (
+            device if device.type == "cuda" else torch.device("cpu")
+        )  # MPS lacks float64
         self._val_answers = task.val.answers.to(self.scores_on)
         # Whether every step does the same work on the same memory, as a CUDA graph does.
         self.can_replay = is_shared and device.type == "cuda"
@@ -98,7 +102,10 @@ class Learner:
             yield self.step(batches[number], epoch, number, sample)
 
     def captured_epoch(self) -> CapturedStep:
-        """If `can_replay`: any epoch, since there all that varies comes from the generator."""
+        """Returns an epoch on the whole graph as a step that a GPU can replay, if `can_replay`.
+
+        It serves for every epoch, since all that varies between them comes from the generator.
+        """
 
         def changed() -> Iterator[Tensor]:
             yield from self.network.parameters()
@@ -160,7 +167,10 @@ class Learner:
 
     @torch.no_grad()
     def validate(self) -> Score:
-        """The same in every process. With mini-batches it is taken on one fixed sample."""
+        """Scores the validation examples, with the same result in every process.
+
+        With mini-batches, their neighbours are one fixed sample.
+        """
         self.network.eval()
         val = self.task.val
         size = -(-min(self._settings.batch_size or val.size, val.size) // ranks.count())
@@ -176,7 +186,7 @@ class Learner:
         return Score(self.task.merit(guesses, self._val_answers), losses.mean())
 
     def _val_logits(self, parts: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Those of each part of the validation examples, with its answers."""
+        """Yields the logits of each part of the validation examples, with its answers."""
         network, device = self.network, self.network.device
         examples = map(self.task.val.take, parts)
         if not self._settings.batch_size:
@@ -190,7 +200,7 @@ class Learner:
 
     @torch.no_grad()
     def exact_guesses(self, examples: Examples) -> Tensor:
-        """With every edge, in this process alone. They come back on the CPU."""
+        """Returns the guesses on the CPU, made with every edge and in this process alone."""
         network, data, nodes = self.network.eval(), self.task.data, examples.nodes
         slices: Iterable[Tensor]
         if not self._settings.batch_size:
@@ -202,7 +212,11 @@ class Learner:
         return torch.cat([self._guesses(logits) for logits in slices])
 
     def _prepare(self, edges: Edges | None) -> tuple[Any, Any]:
-        """For these edges or all: the network's arguments, or else the data and their sampler."""
+        """Prepares these edges, or all, for the steps.
+
+        On the whole graph that gives the network's arguments, and for mini-batches the data and
+        their sampler.
+        """
         network, data, settings = self.network, self.task.data, self._settings
         if settings.batch_size:
             if edges is not None:
@@ -217,7 +231,7 @@ class Learner:
         return x, edges.normalized(len(x), network.norm, x.device) if network.depth else []
 
     def _sample(self, which: Batch, epoch: int, batch: int) -> Sample:
-        """This process's share of a mini-batch. It uses nothing that a step changes."""
+        """Samples this process's share of a mini-batch. It uses nothing that a step changes."""
         generator, random = Generator(), self.random(_EXAMPLES, epoch, batch)
         self.reseed(generator, _DRAWS, epoch, batch)
         examples = self.task.examples(which, generator, random)
@@ -265,6 +279,10 @@ def diverged() -> FloatingPointError:
 
 
 def _own_share(examples: Examples) -> Examples:
-    """A process with no example gets one that does not count, and so takes part in the sum."""
+    """Returns this process's share of the examples.
+
+    A process without any gets one that does not count, so that it still takes part in the sum of
+    the gradients.
+    """
     own = examples.take(slice(ranks.rank(), None, ranks.count()))
     return own if own.size else examples.take(slice(1))

@@ -21,7 +21,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
-    """What the weights take in training, with or without mini-batches."""
+    """Estimates what the weights take in training, with or without mini-batches."""
     hidden, readout = settings.hidden, max(settings.hidden, settings.coreset_size)
     weights = hidden * (data.num_features or data.num_nodes) + (settings.layers - 1) * hidden**2
     running_mean = data.num_nodes * classes if settings.consistency else 0
@@ -29,7 +29,7 @@ def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
 
 
 def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
-    """The peak of a step, beyond the graph and the weights. The factors are from measured runs."""
+    """Estimates a step's peak beyond the graph and the weights, with factors from measured runs."""
     is_rival, x = settings.model in RIVALS, data.x
     copies = _RIVAL_STATES.get(settings.model, 1) if is_rival else len(settings.curvatures)
     state = settings.hidden * copies

@@ -100,14 +100,14 @@ class Network(torch.nn.Module):
         return "mean" if is_mean else "symmetric"
 
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
-        """For the first step, on the host: the nodes' scaled features or else their numbers."""
+        """Returns the nodes' scaled features, or else their numbers, on the host."""
         x = self.scaling.apply(data, nodes) if self.features else torch.from_numpy(nodes)[:, None]
         if self.settings.degree_features:
             x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
         return x
 
     def steps(self) -> tuple[list[Step], list[Step]]:
-        """The steps from the inputs to the embeddings, and those from there to the logits."""
+        """Returns the steps from the inputs to the embeddings, and from there to the logits."""
         gnn = self.gnn
         body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
         if self.classes and self.settings.temperature != 1:
@@ -142,7 +142,7 @@ class Network(torch.nn.Module):
         return x
 
     def logits(self, out: Tensor, rows: Tensor) -> Tensor:
-        """Of the classes of `rows [1, n]` of the output, or of links between its `rows [2, n]`."""
+        """Reads the logits of the nodes `rows [1, n]`, or of the pairs `[2, n]`, off the output."""
         if self.classes:
             return out.index_select(0, rows[0])
         return self.link_logits(self.link_points(out), rows)
@@ -158,7 +158,7 @@ class Network(torch.nn.Module):
         return e if self.curvature is None else ops.expmap0(e / 2, self.curvature)
 
     def link_logits(self, points: Tensor, pairs: Tensor) -> Tensor:
-        """The Fermi-Dirac decoder."""
+        """Scores `pairs [2, P]` with the Fermi-Dirac decoder, `(radius - d²) / temperature`."""
         if mixture := self._link_mixture:
             return mixture(points, pairs)
         squared = ops.pair_sqdist(points, pairs, self.curvature)
@@ -173,7 +173,7 @@ class Network(torch.nn.Module):
 
     @property
     def _link_mixture(self) -> LinkDecoder | None:
-        """GIL alone does not score a link by one distance."""
+        """GIL's own decoder of links. Every other model scores a link by one distance."""
         decoder = self.gnn.decoder if isinstance(self.gnn, GIL) else None
         return decoder if isinstance(decoder, LinkDecoder) else None
 
@@ -205,7 +205,7 @@ def build_fmgnn(settings: Settings, width: int, classes: int | None, cached: boo
 
 
 def _evened(coreset: Tensor) -> Tensor:
-    """Landmarks of the same mean length, near an equal-norm tight frame about the origin.
+    """Moves landmarks toward an equal-norm tight frame about the origin, at their mean length.
 
     In many dimensions, k-means centres differ much in length. The distances to them then tell
     more of a node's own length than of its direction.

@@ -23,7 +23,7 @@ _BY_PATHS, _NEAREST, _DRAWN = 60, 10, 10
 
 
 class Search:
-    """Pairs are `[2, P]`. In a bipartite graph, the sources are users and the targets items."""
+    """Finds a network's likeliest new links. In a bipartite graph they lead from users to items."""
 
     def __init__(self, network: Network, data: Dataset, reranker: Reranker | None = None) -> None:
         self._network, self._data, self._reranker = network, data, reranker
@@ -31,7 +31,10 @@ class Search:
         self._first_target = data.users or 0
 
     def likeliest(self, nodes: np.ndarray, count: int) -> tuple[np.ndarray, Tensor]:
-        """Pairs by node and then by logit, and those logits. It is exact, so N² for all nodes."""
+        """Returns each node's `count` best pairs `[2, P]`, best first, and their logits.
+
+        The search is exact, so for all nodes its time grows with N².
+        """
         places, targets = self._nearest(nodes, count)
         if self._reranker is None:
             return (pairs := np.stack([nodes[places], targets])), self._logits(pairs)
@@ -52,7 +55,7 @@ class Search:
         return pairs[:, best], torch.from_numpy(logits[best])
 
     def fit_reranker(self, hidden_links: np.ndarray, seed: int) -> Reranker:
-        """It learns to tell these links from all the other pairs that the graph lacks."""
+        """Trains a reranker to tell these links from all the other pairs that the graph lacks."""
         data, evidence, total = self._data, Evidence(self._data), self._data.num_nodes
         random = np.random.default_rng(seed)
         wanted = Topology.from_edges(hidden_links, None, total, directed=False).matrix
@@ -93,7 +96,7 @@ class Search:
 
     @torch.no_grad()
     def _nearest(self, nodes: np.ndarray, count: int) -> np.ndarray:
-        """A place in `nodes` and a target, for each node's nearest ones among the unlinked."""
+        """Finds each node's nearest unlinked nodes, as `[2, P]`: places in `nodes`, targets."""
         points, candidates = self._points, self._points[self._first_target :]
         # Enough candidates even if all of a node's links are among them; rounded up to form groups.
         enough = (
@@ -138,7 +141,7 @@ def best_new(
 def some_sources(
     data: Dataset, links: sparse.csr_array, work: np.ndarray, most: int, random: np.random.Generator
 ) -> np.ndarray:
-    """A sample of the nodes that have one of these links, or of such users."""
+    """Samples up to `most` of the nodes that have one of these links, or of such users."""
     sources = random.permutation(np.flatnonzero(np.diff(links.indptr)[: data.users]))[:most]
     affordable = int(np.searchsorted(np.cumsum(work[sources], dtype=float), _MOST_JOINED))
     return sources[: max(affordable, _LEAST_SOURCES)]

@@ -22,13 +22,13 @@ Report = dict[str, Any]  # docs/training.md lists the keys
 NO_TEST: Report = {"test_count": 0, "test_interval": None, "baselines": {}}
 SUGGESTIONS = 10
 _MOST_RECALL_SOURCES = 2000
-_SPARSE_COST = 16  # of an entry of a sparse product, in those of a dense one
+_SPARSE_COST = 16  # an entry of a sparse product costs as much as this many of a dense one
 
 
 def of_classes(
     data: Dataset, splits: Sequence[Sequence[np.ndarray]], guesses: np.ndarray, is_weighted: bool
 ) -> Report:
-    """`splits` has each fold's training and test nodes, and `guesses` is for all the latter."""
+    """Reports on `guesses` for the test nodes of all `splits`, each a fold's (train, test)."""
     assert data.y is not None
     y, answers = data.y, data.y[np.concatenate([test for _, test in splits])]
     by_fold = [
@@ -58,6 +58,7 @@ def of_classes(
 
 
 def of_links(trained_on: Dataset, test: Examples, auc: float) -> Report:
+    """Reports on the test's AUC, beside that of a rule that only counts paths."""
     paths, is_link = Paths(trained_on.topology), test.answers.cpu().numpy() > 0
     rule = baselines.PathRule.for_graph(paths, trained_on.users is not None)
     pairs = np.sort(test.nodes.cpu().numpy(), 0)  # a user comes before an item
@@ -74,7 +75,7 @@ def of_links(trained_on: Dataset, test: Examples, auc: float) -> Report:
 def of_suggestions(
     known: Dataset, links: np.ndarray, suggest: Callable[[np.ndarray, int], np.ndarray], seed: int
 ) -> Report:
-    """The share of some nodes' test `links` that are among their ten likeliest new ones."""
+    """Reports the share of some nodes' test `links` that are among their ten likeliest."""
     paths, wanted = Paths(known.topology), Topology.from_edges(links, None, known.num_nodes, False)
     rule = baselines.PathRule.for_graph(paths, known.users is not None)
     random, work = np.random.default_rng(seed), Paths.around_hubs(known).reach(3)
@@ -96,7 +97,7 @@ def of_suggestions(
 def _candidates(
     paths: Paths, rule: baselines.PathRule, sources: np.ndarray
 ) -> Iterator[tuple[np.ndarray, ...]]:
-    """Some sources at a time, with pairs that hold their best: rows, targets and scores."""
+    """Yields a slice of the sources, and the rows, targets and scores of pairs with their best."""
     total, reach = len(paths.degrees), paths.reach(len(rule.weights) + 1)
     is_wide = reach[sources] * _SPARSE_COST > total
     for part in spill.split_by_work(narrow := sources[~is_wide], reach[narrow]):
@@ -111,7 +112,7 @@ def _candidates(
 
 
 def mean_report(values: Sequence[Any]) -> Any:
-    """Of several seeds' reports, entry by entry."""
+    """Averages several seeds' reports, entry by entry."""
     first = values[0]
     if isinstance(first, dict):
         return {
@@ -125,5 +126,6 @@ def mean_report(values: Sequence[Any]) -> Any:
 
 
 def _wilson(share: float, trials: int) -> list[float]:
+    """Returns Wilson's 95 % interval for a share of so many trials."""
     interval = binomtest(round(share * trials), trials).proportion_ci(0.95, "wilson")
     return [float(interval.low), float(interval.high)]

@@ -45,7 +45,7 @@ class Evidence:
         self._weights = np.stack([relative ** np.float32(power) for power in _POWERS])
 
     def around(self, sources: np.ndarray) -> Iterator[tuple[np.ndarray, Joined]]:
-        """A slice of the sources at a time, with its pairs."""
+        """Yields a slice of the sources at a time, with the pairs that short paths join to them."""
         for part in spill.split_by_work(sources, _INPUTS * self.paths.reach(3)[sources]):
             sums = [self.paths.of_two_and_three_steps(part, weight) for weight in self._weights]
             rows = np.repeat(np.arange(len(part)), np.diff(sums[0].indptr))
@@ -89,7 +89,7 @@ class Reranker(torch.nn.Module):
     def fitted(
         cls, logits: Tensor, evidence: Tensor, is_link: Tensor, weights: Tensor, seed: int
     ) -> "Reranker":
-        """Logistic regression over all pairs, of which each given one stands for `weights`."""
+        """Fits a logistic regression to a sample of pairs, of which each stands for `weights`."""
         with DrawingFrom(generator := Generator().manual_seed(seed)):
             self, inputs = cls().float(), _side_by_side(logits, evidence)
         self.mean, self.spread = inputs.mean(0), inputs.std(0).clamp_min(1e-3)
@@ -117,7 +117,7 @@ class Reranker(torch.nn.Module):
         return self.requires_grad_(False)
 
     def evidence(self, data: Dataset) -> Evidence:
-        """The kind that it has learned from."""
+        """Returns the graph's evidence, with or without paths through hubs, as in training."""
         return Evidence(data, bool(self.avoids_hubs))
 
     @torch.no_grad()
@@ -126,7 +126,7 @@ class Reranker(torch.nn.Module):
         return torch.cat([self._logits(part)[0] for part in slices]) / _SOFTENING
 
     def _logits(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """With the boosts as they are before softplus."""
+        """Returns the logits, and the boosts as they are before softplus."""
         scaled = (inputs - self.mean) / self.spread
         raw = self.out(self.hidden(scaled).relu())[:, 0]
         boost = F.softplus(raw) * has_path(inputs[:, 1:])

@@ -28,7 +28,7 @@ class Stage(NamedTuple):
     """The training of one network."""
 
     settings: Settings
-    fold: int | None  # that it is tested on
+    fold: int | None  # the fold that it is tested on
     completes_model: bool  # or else it is a part of a hybrid
     completes_seed: bool
 
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 
 
 class Schedule:
-    """The seeds count up from the recipe's own."""
+    """The stages of a run with so many seeds, which count up from the seed of the recipe."""
 
     def __init__(self, recipe: Sequence[Settings], seeds: int) -> None:
         self.recipe, self._seeds = recipe, seeds

@@ -65,7 +65,7 @@ _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/training.md explains each one."""
+    """All that decides how one network is built and trained. docs/training.md explains each one."""
 
     # The network
     hidden: int = 64
@@ -131,7 +131,7 @@ class Settings:
 
     @classmethod
     def preset(cls, model: str, graph: Mapping[str, Any] = OWN_GRAPH) -> "Settings":
-        """The defaults of a model, from the preset of a graph."""
+        """Returns a model's defaults: the preset of a graph, with the model's own departures."""
         return cls(**{**graph, **_MODEL_PRESETS.get(model, {}), "model": model})
 
     def changes_from(self, other: "Settings") -> dict[str, Any]:
@@ -160,7 +160,7 @@ def recipe(
 
 
 def parse(text: str) -> dict[str, Any]:
-    """Overrides from a text such as `scaling=idf,edge_attention=true`."""
+    """Reads overrides from a text such as `scaling=idf,edge_attention=true`."""
     overrides, known = {}, [name for name in KINDS if name != "curvatures"]
     for item in filter(str.strip, text.split(",")):
         name, _, value = (part.strip() for part in item.partition("="))
@@ -175,7 +175,7 @@ def parse(text: str) -> dict[str, Any]:
 
 
 def _checked(name: str, value: Any) -> Any:
-    """The value in one of Python's own types, since NumPy's numbers have no place in JSON."""
+    """Checks a setting, and returns it in one of Python's own types, as JSON needs it."""
     kind, least = KINDS[name], int(name not in _MAY_BE_ZERO)
     if name == "curvatures":
         return as_curvatures(value)

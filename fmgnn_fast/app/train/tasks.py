@@ -47,28 +47,28 @@ class Task(Protocol):
     test: Examples
 
     def begin_epoch(self, generator: Generator) -> Edges | None:
-        """The edges that messages cross in this epoch, unless they are all those of `data`."""
+        """Returns the edges that messages cross in this epoch, or None for all of `data`."""
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
-        """Those of a training step."""
+        """Returns the examples of one training step."""
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor: ...
 
     def guesses(self, logits: Tensor) -> Tensor:
-        """The one number for each example that `score` needs."""
+        """Reduces each example's logits to the one number that `score` needs."""
 
     def score(self, guesses: Tensor, answers: Tensor) -> float:
-        """From 0 to 1; higher is better."""
+        """Returns the task's metric, from 0 to 1. Higher is better."""
 
     def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
-        """The score that chooses the epoch, in float64 and without a wait for the device.
+        """Returns the score that chooses the epoch, in float64 and without a wait for a GPU.
 
         It comes from whole counts, so that two epochs tie on a GPU if they do on the CPU.
         """
 
 
 class NodeTask:
-    """The classes of nodes. With folds, `fold` is the one to test, and None fits all labels."""
+    """Learns the classes of nodes. With folds, `fold` is tested, and None trains on all labels."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class NodeTask:
 
 
 class LinkTask:
-    """Links. One that is held out carries no message in either direction.
+    """Learns links. One that is held out carries no message in either direction.
 
     Validation and test each have as many fixed pairs without a link as with one. Training sets a
     pair against each link, drawn anew each time, and knows nothing of the held-out links.
@@ -230,7 +230,7 @@ def class_score(metric: str, guesses: np.ndarray, answers: np.ndarray) -> float:
 
 
 def balancing_weights(y: np.ndarray, classes: int = 0) -> np.ndarray:
-    """For each class. The labels then weigh 1 on average, and every class the same in all."""
+    """Returns a weight for each class, so that all weigh the same and a label 1 on average."""
     counts = np.bincount(y, minlength=classes)
     return len(y) / np.count_nonzero(counts) / np.maximum(counts, 1)
 
@@ -245,12 +245,16 @@ def _share(part: Tensor, whole: Tensor) -> Tensor:
 
 
 def _choice(nodes: Tensor, count: int, generator: Generator, random: np.random.Generator) -> Tensor:
-    """With repeats. On a CPU they come from NumPy, as in the runs that the docs report."""
+    """Draws `count` of the nodes, with repeats.
+
+    On a CPU the draws come from NumPy, as they did in the runs that the docs report.
+    """
     if nodes.is_cpu:
         return torch.from_numpy(random.choice(nodes.numpy(), count))
     return nodes[torch.randint(len(nodes), [count], generator=generator, device=nodes.device)]
 
 
 def _contrast(links: Tensor, unlinked: Tensor) -> Examples:
+    """Returns these links and these pairs without one, as examples."""
     ones = links.new_ones(links.shape[1], dtype=torch.float32)
     return Examples(torch.cat([links, unlinked], 1), torch.cat([ones, -ones]))

@@ -80,7 +80,10 @@ class _BallAttention(_Attention):
 
 
 class _Branches(_Attention):
-    """The flat branch, with the ball's beside it. With `classes`, the flat one gives logits."""
+    """Both branches of a layer: it is the flat one, and holds the ball's.
+
+    With `classes`, the flat branch gives logits.
+    """
 
     def __init__(
         self, inputs: int, hidden: int, classes: int | None, drop: Dropout, is_first: bool
@@ -169,7 +172,7 @@ class LinkDecoder(_Mixture):
         self.radius, self.temperature = settings.radius, settings.temperature
 
     def points(self, embeddings: Tensor) -> Tensor:
-        """Both halves, and each node's part in the logits of their weights."""
+        """Appends to each embedding the node's share in the logits of the two branches' weights."""
         return torch.cat([embeddings, self.gate_logits(*embeddings.chunk(2, 1))], 1)
 
     def forward(self, points: Tensor, pairs: Tensor) -> Tensor:

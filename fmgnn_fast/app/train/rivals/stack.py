@@ -12,7 +12,7 @@ from fmgnn_fast.nn import HGCNConv
 
 
 class Stack(torch.nn.Module):
-    """As in their papers, the last layer itself gives the classes. HGNN alone adds a head."""
+    """A stack of one kind of layer. The last gives the classes, except that HGNN adds a head."""
 
     def __init__(self, settings: Settings, width: int, classes: int | None, drop: Dropout) -> None:
         super().__init__()
