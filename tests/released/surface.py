@@ -8,6 +8,8 @@ import typer
 
 MODULES = ("", ".ops", ".nn", ".lorentz", ".optim", ".geoopt", ".hypll")
 LOADED_ON_USE = ("fit", "embed", "load", "Model", "Embedding", "NeighborLoader")
+# Only torch or PyG calls these, and the manual does not show them.
+HOOKS = {"extra_repr", "filter_fn"}
 
 
 def public_names():
@@ -19,7 +21,9 @@ def public_names():
             if inspect.isclass(value := getattr(module, name)):
                 ours = [base for base in value.__mro__ if base.__module__.startswith("fmgnn_fast")]
                 members = {member for base in ours for member in vars(base) if member[0] != "_"}
-                yield from (f"{module.__name__}:{name}.{member}" for member in sorted(members))
+                yield from (
+                    f"{module.__name__}:{name}.{member}" for member in sorted(members - HOOKS)
+                )
 
 
 def parameters(value):
