@@ -57,23 +57,34 @@ def root(tmp_path):
     return tmp_path
 
 
+def learned(words, root):
+    """The command's JSON, once its score has beaten both chance and the untrained model's."""
+    untrained, result = (
+        json.loads(run(f"train {words} {steps} --device cpu --json --root", root).stdout)
+        for steps in ("--epochs 1 --lr 0", "--epochs 30 --lr 0.05")
+    )
+    chance, margin = {"node": (1 / 3, 0.15), "link": (0.5, 0.03)}[result["task"]]
+    assert max(chance, untrained["test_mean"]) + margin < result["test_mean"] <= 1
+    return result
+
+
 @pytest.mark.parametrize(("task", "metric"), [("node", "accuracy"), ("link", "auc")])
 @pytest.mark.parametrize("dataset", ["Cora", "citeseer", "PubMed"])
 def test_train_prints_one_json_object(root, dataset, task, metric):
-    words = f"train --dataset {dataset} --task {task} --seeds 2 --epochs 5 --json {SMALL} --root"
-    result = json.loads(run(words, root).stdout)
+    result = learned(
+        f"--dataset {dataset} --task {task} --seeds 2 --hidden 8 --coreset-size 8", root
+    )
     assert (result["metric"], result["backend"], len(result["test_runs"])) == (metric, "cpu", 2)
-    assert 0 < result["test_mean"] == statistics.fmean(result["test_runs"]) <= 1
+    assert result["test_mean"] == statistics.fmean(result["test_runs"])
     assert result["test_std"] == statistics.pstdev(result["test_runs"])
 
 
 @pytest.mark.parametrize("task", ["node", "link"])
 @pytest.mark.parametrize("model", ["gat", "hybrid-gcn"])
 def test_train_takes_a_rival_and_further_settings(root, model, task):
-    words = f"train --dataset Cora --model {model} --task {task} --hidden 4 --epochs 2 --json"
-    result = json.loads(run(f"{words} --settings scaling=idf,radius=1.5 --root", root).stdout)
+    words = f"--dataset Cora --model {model} --task {task} --hidden 8"
+    result = learned(f"{words} --settings scaling=idf,radius=1.5", root)
     assert (result["model"], result["settings"]["radius"]) == (model, 1.5)
-    assert 0 < result["test_mean"] <= 1
 
 
 def test_a_public_graph_takes_batches_and_a_folder_and_resumes(root, monkeypatch):

@@ -93,13 +93,27 @@ def check_saved_model(folder, data, task, **options):
     return loaded
 
 
+def log_loss(model, data):
+    """On all labels, or on all links and as many pairs from two different communities."""
+    if model.task == "node":
+        is_known = data.y >= 0
+        return -model.probabilities(data)[is_known].gather(1, data.y[is_known, None]).log().mean()
+    sources, targets = data.edge_index
+    others = torch.stack([sources, (targets + 1) % data.num_nodes])
+    chances = torch.cat([model.score(data, data.edge_index), 1 - model.score(data, others)])
+    return -chances.clamp_min(1e-3).log().mean()
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("task", ["node", "link"])
 @pytest.mark.parametrize("has_features", [True, False])
 @pytest.mark.parametrize("batch_size", [None, 400])
 def test_every_model_trains_and_is_saved(tmp_path, name, task, has_features, batch_size):
-    data = communities(has_features)
-    check_saved_model(tmp_path, data, task, model=name, batch_size=batch_size)
+    data, options = communities(has_features), {"model": name, "batch_size": batch_size}
+    options["rerank"] = False  # the reranker would learn even if the network did not
+    untrained = small_fit(data, task, epochs=1, lr=0, **options)
+    trained = check_saved_model(tmp_path, data, task, epochs=25, lr=0.03, dropout=0, **options)
+    assert log_loss(trained, data) < 0.9 * log_loss(untrained, data)
 
 
 @pytest.mark.parametrize(
