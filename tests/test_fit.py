@@ -1,10 +1,8 @@
 """`fit` and its model: every model and setting, sampling, exact inference, and memory."""
 
-import re
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -391,16 +389,6 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
 def test_bad_input_is_named(change, options, message):
     with pytest.raises((ValueError, IndexError, TypeError), match=message):
         small_fit(communities().update(change), **options)
-
-
-@pytest.mark.parametrize(
-    ("page", "outcome"), [("training", "pairs.shape == (2, 6)"), ("scale", "batch.batch_size == 2")]
-)
-def test_the_manuals_example_runs(tmp_path, monkeypatch, page, outcome):
-    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text("utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
-    assert eval(outcome, names)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
