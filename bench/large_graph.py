@@ -15,7 +15,8 @@ from pathlib import Path
 import duckdb
 
 from fmgnn_fast.app import cli
-from fmgnn_fast.app.files import reading, writing
+from fmgnn_fast.app.data import reading
+from fmgnn_fast.app.files import writing
 from fmgnn_fast.app.files.tables import literal
 from fmgnn_fast.app.train import fitting, learner, model, report
 
@@ -23,8 +24,9 @@ CLASSES, FEATURES = 16, 32
 TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"
 PHASES = {
     "read the files, build the graph": (reading, "read_graph"),
-    "split, scale the features": (fitting.Trainer, "prepare"),
-    "train and validate": (fitting.Trainer, "_run_loop"),
+    "split": (fitting, "split"),
+    "scale the features": (fitting, "encode"),
+    "train and validate": (fitting, "train"),
     "test, exactly": (learner.Learner, "exact_guesses"),
     "baselines": (report, "of_classes"),
     "predict every node": (model.Model, "predict"),

@@ -27,8 +27,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from fmgnn_fast.app.data import datasets
-from fmgnn_fast.app.data.sparse import to_matrix, to_tensor
-from fmgnn_fast.nn._sparse import with_values
+from fmgnn_fast.app.files.matrices import to_matrix, to_tensor, with_values
 
 LABELS_PER_CLASS, SUGGESTIONS, SOURCES = 20, 10, 3000
 

@@ -21,7 +21,7 @@ from tabulate import tabulate  # noqa: E402
 from fmgnn_fast.app.data.dataset import as_dataset  # noqa: E402
 from fmgnn_fast.app.data.generated import generate  # noqa: E402
 from fmgnn_fast.app.train.defaults import recipe_for  # noqa: E402
-from fmgnn_fast.app.train.fitting import Trainer  # noqa: E402
+from fmgnn_fast.app.train.fitting import prepare  # noqa: E402
 from fmgnn_fast.app.train.loop import Loop  # noqa: E402
 from fmgnn_fast.nn import FMGNN  # noqa: E402
 
@@ -42,7 +42,7 @@ def layer_step() -> dict[str, float]:
 def epoch(task: str, **settings: int) -> dict[str, float]:
     data = as_dataset(DATA, False, with_labels=task == "node")
     settings |= {"epochs": 3 * EPOCHS, "patience": 3 * EPOCHS, "folds": 0}
-    loop = Loop(Trainer(data, task, GPU).prepare(recipe_for(data, task, settings)[-1]))
+    loop = Loop(prepare(data, task, recipe_for(data, task, settings)[-1], GPU))
     steps = loop.run()
     for _ in range(2):
         with counted() as counts:
