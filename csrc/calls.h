@@ -33,12 +33,3 @@ struct Rows {
 };
 
 }  // namespace fmgnn
-
-// These belong in the files that use them.
-#include "generated/calls/cdist.h"
-#include "generated/calls/coreset_readout.h"
-#include "generated/calls/dropout.h"
-#include "generated/calls/dropout_linear.h"
-#include "generated/calls/linear.h"
-#include "generated/calls/nearest.h"
-#include "generated/calls/ranks.h"

@@ -340,8 +340,7 @@ def test_cases() -> Iterator[str]:
         yield f"     .operands = {{{', '.join(operands)}}},"
         yield f"     .result = {test_operand(op, 'out', d.Floats(op.result))},"
         yield f"     .on_cuda = {int('cuda' in op.backends)},"
-        yield f"     .keeps_result = {int(op.keeps_result)},"
-        yield f"     .float32_only = {int(op.float32_only)}}},"
+        yield f"     .keeps_result = {int(op.keeps_result)}}},"
     yield "  };\n}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import SymInt, Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._locality import in_order, locality_order
 
 # Neighbours are int32, which halves the index traffic. Offsets into the edges are int64.
 _MAX_NODES = 2**31 - 1
@@ -43,6 +45,10 @@ class Graph:
         >>> ops.aggregate(torch.tensor([1.0, 10.0, 100.0]), graph)
         tensor([ 0.,  0., 11.])
     """
+
+    # For the CPU's kernels, if `for_many_steps` has found a good order of the nodes: the weights,
+    # offsets and neighbours of both directions with their segments in that order, and the order.
+    _reordered: tuple[Tensor, ...] | None = None
 
     def __init__(
         self,
@@ -95,34 +101,8 @@ class Graph:
         _checks.check_floats(edge_weight=edge_weight)
         _checks.check_device("edge_weight", edge_weight.device, "edge_index", edge_index)
         _checks.check_edge_weight(edge_weight, edge_index.shape[1])
-        return cls._from_checked(sources, targets, num_src, num_dst, edge_weight)
-
-    @classmethod
-    def _from_checked(
-        cls,
-        sources: Tensor,
-        targets: Tensor,
-        num_src: int,
-        num_dst: int,
-        edge_weight: Tensor | None = None,
-    ) -> Graph:
-        """For indices that are known to be in range. It does not wait for the device."""
         incoming = Adjacency.group(targets, sources, num_dst)
         return cls(incoming, Adjacency.group(sources, targets, num_src), edge_weight)
-
-    @classmethod
-    def _forward_only(
-        cls, offsets: Tensor, neighbors: Tensor, weights: Tensor, num_src: int
-    ) -> Graph:
-        """From a CSR of incoming edges, for inference: it spares the sort by source.
-
-        The outgoing side is zeros that take no memory, so it serves no backward pass.
-        """
-        count, zero = neighbors.shape[0], offsets.new_zeros((), dtype=torch.int64)
-        edges = torch.arange(count, device=offsets.device)
-        incoming = Adjacency(offsets.long(), neighbors.int(), edges)
-        outgoing = Adjacency(zero.expand(num_src + 1), zero.int().expand(count), zero.expand(count))
-        return cls(incoming, outgoing, (weights, weights))
 
     @property
     def num_src(self) -> int:
@@ -157,7 +137,33 @@ class Graph:
         moved = (
             own.to(device) if isinstance(own, Tensor) else (own[0].to(device), own[1].to(device))
         )
-        return Graph(incoming, outgoing, moved)
+        graph = Graph(incoming, outgoing, moved)
+        graph._reordered = self._reordered if incoming.edges.is_cpu else None
+        return graph
+
+    def for_many_steps(self) -> Graph:
+        """The same graph, prepared for many sums over its edges, as a layer with `cached` does.
+
+        For a large graph on the CPU it finds an order of the nodes that keeps their neighbours'
+        rows in the cache. That takes about as long as building the graph, and up to 16 bytes
+        more for each edge. The nodes keep their numbers, and `aggregate` gives the same bits.
+
+        Examples:
+            >>> Graph.from_edge_index(torch.tensor([[0, 1], [2, 2]]), 3).for_many_steps()
+            Graph(num_src=3, num_dst=3, num_edges=2)
+        """
+        offsets, sources, _ = self._incoming
+        is_fixed = self.num_src == self.num_dst and self._has_constant_weights()
+        if self._reordered or not (is_fixed and _checks.is_readable(sources)):
+            return self
+        if (order := locality_order(offsets, sources)) is None:
+            return self
+        graph, weights = copy.copy(self), self._ordered_weights()
+        incoming = in_order(order, weights[0], *self._incoming[:2])
+        outgoing = in_order(order, weights[1], *self._outgoing[:2])
+        is_symmetric = all(map(torch.equal, incoming, outgoing))
+        graph._reordered = *incoming, *(incoming if is_symmetric else outgoing), order
+        return graph
 
     def __repr__(self) -> str:
         return f"Graph(num_src={self.num_src}, num_dst={self.num_dst}, num_edges={self.num_edges})"

@@ -37,45 +37,44 @@ def edge_products_kernel(
     tl.store(out + edge, or_nan(valid, inner_products(rows, valid, (), SHAPE, TILE)[1]), live)
 
 
-def forward(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *_: Tensor) -> Tensor:
-    return segment_sums(x, offsets, neighbors, weights)
+def csr_of(graph: Sequence[Any], *, outgoing: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """The offsets, neighbours and weights of one direction, from the op table's `graph_arrays`."""
+    if graph[6] is not None:
+        raise ValueError("order must be None on the back end 'triton'")
+    weights, offsets, neighbors = graph[3:6] if outgoing else graph[:3]
+    return offsets, neighbors, weights
+
+
+def forward(x: Tensor, *graph: Any) -> Tensor:
+    return segment_sums(x, *csr_of(graph))
 
 
 def backward(
-    grad: Tensor,
-    needs: Sequence[bool],
-    x: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    neighbors: Tensor,
-    out_weights: Tensor,
-    out_offsets: Tensor,
-    out_neighbors: Tensor,
+    grad: Tensor, needs: Sequence[bool], x: Tensor, *graph: Any
 ) -> tuple[Tensor | None, Tensor | None]:
     grad = dense(grad)
     return (
-        segment_sums(grad, out_offsets, out_neighbors, out_weights) if needs[0] else None,
-        _edge_products(dense(x), grad, weights, offsets, neighbors) if needs[1] else None,
+        segment_sums(grad, *csr_of(graph, outgoing=True)) if needs[0] else None,
+        _edge_products(dense(x), grad, *csr_of(graph)) if needs[1] else None,
     )
 
 
-def diffuse(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *rest: Any) -> Tensor:
-    hops, self_weight = rest[-2:]
+def diffuse(x: Tensor, *rest: Any, outgoing: bool = False) -> Tensor:
+    csr, (hops, self_weight) = csr_of(rest, outgoing=outgoing), rest[-2:]
     state = start = dense(x)
     blend = (start, self_weight) if self_weight else None
     for left in reversed(range(hops)):  # only the last state is rounded to a half dtype
-        dtype = weights.dtype if left else x.dtype
-        state = segment_sums(state, offsets, neighbors, weights, blend=blend, dtype=dtype)
+        state = segment_sums(state, *csr, blend=blend, dtype=csr[2].dtype if left else x.dtype)
     return state
 
 
-def diffuse_backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> tuple[Tensor]:
+def diffuse_backward(grad: Tensor, needs: Sequence[bool], x: Tensor, *rest: Any) -> tuple[Tensor]:
     """The result is a polynomial in the graph's matrix, so this is the same on its transpose."""
-    return (diffuse(grad, *args[4:]),)
+    return (diffuse(grad, *rest, outgoing=True),)
 
 
 def _edge_products(
-    x: Tensor, grad: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor
+    x: Tensor, grad: Tensor, offsets: Tensor, neighbors: Tensor, weights: Tensor
 ) -> Tensor:
     """<x[source], grad[target]> for each edge, or NaN where either lies outside its tensor."""
     edges, out = len(neighbors), weights.new_empty(weights.shape)

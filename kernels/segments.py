@@ -9,6 +9,9 @@ range, or which has a neighbour outside x, reads nothing there and gets NaN. Off
 can also hide a share from the first launch, and then its row gets NaN too.
 """
 
+# Device code builds its vectors by growing tuples, whose length mypy takes as fixed.
+# mypy: disable-error-code="assignment"
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .language import inline, is_index, or_nan, store, total
+from .language import inline, is_index, or_nan, repeated, replaced, store, total
 from .launch import VECTOR_BYTES, blocks, dense, launch, planned, power_of_two, tile_size
 
 SHARE = 256
@@ -30,6 +33,7 @@ class _Tile:
     edges: int  # of each row, gathered at once
     rows: int
     columns: int
+    copies: int  # the sums that each gathered row goes into
 
 
 @inline
@@ -41,6 +45,30 @@ def _gather(
 
 
 @inline
+def _add_copies(
+    sums: tl.tuple,
+    copies: tl.tuple,
+    neighbor: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tensor,
+    others: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """`sums` has each copy's multiple of the gathered rows, and then its multiple of any bias."""
+    EACH: tl.constexpr = len(copies)  # factors for a copy
+    factors = copies[0] + neighbor.to(tl.int64)[:, :, None] * (TILE.copies * EACH)
+    added = ()
+    for i in tl.static_range(len(sums)):
+        place = factors + (i % TILE.copies * EACH + i // TILE.copies)
+        share = weight * tl.load(place, live[:, :, None], other=0)
+        if i < TILE.copies:
+            added += (sums[i] + total(share * others, 0),)
+        else:
+            added += (sums[i] + total(share, 0),)
+    return added
+
+
+@inline
 def _sum_edges(
     x: tl.tensor,
     x_rows: tl.tensor,
@@ -48,15 +76,19 @@ def _sum_edges(
     own_weights: tl.tensor,
     row: tl.tensor,
     span: tl.tuple,
+    copies: tl.tuple,
     column: tl.tensor,
     TILE: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Sums `count` edges from `first` on, and jumps over `skipped` after the first `head`."""
     neighbors, weights = graph
     first, head, skipped, count = span
-    sums = tl.full((TILE.rows, TILE.columns), 0, weights.dtype.element_ty)
+    DTYPE: tl.constexpr = weights.dtype.element_ty
+    sums = repeated(tl.full((TILE.rows, TILE.columns), 0, DTYPE), TILE.copies)
+    if len(copies) == 2:
+        sums += repeated(tl.full((TILE.rows, 1), 0, DTYPE), TILE.copies)
     if own_weights is not None:
-        center = _gather(x, row[None, :], count[None, :] > 0, column, TILE).to(sums.dtype)
+        center = _gather(x, row[None, :], count[None, :] > 0, column, TILE).to(DTYPE)
     done, most = 0, tl.max(count, 0)
     while done < most:
         position = done + tl.arange(0, TILE.edges)[:, None]
@@ -66,12 +98,20 @@ def _sum_edges(
         valid = is_index(neighbor, x_rows)
         others = _gather(x, neighbor, live & valid, column, TILE)
         weight = or_nan(valid | ~live, tl.load(weights + edge, live, other=0))[:, :, None]
-        if own_weights is None:
-            sums += total(weight * others.to(sums.dtype), 0)
+        if len(copies) > 0:
+            sums = _add_copies(sums, copies, neighbor, live & valid, weight, others.to(DTYPE), TILE)
+        elif own_weights is None:
+            sums = (sums[0] + total(weight * others.to(DTYPE), 0),)
         else:
             of_center = tl.load(own_weights + edge, live, other=0)[:, :, None]
-            sums += total(weight * (center - others.to(sums.dtype)) + of_center * center, 0)
+            sums = (sums[0] + total(weight * (center - others.to(DTYPE)) + of_center * center, 0),)
         done += TILE.edges
+    if len(copies) == 2:
+        mask = (count[:, None] > 0) & (column < TILE.width)[None, :]
+        place = tl.broadcast_to(copies[1] + column[None, :], mask.shape)
+        bias = tl.load(place, mask, other=0).to(DTYPE)
+        for m in tl.static_range(TILE.copies):
+            sums = replaced(sums, m, sums[m] + sums[TILE.copies + m] * bias)
     return sums
 
 
@@ -115,6 +155,7 @@ def shares_kernel(
     offsets: tl.tensor,
     graph: tl.tuple,
     own_weights: tl.tensor,
+    copies: tl.tuple,
     partial: tl.tensor,
     x_rows: tl.int64,
     rows: tl.int64,
@@ -127,10 +168,31 @@ def shares_kernel(
     live = (share < shares) & (row < rows)
     inside = tl.load(offsets + row + 1, live, other=0) >= first + TILE.share
     count = tl.where(inside, TILE.share, 0)
-    sums = _sum_edges(
-        x, x_rows, graph, own_weights, row, (first, count, count, count), column, TILE
-    )
-    _store_rows(partial, share, share < shares, column, or_nan(inside[:, None], sums), TILE)
+    span = (first, count, count, count)
+    sums = _sum_edges(x, x_rows, graph, own_weights, row, span, copies, column, TILE)
+    for m in tl.static_range(TILE.copies):
+        found = or_nan(inside[:, None], sums[m])
+        _store_rows(partial, share * TILE.copies + m, share < shares, column, found, TILE)
+
+
+@inline
+def _sum_shares(
+    partial: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    COPY: tl.constexpr,
+    column: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    done, most = 0, tl.max(count.to(tl.int32), 0)
+    sums = tl.full((TILE.rows, TILE.columns), 0, tl.float64)  # a hub has thousands of shares
+    while done < most:
+        position = done + tl.arange(0, TILE.edges)[:, None]
+        index = (first[None, :] + position) * TILE.copies + COPY
+        some = _gather(partial, index, position < count[None, :], column, TILE)
+        sums += total(some, 0).to(tl.float64)
+        done += TILE.edges
+    return sums.to(partial.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["x_rows", "rows", "edges", "self_weight"])
@@ -139,6 +201,7 @@ def segments_kernel(
     offsets: tl.tensor,
     graph: tl.tuple,
     own_weights: tl.tensor,
+    copies: tl.tuple,
     partial: tl.tensor,
     start: tl.tensor,
     out: tl.tensor,
@@ -157,23 +220,16 @@ def segments_kernel(
     shares = tl.maximum(end // TILE.share - first_share, 0)
     head, skipped = (first_share * TILE.share - first).to(tl.int32), shares * TILE.share
     span = (first, head, skipped, (end - first - skipped).to(tl.int32))
-    sums = _sum_edges(x, x_rows, graph, own_weights, row, span, column, TILE)
-    done, most = 0, tl.max(shares.to(tl.int32), 0)
-    of_shares = tl.full(sums.shape, 0, tl.float64)  # a hub has thousands, whose rounding adds up
-    while done < most:
-        position = done + tl.arange(0, TILE.edges)[:, None]
-        live = position < shares[None, :]
-        some = _gather(partial, first_share[None, :] + position, live, column, TILE)
-        of_shares += total(some, 0).to(tl.float64)
-        done += TILE.edges
-    sums += of_shares.to(sums.dtype)
-    if start is not None:
-        own = total(
-            _gather(start, row[None, :], row[None, :] < rows, column, TILE).to(sums.dtype), 0
-        )
-        of_sums = tl.full(sums.shape, 1 - self_weight, sums.dtype)
-        sums = of_sums * sums + tl.full(sums.shape, self_weight, sums.dtype) * own
-    _store_rows(out, row, row < rows, column, or_nan(ordered[:, None], sums), TILE)
+    of_edges = _sum_edges(x, x_rows, graph, own_weights, row, span, copies, column, TILE)
+    for m in tl.static_range(TILE.copies):
+        sums = of_edges[m] + _sum_shares(partial, first_share, shares, m, column, TILE)
+        if start is not None:
+            own = _gather(start, row[None, :], row[None, :] < rows, column, TILE)
+            of_sums = tl.full(sums.shape, 1 - self_weight, sums.dtype)
+            of_own = tl.full(sums.shape, self_weight, sums.dtype)
+            sums = of_sums * sums + of_own * total(own.to(sums.dtype), 0)
+        found = or_nan(ordered[:, None], sums)
+        _store_rows(out, row * TILE.copies + m, row < rows, column, found, TILE)
 
 
 def segment_sums(
@@ -184,19 +240,24 @@ def segment_sums(
     own_weights: Tensor | None = None,
     blend: tuple[Tensor, float] | None = None,
     dtype: torch.dtype | None = None,
+    copies: tuple[Tensor, ...] = (),
 ) -> Tensor:
     """Row i sums `weights[e] x[neighbors[e]]` over its edges, in the dtype of `weights`.
 
     With `own_weights` it sums `weights[e] (x[i] - x[neighbors[e]]) + own_weights[e] x[i]`.
     With `blend = (start, w)` it gives `(1 - w) sum + w start[i]`. The result has `dtype`, or x's.
+    With `copies = (factors [N, M, 2], bias)`, row j of x stands for M rows side by side,
+    `factors[j, m, 0] x[j] + factors[j, m, 1] bias`. Without a bias they are `(factors [N, M, 1],)`.
     """
     x, offsets, graph = dense(x), dense(offsets), (dense(neighbors), dense(weights))
     rows, (x_rows, width), edges = offsets.shape[0] - 1, x.shape, neighbors.shape[0]
     shares = edges // SHARE
-    tile = _plan(rows, width, edges, SHARE, x.element_size(), own_weights is not None)
+    count = copies[0].shape[1] if copies else 1
+    tile = _plan(rows, width, edges, SHARE, x.element_size(), own_weights is not None, count)
     across = blocks(width, tile.columns)
-    partial, out = weights.new_empty(shares, width), x.new_empty(rows, width, dtype=dtype)
-    operands = (x, offsets, graph, own_weights)
+    partial = weights.new_empty(shares, count * width)
+    out = x.new_empty(rows, count * width, dtype=dtype)
+    operands = (x, offsets, graph, own_weights, copies)
     common: dict[str, Any] = {"partial": partial, "x_rows": x_rows, "rows": rows, "TILE": tile}
     programs = blocks(shares, tile.rows) * across
     launch(shares_kernel, programs, *operands, shares=shares, **common, warps=1)
@@ -209,7 +270,7 @@ def segment_sums(
 
 @planned
 def _plan(
-    rows: int, width: int, edges: int, share: int, itemsize: int, has_own_weights: bool
+    rows: int, width: int, edges: int, share: int, itemsize: int, has_own_weights: bool, copies: int
 ) -> _Tile:
     """One warp, each thread with a vector or two of each gathered row."""
     vector = min(width & -width, VECTOR_BYTES // itemsize) or 1
@@ -217,7 +278,8 @@ def _plan(
     return _Tile(
         width,
         share,
-        tile_size(4 if has_own_weights else 8, edges // max(rows, 1), 32),
+        tile_size(4 if has_own_weights or copies > 1 else 8, edges // max(rows, 1), 32),
         tile_size(max(32 * vector // columns, 1), rows, 128),
         tile_size(columns, width, 256),
+        copies,
     )

@@ -52,7 +52,7 @@ def test_the_verdict_names_the_back_end_that_models_run_on():
 @pytest.mark.parametrize("vectors", [1, 3], ids=["first layer", "later layers"])
 def test_a_fault_in_one_variant_of_one_kernel_is_caught(monkeypatch, vectors):
     def spoil(op, needs, args, gradients):
-        if op == "fuse_tangent" and args[0].shape[1:] == (vectors, 64):
+        if op == "fuse_aggregate" and args[0].shape[1:] == (vectors, 64):
             gradients[0][:, 0] *= 1.01
         return gradients
 
@@ -82,10 +82,11 @@ def test_every_kernel_variant_of_a_default_step_is_met(monkeypatch):
     seen = set()
 
     def record(op, needs, args, gradients):
+        if op.startswith("coreset"):  # only the CPU joins the head to the readout
+            op, needs, args = f"readout of {args[1].shape}", needs[:3], (*args[:3], args[-1])
         if op != "linear":  # a GPU has no kernel for it
             types = [(a.dtype, a.shape[1:]) if isinstance(a, torch.Tensor) else a for a in args]
-            sizes = args[1].shape if op == "coreset_readout" else ()
-            seen.add((op, *needs, *types, sizes))
+            seen.add((op, *needs, *types))
         return gradients
 
     watch_backward(monkeypatch, record)
@@ -94,5 +95,5 @@ def test_every_kernel_variant_of_a_default_step_is_met(monkeypatch):
     seen.clear()
     for variant in default_model.VARIANTS:
         default_model.step_errors(variant, "cpu", torch.device("cpu"))
-    assert len(of_training) == 4
+    assert len(of_training) == 3
     assert of_training <= seen

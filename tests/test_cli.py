@@ -277,10 +277,10 @@ def test_profile(root, monkeypatch, graph, size):
     monkeypatch.chdir(root)
     (root / "e.csv").write_text("a,b\nb,c\n")
     result = run(f"profile {graph} --root . --trace trace.json --dropout 0.5 {SMALL}")
-    for text in (size, "fuse_tangent_backward", "coreset_readout", "aggregate", "GB/s"):
+    for text in (size, "fuse_aggregate_backward", "coreset_logits", "dropout_linear", "GB/s"):
         assert text in result.stdout
     events = json.loads((root / "trace.json").read_text())["traceEvents"]
-    assert "fmgnn_fast::aggregate" in {event["name"] for event in events}
+    assert "fmgnn_fast::fuse_aggregate" in {event["name"] for event in events}
 
 
 def test_a_trace_replaces_no_model_and_keeps_the_mode_of_its_file(tmp_path):

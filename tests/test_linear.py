@@ -81,5 +81,6 @@ def test_aggregate_keeps_no_rows_for_constant_weights(cell):
     graph = Graph.from_edge_index(torch.tensor([[0, 1], [1, 2]], device=cell.device), 3)
     x = torch.ones(3, 50, device=cell.device, requires_grad=True)
     out = ops.aggregate(x, graph)
-    assert all(saved.untyped_storage().nbytes() < x.nbytes for saved in out.grad_fn.saved_tensors)
+    saved = [one for one in out.grad_fn.saved_tensors if one is not None]
+    assert all(one.untyped_storage().nbytes() < x.nbytes for one in saved)
     assert torch.autograd.grad(out.sum(), x)[0][:, 0].tolist() == [1, 1, 0]

@@ -72,7 +72,7 @@ def test_curvatures(cell, op, dtype, k):
     assert_parity(build(op, k=k).rounded(dtype), cell)
 
 
-@pytest.mark.parametrize("op", [op for op in parity.CURVED_OPS if op not in OPS])
+@pytest.mark.parametrize("op", [op for op in parity.CURVED_OPS if op not in (*OPS, *MANIFOLD_OPS)])
 @each_dtype(F64, heavy(F32))
 @pytest.mark.parametrize("k", [-1.3, 0.6, *map(heavy, [-100.0, -1e-3, 0.0, 1e-7, 30.0])])
 @pytest.mark.slow

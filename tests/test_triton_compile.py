@@ -39,6 +39,7 @@ FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
 SHARE_THEIR_KERNELS = ("diffuse", "lorentz_space_cdist")
 SETTINGS = {
     "coreset_readout": FIXED_CORESET,
+    "fuse_aggregate": {"shared": True},
     **{op: {"width": 5} for op in ("sampled_loss", "distortion", "ranks", "nearest")},
     "lorentz_space_contrastive_loss": {"width": 16},
 }

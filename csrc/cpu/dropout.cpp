@@ -3,6 +3,7 @@
 #include "cpu/dropout.h"
 
 #include "cpu/parallel.h"
+#include "generated/calls/dropout.h"
 
 namespace fmgnn::FMGNN_TARGET {
 namespace {

@@ -13,16 +13,25 @@ class DropoutMask {
       : inner_seed_(uint32_t(seed[0])),
         outer_seed_(uint32_t(seed[1])),
         least_kept_(rate < 1 ? uint32_t(rate * 0x1p32) : 0),
-        scale_(rate < 1 ? S(1 / (1 - rate)) : 0) {}
+        scale_(scale_of(rate)) {}
 
-  // The factors, 0 or 1 / (1 - rate), of a vector of positions from `first` on.
-  FMGNN_INLINE Vec<S> factors(int64_t first) const {
+  // What a kept entry is multiplied by. At a rate of 1 all are kept, and this is 0.
+  static S scale_of(double rate) { return rate < 1 ? S(1 / (1 - rate)) : 0; }
+
+  // Which of a vector of positions, from `first` on, are kept.
+  FMGNN_INLINE Bits<Vec<S>> keeps(int64_t first) const {
     const Words low = uint32_t(first) + __builtin_convertvector(lane_numbers<S>(), Words);
-    // A comparison that holds gives -1, so this adds the carry.
-    const Words high = uint32_t(first >> 32) - Words(low < uint32_t(first));
-    const Words draws = mix(mix(low + inner_seed_) + high + outer_seed_);
-    return select(__builtin_convertvector(draws >= least_kept_, Bits<Vec<S>>),
-                  splat<Vec<S>>(scale_), Vec<S>{});
+    Words draws = mix(low + inner_seed_) + (uint32_t(first >> 32) + outer_seed_);
+    // The carry into the high word is rare. A comparison that holds gives -1, so this adds it.
+    if (__builtin_expect(uint32_t(first) > UINT32_MAX - kLanes<S>, false)) {
+      draws -= Words(low < uint32_t(first));
+    }
+    return __builtin_convertvector(mix(draws) >= least_kept_, Bits<Vec<S>>);
+  }
+
+  // Their factors, 0 or 1 / (1 - rate).
+  FMGNN_INLINE Vec<S> factors(int64_t first) const {
+    return select(keeps(first), splat<Vec<S>>(scale_), Vec<S>{});
   }
 
  private:

@@ -19,8 +19,15 @@ struct Matrix {
 // The vectors across a tile of four rows. With its sums, they and a broadcast fit the registers.
 inline constexpr int kTileVectors = kRegisters == 32 ? 4 : 3;
 
+struct MultiplyAdd {
+  template <class V>
+  static FMGNN_INLINE void add(V& sums, V a, V b) {
+    sums += a * b;
+  }
+};
+
 // c = a b, or c += a b, with a [rows, depth]. The rows of b and c are dense, `pitch` long.
-template <class S>
+template <class S, class Instruction = MultiplyAdd>
 struct Product {
   Matrix<S> a, b, c;
   int64_t rows, depth, pitch;
@@ -58,7 +65,7 @@ struct Product {
         FMGNN_UNROLL
         for (int i = 0; i < Rows * Vectors; ++i) {
           const int r = i / Vectors, v = i % Vectors;
-          sums[r][v] += left[r][at] * load<S>(right + v * lanes);
+          Instruction::add(sums[r][v], splat<V>(left[r][at]), load<S>(right + v * lanes));
         }
         at += p.a.column_stride, right += p.b.row_stride;
         asm("" : "+r"(at), "+r"(right));  // or GCC gives each unrolled load its own register

@@ -134,12 +134,16 @@ class Stage {
   }
 
   void flush(int64_t first, int count) {
-    if (in_place_ || !rows_.data) return;
-    for (int r = 0; r < count; ++r) {
-      for (int v = 0; v < vectors_; ++v) {
-        write_row<S>(rows_, first + r, v * width_, width_, buffer_ + (r * vectors_ + v) * pitch_);
-      }
-    }
+    for (int r = 0; !in_place_ && rows_.data && r < count; ++r) put(first + r, r);
+  }
+
+  // The same two for rows that lie anywhere.
+  Block<S> scattered_target(const int64_t* index, int count) {
+    return in_place_ ? gather(index, count) : target(0, count);
+  }
+
+  void scatter(const int64_t* index, int count) {
+    for (int r = 0; !in_place_ && rows_.data && r < count; ++r) put(index[r], r);
   }
 
   FMGNN_INLINE void prefetch_row(int64_t row) const {
@@ -163,6 +167,11 @@ class Stage {
     S* to = buffer_ + slot * vectors_ * pitch_;
     for (int v = 0; v < vectors_; ++v) read_row(rows_, row, v * width_, width_, to + v * pitch_);
     return to;
+  }
+
+  void put(int64_t row, int slot) {
+    const S* from = buffer_ + slot * vectors_ * pitch_;
+    for (int v = 0; v < vectors_; ++v) write_row(rows_, row, v * width_, width_, from + v * pitch_);
   }
 
   Rows rows_;

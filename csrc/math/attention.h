@@ -6,6 +6,12 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
+// Equal logits give the plain mean of the rows.
+template <class S>
+FMGNN_INLINE S attention_temperature(Attention attention, int64_t landmarks) {
+  return attention == Attention::mean ? 0 : 1 / root(S(landmarks));
+}
+
 template <int M>
 struct Attend : RowShape<Signature{.from_x = M, .k_count = 0}> {
   // One row of the softmax, divided by M.

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <random>
 #include <string>
 #include <variant>
@@ -63,7 +64,7 @@ struct Case {
   std::vector<std::string> options;
   std::vector<Operand> operands;
   Operand result;
-  bool on_cuda, keeps_result, float32_only;
+  bool on_cuda, keeps_result;
 };
 
 // Sets the call's field of this name to `make(field)`, if `make` takes a field of its type.
@@ -146,6 +147,12 @@ inline Values random_operand(const Operand& operand, int position) {
     case Kind::edge_weights:
       return random_between(count, operand.least, operand.most);
     case Kind::int32:
+      if (operand.field == "order") {
+        std::iota(values.begin(), values.end(), 0);
+        std::shuffle(values.begin(), values.end(), generator);
+        return values;
+      }
+      [[fallthrough]];
     case Kind::int64:
       for (double& index : values) index = generator() % operand.into;
       return values;
@@ -161,19 +168,22 @@ inline Values random_operand(const Operand& operand, int position) {
   throw std::logic_error("unknown kind of operand");
 }
 
-// Of the table's six `graph_arrays`, the last three must be the first three, grouped by source.
+// Of the table's `graph_arrays`, the second three must be the first three, grouped by source.
 inline void reverse_graph(Values* arrays) {
   const Values &weights = arrays[0], &offsets = arrays[1], &sources = arrays[2];
   Values &out_weights = arrays[3], &out_offsets = arrays[4], &targets = arrays[5];
+  const Values& order = arrays[6];
+  const size_t source_count = out_offsets.size() - 1;
   size_t next = 0;
-  for (size_t source = 0; source + 1 < out_offsets.size(); ++source) {
+  for (size_t segment = 0; segment < source_count; ++segment) {
+    const size_t source = source_count == order.size() ? order[segment] : segment;
     for (size_t edge = 0; edge < sources.size(); ++edge) {
       if (sources[edge] != source) continue;
       out_weights[next] = weights[edge];
       targets[next++] =
-          std::upper_bound(offsets.begin(), offsets.end(), edge) - offsets.begin() - 1;
+          order[std::upper_bound(offsets.begin(), offsets.end(), edge) - offsets.begin() - 1];
     }
-    out_offsets[source + 1] = next;
+    out_offsets[segment + 1] = next;
   }
 }
 

@@ -32,9 +32,9 @@ void check_gradients(const Case& test, const std::string& what, const std::vecto
 void check(const Case& test, const Sizes& sizes) {
   const std::vector<Values> inputs = random_inputs(test);
   const Values grad = random_gradient(test);
-  const DType widest = test.float32_only ? DType::float32 : DType::float64;
-  const auto want = evaluate(test, on_cpu(kernels_named("baseline"), 1), {widest}, inputs, &grad);
-  if (!test.float32_only) check_gradients(test, describe(test, sizes), inputs, grad, want);
+  const auto want =
+      evaluate(test, on_cpu(kernels_named("baseline"), 1), {DType::float64}, inputs, &grad);
+  check_gradients(test, describe(test, sizes), inputs, grad, want);
 
   for (const CpuKernels& cpu : supported_kernels()) {
     for (auto [dtype, tolerance] : {std::pair{DType::float64, 1e-12},
@@ -42,7 +42,7 @@ void check(const Case& test, const Sizes& sizes) {
                                     {DType::float16, 1e-3},
                                     {DType::bfloat16, 8e-3}}) {
       // Many rows are there to make several tasks, which all dtypes treat alike.
-      if ((test.float32_only || sizes.rows > 100) && dtype != DType::float32) continue;
+      if (sizes.rows > 100 && dtype != DType::float32) continue;
       const std::string what =
           describe(test, sizes) + " " + cpu.name + " dtype " + std::to_string(int(dtype));
       const auto got = evaluate(test, on_cpu(cpu, 1), {dtype}, inputs, &grad);

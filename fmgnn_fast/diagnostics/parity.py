@@ -25,7 +25,7 @@ from fmgnn_fast.ops._rows import row_op
 VALUE_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
 
-COMPARED_OPS = tuple(name for name, op in TABLE.items() if not op.float32_only)
+COMPARED_OPS = tuple(TABLE)
 MANIFOLD_OPS = tuple(name for name, op in TABLE.items() if op.has_manifolds)
 CURVED_OPS = tuple(name for name in COMPARED_OPS if "k" in TABLE[name].operands)
 PROJECTED_OPS = tuple(name for name, op in TABLE.items() if op.projected)

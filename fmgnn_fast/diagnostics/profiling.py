@@ -18,7 +18,7 @@ __all__ = ["OpCost", "Profile", "op_costs", "profile", "write_trace"]
 # Both passes of an op on a graph are handed its edges in both directions, and read one.
 _UNREAD = {
     f"fmgnn_fast::{op}{suffix}": arguments
-    for op in ("aggregate", "diffuse")
+    for op in ("aggregate", "diffuse", "fuse_aggregate", "fuse_aggregate_mean")
     for suffix, arguments in (
         ("", {"out_weights", "out_offsets", "out_neighbors"}),
         ("_backward", {"x", "weights", "offsets", "neighbors"}),

@@ -10,10 +10,10 @@ from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.limits import as_size
 from fmgnn_fast.nn._dense import is_plain_linear
 from fmgnn_fast.nn._memo import is_recorded
 from fmgnn_fast.nn._normalize import Edges, Normalizer, count_targets
-from fmgnn_fast.nn._settings import as_size
 from fmgnn_fast.nn._sparse import SparseProduct, with_values
 from fmgnn_fast.ops._aggregate import diffuse
 from fmgnn_fast.ops._dropout import dropout
@@ -114,12 +114,17 @@ class TangentConv(MessagePassing):
     def _graph_for_one_call(self, blocks: Sequence[object]) -> Graph | None:
         """The graph of all hops, if the kernel that blends as it sums can take them together."""
         graph = blocks[0] if self.hops > 1 or (self.hops and self.self_weight) else None
-        # A recorded program may later be given edge weights that need a gradient.
-        if not isinstance(graph, Graph) or self.explain or is_recorded():
+        if not (isinstance(graph, Graph) and self._has_fixed_weights(graph)):
             return None
-        is_fixed = self._keeps_the_weights() and graph._has_constant_weights()
         is_whole = graph.num_src == graph.num_dst and all(block is graph for block in blocks)
-        return graph if is_fixed and is_whole else None
+        return graph if is_whole else None
+
+    def _has_fixed_weights(self, graph: Graph) -> bool:
+        """Whether a hop is the sum with the graph's own weights, which need no gradient."""
+        # A recorded program may later be given edge weights that need one.
+        if self.explain or is_recorded():
+            return False
+        return self._keeps_the_weights() and graph._has_constant_weights()
 
     def _keeps_the_weights(self) -> bool:
         """Whether a hop is known to be the sum with the graph's own weights."""

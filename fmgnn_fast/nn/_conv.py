@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch_geometric.typing import OptPairTensor, Size
 
+from fmgnn_fast.backends import backend_for
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.limits import DEFAULT_CURVATURES, as_fraction, as_size
 from fmgnn_fast.nn._attention import EdgeAttention
 from fmgnn_fast.nn._base import TangentConv
+from fmgnn_fast.nn._dense import is_plain
 from fmgnn_fast.nn._fusion import ManifoldFusion
 from fmgnn_fast.nn._normalize import Edges
-from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_fraction, as_size
+from fmgnn_fast.ops._aggregate import fuse_aggregate
 
 _OUTPUTS = ("stack", "concat", "mean")
 
@@ -71,6 +74,7 @@ class FMGNNConv(TangentConv):
 
     @property
     def curvatures(self) -> tuple[float, ...]:
+        """The curvatures that the layer was built with. Trained ones are in `fusion.k`."""
         return self.fusion.curvatures
 
     def reset_parameters(self) -> None:
@@ -103,8 +107,13 @@ class FMGNNConv(TangentConv):
         sources, graph = self._sources_and_graph(x, edge_index, edge_weight, size)
         if isinstance(graph, Graph) and (sources is not x or graph.num_src != graph.num_dst):
             self._check_bipartite()
-        start = self.transform(sources, relu_first=relu_first, dropout_first=dropout_first)
-        return self.diffuse(start, graph)
+        if not (isinstance(graph, Graph) and self._fuses_as_it_sums(sources, graph)):
+            start = self.transform(sources, relu_first=relu_first, dropout_first=dropout_first)
+            return self.diffuse(start, graph)
+        v = self._tangents(sources, relu_first, dropout_first)
+        fusion = self.fusion
+        states = fuse_aggregate(v, fusion.lam, fusion.k, self.bias, graph, self.output == "mean")
+        return states.flatten(1) if self.output == "concat" else states
 
     def transform(
         self, x: Tensor, *, relu_first: bool = False, dropout_first: float = 0.0
@@ -122,9 +131,30 @@ class FMGNNConv(TangentConv):
             >>> torch.allclose(conv.transform(x, relu_first=True), conv.transform(x.relu()))
             True
         """
+        v = self._tangents(x, relu_first, dropout_first)
+        return self.fusion(v, tangent=True, bias=self.bias)
+
+    def _tangents(self, x: Tensor, relu_first: bool, dropout_first: float) -> Tensor:
+        """`W x`, as `[N, M, d]` or, if all manifolds share it, as `[N, 1, d]`."""
         rate = as_fraction("dropout_first", dropout_first) * self.training
         v = self._product(x, len(self.curvatures), relu_first, rate)
-        return self.fusion(v if v.dim() == 3 else v[:, None], tangent=True, bias=self.bias)
+        return v if v.dim() == 3 else v.unsqueeze(1)
+
+    def _fuses_as_it_sums(self, x: Tensor, graph: Graph) -> bool:
+        """Whether one op can stand for the fusion and the hop, and is quicker than the two."""
+        is_one_sum = self.hops == 1 and not self.self_weight
+        if not (is_one_sum and self._has_fixed_weights(graph) and self._is_unchanged()):
+            return False
+        # On a GPU it pays only where the manifolds share one vector and each has a result.
+        return (x.dim() == 2 and self.output != "mean") or backend_for(x) == "cpu"
+
+    def _is_unchanged(self) -> bool:
+        """Whether the steps are this class's own, with nothing that watches or replaces them."""
+        return (
+            type(self) is FMGNNConv
+            and not ("transform" in self.__dict__ or "diffuse" in self.__dict__)
+            and is_plain(self.fusion, ManifoldFusion)
+        )
 
     def _keeps_the_weights(self) -> bool:
         return self.attention is None

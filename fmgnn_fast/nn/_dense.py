@@ -1,8 +1,9 @@
 """When a module's work may be fused with that of others, since nothing watches its calls."""
 
 import torch
-from torch.nn.modules import module as every_module
 from torch_geometric.nn import Linear
+
+from fmgnn_fast._torch_internals import has_hooks
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
@@ -16,14 +17,4 @@ def is_plain(module: torch.nn.Module, *classes: type) -> bool:
     `prune` and `spectral_norm` work through hooks. A parametrization or an adapter changes the
     module's class, and some tools replace its `forward`.
     """
-    return type(module) in classes and not (
-        "forward" in module.__dict__
-        or module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    )
+    return type(module) in classes and not ("forward" in module.__dict__ or has_hooks(module))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.limits import DEFAULT_CURVATURES, as_curvatures
 from fmgnn_fast.nn._curvature import Curved
-from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_curvatures
 
 _INITIAL_LAM = 0.1
 

@@ -10,11 +10,11 @@ from torch_geometric.typing import OptPairTensor, Size
 
 from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
+from fmgnn_fast.limits import as_curvature
 from fmgnn_fast.nn._base import TangentConv
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._dense import is_plain_linear
 from fmgnn_fast.nn._normalize import Edges
-from fmgnn_fast.nn._settings import as_curvature
 from fmgnn_fast.ops._edge_sums import at_ends
 from fmgnn_fast.ops._linear import linear
 from fmgnn_fast.ops._midpoint import aggregate_logs

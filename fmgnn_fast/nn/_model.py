@@ -9,19 +9,21 @@ from torch import Tensor
 from torch_geometric.nn.inits import reset
 
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.nn._base import check_features, dropped
-from fmgnn_fast.nn._conv import FMGNNConv
-from fmgnn_fast.nn._dense import is_plain, is_plain_linear
-from fmgnn_fast.nn._normalize import Edges, Normalizer
-from fmgnn_fast.nn._readout import CoresetReadout
-from fmgnn_fast.nn._settings import (
+from fmgnn_fast.limits import (
     DEFAULT_CURVATURES,
     as_curvatures,
     as_fraction,
     as_size,
     check_landmarks,
 )
-from fmgnn_fast.ops._linear import linear
+from fmgnn_fast.nn._base import check_features, dropped
+from fmgnn_fast.nn._conv import FMGNNConv
+from fmgnn_fast.nn._dense import is_plain, is_plain_linear
+from fmgnn_fast.nn._memo import is_recorded
+from fmgnn_fast.nn._normalize import Edges, Normalizer
+from fmgnn_fast.nn._readout import CoresetReadout
+from fmgnn_fast.ops._linear import linear, suits_the_kernel
+from fmgnn_fast.ops._readout import coreset_logits
 
 
 class FMGNN(torch.nn.Module):
@@ -125,7 +127,12 @@ class FMGNN(torch.nn.Module):
                 x = conv(x, edges, relu_first=depth > 0, dropout_first=rate)
             else:  # a hook or a replaced layer gets the dropped input, and the mask is the same
                 x = conv(dropped(x, rate) if rate else x, edges, relu_first=depth > 0)
-        return self.classify(self.readout(x))
+        readout, head = self.readout, self.head
+        if head is None or not self._classifies_as_it_reads_out(x, head):
+            return self.classify(readout(x))
+        return coreset_logits(
+            x, readout.coreset, readout.k, readout.attention, head.weight, head.bias
+        )
 
     def classify(self, embedding: Tensor) -> Tensor:
         """The head's logits for the result of `readout` or, without a head, that result itself.
@@ -141,6 +148,24 @@ class FMGNN(torch.nn.Module):
             return self.head(embedding)
         logits = linear(embedding, self.head.weight)
         return logits + self.head.bias.to(logits.dtype)
+
+    def _classifies_as_it_reads_out(self, states: Tensor, head: torch.nn.Linear) -> bool:
+        """Whether one op can stand for the readout and the head, so that no embedding is stored."""
+        is_unchanged = (
+            type(self) is FMGNN
+            and "classify" not in self.__dict__
+            and is_plain(self.readout, CoresetReadout)
+            and is_plain_linear(head)
+            and head.bias is not None
+        )
+        if not is_unchanged or is_recorded():  # a recorded program may later run under autocast
+            return False
+        if torch.is_autocast_enabled("cpu"):  # whose dtype the logits must have
+            has_dtype = states.dtype == torch.get_autocast_dtype("cpu")
+        else:
+            has_dtype = states.dtype == head.weight.dtype
+        fits = head.weight.shape[1] == self.readout.coreset.shape[0]
+        return has_dtype and fits and suits_the_kernel(states, head.weight)
 
     def _by_layer(self, graph: Graph | Sequence[Graph]) -> list[Graph | Sequence[Graph]]:
         if isinstance(graph, Graph):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
@@ -10,7 +11,7 @@ from torch_geometric.typing import Adj, SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from fmgnn_fast import _checks
-from fmgnn_fast.graph import Graph
+from fmgnn_fast.graph import Adjacency, Graph
 from fmgnn_fast.nn._memo import GraphMemo, is_constant, is_recorded
 from fmgnn_fast.nn._sparse import groups_of
 from fmgnn_fast.ops._edge_sums import at_ends, strengths
@@ -57,13 +58,25 @@ def normalized_graph(
             _check_degrees(degree.detach())
         return degree.masked_fill(degree == 0, torch.inf).rsqrt()
 
-    graph = Graph._from_checked(sources, targets, layout.sources, layout.targets)
+    incoming = _grouped(targets, sources, layout.targets)
+    graph = Graph(incoming, _grouped(sources, targets, layout.sources), None)
     of_source = of_target = inverse_root_degree(graph, targets)
     if layout.loops == "none":
         of_source = inverse_root_degree(graph._reversed(), sources)
     if is_valid is not None:
         of_target = of_target.where(is_valid, torch.nan)
     return graph.with_weights(at_ends(of_source, sources) * weights * at_ends(of_target, targets))
+
+
+def _grouped(ends: Tensor, other_ends: Tensor, nodes: int) -> Adjacency:
+    """`Adjacency.group`. On a small batch NumPy's radix sort takes a fraction of torch's time."""
+    if not (_checks.is_plain((ends,)) and ends.is_cpu and nodes <= 2**16):
+        return Adjacency.group(ends, other_ends, nodes)
+    keys = ends.numpy()
+    edges = keys.astype(np.uint16).argsort(kind="stable")
+    offsets = np.bincount(keys + 1, minlength=nodes + 1).cumsum()
+    neighbors = other_ends.numpy().astype(np.int32)[edges]
+    return Adjacency(*map(torch.from_numpy, (offsets, neighbors, edges)))
 
 
 def _ends_in_range(edge_index: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -146,7 +159,7 @@ class Normalizer:
         if not fixed or _checks.is_transformed():
             return normalized_graph(*args)
         with torch.inference_mode(False):
-            self._cache = normalized_graph(*args), size, dtype
+            self._cache = normalized_graph(*args).for_many_steps(), size, dtype
         return self._cache[0]
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks, ops
+from fmgnn_fast.limits import as_curvature, as_size
 from fmgnn_fast.nn._curvature import Curved
-from fmgnn_fast.nn._settings import as_curvature, as_size
 from fmgnn_fast.ops._planes import plane_logits
 
 FORMS = ("hnn", "ganea", "lorentz")

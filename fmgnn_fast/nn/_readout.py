@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.limits import DEFAULT_CURVATURES, as_curvatures, as_size, check_landmarks
 from fmgnn_fast.nn._curvature import Curved
-from fmgnn_fast.nn._settings import DEFAULT_CURVATURES, as_curvatures, as_size, check_landmarks
 from fmgnn_fast.ops._readout import check_attention
 
 _MEAN_NORM = 0.5

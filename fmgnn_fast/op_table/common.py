@@ -16,7 +16,9 @@ FRACTION = Number(0.0, 1.0, example=0.3)
 def graph_arrays(sources: str, *, trained: bool) -> dict[str, Argument]:
     """The CSR of each row's incoming edges, then that of each source's outgoing ones.
 
-    Only the backward pass reads the second. `trained` weights have a gradient.
+    Only the backward pass reads the second. `trained` weights have a gradient. With an `order`,
+    which Triton does not take, segment i is that of row `order[i]`. If there are as many sources
+    as rows, that holds for the second CSR too.
     """
     return {
         "weights": EdgeWeights("edges", differentiable=trained),
@@ -25,4 +27,5 @@ def graph_arrays(sources: str, *, trained: bool) -> dict[str, Argument]:
         "out_weights": EdgeWeights("edges", differentiable=False, backward_only=True),
         "out_offsets": Offsets(f"{sources}+1", "int64", into="edges", backward_only=True),
         "out_neighbors": Indices("edges", "int32", into="rows", backward_only=True),
+        "order": Indices("rows", "int32", into="rows", optional=True),
     }

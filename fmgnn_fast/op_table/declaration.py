@@ -61,7 +61,6 @@ class Op:
         bilinear: in its first two arguments. Backward then keeps the first only if the second
             needs a gradient.
         symmetric: exchanging its first two arguments transposes the result.
-        float32_only: its kernels take no other dtype.
         version: exported programs hold an op's schema, so a released one changes only with this
             number, and ops/_released_schemas.py then keeps the old one running.
     """
@@ -85,7 +84,6 @@ class Op:
         projected: bool = False,
         bilinear: bool = False,
         symmetric: bool = False,
-        float32_only: bool = False,
         version: int = 1,
     ) -> None:
         self.name, self.arguments = name, dict(arguments)
@@ -94,7 +92,6 @@ class Op:
         self.kernel = "row_op" if formula else name  # its entry point in csrc
         self.backends = ("cpu",) + ("triton",) * bool(formula or triton) + ("cuda",) * cuda
         self.projected, self.bilinear, self.symmetric = projected, bilinear, symmetric
-        self.float32_only = float32_only
         self.limits = LIMITS | dict(limits or {})
         self._test_sizes = TEST_SIZES | dict(test_sizes or {})
 

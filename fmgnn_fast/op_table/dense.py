@@ -15,7 +15,6 @@ OPS = [
         "rows outputs",
         reference="dense.linear",
         api="nn",
-        float32_only=True,
     ),
     Op(
         "dropout",
@@ -41,6 +40,5 @@ OPS = [
         reference="dense.dropout_linear",
         api="nn",
         test_sizes={"copies": 3},
-        float32_only=True,
     ),
 ]

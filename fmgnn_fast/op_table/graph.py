@@ -20,6 +20,7 @@ OPS = [
         ),
         test_sizes=_TEST_SIZES,
         bilinear=True,
+        version=2,
     ),
     Op(
         "diffuse",
@@ -33,5 +34,6 @@ OPS = [
         ),
         test_sizes=_TEST_SIZES,
         bilinear=True,
+        version=2,
     ),
 ]

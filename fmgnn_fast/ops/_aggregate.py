@@ -1,13 +1,15 @@
 """The sum over a node's incoming edges."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast._checks import check_device, check_floats, check_shape
+from fmgnn_fast.backends import backend_for
 from fmgnn_fast.graph import Graph
-from fmgnn_fast.ops._arguments import with_shape
+from fmgnn_fast.ops._arguments import Curvatures, curvatures, with_shape
 from fmgnn_fast.ops._registry import RUN
 
 
@@ -48,10 +50,26 @@ def diffuse(x: Tensor, graph: Graph, hops: int, self_weight: float) -> Tensor:
     return RUN["diffuse"](x, *_operands(graph, x), hops, float(self_weight))
 
 
-def _operands(graph: Graph, x: Tensor, edge_weight: Tensor | None = None) -> tuple[Tensor, ...]:
-    """The weights, offsets and neighbours of the incoming edges, then of the outgoing ones."""
+def fuse_aggregate(
+    v: Tensor, lam: Tensor, k: Curvatures, bias: Tensor | None, graph: Graph, mean: bool = False
+) -> Tensor:
+    """`aggregate(fuse_tangent(v, lam, k, bias), graph)` without the fused rows. Not public.
+
+    With `mean` the result is averaged over the manifolds. The graph's weights get no gradient.
+    """
+    check_floats(v=v, lam=lam, **({} if bias is None else {"bias": bias}))
+    check_device("graph", graph.device, "v", v)
+    run = RUN["fuse_aggregate_mean" if mean else "fuse_aggregate"]
+    return run(v, lam, curvatures(k, v), bias, *_operands(graph, v))
+
+
+def _operands(graph: Graph, x: Tensor, edge_weight: Tensor | None = None) -> tuple[Any, ...]:
+    """The op table's `graph_arrays`: the incoming edges, the outgoing ones, and any order."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    arrays = graph._reordered
+    if arrays and edge_weight is None and arrays[0].dtype == dtype and backend_for(x) == "cpu":
+        return arrays
     weights, out_weights = graph._ordered_weights(edge_weight)
     if weights.dtype != dtype:
         weights, out_weights = weights.to(dtype), out_weights.to(dtype)
-    return weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2]
+    return weights, *graph._incoming[:2], out_weights, *graph._outgoing[:2], None

@@ -13,11 +13,19 @@ from torch import Tensor
 from fmgnn_fast import _checks, backends
 from fmgnn_fast.backends.kernel import Kernel, Pass
 from fmgnn_fast.op_table import Op
-from fmgnn_fast.ops._validation import check_backend, check_indices, check_signature, demands_of
+from fmgnn_fast.ops._validation import (
+    check_backend,
+    check_indices,
+    check_shapes,
+    check_signature,
+    demands_of,
+)
 
 # Calls that differ only in their addresses and values pass or fail alike, and are launched alike.
 # For each signature: the pass, and for each tensor its position, item size and span in bytes.
 _prepared: dict[tuple[Any, ...], tuple[Pass, list[tuple[int, int, int]]]] = {}
+# Mini-batches bring new shapes at every step. These are the signatures that passed, without theirs.
+_known_but_for_shapes: set[tuple[Any, ...]] = set()
 _MOST_REMEMBERED = 4096
 
 
@@ -55,9 +63,15 @@ def checked_pass(
         check_signature(op, backend, values, needs)
         raise
     if prepared is None:
-        check_signature(op, backend, values, needs)
         if len(_prepared) >= _MOST_REMEMBERED:
             _prepared.clear()
+            _known_but_for_shapes.clear()
+        kind = *key[:2], *[(x.dtype, x.device) if isinstance(x, Tensor) else x for x in values]
+        if kind in _known_but_for_shapes:
+            check_shapes(op, values, backward=needs is not None)
+        else:
+            check_signature(op, backend, values, needs)
+            _known_but_for_shapes.add(kind)
         prepared = _prepared[key] = _prepare(op, backend, kernel, values, needs)
     run, spans = prepared
     _check_storage(op, values, spans)

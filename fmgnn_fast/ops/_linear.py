@@ -13,7 +13,11 @@ _MOST_WEIGHTS = 128 * 256
 
 def linear(x: Tensor, weight: Tensor, relu: bool = False, rate: float = 0.0) -> Tensor:
     """`x Wᵀ`, after a ReLU or dropout at this rate, or both. The kernel keeps neither's result."""
-    if not has_kernel(x, weight):
+    if weight.is_cpu and torch.is_autocast_enabled("cpu"):
+        half = torch.get_autocast_dtype("cpu")
+        x, weight = (one if one.dtype == torch.float64 else one.to(half) for one in (x, weight))
+    fits = x.dtype == weight.dtype and x.shape[-1] == weight.shape[1]
+    if not (fits and suits_the_kernel(x, weight)):
         _checks.check_device("weight", weight.device, "x", x)  # torch's matmul lets `meta` pass
         x = dropout(x, rate) if rate else x
         return torch.nn.functional.linear(x.relu() if relu else x, weight)
@@ -26,12 +30,7 @@ def linear(x: Tensor, weight: Tensor, relu: bool = False, rate: float = 0.0) -> 
     return RUN["linear"](x.flatten(0, -2), weight, relu).unflatten(0, x.shape[:-1])
 
 
-def has_kernel(x: Tensor, weight: Tensor) -> bool:
-    return (
-        x.dtype == weight.dtype == torch.float32
-        and weight.is_cpu
-        and x.shape[-1] == weight.shape[1]
-        and 0 < weight.numel() <= _MOST_WEIGHTS
-        and not torch.is_autocast_enabled("cpu")
-        and backends.backend_for(x) == "cpu"
-    )
+def suits_the_kernel(x: Tensor, weight: Tensor) -> bool:
+    """Whether the `cpu` back end runs here, and the weight stays in its cache."""
+    is_small = weight.is_cpu and 0 < weight.numel() <= _MOST_WEIGHTS
+    return is_small and backends.backend_for(x) == "cpu"

@@ -6,8 +6,8 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, curvature, with_shape
 from fmgnn_fast.ops._axes import distances
-from fmgnn_fast.ops._linear import has_kernel, linear
-from fmgnn_fast.ops._precision import unrounded, widened
+from fmgnn_fast.ops._linear import linear, suits_the_kernel
+from fmgnn_fast.ops._precision import outside_autocast, unrounded, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -99,8 +99,9 @@ def plane_logits(
 
 def _products(rows: Tensor, normals: Tensor) -> Tensor:
     """They cancel for a point near its plane. The CPU's kernel never rounds its operands."""
-    if has_kernel(rows, normals) and not _checks.is_transformed():
-        return linear(rows, normals)
+    is_exact = rows.dtype == normals.dtype and suits_the_kernel(rows, normals)
+    if is_exact and not _checks.is_transformed():
+        return outside_autocast(linear, rows, normals)
     return unrounded(linear, rows, normals)
 
 

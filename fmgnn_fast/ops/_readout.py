@@ -38,5 +38,14 @@ def coreset_readout(
     return RUN["coreset_readout"](v, coreset, curvatures(k, v), attention)
 
 
+def coreset_logits(
+    v: Tensor, coreset: Tensor, k: Curvatures, attention: str, weight: Tensor, bias: Tensor
+) -> Tensor:
+    """`F.linear(coreset_readout(v, ...), weight, bias)` without the embeddings. Not public."""
+    check_floats(v=v, coreset=coreset)
+    check_attention(attention)
+    return RUN["coreset_logits"](v, coreset, curvatures(k, v), weight, bias, attention)
+
+
 def check_attention(attention: str) -> None:
     check_choice("attention", attention, ATTENTIONS)

@@ -1,7 +1,8 @@
 """The migration of exported programs: runs the schemas that releases had on today's ops.
 
 A program names an op's `default` overload, and holds the arguments that it took then. Those ops
-had their scalars at the end of `k`, and geoopt's methods all shared one schema.
+had their scalars at the end of `k`, geoopt's methods all shared one schema, and a graph had no
+order of its nodes.
 """
 
 from typing import Any
@@ -16,7 +17,13 @@ _METHODS = (
     "lorentz_inner lorentz_project lorentz_egrad2rgrad lorentz_expmap lorentz_dist lorentz_logmap "
     "lorentz_transp"
 )
+_GRAPH = (
+    "Tensor x, Tensor weights, Tensor offsets, Tensor neighbors, Tensor out_weights, "
+    "Tensor out_offsets, Tensor out_neighbors"
+)
 RELEASED = {
+    "aggregate": _GRAPH,
+    "diffuse": f"{_GRAPH}, int hops, float self_weight",
     **dict.fromkeys(
         _METHODS.split(), "Tensor x, Tensor? y, Tensor? z, Tensor k, bool project, bool to_tangent"
     ),
@@ -46,14 +53,14 @@ def _register(library: torch.library.Library, op: Op, schema: str) -> None:
             k, *scalars = given["k"].tensor_split(list(range(-count, 0)))
             given.update(zip(op.scalars, scalars, strict=True), k=k)
         overload = getattr(getattr(torch.ops.fmgnn_fast, name), op.overload)
-        return overload(*leading, *(given[argument] for argument in op.arguments))
+        return overload(*leading, *(given.get(argument) for argument in op.arguments))
 
     def forward(backend: str, *args: Any) -> Tensor:
         return run_today(op.name, (backend,), args)
 
     def backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
         needed = dict(zip(names, needs, strict=True))
-        needs = [needed["k" if name in op.scalars else name] for name in op.arguments]
+        needs = [needed.get("k" if name in op.scalars else name, False) for name in op.arguments]
         found = run_today(backward_name, (backend, grad, needs), args)
         if not (count and needed["k"]):
             return found

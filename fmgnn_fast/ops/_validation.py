@@ -86,19 +86,25 @@ def check_signature(
             continue
         _checks.check_dense(name, tensor)
         _checks.check_device(name, tensor.device, first_name, first)
-        if dtype := _fixed_dtype(op, declared, first):
+        if dtype := _fixed_dtype(declared, first):
             _check_dtype(name, tensor, dtype)
         else:
             _checks.check_floats(**{first_name: first, name: tensor})
-    check_arguments(op, args)
+    check_shapes(op, values, backward=needs is not None)
     check_backend(op, backend, first)
     if needs is not None:
-        _checks.check_dense("grad", grad := values[-1])
-        _checks.check_device("grad", grad.device, first_name, first)
-        _check_dtype("grad", grad, first.dtype)
-        shape = op.result_shape(op.sizes_of(args))
-        _checks.check_shape("grad", grad, list(grad.shape) == shape, "{}, the result's", shape)
+        _checks.check_device("grad", values[-1].device, first_name, first)
+        _check_dtype("grad", values[-1], first.dtype)
         _check_needs(op, given, needs)
+
+
+def check_shapes(op: Op, values: Sequence[Any], *, backward: bool) -> None:
+    """The part of `check_signature` that a change of shapes or strides alone can fail."""
+    check_arguments(op, values[:-1] if backward else values)
+    if backward:
+        _checks.check_dense("grad", grad := values[-1])
+        shape = op.result_shape(op.sizes_of(values))
+        _checks.check_shape("grad", grad, list(grad.shape) == shape, "{}, the result's", shape)
 
 
 def _check_needs(op: Op, given: dict[str, Any], needs: Sequence[bool]) -> None:
@@ -109,7 +115,7 @@ def _check_needs(op: Op, given: dict[str, Any], needs: Sequence[bool]) -> None:
             raise ValueError(f"needs asks for the gradient of {op.name}'s {name}, which has none")
 
 
-def _fixed_dtype(op: Op, operand: Operand, first: Tensor) -> torch.dtype | None:
+def _fixed_dtype(operand: Operand, first: Tensor) -> torch.dtype | None:
     if isinstance(operand, Doubles):
         return torch.float64
     if isinstance(operand, EdgeWeights):
@@ -118,7 +124,7 @@ def _fixed_dtype(op: Op, operand: Operand, first: Tensor) -> torch.dtype | None:
         return getattr(torch, operand.dtype)
     if isinstance(operand, Seed):
         return torch.int64
-    return torch.float32 if op.float32_only else None
+    return None
 
 
 def _check_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> None:

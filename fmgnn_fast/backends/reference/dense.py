@@ -8,7 +8,8 @@ from fmgnn_fast.backends.reference.precision import like, working_dtype
 
 
 def linear(x: Tensor, weight: Tensor, relu: bool) -> Tensor:
-    return torch.nn.functional.linear(x.relu() if relu else x, weight)
+    rows = x.to(working_dtype(x))
+    return like(x, torch.nn.functional.linear(rows.relu() if relu else rows, weight.to(rows.dtype)))
 
 
 def dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
@@ -16,4 +17,5 @@ def dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
 
 
 def dropout_linear(x: Tensor, weight: Tensor, seed: Tensor, rate: float, relu: bool) -> Tensor:
-    return linear(dropout(x.relu() if relu else x, seed, rate), weight, False)
+    rows = x.to(working_dtype(x))
+    return like(x, linear(dropout(rows.relu() if relu else rows, seed, rate), weight, False))

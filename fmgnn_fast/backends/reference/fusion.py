@@ -1,9 +1,12 @@
 """FMGNN's ops on several manifolds at once. Their formulas are in `formulas`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fmgnn_fast.backends.reference import formulas
 from fmgnn_fast.backends.reference.chunks import in_chunks
+from fmgnn_fast.backends.reference.graph import aggregate
 from fmgnn_fast.backends.reference.precision import like, wide, working_dtype
 
 
@@ -18,6 +21,15 @@ def fuse_tangent(v: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None) -> Tens
     return like(v, formulas.fuse_tangent(v.to(dtype), lam.to(dtype), k.to(dtype)[:, None], bias))
 
 
+def fuse_aggregate(v: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None, *graph: Any) -> Tensor:
+    fused = fuse_tangent(v.to(working_dtype(v)), lam, k, bias)
+    return like(v, aggregate(fused.flatten(1), *graph).unflatten(1, fused.shape[1:]))
+
+
+def fuse_aggregate_mean(v: Tensor, *rest: Any) -> Tensor:
+    return like(v, fuse_aggregate(v.to(working_dtype(v)), *rest).mean(1))
+
+
 def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Tensor:
     landmarks = wide(coreset)
 
@@ -25,3 +37,10 @@ def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Te
         return like(v, formulas.coreset_readout(wide(nodes), landmarks, k[:, None], attention))
 
     return in_chunks(of_nodes, v, dim=0, slice_elements=len(k) * coreset.numel())
+
+
+def coreset_logits(
+    v: Tensor, coreset: Tensor, k: Tensor, weight: Tensor, bias: Tensor, attention: str
+) -> Tensor:
+    embeddings = coreset_readout(wide(v), coreset, k, attention)
+    return like(v, embeddings @ wide(weight).T + wide(bias))

@@ -9,11 +9,11 @@ from fmgnn_fast.backends.reference.chunks import in_chunks
 from fmgnn_fast.backends.reference.precision import like, wide
 
 
-def aggregate(
-    x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *_outgoing: Tensor
-) -> Tensor:
+def aggregate(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *rest: Any) -> Tensor:
     edges = torch.arange(len(neighbors), device=x.device)
     sources, targets = neighbors.long(), torch.searchsorted(offsets, edges, right=True) - 1
+    if (order := rest[3]) is not None:  # after the three arrays of the outgoing edges
+        targets = order.long()[targets]
 
     def of_columns(columns: Tensor) -> Tensor:
         messages = wide(weights)[:, None] * wide(columns).index_select(0, sources)
@@ -27,7 +27,7 @@ def diffuse(x: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor, *res
     hops, self_weight = rest[-2:]
     state = start = x.to(weights.dtype)
     for _ in range(hops):
-        state = aggregate(state, weights, offsets, neighbors)
+        state = aggregate(state, weights, offsets, neighbors, *rest)
         if self_weight:
             state = (1 - self_weight) * state + self_weight * start
     return like(x, state)
