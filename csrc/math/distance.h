@@ -7,18 +7,21 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
-// A curvature, with the numbers that follow from it alone.
-template <class S>
+// A curvature, with the numbers that follow from it alone. K is a number, or has one in each lane.
+template <class K>
 struct Metric {
-  S k, root_k, inverse_root_k;
+  using S = Scalar<K>;
+  K k, root_k, inverse_root_k, inverse_k;
   S unit;  // 1/2 turns d_0 = 2‖x - y‖ into the plain Euclidean distance
-  bool flat;
+  decltype(K{} < K{}) flat;
 
   Metric() = default;
-  FMGNN_INLINE Metric(double curvature, bool euclidean)
-      : k(S(curvature)),
+  template <class Curvature>
+  FMGNN_INLINE Metric(Curvature curvature, bool euclidean)
+      : k(K(curvature)),
         root_k(root(magnitude(k))),
         inverse_root_k(1 / root_k),
+        inverse_k(1 / k),
         unit(euclidean ? 0.5 : 1),
         flat(magnitude(k) < S(kIsDouble<S> ? 1e-200 : 1e-30)) {}
 };
@@ -38,14 +41,19 @@ struct Arc {
     return arc;
   }
 
-  FMGNN_INLINE T value(const Metric<S>& m) const {
-    if (m.flat) return (2 * m.unit) * half_sine;
-    return m.inverse_root_k *
-           angle((2 * m.root_k) * half_sine, (2 * magnitude(m.k)) * sin2, m.k < 0);
+  template <class K>
+  FMGNN_INLINE T value(const Metric<K>& m) const {
+    const T straight = (2 * m.unit) * half_sine;
+    if (all_lanes(m.flat)) return straight;
+    const T curved =
+        m.inverse_root_k * angle((2 * m.root_k) * half_sine, (2 * magnitude(m.k)) * sin2, m.k < 0);
+    if constexpr (!std::is_floating_point_v<K>) return select(m.flat, straight, curved);
+    return curved;
   }
 
   // ∂d/∂sin2, taken as 0 on the two kinks: equal points and antipodes.
-  FMGNN_INLINE T by_sin2(const Metric<S>& m) const {
+  template <class K>
+  FMGNN_INLINE T by_sin2(const Metric<K>& m) const {
     return select(half_sine == 0, T{}, m.unit / half_sine);
   }
 
@@ -56,11 +64,12 @@ struct Arc {
   }
 
   // ∂d/∂k at fixed sin2 = (tan_k(d/2) - d/2)/k.
-  FMGNN_INLINE T by_k(const Metric<S>& m) const {
+  template <class K>
+  FMGNN_INLINE T by_k(const Metric<K>& m) const {
     const T tan = sin2 * by_sin2(m), z = m.k * tan * tan;
     const T series = tan * tan * tan * artan_tail(z);
-    if (m.flat) return series;
-    return select(magnitude(z) < S(kArtanTailRange), series, (tan - S(0.5) * value(m)) * (1 / m.k));
+    if (all_lanes(m.flat)) return series;
+    return select(magnitude(z) < S(kArtanTailRange), series, (tan - S(0.5) * value(m)) * m.inverse_k);
   }
 };
 
@@ -74,7 +83,7 @@ FMGNN_INLINE double sin2_at(double distance, const Metric<double>& m) {
 }
 
 // The distance of one pair, in double: right for close points, at the boundary and at the antipode.
-template <class T>
+template <class T, class K = double>
 class Distance {
   static_assert(kIsDouble<T>);
 
@@ -83,7 +92,7 @@ class Distance {
     T xx, yy, difference2, k;
   };
 
-  FMGNN_INLINE Distance(PairProducts<T> p, const Metric<double>& m)
+  FMGNN_INLINE Distance(PairProducts<T> p, const Metric<K>& m)
       : p_(p), m_(m), x_(m.k * p.xx), y_(m.k * p.yy), arc_(make_arc()) {}
 
   FMGNN_INLINE T value() const { return arc_.value(m_); }
@@ -97,16 +106,16 @@ class Distance {
 
  private:
   FMGNN_INLINE Arc<T> make_arc() const {
-    const double k = m_.k;
+    const K k = m_.k;
     const T inverse = x_.inverse * y_.inverse, sin2 = p_.difference2 * inverse, cos2 = 1 - k * sin2;
-    if (k <= 0) return {sin2, cos2};
+    if (all_lanes(k <= 0)) return {sin2, cos2};
     // 1 - k sin2 cancels when one point is far out on the sphere; its expansion does not.
     const T expanded = (1 + 2 * k * p_.xy + (k * p_.xx) * (k * p_.yy)) * inverse;
     return {sin2, select(cos2 > 0.5, cos2, at_least(expanded, 0))};
   }
 
   PairProducts<T> p_;
-  Metric<double> m_;
+  Metric<K> m_;
   Conformal<T> x_, y_;
   Arc<T> arc_;
 };

@@ -106,6 +106,16 @@ FMGNN_INLINE T angle(T sine, T versine, bool ball) {
   return ball ? log_one_plus(sine + versine) : circular_angle(sine, versine);
 }
 
+// The same where `ball` is a mask, as the lanes have curvatures of their own.
+template <class T, class Mask>
+  requires(!std::is_integral_v<Mask>)
+FMGNN_INLINE T angle(T sine, T versine, Mask ball) {
+  T found{};
+  if (!all_lanes(ball == 0)) found = log_one_plus(sine + versine);
+  if (!all_lanes(ball)) found = select(ball, found, circular_angle(sine, versine));
+  return found;
+}
+
 // exp(x) for x <= 0, cut to 0 well before it turns subnormal.
 template <class T>
 FMGNN_INLINE T exp_nonpositive(T x) {

@@ -85,14 +85,14 @@ FMGNN_INLINE Dual<T, N> rise_between(const PairProducts<Dual<T, N>>& p, const Du
           }};
 }
 
-template <class T, class S>
-FMGNN_INLINE Arc<T> arc_of(T rise, S k) {
-  const T sin2 = S(0.5) * rise;
+template <class T, class K>
+FMGNN_INLINE Arc<T> arc_of(T rise, K k) {
+  const T sin2 = Scalar<K>(0.5) * rise;
   return {sin2, 1 - k * sin2};
 }
 
-template <class D>
-FMGNN_INLINE D distance(const PairProducts<D>& p, const D& k, const Metric<double>& metric) {
+template <class D, class K>
+FMGNN_INLINE D distance(const PairProducts<D>& p, const D& k, const Metric<K>& metric) {
   const D rise = rise_between(p, k);
   const auto arc = arc_of(rise.value, metric.k);
   return rise.into({arc.value(metric), 0.5 * arc.by_sin2(metric)}) +
