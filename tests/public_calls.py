@@ -100,6 +100,20 @@ def _samples(i):
     return [i.x(3), anchors, others, torch.stack([others, anchors], 1) // 2]
 
 
+def _scored(i):
+    """Queries, a table, its biases and the targets. Each query has a share of k of its own."""
+    return [i.x(), i.y(), i.rows(i.n, 1), i.rows(i.m), i.pairs()[1, : i.n]]
+
+
+def _on_entities(function):
+    return (
+        lambda queries, table, shares, bias, targets, k: function(
+            queries, table, shares * k, bias, targets
+        ),
+        _scored,
+    )
+
+
 def _attention(query, key, value, k):
     return lorentz.attention(query[None, None], key[None, None], value[None, None], k)[0, 0]
 
@@ -118,6 +132,14 @@ _ON_ONE_MANIFOLD = {
         lambda x, y, exclude, bias, k: ops.knn(x, y, 1, k, exclude=exclude, bias=bias).distances,
         lambda i: [i.x(), i.y(), i.pairs()[:, : i.n + 1], i.rows(i.m)],
     ),
+    "ops.entity_sqdist": (ops.entity_sqdist, _two),
+    "ops.entity_scores": _on_entities(lambda q, v, k, b, t: ops.entity_scores(q, v, k, b)),
+    "ops.entity_loss": _on_entities(lambda q, v, k, b, t: ops.entity_loss(q, v, k, t, b)),
+    "ops.entity_loss with candidates": _on_entities(
+        lambda q, v, k, b, t: ops.entity_loss(q, v, k, t, b, candidates=t[:50])
+    ),
+    "ops.entity_ranks": _on_entities(lambda q, v, k, b, t: ops.entity_ranks(q, v, k, t, b)),
+    "ops.top_entities": _on_entities(lambda q, v, k, b, t: ops.top_entities(q, v, k, 2, b).scores),
     "ops.pair_sqdist": (ops.pair_sqdist, Inputs.graph),
     "ops.dist2plane": (ops.dist2plane, lambda i: [i.x(), i.y(), i.y()]),
     **_means("ops.midpoint", ops.midpoint),

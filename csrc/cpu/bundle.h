@@ -52,6 +52,7 @@ FMGNN_BUNDLE_OPERATOR(/)
 FMGNN_BUNDLE_OPERATOR(<)
 FMGNN_BUNDLE_OPERATOR(>)
 FMGNN_BUNDLE_OPERATOR(==)
+FMGNN_BUNDLE_OPERATOR(&)
 FMGNN_BUNDLE_OPERATOR(|)
 FMGNN_BUNDLE_OPERATOR(<<)
 FMGNN_BUNDLE_OPERATOR(>>)
@@ -64,6 +65,23 @@ FMGNN_INLINE auto operator-(const Bundle<V, N>& a) {
 template <class Mask, class V, int N>
 FMGNN_INLINE auto select(Bundle<Mask, N> mask, Bundle<V, N> yes, Bundle<V, N> no) {
   return FMGNN_EACH(select(mask.part[i], yes.part[i], no.part[i]));
+}
+
+template <class Mask, int N>
+FMGNN_INLINE bool all_lanes(Bundle<Mask, N> mask) {
+  Mask all = mask.part[0];
+  FMGNN_UNROLL
+  for (int i = 1; i < N; ++i) all &= mask.part[i];
+  return all_lanes(all);
+}
+
+// Adds the parts to `sum`, one after the other, so that a product among them fuses with its sum.
+template <class V, int N>
+FMGNN_INLINE void add_parts(V& sum, Bundle<V, N> a) {
+  V parts = a.part[0];
+  FMGNN_UNROLL
+  for (int i = 1; i < N; ++i) parts += a.part[i];
+  sum += parts;
 }
 
 template <class To, class V, int N>

@@ -6,6 +6,8 @@
 //     top_k.h          a running top-k for each row
 //     closer_rows.h    counts the columns that are closer than a row's targets
 //
+// entity_sweep.h has the reductions for rows that each have their own curvature.
+//
 // A backward pass is another sweep, which recomputes the tiles. Each op cuts its pairs into tasks
 // so that no two add to the same sums.
 #pragma once
@@ -42,6 +44,11 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
+// For the gradient of a count. `rows` is contiguous, or absent.
+inline void clear_rows(const Rows& rows, int64_t count) {
+  if (rows.data) memset(rows.data, 0, count * rows.stride * element_size(rows.dtype));
+}
+
 // A reduction has `take(sweep, rows, columns, ahead)`, which is called for each tile. It may
 // replace these defaults.
 struct Reduction {
@@ -54,14 +61,15 @@ struct Reduction {
 };
 
 // A thread keeps one for all its tasks, since faulting in a new one costs as much as using it. A
-// top-k gives it a PairScreen as its tile.
+// top-k gives it a PairScreen as its tile, and the ops on entities an EntityTile.
 template <template <class> class Function, class S, class Tile = PairTile<Function, S>>
 class PairSweep {
   static constexpr int lanes = kLanes<S>;
 
  public:
-  // `chunk` is the most columns of a tile.
-  PairSweep(const PairInputs& inputs, int64_t chunk)
+  // `chunk` is the most columns of a tile. A tile gets `more` after its usual arguments.
+  template <class... More>
+  PairSweep(const PairInputs& inputs, int64_t chunk, const More&... more)
       : inputs_(inputs),
         chunk_(chunk),
         pitch_(padded<S>(inputs.width)),
@@ -69,7 +77,7 @@ class PairSweep {
         bias_(inputs.bias.data ? padded<S>(chunk) : 0),
         of_factor_(inputs.factors > 1 ? lanes * padded<S>(chunk) : 0) {
     for (int64_t factor = 0; factor < inputs.factors; ++factor) {
-      tiles_.push_back(std::make_unique<Tile>(chunk, inputs.width, inputs.k + factor));
+      tiles_.push_back(std::make_unique<Tile>(chunk, inputs.width, inputs.k + factor, more...));
       if constexpr (kIsDouble<S> && HasSpareDigits<Tile>) {
         if (inputs.x.dtype != DType::float64) tiles_.back()->use_spare_digits();
       }
@@ -163,16 +171,23 @@ class PairSweep {
       read_chunk(chunk, factor, tiles_[factor]->y);
       tiles_[factor]->pack(form);
     }
-    for (int64_t j = 0; bias() && j < chunk.size(); ++j) {
-      bias_[j] = read_column<S>(inputs_.bias, chunk.row_at(chunk.first + j), 1)[0];
-    }
+    with_element(inputs_.bias.dtype, [&]<class E>() {
+      const E* const from = static_cast<E*>(inputs_.bias.data);
+      for (int64_t j = 0; from && j < chunk.size(); ++j) {
+        bias_[j] = load<S>(from + chunk.row_at(chunk.first + j) * inputs_.bias.stride, 1)[0];
+      }
+    });
     packed_ = chunk;
   }
 
   __attribute__((noinline)) void multiply(Span rows, ProductForm form, Prefetcher& ahead) {
-    const Block<S> x = rows.index ? gather(rows) : x_.read(rows.first, rows.size());
-    for (size_t factor = 0; factor < tiles_.size(); ++factor) {
-      tiles_[factor]->multiply(x.shifted(factor * pitch_), ahead, form);
+    if constexpr (requires { tile().multiply(rows, ahead); }) {  // it has its own copy of x
+      tile().multiply(rows, ahead);
+    } else {
+      const Block<S> x = rows.index ? gather(rows) : x_.read(rows.first, rows.size());
+      for (size_t factor = 0; factor < tiles_.size(); ++factor) {
+        tiles_[factor]->multiply(x.shifted(factor * pitch_), ahead, form);
+      }
     }
   }
 
@@ -232,6 +247,13 @@ bool needs_double(const PairInputs& inputs, int64_t rows, int64_t columns) {
   return false;
 }
 
+// A chunk of columns that is whole panels, and stays in the L2 cache with all that goes with it.
+template <class S>
+int64_t chunk_for(int64_t columns, int64_t width) {
+  constexpr int64_t panel = Landmarks<S>::kPanel;
+  return larger(1, smaller(columns, larger(1, smaller(256, (1 << 15) / width) / panel) * panel));
+}
+
 // The tasks of a search. Its result is exact, so unlike a sum it may be cut by the number of
 // threads: into runs of rows and, where those are too few, into parts of the columns.
 template <class S>
@@ -243,9 +265,8 @@ struct SearchTasks {
   // The reduction keeps up to `kept` entries for each row of a task.
   SearchTasks(const PairInputs& inputs, int64_t rows, int64_t columns, int64_t kept, int threads)
       : rows(rows), columns(columns) {
-    constexpr int64_t panel = Landmarks<S>::kPanel;
     const int64_t width = inputs.factors * inputs.width;
-    chunk = larger(1, smaller(columns, larger(1, smaller(256, (1 << 15) / width) / panel) * panel));
+    chunk = chunk_for<S>(columns, width);
     const double work = double(rows + 16) * columns * (width + 16) / (64 * kTaskWork);
     const int64_t wanted = threads > 1 ? int64_t(std::clamp(work, 1.0, 2.0 * threads)) : 1;
     const int64_t most_rows = smaller(kMostRows, ceil_div(1 << 18, kept));
@@ -257,7 +278,9 @@ struct SearchTasks {
     tasks = runs * parts;
   }
 
-  Span rows_of(int64_t task) const { return Span{0, rows}.part(task / parts, rows_each); }
+  Span rows_of(int64_t task, const int64_t* index = nullptr) const {
+    return Span{0, rows, index}.part(task / parts, rows_each);
+  }
   Span columns_of(int64_t task) const { return Span{0, columns}.part(task % parts, columns_each); }
 };
 

@@ -7,10 +7,7 @@ namespace fmgnn::FMGNN_TARGET {
 namespace {
 
 void write_zero_gradients(const RanksCall& call) {
-  const auto clear = [](const Rows& rows, int64_t count) {
-    if (rows.data) memset(rows.data, 0, count * rows.stride * element_size(rows.dtype));
-  };
-  clear(call.grad_x, call.rows), clear(call.grad_y, call.columns);
+  clear_rows(call.grad_x, call.rows), clear_rows(call.grad_y, call.columns);
   if (call.grad_k) std::fill_n(call.grad_k, call.factors, 0.0);
 }
 

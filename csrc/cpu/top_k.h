@@ -79,14 +79,21 @@ class Shortlist {
   std::vector<Entry> entries_;
 };
 
+// What is asked of a search. The fields are those of a NearestCall.
+struct Search {
+  int64_t columns, count;
+  const int64_t *offsets, *excluded;
+  int64_t* out;
+};
+
 template <class S>
 class TopK : public Reduction {
  public:
   std::vector<Shortlist> lists;  // one for each row
 
-  TopK(const NearestCall& call, Span rows)
-      : lists(rows.size(), Shortlist(call.count)),
-        call_(call),
+  TopK(const Search& search, Span rows)
+      : lists(rows.size(), Shortlist(search.count)),
+        search_(search),
         first_row_(rows.first),
         limits_(rows.size(), INFINITY) {}
 
@@ -103,7 +110,7 @@ class TopK : public Reduction {
         const Shortlist::Entry entry = Shortlist::entry(values[i], column);
         if (entry > of_rows[r].worst()) {
           ++in_vain_;
-        } else if (!is_excluded(rows.first + r, column)) {
+        } else if (!is_excluded(rows.row_at(rows.first + r), column)) {
           changed |= of_rows[r].add(entry) << r;
         }
       }
@@ -120,55 +127,62 @@ class TopK : public Reduction {
 
  private:
   bool is_excluded(int64_t row, int64_t column) const {
-    if (!call_.offsets || !call_.excluded) return false;
-    const int64_t* const span = call_.offsets + row;
-    return std::binary_search(call_.excluded + span[0], call_.excluded + span[1], column);
+    if (!search_.offsets || !search_.excluded) return false;
+    const int64_t* const span = search_.offsets + row;
+    return std::binary_search(search_.excluded + span[0], search_.excluded + span[1], column);
   }
 
-  const NearestCall& call_;
+  const Search& search_;
   int64_t first_row_, pairs_ = 0, in_vain_ = 0;
   ProductForm form_ = ProductForm::by_matrices;
   std::vector<S> limits_;
 };
 
-template <template <class> class Function, class S>
-void top_k_in(const NearestCall& call, int threads) {
-  const PairInputs inputs{call.x, call.y, call.bias, call.k, call.width};
-  const SearchTasks<S> cut(inputs, call.rows, call.columns, 2 * call.count, threads);
+// `all` is the rows, in the order in which they are swept. The sweep's tile gets `more`.
+template <class Sweep, class S, class... More>
+void top_k_in(const PairInputs& inputs, Span all, const Search& search, int threads,
+              const More&... more) {
+  const SearchTasks<S> cut(inputs, all.size(), search.columns, 2 * search.count, threads);
+  const auto out_at = [&](int64_t place) { return search.out + all.row_at(place) * search.count; };
   // The lists wait for a merge only where the columns are cut, which is where rows are few.
   std::vector<std::vector<Shortlist>> of_task(cut.parts > 1 ? cut.tasks : 0);
 
   in_parallel(threads, cut.tasks, [&](TaskQueue& queue) {
-    PairSweep<Function, S, PairScreen<Function, S>> sweep(inputs, cut.chunk);
+    Sweep sweep(inputs, cut.chunk, more...);
     for (int64_t task; queue.next(task);) {
-      const Span rows = cut.rows_of(task);
-      TopK<S> best(call, rows);
+      const Span rows = cut.rows_of(task, all.index);
+      TopK<S> best(search, rows);
       sweep.run(rows, cut.columns_of(task), best);
       if (cut.parts > 1) {
         of_task[task] = std::move(best.lists);
         continue;
       }
       for (int64_t r = 0; r < rows.size(); ++r) {
-        best.lists[r].write_columns(call.out + (rows.first + r) * call.count);
+        best.lists[r].write_columns(out_at(rows.first + r));
       }
     }
   });
 
   if (cut.parts == 1) return;
-  in_parallel(threads, call.rows, [&](TaskQueue& queue) {
+  in_parallel(threads, all.size(), [&](TaskQueue& queue) {
     for (int64_t row; queue.next(row);) {
       const int64_t first_task = row / cut.rows_each * cut.parts, r = row % cut.rows_each;
       Shortlist& merged = of_task[first_task][r];
       for (int64_t part = 1; part < cut.parts; ++part) merged.add(of_task[first_task + part][r]);
-      merged.write_columns(call.out + row * call.count);
+      merged.write_columns(out_at(row));
     }
   });
 }
 
 template <template <class> class Function>
 void top_k(const NearestCall& call, int threads) {
-  if (call.x.dtype == DType::float64) return top_k_in<Function, double>(call, threads);
-  top_k_in<Function, float>(call, threads);
+  const PairInputs inputs{call.x, call.y, call.bias, call.k, call.width};
+  const Search search{call.columns, call.count, call.offsets, call.excluded, call.out};
+  const auto run = [&]<class S>(S) {
+    using Sweep = PairSweep<Function, S, PairScreen<Function, S>>;
+    top_k_in<Sweep, S>(inputs, {0, call.rows}, search, threads);
+  };
+  call.x.dtype == DType::float64 ? run(double{}) : run(float{});
 }
 
 }  // namespace fmgnn::FMGNN_TARGET

@@ -26,6 +26,18 @@ struct Metric {
         flat(magnitude(k) < S(kIsDouble<S> ? 1e-200 : 1e-30)) {}
 };
 
+// ∂d/∂k at fixed sin2, from tan = tan_k(d/2) and d. It is (tan - d/2)/k.
+template <class T, class K>
+FMGNN_INLINE T arc_by_k(T tan, T length, const Metric<K>& m) {
+  using S = Scalar<T>;
+  const T z = m.k * tan * tan, closed = (tan - S(0.5) * length) * m.inverse_k;
+  const auto is_long = magnitude(z) > S(kArtanTailRange);
+  if constexpr (!std::is_floating_point_v<T>) {  // on a GPU the threads would part ways
+    if (all_lanes(is_long)) return closed;
+  }
+  return select(is_long, closed, tan * tan * tan * artan_tail(z));
+}
+
 // The distance d with sin2 = sin_k(d/2)² and cos2 = cos_k(d/2)² = 1 - k sin2.
 template <class T>
 struct Arc {
@@ -63,13 +75,9 @@ struct Arc {
     return by_sin2(m);
   }
 
-  // ∂d/∂k at fixed sin2 = (tan_k(d/2) - d/2)/k.
   template <class K>
   FMGNN_INLINE T by_k(const Metric<K>& m) const {
-    const T tan = sin2 * by_sin2(m), z = m.k * tan * tan;
-    const T series = tan * tan * tan * artan_tail(z);
-    if (all_lanes(m.flat)) return series;
-    return select(magnitude(z) < S(kArtanTailRange), series, (tan - S(0.5) * value(m)) * m.inverse_k);
+    return arc_by_k(sin2 * by_sin2(m), value(m), m);
   }
 };
 

@@ -118,7 +118,7 @@ void check_top_k(Points points, int64_t count) {
   auto call = points.call<NearestCall>();
   std::vector<int64_t> found(points.rows * count), want, order(points.columns);
   call.bias = rows_of(points.bias, 1), call.count = count, call.out = found.data();
-  top_k_in<Geodesic, double>(call, kThreads);
+  top_k<Geodesic>(call, kThreads);
   for (int64_t i = 0; i < points.rows; ++i) {
     Values values;
     for (int64_t j = 0; j < points.columns; ++j) values.push_back(points.value(i, j));

@@ -3,6 +3,13 @@
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._distances import cdist, dist, pair_sqdist
 from fmgnn_fast.ops._embedding import distortion, product_cdist, ranks, sampled_loss
+from fmgnn_fast.ops._entities import (
+    entity_loss,
+    entity_ranks,
+    entity_scores,
+    entity_sqdist,
+    top_entities,
+)
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent
 from fmgnn_fast.ops._knn import knn
 from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
@@ -17,6 +24,10 @@ __all__ = [
     "dist",
     "dist2plane",
     "distortion",
+    "entity_loss",
+    "entity_ranks",
+    "entity_scores",
+    "entity_sqdist",
     "expmap0",
     "fuse",
     "fuse_tangent",
@@ -29,4 +40,5 @@ __all__ = [
     "project",
     "ranks",
     "sampled_loss",
+    "top_entities",
 ]

@@ -62,7 +62,7 @@ def sampled_loss(
     """
     points, each_k = _as_product("x", x, k)
     for name, index in ("anchors", anchors), ("positives", positives), ("negatives", negatives):
-        _check_index(name, index, x)
+        check_index(name, index, x)
     _checks.check_shape("positives", positives, positives.dim() in (1, 2), "[B] or [B, P]")
     indices = [anchors, positives[:, None] if positives.dim() == 1 else positives, negatives]
     indices = [_checks.unwrapped(index).long() for index in indices]
@@ -233,8 +233,8 @@ def _like_x(y: Tensor, x: Tensor) -> Tensor:
     return y[:, None] if y.dim() == 2 else y
 
 
-def _check_index(name: str, index: Tensor, x: Tensor) -> None:
+def check_index(name: str, index: Tensor, x: Tensor, x_name: str = "x") -> None:
     _checks.check_dense(name, index)
-    _checks.check_device(name, index.device, "x", x)
+    _checks.check_device(name, index.device, x_name, x)
     if index.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must have dtype int64 or int32, got {index.dtype}")

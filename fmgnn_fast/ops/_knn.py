@@ -77,11 +77,11 @@ def nearest_by(
     bias: Tensor | None,
 ) -> Neighbors:
     """`knn` on the manifold of this name, whose distance is `dist`."""
-    _check_arguments(x, y, count, bias)
+    _check_arguments(x, y, bias)
     # Distances rounded to a half would tie.
     points = as_rows(x).to(torch.promote_types(x.dtype, torch.float32))
-    count, k = count if isinstance(count, int) else int(count), optional_curvature(k, x)
-    offsets, excluded, is_refused = _exclusions(exclude, points, y)
+    count, k = check_count(count, y, "y"), optional_curvature(k, x)
+    offsets, excluded, is_refused = exclusions(exclude, points, y)
     if count:
         nearest = SEARCH["nearest"](points, y, bias, offsets, excluded, k, count, manifold)
     else:
@@ -90,27 +90,40 @@ def nearest_by(
     if bias is not None:
         found = found + for_a_gather(bias)[nearest].to(found.dtype)
     if exclude is not None:
-        found = found.masked_fill(nearest < 0, math.inf)
-    if is_refused is not None:
-        nearest, found = nearest.masked_fill(is_refused, -1), found.where(~is_refused, math.nan)
+        nearest, found = marked_as_missing(nearest, found, math.inf, is_refused)
     shape = (*x.shape[:-1], count)
     return Neighbors(nearest.view(shape), found.to(x.dtype).view(shape))
 
 
-def _check_arguments(x: Tensor, y: Tensor, count: int, bias: Tensor | None) -> None:
+def _check_arguments(x: Tensor, y: Tensor, bias: Tensor | None) -> None:
     _checks.check_floats(x=x, y=y)
     check_points("x", x)
     _checks.check_shape("y", y, y.shape[1:] == x.shape[-1:], "[K, d], as wide as x")
-    if not isinstance(count, int | Integral):
-        raise TypeError(f"count must be an integer, got {count!r}")
-    if not 0 <= count <= y.shape[0]:
-        raise ValueError(f"count must be from 0 to the {y.shape[0]} rows of y, got {count}")
     if bias is not None:
         _checks.check_floats(x=x, bias=bias)
         _checks.check_shape("bias", bias, bias.shape == y.shape[:1], "[K], one for each row of y")
 
 
-def _exclusions(
+def check_count(count: int, y: Tensor, name: str) -> int:
+    """How many of the rows of `y` a search is to find, as a plain integer."""
+    if not isinstance(count, int | Integral):
+        raise TypeError(f"count must be an integer, got {count!r}")
+    if not 0 <= count <= y.shape[0]:
+        raise ValueError(f"count must be from 0 to the {y.shape[0]} rows of {name}, got {count}")
+    return count if isinstance(count, int) else int(count)
+
+
+def marked_as_missing(
+    indices: Tensor, values: Tensor, worst: float, is_refused: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A search's result, with `worst` where no row remained, and NaN after a bad exclusion."""
+    values = values.masked_fill(indices < 0, worst)
+    if is_refused is None:
+        return indices, values
+    return indices.masked_fill(is_refused, -1), values.where(~is_refused, math.nan)
+
+
+def exclusions(
     exclude: Tensor | None, x: Tensor, y: Tensor
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The CSR of the pairs. On a GPU, where an error would need a wait, also whether one is bad."""

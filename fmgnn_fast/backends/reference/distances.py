@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fmgnn_fast.backends.reference import formulas, lorentz_space, stereographic
 from fmgnn_fast.backends.reference.chunks import in_chunks
-from fmgnn_fast.backends.reference.indices import exclusion_counter, with_row_of_nan
+from fmgnn_fast.backends.reference.indices import first_places, with_row_of_nan
 from fmgnn_fast.backends.reference.precision import like, wide
 
 
@@ -50,17 +50,11 @@ def nearest(
     manifold: str,
 ) -> Tensor:
     distance = lorentz_space.dist if manifold == "lorentz" and k is not None else formulas.dist
-    points, times_listed = wide(y), None
-    if offsets is not None and excluded is not None:
-        times_listed = exclusion_counter(offsets, excluded, y.shape[0])
+    points, first = wide(y), first_places(offsets, excluded, y.shape[0], count)
 
     def of_rows(rows: Tensor) -> Tensor:
         scores = distance(wide(x[rows, None]), points, k).squeeze(-1)  # type: ignore[arg-type]
-        order = (scores if bias is None else scores + wide(bias)).argsort(dim=1, stable=True)
-        if times_listed is not None:
-            is_excluded, places = (times_listed(rows) > 0).gather(1, order).sort(stable=True)
-            order = order.gather(1, places).masked_fill(is_excluded, -1)
-        return torch.nn.functional.pad(order, (0, count - y.shape[0]), value=-1).contiguous()
+        return first(rows, scores if bias is None else scores + wide(bias))
 
     rows = torch.arange(x.shape[0], device=x.device)
     return in_chunks(of_rows, rows, dim=0, slice_elements=y.numel())

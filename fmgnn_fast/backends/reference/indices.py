@@ -31,3 +31,21 @@ def exclusion_counter(
         return torch.searchsorted(exclusions, keys + 1) - torch.searchsorted(exclusions, keys)
 
     return times_listed
+
+
+def first_places(
+    offsets: Tensor | None, excluded: Tensor | None, columns: int, count: int
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """From rows `[R]` and their values to the `count` lowest columns that the CSR does not list."""
+    times_listed = None
+    if offsets is not None and excluded is not None:
+        times_listed = exclusion_counter(offsets, excluded, columns)
+
+    def first(rows: Tensor, values: Tensor) -> Tensor:
+        order = values.argsort(dim=1, stable=True)
+        if times_listed is not None:
+            is_excluded, places = (times_listed(rows) > 0).gather(1, order).sort(stable=True)
+            order = order.gather(1, places).masked_fill(is_excluded, -1)
+        return torch.nn.functional.pad(order, (0, count - columns), value=-1).contiguous()
+
+    return first
