@@ -3,6 +3,7 @@
 // a SomeOpCall, in generated/calls/some_op.h. The fields are:
 //
 //     an int64_t for each size that the op's shapes name, such as `rows` and `width`
+//     `rows_of_k`, `rows_of_scalar`: the length of such an argument of shape `rows|1`, else 0
 //     each option and tensor argument by its name, but a row op's vectors are x, y and z, its
 //         scalar is `scalar`, and its options lie in `options`
 //     `out`, the result; if that is indices, a plain array, and there is no `grad`

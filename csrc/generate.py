@@ -193,6 +193,7 @@ class Instance(NamedTuple):
             "k_count": self.manifolds,
             "has_scalar": len(op.scalars),
             "has_lam": int("lam" in op.operands),
+            "numbers_by_row": int(op.has_k_by_row),
         }
         yield f"void {self.function}(const RowCall& call, {backend.context} context) {{"
         yield f"  using Op = RowOpOf<{module}::{camel(function)}{arguments}>;"
@@ -268,7 +269,7 @@ def cpu_entries() -> Iterator[str]:
 
 
 def test_size(op: Op, axis: str) -> str:
-    if axis in ("batches", "manifolds_or_1"):
+    if axis in ("batches", "manifolds_or_1", "rows_of_k", "rows_of_scalar"):
         return f"sizes.{axis}()"
     declared = op.test_size(axis)
     if isinstance(declared, int):
@@ -290,9 +291,9 @@ def test_values(op: Op, operand: d.Operand) -> str:
         case d.Scalar():
             return within("doubles", operand.example, operand.example)
         case d.Curvatures(hyperbolic=True):
-            return within("doubles", -0.875, -0.875)
+            return within("doubles", -1, -0.75)
         case d.Curvatures(squared_radius=True):
-            return within("doubles", 0.875, 0.875)
+            return within("doubles", 0.75, 0.875)
         case d.Doubles():
             return within("doubles", -1, 1)
         case d.EdgeWeights():

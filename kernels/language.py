@@ -111,6 +111,12 @@ def empty_sum(like: tl.tensor) -> tl.tensor:
 
 
 @inline
+def may_hold(test: tl.tensor) -> tl.tensor:
+    """For a branch that only saves work: one test as it is, and true for a test of each row."""
+    return tl.full((), 1, tl.int1) if len(test.shape) > 0 else test
+
+
+@inline
 def or_nan(keep: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(keep, x, float("nan"))
 

@@ -14,12 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from . import compensated
-from .formulas.radial import Limit, load_curvature, rim_of
+from .formulas.radial import Limit, load_curvature, load_numbers, rim_of
 from .formulas.skeleton import RowOp, RowShape
-from .language import TRITON_3_6, inline, prefetch
+from .language import TRITON_3_6, inline, prefetch, replaced
 from .launch import blocks, dense, dense_rows, launch, multiprocessors, planned
 from .program_sums import program_sums
-from .row_layout import LANES, WARP_GROUPS, RowTile, vectors_of
+from .row_layout import LANES, WARP_GROUPS, RowTile, thread_rows, vectors_of
 from .row_tile import row_pass
 
 OPERANDS = ("x", "y", "z", "k", "scalar", "lam")
@@ -42,6 +42,14 @@ def _prefetch_rows(
             prefetch(operand + first * STRIDE + place)
 
 
+@inline
+def _from_row(numbers: tl.tensor, first: tl.tensor) -> tl.tuple:
+    found = ()
+    if numbers is not None:
+        found = (numbers + first,)
+    return found
+
+
 @triton.jit(do_not_specialize=["rows"])
 def row_kernel(
     x: tl.tensor,
@@ -55,6 +63,8 @@ def row_kernel(
     d_y: tl.tensor,  # of a bias: [programs, width], zeros
     d_z: tl.tensor,
     d_params: tl.tensor,  # [programs, _SLOTS], or None if no parameter needs a gradient
+    d_k: tl.tensor,  # these two are None unless they have a gradient for each row
+    d_scalar: tl.tensor,
     rows: tl.int64,
     X_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
@@ -103,8 +113,15 @@ def row_kernel(
             _prefetch_rows(y, first, count, Y_STRIDE)
             _prefetch_rows(z, first, count, Z_STRIDE)
             _prefetch_rows(result, first, count, RESULT_STRIDE * SHAPE.backward)
+        own, d_own = params, ()
+        if SHAPE.k_by_row:
+            own = replaced(own, 0, load_numbers(k + first, thread_rows(TILE), count))
+        if SHAPE.scalar_by_row:
+            own = replaced(own, 1, load_numbers(scalar + first, thread_rows(TILE), count))
+        if d_k is not None or d_scalar is not None:
+            d_own = _from_row(d_k, first), _from_row(d_scalar, first)
         d = row_pass(
-            OP, params, sources, targets, numbers, count, SHAPE, TILE, "evict_first", DELICATE
+            OP, own, sources, targets, numbers, count, SHAPE, TILE, "evict_first", DELICATE, d_own
         )
         for p in tl.static_range(len(d)):
             sums += tl.where(slot == SHAPE.fixed_params + p, d[p], 0.0).to(tl.float64)
@@ -131,8 +148,8 @@ class RowCall:
     x: Tensor  # [N, d], [N, M, d] or [N, 1, d]
     y: Tensor | None = None  # [N, d], or a bias [d]
     z: Tensor | None = None  # [N, d]
-    k: Tensor | None = None  # [M]
-    scalar: Tensor | None = None  # [1]
+    k: Tensor | None = None  # [M], or [N] if x is [N, d]
+    scalar: Tensor | None = None  # [1] or [N]
     lam: Tensor | None = None  # [M, M]
     projected: bool = False  # a result in a ball is kept off its boundary
     options: Any = None  # a frozen dataclass of the op's flags
@@ -155,7 +172,7 @@ class RowCall:
 
         def forward(x: Tensor, *others: Any) -> Tensor:
             out = x.new_empty(rows, *row)
-            run(x, *others, out, stride, None, None, None, None)
+            run(x, *others, out, stride, None, None, None, None, None, None)
             return out
 
         return forward
@@ -164,7 +181,9 @@ class RowCall:
         """The same for `backward`, whose function takes the incoming gradient first."""
         plan = self._plan(backward=True, fixed_k="k" not in needed and "scalar" not in needed)
         (shape, tile, programs, _), run = plan, self._launcher(plan)
-        has_sums = "k" in needed or "scalar" in needed or "lam" in needed
+        by_row = {"k": shape.k_by_row, "scalar": shape.scalar_by_row}
+        of_each_row = [name for name in by_row if by_row[name] and name in needed]
+        has_sums = any(n in needed and n not in of_each_row for n in ("k", "scalar", "lam"))
 
         def backward(
             grad: Tensor, x: Tensor, y: Any, z: Any, k: Any, scalar: Any, lam: Any
@@ -180,7 +199,10 @@ class RowCall:
             if has_sums:
                 d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
             result = dense_rows(grad) if shape.outputs else (dense(grad), 1)
-            run(x, y, z, k, scalar, lam, *result, d["x"], d.get("y"), d.get("z"), d_params)
+            for name in of_each_row:
+                d[name] = x.new_empty(x.shape[0], dtype=torch.float64)
+            gradients = d["x"], d.get("y"), d.get("z"), d_params, d.get("k"), d.get("scalar")
+            run(x, y, z, k, scalar, lam, *result, *gradients)
 
             # The gradients that all rows share: each one's operand, and where the programs put it.
             shared = [
@@ -191,7 +213,7 @@ class RowCall:
             of_bias = [("y", y, d["y"], 0)] if shape.has_bias else []
             parts = []
             for name, operand, sums, first in shared + of_bias:
-                if operand is not None and name in needed:
+                if operand is not None and name in needed and name not in of_each_row:
                     d[name] = operand.new_empty(operand.shape)
                     parts.append((sums, first, d[name]))
             program_sums(parts)
@@ -203,7 +225,11 @@ class RowCall:
         x, y, k = self.x, self.y, self.k
         has_bias = y is not None and y.dim() == 1
         after_x = (y is not None) + (self.z is not None) - has_bias
-        operands = x.shape, x.dtype, has_bias, after_x, None if k is None else k.shape[0]
+        curvatures, by_row = None if k is None else k.shape[0], (False, False)
+        if x.dim() == 2 and self.result_dims < 3:  # it is on one manifold
+            by_row = _is_by_row(k), _is_by_row(self.scalar)
+            curvatures = None if k is None else 1
+        operands = x.shape, x.dtype, has_bias, after_x, curvatures, by_row
         settings = self.op, self.result_dims, self.projected, self.options
         given = self.scalar is not None, self.lam is not None
         card = multiprocessors(x.device), compensated.suits(x.device)
@@ -242,6 +268,10 @@ class RowCall:
         return run
 
 
+def _is_by_row(numbers: Tensor | None) -> bool:
+    return numbers is not None and numbers.shape[0] != 1
+
+
 @planned
 def _plan(
     size: torch.Size,  # of x
@@ -249,6 +279,7 @@ def _plan(
     has_bias: bool,
     after_x: int,
     curvatures: int | None,
+    by_row: tuple[bool, bool],  # of k and of the scalar
     op: RowOp,
     result_dims: int,
     projected: bool,
@@ -266,6 +297,8 @@ def _plan(
         outputs={1: 0, 2: 1, 3: manifolds}[result_dims],
         manifolds=manifolds,
         has_scalar=has_scalar,
+        k_by_row=by_row[0],
+        scalar_by_row=by_row[1],
         has_bias=has_bias,
         after_x=after_x,
         dual=op.adjoint is None,

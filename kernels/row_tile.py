@@ -297,12 +297,14 @@ def row_pass(
     TILE: tl.constexpr,
     POLICY: tl.constexpr,
     DELICATE: tl.constexpr = None,
+    d_numbers: tl.tuple = (),
 ) -> tl.tuple:
     """Run a pass on `count` rows, one tile at most, and return the gradients of `params`.
 
     `numbers` points to the results, or their gradients, of an op that returns one number.
     `POLICY` tells the cache what to do with the rows once they are read again or written.
-    `DELICATE` is as in `RowOp`.
+    `DELICATE` is as in `RowOp`. `d_numbers` has, for k and then the scalar, `(pointer,)` if each
+    row's gradient is to be written, and else `()`.
     """
     row = thread_rows(TILE)
     dots, traits = tile_products(sources, count, SHAPE, TILE)
@@ -321,6 +323,9 @@ def row_pass(
         coefficients, d_params = backward_coefficients(OP, products, params, d_number, SHAPE)
         for i in tl.static_range(len(d_params)):
             sums += (total(total(tl.where(row < count, d_params[i], 0.0), 1), 0),)
+        for i in tl.static_range(len(d_numbers)):
+            if len(d_numbers[i]) > 0:
+                write(d_numbers[i][0] + row, d_params[i], row < count, "")
     else:
         coefficients = forward_coefficients(OP, products, params, SHAPE)
     if len(targets) == 0:

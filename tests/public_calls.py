@@ -82,6 +82,10 @@ def _two(i):
     return [i.x(), -i.x()]
 
 
+def _of_even_width(count):
+    return lambda i: [(-1) ** n * i.rows(i.n, WIDTH + 1) for n in range(count)]
+
+
 def _all_pairs(i):
     return [i.x(), i.y()]
 
@@ -126,6 +130,16 @@ def _attention_with_options(query, key, mask, scale, k):
 _ON_ONE_MANIFOLD = {
     **{f"ops.{n}": (getattr(ops, n), _one) for n in ("expmap0", "logmap0", "project")},
     **{f"ops.{n}": (getattr(ops, n), _two) for n in ("mobius_add", "dist")},
+    "ops.dist with a curvature for each head": (
+        lambda x, y, shares, k: ops.dist(x, y, k * shares),
+        lambda i: [i.x(3), -i.x(3), torch.tensor([[1.0], [-0.5], [0.25]])],
+    ),
+    "ops.givens": (lambda x, pairs, k: k * ops.givens(x, pairs), _of_even_width(2)),
+    "ops.rotate_and_translate": (ops.rotate_and_translate, _of_even_width(4)),
+    "ops.attend_and_translate with a curvature for each row": (
+        lambda v, a, b, c, after, k: ops.attend_and_translate(v, a, b, c, after, k * c[:, :1]),
+        _of_even_width(5),
+    ),
     "ops.cdist": (ops.cdist, _all_pairs),
     "ops.knn": (lambda x, y, k: ops.knn(x, y, 2, k).distances, _all_pairs),
     "ops.knn with options": (

@@ -80,6 +80,33 @@ def test_curvatures_of_the_other_row_ops(cell, op, dtype, k):
     assert_parity(build(op, k=k).rounded(dtype), cell)
 
 
+BY_ROW_OPS = [name for name, op in TABLE.items() if op.has_k_by_row]
+# 11 rows of a kind, so that groups of lanes are all alike, or mixed, or cut short.
+RUNS_OF_K = [k for k in (-1.0, -0.2, 0.0, 1.0, 0.3) for _ in range(11)]
+MIXED_K = [-1.0, 0.7, 0.0, -30.0, 1e-7, 4.0, -0.3]
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("op", BY_ROW_OPS)
+@each_dtype(HEAVY_F64, F32, heavy(torch.bfloat16))
+@pytest.mark.parametrize(("width", "k"), [(33, MIXED_K), heavy(3, MIXED_K), heavy(16, RUNS_OF_K)])
+def test_a_curvature_for_each_row(cell, op, dtype, width, k):
+    assert_parity(build(op, rows=67, width=width, k=k).rounded(dtype), cell)
+
+
+@pytest.mark.parametrize("op", ["mobius_scalar_mul", "lorentz_space_residual"])
+@pytest.mark.parametrize("k", [-1.0, MIXED_K], ids=["one k", "a k for each row"])
+def test_a_scalar_for_each_row(cell, op, k):
+    numbers = {TABLE[op].scalars[0]: torch.linspace(0.1, 1.5, 19, dtype=torch.float64)[:, None]}
+    assert_parity(build(op, k=k).replace(**numbers).rounded(F32), cell)
+
+
+@pytest.mark.parametrize("op", ["givens", "rotate_and_translate"])
+@each_dtype(HEAVY_F64, F32)
+def test_reflections(cell, op, dtype):
+    assert_parity(build(op).replace(reflect=True).rounded(dtype), cell)
+
+
 @pytest.mark.parametrize("op", ["mobius_sum", "expmap", "mobius_scalar_mul", "lorentz_expmap"])
 @pytest.mark.parametrize("project", [False, True])
 def test_methods_past_the_rim(cell, op, project):
@@ -354,7 +381,8 @@ def test_an_error_from_zeros_is_never_nan(dtype, found, error):
 def test_worst_errors_covers_every_op(cell):
     worst = parity.worst_errors(cell.backend, cell.device)
     assert tuple(worst) == (*parity.COMPARED_OPS, *SEARCHES)
-    assert worst.pop("ranks") == (0, 0)  # counts, whose gradient is zero
+    for counts in "ranks", "entity_ranks":  # their gradient is zero
+        assert worst.pop(counts) == (0, 0)
     for value_error, gradient_error in worst.values():
         assert 0 < value_error <= parity.VALUE_TOLERANCE
         assert 0 < gradient_error <= parity.GRADIENT_TOLERANCE

@@ -13,10 +13,17 @@ __attribute__((noinline)) V sum_parts(const V* parts) {
 }
 
 // Out of line: every layout of a pass shares it.
-template <class Pass, class V>
-__attribute__((noinline)) void scalar_stage(const Params<Scalar<V>>& params,
-                                            RowState<Pass, V>& state) {
+template <class Pass, class V, class K>
+__attribute__((noinline)) void scalar_stage(const Params<K>& params, RowState<Pass, V>& state) {
   Pass::coefficients(params, state);
+}
+
+// Of a curvature or a scalar for each row, those from `first`. Lanes from `end` on repeat the last.
+inline Vec<double> numbers_of_rows(const double* numbers, int64_t first, int64_t end) {
+  if (end - first >= kLanes<double>) return load<double>(numbers + first);
+  Vec<double> found{};
+  for (int r = 0; r < kLanes<double>; ++r) found[r] = numbers[smaller(first + r, end - 1)];
+  return found;
 }
 
 // The two steps along rows of `length` elements, which fill at least one vector. If they are no
@@ -107,7 +114,10 @@ struct RowBlock {
     ahead = requests;
   }
 
-  void find_coefficients(const Params<S>& params) { scalar_stage(params, state); }
+  template <class K>
+  void find_coefficients(const Params<K>& params) {
+    scalar_stage(params, state);
+  }
 
   // The targets are those of Operands.
   void combine(const Block<S>& to_x, const Block<S>& to_y, const Block<S>& to_z,

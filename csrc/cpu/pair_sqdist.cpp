@@ -16,7 +16,7 @@ namespace {
 
 using V = Vec<double>;
 using Gram = Dist::Gram<V>;  // of x[u], x[v] and their difference
-using Gradient = Distance<V>::Gradient;
+using Gradient = Distance<V, V>::Gradient;
 constexpr int kAhead = 12;  // ends, whose partners' rows are being fetched
 
 // One end of a pair. It adds `of_difference` (x - x_partner) + `of_self` x to its node's gradient.
@@ -60,14 +60,13 @@ struct Slice {
 };
 
 struct SquaredDistance {
-  static void forward(const Gram& gram, const Params<double>& params, const Rows& out, Slice at) {
+  static void forward(const Gram& gram, const Params<V>& params, const Rows& out, Slice at) {
     const V d = Dist::of(gram, params).value();
     at.write(out, d * d);
   }
 
-  static Gradient backward(const Gram& gram, const Params<double>& params, const Rows& grad,
-                           Slice at) {
-    const Distance<V> distance = Dist::of(gram, params);
+  static Gradient backward(const Gram& gram, const Params<V>& params, const Rows& grad, Slice at) {
+    const Distance<V, V> distance = Dist::of(gram, params);
     return distance.back(2 * distance.value() * at.read(grad));
   }
 };
@@ -76,15 +75,14 @@ struct SquaredDistance {
 struct LogFactors {
   using Op = RowOpOf<stereographic::Logmap>;
 
-  static void forward(const Gram& gram, const Params<double>& params, const Rows& out, Slice at) {
+  static void forward(const Gram& gram, const Params<V>& params, const Rows& out, Slice at) {
     Op::Out<V> of;
     Op::forward(gram, params, of);
     at.write(at.row_of(out, 0), of[0][0] + of[0][2]);
     at.write(at.row_of(out, 1), of[0][1] - of[0][2]);
   }
 
-  static Gradient backward(const Gram& gram, const Params<double>& params, const Rows& grad,
-                           Slice at) {
+  static Gradient backward(const Gram& gram, const Params<V>& params, const Rows& grad, Slice at) {
     const V of_u = at.read(at.row_of(grad, 0)), of_v = at.read(at.row_of(grad, 1));
     const Op::Out<V> d_out = {{of_u, of_v, of_u - of_v}};
     Op::Out<V> unused;
@@ -100,7 +98,7 @@ struct LogFactors {
 // to no node.
 template <class Function, class Call>
 void measure_pairs(const Call& call, int threads, const EndsByNode* ends) {
-  const Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
+  const Params<V> params = make_params<V>(call.k, 1, call.x.dtype);
   const Split split(call.count, 3 * (call.width + 16));
   const TaskSums<double> d_k(split.tasks, 1);
   const int64_t *const us = call.pairs, *const vs = call.pairs + call.count;

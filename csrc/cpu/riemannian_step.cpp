@@ -27,7 +27,7 @@ V update_column(const Rows& column, const int64_t* rows, int count, Update updat
 template <class Steps>
 void run(const RiemannianStepCall& call, int threads) {
   using Pass = RiemannianStep<Steps>;
-  Params<double> params = make_params<double>(call.k, 1, call.x.dtype);
+  Params<V> params = make_params<V>(call.k, 1, call.x.dtype);
   params.options = {.project = true, .to_tangent = true};
   const StepRates rates = *call.rates;
   const int64_t width = call.width, pitch = padded<double>(width);

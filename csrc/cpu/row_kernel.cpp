@@ -17,9 +17,34 @@ Params<S> read_params(const PassShape& pass, const RowCall& call) {
   return params;
 }
 
+// Sets the numbers of all the groups that a block can have, so that none is left from another.
+void read_row_params(const RowCall& call, int64_t first, int count, int groups,
+                     Params<Vec<double>>* params) {
+  const int64_t end = first + count;
+  for (int g = 0; g < groups; ++g, first += kLanes<double>) {
+    if (call.rows_of_k > 1) set_curvature(params[g], numbers_of_rows(call.k, first, end));
+    if (call.rows_of_scalar > 1) {
+      params[g].scalar = finite_or_nan(numbers_of_rows(call.scalar, first, end));
+    }
+  }
+}
+
+void write_row_gradients(const RowCall& call, int64_t first, int count,
+                         const Vec<double> (*of_groups)[2]) {
+  for (int top = 0; top < count; top += kLanes<double>, ++of_groups) {
+    const auto& [d_k, d_scalar] = *of_groups;
+    const int rows = smaller(kLanes<double>, count - top);
+    if (call.grad_k && call.rows_of_k > 1) store(call.grad_k + first + top, d_k, rows);
+    if (call.grad_scalar && call.rows_of_scalar > 1) {
+      store(call.grad_scalar + first + top, d_scalar, rows);
+    }
+  }
+}
+
+// Those that all rows share.
 void write_param_gradients(const RowCall& call, int k_count, const TaskSums<double>& sums) {
-  if (call.grad_k) sums.total(0, k_count, call.grad_k);
-  if (call.grad_scalar) sums.total(k_count, 1, call.grad_scalar);
+  if (call.grad_k && call.rows_of_k <= 1) sums.total(0, k_count, call.grad_k);
+  if (call.grad_scalar && call.rows_of_scalar <= 1) sums.total(k_count, 1, call.grad_scalar);
   for (int n = 0; call.grad_lam.data && n < k_count; ++n) {
     double row[kMaxManifolds + kLanes<double>] = {};
     sums.total(k_count + n * k_count, k_count, row);
@@ -50,6 +75,11 @@ void run_pass(const PassShape& pass, RunBlock<S, E> run_block, const RowCall& ca
     Staging<E> to_y(call.grad_y, writes_y * width), to_z(call.grad_z, writes_z * width);
     BlockWork<S, E> work;
     work.width = width, work.params = params;
+    work.rows_differ = call.rows_of_k > 1 || call.rows_of_scalar > 1;
+    const int groups = work.rows_differ ? Staging<E>::kRows / kLanes<S> : 1;
+    for (int g = 0; pass.numbers_by_row && g < groups; ++g) {
+      work.row_params[g] = params_of<Vec<double>>(call, 1);
+    }
 
     for (int64_t task; queue.next(task);) {
       for (int i = 0; i < param_count; ++i) work.d_params[i] = Vec<S>{};
@@ -60,6 +90,7 @@ void run_pass(const PassShape& pass, RunBlock<S, E> run_block, const RowCall& ca
           }
         };
         work.count = count;
+        if (work.rows_differ) read_row_params(call, first, count, groups, work.row_params);
         work.x = x.read(first, count);
         if (pass.has_y) work.y = y.read(first, count);
         if (pass.has_z) work.z = z.read(first, count);
@@ -77,6 +108,9 @@ void run_pass(const PassShape& pass, RunBlock<S, E> run_block, const RowCall& ca
         if (sums_bias && !in_columns) work.to_y = {bias_sums.of(task), 0};
         if (writes_z) work.to_z = to_z.target(first, count);
         run_block(work);
+        if (backward && work.rows_differ) {
+          write_row_gradients(call, first, count, work.d_row_params);
+        }
         to_x.flush(first, count);
         if (writes_y && !sums_bias) to_y.flush(first, count);
         if (writes_z) to_z.flush(first, count);

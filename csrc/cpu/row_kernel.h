@@ -16,19 +16,29 @@ inline constexpr int kLeastWide = 16;  // narrower rows run across the lanes
 // What the loop and an op exchange for one block, which holds elements E and is computed in S.
 template <class S, class E>
 struct BlockWork {
+  static constexpr int kGroups = ColumnStage<S>::kGroups;
   int64_t width;
   int count;
-  Params<S> params;
   Strided<E> x, y, z, grad;
-  Strided<E> to_x, to_y, to_z;              // as in Operands
-  Vec<S> numbers[ColumnStage<S>::kGroups];  // RowState's `number`, for each group
-  Vec<S> d_params[kMaxParams];              // each block adds to them
+  Strided<E> to_x, to_y, to_z;  // as in Operands
+  Vec<S> numbers[kGroups];      // RowState's `number`, for each group
+  Vec<S> d_params[kMaxParams];  // each block adds to them
+  Params<S> params;
+
+  // For an op that takes `numbers_by_row`. If the rows share them, only the first group's are set.
+  bool rows_differ;
+  Params<Vec<double>> row_params[kGroups];
+  Vec<double> d_row_params[kGroups][2];  // each row's gradient of k and of the scalar
+
+  FMGNN_INLINE const Params<Vec<double>>& params_of_group(int group) const {
+    return row_params[rows_differ ? group : 0];
+  }
 };
 
 // A pass, as far as the loop needs to know it. The names are those of RowShape.
 struct PassShape {
   int from_x, outputs, sources, k_count, params;
-  bool has_y, has_bias, has_z, has_lam;
+  bool has_y, has_bias, has_z, has_lam, numbers_by_row;
 };
 
 template <class S, class E>
@@ -60,7 +70,14 @@ FMGNN_INLINE void run_scalar_stage(BlockWork<S, E>& work, int group,
                                    RowState<Pass, Vec<S>>& state) {
   using Op = typename Pass::Op;
   if constexpr (Pass::backward && Op::outputs == 0) state.number = work.numbers[group];
-  scalar_stage(work.params, state);
+  if constexpr (Op::numbers_by_row) {
+    scalar_stage(work.params_of_group(group), state);
+    for (int i = 0; Pass::backward && i < Op::params; ++i) {
+      work.d_row_params[group][i] = state.d_params[i];
+    }
+  } else {
+    scalar_stage(work.params, state);
+  }
   if constexpr (Pass::targets == 0) work.numbers[group] = state.number;
   const auto holds_row = lane_numbers<S>() < S(work.count - group * kLanes<S>);
   for (int i = 0; Pass::backward && i < Op::params; ++i) {
@@ -157,7 +174,7 @@ void run_wide_block(BlockWork<S, E>& work) {
 
 // Whether all rows lie in the op's Float32Zone, with products far from the ends of float's range.
 template <class Pass, class V>
-FMGNN_INLINE bool in_zone(const RowState<Pass, V>& state, float k) {
+FMGNN_INLINE bool in_zone(const RowState<Pass, V>& state, V k) {
   constexpr Float32Zone zone = Pass::Op::float32_zone;
   auto inside = V{} == V{};
   for_pairs<Pass>([&](int i, int j) {
@@ -176,8 +193,12 @@ template <class Pass>
 void run_wide_block_in_zone(BlockWork<double, float>& work) {
   constexpr int n = kLanes<double>, sources = Pass::sources;
   RowState<Pass, Vec<float>> state;
+  Vec<float> k;
+  for (int g = 0; g < 2; ++g) {
+    store(reinterpret_cast<float*>(&k) + g * n, work.params_of_group(g).k[0]);
+  }
   WideGroup<Pass, float, float>(work, 0).multiply(state);
-  if (!in_zone(state, work.params.k[0])) return run_wide_block<Pass>(work);
+  if (!in_zone(state, k)) return run_wide_block<Pass>(work);
   for (int g = 0; g * n < work.count; ++g) {
     const auto half = [&](Vec<float>& v) { return reinterpret_cast<float*>(&v) + g * n; };
     RowState<Pass, Vec<double>> wide;
@@ -208,7 +229,8 @@ void run_wide_block_by_time(BlockWork<double, E>& work) {
       time[lane] = *work.x[smaller(g * n + lane, count - 1)];
       __builtin_prefetch(work.x[g * n + lane + 2 * kLanes<E>]);
     }
-    if (!all_lanes(Op::needs_space(time, work.params) == 0)) return run_wide_block<Pass>(work);
+    const auto needs_space = Op::needs_space(time, work.params_of_group(g));
+    if (!all_lanes(needs_space == 0)) return run_wide_block<Pass>(work);
     time_product(states[g], 0) = time;
   }
   for (int g = 0; g * n < count; ++g) run_scalar_stage(work, g, states[g]);
@@ -233,6 +255,7 @@ constexpr RunBlock<S, E> wide_route() {
 template <class Op>
 void run_row_op(const RowCall& call, int threads) {
   static_assert(Op::k_count <= kMaxManifolds && Op::params <= kMaxParams);
+  static_assert(Op::needs_double || !Op::numbers_by_row);
   with_pass<Op>(call, [&]<class Pass, class S>() {
     constexpr PassShape pass{.from_x = Op::from_x,
                              .outputs = Op::outputs,
@@ -242,7 +265,8 @@ void run_row_op(const RowCall& call, int threads) {
                              .has_y = Op::second != Second::none,
                              .has_bias = Op::has_bias,
                              .has_z = Op::has_z,
-                             .has_lam = Op::has_lam};
+                             .has_lam = Op::has_lam,
+                             .numbers_by_row = Op::numbers_by_row};
     if (call.width < kLeastWide) {
       return run_pass<ColumnStage>(pass, run_narrow_block<Pass, S>, call, threads);
     }

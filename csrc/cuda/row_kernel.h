@@ -35,6 +35,9 @@ __global__ void __launch_bounds__(kWarp, Pass::backward ? 8 : 16)
   }
 }
 
+// Where the gradient of k or of the scalar goes, if it is a sum over the rows.
+inline double* summed(double* gradient, int64_t rows) { return rows > 1 ? nullptr : gradient; }
+
 // From the blocks' sums, which hold the gradients of the op's params and then the bias's.
 template <class Op>
 void sum_param_gradients(const RowPlan& plan, int blocks, const Context& context) {
@@ -48,11 +51,11 @@ void sum_param_gradients(const RowPlan& plan, int blocks, const Context& context
                   .pitch = plan.sum_count},
                  context);
   };
-  sum(0, 1, Op::k_count, {.data = plan.call.grad_k, .dtype = DType::float64});
-  if (Op::has_scalar)
-    sum(Op::k_count, 1, 1, {.data = plan.call.grad_scalar, .dtype = DType::float64});
-  if (Op::has_lam) sum(Op::k_count, Op::k_count, Op::k_count, plan.call.grad_lam);
-  if (Op::has_bias) sum(Op::params, 1, plan.call.width, plan.call.grad_y);
+  const RowCall& call = plan.call;
+  sum(0, 1, Op::k_count, {summed(call.grad_k, call.rows_of_k), DType::float64});
+  sum(Op::k_count, 1, 1, {summed(call.grad_scalar, call.rows_of_scalar), DType::float64});
+  if (Op::has_lam) sum(Op::k_count, Op::k_count, Op::k_count, call.grad_lam);
+  if (Op::has_bias) sum(Op::params, 1, call.width, call.grad_y);
 }
 
 template <class Op>
@@ -61,8 +64,9 @@ void run_row_op(const RowCall& call, const Context& context) {
                 "WarpTile has no shelf for z or for a y without x ± y, and no time axis: "
                 "take \"cuda\" out of this op's back ends in the op table");
   static_assert(Op::params <= kWarp, "WarpTile sums one parameter's gradient in each lane");
-  const bool wants_sums =
-      call.grad_k || call.grad_scalar || call.grad_lam.data || (Op::has_bias && call.grad_y.data);
+  const bool wants_sums = summed(call.grad_k, call.rows_of_k) ||
+                          summed(call.grad_scalar, call.rows_of_scalar) || call.grad_lam.data ||
+                          (Op::has_bias && call.grad_y.data);
   with_pass<Op>(call, [&]<class Pass, class S>() {
     RowPlan plan = plan_rows<Pass, S>(call);
     const Launcher<RowPlan> launch(context, row_kernel<Pass, S>, kWarp, plan.shared_bytes);

@@ -43,9 +43,14 @@ class WarpTile {
       });
     }
 
-    Pass::coefficients(params, state);
+    if constexpr (Op::numbers_by_row) {
+      Pass::coefficients(of_own_row(params), state);
+    } else {
+      Pass::coefficients(params, state);
+    }
 
     if constexpr (Pass::backward) {
+      if constexpr (Op::numbers_by_row) write_own_gradients(state.d_params);
       if (sums) add_params(state.d_params, sums);
     }
     if constexpr (Pass::targets == 0) {
@@ -62,6 +67,25 @@ class WarpTile {
  private:
   // Lanes past the last row compute on stale memory, and nothing of theirs is kept.
   FMGNN_DEVICE bool is_live() const { return row_ < rows_; }
+
+  FMGNN_DEVICE Params<S> of_own_row(Params<S> params) const {
+    const int64_t row = first_row_ + (is_live() ? row_ : 0);
+    if (call_.rows_of_k > 1) set_curvature(params, call_.k[row]);
+    if (Op::has_scalar && call_.rows_of_scalar > 1) {
+      params.scalar = finite_or_nan(call_.scalar[row]);
+    }
+    return params;
+  }
+
+  // Of a k or a scalar that is given for each row.
+  FMGNN_DEVICE void write_own_gradients(const S (&d_params)[Op::params]) const {
+    if (int(threadIdx.x) >= rows_) return;
+    const int64_t row = first_row_ + row_;
+    if (call_.grad_k && call_.rows_of_k > 1) call_.grad_k[row] = d_params[0];
+    if constexpr (Op::has_scalar) {
+      if (call_.grad_scalar && call_.rows_of_scalar > 1) call_.grad_scalar[row] = d_params[1];
+    }
+  }
 
   FMGNN_DEVICE Window window(int64_t column) const {
     return {first_row_, column, call_.width, rows_, piece(call_.width, column, plan_.slab)};

@@ -71,7 +71,7 @@ template <class D, int Basis>
 struct Given {
   D gram[Basis][Basis];  // set where i <= j and the formula uses it
   D k, scalar;
-  const Params<double>& fixed;
+  const Params<decltype(D::value)>& fixed;
 };
 
 // The base of a formula that has just `coefficients(given, out)`. `out` starts as zeros, and takes
@@ -92,7 +92,7 @@ struct Differentiated : Formula {
   using Out = typename Formula::template Out<T>;
 
   template <class T>
-  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<double>& p, Out<T>& out) {
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<T>& p, Out<T>& out) {
     Dual<T, 0> results[basis];
     evaluate(gram, p, results);
     FMGNN_UNROLL
@@ -100,9 +100,8 @@ struct Differentiated : Formula {
   }
 
   template <class T>
-  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<double>& p,
-                                    const Out<T>& d_out, Out<T>& out, Gram<T>& d_gram,
-                                    T* d_params) {
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<T>& p, const Out<T>& d_out,
+                                    Out<T>& out, Gram<T>& d_gram, T* d_params) {
     constexpr int directions = direction(basis - 1, basis);
     Dual<T, directions> results[basis];
     evaluate(gram, p, results);
@@ -136,9 +135,9 @@ struct Differentiated : Formula {
   }
 
   template <class T, class D>
-  static FMGNN_INLINE void evaluate(const Gram<T>& gram, const Params<double>& p, D (&out)[basis]) {
-    const D scalar = Formula::has_scalar ? D::variable(splat<T>(p.scalar), 1) : D(0);
-    Given<D, basis> given{{}, D::variable(splat<T>(p.k[0]), 0), scalar, p};
+  static FMGNN_INLINE void evaluate(const Gram<T>& gram, const Params<T>& p, D (&out)[basis]) {
+    const D scalar = Formula::has_scalar ? D::variable(p.scalar, 1) : D(0);
+    Given<D, basis> given{{}, D::variable(p.k[0], 0), scalar, p};
     for_products(
         [&]<int I, int J>() { given.gram[I][J] = D::variable(gram[I][J], direction(I, J)); });
     FMGNN_UNROLL

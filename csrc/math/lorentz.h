@@ -142,7 +142,7 @@ struct Dist : DualShape<Signature{.second = Second::difference, .has_time = true
 struct Dist0 : DualShape<Signature{.has_time = true, .outputs = 0}> {
   // Pair's `close`. For any other point the time alone decides.
   template <class T>
-  static FMGNN_INLINE auto needs_space(T time, const Params<double>& p) {
+  static FMGNN_INLINE auto needs_space(T time, const Params<T>& p) {
     const T lag = time - p.metric.root_k, times = time * p.metric.root_k;
     return (lag * p.metric.root_k < 0x1p-10 * times) & (lag * lag < times);
   }

@@ -14,14 +14,14 @@ struct Radial : RowShape<Signature{}> {
   static constexpr bool needs_double = Map::needs_double;
   static constexpr Float32Zone float32_zone = Map::float32_zone;
 
-  template <class T>
-  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<Scalar<T>>& p, Out<T>& out) {
+  template <class T, class K>
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<K>& p, Out<T>& out) {
     out[0][0] = Map::factor(p.k[0] * gram[0][0], p).value;
   }
 
-  template <class T>
-  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<Scalar<T>>& p,
-                                    const Out<T>& d_out, Out<T>& out, Gram<T>& d_gram, T* d_k) {
+  template <class T, class K>
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<K>& p, const Out<T>& d_out,
+                                    Out<T>& out, Gram<T>& d_gram, T* d_k) {
     const Factor<T> factor = Map::factor(p.k[0] * gram[0][0], p);
     const T d_z = d_out[0][0] * factor.slope;
     out[0][0] = factor.value;
@@ -34,11 +34,8 @@ struct ExpMap {
   static constexpr bool needs_double = true;
   static constexpr Float32Zone float32_zone{1, reach_limit()};
   template <class T>
-  static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
-    const Factor<T> exp = free_exp(z, p.k[0] < 0);
-    const Shorten<T> rim(z * exp.value * exp.value, p.rim);
-    const T value = rim.value * exp.value;
-    return {value, select(rim.value == 1, exp.slope, -0.5 * value / z)};
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<T>& p) {
+    return projected_exp(z, p.k[0] < 0, p.rim);
   }
 };
 
@@ -46,7 +43,7 @@ struct LogMap {
   static constexpr bool needs_double = true;
   static constexpr Float32Zone float32_zone{1};
   template <class T>
-  static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<T>& p) {
     return log_ratio(z, p.k[0]);
   }
 };
@@ -55,7 +52,7 @@ struct ProjectMap {
   static constexpr bool needs_double = true;
   static constexpr Float32Zone float32_zone{1, {-0.99, INFINITY}};
   template <class T>
-  static FMGNN_INLINE Factor<T> factor(T z, const Params<double>& p) {
+  static FMGNN_INLINE Factor<T> factor(T z, const Params<T>& p) {
     return Shorten<T>(z, p.rim);
   }
 };
@@ -86,7 +83,7 @@ struct MobiusAdd : RowShape<Signature{.second = Second::sum}> {
     decltype(T{} < T{}) opposed, floored;
     Shorten<T> rim;
 
-    FMGNN_INLINE Sum(const Gram<T>& gram, const Params<double>& p)
+    FMGNN_INLINE Sum(const Gram<T>& gram, const Params<T>& p)
         : z{p.k[0] * gram[0][0], p.k[0] * gram[0][1], p.k[0] * gram[1][1]},
           zs(p.k[0] * gram[2][2]),
           opposed(gram[2][2] < gram[1][1]) {
@@ -110,13 +107,13 @@ struct MobiusAdd : RowShape<Signature{.second = Second::sum}> {
   };
 
   template <class T>
-  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<double>& p, Out<T>& out) {
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<T>& p, Out<T>& out) {
     Sum<T>(gram, p).write(out);
   }
 
   template <class T>
-  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<double>& p,
-                                    const Out<T>& d_out, Out<T>& out, Gram<T>& d_gram, T* d_k) {
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<T>& p, const Out<T>& d_out,
+                                    Out<T>& out, Gram<T>& d_gram, T* d_k) {
     const Sum<T> s(gram, p);
     s.write(out);
     const T d_second = select(s.opposed, d_out[0][2], d_out[0][1]);
@@ -143,19 +140,19 @@ struct Dist : RowShape<Signature{.second = Second::difference, .outputs = 0}> {
   static constexpr Float32Zone float32_zone{2};
 
   template <class T>
-  static FMGNN_INLINE Distance<T> of(const Gram<T>& gram, const Params<double>& p) {
+  static FMGNN_INLINE Distance<T, T> of(const Gram<T>& gram, const Params<T>& p) {
     return {{gram[0][0], gram[0][1], gram[1][1], gram[2][2]}, p.metric};
   }
 
   template <class T>
-  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<double>& p, Out<T>& out) {
+  static FMGNN_INLINE void forward(const Gram<T>& gram, const Params<T>& p, Out<T>& out) {
     out[0][0] = of(gram, p).value();
   }
 
   template <class T>
-  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<double>& p,
-                                    const Out<T>& d_out, Out<T>&, Gram<T>& d_gram, T* d_k) {
-    const Distance<T> distance = of(gram, p);
+  static FMGNN_INLINE void backward(const Gram<T>& gram, const Params<T>& p, const Out<T>& d_out,
+                                    Out<T>&, Gram<T>& d_gram, T* d_k) {
+    const Distance<T, T> distance = of(gram, p);
     const auto d = distance.back(d_out[0][0]);
     d_gram[0][0] += d.xx;
     d_gram[1][1] += d.yy;

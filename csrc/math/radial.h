@@ -44,8 +44,9 @@ FMGNN_INLINE Factor<T> limited_exp(T z, Limit limit) {
 }
 
 // exp_k with no limit, for doubles. Past tan_ratio's range it starts from a part of the angle.
-template <int Doublings = 2, class T>
-FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
+// `ball` is a bool, or a mask of lanes.
+template <int Doublings = 2, class T, class Mask>
+FMGNN_INLINE Factor<T> free_exp(T z, Mask ball) {
   static_assert(kIsDouble<T>);
   constexpr double part = 1.0 / (1 << Doublings);
   const auto near = (z >= -4) & (z <= 1);
@@ -55,8 +56,8 @@ FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
   const T length = root(magnitude(z));
   const T turns = (length * (1 / kPi) + kRounder<T>)-kRounder<T>;
   // Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
-  const T reduced = ball ? at_most(length, 2 / part) : length - turns * kPi;
-  const double sign = ball ? -1 : 1;
+  const T reduced = select(ball, at_most(length, 2 / part), length - turns * kPi);
+  const T sign = select(ball, splat<T>(-1), splat<T>(1));
   const Factor<T> ratio = tan_ratio(select(near, z, (sign * part * part) * reduced * reduced));
   T tan = part * reduced * ratio.value;
   FMGNN_UNROLL
@@ -65,8 +66,17 @@ FMGNN_INLINE Factor<T> free_exp(T z, bool ball) {
     tan = 2 * tan / select(below == 0, splat<T>(1e-16), below);  // finite on the pole
   }
   const T value = tan / length;
-  const T secant2 = select(ball ? reduced < length : length < 0, T{}, 1 + sign * tan * tan);
+  const T secant2 = select((sign < 0) & (reduced < length), T{}, 1 + sign * tan * tan);
   return {select(near, ratio.value, value), select(near, ratio.slope, (secant2 - value) / (2 * z))};
+}
+
+// The same, with the point then shortened into the rim of a ball.
+template <class T, class Mask>
+FMGNN_INLINE Factor<T> projected_exp(T z, Mask ball, Limit rim) {
+  const Factor<T> exp = free_exp(z, ball);
+  const Shorten<T> shorten(z * exp.value * exp.value, rim);
+  const T value = shorten.value * exp.value;
+  return {value, select(shorten.value == 1, exp.slope, -0.5 * value / z)};
 }
 
 inline constexpr double kConformalDenomFloor = 0x1p-54;  // below all that 1 + z > 0 can round to
@@ -85,12 +95,12 @@ struct Conformal {
 };
 
 // log_k. Only the sign of `k` is used.
-template <class T>
-FMGNN_INLINE Factor<T> log_ratio(T z, Conformal<T> conformal, Scalar<T> k) {
+template <class T, class K>
+FMGNN_INLINE Factor<T> log_ratio(T z, Conformal<T> conformal, K k) {
   using S = Scalar<T>;
   const T tail = artan_tail(z);
   const Factor<T> series{1 - z * tail, S(0.5) * (tail - conformal.inverse)};
-  if (k == 0) return series;
+  if (all_lanes(k == 0)) return series;
   const T size = magnitude(z), length = root(size), twice = 2 * conformal.inverse;
   const T value = angle(length * twice, size * twice, k < 0) / (2 * length);
   const auto near = size < S(kArtanTailRange);
@@ -98,8 +108,8 @@ FMGNN_INLINE Factor<T> log_ratio(T z, Conformal<T> conformal, Scalar<T> k) {
           select(near, series.slope, (conformal.log_slope - value) / (2 * z))};
 }
 
-template <class T>
-FMGNN_INLINE Factor<T> log_ratio(T z, Scalar<T> k) {
+template <class T, class K>
+FMGNN_INLINE Factor<T> log_ratio(T z, K k) {
   return log_ratio(z, Conformal<T>(z), k);
 }
 

@@ -48,7 +48,7 @@ struct RiemannianStep {
 
   // `step_size(square)` turns the squared length of the gradient into the row's step size.
   template <class T, class StepSize>
-  static FMGNN_INLINE void coefficients(const Params<double>& params, const StepRates& rates,
+  static FMGNN_INLINE void coefficients(const Params<T>& params, const StepRates& rates,
                                         bool nesterov, StepSize step_size,
                                         RowState<RiemannianStep, T>& row) {
     const Span<T> span{row, params};
@@ -78,7 +78,7 @@ struct RiemannianStep {
   template <class T>
   struct Span {
     const RowState<RiemannianStep, T>& row;
-    const Params<double>& params;
+    const Params<T>& params;
 
     FMGNN_INLINE Combination<T> source(int i) const {
       Combination<T> unit{};

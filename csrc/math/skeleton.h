@@ -16,13 +16,15 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
-// What is the same for all rows.
-template <class S>
+// What a formula is given besides the rows. K is a number, or a vector with one for the row in each
+// lane: an op on one manifold may have a curvature and a scalar for each row.
+template <class K>
 struct Params {
-  S k[kMaxManifolds];
-  S scalar;  // the op's one further number, if it declares one
+  using S = Scalar<K>;
+  K k[kMaxManifolds];
+  K scalar;  // the op's one further number, if it declares one
   S lam[kMaxManifolds][kMaxManifolds];
-  Metric<S> metric;  // of k[0]
+  Metric<K> metric;  // of k[0]
   Limit rim;         // where results in a ball are shortened
   S temperature;     // multiplies the attention's logits
   RowOptions options;
@@ -30,27 +32,41 @@ struct Params {
 };
 
 // A number on a GPU comes unchecked. If it is not finite it becomes NaN, as do all results.
-FMGNN_INLINE double finite_or_nan(double x) { return x + (x - x); }
+template <class T>
+FMGNN_INLINE T finite_or_nan(T x) {
+  return x + (x - x);
+}
+
+// Where a result of this dtype is shortened in a ball.
+FMGNN_INLINE constexpr Limit rim_of(DType result) {
+  const double radius = 1 - (result == DType::float64 ? 1e-5 : 4e-3);
+  return {-radius * radius, INFINITY};
+}
 
 // `k` may be null (Euclidean).
-template <class S>
-FMGNN_INLINE Params<S> make_params(const double* k, int manifolds, DType result) {
-  Params<S> params{};
+template <class K>
+FMGNN_INLINE Params<K> make_params(const double* k, int manifolds, DType result) {
+  Params<K> params{};
   FMGNN_UNROLL_ON_GPU
   for (int m = 0; m < kMaxManifolds; ++m) {
-    if (k && m < manifolds) params.k[m] = S(finite_or_nan(k[m]));
+    if (k && m < manifolds) params.k[m] = splat<K>(finite_or_nan(k[m]));
   }
-  params.metric = Metric<S>(params.k[0], k == nullptr);
-  const double radius = 1 - (result == DType::float64 ? 1e-5 : 4e-3);
-  params.rim = {-radius * radius, INFINITY};
+  params.metric = Metric<K>(params.k[0], k == nullptr);
+  params.rim = rim_of(result);
   return params;
 }
 
-// All but lam, which each back end reads in its own way.
-template <class S>
-FMGNN_INLINE Params<S> params_of(const RowCall& call, int k_count) {
-  Params<S> params = make_params<S>(call.k, k_count, call.x.dtype);
-  if (call.scalar) params.scalar = S(finite_or_nan(*call.scalar));
+template <class K>
+FMGNN_INLINE void set_curvature(Params<K>& params, K k) {
+  params.k[0] = finite_or_nan(k);
+  params.metric = Metric<K>(params.k[0], false);
+}
+
+// Those of the first row. Each back end reads lam, and the numbers of other rows, in its own way.
+template <class K>
+FMGNN_INLINE Params<K> params_of(const RowCall& call, int k_count) {
+  Params<K> params = make_params<K>(call.k, k_count, call.x.dtype);
+  if (call.scalar) params.scalar = splat<K>(finite_or_nan(*call.scalar));
   if (!call.options.project) params.rim.ball = -INFINITY;
   params.options = call.options;
   params.k_is_fixed = !call.grad_k;
@@ -100,6 +116,8 @@ struct RowShape {
   // The parameters that have gradients: k[m], then either the scalar or lam[n][m].
   static constexpr int params = k_count + has_scalar + has_lam * k_count * k_count;
   static_assert(!(has_scalar && has_lam));
+  // Whether k and the scalar may differ from row to row. The formula then runs in double.
+  static constexpr bool numbers_by_row = k_count == 1 && !has_lam;
   static constexpr bool needs_double = false, on_duals = false;
   static constexpr Float32Zone float32_zone{};
 
@@ -147,9 +165,8 @@ struct Forward {
 
   static FMGNN_INLINE constexpr bool uses(int i, int j) { return Op::uses(i, j); }
 
-  template <class T>
-  static FMGNN_INLINE void coefficients(const Params<Scalar<T>>& params,
-                                        RowState<Forward, T>& row) {
+  template <class T, class K>
+  static FMGNN_INLINE void coefficients(const Params<K>& params, RowState<Forward, T>& row) {
     T gram[Op::basis][Op::basis];
     unpack_gram<Op>(row.dots, gram);
     Op::forward(gram, params, row.coefficients);
@@ -168,9 +185,8 @@ struct Backward {
     return j < Op::basis ? Op::uses(i, j) : i < Op::basis;
   }
 
-  template <class T>
-  static FMGNN_INLINE void coefficients(const Params<Scalar<T>>& params,
-                                        RowState<Backward, T>& row) {
+  template <class T, class K>
+  static FMGNN_INLINE void coefficients(const Params<K>& params, RowState<Backward, T>& row) {
     constexpr int basis = Op::basis;
     T gram[basis][basis], d_gram[basis][basis] = {};
     typename Op::template Out<T> out, d_out;

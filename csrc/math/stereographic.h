@@ -33,6 +33,21 @@ FMGNN_INLINE D denominator(const Given<D, B>& g, const D& both_denoms, const D& 
                 floored(expanded, kConformalDenomFloor));
 }
 
+// x ⊕ y = of_x x + of_y y, shortened into the rim, from k‖x‖², k<x, y> and k‖y‖².
+template <class D>
+struct MobiusSum {
+  D of_x, of_y;
+  D z;  // k‖x ⊕ y‖²
+
+  FMGNN_INLINE MobiusSum(const Products<D>& products, Limit rim) {
+    const MobiusTerms<D> terms(products);
+    const D inverse = D(1) / floored(terms.below, kConformalDenomFloor);
+    const D z_before = (products.xx + 2 * products.xy + products.yy) * inverse;
+    const D shorten = z_before.into(Shorten(z_before.value, rim)), scale = shorten * inverse;
+    of_x = scale * terms.of_x, of_y = scale * terms.of_y, z = z_before * shorten * shorten;
+  }
+};
+
 // Basis: x, u.
 struct Expmap : DualShape<Signature{.second = Second::vector}> {
   template <class D>
@@ -40,11 +55,8 @@ struct Expmap : DualShape<Signature{.second = Second::vector}> {
     const D inverse = D(1) / conformal_denom(g, 0), zu = g.k * g.gram[1][1];
     const D step = long_exp(g, zu * inverse * inverse) * inverse;
     const Products<D> z{g.k * g.gram[0][0], g.k * g.gram[0][1] * step, zu * step * step};
-    const MobiusTerms<D> terms(z);
-    const D below = floored(terms.below, kConformalDenomFloor);
-    const D scale = projection(g, (z.xx + 2 * z.xy + z.yy) / below) / below;
-    out[0] = scale * terms.of_x;
-    out[1] = scale * terms.of_y * step;
+    const MobiusSum<D> sum(z, g.fixed.rim);
+    out[0] = sum.of_x, out[1] = sum.of_y * step;
   }
 };
 

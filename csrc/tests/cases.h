@@ -25,6 +25,8 @@ struct Sizes {
   // The generated cases take the size of each axis from these, as the op table says.
   int64_t batches() const { return 1 + manifolds % 2; }
   int64_t manifolds_or_1() const { return shared ? 1 : manifolds; }
+  int64_t rows_of_k() const { return manifolds % 2 ? 1 : rows; }
+  int64_t rows_of_scalar() const { return manifolds < 3 ? 1 : rows; }
   int64_t around(int64_t fixed) const { return 1 + fixed * (manifolds - 1); }
 };
 

@@ -15,7 +15,10 @@ from fmgnn_fast.op_table.axes import SPACE_AXES, Axis
 
 
 class Examples:
-    """Float64 arguments of ordinary size. They have no axis `batches`."""
+    """Float64 arguments of ordinary size. They have no axis `batches`.
+
+    An op that takes a curvature for each row deals out a sequence `k` over its rows in turn.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,9 @@ class Examples:
         self._k = torch.tensor(0.0 if k is None else k, dtype=torch.float64)
         if getattr(op.operands.get("k"), "hyperbolic", False):
             self._k = -self._k.abs()
+        self._by_row = op.has_k_by_row and self._k.dim() > 0
+        if self._by_row:
+            self._k = self._k[torch.arange(rows) % len(self._k), None]
         self._radius_square = 1 / self._k.abs().clamp_min(0.25)
         spaces = self._k.numel()
         self._sizes = {"rows": rows, "width": width, "columns": columns, "manifolds": spaces}
@@ -106,7 +112,7 @@ class Examples:
         extent = self._radius_square.sqrt() * torch.where(self._k < 0, *declared.extent)
         has_spaces = any(axis.name in SPACE_AXES for axis in declared.axes)
         # A vector that all spaces share is sized for the smallest.
-        scale = extent[..., None] if has_spaces else extent.min()
+        scale = extent if self._by_row else extent[..., None] if has_spaces else extent.min()
         x = self._directions(shape) * self._uniform([*shape[:-1], 1]) * scale
         return lorentz.project(3 * x, self._radius_square) if declared.on_hyperboloid else x
 

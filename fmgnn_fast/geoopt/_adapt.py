@@ -9,22 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmgnn_fast._checks import is_plain
+from fmgnn_fast._checks import check_shape, is_plain
 from fmgnn_fast.ops._arguments import Curvature, fixed_number
 
 Class = TypeVar("Class", bound=type)
 
+_ON_ONE_CURVATURE = ("dist2plane", "weighted_midpoint")  # their kernels are no row ops
 _K_OF_BALL, _C_OF_BALL = vars(geoopt.PoincareBall)["k"], vars(geoopt.PoincareBall)["c"]
 
 
-def with_one_curvature(cls: Class) -> Class:
-    """The kernels take one curvature. A manifold with a tensor of them keeps geoopt's methods."""
+def on_kernels(cls: Class) -> Class:
+    """Keeps geoopt's own method for a call whose tensor of curvatures the kernels do not take."""
 
     def guarded(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
         # No super(): geoopt.Scaled calls these functions on an object of another class.
         @functools.wraps(ours)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return (ours if _stored_k(self).numel() == 1 else theirs)(self, *args, **kwargs)
+            k = _stored_k(self)
+            fits = k.numel() == 1 or _is_for_each_vector(k, ours.__name__, args, kwargs)
+            return (ours if fits else theirs)(self, *args, **kwargs)
 
         method.__doc__ = theirs.__doc__
         return method
@@ -33,6 +36,23 @@ def with_one_curvature(cls: Class) -> Class:
         if callable(ours) and not name.startswith("_") and hasattr(cls.__bases__[0], name):
             setattr(cls, name, guarded(ours, getattr(cls.__bases__[0], name)))
     return cls
+
+
+def has_size_one(numbers: Tensor, dim: int, rank: int) -> bool:
+    """Whether they broadcast along the axis `dim` of a tensor with `rank` axes."""
+    from_end = dim - rank * (dim >= 0)
+    return numbers.dim() < -from_end or numbers.shape[from_end] == 1
+
+
+def _is_for_each_vector(k: Tensor, method: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    rank = max([x.dim() for x in (k, *given)])
+    return method not in _ON_ONE_CURVATURE and has_size_one(k, kwargs.get("dim", -1), rank)
+
+
+def check_one_curvature(manifold: Any) -> None:
+    k = _stored_k(manifold)
+    check_shape("k", k, k.numel() == 1, "[] (one curvature: cdist has none per row)")
 
 
 def k_of(manifold: Any) -> Curvature:

@@ -7,14 +7,15 @@ import torch.nn.functional as F
 from geoopt.manifolds.base import ScalingInfo
 from torch import Tensor
 
-from fmgnn_fast.geoopt._adapt import with_one_curvature
+from fmgnn_fast.geoopt._adapt import check_one_curvature, on_kernels
 from fmgnn_fast.geoopt._lorentz_pairs import all_pairs
+from fmgnn_fast.ops._arguments import is_by_row
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
 from fmgnn_fast.ops._derivatives import squared_distance
 from fmgnn_fast.ops._rows import row_op
 
 
-@with_one_curvature
+@on_kernels
 class Lorentz(geoopt.Lorentz):
     """`geoopt.Lorentz` on the kernels, with its arguments, methods and checkpoint keys.
 
@@ -31,7 +32,8 @@ class Lorentz(geoopt.Lorentz):
 
     The methods that end in 0 start from the origin `(√k, 0, …)`. Beyond 0.044 radii, `dist0` reads
     `x₀` alone, as geoopt's does. Off the hyperboloid the kernels extend these formulas as geoopt
-    does, so the Euclidean gradients agree too.
+    does, so the Euclidean gradients agree too. A `k` of shape `[..., 1]` gives each row or head its
+    own radius, in all methods but `cdist`.
 
     Examples:
         >>> hyperboloid = fmgnn_fast.geoopt.Lorentz()
@@ -44,26 +46,26 @@ class Lorentz(geoopt.Lorentz):
     def expmap(
         self, x: Tensor, u: Tensor, *, norm_tan: bool = True, project: bool = True, dim: int = -1
     ) -> Tensor:
-        expmap = partial(row_op, "lorentz_expmap", k=self.k, project=project, to_tangent=norm_tan)
-        return to_vectors(expmap, x, u, dim=dim)
+        expmap = partial(row_op, "lorentz_expmap", project=project, to_tangent=norm_tan)
+        return to_vectors(expmap, x, u, dim=dim, k=self.k)
 
     retr = expmap
 
     def expmap0(self, u: Tensor, *, project: bool = True, dim: int = -1) -> Tensor:
-        expmap = partial(_from_origin, "lorentz_expmap", k=self.k, project=project)
-        return to_vectors(expmap, u, dim=dim)
+        expmap = partial(_from_origin, "lorentz_expmap", project=project)
+        return to_vectors(expmap, u, dim=dim, k=self.k)
 
     def logmap(self, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "lorentz_logmap", k=self.k), x, y, dim=dim)
+        return to_vectors(partial(row_op, "lorentz_logmap"), x, y, dim=dim, k=self.k)
 
     def logmap0(self, y: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(_from_origin, "lorentz_logmap", k=self.k), y, dim=dim)
+        return to_vectors(partial(_from_origin, "lorentz_logmap"), y, dim=dim, k=self.k)
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "lorentz_project", k=self.k), x, dim=dim)
+        return to_vectors(partial(row_op, "lorentz_project"), x, dim=dim, k=self.k)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        return to_numbers(partial(_dist, k=self.k), x, y, dim=dim, keepdim=keepdim)
+        return to_numbers(_dist, x, y, dim=dim, keepdim=keepdim, k=self.k)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         dist2 = partial(squared_distance, _dist, _inner, k=self.k)
@@ -80,20 +82,21 @@ class Lorentz(geoopt.Lorentz):
             tensor([[0.0000, 1.5000],
                     [1.5000, 0.0000]])
         """
+        check_one_curvature(self)
         return Lorentz.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
-        dist = partial(row_op, "lorentz_dist0", k=self.k)
-        return to_numbers(dist, x, dim=dim, keepdim=keepdim)
+        dist = partial(row_op, "lorentz_dist0")
+        return to_numbers(dist, x, dim=dim, keepdim=keepdim, k=self.k)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "lorentz_transp", k=self.k), x, y, v, dim=dim)
+        return to_vectors(partial(row_op, "lorentz_transp"), x, y, v, dim=dim, k=self.k)
 
     def transp0(self, y: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(_from_origin, "lorentz_transp", k=self.k), y, u, dim=dim)
+        return to_vectors(partial(_from_origin, "lorentz_transp"), y, u, dim=dim, k=self.k)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "lorentz_egrad2rgrad", k=self.k), x, u, dim=dim)
+        return to_vectors(partial(row_op, "lorentz_egrad2rgrad"), x, u, dim=dim, k=self.k)
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False, dim: int = -1
@@ -103,6 +106,8 @@ class Lorentz(geoopt.Lorentz):
 
 
 def _dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    if is_by_row(k):
+        return row_op("lorentz_dist", x, y, k=k)
     return distances(partial(row_op, "lorentz_dist", k=k), partial(all_pairs, k=k), x, y)
 
 
@@ -112,5 +117,5 @@ def _inner(x: Tensor, u: Tensor, v: Tensor, k: Tensor) -> Tensor:
 
 def _from_origin(name: str, *vectors: Tensor, k: Tensor, **flags: bool) -> Tensor:
     like = vectors[0]
-    origin = F.pad(k.reshape(1).to(like).sqrt(), (0, like.shape[-1] - 1))
+    origin = F.pad((k if is_by_row(k) else k.reshape(1)).to(like).sqrt(), (0, like.shape[-1] - 1))
     return row_op(name, origin, *vectors, k=k, **flags)

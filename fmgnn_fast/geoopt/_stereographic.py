@@ -8,8 +8,8 @@ from geoopt.manifolds.base import ScalingInfo
 from torch import Tensor
 
 from fmgnn_fast import _checks, ops
-from fmgnn_fast.geoopt._adapt import k_of, with_one_curvature
-from fmgnn_fast.ops._arguments import Curvature, curvature
+from fmgnn_fast.geoopt._adapt import check_one_curvature, has_size_one, k_of, on_kernels
+from fmgnn_fast.ops._arguments import Curvature, curvature, is_by_row
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
 from fmgnn_fast.ops._derivatives import squared_distance
 from fmgnn_fast.ops._midpoint import midpoint_over
@@ -18,7 +18,7 @@ from fmgnn_fast.ops._precision import widened
 from fmgnn_fast.ops._rows import row_op
 
 
-@with_one_curvature
+@on_kernels
 class Stereographic(geoopt.Stereographic):
     """`geoopt.Stereographic` on the kernels, with its arguments, methods and checkpoint keys.
 
@@ -36,7 +36,8 @@ class Stereographic(geoopt.Stereographic):
         mobius_matvec(m, x)      exp_k(m log_k(x))
         geodesic(t, x, y)        expmap(x, t logmap(x, y)), not projected
 
-    where `gyr[a, b] v = -(a ⊕ b) ⊕ (a ⊕ (b ⊕ v))`.
+    where `gyr[a, b] v = -(a ⊕ b) ⊕ (a ⊕ (b ⊕ v))`. A `k` of shape `[..., 1]` gives each row or head
+    its own curvature. `dist2plane` and `weighted_midpoint` then run in geoopt, and `cdist` raises.
 
     Examples:
         >>> space = fmgnn_fast.geoopt.Stereographic(k=-1.0)
@@ -48,31 +49,30 @@ class Stereographic(geoopt.Stereographic):
     __scaling__ = geoopt.Stereographic.__scaling__.copy()
 
     def expmap0(self, u: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
-        return to_vectors(partial(_expmap0, k=k_of(self), project=project), u, dim=dim)
+        return to_vectors(_expmap0, u, dim=dim, k=k_of(self), project=project)
 
     def logmap0(self, x: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(ops.logmap0, k=k_of(self)), x, dim=dim)
+        return to_vectors(ops.logmap0, x, dim=dim, k=k_of(self))
 
     def expmap(self, x: Tensor, u: Tensor, *, project: bool = True, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "expmap", k=k_of(self), project=project), x, u, dim=dim)
+        return to_vectors(partial(row_op, "expmap"), x, u, dim=dim, k=k_of(self), project=project)
 
     def logmap(self, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "logmap", k=k_of(self)), x, y, dim=dim)
+        return to_vectors(partial(row_op, "logmap"), x, y, dim=dim, k=k_of(self))
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(ops.project, k=k_of(self)), x, dim=dim)
+        return to_vectors(ops.project, x, dim=dim, k=k_of(self))
 
     def retr(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "retr", k=k_of(self)), x, u, dim=dim)
+        return to_vectors(partial(row_op, "retr"), x, u, dim=dim, k=k_of(self))
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        return to_numbers(partial(_dist, k=k_of(self)), x, y, dim=dim, keepdim=keepdim)
+        return to_numbers(_dist, x, y, dim=dim, keepdim=keepdim, k=k_of(self))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
-        dist2 = partial(
-            squared_distance, _dist, partial(row_op, "inner"), k=curvature(k_of(self), x)
-        )
-        return to_numbers(dist2, x, y, dim=dim, keepdim=keepdim)
+        dist2, k = partial(squared_distance, _dist, partial(row_op, "inner")), k_of(self)
+        k = k if is_by_row(k) else curvature(k, x)
+        return to_numbers(dist2, x, y, dim=dim, keepdim=keepdim, k=k)
 
     @__scaling__(ScalingInfo(1))
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
@@ -84,6 +84,7 @@ class Stereographic(geoopt.Stereographic):
             tensor([[0.0000, 1.0986],
                     [1.0986, 0.0000]])
         """
+        check_one_curvature(self)
         return Stereographic.dist(self, x.unsqueeze(-2), y.unsqueeze(-3))
 
     def dist2plane(
@@ -102,26 +103,26 @@ class Stereographic(geoopt.Stereographic):
         return found if signed else found.abs()
 
     def dist0(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
-        return to_numbers(partial(_dist0, k=k_of(self)), x, dim=dim, keepdim=keepdim)
+        return to_numbers(_dist0, x, dim=dim, keepdim=keepdim, k=k_of(self))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "transp", k=k_of(self)), x, y, v, dim=dim)
+        return to_vectors(partial(row_op, "transp"), x, y, v, dim=dim, k=k_of(self))
 
     def transp0(self, y: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "transp0", k=k_of(self)), y, u, dim=dim)
+        return to_vectors(partial(row_op, "transp0"), y, u, dim=dim, k=k_of(self))
 
     def egrad2rgrad(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
-        return to_vectors(partial(row_op, "egrad2rgrad", k=k_of(self)), x, u, dim=dim)
+        return to_vectors(partial(row_op, "egrad2rgrad"), x, u, dim=dim, k=k_of(self))
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False, dim: int = -1
     ) -> Tensor:
-        inner = partial(row_op, "inner", k=k_of(self))
-        return to_numbers(inner, x, u, u if v is None else v, dim=dim, keepdim=keepdim)
+        inner, v = partial(row_op, "inner"), u if v is None else v
+        return to_numbers(inner, x, u, v, dim=dim, keepdim=keepdim, k=k_of(self))
 
     def mobius_add(self, x: Tensor, y: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
         return to_vectors(
-            partial(row_op, "mobius_sum", k=k_of(self), project=project), x, y, dim=dim
+            partial(row_op, "mobius_sum"), x, y, dim=dim, k=k_of(self), project=project
         )
 
     def mobius_scalar_mul(
@@ -130,9 +131,10 @@ class Stereographic(geoopt.Stereographic):
         if not isinstance(r, Tensor):
             r = torch.tensor(r, dtype=torch.float64)
         _checks.check_dense("r", r)
-        if r.dim() <= x.dim() and r.numel() == 1:
-            scale = partial(row_op, "mobius_scalar_mul", k=k_of(self), r=r, project=project)
-            return to_vectors(scale, x, dim=dim)
+        keeps_dtype = r.numel() == 1 or torch.promote_types(r.dtype, x.dtype) == x.dtype
+        if r.dim() <= x.dim() and keeps_dtype and has_size_one(r, dim, x.dim()):
+            scale = partial(row_op, "mobius_scalar_mul")
+            return to_vectors(scale, x, dim=dim, k=k_of(self), r=r, project=project)
         return self.expmap0(r * self.logmap0(x, dim=dim), dim=dim, project=project)
 
     def mobius_matvec(self, m: Tensor, x: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
@@ -140,9 +142,9 @@ class Stereographic(geoopt.Stereographic):
         _checks.check_device("m", m.device, "x", x)
         if m.dim() > 2 and dim != -1:
             raise RuntimeError("a batch of matrices m needs dim=-1")
-        v = self.logmap0(x.movedim(dim, -1))
+        v = self.logmap0(x, dim=dim).movedim(dim, -1)
         product = v @ m.T if m.dim() == 2 else (m @ v.unsqueeze(-1)).squeeze(-1)
-        return self.expmap0(product, project=project).movedim(-1, dim)
+        return self.expmap0(product.movedim(-1, dim), dim=dim, project=project)
 
     def geodesic(self, t: Tensor, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
         if isinstance(t, Tensor):
@@ -250,6 +252,8 @@ def _expmap0(u: Tensor, k: Curvature, project: bool) -> Tensor:
 
 
 def _dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
+    if is_by_row(k):
+        return ops.dist(x, y, k)
     return distances(partial(ops.dist, k=k), partial(ops.cdist, k=k), x, y)
 
 

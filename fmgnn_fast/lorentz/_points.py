@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast.ops._arguments import Curvature, curvature, scalar
+from fmgnn_fast.ops._arguments import Curvature, curvature, is_by_row, scalar
+from fmgnn_fast.ops._precision import widest
 from fmgnn_fast.ops._rows import row_op
 
 _FLATTEST = -1e-6
@@ -19,7 +20,7 @@ def expmap0(v: Tensor, k: Curvature) -> Tensor:
 
     Args:
         v: tangent vectors at the origin, `[..., d]`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points `[..., d]`.
@@ -36,7 +37,7 @@ def logmap0(x: Tensor, k: Curvature) -> Tensor:
 
     Args:
         x: points `[..., d]`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Tangent vectors at the origin, `[..., d]`.
@@ -57,7 +58,7 @@ def translate(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     Args:
         x: points `[..., d]`.
         y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points `[..., d]`.
@@ -75,7 +76,7 @@ def to_ball(x: Tensor, k: Curvature) -> Tensor:
 
     Args:
         x: points `[..., d]`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points `[..., d]`, kept inside the ball as by `ops.project`.
@@ -92,7 +93,7 @@ def from_ball(x: Tensor, k: Curvature) -> Tensor:
 
     Args:
         x: points of the Poincaré ball, `[..., d]`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points of the hyperboloid, `[..., d]`.
@@ -109,7 +110,8 @@ def with_time(x: Tensor, k: Curvature) -> Tensor:
 
     Args:
         x: points `[..., d]`.
-        k: the curvature, below 0. A trained one counts as at most -1e-6.
+        k: the curvature, below 0: one number, or `[..., 1]` for each row's own. A trained one
+            counts as at most -1e-6.
 
     Returns:
         Points `[..., 1 + d]`.
@@ -118,10 +120,11 @@ def with_time(x: Tensor, k: Curvature) -> Tensor:
         >>> lorentz.with_time(torch.tensor([0.75, 0.0]), -1.0)
         tensor([1.2500, 0.7500, 0.0000])
     """
-    is_fixed = (given := _number(k)) is not None and not _is_trained(k)
+    is_fixed = (given := _largest(k)) is not None and not _is_trained(k)
     if is_fixed and given == 0:
         raise ValueError("k must be below 0, since flat space has no time coordinate")
-    return torch.cat([time_of(x, hyperbolic(k) if is_fixed else curved(k)), x], -1)
+    time = time_of(x, hyperbolic(k) if is_fixed else curved(k))
+    return torch.cat([time, x.expand(*time.shape[:-1], -1) if is_by_row(k) else x], -1)
 
 
 def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
@@ -133,7 +136,7 @@ def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     Args:
         x: points `[..., d]`.
         y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         The distances, `[...]`.
@@ -152,8 +155,8 @@ def residual(x: Tensor, y: Tensor, k: Curvature, weight: float | Tensor = 1.0) -
     Args:
         x: points `[..., d]`.
         y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
-        k: the curvature, at most 0.
-        weight: one number. A tensor gets a gradient.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
+        weight: one number, or `[..., 1]` for each row's own. A tensor gets a gradient.
 
     Returns:
         Points `[..., d]`.
@@ -164,7 +167,8 @@ def residual(x: Tensor, y: Tensor, k: Curvature, weight: float | Tensor = 1.0) -
         tensor([2.5000])
     """
     _checks.check_floats(x=x)
-    weight = scalar("weight", weight, x)
+    if not is_by_row(weight):
+        weight = scalar("weight", weight, x)
     return row_op("lorentz_space_residual", x, y, k=hyperbolic(k), weight=weight)
 
 
@@ -176,7 +180,7 @@ def exterior_angle(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     Args:
         x: points `[..., d]`.
         y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Angles from 0 to π, `[...]`.
@@ -196,7 +200,7 @@ def half_aperture(x: Tensor, k: Curvature, min_radius: float | Tensor = 0.1) -> 
 
     Args:
         x: points `[..., d]`.
-        k: the curvature, at most 0.
+        k: the curvature, at most 0: one number, or `[..., 1]` for each row's own.
         min_radius: above 0. Where the sine would pass 1, near the origin, the angle is π/2.
 
     Returns:
@@ -208,7 +212,7 @@ def half_aperture(x: Tensor, k: Curvature, min_radius: float | Tensor = 0.1) -> 
     """
     _checks.check_floats(x=x)
     radius = scalar("min_radius", min_radius, x)
-    if (given := _number(min_radius)) is not None and given <= 0:
+    if (given := _largest(min_radius)) is not None and given <= 0:
         raise ValueError(f"min_radius must be above 0, got {given}")
     return row_op("lorentz_space_half_aperture", x, k=hyperbolic(k), min_radius=radius)
 
@@ -221,13 +225,13 @@ def rise_of(x: Tensor, k: Curvature) -> Tensor:
 def time_of(x: Tensor, k: Curvature) -> Tensor:
     """The time coordinate, as `[..., 1]`."""
     rise = rise_of(x, k)
-    inverse_radius = (-curvature(k, x)[0]).sqrt()  # 0-dim, so the result keeps the dtype of x
-    return rise * inverse_radius + 1 / inverse_radius
+    inverse_radius = (-(k.to(x.device, widest(x)) if is_by_row(k) else curvature(k, x)[0])).sqrt()
+    return (rise * inverse_radius + 1 / inverse_radius).to(rise.dtype)
 
 
 def hyperbolic(k: Curvature) -> Curvature:
     """`k`, at most 0. A fixed one above 0 is likely another project's `c = -k`, and is refused."""
-    if (given := _number(k)) is not None and given > 0 and not _is_trained(k):
+    if (given := _largest(k)) is not None and given > 0 and not _is_trained(k):
         raise ValueError(f"k must be at most 0, since it is the curvature itself, got {given}")
     return k if given is not None and given <= 0 else reflected(k)
 
@@ -249,11 +253,15 @@ def _is_trained(k: Curvature) -> bool:
     return isinstance(k, torch.nn.Parameter) or (isinstance(k, Tensor) and k.requires_grad)
 
 
-def _number(value: object) -> float | None:
-    """Its value, if it is one real number that can be read without a wait."""
+def _largest(value: object) -> float | None:
+    """A real number, or the largest in a tensor that can be read without a wait."""
     if isinstance(value, float | int):
         return value
     if isinstance(value, Tensor):
-        is_real = value.numel() == 1 and not value.is_complex()
-        return value.item() if is_real and _checks.is_readable(value) else None
+        if value.is_complex() or not (_checks.is_readable(value) and value.numel()):
+            return None
+        if value.numel() == 1:
+            return value.item()
+        _checks.check_dense("k", value)
+        return value.detach().max().item()
     return float(value) if isinstance(value, Real) else None

@@ -1,7 +1,7 @@
 """The kinds of argument. Each says what a kernel is given, and how tests draw an example of it."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from .axes import Axis, parse_shape
 
@@ -17,9 +17,10 @@ class Operand:
     backward_only: bool = False  # the forward pass does not read it
     updated: bool = False  # the op writes it in place, so its rows are dense and do not overlap
     axes: tuple[Axis, ...] = field(init=False)
+    _owner: ClassVar[str | None] = None  # of its axes
 
     def __post_init__(self) -> None:
-        self.axes = parse_shape(self.shape)
+        self.axes = parse_shape(self.shape, self._owner)
 
 
 @dataclass
@@ -84,17 +85,20 @@ class Curvatures(Doubles):
 
     squared_radius: bool = False  # Lorentz's k, which is positive
     hyperbolic: bool = False  # it is at most 0
+    _owner = "k"
 
 
 @dataclass
 class Scalar(Doubles):
     """A number that may need a gradient or change from call to call, and so lies in a tensor.
 
-    A row op has one at most. A number that stays the same is cheaper as a `Number`.
+    A row op has one at most, of the shape `BY_ROW`. A number that stays the same is cheaper as a
+    `Number`.
     """
 
     shape: str = "1"
     example: float = field(kw_only=True)
+    _owner = "scalar"
 
 
 @dataclass

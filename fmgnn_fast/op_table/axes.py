@@ -2,6 +2,7 @@
 
 A shape names its axes, as in `"rows manifolds width"`, and axes of one name have one size. An axis
 may also be a number, `rows+1`, or `manifolds|1` (that size, or 1 for a vector that all share).
+Likewise a curvature or a scalar of shape `rows|1` is given for each row, or once for all.
 """
 
 from typing import Literal, NamedTuple
@@ -17,6 +18,9 @@ LIMITS = {
 }
 OTHER_LIMITS = (0, 2**36)  # far above any memory, and no product of sizes overflows 64 bits
 
+# The shape of a curvature or a scalar that may differ from row to row.
+BY_ROW = "rows|1"
+
 # Along these axes each entry lies in a space of its own, with its own curvature.
 SPACE_AXES = ("manifolds", "factors")
 
@@ -27,19 +31,22 @@ class Axis(NamedTuple):
     name: str | None
     extra: int
     may_be_one: bool = False
+    owner: str | None = None  # "k" or "scalar", since each of the two may be 1 on its own
 
     @property
     def size_name(self) -> str:
-        """An axis `manifolds|1` has a size of its own, called `manifolds_or_1`."""
-        return f"{self.name}_or_1" if self.may_be_one else str(self.name)
+        """An axis that may be 1 has a size of its own, such as `manifolds_or_1` or `rows_of_k`."""
+        if not self.may_be_one:
+            return str(self.name)
+        return f"{self.name}_of_{self.owner}" if self.owner else f"{self.name}_or_1"
 
 
-def parse_shape(shape: str) -> tuple[Axis, ...]:
+def parse_shape(shape: str, owner: str | None = None) -> tuple[Axis, ...]:
     def parse(word: str) -> Axis:
         if word.isdigit():
             return Axis(None, int(word))
         name, _, extra = word.removesuffix("|1").partition("+")
-        return Axis(name, int(extra or 0), word.endswith("|1"))
+        return Axis(name, int(extra or 0), word.endswith("|1"), owner)
 
     return tuple(map(parse, shape.split()))
 

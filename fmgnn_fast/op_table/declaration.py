@@ -19,7 +19,7 @@ from .arguments import (
     Size,
     Vectors,
 )
-from .axes import LIMITS, SPACE_AXES, TEST_SIZES, Follows, parse_shape
+from .axes import BY_ROW, LIMITS, SPACE_AXES, TEST_SIZES, Follows, parse_shape
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Op:
         cuda: whether csrc/cuda has it too.
         result_into: if the result is int64 positions, the axis that they point into. Such an op
             has no backward pass, and its `function` returns the positions and their values.
-        api: the module of fmgnn_fast that offers it, or "embedding" for the ops of
-            `fmgnn_fast.ops` whose points lie in a product of spaces.
+        api: the module of fmgnn_fast that offers it, or "embedding" for the losses, scores and
+            ranks of `fmgnn_fast.ops` that embed a graph.
         function: by default that of its name in `fmgnn_fast.ops`, if that module offers it.
             Tests call an op that has none directly.
         serves: further public functions whose main step it is, for `backend_for`.
@@ -60,6 +60,8 @@ class Op:
             a flag `project` that is off.
         bilinear: in its first two arguments. Backward then keeps the first only if the second
             needs a gradient.
+        paired: it turns its vectors' coordinates in pairs, so the width is even. Like a row op
+            it takes its vectors first, and is called through `row_op`.
         symmetric: exchanging its first two arguments transposes the result.
         version: exported programs hold an op's schema, so a released one changes only with this
             number, and ops/_released_schemas.py then keeps the old one running.
@@ -83,6 +85,7 @@ class Op:
         test_sizes: Mapping[str, Follows | int] | None = None,
         projected: bool = False,
         bilinear: bool = False,
+        paired: bool = False,
         symmetric: bool = False,
         version: int = 1,
     ) -> None:
@@ -92,6 +95,7 @@ class Op:
         self.kernel = "row_op" if formula else name  # its entry point in csrc
         self.backends = ("cpu",) + ("triton",) * bool(formula or triton) + ("cuda",) * cuda
         self.projected, self.bilinear, self.symmetric = projected, bilinear, symmetric
+        self.paired = paired
         self.limits = LIMITS | dict(limits or {})
         self._test_sizes = TEST_SIZES | dict(test_sizes or {})
 
@@ -116,6 +120,7 @@ class Op:
         self.keeps_result = any(isinstance(a, Result) for a in arguments.values())
         of_k = self.operands["k"].shape if "k" in self.operands else None
         self.has_manifolds, self.has_spaces = of_k == "manifolds", of_k in SPACE_AXES
+        self.has_k_by_row = of_k == BY_ROW
 
         # What a kernel calls each argument. All row ops share one kernel, and so one set of names.
         self.fields = {n: n for n in arguments}
@@ -125,8 +130,8 @@ class Op:
             self.fields.update(zip(self.vectors, "xyz", strict=False))
             self.fields |= dict.fromkeys(self.scalars, "scalar")
 
-        # Each size is that of the first axis of its name, with the curvatures read first.
-        self.sizing_order = sorted(self.operands, key=lambda n: n != "k")
+        # Each size is that of the first axis of its name, with the spaces' curvatures read first.
+        self.sizing_order = sorted(self.operands, key=lambda n: n != "k" or self.has_k_by_row)
         self._size_sources: dict[str, tuple[int, int, int]] = {}
         for n in self.sizing_order:
             for index, axis in enumerate(self.operands[n].axes):

@@ -1,12 +1,13 @@
 """The row ops behind the methods of geoopt's manifolds."""
 
 from .arguments import Argument, Curvatures, Flag, Scalar, Vectors
-from .common import LORENTZ_POINTS, NUMBER, ROWS, VECTOR, K
+from .axes import BY_ROW
+from .common import LORENTZ_POINTS, NUMBER, ROWS, VECTOR
 from .declaration import Op
 
 _PROJECT = Flag(True)
 _SHORT_STEPS = Vectors(VECTOR, extent=(0.45, 0.45))  # they end short of the sphere's antipode
-_LORENTZ_K = Curvatures("1", squared_radius=True)
+_K, _LORENTZ_K = Curvatures(BY_ROW), Curvatures(BY_ROW, squared_radius=True)
 _X, _V = LORENTZ_POINTS, ROWS
 
 
@@ -18,7 +19,7 @@ def _stereographic(
     projected: bool = False,
     **more: Argument,
 ) -> Op:
-    arguments = {**dict(zip("xyz", vectors, strict=False)), "k": K, **more}
+    arguments = {**dict(zip("xyz", vectors, strict=False)), "k": _K, **more}
     formula = formula or f"stereographic.{name}"
     return Op(name, arguments, result, formula, api="geoopt", projected=projected, version=2)
 
@@ -43,7 +44,11 @@ OPS = [
     _stereographic("inner", [ROWS] * 3, NUMBER),
     _stereographic("retr", [ROWS] * 2, projected=True),
     _stereographic(
-        "mobius_scalar_mul", [ROWS], projected=True, r=Scalar(example=-1.7), project=_PROJECT
+        "mobius_scalar_mul",
+        [ROWS],
+        projected=True,
+        r=Scalar(BY_ROW, example=-1.7),
+        project=_PROJECT,
     ),
     _lorentz("inner", [_X, _V], NUMBER),
     _lorentz("project", [_X]),

@@ -3,11 +3,12 @@
 from typing import Any
 
 from .arguments import Argument, Curvatures, Result, Scalar, Vectors
+from .axes import BY_ROW
 from .common import LORENTZ_POINTS, NUMBER, ROWS, VECTOR
 from .declaration import Function, Op
 
 _FAR = Vectors(VECTOR, extent=(4.0, 4.0))
-_K = Curvatures("1", hyperbolic=True)
+_K, _ONE_K = Curvatures(BY_ROW, hyperbolic=True), Curvatures("1", hyperbolic=True)
 
 
 def _row_op(
@@ -29,11 +30,14 @@ OPS = [
     _row_op("dist", {"x": _FAR, "y": _FAR, "k": _K}, NUMBER),
     _row_op("exterior_angle", {"x": _FAR, "y": _FAR, "k": _K}, NUMBER),
     _row_op(
-        "half_aperture", {"x": _FAR, "k": _K, "min_radius": Scalar(example=0.3)}, NUMBER, version=2
+        "half_aperture",
+        {"x": _FAR, "k": _K, "min_radius": Scalar(BY_ROW, example=0.3)},
+        NUMBER,
+        version=2,
     ),
     _row_op(
         "residual",
-        {"x": _FAR, "y": _FAR, "k": _K, "weight": Scalar(example=0.7)},
+        {"x": _FAR, "y": _FAR, "k": _K, "weight": Scalar(BY_ROW, example=0.7)},
         VECTOR,
         version=2,
     ),
@@ -41,7 +45,7 @@ OPS = [
     _row_op(
         "normalize",
         # The squared length of a sum x is taken as at least r times that of its time.
-        {"x": LORENTZ_POINTS, "k": _K, "r": Scalar(example=0.25)},
+        {"x": LORENTZ_POINTS, "k": _K, "r": Scalar(BY_ROW, example=0.25)},
         VECTOR,
         api="nn",
         serves=("lorentz.attention", "lorentz.centroid"),
@@ -52,7 +56,7 @@ OPS = [
         {
             "x": Vectors("batches rows width", extent=_FAR.extent),
             "y": Vectors("batches columns width", extent=_FAR.extent),
-            "k": _K,
+            "k": _ONE_K,
         },
         "batches rows columns",
         reference="distances.lorentz_cdist",
@@ -63,7 +67,13 @@ OPS = [
     ),
     Op(
         "lorentz_space_contrastive_loss",
-        {"x": _FAR, "y": _FAR, "k": _K, "scale": Scalar(example=2.5), "result": Result("rows 2")},
+        {
+            "x": _FAR,
+            "y": _FAR,
+            "k": _ONE_K,
+            "scale": Scalar(example=2.5),
+            "result": Result("rows 2"),
+        },
         "rows 2",
         reference="distances.contrastive_loss",
         triton=("contrastive.forward", "contrastive.backward"),

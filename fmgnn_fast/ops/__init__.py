@@ -11,6 +11,7 @@ from fmgnn_fast.ops._entities import (
     top_entities,
 )
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent
+from fmgnn_fast.ops._givens import attend_and_translate, givens, rotate_and_translate
 from fmgnn_fast.ops._knn import knn
 from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
 from fmgnn_fast.ops._midpoint import midpoint
@@ -19,6 +20,7 @@ from fmgnn_fast.ops._readout import coreset_readout
 
 __all__ = [
     "aggregate",
+    "attend_and_translate",
     "cdist",
     "coreset_readout",
     "dist",
@@ -31,6 +33,7 @@ __all__ = [
     "expmap0",
     "fuse",
     "fuse_tangent",
+    "givens",
     "knn",
     "logmap0",
     "midpoint",
@@ -39,6 +42,7 @@ __all__ = [
     "product_cdist",
     "project",
     "ranks",
+    "rotate_and_translate",
     "sampled_loss",
     "top_entities",
 ]

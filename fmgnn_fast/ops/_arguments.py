@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def curvature(k: Curvature | None, like: Tensor, name: str = "k") -> Tensor:
         if isinstance(k, Tensor) and (number := fixed_number(k)) is not None:
             return _shared((number,))
     if isinstance(k, Tensor):
-        _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature)")
+        _checks.check_shape("k", k, k.numel() == 1, "[] (one curvature: this op has none per row)")
         return _from_tensor(k, like, name)
     return _from_numbers((_finite(k),), like)
 
@@ -69,6 +69,35 @@ def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     return curvature(value, like, name)
 
 
+def is_by_row(number: object) -> TypeGuard[Tensor]:
+    """Whether a curvature or a scalar is to be broadcast over the rows, as `[..., 1]`."""
+    return isinstance(number, Tensor) and (number.dim() > 1 or number.numel() != 1)
+
+
+def broadcast_over(x: Tensor, name: str, numbers: Tensor) -> Tensor:
+    """Vectors `[..., d]`, expanded to the leading dimensions that they share with `numbers`."""
+    _checks.check_dense(name, numbers)
+    _checks.check_shape(name, numbers, numbers.shape[-1] == 1, "[], or [..., 1] for each row's own")
+    try:
+        return torch.broadcast_tensors(x, numbers)[0]
+    except RuntimeError:
+        raise ValueError(
+            f"{name} must have leading dimensions that broadcast with {list(x.shape[:-1])}, "
+            f"got shape {list(numbers.shape)}"
+        ) from None
+
+
+def row_numbers(name: str, numbers: Tensor, leading: Sequence[int], like: Tensor) -> Tensor:
+    """`[..., 1]` as float64 `[rows]`, for the rows of these leading dimensions, or as `[1]`."""
+    _check_real(name, numbers, like)
+    numbers = numbers.to(like.device, widest(like))  # first, so that its gradient is summed in it
+    if name == "k" and _checks.is_readable(numbers):
+        _finite(numbers.detach().sum().item())
+    if numbers.numel() != 1 and numbers.shape[:-1] != leading:
+        numbers = numbers.expand(*leading, 1)
+    return numbers.flatten()
+
+
 def check_points(name: str, x: Tensor) -> None:
     _checks.check_shape(name, x, x.dim() >= 1 and x.shape[-1] >= 1, "[..., d] with d >= 1")
 
@@ -106,7 +135,7 @@ def broadcast_leading(vectors: dict[str, Tensor], kept: int) -> tuple[Tensor, ..
 
 def _finite(k: object) -> float:
     if not isinstance(k, float | int | Real):
-        raise TypeError(f"k must be a number or a 0-dim tensor, got {type(k).__name__}")
+        raise TypeError(f"k must be a number or a tensor, got {type(k).__name__}")
     if not -math.inf < float(k) < math.inf:
         raise ValueError(f"k must be a finite curvature, got {k}")
     return float(k)
@@ -121,13 +150,17 @@ def fixed_number(k: Tensor) -> float | None:
     return number if type(number) is float and math.isfinite(number) else None
 
 
-def _from_tensor(k: Tensor, like: Tensor, name: str = "k") -> Tensor:
-    """A tensor of one axis, or of one number, in the form that the back ends take."""
+def _check_real(name: str, k: Tensor, like: Tensor) -> None:
     _checks.check_dense(name, k)
     if k.is_complex() or k.dtype == torch.bool:
         raise TypeError(f"{name} must have a real dtype, got {k.dtype}")
     if not k.is_cpu:
         _checks.check_device(name, k.device, "the points", like)
+
+
+def _from_tensor(k: Tensor, like: Tensor, name: str = "k") -> Tensor:
+    """A tensor of one axis, or of one number, in the form that the back ends take."""
+    _check_real(name, k, like)
     if _checks.is_readable(k):
         numbers = tuple(k.tolist()) if k.dim() == 1 else (k.item(),)
         if not (k.requires_grad and torch.is_grad_enabled()) and _checks.is_plain((k,)):

@@ -3,20 +3,32 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def to_vectors(function: Callable[..., Tensor], *inputs: Tensor, dim: int) -> Tensor:
-    """Apply a function of vectors on the last axis to those on `dim`."""
-    out = function(*_vectors_last(inputs, dim))
-    return out if dim == -1 else out.movedim(-1, dim)
+from fmgnn_fast.ops._arguments import is_by_row
 
 
-def to_numbers(function: Callable[..., Tensor], *inputs: Tensor, dim: int, keepdim: bool) -> Tensor:
+def to_vectors(function: Callable[..., Tensor], *inputs: Tensor, dim: int, **named: Any) -> Tensor:
+    """Apply a function of vectors on the last axis to those on `dim`.
+
+    It is given `named` too, of which a number for each vector has the size 1 on `dim`.
+    """
+    if dim == -1:
+        return function(*_promoted(inputs), **named)
+    return _with_vectors_last(function, inputs, dim, named).movedim(-1, dim)
+
+
+def to_numbers(
+    function: Callable[..., Tensor], *inputs: Tensor, dim: int, keepdim: bool, **named: Any
+) -> Tensor:
     """As `to_vectors`, for a function that gives a number for each vector."""
-    out = function(*_vectors_last(inputs, dim))
+    if dim == -1:
+        out = function(*_promoted(inputs), **named)
+    else:
+        out = _with_vectors_last(function, inputs, dim, named)
     return out.unsqueeze(dim) if keepdim else out
 
 
@@ -52,14 +64,22 @@ def distances(
     return out.view(sizes).permute([order.index(axis) for axis in range(last)])
 
 
-def _vectors_last(inputs: tuple[Tensor, ...], dim: int) -> list[Tensor]:
-    vectors, dtype = list(inputs), inputs[0].dtype
+def _with_vectors_last(
+    function: Callable[..., Tensor], inputs: tuple[Tensor, ...], dim: int, named: dict[str, Any]
+) -> Tensor:
+    numbers = {name: value for name, value in named.items() if is_by_row(value)}
+    moved = [x.movedim(dim, -1) for x in same_rank((*_promoted(inputs), *numbers.values()))]
+    numbers = dict(zip(numbers, moved[len(inputs) :], strict=True))
+    return function(*moved[: len(inputs)], **{**named, **numbers})
+
+
+def _promoted(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    dtype = inputs[0].dtype
     for x in inputs:
         if x.dtype != dtype:
             dtype = functools.reduce(torch.promote_types, [x.dtype for x in inputs])
-            vectors = [x.to(dtype) for x in inputs]
-            break
-    return vectors if dim == -1 else [x.movedim(dim, -1) for x in same_rank(tuple(vectors))]
+            return tuple([x.to(dtype) for x in inputs])
+    return inputs
 
 
 def same_rank(inputs: tuple[Tensor, ...]) -> list[Tensor]:

@@ -18,7 +18,8 @@ def dist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
     Args:
         x: points `[..., d]`.
         y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
-        k: the curvature. 0 gives the limit `2‖x - y‖`, and None the Euclidean `‖x - y‖`.
+        k: the curvature: one number, or `[..., 1]` for each row's own. 0 gives the limit
+            `2‖x - y‖`, and None the Euclidean `‖x - y‖`.
 
     Returns:
         The distances, `[...]`.

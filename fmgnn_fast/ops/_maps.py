@@ -13,7 +13,7 @@ def expmap0(v: Tensor, k: Curvature) -> Tensor:
 
     Args:
         v: tangent vectors at the origin, `[..., d]`.
-        k: the curvature.
+        k: the curvature: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points `[..., d]`, kept inside a ball as by `project`.
@@ -21,6 +21,9 @@ def expmap0(v: Tensor, k: Curvature) -> Tensor:
     Examples:
         >>> [ops.expmap0(torch.tensor([0.5]), k) for k in (-1.0, 0.0, 1.0)]
         [tensor([0.4621]), tensor([0.5000]), tensor([0.5463])]
+        >>> ops.expmap0(torch.tensor([0.5]), torch.tensor([[-1.0], [1.0]]))
+        tensor([[0.4621],
+                [0.5463]])
     """
     return row_op("expmap0", v, k=k)
 
@@ -30,7 +33,7 @@ def logmap0(x: Tensor, k: Curvature) -> Tensor:
 
     Args:
         x: points `[..., d]`.
-        k: the curvature.
+        k: the curvature: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Tangent vectors at the origin, `[..., d]`.
@@ -49,7 +52,7 @@ def project(x: Tensor, k: Curvature) -> Tensor:
 
     Args:
         x: points `[..., d]`.
-        k: the curvature.
+        k: the curvature: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points `[..., d]`.
@@ -72,7 +75,7 @@ def mobius_add(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     Args:
         x: points `[..., d]`.
         y: points `[..., d]`, whose leading dimensions broadcast with those of `x`.
-        k: the curvature.
+        k: the curvature: one number, or `[..., 1]` for each row's own.
 
     Returns:
         Points `[..., d]`, kept inside a ball as by `project`.

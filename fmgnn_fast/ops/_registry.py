@@ -33,7 +33,7 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     tensor_count = len(op.arguments) - len(op.options)
 
     def on_reference(*args: Any) -> Tensor:
-        if op.formula:  # `row_op` leaves this to the launch
+        if op.formula or op.paired:  # `row_op` leaves this to the launch
             given = zip(op.arguments, args, strict=True)
             _checks.check_floats(**{n: x for n, x in given if n in op.vectors and x is not None})
         check_arguments(op, args)

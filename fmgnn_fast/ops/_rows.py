@@ -12,24 +12,27 @@ from fmgnn_fast.ops._arguments import (
     Curvature,
     as_rows,
     broadcast_leading,
+    broadcast_over,
     check_points,
     curvature,
+    is_by_row,
+    row_numbers,
 )
 from fmgnn_fast.ops._precision import widest
 from fmgnn_fast.ops._registry import RUN
 
 # For each op: its function, the defaults of all that follows its vectors, the position of each
-# argument, its scalars, and whether `k` may be None.
+# argument, its scalar if any, and whether `k` may be None.
 _CALLS = {
     name: (
         RUN[name],
         tuple(op.defaults.values())[len(op.vectors) :],
         {argument: position for position, argument in enumerate(op.arguments)},
-        op.scalars,
-        op.operands["k"].optional,
+        op.scalars[0] if op.scalars else "",
+        "k" not in op.operands or op.operands["k"].optional,
     )
     for name, op in TABLE.items()
-    if op.formula
+    if op.formula or op.paired
 }
 
 
@@ -37,9 +40,11 @@ def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | b
     """Run an op of the table on vectors `[..., d]`, whose leading dimensions broadcast.
 
     `named` holds the op's scalar, as a tensor, and its flags. A flag that is not given takes
-    its declared default.
+    its declared default. Both `k` and the scalar may be `[..., 1]`, and then broadcast too.
     """
-    run, defaults, positions, scalars, k_is_optional = _CALLS[name]
+    run, defaults, positions, scalar, k_is_optional = _CALLS[name]
+    if (type(k) is not float and is_by_row(k)) or (scalar and is_by_row(named[scalar])):
+        return _with_numbers_by_row(TABLE[name], vectors, {"k": k, **named})
     first, shape = vectors[0], None
     for v in vectors:
         # Matrices of one shape are what the op takes, and its launch checks the rest.
@@ -51,11 +56,34 @@ def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | b
         arguments[positions["k"]] = curvature(k, first)
     for argument in named:
         value = named[argument]
-        if argument in scalars:
+        if argument == scalar:
             value = _as_scalar(argument, value, first)
         arguments[positions[argument]] = value
     out = run(*arguments)
-    if shape is None or len(shape) == 2:
+    return out if shape is None else _with_leading_axes(out, shape)
+
+
+def _with_numbers_by_row(op: Op, vectors: Sequence[Tensor], named: dict[str, Any]) -> Tensor:
+    first = vectors[0]
+    _checks.check_dense(op.vectors[0], first)
+    check_points(op.vectors[0], first)
+    numbers = {name: named[name] for name in ("k", *op.scalars)}
+    for name, value in numbers.items():
+        if is_by_row(value):
+            first = broadcast_over(first, name, value)
+    rows, shape = _as_rows(op, (first, *vectors[1:]))
+    for name, value in numbers.items():
+        if is_by_row(value):
+            named[name] = row_numbers(name, value, shape[:-1], first)
+        else:
+            named[name] = curvature(value, first) if name == "k" else _as_scalar(name, value, first)
+    others = [named.get(name, op.defaults[name]) for name in list(op.arguments)[len(rows) :]]
+    return _with_leading_axes(RUN[op.name](*rows, *others), shape)
+
+
+def _with_leading_axes(out: Tensor, shape: torch.Size) -> Tensor:
+    """The op's vectors or numbers, for arguments of this shape."""
+    if len(shape) == 2:
         return out
     return out.view(*shape) if out.dim() == 2 else out.view(shape[:-1])
 
@@ -70,7 +98,7 @@ def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tor
     """The vectors as matrices, and the shape that they broadcast to."""
     if all(map(_is_flattened_as_a_view, vectors)):
         shape = vectors[0].shape
-        if len(shape) > 2 and shape[-1] > 0 and all(v.shape == shape for v in vectors[1:]):
+        if len(shape) > 1 and shape[-1] > 0 and all(v.shape == shape for v in vectors[1:]):
             return tuple([v.flatten(0, -2) for v in vectors]), shape
     given = dict(zip(op.vectors, vectors, strict=True))
     _checks.check_floats(**given)

@@ -38,6 +38,9 @@ def check_arguments(op: Op, args: Sequence[Any]) -> None:
         if given[name] is not None:
             _checks.check_dense(name, given[name])
             _check_shape(op, name, given[name], sizes)
+    if op.paired:
+        even = "[..., d] with an even d, as its coordinates turn in pairs"
+        _checks.check_shape(op.vectors[0], args[0], sizes["width"] % 2 == 0, even)
     for name, option in op.options.items():
         if isinstance(option, Choice):
             _checks.check_choice(name, given[name], option.values)

@@ -6,16 +6,18 @@ must not be among these rows, since each one sends its whole tile to float64.
 
 import triton.language as tl
 
-from ..language import inline
+from ..language import inline, may_hold
 
 
 @inline
 def _near_pole(products: tl.tuple, k: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
     """Whether x ⊕ SIGN y is within about 1e-3 of the sphere's point at infinity."""
     near = tl.full(products[0].shape, 0, tl.int1)
-    if k > 0:
+    if may_hold(k > 0):
         even = 1 + (k * products[0]) * (k * products[2])
         near = k * products[1] * (2 * SIGN) > even * (1 - 2.0**-20)
+        if len(k.shape) > 0:
+            near &= k > 0
     return near
 
 

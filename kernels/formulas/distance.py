@@ -17,14 +17,21 @@ def is_flat(k: tl.tensor) -> tl.tensor:
 
 
 @inline
+def _curved_length(sin2: tl.tensor, half_sine: tl.tensor, k: tl.tensor) -> tl.tensor:
+    root_k, radius = root_and_inverse(tl.abs(k))
+    return angle(half_sine * (2 * root_k), sin2 * (2 * tl.abs(k)), k) * radius
+
+
+@inline
 def arc_length(
     sin2: tl.tensor, half_sine: tl.tensor, k: tl.tensor, UNIT: tl.constexpr
 ) -> tl.tensor:
-    if is_flat(k):
+    if len(k.shape) > 0:  # each row has its own
+        length = tl.where(is_flat(k), half_sine * (2 * UNIT), _curved_length(sin2, half_sine, k))
+    elif is_flat(k):
         length = half_sine * (2 * UNIT)
     else:
-        root_k, radius = root_and_inverse(tl.abs(k))
-        length = angle(half_sine * (2 * root_k), sin2 * (2 * tl.abs(k)), k) * radius
+        length = _curved_length(sin2, half_sine, k)
     return length
 
 

@@ -152,7 +152,11 @@ def circular_angle(sine: tl.tensor, versine: tl.tensor) -> tl.tensor:
 @inline
 def angle(sine: tl.tensor, versine: tl.tensor, k: tl.tensor) -> tl.tensor:
     """The same on either kind of manifold; in a ball the arguments are sinh and cosh - 1."""
-    return log_one_plus(sine + versine) if k < 0 else circular_angle(sine, versine)
+    if len(k.shape) > 0:  # each row has its own
+        found = tl.where(k < 0, log_one_plus(sine + versine), circular_angle(sine, versine))
+    else:
+        found = log_one_plus(sine + versine) if k < 0 else circular_angle(sine, versine)
+    return found
 
 
 @inline

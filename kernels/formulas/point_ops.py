@@ -8,9 +8,9 @@ import triton.language as tl
 from ..language import constant, empty_sum, inline
 from .delicate import nearly_antipodal, sum_near_pole
 from .distance import distance, distance_back
-from .elementary import reciprocal, root_and_inverse
+from .elementary import reciprocal
 from .mobius import mobius_terms, mobius_terms_back
-from .radial import REACH, free_exp, limited_exp, log_ratio, shorten
+from .radial import REACH, limited_exp, log_ratio, projected_exp, shorten
 from .skeleton import RowOp, row_op
 
 
@@ -21,24 +21,16 @@ def _radial_back(factor: tl.tuple, gram: tl.tuple, params: tl.tuple, d_out: tl.t
     return ((factor[0],),), ((d_z * params[0],),), (d_z * gram[0][0],)
 
 
-@inline
-def _projected_exp(z: tl.tensor, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
-    exp, slope = free_exp(z, k)
-    rim = shorten(z * exp * exp, RIM)[0]
-    inverse = root_and_inverse(tl.abs(z))[1]  # as in `free_exp`, so it is found only once
-    return rim * exp, tl.where(rim == 1, slope, rim * exp * inverse * (inverse * 0.5))
-
-
 @row_op()
 def expmap0(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    return ((_projected_exp(params[0] * gram[0][0], params[0], SHAPE.rim)[0],),)
+    return ((projected_exp(params[0] * gram[0][0], params[0], SHAPE.rim)[0],),)
 
 
 @expmap0.with_adjoint
 def expmap0_back(
     gram: tl.tuple, params: tl.tuple, d_out: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    factor = _projected_exp(params[0] * gram[0][0], params[0], SHAPE.rim)
+    factor = projected_exp(params[0] * gram[0][0], params[0], SHAPE.rim)
     return _radial_back(factor, gram, params, d_out)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from ..language import constant, inline, static_global
+from ..language import constant, inline, may_hold, static_global
 from .elementary import (
     PI,
     SMALL_IN_FLOAT64,
@@ -53,6 +53,12 @@ def load_curvature(k: tl.tensor) -> tl.tensor:
 
 
 @inline
+def load_numbers(numbers: tl.tensor, row: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The same for a curvature or a scalar in each of `count` rows. Others repeat the last."""
+    return load_curvature(numbers + tl.minimum(row, count - 1))
+
+
+@inline
 def shorten(z: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
     """Shortens v, if need be, into the limit. Also returns z after that."""
     z_after = at_most(at_least(z, LIMIT.ball), LIMIT.sphere)
@@ -80,15 +86,23 @@ def limited_exp(z: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
 
 
 @inline
+def _within_a_period(length: tl.tensor) -> tl.tensor:
+    return length - tl.floor(length * (1 / PI) + 0.5) * PI
+
+
+@inline
 def free_exp(z: tl.tensor, k: tl.tensor, DOUBLINGS: tl.constexpr = 2) -> tl.tuple:
     """exp_k with no limit, in float64. Far out it starts from a part of the angle."""
     PARTS: tl.constexpr = 1 << DOUBLINGS
     length, inverse = root_and_inverse(tl.abs(z))
-    if k < 0:
-        # Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
+    # Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
+    if len(k.shape) > 0:  # each row has its own
+        reduced = tl.where(k < 0, at_most(length, 2 * PARTS), _within_a_period(length))
+        sign = tl.where(k < 0, constant(-1, z), constant(1, z))
+    elif k < 0:
         reduced, sign = at_most(length, 2 * PARTS), constant(-1, z)
     else:
-        reduced, sign = length - tl.floor(length * (1 / PI) + 0.5) * PI, constant(1, z)
+        reduced, sign = _within_a_period(length), constant(1, z)
     whole, square = reduced == length, reduced * reduced * sign
     ratio = far_tan_ratio(square, DOUBLINGS)
     value = tl.where(whole, ratio, ratio * reduced * inverse)
@@ -96,6 +110,15 @@ def free_exp(z: tl.tensor, k: tl.tensor, DOUBLINGS: tl.constexpr = 2) -> tl.tupl
     series = (((z * (1382 / 31185) + 248 / 2835) * z + 17 / 105) * z + 4 / 15) * z + 1 / 3
     closed = (secant2 - value) * inverse * inverse * (sign * 0.5)
     return value, tl.where(tl.abs(z) < SMALL_IN_FLOAT64, series, closed)
+
+
+@inline
+def projected_exp(z: tl.tensor, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
+    """`free_exp`, with the point then shortened into the rim of a ball."""
+    exp, slope = free_exp(z, k)
+    rim = shorten(z * exp * exp, RIM)[0]
+    inverse = root_and_inverse(tl.abs(z))[1]  # as in `free_exp`, so it is found only once
+    return rim * exp, tl.where(rim == 1, slope, rim * exp * inverse * (inverse * 0.5))
 
 
 @inline
@@ -118,7 +141,7 @@ def log_ratio_given(z: tl.tensor, known: tl.tuple, k: tl.tensor) -> tl.tuple:
     tail, near = short_artan_tail(z)
     value = 1 - z * tail
     slope = (tail - inverse) * 0.5
-    if k != 0:
+    if may_hold(k != 0):
         size, factor = tl.abs(z), 2 * inverse
         length, inverse_length = root_and_inverse(size)
         half = inverse_length * 0.5

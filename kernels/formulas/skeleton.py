@@ -62,6 +62,8 @@ class RowShape:
     outputs: int = 1  # vectors in a row of the result; 0 if that is one number
     manifolds: int = 1  # the length of k
     has_scalar: bool = False
+    k_by_row: bool = False  # each row has its own k, and so a gradient of its own
+    scalar_by_row: bool = False
     has_bias: bool = False  # y is the same for all rows, and its gradient is summed over them
     after_x: int = 0  # how many of y and z have a vector for each row
     backward: bool = False

@@ -41,6 +41,17 @@ def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, k_sqdist: tl.t
     )
 
 
+@inline
+def mobius_sum(xx: tl.tuple, xy: tl.tuple, yy: tl.tuple, RIM: tl.constexpr) -> tl.tuple:
+    """The factors of x and y in x ⊕ y within the rim, and k‖that‖². The products are times k."""
+    common = affine(xy, -2, 1)
+    below = floored(add(common, mul(xx, yy)), CONFORMAL_FLOOR)
+    z = div(add(add(xx, yy), affine(xy, 2)), below)
+    shortening = through(z, shorten(z[0], RIM))
+    scale = div(shortening, below)
+    return mul(scale, sub(common, yy)), mul(scale, affine(xx, 1, 1)), mul(z, squared(shortening))
+
+
 @row_op(delicate=straight_back)
 def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """Basis: x, u."""
@@ -48,10 +59,8 @@ def expmap(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     conformal_denom, uu = _conformal_denom(g[0][0], k), mul(k, g[1][1])
     step = div(_long_exp(div(uu, squared(conformal_denom)), k), conformal_denom)
     xx, xy, yy = mul(k, g[0][0]), mul(mul(k, g[0][1]), step), mul(uu, squared(step))
-    common = affine(xy, -2, 1)
-    below = floored(add(common, mul(xx, yy)), CONFORMAL_FLOOR)
-    scale = div(_projection(div(add(add(xx, yy), affine(xy, 2)), below), SHAPE), below)
-    return mul(scale, sub(common, yy)), mul(mul(scale, affine(xx, 1, 1)), step)
+    of_x, of_y, _ = mobius_sum(xx, xy, yy, SHAPE.rim)
+    return of_x, mul(of_y, step)
 
 
 @row_op(y_sign=-1, delicate=nearly_antipodal)

@@ -27,15 +27,15 @@ def _named(name: str) -> Callable[..., Tensor]:
 def _row_op(op: Op, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A row op on one manifold, computed in float64.
 
-    Its formula takes the vectors, `k`, and by their names the op's scalar and flags. The flag
-    `project` of a projected op is not the formula's, but is applied here.
+    Its formula takes the vectors, `k`, and by their names the op's scalar and flags. Both numbers
+    are `[rows or 1, 1]`. The flag `project` of a projected op is applied here, not by the formula.
     """
     flags = [name for name in op.options if not (op.projected and name == "project")]
 
     def run(*args: Any) -> Tensor:
         given = dict(zip(op.arguments, args, strict=True))
-        k: Any = None if given["k"] is None else finite_or_nan(given["k"])
-        named = {name: finite_or_nan(given[name]) for name in op.scalars}
+        k: Any = None if given["k"] is None else finite_or_nan(given["k"])[:, None]
+        named = {name: finite_or_nan(given[name])[:, None] for name in op.scalars}
         named.update({name: given[name] for name in flags})
         out = formula(*[wide(given[name]) for name in op.vectors], k, **named)
         if op.projected and given.get("project", True):
