@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 import random
+import tempfile
 from typing import NamedTuple
 
 import matrix
@@ -51,6 +52,11 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
     if not config.option.matrix:
         config.option.matrix = "full" if any("::" in arg for arg in config.args) else "quick"
+    # PyKEEN makes its folders as it is imported, by default in the user's home.
+    pykeen_home = tempfile.TemporaryDirectory()
+    config.add_cleanup(pykeen_home.cleanup)
+    os.environ["PYSTOW_HOME"] = pykeen_home.name
+    os.environ.pop("PYKEEN_HOME", None)
     # On first use torch notes which functions obey a default device. `cell` replaces some of them.
     with torch.device("meta"):
         torch.empty(0)

@@ -205,6 +205,35 @@ def _layer(kind, *sizes, **settings):
     return functools.partial(kind, *sizes, **settings)
 
 
+class OnTriples(torch.nn.Module):
+    """Adds `x [n, 1]` to a method's answers for triples, since the tests want a floating input."""
+
+    def __init__(self, kind, method, learn_curvature):
+        super().__init__()
+        self.model, self.method = kind(12, 3, 4, learn_curvature=learn_curvature), method
+
+    def forward(self, x, heads, tails):
+        return ops.mobius_add(x, self.method(self.model, heads, tails)[:, None], 0.0)
+
+
+def _triples(i):
+    return [i.rows(i.n, 1), torch.arange(i.n) % 3, torch.arange(i.n) % 12]
+
+
+def _scores(model, heads, tails):
+    """A head's number also serves as its relation."""
+    return model(heads, heads, tails)
+
+
+def _softmax_losses(model, heads, tails):
+    return model.softmax_loss(heads, heads, tails, reduction="none")
+
+
+def _sampled_losses(model, heads, tails):
+    candidates = torch.arange(1, 6, device=heads.device)
+    return model.softmax_loss(heads, heads, tails, candidates=candidates, reduction="none")
+
+
 # Each takes `learn_curvature`.
 _LAYERS = {
     "nn.FMGNN": (_layer(nn.FMGNN, WIDTH, 4, 2, 3, coreset_size=6), Inputs.graph),
@@ -235,6 +264,11 @@ _LAYERS = {
     ),
     "nn.ManifoldFusion": (nn.ManifoldFusion, lambda i: [i.x(3)]),
     "nn.CoresetReadout": (_layer(nn.CoresetReadout, WIDTH, 6), lambda i: [i.x(3)]),
+    "nn.RotH": (_layer(OnTriples, nn.RotH, _scores), _triples),
+    "nn.RotH by softmax": (_layer(OnTriples, nn.RotH, _softmax_losses), _triples),
+    "nn.AttH": (_layer(OnTriples, nn.AttH, _scores), _triples),
+    "nn.AttH by sampled softmax": (_layer(OnTriples, nn.AttH, _sampled_losses), _triples),
+    "nn.MuRP": (_layer(OnTriples, nn.MuRP, _scores), _triples),
     "nn.FermiDiracDecoder": (lambda learn_curvature: nn.FermiDiracDecoder(), Inputs.graph),
 }
 

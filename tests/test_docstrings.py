@@ -31,7 +31,7 @@ PUBLIC_MODULES = [
 
 def imported(module):
     """Only a module that wraps another project may be missing, with that project."""
-    for extra in {"geoopt", "hypll"} & set(module.split(".")):
+    for extra in {"geoopt", "hypll", "pykeen"} & set(module.split(".")):
         pytest.importorskip(extra)
     return importlib.import_module(module)
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from public_calls import example
 from stand_in_gpu import on_stand_in_gpu
 from stand_in_gpu.counts import counted
 from torch.testing import assert_close
@@ -41,6 +42,7 @@ ON_ROWS = {
     "LorentzLinear": (lambda **more: nn.LorentzLinear(4, 3, **more), (9, 4)),
     "LorentzBatchNorm": (lambda **more: nn.LorentzBatchNorm(4, **more), (9, 4)),
 }
+ON_TRIPLES = ("RotH", "AttH", "MuRP")
 
 
 def graph_inputs(form):
@@ -79,7 +81,7 @@ def check_layer(layer, inputs, wrap=lambda inputs: inputs):
 
 
 def test_every_layer_is_counted():
-    assert {*ON_GRAPHS, *ON_ROWS, "FermiDiracDecoder"} >= set(nn.__all__)
+    assert {*ON_GRAPHS, *ON_ROWS, *ON_TRIPLES, "FermiDiracDecoder"} >= set(nn.__all__)
 
 
 @pytest.mark.parametrize("name", ON_GRAPHS)
@@ -112,6 +114,12 @@ def test_a_layer_on_a_graph_does_not_wait(name, cached, form):
 def test_a_layer_on_rows_does_not_wait(name, learn_curvature):
     make, shape = ON_ROWS[name]
     check_layer(make(learn_curvature=learn_curvature), [(torch.randn(shape) / 5).requires_grad_()])
+
+
+@pytest.mark.parametrize("name", ON_TRIPLES)
+@on_stand_in_gpu
+def test_a_model_of_triples_does_not_wait(name):
+    check_layer(*example(f"nn.{name}"))
 
 
 @on_stand_in_gpu

@@ -11,6 +11,7 @@ from fmgnn_fast.nn._conv import FMGNNConv
 from fmgnn_fast.nn._decoder import FermiDiracDecoder
 from fmgnn_fast.nn._fusion import ManifoldFusion
 from fmgnn_fast.nn._hgcn import HGCNConv
+from fmgnn_fast.nn._kge_models import AttH, MuRP, RotH
 from fmgnn_fast.nn._lorentz import LorentzBatchNorm, LorentzLinear
 from fmgnn_fast.nn._model import FMGNN
 from fmgnn_fast.nn._planes import HyperbolicMLR, PoincareLinear
@@ -18,6 +19,7 @@ from fmgnn_fast.nn._readout import CoresetReadout
 
 __all__ = [
     "FMGNN",
+    "AttH",
     "CoresetReadout",
     "FMGNNConv",
     "FermiDiracDecoder",
@@ -26,5 +28,7 @@ __all__ = [
     "LorentzBatchNorm",
     "LorentzLinear",
     "ManifoldFusion",
+    "MuRP",
     "PoincareLinear",
+    "RotH",
 ]
