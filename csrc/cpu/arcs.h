@@ -107,24 +107,31 @@ class BallArcs {
     }
   }
 
+  // Whether all lie in the table, and so in the range of pairs that fit.
+  template <int N>
+  FMGNN_INLINE bool covers(Bundle<V, N> sin2) const {
+    const __m512i all = __m512i(any_bits(offset_of(sin2)));
+    return !_mm512_cmpge_epu32_mask(all, _mm512_set1_epi32(fitting_));
+  }
+
+  template <int N>
+  FMGNN_INLINE Bundle<V, N> of_covered(Bundle<V, N> sin2) const {
+    return look_up(offset_of(sin2), offset_of(sin2) >> kShift);
+  }
+
   template <int N>
   FMGNN_INLINE bool write(Bundle<V, N> sin2, Bundle<V, N>& distances) const {
     using T = Bundle<V, N>;
     const T u = size_ * sin2;
-    constexpr uint32_t lowest = (kExponentBias<float> + kLowest) << kShift;
-    const Bits<T> offset = FMGNN_EACH(Bits<V>(Words(u.part[i]) - lowest));
-    const Bits<T> octave = offset >> kShift;
+    const Bits<T> offset = offset_of(sin2), octave = offset >> kShift;
     const Bits<V> highest = splat<Bits<V>>(kOctaves - 1);
     const Bits<T> last = FMGNN_EACH(octave.part[i] < highest ? octave.part[i] : highest);
     distances = look_up(offset, last);
-    Bits<V> all = offset.part[0];
-    FMGNN_UNROLL
-    for (int i = 1; i < N; ++i) all |= offset.part[i];
-    if (!_mm512_cmpge_epu32_mask(__m512i(all), _mm512_set1_epi32(fitting_))) return true;
+    if (covers(sin2)) return true;
     // Above the table the distance grows by ln 2 in an octave. Below it two terms of a series do.
     const T beyond = FMGNN_EACH(__builtin_convertvector(octave.part[i] - last.part[i], V));
     distances = distances + octave_ * beyond;
-    if (lane_bits(all)) {
+    if (lane_bits(any_bits(offset))) {
       distances = select(octave < 0, root_of_normal(sin2) * (2 - u * (1.0f / 3)), distances);
     }
     return false;
@@ -132,6 +139,21 @@ class BallArcs {
 
  private:
   using Table = std::array<std::array<float, kOctaves>, kArcTerms>;
+
+  // The bits of u, less those of the table's start.
+  template <int N>
+  FMGNN_INLINE Bundle<Bits<V>, N> offset_of(Bundle<V, N> sin2) const {
+    constexpr uint32_t lowest = (kExponentBias<float> + kLowest) << kShift;
+    return FMGNN_EACH(Bits<V>(Words(size_ * sin2.part[i]) - lowest));
+  }
+
+  template <int N>
+  static FMGNN_INLINE Bits<V> any_bits(Bundle<Bits<V>, N> bits) {
+    Bits<V> any = bits.part[0];
+    FMGNN_UNROLL
+    for (int i = 1; i < N; ++i) any |= bits.part[i];
+    return any;
+  }
 
   static Table tabulate() {
     Table table;

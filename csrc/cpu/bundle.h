@@ -31,6 +31,18 @@ FMGNN_INLINE auto bundle(Make make) {
 #define FMGNN_EACH(expression) \
   bundle<N>([&](int i) __attribute__((always_inline)) { return expression; })
 
+// N vectors that are adjacent in memory.
+template <int N, class S>
+FMGNN_INLINE Bundle<Vec<S>, N> load_bundle(const S* from) {
+  return FMGNN_EACH(load<S>(from + i * kLanes<S>));
+}
+
+template <class V, int N>
+FMGNN_INLINE void store_bundle(Scalar<V>* to, Bundle<V, N> values) {
+  FMGNN_UNROLL
+  for (int i = 0; i < N; ++i) store(to + i * kLanes<Scalar<V>>, values.part[i]);
+}
+
 #define FMGNN_BUNDLE_OPERATOR(op)                                               \
   template <class V, int N>                                                     \
   FMGNN_INLINE auto operator op(const Bundle<V, N>& a, const Bundle<V, N>& b) { \
@@ -75,7 +87,7 @@ FMGNN_INLINE bool all_lanes(Bundle<Mask, N> mask) {
   return all_lanes(all);
 }
 
-// Adds the parts to `sum`, one after the other, so that a product among them fuses with its sum.
+// Adds all parts to `sum`. Only the last addition waits for its earlier value.
 template <class V, int N>
 FMGNN_INLINE void add_parts(V& sum, Bundle<V, N> a) {
   V parts = a.part[0];

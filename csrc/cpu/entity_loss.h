@@ -20,7 +20,7 @@ class EntityLoss {
         losses_(padded<S>(call_.rows)) {}
 
   void forward() {
-    find_losses();
+    find_losses([](int64_t, ExpSum<V>, V) {});
     for (int64_t place = 0; place < call_.rows; ++place) {
       write_column(call_.out, pass_.queries.order[place], 1, splat<V>(losses_[place]));
     }
@@ -28,15 +28,25 @@ class EntityLoss {
 
   // `result` is what forward returned, or absent.
   void backward(const Rows& result) {
-    const Buffer<S> grads(call_.rows);
+    const Buffer<S> grads(call_.rows), peaks(padded<S>(call_.rows)), scales(padded<S>(call_.rows));
     read_by_place(call_.grad, grads);
-    // A half has too few digits for an exponent.
-    const int64_t least_size = larger(element_size(call_.inputs.x.dtype), sizeof(float));
-    const bool is_kept = result.data && element_size(result.dtype) >= least_size;
-    is_kept ? read_by_place(result, losses_) : find_losses();
+    if (!take_losses(result)) {
+      find_losses([&](int64_t first, ExpSum<V> sum, V matched) {
+        sum.join({matched, splat<V>(1)});
+        store(peaks + first, sum.peak), store(scales + first, 1 / sum.sum);
+      });
+    } else {
+      for (int64_t at = 0; at < call_.rows; ++at) {
+        const double log_of_sum = matched_[at] + losses_[at];
+        peaks[at] = S(log_of_sum), scales[at] = S(1 + (peaks[at] - log_of_sum));
+      }
+    }
+    for (int64_t at = 0; at < call_.rows; ++at) scales[at] *= grads[at];
 
     const EntityGradients<S> gradients(pass_);
-    gradients.sweep([&](Span rows, Span columns) { return Softmax{*this, grads, rows, columns}; });
+    gradients.sweep([&](Span rows, Span columns) {
+      return Softmax{*this, peaks + rows.first, scales + rows.first, rows, columns};
+    });
     gradients.add_targets(targets_,
                           [&](int64_t at) { return grads[at] * std::expm1(-losses_[at]); });
     gradients.write();
@@ -57,32 +67,25 @@ class EntityLoss {
     }
   };
 
-  // The gradients of a tile's scores, but for those of the targets.
+  // The gradients of a tile's scores, scale · exp(score - peak), but for those of the targets.
   struct Softmax {
     const EntityLoss& loss;
-    const S* grads;
+    const S *peaks, *scales;
     Span rows, columns;
 
-    // At huge scores, rounding could take a share past 1.
     __attribute__((noinline)) void of_row(int r, S* scores) const {
       loss.hide_target(rows, r, columns, scores);
-      const S grad = grads[rows.first + r], whole = log_of_sum(r);
-      for (const S* end = scores + columns.size(); scores < end;) {
-        FMGNN_UNROLL
-        for (int i = 0; i < kTileVectors; ++i, scores += lanes) {
-          store(scores, grad * softmax_exp(at_most(load<S>(scores) - whole, 0)));
-        }
+      const S peak = peaks[r], scale = scales[r];
+      for (int64_t c = 0, end = columns.size(); c < end; c += kTileVectors * lanes) {
+        store_bundle(scores + c, softmax_exp(load_bundle<kTileVectors>(scores + c) - peak, scale));
       }
     }
 
+    // The score is rounded as it was for the sum.
     double of_pair(int r, int64_t column, double score) const {
-      const int64_t place = rows.first + r;
-      if (columns.row_at(columns.first + column) == loss.targets_[rows.row_at(place)]) return 0;
-      return grads[place] * exp_nonpositive(at_most(score - log_of_sum(r), 0));
-    }
-
-    double log_of_sum(int r) const {
-      return loss.matched_[rows.first + r] + loss.losses_[rows.first + r];
+      const int64_t target = loss.targets_[rows.row_at(rows.first + r)];
+      if (columns.row_at(columns.first + column) == target) return 0;
+      return scales[r] * exp_nonpositive(S(score) - peaks[r]);
     }
   };
 
@@ -102,7 +105,21 @@ class EntityLoss {
     }
   }
 
-  void find_losses() {
+  // Returns whether the result has digits enough for an exponent. A half has not, nor has a loss
+  // whose rounding would change the softmax.
+  bool take_losses(const Rows& result) {
+    const int64_t least_size = larger(element_size(call_.inputs.x.dtype), sizeof(float));
+    if (!result.data || element_size(result.dtype) < least_size) return false;
+    read_by_place(result, losses_);
+    for (int64_t at = 0; at < call_.rows; ++at) {
+      if (!(losses_[at] < 256 && std::abs(matched_[at]) < 1e4)) return false;
+    }
+    return true;
+  }
+
+  // Also calls `use(first place, the sums without the targets, the targets' scores)` by block.
+  template <class Use>
+  void find_losses(Use use) {
     const int64_t blocks = ceil_div(call_.rows, lanes), parts = pass_.column_parts;
     const Buffer<ExpSum<V>> sums(parts * blocks);
     std::fill_n(&sums[0], parts * blocks, ExpSum<V>::empty());
@@ -112,6 +129,7 @@ class EntityLoss {
       S matched[lanes];
       std::copy_n(&matched_[block * lanes], lanes, matched);
       store(losses_ + block * lanes, sums[block].loss(load<S>(matched)));
+      use(block * lanes, sums[block], load<S>(matched));
     }
   }
 

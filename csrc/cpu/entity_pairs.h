@@ -28,7 +28,7 @@ struct EntityPairs {
       }
     }
     const W finite_k = k + (k - k), norms2 = lane_sums(yy);
-    const Ray<W> ray(finite_k * norms2);
+    const Ray<W> ray = Ray<W>::at(finite_k * norms2);
     for (int64_t c = 0; c < width; c += lanes) {
       FMGNN_UNROLL
       for (int i = 0; i < lanes; ++i) {

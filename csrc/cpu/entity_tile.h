@@ -157,7 +157,7 @@ class EntityTile {
     Group d_norm2, d_bias;
   };
 
-  // The distance in double, or in flat space, where it needs no root.
+  // Beside those of arcs.h: for any distance in double, and for flat space, where d² is 4 sin2.
   struct AnyArcs {
     Metric<S> metric;
 
@@ -168,12 +168,12 @@ class EntityTile {
   };
   struct NoArcs {};
 
-  static FMGNN_INLINE Group load_group(const S* from) {
-    return FMGNN_EACH(load<S>(from + i * lanes));
-  }
-  static FMGNN_INLINE void store_group(S* to, Group values) {
+  // Whether all lanes are positive and finite, for one instruction a vector.
+  static FMGNN_INLINE bool all_positive(Group numbers) {
+    AllPositive<S> all;
     FMGNN_UNROLL
-    for (int i = 0; i < N; ++i) store(to + i * lanes, values.part[i]);
+    for (int i = 0; i < N; ++i) all.add(numbers.part[i]);
+    return all_lanes(all.lanes());
   }
   static FMGNN_INLINE S lane_at(const Group& group, int64_t column) {
     return group.part[column % kPanel / lanes][column % lanes];
@@ -215,25 +215,31 @@ class EntityTile {
   template <bool WithSlopes>
   __attribute__((noinline)) void take_curvature(const QueryTerms<S>& query) {
     const S k = query.metric.k;
+    const S longest = at_most((k < 0 ? 400 : 16) / magnitude(k), 1e16);  // as r²
     k_ = query.k;
     if constexpr (!kIsDouble<S>) {
       if (k < 0) ball_.emplace(query.metric);
       if (k > 0) sphere_.emplace(query.metric);
     }
-    for (int64_t block = 0, end = padded_ / lanes; block < end; ++block) {
-      Panel& panel = panels_[block / N];
-      const int i = block % N;
-      const V norm2 = panel.norm2.part[i], z = k * norm2;
-      const auto in_range = (z > -400) & (z < 16) & (norm2 < S(1e16));
-      const Ray<V> ray(z);
-      const V sine = norm2 * ray.ratio;
-      panel.sin2.part[i] = select(in_range, sine * ray.ratio, splat<V>(NAN));
-      panel.sine.part[i] = select(in_range, ray.cos * ray.ratio, V{});
-      if (!WithSlopes) continue;
-      const V by_z = ray.cos * ray.slope - S(0.5) * ray.ratio * ray.ratio;
-      panel.sin2_by_k.part[i] = select(in_range, 2 * sine * (norm2 * ray.slope), V{});
-      panel.sine_by_k.part[i] = select(in_range, norm2 * by_z, V{});
-      panel.sine_by_norm2.part[i] = select(in_range, k * by_z, V{});
+    Panel* panel = panels_;
+    for (int64_t c = 0, end = padded_; c < end; c += kPanel, ++panel) {
+      const Group norm2 = panel->norm2, z = k * norm2;
+      const auto ray = Ray<Group>::at(z);
+      const Group sine = norm2 * ray.ratio;
+      panel->sin2 = sine * ray.ratio, panel->sine = ray.cos * ray.ratio;
+      if (WithSlopes) {
+        const Group by_z = ray.cos * ray.slope - S(0.5) * ray.ratio * ray.ratio;
+        panel->sin2_by_k = (sine + sine) * (norm2 * ray.slope);
+        panel->sine_by_k = norm2 * by_z, panel->sine_by_norm2 = k * by_z;
+      }
+      const Group room = longest - norm2;
+      if (all_positive(room)) [[likely]]
+        continue;
+      panel->sin2 = select(room > 0, panel->sin2, splat<Group>(NAN));
+      for (Group* term :
+           {&panel->sine, &panel->sin2_by_k, &panel->sine_by_k, &panel->sine_by_norm2}) {
+        *term = select(room > 0, *term, Group{});
+      }
     }
   }
 
@@ -256,32 +262,55 @@ class EntityTile {
     return all_fit;
   }
 
+  // The loop is for panels whose pairs plainly fit. It has no registers to spare for the others.
   template <bool ForBackward, class Arcs>
   __attribute__((noinline)) bool estimate_with(const Arcs& arcs, int r, S* scores) {
-    const QueryTerms<S> query = terms_of(r);  // stores to `scores` could alias the original
+    const QueryTerms<S>& query = terms_of(r);
+    const S own = query.own, across = query.across, least_margin = query.least_margin;
     const S closest = queries_.closest, *products = row(r);
     Panel* panel = panels_;
     bool all_fit = true;
     for (int64_t c = 0, end = padded_; c < end; c += kPanel, ++panel) {
-      const Group sum = query.own + query.across * panel->sin2;
-      Group sin2 = sum + panel->sine * load_group(products + c), length{}, score;
-      auto fit = sin2 - closest * sum > query.least_margin;
+      const Group sum = own + across * panel->sin2;
+      const Group sin2 = sum + panel->sine * load_bundle<N>(products + c);
+      const Group margin = sin2 - closest * sum - least_margin;
+      if (ForBackward) panel->pair_sin2 = sin2;
       if constexpr (std::is_same_v<Arcs, NoArcs>) {
-        score = panel->bias - 4 * sin2;
-      } else {
-        if (!arcs.write(sin2, length)) {
-          const Group cos2 = 1 - query.metric.k * sin2;
-          fit = fit & (sin2 * cos2 < S(1e30)) & (cos2 > S(1.0 / 64));
+        if (all_positive(margin)) {
+          store_bundle(scores + c, panel->bias - 4 * sin2);
+          continue;
         }
-        score = panel->bias - length * length;
+      } else if constexpr (requires { arcs.covers(sin2); }) {
+        if (all_positive(margin) && arcs.covers(sin2)) {
+          const Group length = arcs.of_covered(sin2);
+          if (ForBackward) panel->pair_length = length;
+          store_bundle(scores + c, panel->bias - length * length);
+          continue;
+        }
       }
-      if (!all_lanes(fit)) [[unlikely]] {
-        all_fit = false;
-        score = select(fit, score, splat<Group>(NAN)), sin2 = select(fit, sin2, splat<Group>(NAN));
-      }
-      store_group(scores + c, score);
-      if (ForBackward) panel->pair_sin2 = sin2, panel->pair_length = length;
+      all_fit &= estimate_with_care(arcs, query.metric.k, sin2, margin, *panel, scores + c);
     }
+    return all_fit;
+  }
+
+  template <class Arcs>
+  __attribute__((noinline)) static bool estimate_with_care(const Arcs& arcs, S k, Group sin2,
+                                                           Group margin, Panel& panel, S* scores) {
+    Group score = panel.bias - 4 * sin2;
+    if constexpr (!std::is_same_v<Arcs, NoArcs>) {
+      Group length;
+      arcs.write(sin2, length);
+      score = panel.bias - length * length, panel.pair_length = length;
+    }
+    const Group cos2 = 1 - k * sin2, room = S(1e30) - sin2 * cos2, to_antipode = cos2 - S(1.0 / 64);
+    const bool all_fit = all_positive(margin) && all_positive(room) && all_positive(to_antipode);
+    if (!all_fit) {
+      const auto fit = FMGNN_EACH(
+          AllPositive<S>().add(margin.part[i]).add(room.part[i]).add(to_antipode.part[i]).lanes());
+      score = select(fit, score, splat<Group>(NAN));
+      panel.pair_sin2 = select(fit, sin2, splat<Group>(NAN));
+    }
+    store_bundle(scores, score);
     return all_fit;
   }
 
@@ -306,31 +335,38 @@ class EntityTile {
   __attribute__((noinline)) void row_back(int r, V& d_norm2, V& d_k) {
     const QueryTerms<S> query = terms_of(r);
     const Metric<S>& metric = query.metric;
+    const S long_sin2 = S(0.25) * magnitude(metric.inverse_k);
     const S* const d_scores = *row_weights_;
     S* const products = row(r);
     Panel* panel = panels_;
     // With g as the negated gradient of sin2, the sums of g, of g times the two sin2, and of the
-    // terms that k has through the entity's sin2 and in all other ways.
-    V of_one{}, of_sin2{}, through_sin2{}, directly{};
+    // terms that k has through the entity's sin2 and in other ways, some of them times k.
+    V of_one{}, of_sin2{}, through_sin2{}, directly{}, times_k{};
     for (int64_t c = 0, end = padded_; c < end; c += kPanel, ++panel) {
       const Group sin2 = panel->pair_sin2;
       const auto fit = sin2 == sin2;
       const auto kept = [&](Group x) __attribute__((always_inline)) {
         return AllFit ? x : select(fit, x, Group{});
       };
-      const Group d_score = kept(load_group(d_scores + c));
-      Group g, own_k{};
+      const Group d_score = kept(load_bundle<N>(d_scores + c));
+      Group g;
       if constexpr (IsFlat) {
         g = 4 * d_score;
-        if (WithK) own_k = kept(g * sin2 * sin2 * S(1.0 / 3));
+        if (WithK) add_parts(directly, kept(g * sin2 * sin2 * S(1.0 / 3)));
       } else {
-        const Group length = panel->pair_length, d_length = d_score * (length + length);
-        const Group by_sin2 = Arc<Group>(sin2, 1 - metric.k * sin2).by_sin2_if_fitting(metric);
-        g = kept(d_length * by_sin2);
-        if (WithK) own_k = kept(d_length * arc_by_k(sin2 * by_sin2, length, metric));
+        const Group length = panel->pair_length, half_d_length = d_score * length;
+        const Group twice_by_sin2 = twice_inverse_root(sin2 * (1 - metric.k * sin2));
+        g = kept(half_d_length * twice_by_sin2);
+        if (WithK && all_positive(sin2 - long_sin2)) {  // `arc_by_k`, with what is at hand
+          add_parts(times_k, g * sin2 - half_d_length * length);
+        } else if (WithK) {
+          const Group by_k = arc_by_k(S(0.5) * sin2 * twice_by_sin2, length, metric);
+          add_parts(directly, kept(2 * half_d_length * by_k));
+        }
       }
-      const Group with_product = kept(g * load_group(products + c)), d_product = -g * panel->sine;
-      store_group(products + c, AllFit ? d_product : select(fit, d_product + 0, -Group{}));
+      const Group with_product = kept(g * load_bundle<N>(products + c)),
+                  d_product = -g * panel->sine;
+      store_bundle(products + c, AllFit ? d_product : select(fit, d_product + 0, -Group{}));
       panel->d_bias = panel->d_bias + d_score;
       panel->d_norm2 =
           panel->d_norm2 + query.across * d_product - with_product * panel->sine_by_norm2;
@@ -339,10 +375,11 @@ class EntityTile {
       add_parts(of_sin2, g * kept(sin2 + panel->sin2));
       if (!WithK) continue;
       add_parts(through_sin2, g * panel->sin2_by_k);
-      add_parts(directly, own_k + with_product * panel->sine_by_k);
+      add_parts(directly, with_product * panel->sine_by_k);
     }
     d_norm2 = S(query.lambda * query.k) * of_sin2 - S(query.lambda) * of_one;
     d_k = query.own * of_sin2 - query.across * through_sin2 - directly;
+    if (!IsFlat) d_k -= metric.inverse_k * times_k;
   }
 
   void multiply_back(V d_norms2, V d_k, const EntitySums<S>& sums, Prefetcher& ahead) {

@@ -8,7 +8,6 @@
 // t + s of x. So no two tasks of a round add to the same sums, and none needs a copy of them.
 #pragma once
 
-#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -17,20 +16,25 @@
 
 namespace fmgnn::FMGNN_TARGET {
 
-// `exp_nonpositive` for a vector of a softmax's terms. AVX-512 scales by a power of two in one
+// scale · `exp_nonpositive`, for a softmax's terms. AVX-512 multiplies by a power of two in one
 // instruction, and a minimax polynomial for the rest errs by 1e-7.
-template <class V>
-FMGNN_INLINE V softmax_exp(V x) {
+template <class V, int N>
+FMGNN_INLINE Bundle<V, N> softmax_exp(Bundle<V, N> x, Scalar<V> scale = 1) {
 #ifdef __AVX512F__
   if constexpr (!kIsDouble<V>) {
-    const V power = x * float(1 / kLn2);
-    const V whole = _mm512_maskz_roundscale_ps(0xffff, power, _MM_FROUND_NO_EXC), f = power - whole;
-    const V high = (f * 0.00132647269f + 0.00967151266f) * f + 0.0555073374f;
-    const V rest = ((high * f + 0.240222421f) * f + 0.693146978f) * f + 1;
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat<V>(-50), _CMP_NLT_UQ), rest, whole);
+    const auto power = x * float(1 / kLn2);
+    const auto whole = FMGNN_EACH(V(_mm512_maskz_roundscale_ps(0xffff, power.part[i], 8)));
+    const auto f = power - whole;
+    auto rest = f * (scale * 0.00132647269f) + scale * 0.00967151266f;
+    FMGNN_UNROLL
+    for (const float term : {0.0555073374f, 0.240222421f, 0.693146978f, 1.0f}) {
+      rest = rest * f + scale * term;
+    }
+    const auto kept = FMGNN_EACH(_mm512_cmp_ps_mask(x.part[i], splat<V>(-50), _CMP_NLT_UQ));
+    return FMGNN_EACH(V(_mm512_maskz_scalef_ps(kept.part[i], rest.part[i], whole.part[i])));
   }
 #endif
-  return exp_nonpositive(x);
+  return scale * exp_nonpositive(x);
 }
 
 // Σ exp(logit) for each lane, as exp(peak) · sum.
@@ -45,8 +49,8 @@ struct ExpSum {
     V top = peak;
     for (const V& logit : logits) top = select(logit > top, logit, top);
     V added{};
-    for (const V& logit : logits) added += softmax_exp(logit - top);
-    sum = sum * softmax_exp(peak - top) + added, peak = top;
+    for (const V& logit : logits) added += exp_nonpositive(logit - top);
+    sum = sum * exp_nonpositive(peak - top) + added, peak = top;
   }
 
   // Lane r takes row r. The rows are `columns` long, which is a multiple of `Vectors` vectors.
@@ -66,21 +70,20 @@ struct ExpSum {
     transpose(parts);
     for (const V& part : parts) top = select(part > top, part, top);
     for (int r = 0; r < logits.count; ++r) {
-      const S *next = logits.row[r], *const end = next + columns, own_top = top[r];
-      V sums[Vectors] = {};
-      while (next < end) {
-        FMGNN_UNROLL
-        for (int i = 0; i < Vectors; ++i, next += lanes)
-          sums[i] += softmax_exp(load<S>(next) - own_top);
+      const S *const row = logits.row[r], own_top = top[r];
+      V added{};
+      for (int64_t c = 0; c < columns; c += Vectors * lanes) {
+        add_parts(added, softmax_exp(load_bundle<Vectors>(row + c) - own_top));
       }
-      parts[r] = std::accumulate(sums + 1, sums + Vectors, sums[0]);
+      parts[r] = added;
     }
     join({top, lane_sums(parts)});
   }
 
   void join(const ExpSum& other) {
     const V top = select(other.peak > peak, other.peak, peak);
-    sum = sum * softmax_exp(peak - top) + other.sum * softmax_exp(other.peak - top), peak = top;
+    sum = sum * exp_nonpositive(peak - top) + other.sum * exp_nonpositive(other.peak - top);
+    peak = top;
   }
 
   // log(1 + Σ exp(logit - matched)). The sum is at least 1 unless it is empty.

@@ -40,7 +40,7 @@ struct Product {
     }
     const int64_t rest = (pitch - column) / lanes;
     if (rest == 3) strip<low, 3>(column, ahead);
-    if (rest == 2) strip<low, 2>(column, ahead);
+    if (rest == 2) strip<kRegisters == 32 ? tall : low, 2>(column, ahead);
     if (rest == 1) strip<tall, 1>(column, ahead);
   }
 

@@ -25,32 +25,40 @@ template <class T>
 struct Ray {
   T cos, ratio, slope, excess{};
 
-  FMGNN_INLINE explicit Ray(T z) {
+  // In a ball the series have only positive terms, so they can go far. They cost a third as much as
+  // the closed forms. On a sphere they reach just past the antipode, at (π/2)².
+  static constexpr Scalar<T> kLeastZ = -36, kMostZ = 2.5;
+
+  static FMGNN_INLINE Ray by_series(T z) {
+    constexpr int terms = kIsDouble<T> ? 19 : 12;
+    const T second = polynomial<StumpffSeries<2>, terms>(z).value;
+    const T third = polynomial<StumpffSeries<3>, terms>(z).value;
+    return {1 - z * second, 1 - z * third, Scalar<T>(0.5) * (third - second)};
+  }
+
+  static FMGNN_INLINE Ray at(T z) {
+    const Ray near = by_series(z);
+    if (all_lanes(z > kLeastZ) && all_lanes(z < kMostZ)) return near;
+    const Ray far = past_series(z);
+    const auto is_near = (z > kLeastZ) & (z < kMostZ);
+    return {select(is_near, near.cos, far.cos), select(is_near, near.ratio, far.ratio),
+            select(is_near, near.slope, far.slope), far.excess};
+  }
+
+ private:
+  static FMGNN_SHARED_ON_CPU Ray past_series(T z) {
     using S = Scalar<T>;
-    constexpr S kSeriesRange = 2.5;  // just past (π/2)²
-    // No point of a ball lies beyond √-z = 20, so from here on all distances grow as 2r does.
-    constexpr S kFarthest = 40;
-    constexpr int terms = kIsDouble<T> ? 11 : 6;
-
-    const bool all_near = all_lanes(magnitude(z) <= kSeriesRange);
-    T length{}, reduced{}, near_z = z;
-    if (!all_near) {
-      length = root(magnitude(z));
-      reduced = length - ((length * S(1 / kPi) + kRounder<T>)-kRounder<T>)*S(kPi);
-      near_z = select(z > kSeriesRange, reduced * reduced, z);
-    }
-    const T second = polynomial<StumpffSeries<2>, terms>(near_z).value;
-    const T third = polynomial<StumpffSeries<3>, terms>(near_z).value;
-    cos = 1 - near_z * second, ratio = 1 - near_z * third, slope = S(0.5) * (third - second);
-    if (all_near) return;
-
-    const auto in_ball = z < -kSeriesRange, is_near = magnitude(z) <= kSeriesRange;
-    const T kept = at_most(length, kFarthest);
+    // No point of a ball lies beyond √-z = 20, so from 40 on all distances grow as 2r does.
+    const T length = root(magnitude(z)), kept = at_most(length, 40);
     const T falling = S(0.5) * exp_nonpositive(-kept), rising = S(0.25) / falling;
-    cos = select(in_ball, rising + falling, cos);
-    ratio = select(is_near, ratio, select(in_ball, rising - falling, ratio * reduced) / length);
-    slope = select(is_near, slope, (cos - ratio) / (z + z));
-    excess = select(in_ball, length - kept, T{});
+    T cos = rising + falling, sin = rising - falling;
+    if (!all_lanes(z < kMostZ)) {
+      const T reduced = length - ((length * S(1 / kPi) + kRounder<T>)-kRounder<T>)*S(kPi);
+      const Ray turned = by_series(reduced * reduced);
+      cos = select(z > 0, turned.cos, cos), sin = select(z > 0, turned.ratio * reduced, sin);
+    }
+    const T ratio = sin / length;
+    return {cos, ratio, (cos - ratio) / (z + z), select(z < 0, length - kept, T{})};
   }
 };
 

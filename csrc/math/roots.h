@@ -30,6 +30,17 @@ FMGNN_INLINE T root_of_normal(T x) {
   }
 }
 
+// 2/√x, whose step of Newton's method is the shortest.
+template <class T>
+FMGNN_INLINE T twice_inverse_root(T x) {
+  if constexpr (kHasRootEstimate<T>) {
+    const T inverse = estimate_inverse_root(x);
+    return inverse * (3 - x * inverse * inverse);
+  } else {
+    return 2 / root(x);
+  }
+}
+
 // above/√x, where there is an estimate.
 template <class T>
 FMGNN_INLINE T over_root_of_normal(float above, T x) {
