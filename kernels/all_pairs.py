@@ -7,6 +7,7 @@ one panel; few rows get many, so that the programs still fill the GPU.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -100,7 +101,8 @@ def all_pairs_kernel(
         grid = columns, program // (batches * panels), panel, panels, setting
         own_bias = () if bias is None else (bias + place[2], place[3])
         sink = TILE.reduction.sink_at(buffers, place, grid, TILE)
-        reduce_pairs(sink, points, others, k, own_bias, scratch, TILE)
+        own_k = k + place[0] if TILE.function.has_k_by_row else k
+        reduce_pairs(sink, points, others, own_k, own_bias, scratch, TILE)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "strip_vectors"])
@@ -137,16 +139,26 @@ def all_pairs_backward_kernel(
         in_strip = tl.minimum(in_panel - done, strip) if TILE.has_strips else in_panel
         others = others_at(y, batch, columns, start + done, in_strip, TILE)
         place = first, count, start + done, in_strip
-        sink = TILE.reduction.sink_at(buffers, place, (columns,), TILE)
+        grid = columns, program // (batches * panels)
+        sink = TILE.reduction.sink_at(buffers, place, grid, TILE)
+        BY_ROW: tl.constexpr = TILE.function.has_k_by_row
         scratch = own_scratch(workspace, program, tl.minimum(rows, ROWS), strip, TILE)
         gradients = (
             d_x + (panel.to(tl.int64) * batches * rows + first) * TILE.width,
             workspace[4] + program * strip * TILE.width,
-            workspace[5] + program * 2,
+            workspace[5] + (panel.to(tl.int64) * rows + first if BY_ROW else program * 2),
             done > 0,
         )
         adjoints = gradient_stage(
-            stage, adjoints, sink, points, others, k, scratch, gradients, TILE
+            stage,
+            adjoints,
+            sink,
+            points,
+            others,
+            k + first if BY_ROW else k,
+            scratch,
+            gradients,
+            TILE,
         )
         is_last = (stage == TILE.stages - 1) & (done + in_strip >= in_panel)
         task, step = task + tl.where(is_last, tl.num_programs(0), 0), tl.where(is_last, 0, step + 1)
@@ -190,7 +202,10 @@ def differentiate(
     buffers: tuple[Tensor, ...],
     widest_strip: int = 2**30,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The gradients of x and y, and the programs' terms of those of k and a reduction's scalar."""
+    """The gradients of x and y, and the programs' terms of those of k and a reduction's scalar.
+
+    With a k for each row, the last is its gradient.
+    """
     x, y = dense(x), dense(y)
     (batches, rows), columns = x.shape[:2], y.shape[1]
     strip = min(columns, panels.groups * GROUP.value, widest_strip)
@@ -200,6 +215,9 @@ def differentiate(
     shares = min(blocks(rows, ROWS.value), max(resident // max(batches * panels.number, 1), 1))
     programs, tasks = (n * batches * panels.number for n in (shares, blocks(rows, ROWS.value)))
     workspace = Workspace.allocate(y, programs, *scratch, 1, tile)
+    if by_row := tile.function.has_k_by_row:
+        d_k = x.new_zeros(panels.number, rows * tile.needs_k, dtype=torch.float64)
+        workspace = workspace._replace(d_scalars=d_k)
     dtype = x.dtype if columns <= SPAN.value else working_dtype(x)
     d_x = x.new_empty(panels.number, *x.shape, dtype=dtype)
     tensors = x, prepare(y, k, tile), k, buffers, d_x, tuple(workspace)
@@ -209,7 +227,8 @@ def differentiate(
     if tile.needs_y:
         by_share = workspace.d_y.view(shares, batches, panels.number * strip, tile.width)
         d_y = by_share[:, :, :columns].sum(0)
-    return d_x[0] if panels.number == 1 else d_x.sum(0), d_y, workspace.d_scalars[:, 0]
+    d_scalars = workspace.d_scalars.sum(0) if by_row else workspace.d_scalars[:, 0]
+    return d_x[0] if panels.number == 1 else d_x.sum(0), d_y, d_scalars
 
 
 def forward(
@@ -233,4 +252,6 @@ def backward(
     tile = PairTile.plan(function, STORE, x, y, (needs[1], needs[2]))
     panels = Panels.plan(x, y.shape[1], widest=_STORED_PANEL)
     d_x, d_y, d_scalars = differentiate(tile, panels, x, y, k, (dense(grad),))
-    return d_x, d_y, d_scalars[:, :1].sum(0) if tile.needs_k else None
+    if not tile.needs_k:
+        return d_x, d_y, None
+    return d_x, d_y, d_scalars if function.has_k_by_row else d_scalars[:, :1].sum(0)

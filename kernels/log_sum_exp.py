@@ -18,7 +18,7 @@ from .pair_reduction import PairReduction, group_columns, group_values, pair_val
 
 TABLE_WIDTH = tl.constexpr(4)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
-_NO_LOGIT = tl.constexpr(float("-inf"))
+NO_LOGIT = tl.constexpr(float("-inf"))
 
 
 @inline
@@ -39,7 +39,7 @@ def load_sums(pointers: tl.tensor, inside: tl.tensor) -> tl.tuple:
 
 
 @inline
-def _store_sums(pointers: tl.tensor, sums: tl.tuple, inside: tl.tensor) -> None:
+def store_sums(pointers: tl.tensor, sums: tl.tuple, inside: tl.tensor) -> None:
     store(pointers, sums[0], inside)
     store(pointers + 1, sums[1], inside)
 
@@ -54,7 +54,7 @@ def _along(logits: tl.tensor, weights: tl.tensor, AXIS: tl.constexpr) -> tl.tupl
 @inline
 def _add_to_columns(sink: tl.tuple, column: tl.tensor, sums: tl.tuple) -> None:
     pointers, inside = sink[2] + 2 * column, column < sink[4]
-    _store_sums(pointers, joined(load_sums(pointers, inside), sums), inside)
+    store_sums(pointers, joined(load_sums(pointers, inside), sums), inside)
 
 
 @inline
@@ -80,10 +80,24 @@ def _sums_at(buffers: tl.tuple, place: tl.tuple, grid: tl.tuple, TILE: tl.conste
 
 
 @inline
-def _begin(sink: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def begin_rows(sink: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """The sums of each row's four threads, and those of the slots."""
     of_threads = tl.full((ROWS, 4), 0, TILE.dtype)
     return empty_sums(of_threads), empty_sums(tl.full((LINES * TILE.line_slots,), 0, TILE.dtype))
+
+
+@inline
+def add_to_rows(of_threads: tl.tuple, logits: tl.tensor) -> tl.tuple:
+    old_peak, old_sums = of_threads
+    peak = tl.maximum(old_peak, largest(largest(by_thread(logits), 3), 1))
+    terms = tl.reshape(tl.exp(by_thread(logits) - peak[:, None, :, None]), logits.shape)
+    return peak, old_sums * tl.exp(old_peak - peak) + thread_sums(terms)
+
+
+@inline
+def sums_of_rows(state: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    of_slots = _along(by_row(state[1][0], TILE), by_row(state[1][1], TILE), 1)
+    return joined(_along(state[0][0], state[0][1], 1), of_slots)
 
 
 @inline
@@ -97,11 +111,8 @@ def _take_group(
 ) -> tl.tuple:
     column = group_columns(start)
     inside, on_diagonal = _counts(sink, tl.arange(0, ROWS)[:, None], column)
-    logits = tl.where(fits & inside & ~on_diagonal, values * -sink[0], _NO_LOGIT)
-    old_peak, old_sums = state[0]
-    peak = tl.maximum(old_peak, largest(largest(by_thread(logits), 3), 1))
-    terms = tl.reshape(tl.exp(by_thread(logits) - peak[:, None, :, None]), logits.shape)
-    of_rows = peak, old_sums * tl.exp(old_peak - peak) + thread_sums(terms)
+    logits = tl.where(fits & inside & ~on_diagonal, values * -sink[0], NO_LOGIT)
+    of_rows = add_to_rows(state[0], logits)
     _add_to_columns(sink, tl.reshape(column, (column.shape[1],)), _along(logits, 1, 0))
     return (of_rows, state[1]), ~fits & ~on_diagonal
 
@@ -111,7 +122,7 @@ def _take_pairs(
     state: tl.tuple, sink: tl.tuple, values: tl.tensor, pairs: tl.tuple, TILE: tl.constexpr
 ) -> tl.tuple:
     row, column, taken, by_column = pairs
-    logits = tl.where(taken & ~_counts(sink, row, column)[1], values * -sink[0], _NO_LOGIT)
+    logits = tl.where(taken & ~_counts(sink, row, column)[1], values * -sink[0], NO_LOGIT)
     of_slots = state[1]
     if by_column:
         _add_to_columns(sink, line_columns(pairs, TILE), _along(by_line(logits, TILE), 1, 1))
@@ -122,10 +133,8 @@ def _take_pairs(
 
 @inline
 def _end(state: tl.tuple, sink: tl.tuple, TILE: tl.constexpr) -> None:
-    of_slots = _along(by_row(state[1][0], TILE), by_row(state[1][1], TILE), 1)
     row = tl.arange(0, ROWS)
-    sums = joined(_along(state[0][0], state[0][1], 1), of_slots)
-    _store_sums(sink[1] + 2 * row, sums, row < sink[3])
+    store_sums(sink[1] + 2 * row, sums_of_rows(state, TILE), row < sink[3])
     tl.debug_barrier()  # the next tile adds to the same columns
 
 
@@ -180,7 +189,7 @@ def _pair_gradient(
 
 LOG_SUM_EXP = PairReduction(
     sink_at=_sums_at,
-    begin=_begin,
+    begin=begin_rows,
     take_group=_take_group,
     take_pairs=_take_pairs,
     end=_end,

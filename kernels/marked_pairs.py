@@ -172,6 +172,20 @@ def exact_products(points: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
 
 
 @inline
+def scaled_products(points: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """For a function with `scales`: the products, which end with ‖a x - b y‖², and the scales."""
+    xx, xy, yy, _ = exact_products(points, TILE)
+    scales, difference2 = TILE.function.scales(yy, k), tl.full(yy.shape, 0, tl.float64)
+    depth = tl.full((), 0, tl.int32)
+    while condition(depth < TILE.width, disable_licm=True):
+        x, y = load_pairs(points, depth, TILE)
+        difference = scales[0][:, None] * x.to(tl.float64) - scales[1][:, None] * y.to(tl.float64)
+        difference2 += total(difference * difference, 1)
+        depth += TILE.pair_depth
+    return (xx, xy, yy, difference2) + scales
+
+
+@inline
 def squares_of_factors(points: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """In a product of spaces: the sum of the squared values of the factors. `k` is a pointer."""
     sqdist = tl.full(points[2].shape, 0, tl.float64)

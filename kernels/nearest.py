@@ -17,6 +17,7 @@ from torch import Tensor
 from . import all_pairs
 from .all_pairs import Panels
 from .formulas import lorentz_pairs, stereographic_pairs
+from .formulas.pair_function import PairFunction
 from .fragments import ROWS
 from .language import constant, inline, largest
 from .launch import dense
@@ -123,7 +124,9 @@ def _take_pairs(
     return state
 
 
-TOP_K = PairReduction(sink_at=_heaps_at, take_group=_take_group, take_pairs=_take_pairs)
+TOP_K = PairReduction(
+    sink_at=_heaps_at, take_group=_take_group, take_pairs=_take_pairs, compares=True
+)
 
 
 def forward(
@@ -140,6 +143,20 @@ def forward(
         function = stereographic_pairs.EUCLIDEAN
     else:
         function = (lorentz_pairs if manifold == "lorentz" else stereographic_pairs).GEODESIC
+    return lowest(function, x, y, bias, offsets, excluded, k, count)
+
+
+def lowest(
+    function: PairFunction,
+    x: Tensor,
+    y: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    excluded: Tensor | None,
+    k: Tensor | None,
+    count: int,
+) -> Tensor:
+    """For each row of x, the rows of y with the lowest values of the function plus `bias`."""
     x, y = x.to(torch.promote_types(x.dtype, torch.float32))[None], y[None]
     panels = Panels.plan(x, y.shape[1], narrowest=_LEAST_PANEL * count)
     values = x.new_full((x.shape[1], panels.number * 2 * count), torch.inf)

@@ -76,7 +76,8 @@ class PairTile:
         """For `x [..., N, d]` and `y [B, K, d]`. Backward has `needs`, for y and for k."""
         columns, width = y.shape[1], y.shape[2] // factors
         double = x.dtype == torch.float64
-        x_parts = 1 if x.element_size() == 2 else most_parts
+        # A third part would not help where the terms themselves are rounded for each pair.
+        x_parts = 1 if x.element_size() == 2 else 2 if function.has_k_by_row else most_parts
         needs_y, needs_k = needs or (False, False)
         depth = tile_size(min(max(power_of_two(width), 16), 64), width, 256)
         # Keeping x would spill beside the gradient in k, or beside what 3.6's assembler hoists.
@@ -145,7 +146,7 @@ class PairTile:
     @property
     def slots(self) -> int:
         """Numbers kept for a row of y: its bound, then its terms."""
-        return 1 + self.function.term_count
+        return 1 + (self.function.column_term_count or self.function.term_count)
 
 
 @inline
@@ -212,14 +213,22 @@ def prepare(y: Tensor, k: Tensor | None, tile: PairTile) -> tuple[Tensor, Tensor
     parts = y.new_empty(groups, GROUP.value, tile.y_parts, tile.padded_width, dtype=torch.float16)
     prepared = y, parts, y.new_empty(groups, tile.slots, GROUP.value, dtype=torch.float32)
     programs = 0 if tile.exact else batches * blocks(columns, ROWS.value)
+    k = None if tile.function.has_k_by_row else k
     k_stride = int(k is not None and len(k) > 1)
     launch_tiles(prepare_kernel, programs, *prepared, k, columns, k_stride, _for_preparing(tile))
     return prepared
 
 
 @functools.cache
+def _of_columns(function: PairFunction) -> PairFunction:
+    return replace(function, terms=function.column_terms, unit=1.0)
+
+
+@functools.cache
 def _for_preparing(tile: PairTile) -> PairTile:
     """One variant serves every reduction, forward and backward."""
+    if tile.function.has_k_by_row:
+        tile = replace(tile, function=_of_columns(tile.function))
     return replace(
         tile, reduction=STORE, block=0, keeps_x=False, pair_vector=1, needs_y=False, needs_k=False
     )
@@ -244,7 +253,8 @@ class Workspace(NamedTuple):
     lines: Tensor  # [programs, rows, 2, d]: the marked pairs' terms of d_x
     marks: Tensor  # from `mark_scratch`
     d_y: Tensor  # [programs, sets, columns, d]
-    d_scalars: Tensor  # [programs, sets, 2]: of k, and of the reduction's own scalar
+    # [programs, sets, 2]: of k, and of the reduction's own scalar. With a k by row, [panels, N].
+    d_scalars: Tensor
 
     @classmethod
     def allocate(

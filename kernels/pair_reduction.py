@@ -34,6 +34,9 @@ class PairReduction(DeviceFunctions):
 
         group_gradient(sink, arguments, start, k, TILE)          -> d_value, d_scalar, wanted
         pair_gradient(sink, arguments, pairs, k, EXACT, TILE)    -> d_value, d_scalar
+
+    Where y's gradient is taken, `add_to_bias(sink, columns, sums)` gets those of the values, summed
+    by column. `grid` is (all columns, share) in backward.
     """
 
     sink_at: Any
@@ -43,13 +46,20 @@ class PairReduction(DeviceFunctions):
     end: Any = None
     group_gradient: Any = None
     pair_gradient: Any = None
+    add_to_bias: Any = None
     by_column: bool = False  # `take_pairs` gets each pair a second time, with columns as lines
     has_scalar: bool = False
+    counts_ties: bool = False  # for a count of lower values
+    compares: bool = False  # it trusts a value to `TILE_ERROR`
     exact_pairs: bool = False  # marked pairs go straight to float64, and stay in it
 
     @property
     def has_state(self) -> bool:
         return self.begin is not None
+
+    @property
+    def has_bias(self) -> bool:
+        return self.add_to_bias is not None
 
     @property
     def has_end(self) -> bool:
@@ -99,7 +109,10 @@ def _on_group(
     fits, values = group_values(arguments, k, TILE)
     if len(bias) > 0:
         column = group_columns(start)
-        values += tl.load(bias[0] + column, column < bias[1], other=0)
+        biased = values + tl.load(bias[0] + column, column < bias[1], other=0)
+        if TILE.reduction.compares:  # `TILE_ERROR` does not hold for a sum that cancels
+            fits &= tl.abs(biased) * 4 > values
+        values = biased
     return TILE.reduction.take_group(state, sink, values, fits, start, TILE)
 
 

@@ -134,7 +134,8 @@ def group_arguments(
     x_terms, y_terms, xy = (), (), ()
     for i in tl.static_range(len(rows[1])):
         x_terms += (rows[1][i][:, None],)
-        y_terms += (tl.load(pointers + (i + 1) * GROUP)[None, :],)
+    for i in tl.static_range(1, TILE.slots):
+        y_terms += (tl.load(pointers + i * GROUP)[None, :],)
     x_bounds, y_bounds = rows[0][:, None], tl.load(pointers)[None, :]
     scale = x_bounds * PRODUCT_UNIT * y_bounds
     for i in tl.static_range(len(sums)):

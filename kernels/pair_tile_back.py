@@ -12,6 +12,7 @@ import triton.language as tl
 from .fragments import (
     GROUP,
     ROWS,
+    column_of,
     halves,
     load_fragment,
     load_scratch,
@@ -22,7 +23,7 @@ from .fragments import (
     thread_sums,
 )
 from .language import accumulate, condition, inline, repeated, store, total
-from .marked_pairs import LINES, line_columns, load_pairs, next_depth
+from .marked_pairs import LINES, by_line, by_row, line_columns, load_pairs, next_depth
 from .pair_tile import load_parts, load_points, term_pointers
 from .pair_walk import points_of, walk
 from .split_product import PRODUCT_UNIT, has_wgmma, inverse_bound, product, size_bound, split
@@ -49,6 +50,9 @@ def _on_group(
     d_xx += thread_sums(tl.where(fits, d[0], 0.0))
     if TILE.needs_y:
         store_scratch(scratch[1], start, tl.where(fits, d[1], 0.0))
+        if TILE.reduction.has_bias:
+            of_columns = total(tl.where(fits, d_value, 0.0), 0)
+            TILE.reduction.add_to_bias(sink, start + column_of(tl.arange(0, GROUP)), of_columns)
     if TILE.needs_k:
         d_k += thread_sums(tl.where(fits, d[3], 0.0))
         if TILE.reduction.has_scalar:
@@ -75,7 +79,7 @@ def _on_pairs(
         sums, x_terms, y_terms = arguments
         fits, d = FUNCTION.close_adjoint(sums, x_terms, y_terms, k, d_value, FUNCTION.unit)
     taken, by_column = pairs[2] & fits, pairs[3]
-    if TILE.needs_k:
+    if TILE.needs_k and not TILE.function.has_k_by_row:
         accumulate(d_scalars, total(tl.where(taken, d[3], 0.0), 0), ~by_column)
         if TILE.reduction.has_scalar:
             accumulate(d_scalars + 1, total(tl.where(taken, of_scalar, 0.0), 0), ~by_column)
@@ -84,9 +88,15 @@ def _on_pairs(
     if TILE.needs_y and by_column:
         lines = d_y, line_columns(pairs, TILE), others[3]
         _add_to_lines(lines, state[4], (of_y, of_x, taken), d[1], d[2], TILE)
+        if TILE.reduction.has_bias:
+            of_columns = total(by_line(tl.where(taken, d_value, 0.0), TILE), 1)
+            TILE.reduction.add_to_bias(sink, lines[1], of_columns)
     else:
         lines = scratch[2], tl.arange(0, LINES), 2 * x[2]
         _add_to_lines(lines, state[4], (of_x, of_y, taken), d[0], d[2], TILE)
+        if TILE.needs_k and TILE.function.has_k_by_row:
+            row, of_rows = tl.arange(0, ROWS), total(by_row(tl.where(taken, d[3], 0.0), TILE), 1)
+            accumulate(d_scalars + row, of_rows, row < x[2])
     return state[:4] + (tl.full((), 1, tl.int1),), fits
 
 
@@ -200,7 +210,10 @@ def _write_adjoints(context: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.t
     sizes, d_xx, d_k, d_scalar, has_lines = state
     if TILE.needs_k and not TILE.exact:
         tl.debug_barrier()
-        accumulate(d_scalars, total(total(d_k, 1), 0), x[2] > 0)
+        if TILE.function.has_k_by_row:
+            accumulate(d_scalars + tl.arange(0, ROWS), total(d_k, 1), tl.arange(0, ROWS) < x[2])
+        else:
+            accumulate(d_scalars, total(total(d_k, 1), 0), x[2] > 0)
         if TILE.reduction.has_scalar:
             accumulate(d_scalars + 1, total(total(d_scalar, 1), 0), x[2] > 0)
     return x_bounds, size_bound(total(sizes, 1)), total(d_xx, 1), has_lines

@@ -16,9 +16,9 @@ before k. `pairs` is (rows, columns, which slots have a pair, whether the lines 
 
 import triton.language as tl
 
-from .formulas.radial import load_curvature
+from .formulas.radial import load_curvature, load_numbers
 from .fragments import GROUP, ROWS, place_of
-from .language import condition, inline, repeated
+from .language import condition, inline, largest, repeated
 from .marked_pairs import (
     SPAN,
     all_marks,
@@ -29,6 +29,7 @@ from .marked_pairs import (
     marks_by_column,
     marks_by_row,
     pairs_of,
+    scaled_products,
     squares_of_factors,
 )
 from .pair_tile import block_product, group_arguments, kept_parts, row_terms, term_pointers
@@ -42,9 +43,18 @@ def points_of(x: tl.tensor, y: tl.tensor, pairs: tl.tuple, TILE: tl.constexpr) -
 
 
 @inline
-def exact_arguments(points: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+def curvature_of(k: tl.tensor, pairs: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+    return load_curvature(k + tl.where(pairs[2], pairs[0], 0) if TILE.function.has_k_by_row else k)
+
+
+@inline
+def exact_arguments(
+    points: tl.tuple, k: tl.tensor, curvature: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
     """The products; or in a product of spaces the squared distance alone. `k` is a pointer."""
-    if TILE.factors == 1:
+    if TILE.function.has_k_by_row:
+        arguments = scaled_products(points, curvature, TILE)
+    elif TILE.factors == 1:
         arguments = exact_products(points, TILE)
     else:
         arguments = (squares_of_factors(points, k, TILE),)
@@ -79,9 +89,9 @@ def _rounds(
     while condition(has_any(pending), disable_licm=True):
         bit = pending & -pending
         pairs = pairs_of(bit, by_column, start, TILE) + (by_column,)
-        points, curvature = points_of(x, others[0], pairs, TILE), load_curvature(k)
+        points, curvature = points_of(x, others[0], pairs, TILE), curvature_of(k, pairs, TILE)
         if EXACT:
-            arguments = exact_arguments(points, k, TILE)
+            arguments = exact_arguments(points, k, curvature, TILE)
         else:
             arguments = _close_arguments(points, pairs, x_terms, others[2], TILE)
             curvature = curvature.to(tl.float32)
@@ -129,7 +139,7 @@ def walk(
     scratch: tl.tuple,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the state, and the bounds of x. `k` is a pointer.
+    """Returns the state, and the bounds of x. `k` points to the curvature, or to the rows'.
 
     `scratch` is empty, or holds a pointer to `[4, ROWS]` of int32. Marked pairs then come a second
     time, with the columns as lines.
@@ -142,8 +152,13 @@ def walk(
             state = _take_marked(ON_PAIRS, state, context, span, k, marks, scratch, TILE)
             start += SPAN
     else:
-        curvature = load_curvature(k)
-        rows, k32 = row_terms(x, curvature, TILE), curvature.to(tl.float32)
+        if TILE.function.has_k_by_row:
+            curvature = load_numbers(k, tl.arange(0, ROWS), x[2])
+            k32 = largest(tl.where(curvature > 0, 1.0, 0.0), 0)
+        else:
+            curvature = load_curvature(k)
+            k32 = curvature.to(tl.float32)
+        rows = row_terms(x, curvature, TILE)
         x_parts = kept_parts(x, rows[0], TILE)
         # This loop runs once. On Hopper, Triton keeps a factor in shared memory if it is a loop's
         # variable; in registers it would leave no room for the rounds, and be copied for each pass.

@@ -3,10 +3,11 @@
 A first launch measures each target in float64, and counts the closer ones among its query's
 exclusions. The pass over all points counts in the tile what is surely closer, and settles the near
 ties in float64 too. A pair with a bad index, or whose query has bad offsets or exclusions, gets
-NaN.
+NaN. With `COUNT_WITH_TIES`, each other point that is exactly as close adds 1/2.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +17,15 @@ from torch import Tensor
 
 from . import all_pairs
 from .all_pairs import Panels
-from .formulas.radial import load_curvature
+from .formulas.pair_function import PairFunction
 from .formulas.stereographic_pairs import GEODESIC, ORDER
 from .fragments import ROWS, thread_sums
 from .language import inline, is_index, largest, or_nan, store, total
-from .launch import blocks, dense, launch
+from .launch import blocks, dense, launch, working_dtype
 from .marked_pairs import LINES, by_line, by_row, slot_lines
 from .pair_plan import PairTile
 from .pair_reduction import TILE_ERROR, PairReduction, group_columns, pair_values
-from .pair_walk import exact_arguments, points_of
+from .pair_walk import curvature_of, exact_arguments, points_of
 
 
 @inline
@@ -59,18 +60,29 @@ def _take_group(
 
 
 @inline
+def _steps(values: tl.tensor, threshold: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """What a point adds to a count, which is kept in halves."""
+    is_closer = (values < threshold).to(tl.int32)
+    return (
+        is_closer + (values <= threshold).to(tl.int32)
+        if TILE.reduction.counts_ties
+        else 2 * is_closer
+    )
+
+
+@inline
 def _take_pairs(
     state: tl.tuple, sink: tl.tuple, values: tl.tensor, pairs: tl.tuple, TILE: tl.constexpr
 ) -> tl.tuple:
     row, column, taken, _ = pairs
     is_other = tl.load(sink[1] + row, taken, other=0) != sink[4][2] + column
-    is_closer = taken & is_other & (values < tl.load(sink[0] + row, taken, other=0))
-    return state[0], state[1] + is_closer.to(tl.int32), state[2]
+    steps = _steps(values, tl.load(sink[0] + row, taken, other=0), TILE)
+    return state[0], state[1] + tl.where(taken & is_other, steps, 0), state[2]
 
 
 @inline
 def _end(state: tl.tuple, sink: tl.tuple, TILE: tl.constexpr) -> None:
-    row, closer = tl.arange(0, ROWS), total(state[0], 1) + total(by_row(state[1], TILE), 1)
+    row, closer = tl.arange(0, ROWS), 2 * total(state[0], 1) + total(by_row(state[1], TILE), 1)
     tl.store(sink[2] + row.to(tl.int64) * sink[3], closer, row < sink[4][1])
 
 
@@ -81,16 +93,22 @@ COUNT_CLOSER = PairReduction(
     take_pairs=_take_pairs,
     end=_end,
     exact_pairs=True,
+    compares=True,
 )
+COUNT_WITH_TIES = replace(COUNT_CLOSER, counts_ties=True)
 
 
 @inline
 def _measure(
-    x: tl.tensor, y: tl.tensor, pairs: tl.tuple, k: tl.tensor, TILE: tl.constexpr
+    x: tl.tensor, y: tl.tensor, pairs: tl.tuple, k: tl.tensor, bias: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
     """By the very sums of the pass over all points, so that equal points tie."""
-    arguments = exact_arguments(points_of(x, y, pairs, TILE), k, TILE)
-    return pair_values(arguments, load_curvature(k), True, TILE)[1]
+    curvature = curvature_of(k, pairs, TILE)
+    arguments = exact_arguments(points_of(x, y, pairs, TILE), k, curvature, TILE)
+    values = pair_values(arguments, curvature, True, TILE)[1]
+    if bias is not None:
+        values += tl.load(bias + pairs[1], pairs[2], other=0)
+    return values
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "count", "edges"])
@@ -102,6 +120,7 @@ def targets_kernel(
     offsets: tl.tensor,
     excluded: tl.tensor,
     k: tl.tensor,
+    bias: tl.tensor,
     thresholds: tl.tensor,
     starts: tl.tensor,  # 1 less the exclusions that are closer
     rows: tl.int64,
@@ -115,7 +134,7 @@ def targets_kernel(
     query = tl.load(queries + pair, pair < count, other=-1)
     target = tl.load(targets + pair, pair < count, other=-1)
     valid = is_index(query, rows) & is_index(target, columns)
-    threshold = _measure(x, y, (query, target, valid), k, TILE)
+    threshold = _measure(x, y, (query, target, valid), k, bias, TILE)
 
     first = tl.load(offsets + query, valid, other=0)
     end = tl.load(offsets + query + 1, valid, other=0)
@@ -129,8 +148,8 @@ def targets_kernel(
         point = tl.load(excluded + at, live, other=-1)
         found = is_index(point, columns)
         is_new = point != tl.load(excluded + at - 1, live & (at > first), other=-1)
-        is_closer = _measure(x, y, (query, point, found), k, TILE) < threshold
-        closer += tl.where(found & is_new & (point != target) & is_closer, 1.0, 0.0)
+        steps = _steps(_measure(x, y, (query, point, found), k, bias, TILE), threshold, TILE)
+        closer += tl.where(found & is_new & (point != target), steps * 0.5, 0.0)
         closer = or_nan(found | ~live, closer)
         at += TILE.line_slots
         left -= TILE.line_slots
@@ -147,23 +166,42 @@ def forward(
     offsets: Tensor,
     excluded: Tensor,
     k: Tensor,
+    bias: Tensor | None,
 ) -> Tensor:
+    function = ORDER if x.shape[1] == 1 and bias is None else GEODESIC
+    return count_lower(function, COUNT_CLOSER, x, y, queries, targets, offsets, excluded, k, bias)
+
+
+def count_lower(
+    function: PairFunction,
+    reduction: PairReduction,
+    x: Tensor,
+    y: Tensor,
+    queries: Tensor,
+    targets: Tensor,
+    offsets: Tensor,
+    excluded: Tensor,
+    k: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """The ranks by the function plus `bias`. With a k for each row, query i must be row i."""
     (rows, factors, _), count, dtype = x.shape, len(queries), x.dtype
     if rows == 0:
         return x.new_full((count,), torch.nan)
     x = dense(x.to(torch.promote_types(dtype, torch.float32)).flatten(1))
     y, k, targets = dense(y.flatten(1)), dense(k), dense(targets)
     own = x[queries.clamp(0, rows - 1)][None]
-    function = ORDER if factors == 1 else GEODESIC
-    tile = PairTile.plan(function, COUNT_CLOSER, own, y[None], factors=factors)
+    bias = None if bias is None else dense(bias.to(working_dtype(x)))
+    tile = PairTile.plan(function, reduction, own, y[None], factors=factors)
     thresholds, starts = (x.new_empty(count, dtype=torch.float64) for _ in range(2))
-    tensors = x, y, dense(queries), targets, dense(offsets), dense(excluded), k, thresholds, starts
+    indices = dense(queries), targets, dense(offsets), dense(excluded)
+    tensors = x, y, *indices, k, bias, thresholds, starts
     sizes = rows, len(y), count, len(excluded)
     launch(targets_kernel, blocks(count, LINES.value), *tensors, *sizes, tile, warps=4)
     panels = Panels.plan(own, len(y))
     counts = x.new_empty(count, panels.number, dtype=torch.int32)
-    all_pairs.reduce(tile, panels, own, y[None], k, (thresholds, targets, counts))
-    return (starts + counts.sum(1)).to(dtype)
+    all_pairs.reduce(tile, panels, own, y[None], k, (thresholds, targets, counts), bias=bias)
+    return (starts + counts.sum(1, dtype=torch.float64) / 2).to(dtype)
 
 
 def backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:

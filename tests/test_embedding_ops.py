@@ -169,3 +169,16 @@ def test_knn_passes_over_exclusions():
 def test_bad_input_is_named(op, wrong, error, words):
     with pytest.raises(error, match=words):
         build(op).replace(**wrong).call()
+
+
+@pytest.mark.op("ranks")
+@pytest.mark.compiled(slow=True)
+@pytest.mark.parametrize("k", [-1.0, (0.5, -1.0)], ids=str)
+def test_ranks_with_a_bias(cell, k):
+    case = build("ranks", k=k, columns=40)
+    bias = torch.rand(40, dtype=torch.float64) - 1.5  # so that it cancels some distances
+    biased = case.replace(bias=bias).rounded(torch.float32)
+    assert not torch.equal(
+        biased.on(cell.device).call().cpu().double(), parity.expect(case)["value"]
+    )
+    assert_parity(biased, cell)

@@ -36,11 +36,14 @@ WIDE_LOAD = r"ld\.global.*(v4\.b32|v2\.b64)"
 FIXED_CORESET = {"constants": ("coreset", "k")}  # as in the default model
 
 # Between them these launch every kernel. Narrow rows make the slow ones quicker to compile.
-SHARE_THEIR_KERNELS = ("diffuse", "lorentz_space_cdist")
+SHARE_THEIR_KERNELS = ("diffuse", "lorentz_space_cdist", "sampled_entity_loss")
 SETTINGS = {
     "coreset_readout": FIXED_CORESET,
     "fuse_aggregate": {"shared": True},
     **{op: {"width": 5} for op in ("sampled_loss", "distortion", "ranks", "nearest")},
+    **{
+        op: {"width": 32} for op in ("entity_scores", "entity_loss", "entity_ranks", "top_entities")
+    },
     "lorentz_space_contrastive_loss": {"width": 16},
 }
 OWN_KERNELS = [n for n, op in EVERY_OP.items() if op.triton and n not in SHARE_THEIR_KERNELS]

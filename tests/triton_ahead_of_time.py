@@ -40,6 +40,8 @@ def compiled(target, op, width=64, dtype="float32", *, rows=700, shared=False, c
             _take_a_step(width, dtype, rows)
         elif op == "nearest":
             _search(width, dtype, rows)
+        elif op == "top_entities":
+            _search_entities(width, dtype, rows)
         else:
             _run_both_passes(op, width, dtype, rows, shared, constants)
     return kernels
@@ -63,6 +65,12 @@ def _search(width, dtype, rows):
     torch.ops.fmgnn_fast.nearest(
         "triton", x, y, y[:, 0], offsets, offsets[:0], k, 5, "stereographic"
     )
+
+
+def _search_entities(width, dtype, rows):
+    x, y = (torch.zeros(count, width, dtype=getattr(torch, dtype)) for count in (rows, 100))
+    offsets, k = torch.zeros(rows + 1, dtype=torch.int64), -x[:, 0].double()
+    torch.ops.fmgnn_fast.top_entities("triton", x, y, k, y[:, 0], offsets, offsets[:0], 5)
 
 
 def _take_a_step(width, dtype, rows):

@@ -99,9 +99,9 @@ class Ranks {
   static constexpr int lanes = kLanes<double>;
 
  public:
-  Ranks(const RanksCall& call, const Rows& bias)
+  explicit Ranks(const RanksCall& call)
       : call_(call),
-        inputs_{call.x, call.y, bias, call.k, call.width, call.factors},
+        inputs_{call.x, call.y, call.bias, call.k, call.width, call.factors},
         own_keys_(call.count),
         thresholds_(call.count),
         steps_(call.count) {

@@ -145,7 +145,8 @@ void check_closer_rows(Points points, int64_t targets_each) {
   auto call = points.call<RanksCall>();
   call.factors = points.factors, call.count = found.size(), call.out = rows_of(found, 1);
   call.queries = queries.data(), call.targets = targets.data(), call.offsets = offsets.data();
-  Ranks(call, rows_of(points.bias, 1)).write(kThreads);
+  call.bias = rows_of(points.bias, 1);
+  Ranks(call).write(kThreads);
   expect(found == want, "the count of closer rows, in " + std::to_string(points.factors));
 }
 

@@ -1,6 +1,17 @@
 """Losses and ranks for an embedding, whose points lie in a product of spaces."""
 
-from .arguments import Choice, Curvatures, Flag, Indices, Lengths, Offsets, Pairs, Scalar, Vectors
+from .arguments import (
+    Choice,
+    Curvatures,
+    Flag,
+    Floats,
+    Indices,
+    Lengths,
+    Offsets,
+    Pairs,
+    Scalar,
+    Vectors,
+)
 from .axes import Follows
 from .declaration import Function, Op
 
@@ -55,6 +66,7 @@ OPS = [
             "offsets": Offsets("rows+1", "int64", into="edges"),
             "excluded": Indices("edges", "int64", into="columns"),
             "k": _EACH_K,
+            "bias": Floats("columns", optional=True),
         },
         "count",
         reference="embedding.ranks",
@@ -65,5 +77,6 @@ OPS = [
             {"x": _X, "y": _Y, "pairs": Pairs("count"), "k": _EACH_K, "exclude": Pairs("edges")},
             widens=True,
         ),
+        version=2,
     ),
 ]

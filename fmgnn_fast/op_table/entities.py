@@ -17,8 +17,9 @@ _COUNT = Size(1, OTHER_LIMITS[1], example=5)
 _EACH_LOSS = Function("ops.entity_loss", settings={"reduction": "none"})
 
 
-def _op(name: str, arguments: dict[str, Argument], result: str, **more: Any) -> Op:
-    return Op(name, arguments, result, reference=f"entities.{name}", api="embedding", **more)
+def _op(name: str, arguments: dict[str, Argument], result: str, *triton: str, **more: Any) -> Op:
+    reference = f"entities.{name}"
+    return Op(name, arguments, result, reference=reference, triton=triton, api="embedding", **more)
 
 
 def _exclusions(*, optional: bool) -> dict[str, Argument]:
@@ -34,12 +35,16 @@ OPS = [
         "entity_sqdist",
         {"queries": ROWS, "vectors": Vectors(VECTOR, extent=_REACH), "k": _K},
         NUMBER,
+        "entities.sqdist",
+        "entities.sqdist_backward",
     ),
-    _op("entity_scores", _SCORED, "rows columns"),
+    _op("entity_scores", _SCORED, "rows columns", "entities.scores", "entities.scores_backward"),
     _op(
         "entity_loss",
         _SCORED | {"targets": _TARGETS, "result": Result(NUMBER)},
         NUMBER,
+        "entity_loss.forward",
+        "entity_loss.backward",
         function=_EACH_LOSS,
     ),
     _op(
@@ -51,12 +56,16 @@ OPS = [
             "result": Result(NUMBER),
         },
         NUMBER,
+        "entity_loss.sampled_forward",
+        "entity_loss.sampled_backward",
         function=_EACH_LOSS,
     ),
     _op(
         "entity_ranks",
         _SCORED | {"targets": _TARGETS} | _exclusions(optional=False),
         NUMBER,
+        "entities.entity_ranks",
+        "ranks.backward",
         function=Function(
             "ops.entity_ranks",
             _SCORED | {"targets": _TARGETS, "exclude": Pairs("edges")},
@@ -75,6 +84,7 @@ OPS = [
         },
         # By falling score, with NaN last and ties by index. Then -1, if too few remain.
         "rows count",
+        "entities.top",
         result_into="columns",
         function=Function(
             "ops.top_entities", _SCORED | {"count": _COUNT, "exclude": Pairs("rows")}

@@ -127,7 +127,13 @@ def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
 
 
 def ranks(
-    x: Tensor, y: Tensor, pairs: Tensor, k: Curvature | Curvatures, *, exclude: Tensor | None = None
+    x: Tensor,
+    y: Tensor,
+    pairs: Tensor,
+    k: Curvature | Curvatures,
+    *,
+    exclude: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """For each pair `(i, j)`, 1 + how many rows of `y` are closer to `x[i]` than row j is.
 
@@ -139,6 +145,7 @@ def ranks(
         pairs: `[2, P]`, rows of `x` and of `y`.
         k: the curvature, or one for each factor.
         exclude: `[2, E]`. Row m does not count for `x[i]` if this holds `(i, m)`.
+        bias: `[K]`, added to the distances of each row of `y`, as in `knn`.
 
     Returns:
         The ranks, `[P]`. They are floats, of 32 bits or more, so that a pair with a NaN gets NaN.
@@ -150,14 +157,24 @@ def ranks(
     """
     _checks.check_floats(x=x, y=y)
     (points, each_k), others = _as_product("x", x, k), _like_x(y, x)
+    check_bias(bias, x=x, y=y)
     queries, targets = checked_pairs("pairs", pairs, x, y)
     rows, excluded = checked_pairs("exclude", pairs[:, :0] if exclude is None else exclude, x, y)
     # The kernel shares its work among a row's pairs, if they are adjacent.
     queries, order = queries.sort(stable=True)
     wide = torch.promote_types(x.dtype, torch.float32)
     indices = queries, targets[order], *by_row(rows, excluded, x, y)
-    found = RUN["ranks"](points.to(wide), others.to(wide), *indices, each_k)
+    found = RUN["ranks"](points.to(wide), others.to(wide), *indices, each_k, bias)
     return torch.empty_like(found).index_copy(0, order, found)
+
+
+def check_bias(bias: Tensor | None, **points: Tensor) -> None:
+    """It may be None, and else has a number for each row of the second of the two `points`."""
+    if bias is not None:
+        (first_name, first), (name, y) = points.items()
+        _checks.check_floats(**{first_name: first, "bias": bias})
+        expected = "[{}], one for each row of {}"
+        _checks.check_shape("bias", bias, bias.shape == y.shape[:1], expected, y.shape[0], name)
 
 
 def checked_pairs(name: str, pairs: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,13 +9,13 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import (
     Curvature,
-    _from_tensor,
     as_rows,
     broadcast_leading,
     check_points,
     curvature,
+    row_numbers,
 )
-from fmgnn_fast.ops._embedding import by_row, check_index, checked_pairs
+from fmgnn_fast.ops._embedding import by_row, check_bias, check_index, checked_pairs
 from fmgnn_fast.ops._knn import check_count, exclusions, marked_as_missing
 from fmgnn_fast.ops._precision import for_a_gather, for_a_loss, widened
 from fmgnn_fast.ops._registry import RUN
@@ -228,10 +228,7 @@ def _check_scored(queries: Tensor, table: Tensor, bias: Tensor | None) -> None:
     check_points("queries", queries)
     is_as_wide = table.shape[1:] == queries.shape[1:]
     _checks.check_shape("table", table, is_as_wide, "[N, d], as wide as queries")
-    if bias is not None:
-        _checks.check_floats(queries=queries, bias=bias)
-        is_as_long = bias.shape == table.shape[:1]
-        _checks.check_shape("bias", bias, is_as_long, "[N], one for each row of table")
+    check_bias(bias, queries=queries, table=table)
 
 
 def _each_k(k: Curvature, queries: Tensor) -> Tensor:
@@ -241,7 +238,7 @@ def _each_k(k: Curvature, queries: Tensor) -> Tensor:
         return curvature(k, queries).expand(rows)
     holds = k.shape[1:] == (1,) and k.shape[0] in (rows, 1)
     _checks.check_shape("k", k, holds, "[] or [Q, 1] (a curvature for each query)")
-    return _from_tensor(k[:, 0], queries).expand(rows)
+    return row_numbers("k", k, (rows,), queries).expand(rows)
 
 
 def _targets(targets: Tensor, queries: Tensor) -> Tensor:

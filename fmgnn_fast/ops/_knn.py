@@ -11,7 +11,7 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, optional_curvature
 from fmgnn_fast.ops._distances import dist
-from fmgnn_fast.ops._embedding import by_row, checked_pairs, unchecked_pairs
+from fmgnn_fast.ops._embedding import by_row, check_bias, checked_pairs, unchecked_pairs
 from fmgnn_fast.ops._precision import for_a_gather
 from fmgnn_fast.ops._search import SEARCH
 
@@ -99,9 +99,7 @@ def _check_arguments(x: Tensor, y: Tensor, bias: Tensor | None) -> None:
     _checks.check_floats(x=x, y=y)
     check_points("x", x)
     _checks.check_shape("y", y, y.shape[1:] == x.shape[-1:], "[K, d], as wide as x")
-    if bias is not None:
-        _checks.check_floats(x=x, bias=bias)
-        _checks.check_shape("bias", bias, bias.shape == y.shape[:1], "[K], one for each row of y")
+    check_bias(bias, x=x, y=y)
 
 
 def check_count(count: int, y: Tensor, name: str) -> int:

@@ -1,8 +1,8 @@
 """The migration of exported programs: runs the schemas that releases had on today's ops.
 
 A program names an op's `default` overload, and holds the arguments that it took then. Those ops
-had their scalars at the end of `k`, geoopt's methods all shared one schema, and a graph had no
-order of its nodes.
+had their scalars at the end of `k`, geoopt's methods all shared one schema, a graph had no
+order of its nodes, and `ranks` had no bias.
 """
 
 from typing import Any
@@ -31,6 +31,10 @@ RELEASED = {
     "lorentz_space_normalize": "Tensor x, Tensor k",
     "lorentz_space_residual": "Tensor x, Tensor y, Tensor k",
     "lorentz_space_contrastive_loss": "Tensor x, Tensor y, Tensor k, Tensor? result",
+    "ranks": (
+        "Tensor x, Tensor y, Tensor queries, Tensor targets, Tensor offsets, Tensor excluded, "
+        "Tensor k"
+    ),
     "sampled_loss": (
         "Tensor x, Tensor anchors, Tensor positives, Tensor negatives, Tensor k, str loss, "
         "bool squared"

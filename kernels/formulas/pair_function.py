@@ -51,6 +51,11 @@ class PairFunction(DeviceFunctions):
 
         exact_forward(products, k, UNIT)             -> value
         exact_adjoint(products, k, d_value, UNIT)    -> (d_xx, d_yy, d_difference2, d_k)
+
+    A function with `column_terms` has a k for each row of x, as in `entity_pairs.py`. The terms of
+    y then come from those, with no k, and the `k` of the tensor cores' forms is only positive if
+    that of any row is. Its `scales(‖y‖², k)` gives numbers (a, b, ...) that follow the `products`,
+    and the last product is ‖a x - b y‖².
     """
 
     term_count: int
@@ -62,6 +67,13 @@ class PairFunction(DeviceFunctions):
     close_forward: Any = None
     close_adjoint: Any = None
     unit: float = 1.0  # a constant for the functions' own use
+    column_terms: Any = None
+    column_term_count: int = 0
+    scales: Any = None
+
+    @property
+    def has_k_by_row(self) -> bool:
+        return self.column_terms is not None
 
 
 @inline

@@ -86,7 +86,7 @@ def limited_exp(z: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
 
 
 @inline
-def _within_a_period(length: tl.tensor) -> tl.tensor:
+def within_a_period(length: tl.tensor) -> tl.tensor:
     return length - tl.floor(length * (1 / PI) + 0.5) * PI
 
 
@@ -97,12 +97,12 @@ def free_exp(z: tl.tensor, k: tl.tensor, DOUBLINGS: tl.constexpr = 2) -> tl.tupl
     length, inverse = root_and_inverse(tl.abs(z))
     # Results in a ball are shortened to 1 - 1e-5 or less, and tanh(8) lies beyond that.
     if len(k.shape) > 0:  # each row has its own
-        reduced = tl.where(k < 0, at_most(length, 2 * PARTS), _within_a_period(length))
+        reduced = tl.where(k < 0, at_most(length, 2 * PARTS), within_a_period(length))
         sign = tl.where(k < 0, constant(-1, z), constant(1, z))
     elif k < 0:
         reduced, sign = at_most(length, 2 * PARTS), constant(-1, z)
     else:
-        reduced, sign = _within_a_period(length), constant(1, z)
+        reduced, sign = within_a_period(length), constant(1, z)
     whole, square = reduced == length, reduced * reduced * sign
     ratio = far_tan_ratio(square, DOUBLINGS)
     value = tl.where(whole, ratio, ratio * reduced * inverse)

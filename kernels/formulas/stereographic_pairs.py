@@ -28,7 +28,7 @@ def _arc_polynomial(degree: int, low: float, high: float, cosine_power: int) -> 
 _SHORT_ARC = tl.constexpr(-1 / 16)
 _SHORT_ARC_IN_BALL = _arc_polynomial(3, _SHORT_ARC.value, 0, cosine_power=1)
 _ARC_ON_HEMISPHERE = _arc_polynomial(6, 0, 1 / 2, cosine_power=0)
-_NEAR_ANTIPODE = tl.constexpr(63 / 64)  # past this z, 1 - z has lost too many digits
+NEAR_ANTIPODE = tl.constexpr(63 / 64)  # past this z, 1 - z has lost too many digits
 _LN2 = tl.constexpr(math.log(2))
 
 
@@ -69,7 +69,7 @@ def tile_arc_in_ball(sin2: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _arc_on_sphere(sin2: tl.tensor, k: tl.tensor) -> tl.tensor:
+def arc_on_sphere(sin2: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Past the equator it is measured from the antipode."""
     inverse_root_k = tl.rsqrt(tl.abs(k))
     from_antipode = 1 / k - sin2
@@ -117,7 +117,7 @@ def _is_apart(half_difference2: tl.tensor, product: tl.tuple) -> tl.tensor:
 @inline
 def _is_short_of_antipode(sin2: tl.tensor, k: tl.tensor) -> tl.tensor:
     """It is false for NaN."""
-    return sin2 < _NEAR_ANTIPODE / tl.maximum(k, 1e-37)
+    return sin2 < NEAR_ANTIPODE / tl.maximum(k, 1e-37)
 
 
 @inline
@@ -134,7 +134,7 @@ def _length(sin2: tl.tensor, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     elif k < 0:
         length = tile_arc_in_ball(sin2, k)
     else:
-        length = _arc_on_sphere(sin2, k)
+        length = arc_on_sphere(sin2, k)
     return length
 
 
@@ -153,7 +153,7 @@ def _length_back(
     d_log = -d_sin2 * sin2  # of log(1 + k‖x‖²), and the same for y
     # Short arcs need no length here. A branch would hold all of a block's numbers in registers.
     half_sine = (sin2 - z * sin2) * slope
-    length = tl.where(k < 0, long_arc_in_ball(z, half_sine, k), _arc_on_sphere(sin2, k))
+    length = tl.where(k < 0, long_arc_in_ball(z, half_sine, k), arc_on_sphere(sin2, k))
     by_k = arc_by_k(sin2 * slope, length, k)
     d_k = d_value * by_k + d_log * (2 * (x[0] + x[1]) * x[2] + 2 * (y[0] + y[1]) * y[2])
     return d_log * (k * x[2]), d_log * (k * y[2]), d_sin2 * x[2] * y[2], d_k

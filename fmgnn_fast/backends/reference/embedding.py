@@ -49,12 +49,13 @@ def ranks(
     offsets: Tensor,
     excluded: Tensor,
     k: Tensor,
+    bias: Tensor | None,
 ) -> Tensor:
     times_listed = exclusion_counter(offsets, excluded, len(y))
 
     def of_pairs(pairs: Tensor) -> Tensor:
         weights = wide(1 - times_listed(pairs[:, 0]))
-        return like(x, _ranks(wide(x[pairs[:, 0]]), wide(y), pairs[:, 1], weights, k))
+        return like(x, _ranks(wide(x[pairs[:, 0]]), wide(y), pairs[:, 1], weights, k, bias))
 
     return in_chunks(of_pairs, torch.stack([queries, targets], 1), dim=0, slice_elements=y.numel())
 
@@ -92,9 +93,13 @@ def _distortion(x: Tensor, y: Tensor, lengths: Tensor, k: Tensor, squared: bool)
     return (errors.square() if squared else errors.abs()).sum(1)
 
 
-def _ranks(x: Tensor, y: Tensor, targets: Tensor, weights: Tensor, k: Tensor) -> Tensor:
+def _ranks(
+    x: Tensor, y: Tensor, targets: Tensor, weights: Tensor, k: Tensor, bias: Tensor | None
+) -> Tensor:
     """For each row of x, 1 + the `weights` of the rows of y that lie closer than its target."""
-    sqdist = _product_sqdist(x[:, None], y, k)
-    own = sqdist.gather(1, targets[:, None])
+    keys = _product_sqdist(x[:, None], y, k)
+    if bias is not None:
+        keys = formulas.root(keys) + wide(bias)
+    own = keys.gather(1, targets[:, None])
     # The last term passes on a NaN, and gives the count its gradient of zero.
-    return 1 + (weights * (sqdist < own)).sum(1) + 0 * own[:, 0]
+    return 1 + (weights * (keys < own)).sum(1) + 0 * own[:, 0].clamp(-1, 1)
