@@ -116,7 +116,8 @@ def quick_stage() -> list[Phase]:
     ]
     real_points = "cdist on real points", "test_pairs.py"
     warm_ups.append(warm_up(*real_points, "test_real_cdist and ball and clusters"))
-    with_two_kernels = "fuse_tangent or cdist or small_op and not pair_sqdist"
+    small_ops = "small_op and (map0 or project or mobius_add or fuse or dist) and not sqdist"
+    with_two_kernels = f"fuse_tangent or cdist or {small_ops}"
     both_back_ends = timings(
         "cuda against triton",
         "test_ops.py",
@@ -138,13 +139,17 @@ def quick_stage() -> list[Phase]:
     ]
 
 
-def parity_stage(matrix: str) -> list[Phase]:
-    # Other files hold no test of a GPU, and some import packages that a rented machine lacks.
-    files = [
+def files_of_back_ends() -> list[str]:
+    """The test files that use a back end. Others may import packages that a rented host lacks."""
+    return [
         str(path.relative_to(ROOT))
         for path in sorted(ROOT.glob("tests/test_*.py"))
         if re.search(r"def test\w*\([^)]*\bcell\b", path.read_text("utf-8"))
     ]
+
+
+def parity_stage(matrix: str) -> list[Phase]:
+    files = files_of_back_ends()
     before_the_build = [file for file in files if file != "tests/test_cuda.py"]
     chosen = f"not {HUGE}" if HAS_GPU else "both_passes or test_cuda_streams"
     usual, huge = [f"--matrix={matrix}", "-k", chosen], ["--matrix=full", "-k", HUGE]

@@ -69,7 +69,7 @@ def clocks() -> tuple[float, float]:
     return time.perf_counter(), time.process_time()
 
 
-def report(name: str, start: tuple[float, float]) -> None:
+def print_times(name: str, start: tuple[float, float]) -> None:
     wall, cpu = (now - then for now, then in zip(clocks(), start, strict=True))
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
@@ -81,7 +81,7 @@ def reporting_time(name, function):
     def call(*args, **kwargs):
         start = clocks()
         result = function(*args, **kwargs)
-        report(name, start)
+        print_times(name, start)
         return result
 
     return call
@@ -103,7 +103,7 @@ def run(command: str, folder: Path) -> None:
     except SystemExit as end:
         if end.code:
             raise
-    report(f"all of {command}", start)
+    print_times(f"all of {command}", start)
     if command == "predict":
         right = f"label = 'class' || id[2:]::BIGINT % {CLASSES}"
         query = f"SELECT count(*), avg(({right})::INT) FROM read_csv({literal(words[-1])})"

@@ -31,6 +31,7 @@ import ptx
 
 ROWS = 128
 STEPS = {"step_stereographic": -1.0, "step_lorentz": 1.0}  # Adam's, with geoopt's k
+# `mobius_sum` is `mobius_add` with geoopt's flags, and would repeat its counts.
 OPS = (*(name for name, op in TABLE.items() if op.formula and name != "mobius_sum"), *STEPS)
 
 _OPCODES = {

@@ -99,7 +99,7 @@ def knn_cases():
 
 
 @pytest.mark.parametrize("queries", ["one", "many"])
-@pytest.mark.parametrize(("kind", "space"), knn_cases())
+@pytest.mark.parametrize(("kind", "space"), list(knn_cases()))
 def test_knn(compare, plan, kind, space, queries):
     """Against a flat search by inner products, which finds other neighbours."""
     rows = 1 if queries == "one" else plan.pick(tiny=5, cpu=1000, gpu=4096)

@@ -8,6 +8,7 @@ import torch
 from fmgnn_fast import use_backend
 from fmgnn_fast.backends import OPS
 from fmgnn_fast.diagnostics import parity
+from fmgnn_fast.op_table import TABLE
 
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float64, torch.float32, *HALVES)
@@ -46,8 +47,11 @@ def heavy(*values):
 
 
 def affordable(op, rows):
-    """The contrastive loss pairs all rows, so a few of its tiles are as much work as any case."""
-    return min(rows, 301) if op == "lorentz_space_contrastive_loss" else rows
+    """Caps the rows of an op that pairs all of them, since its work grows as their square."""
+    declared = TABLE[op]
+    y = declared.operands.get("y")
+    pairs_all_rows = not (declared.formula or declared.paired) and y and y.axes[0].name == "rows"
+    return min(rows, 301) if pairs_all_rows else rows
 
 
 def assert_parity(case, cell, *, ill_conditioned=False):

@@ -78,3 +78,19 @@ def test_the_report_names_the_faster_back_end_of_each_op(gpu_check, tmp_path):
     report.write_text(json.dumps({"comparisons": comparisons}))
     rows = gpu_check.suggest_defaults([report]).splitlines()[4:]
     assert rows == ["| cdist | 2.00 | cuda |", "| dist | 1.02 | triton |"]
+
+
+def test_the_parity_stage_imports_nothing_that_a_rented_host_lacks(gpu_check):
+    """A file may import such a package only after `importorskip`, or inside a test."""
+    lacking = re.compile(
+        r"^(?:import|from) (?:fmgnn_fast\.)?(?:duckdb|geoopt|hypll|pykeen)\b", re.M
+    )
+    waiting, seen = [gpu_check.ROOT / file for file in gpu_check.files_of_back_ends()], set()
+    while waiting:
+        seen.add(path := waiting.pop())
+        source = path.read_text("utf-8").partition("importorskip(")[0]
+        assert not lacking.search(source), path.name
+        imported = re.findall(r"^(?:import|from) (\w+)", source, re.M)
+        helpers = {path.with_name(f"{name}.py") for name in imported}
+        waiting += [helper for helper in helpers - seen if helper.exists()]
+    assert {"test_parity.py", "judge.py"} <= {path.name for path in seen}

@@ -276,3 +276,19 @@ def test_bad_options_are_named():
         optim.RiemannianSGD([x], 0.1, nesterov=True)
     with pytest.raises(ValueError, match="does not support maximize"):
         optim.RiemannianAdam([x], maximize=True).step()
+
+
+@pytest.mark.only("reference", "cpu", "triton")
+@pytest.mark.parametrize(("curvature", "distance"), [(-1.0, 0.00083), (None, 0.00167)])
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.pairwise
+def test_a_small_half_gradient_moves_a_point_by_about_the_rate(cell, curvature, distance, reloads):
+    x = torch.zeros(1, 1, dtype=torch.float16, device=cell.device, requires_grad=True)
+    optimizer = optim.RiemannianAdam([x], 0.001, curvature=curvature)
+    for slope in 0.001, 0.0:
+        x.grad = torch.full_like(x, slope)
+        optimizer.step()
+        if reloads:
+            torch.save(optimizer.state_dict(), file := io.BytesIO())
+            optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert x.item() == pytest.approx(-distance, rel=0.01)

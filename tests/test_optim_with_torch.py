@@ -34,21 +34,6 @@ def reloaded(state_dict):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
-@pytest.mark.only("reference", "cpu", "triton")
-@pytest.mark.parametrize(("curvature", "distance"), [(-1.0, 0.00083), (None, 0.00167)])
-@pytest.mark.parametrize("reloads", [False, True])
-@pytest.mark.pairwise
-def test_a_small_half_gradient_moves_a_point_by_about_the_rate(cell, curvature, distance, reloads):
-    x = torch.zeros(1, 1, dtype=torch.float16, device=cell.device, requires_grad=True)
-    optimizer = optim.RiemannianAdam([x], 0.001, curvature=curvature)
-    for slope in 0.001, 0.0:
-        x.grad = torch.full_like(x, slope)
-        optimizer.step()
-        if reloads:
-            optimizer.load_state_dict(reloaded(optimizer.state_dict()))
-    assert x.item() == pytest.approx(-distance, rel=0.01)
-
-
 @every_optimizer
 @every_manifold
 @every_half

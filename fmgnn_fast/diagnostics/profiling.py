@@ -12,13 +12,15 @@ from torch import Tensor
 
 from fmgnn_fast._torch_internals import TorchDispatchMode
 from fmgnn_fast.diagnostics.measure import Stopwatch, median_seconds, track_memory
+from fmgnn_fast.op_table import TABLE
 
 __all__ = ["OpCost", "Profile", "op_costs", "profile", "write_trace"]
 
 # Both passes of an op on a graph are handed its edges in both directions, and read one.
 _UNREAD = {
-    f"fmgnn_fast::{op}{suffix}": arguments
-    for op in ("aggregate", "diffuse", "fuse_aggregate", "fuse_aggregate_mean")
+    f"fmgnn_fast::{name}{suffix}": arguments
+    for name, op in TABLE.items()
+    if "out_neighbors" in op.operands
     for suffix, arguments in (
         ("", {"out_weights", "out_offsets", "out_neighbors"}),
         ("_backward", {"x", "weights", "offsets", "neighbors"}),
