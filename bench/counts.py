@@ -35,7 +35,7 @@ CURVATURES = (0.0, -1.0, 1.0)
 
 
 def points(*shape: int) -> Tensor:
-    """Of norm about 1/2. No two are close, since each shape has its own seed."""
+    """Draws points of norm about 1/2. No two are close, since each shape has its own seed."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(*shape, WIDTH, generator=generator) / (2 * WIDTH**0.5)
 
@@ -89,7 +89,10 @@ class _LargestTensor(TorchDispatchMode):
 
 
 def contrastive_launches(rows: int, width: int) -> tuple[Counter[str], int]:
-    """Of both passes with a trained scale on an H100, and the most float32 in one tensor."""
+    """Counts the launches of both passes on an H100, with a trained scale.
+
+    It also returns the most float32 entries that one tensor holds.
+    """
     x, y, scale = (torch.ones(size, requires_grad=True) for size in [(rows, width)] * 2 + [()])
     largest = _LargestTensor()
 
@@ -113,7 +116,10 @@ def readout_forward() -> Any:
 
 
 def backward(op: str, *, all_gradients: bool) -> Any:
-    """One tile of `cdist` or of `coreset_readout`. The first argument always gets a gradient."""
+    """Runs backward on one tile of `cdist` or `coreset_readout`, and returns the report.
+
+    The first argument always gets a gradient.
+    """
     x = points(TILE_ROWS) if op == "cdist" else points(TILE_ROWS, 3)
     k = torch.tensor(-1.0 if op == "cdist" else CURVATURES, requires_grad=all_gradients)
     arguments = x.requires_grad_(), points(COLUMNS).requires_grad_(all_gradients), k
@@ -122,7 +128,7 @@ def backward(op: str, *, all_gradients: bool) -> Any:
 
 
 def cost_of_a_close_pair(columns: int) -> int:
-    """The instructions that it adds to `cdist` forward."""
+    """Counts the instructions that one close pair adds to the forward pass of `cdist`."""
     x, y = points(TILE_ROWS), points(columns)
     without = instructions(last_launch(lambda: ops.cdist(x, y, -1.0)))
     x[20] = y[70]
@@ -143,7 +149,7 @@ def _multiprocessors_of_an_h100() -> Iterator[None]:
 
 @contextlib.contextmanager
 def grids_on_an_h100() -> Iterator[list[int]]:
-    """Inside, a launch only notes its number of programs."""
+    """A context in which a launch runs nothing, and only notes its number of programs."""
     programs: list[int] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(ptx.executed())
@@ -155,7 +161,7 @@ def grids_on_an_h100() -> Iterator[list[int]]:
 
 
 def cdist_programs(rows: int, columns: int) -> tuple[int, int]:
-    """Forward and backward."""
+    """Counts the programs that `cdist` launches on an H100, forward and backward."""
     x, y = torch.empty(rows, WIDTH, requires_grad=True), torch.empty(columns, WIDTH)
     with grids_on_an_h100() as programs:
         distances = ops.cdist(x, y, -1.0)

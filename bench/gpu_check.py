@@ -63,7 +63,10 @@ INSTALL = Step(
 
 
 def suite(backend: str, what: str, *selection: str, workers: int = 1) -> Step:
-    """Triton's compiler takes one core, so the workers also fill its cache in parallel."""
+    """A step that runs these tests on one back end.
+
+    Triton's compiler takes one core, so the workers also fill its cache in parallel.
+    """
     workers = min(workers, CORES - 1) if util.find_spec("xdist") else 1
     spread = ["-n", str(workers), "--dist=worksteal"] if workers > 1 else []
     step = Step(f"{backend}, {what}", [*PYTEST, *spread, "-m", backend, *selection], SOURCE)
@@ -71,7 +74,10 @@ def suite(backend: str, what: str, *selection: str, workers: int = 1) -> Step:
 
 
 def whole_runs() -> Step:
-    """`fit` and `embed`. The stand-in of a rehearsal needs the `cpu` kernels, and has no cell."""
+    """A step that runs `fit` and `embed` whole.
+
+    In a rehearsal they run on the stand-in device, which needs the `cpu` kernels.
+    """
     step = suite("triton", "fit and embed", RUNS, workers=4)
     return step if HAS_GPU else after_the_build(step._replace(arguments=[*PYTEST, RUNS]))
 
@@ -96,7 +102,10 @@ def warm_up(name: str, file: str, keywords: str) -> Step:
 
 
 def quick_stage() -> list[Phase]:
-    """The answers in order of worth. The shares are about the seconds that each may take."""
+    """The default stage, with the most valuable answers first.
+
+    A phase's share is about the seconds that it may take.
+    """
     usual = "not d128 and not sphere and not flat"
     headlines = {
         op: ("test_ops.py", f"test_{op} and {usual}")
@@ -163,7 +172,7 @@ def parity_stage(matrix: str) -> list[Phase]:
 
 
 def benchmark_stage(groups: dict[str, Sequence[str]]) -> list[Phase]:
-    """Every contender and variant of these files' groups of tests.
+    """A stage that times these groups of benchmarks, with every contender and variant.
 
     If the build fails, `triton` is timed from the source tree.
     """
@@ -197,7 +206,7 @@ def describe_machine() -> str:
 
 
 def suggest_defaults(reports: Iterable[Path]) -> str:
-    """For each op that both back ends ran forward and backward at full size, the faster one."""
+    """Names the faster back end for each op that both ran at full size, forward and backward."""
     gains = defaultdict(list)
     for report in reports:
         for comparison in json.loads(report.read_text("utf-8"))["comparisons"]:

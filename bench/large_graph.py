@@ -35,7 +35,7 @@ PHASES = {
 
 
 def generate(folder: Path, nodes: int, edges: int) -> None:
-    """Node i is in class i mod 16, and one in ten has its label.
+    """Writes a graph in which node i is in class i mod 16, and one node in ten has its label.
 
     Half of the edges stay within a class. Targets follow a power law, and both ends lie anywhere
     in the table. The features are weak: noise, with one of them raised by the class.

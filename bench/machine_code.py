@@ -48,7 +48,10 @@ def executed_instructions(cubin: Path, runs_of_ptx_line: Mapping[int, int]) -> C
 
 
 def _basic_blocks(cubin: Path) -> list[list[tuple[str, int]]]:
-    """Opcodes with their PTX lines. The subroutines for subnormal numbers are left out."""
+    """Lists the straight runs of opcodes, with their PTX lines.
+
+    The subroutines for subnormal numbers are left out.
+    """
     command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--print-line-info-ptx", cubin]
     listing = subprocess.check_output(command, text=True).partition("\n$__internal")[0]
     blocks: list[list[tuple[str, int]]] = [[]]

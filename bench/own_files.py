@@ -33,7 +33,7 @@ LABELS_PER_CLASS, SUGGESTIONS, SOURCES = 20, 10, 3000
 
 
 def command(*words: object) -> float:
-    """Its seconds on the clock, in a process of its own."""
+    """Runs a command of `fmgnn-fast` in a process of its own, and returns its wall time."""
     line, start = [sys.executable, "-m", "fmgnn_fast", *map(str, words)], time.perf_counter()
     subprocess.run(line, check=True, stdout=sys.stderr)
     return time.perf_counter() - start
@@ -45,7 +45,10 @@ def save(path: Path, **columns: object) -> Path:
 
 
 def words_of(name: str, data: Data) -> sparse.csr_array:
-    """`load` scales the rows to length 1. The published words are 0 or 1, except PubMed's."""
+    """Returns the words as published, which are 0 or 1 but for PubMed's.
+
+    `load` has scaled their rows to length 1.
+    """
     x = to_matrix(data.x)
     return x if name == "PubMed" else x.sign()
 
@@ -68,7 +71,10 @@ class Product(torch.autograd.Function):
 
 
 def gcn(x: sparse.csr_array, edge_index: torch.Tensor, y: torch.Tensor, train: np.ndarray):
-    """Kipf and Welling's settings, on rows of length 1, with X and Â as CSR."""
+    """Trains a GCN with Kipf and Welling's settings, and returns its classes.
+
+    The rows of X have length 1, and X and Â are CSR.
+    """
     ends, weights = gcn_norm(edge_index, num_nodes=len(y))
     a, words = (
         to_tensor(sparse.csr_array((weights.numpy(), tuple(ends.numpy())))),
@@ -120,7 +126,10 @@ def classes(name: str, root: Path, draws: int, folder: Path) -> str:
 
 
 def recall(known: np.ndarray, test: np.ndarray, folder: Path, *options: object) -> str:
-    """Of a sample of nodes' test links. Both arrays are `[2, E]`, and number their ids from 0."""
+    """Reports the share of a sample of nodes' test links that are suggested.
+
+    Both arrays are `[2, E]`, and number their ids from 0.
+    """
     is_bipartite = "--bipartite" in options
     edges = save(folder / "edges.parquet", source=known[0], target=known[1])
     shape = np.hstack([known, test]).max(1) + 1

@@ -44,7 +44,7 @@ _OPCODES = {
 
 
 class Card(NamedTuple):
-    """From NVIDIA's data sheets, and the CUDA programming guide's table of throughputs."""
+    """A card's rates, from NVIDIA's data sheets and the CUDA guide's table of throughputs."""
 
     architecture: int
     compensates: bool
@@ -67,7 +67,7 @@ CARDS = {
 
 
 class Count(NamedTuple):
-    """Of one row in one launch."""
+    """What one row costs in one launch."""
 
     instructions: dict[str, float]  # by kind, and "all"
     bytes: float
@@ -89,7 +89,10 @@ class Count(NamedTuple):
 def counts(
     op: str, card: Card, width: int, dtype: torch.dtype, kind: str, learns_k: bool = False
 ) -> list[Count]:
-    """Forward and backward, with gradients for all vectors; or the one launch of a step."""
+    """Counts an op's forward and backward launch, with gradients for all vectors.
+
+    An optimiser's step has only one launch.
+    """
     inputs = op, width, dtype, kind
     passes = _step(*inputs) if op in STEPS else _both_passes(*inputs, learns_k)
     with (

@@ -149,7 +149,10 @@ def on_a_copy(function, x, u):
 
 @pytest.mark.parametrize("name", ["PoincareBall", pytest.param("Lorentz", marks=pytest.mark.long)])
 def test_all_pairs(compare, plan, geoopt, name):
-    """geoopt needs about 0.2 GB for each thousand rows: `large` is for a host with 24 GB."""
+    """Times `dist` on points that broadcast to all pairs.
+
+    geoopt needs about 0.2 GB for each thousand rows: `large` is for a host with 24 GB.
+    """
     rows = 80_000 if plan.large else plan.pick(tiny=12, cpu=30_000, gpu=200_000)
     columns = 5 if plan.tiny else 128
     manifold = getattr(geoopt, name)().to(plan.device)

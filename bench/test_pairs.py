@@ -30,7 +30,7 @@ def points(plan, space, kind, rows, columns, width):
 
 
 def sample(plan, x, y):
-    """Few enough for the reference."""
+    """Takes few enough points for the reference to check them."""
     rows, columns = (5, 12) if plan.tiny else (150, 400)
     return x[:rows], y[:columns]
 

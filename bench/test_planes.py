@@ -38,7 +38,7 @@ def parity_check(plan):
 
 
 def balls(plan):
-    """Ours, and geoopt's."""
+    """Returns our ball, and geoopt's."""
     pytest.importorskip("geoopt")
     packages = map(pytest.importorskip, ("fmgnn_fast.geoopt", "geoopt"))
     return [package.PoincareBall().to(plan.device) for package in packages]
@@ -161,7 +161,10 @@ class TwoLayers(torch.nn.Module):
 
 @pytest.mark.parametrize("hidden", [16, 64])
 def test_hgcn(compare, plan, hidden):
-    """All take dense features, since `GATConv` has no use for sparse ones."""
+    """A step of HGCN against one of a GAT.
+
+    All take dense features, since `GATConv` has no use for sparse ones.
+    """
     data, about = graphs.load("PubMed", plan, torch.float32)
     x, classes = data.x.to_dense(), int(data.y.max()) + 1
 

@@ -43,7 +43,10 @@ def is_plain(args: Sequence[object]) -> bool:
 
 
 def _is_plain_type(kind: type) -> bool:
-    """A subclass that overrides nothing in torch, such as geoopt's parameters, joins the set."""
+    """Whether the type is plain.
+
+    A subclass that overrides nothing in torch, such as geoopt's parameter, is added to the set.
+    """
     if (
         issubclass(kind, Tensor)
         and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
@@ -74,7 +77,10 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def check_dense(name: str, value: object) -> None:
-    """Its storage must not have been freed either: torch's own ops would read it, and crash."""
+    """Raises unless the value is a dense tensor whose storage holds all its elements.
+
+    Torch's own ops would read a freed storage, and crash.
+    """
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout is not _STRIDED:
@@ -114,7 +120,10 @@ def storage_error(name: str, needed: int, held: int) -> RuntimeError:
 
 
 def check_shape(name: str, tensor: Tensor, holds: bool, expected: str, *sizes: object) -> None:
-    """`sizes` fill the braces in `expected`. To format one sooner would fix it for the compiler."""
+    """Raises an error that names the `expected` shape, unless the condition `holds`.
+
+    `sizes` fill its braces only then, since formatting a size would fix it for the compiler.
+    """
     if not holds:
         expected = expected.format(*sizes)
         raise ValueError(f"{name} must have shape {expected}, got {list(tensor.shape)}")
@@ -128,7 +137,10 @@ def check_device(name: str, device: torch.device, first_name: str, first: Tensor
 
 
 def check_floats(**tensors: Tensor) -> None:
-    """All are dense, on one device and of one dtype, except that a half may meet float32."""
+    """Raises unless all are dense floating tensors of one device and dtype.
+
+    A half dtype may be mixed with float32.
+    """
     first_name = None
     for name, tensor in tensors.items():
         check_dense(name, tensor)
@@ -175,7 +187,10 @@ def check_offsets(name: str, offsets: Tensor, size: int) -> None:
 
 
 def in_range(name: str, index: Tensor, size: int) -> Tensor:
-    """The checked index. In a traced program the check is an op, whose result must be used."""
+    """Returns the index after checking its range.
+
+    In a traced program the check is an op, so the caller must use the result.
+    """
     if torch.jit.is_tracing():  # it would freeze `size` in checked_index; index_select checks too
         return torch.arange(size, device=index.device).index_select(0, index)
     if is_traced():

@@ -5,7 +5,10 @@ from types import ModuleType
 
 
 def import_part(module: str, needed_by: str) -> ModuleType:
-    """A module of this package. If a dependency is missing, the error says how to get it."""
+    """Imports a module of this package.
+
+    If a dependency is missing, the error says how to get it.
+    """
     try:
         return importlib.import_module(f"fmgnn_fast.{module}")
     except ModuleNotFoundError as error:

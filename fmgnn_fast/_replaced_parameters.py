@@ -20,7 +20,7 @@ _registered = WeakIdKeyDictionary()  # for each module, the manifolds by paramet
 
 
 def restore_manifolds(parameters: list[Tensor]) -> None:
-    """Give each of these the manifold that it has lost, if it has."""
+    """Gives each parameter that has replaced a `ManifoldParameter` the manifold of that one."""
     given = {id(parameter) for parameter in parameters}
     for module, manifolds in list(_registered.items()):
         own = dict(Module.named_parameters(module, recurse=False, remove_duplicate=False))

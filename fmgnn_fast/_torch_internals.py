@@ -28,12 +28,12 @@ def _find(name: str, substitute: Any = None) -> Any:
 
 
 def constant_when_compiled(function: Function) -> Function:
-    """What `torch.compiler.assume_constant_result` does, without loading the compiler."""
+    """Does what `torch.compiler.assume_constant_result` does, without loading the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-# Who watches a call. If torch cannot say, someone may, and the call goes through the dispatcher.
+# Whether anything watches a call. If torch cannot say, the call goes through the dispatcher.
 
 
 def _maybe() -> bool:
@@ -78,11 +78,11 @@ _CAN_SEE_HOOKS = all(
 )
 
 
-# Transforms. To miss one would give zero tangents, so the substitutes try what a transform changes.
+# Transforms. A missed one would give zero tangents, so each substitute probes for its effects.
 
 
 class _RefusedByTransforms(torch.autograd.Function):
-    """`torch.func` refuses a Function that has no `setup_context`."""
+    """Detects a running transform. `torch.func` refuses a Function that has no `setup_context`."""
 
     @staticmethod
     def forward(ctx: Any) -> None:
@@ -102,7 +102,10 @@ def _is_a_function_refused() -> bool:
 
 @constant_when_compiled
 def _is_a_tensor_unpacked() -> bool:
-    """Outside forward mode, `unpack_dual` hands back the very tensor that it was given."""
+    """Whether forward mode is on.
+
+    Outside forward mode, `unpack_dual` hands back the very tensor that it was given.
+    """
     probe = torch.empty(0, device="cpu")
     return forward_ad.unpack_dual(probe).primal is not probe
 
@@ -171,7 +174,10 @@ def _autocast_off_on_each_device() -> Iterator[None]:
 
 
 def _attention_with_fusion_off(*args: Any, **options: Any) -> tuple[Tensor]:
-    """Other threads see this switch too, and their attention is slower meanwhile."""
+    """Runs attention with torch's fused kernels switched off.
+
+    Other threads see this switch too, and their attention is slower meanwhile.
+    """
     with sdpa_kernel(SDPBackend.MATH):
         return (F.scaled_dot_product_attention(*args, **options),)
 
@@ -201,7 +207,10 @@ load_parameters = _find("torch.nn:Module._load_from_state_dict", Module.load_sta
 
 
 class _NoDispatchMode:
-    """Nothing public sees every op. Only the profile needs to, so only the profile fails."""
+    """Stands in for `TorchDispatchMode`, which has no public substitute.
+
+    Only the profile needs it, so only the profile fails.
+    """
 
     def __init__(self) -> None:
         raise RuntimeError(f"ops cannot be profiled one by one on torch {torch.__version__}")

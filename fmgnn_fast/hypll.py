@@ -127,5 +127,5 @@ class PoincareBall(poincare_ball.PoincareBall):
 
 
 def _axis(dim: int, *vectors: ManifoldTensor | TangentTensor) -> int:
-    """Counted from the end, where -1 spares the moves of the axis."""
+    """Returns `dim` counted from the end, so that the last axis is -1 and need not be moved."""
     return dim - max([v.tensor.dim() for v in vectors])

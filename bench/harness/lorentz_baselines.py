@@ -72,13 +72,13 @@ def half_aperture(x: Tensor, k: float) -> Tensor:
 
 
 def cdist(x: Tensor, y: Tensor, k: float | Tensor) -> Tensor:
-    """The times join the one matmul."""
+    """All distances, from one matmul that takes the times as a further coordinate."""
     left, right = torch.cat([k * x, _cosh(x, k)], -1), torch.cat([y, _cosh(y, k)], -1)
     return _length(left @ right.mT, k)
 
 
 def contrastive_loss(x: Tensor, y: Tensor, k: Tensor, scale: Tensor) -> Tensor:
-    """Both directions share one matrix, and neither transposes it."""
+    """The loss from one matrix of logits, which both directions share without a transpose."""
     left, right = torch.cat([k * x, _cosh(x, k)], -1), torch.cat([y, _cosh(y, k)], -1)
     logits = (left @ right.mT).clamp_min(1 + _TINY).acosh() * (-scale * (-k) ** -0.5)
     return -(F.log_softmax(logits, 1).trace() + F.log_softmax(logits, 0).trace()) / (2 * len(x))

@@ -76,7 +76,10 @@ class Plan:
         return tiny if self.tiny else gpu if self.on_gpu else cpu
 
     def either(self, *, cpu: list[T], gpu: list[T]) -> list[T]:
-        """A rehearsal takes both, so that it runs the code of both."""
+        """Returns the list for this device.
+
+        A rehearsal takes both, so that it runs the code of both.
+        """
         return self.pick(tiny=cpu + gpu, cpu=cpu, gpu=gpu)
 
     def wants(self, name: str, kind: str) -> bool:

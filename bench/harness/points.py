@@ -41,7 +41,7 @@ def points_in_ball(kind: str, count: int, width: int, seed: int = 0) -> Tensor:
 
 @cache
 def _embedded_tree() -> Tensor:
-    """Each node's parent is drawn from the nodes before it."""
+    """Embeds a random tree, in which each node's parent is drawn from the nodes before it."""
     children = torch.arange(1, _TREE_NODES)
     parents = torch.rand(len(children), generator=torch.Generator().manual_seed(0)) * children
     edges = torch.stack([children, parents.long()])

@@ -103,7 +103,7 @@ def describe_machine(plan: Plan) -> Record:
 
 
 def _processor_name() -> str:
-    """A virtual machine's brand may name no generation, but its family and model do."""
+    """The brand, family and model, since a virtual machine's brand may name no generation."""
     from pytest_benchmark.plugin import get_cpu_info
 
     info = get_cpu_info()

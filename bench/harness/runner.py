@@ -20,7 +20,7 @@ from harness.comparison import Call, Comparison, Contender, Row
 from harness.plan import Plan
 
 _MOST_ROUNDS = 15
-_SECONDS_EACH = 1.5  # of timing for a contender, which decides how many rounds it joins
+_SECONDS_EACH = 1.5  # a contender's time, which decides how many rounds it joins
 _SLOW_SECONDS = 2.5  # a rival whose call takes longer is timed once, and others at least 3 times
 _SAMPLE_SECONDS = 0.02  # shorter calls are repeated within a sample, which hides launch latency
 _KEPT_ENTRIES = 50_000  # of each result, to compare the contenders at the timed size
@@ -55,7 +55,10 @@ def _loop(target: Callable[[], None], setup: Callable[[], None], rounds: int) ->
 
 
 def run(comparison: Comparison, plan: Plan, loop: Callable[..., None] = _loop) -> list[Row]:
-    """`loop` runs the rounds: under pytest it is pytest-benchmark's `pedantic`."""
+    """Checks and times the contenders, and returns a row for each.
+
+    `loop` runs the rounds: under pytest it is pytest-benchmark's `pedantic`.
+    """
     contenders = [c for c in comparison.contenders if plan.wants(c.name, c.kind)]
     if not contenders:
         pytest.skip("none of the chosen contenders takes part")
@@ -99,7 +102,9 @@ def _rival_may_fail(row: Row) -> Iterator[None]:
 
 
 def _prepare(contender: Contender, row: Row, comparison: Comparison, plan: Plan) -> _Entry:
-    """The peak counts the inputs, what the contender keeps between calls, and one call.
+    """Builds a contender and measures its peak.
+
+    That counts the inputs, what the contender keeps between calls, and one call.
 
     That call runs on torch's own matmul, since oneDNN's copies would add to a rival's peak.
     """
@@ -144,7 +149,10 @@ def _repeats(entry: _Entry, plan: Plan) -> int:
 
 
 def _check_same(entries: list[_Entry], strict: bool) -> None:
-    """In a half dtype plain PyTorch may keep no digit of a sum: that is reported, not judged."""
+    """Compares each contender's results with the first one's.
+
+    In a half dtype plain PyTorch may keep no digit of a sum: that is reported, not judged.
+    """
     compared = [(entry.row, entry.results) for entry in entries if entry.results is not None]
     for row, results in compared[1:]:
         first, expected = compared[0]
@@ -156,7 +164,10 @@ def _check_same(entries: list[_Entry], strict: bool) -> None:
 
 
 def _time(entries: list[_Entry], plan: Plan, loop: Callable[..., None]) -> None:
-    """The loop's target is the first contender, and the others are spread between its rounds."""
+    """Times the contenders in turns.
+
+    The loop's target is the first contender, and the others are spread between its rounds.
+    """
 
     def count(entry: _Entry) -> int:
         least = 5 if entry.row.kind == "ours" else 3 if entry.seconds < _SLOW_SECONDS else 1

@@ -51,7 +51,10 @@ class Supervisor:
             print(text, file=stream)
 
     def start(self, step: Step, *, background: bool = False) -> None:
-        """A step that is started early is only waited for in its phase."""
+        """Starts a step's process.
+
+        One that is started ahead of its phase is only waited for there.
+        """
         with self._log(step).open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, *step.arguments],
@@ -66,7 +69,10 @@ class Supervisor:
             os.setpriority(os.PRIO_PGRP, process.pid, 19)
 
     def run(self, phases: Sequence[Phase], deadline: float) -> None:
-        """No phase runs past its share, and the time that it leaves goes to the later ones."""
+        """Runs the phases in turn.
+
+        None runs past its share, and the time that it leaves goes to the later ones.
+        """
         with ThreadPoolExecutor(self.at_once) as pool:
             try:
                 for index, phase in enumerate(phases):
@@ -81,7 +87,7 @@ class Supervisor:
                     _signal(process, signal.SIGKILL)
 
     def _complete(self, step: Step, end: float) -> tuple[str, float]:
-        """How the step ended, and the seconds since it started."""
+        """Runs a step to its end, and returns how it ended and the seconds since it started."""
         if step.table:
             step.table.unlink(missing_ok=True)
         if step.name not in self._running:

@@ -161,7 +161,7 @@ def _default(device: torch.device, op: str | None) -> str:
 
 @functools.cache
 def _load(name: str) -> ModuleType | str:
-    """The back end's module, or why it does not load."""
+    """Returns the back end's module, or else the reason why it does not load."""
     try:
         return importlib.import_module(f"{__name__}.{name}")
     # A Triton that is too old, or half installed, can raise anything.

@@ -42,7 +42,7 @@ class Kernel:
 
 
 class PreparingKernel(Kernel):
-    """One that works out once, in `prepare`, all that does not depend on addresses or values."""
+    """A kernel that works out once, in `prepare`, all that depends on no address or value."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -52,7 +52,7 @@ class PreparingKernel(Kernel):
 
 
 def needed(gradients: Gradients, needs: Sequence[bool], args: Sequence[Any]) -> Gradients:
-    """The result of `Kernel.backward` as a `Pass` returns it."""
+    """Brings the result of `Kernel.backward` into the form that a `Pass` returns."""
     found: list[Tensor | None] = [None] * len(needs)
     for position, gradient in enumerate(gradients):
         if gradient is not None and needs[position]:

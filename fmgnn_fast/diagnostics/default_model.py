@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
     @property
     def tolerances(self) -> tuple[float, float]:
-        """For values and for gradients."""
+        """The largest errors that pass, for values and for gradients."""
         usual = parity.VALUE_TOLERANCE, parity.GRADIENT_TOLERANCE
         return (AUTOCAST_TOLERANCE, AUTOCAST_TOLERANCE) if self.autocast else usual
 

@@ -61,7 +61,7 @@ def _workers(count: int) -> ThreadPoolExecutor:
 
 
 def _openblas(a: Tensor, b: Tensor) -> Tensor:
-    """OpenBLAS's own threads spin after a product, and halve the speed of torch's next ops.
+    """Multiplies with NumPy's OpenBLAS, whose own threads spin afterwards and slow torch down.
 
     So it runs on one thread for each slice of the longest axis, and those threads then sleep.
     """
@@ -100,7 +100,10 @@ def _other_products(a: Tensor, b: Tensor) -> dict[str, Product]:
 
 
 def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Each call's second least time, so that neither a stall nor one lucky run decides."""
+    """Times the calls in turn, and returns each one's second least time.
+
+    So neither a stall nor one lucky run decides.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     start = time.perf_counter()
     for done in range(1, _RACE_ROUNDS[1] + 1):
@@ -116,7 +119,7 @@ def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
 def _by_product(
     product: Product, *operands: Tensor, alpha: float = 1, out: Tensor | None = None
 ) -> Tensor:
-    """`mm(a, b)` or `addmm(bias, a, b)`."""
+    """Computes `mm(a, b)` or `addmm(bias, a, b)` with `product` in place of torch's own."""
     *bias, a, b = operands
     result = product(a, b)
     if bias:
@@ -148,7 +151,10 @@ def _routed(name: str, used: set[str]) -> Callable[..., Tensor]:
 
 
 def _can_leave(operands: tuple[Tensor, ...], options: Mapping[str, Any]) -> bool:
-    """Torch gives half dtypes to oneDNN itself, and a sum into its own bias cannot be repeated."""
+    """Whether another library may take this product.
+
+    Torch gives half dtypes to oneDNN itself, and a sum into its own bias cannot be repeated.
+    """
     (*bias, a, b), out = operands, options.get("out")
     return (
         a.dtype == b.dtype == torch.float32
@@ -176,7 +182,7 @@ def fastest_matmul() -> Iterator[set[str]]:
     used: set[str] = set()
     library = torch.library.Library("aten", "IMPL")
     try:
-        with warnings.catch_warnings(action="ignore"):  # that a kernel of torch's is replaced
+        with warnings.catch_warnings(action="ignore"):  # torch warns that its kernel is replaced
             # Compiled code calls the forms with `out`.
             for op in ("mm", "addmm", "mm.out", "addmm.out"):
                 library.impl(op, _routed(f"aten::{op}", used), "CPU", with_keyset=True)

@@ -34,7 +34,10 @@ def select_device(name: str) -> torch.device:
 
 
 class Stopwatch:
-    """Starts when it is made. On a GPU it uses events, and waits only when it is read."""
+    """A clock that starts when it is made.
+
+    On a GPU it uses events, and waits only when it is read.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -62,7 +65,7 @@ class Stopwatch:
 
 
 def seconds_per_call(call: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
-    """The mean over so many calls in a row."""
+    """Returns the mean time of a call, over several in a row."""
     watch = Stopwatch(device)
     for _ in range(repeats):
         call()

@@ -208,7 +208,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    """Those among the values, and in their lists."""
+    """Returns the tensors among the values, and those in their lists."""
     found = []
     for value in values:
         if isinstance(value, list | tuple):
@@ -219,7 +219,7 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _is_dense(x: Tensor) -> bool:
-    """Sparse tensors, and wrappers such as PyG's `EdgeIndex`, have no storage of their own."""
+    """Whether it has a storage of its own, which sparse tensors and PyG's `EdgeIndex` lack."""
     return x.layout == torch.strided and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -228,5 +228,5 @@ def _address(x: Tensor) -> int:
 
 
 def _bytes(tensors: list[Tensor]) -> int:
-    """Of the dense ones. An expanded tensor counts for what it stores."""
+    """Sums the bytes of the dense tensors. An expanded one counts for what it stores."""
     return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in filter(_is_dense, tensors))

@@ -53,7 +53,10 @@ def centroid(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
 
 
 def to_terms(x: Tensor, k: Tensor) -> Tensor:
-    """`(1, cosh, x)`. The 1 sums the weights, and the time in radii is finite at `k = 0`."""
+    """Returns `(1, cosh, x)`, the terms of a centroid's sum.
+
+    The 1 sums the weights, and the time in radii is finite at `k = 0`.
+    """
     cosh = 1 - k[0] * rise_of(x, k)
     return torch.cat([torch.ones_like(cosh), cosh, x], -1)
 

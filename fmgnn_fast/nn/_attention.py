@@ -33,7 +33,11 @@ class EdgeAttention(torch.nn.Module):
         graph: Graph,
         target_rows: Tensor | None = None,
     ) -> Graph:
-        """`tangents` has a row for each source. The targets are its `target_rows`, or the first."""
+        """Returns the graph with the new weights.
+
+        `tangents` has a row for each source. The targets are its `target_rows`, or else its first
+        rows.
+        """
         pairs, weights = graph.edge_index(), graph.edge_weight()
         targets, count = pairs[1], graph.num_dst
         if target_rows is not None:  # a slice of a large graph: map only the rows that it touches

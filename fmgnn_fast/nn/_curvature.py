@@ -23,7 +23,7 @@ class Curved(torch.nn.Module):
     k: Any  # Floats, or a Tensor if they are trained
 
     def _hold_curvature(self, given: object, values: Floats, learn: bool) -> None:
-        """A given `Parameter` is kept itself, so that layers can share one."""
+        """Sets `k`. A given `Parameter` is kept itself, so that layers can share one."""
         if isinstance(given, torch.nn.Parameter):
             self.k = given
             return
@@ -79,7 +79,7 @@ class Curved(torch.nn.Module):
 
 
 def _agree(saved: Sequence[float], own: Sequence[float]) -> bool:
-    """Up to float32's rounding, since one of them may have been given as a tensor."""
+    """Whether the curvatures are equal up to float32's rounding, as a tensor may have made it."""
     return len(saved) == len(own) and all(
         math.isclose(a, b, rel_tol=2**-23) for a, b in zip(saved, own, strict=True)
     )

@@ -136,7 +136,10 @@ class HGCNConv(TangentConv, Curved):
         return hop
 
     def _gates(self, start: Tensor, pairs: Tensor) -> Tensor:
-        """`att` is linear, so each node is scored once as a target and once as a source."""
+        """Returns each edge's attention.
+
+        `att` is linear, so each node is scored once as a target and once as a source.
+        """
         states = widened(start)
         if is_plain_linear(self.att):
             scores = linear(states, self.att.weight.view(2, -1).to(states.dtype)).T

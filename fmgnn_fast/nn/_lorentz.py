@@ -129,7 +129,7 @@ class LorentzBatchNorm(_OnHyperboloid):
         self.reset_parameters()
 
     def _hold_momentum(self, momentum: float) -> None:
-        """`swa_utils.update_bn` sets the momentum of each `_BatchNorm` to None, so one holds ours.
+        """Keeps the momentum in an empty batch norm, for `swa_utils.update_bn` to set to None.
 
         If this layer were one itself, `convert_sync_batchnorm` would put a flat one in its place.
         """
@@ -142,7 +142,10 @@ class LorentzBatchNorm(_OnHyperboloid):
 
     @property
     def momentum(self) -> float | None:
-        """None gives equal shares to all batches since the last call of `train`."""
+        """A batch's share of the running averages.
+
+        None gives equal shares to all batches since the last call of `train`.
+        """
         return self.averaging.momentum
 
     @momentum.setter

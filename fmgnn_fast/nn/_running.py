@@ -22,7 +22,7 @@ def track(
 
 
 class _Track(torch.autograd.Function):
-    """As a Function, the update runs beneath the transforms of `torch.func`."""
+    """Updates the averages. As a Function, it runs beneath the transforms of `torch.func`."""
 
     @staticmethod
     def forward(share: Any, *tensors: Tensor) -> Tensor:
@@ -40,7 +40,10 @@ class _Track(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
-        """As a loop would: shared averages see every batch, and stacked ones each their own."""
+        """Updates as a loop would.
+
+        Shared averages see every batch, and stacked ones each their own.
+        """
         slices = (
             [x if dim is None else x.select(dim, i) for x, dim in zip(args, in_dims, strict=True)]
             for i in range(info.batch_size)

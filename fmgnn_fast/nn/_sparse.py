@@ -49,7 +49,10 @@ def _weighted(graph: Graph, values: Tensor) -> Graph:
 
 
 def _feature_graph(offsets: Tensor, columns: Tensor, width: int) -> Graph:
-    """Built without a wait for the device: indices that cannot be checked are clamped."""
+    """Builds the graph from features to nodes, without a wait for the device.
+
+    Indices that cannot be checked are clamped.
+    """
     if _checks.is_readable(columns):
         _checks.check_index_range("x.col_indices()", columns, width)
     rows = groups_of(offsets, columns.shape[0])

@@ -8,7 +8,7 @@ from .declaration import Op
 
 
 class StepRates(NamedTuple):
-    """The `rates` of `riemannian_step`. docs/optim.md has the formulas."""
+    """The `rates` of `riemannian_step`. `optim.RiemannianAdam` has the formulas."""
 
     weight_decay: float
     momentum_decay: float

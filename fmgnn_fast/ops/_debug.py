@@ -40,7 +40,10 @@ def debug(on: bool = True) -> Iterator[None]:
 
 
 def compare(what: str, found: Tensor, expected: Tensor, incoming: Tensor | None = None) -> None:
-    """`incoming` is the gradient that `found` was computed from, if it is one."""
+    """Raises an error that names the first row in which `found` is off the reference.
+
+    `incoming` is the gradient that `found` was computed from, if it is one.
+    """
     if not found.numel():
         return
     tolerance = _VALUE_TOLERANCE if incoming is None else _GRADIENT_TOLERANCE

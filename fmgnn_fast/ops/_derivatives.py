@@ -25,7 +25,7 @@ def is_beyond_kernels(grad: Tensor) -> bool:
 def differentiate(
     formula: Callable[..., Tensor], grad: Tensor, needs: Sequence[bool], args: Sequence[Any]
 ) -> Sequence[Tensor]:
-    """The needed gradients, themselves differentiable."""
+    """Returns the needed gradients through the formula, so that they are differentiable."""
 
     def of_needed(*needed: Tensor) -> Tensor:
         rest = iter(needed)
@@ -38,7 +38,11 @@ def differentiate(
 def with_all_derivatives(
     fast: Callable[..., Tensor], formula: Callable[..., Tensor], *tensors: Tensor | None
 ) -> Tensor:
-    """`fast(*tensors)`, of which only the first derivative in reverse mode is used."""
+    """Returns `fast(*tensors)`.
+
+    Its first derivative in reverse mode is that of `fast`, and every other one is taken through
+    `formula`.
+    """
     if _checks.is_transformed():
         return formula(*tensors)
     out = fast(*tensors)

@@ -31,7 +31,7 @@ def sums_at(values: Tensor, ends: Tensor, nodes: int) -> Tensor:
 
 
 def strengths(graph: Graph, targets: Tensor, weights: Tensor) -> Tensor:
-    """`sums_at` the targets of a graph's edges, which it has sorted already."""
+    """Sums the weights of each node's incoming edges, in the order that the graph holds."""
     if weights.is_cpu:
         # One running sum in float32 would lose a hub's digits.
         return sums_at(weights.double(), targets, graph.num_dst).to(weights.dtype)

@@ -18,7 +18,7 @@ from fmgnn_fast._torch_internals import unfused_attention
 from fmgnn_fast.ops._derivatives import with_all_derivatives
 from fmgnn_fast.ops._precision import outside_autocast
 
-_MOST_SCORES = 2**26  # that an unfused call holds at once
+_MOST_SCORES = 2**26  # the scores that an unfused call holds at once
 
 
 def flat_attention(
@@ -50,7 +50,7 @@ def _unfused(
 def _in_strips(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> Tensor:
-    """A strip of queries at a time. Backward forms its scores again."""
+    """Attends with a strip of queries at a time. Backward forms each strip's scores again."""
     attend = _by_torch(options)
     # A strip would fix the length of a recorded program's sequences.
     if torch.compiler.is_exporting() or torch.jit.is_tracing():

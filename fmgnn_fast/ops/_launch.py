@@ -24,7 +24,7 @@ from fmgnn_fast.ops._validation import (
 # Calls that differ only in their addresses and values pass or fail alike, and are launched alike.
 # For each signature: the pass, and for each tensor its position, item size and span in bytes.
 _prepared: dict[tuple[Any, ...], tuple[Pass, list[tuple[int, int, int]]]] = {}
-# Mini-batches bring new shapes at every step. These are the signatures that passed, without theirs.
+# Mini-batches bring new shapes at every step, so passed signatures are also kept without shapes.
 _known_but_for_shapes: set[tuple[Any, ...]] = set()
 _MOST_REMEMBERED = 4096
 
@@ -79,7 +79,7 @@ def checked_pass(
 
 
 def _check_storage(op: Op, values: Sequence[Any], spans: list[tuple[int, int, int]]) -> None:
-    """Each tensor must have memory of its own, and enough. A signature shows neither.
+    """Raises unless each tensor has memory of its own, and enough. A signature shows neither.
 
     A storage can shrink or be freed under a tensor that keeps its shape, as sharding does. That of
     a wrapper, or of a fake or zero tensor, has the right size and no address.

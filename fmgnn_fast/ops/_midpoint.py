@@ -96,7 +96,7 @@ def midpoint_over(
 
 
 def _terms(x: Tensor, factors: Tensor, dim: int) -> Tensor:
-    """`(λ - 1, λ x)`, with every digit of the product."""
+    """Returns the terms `(λ - 1, λ x)` of a midpoint's sum, with every digit of the product."""
     factors = factors.to(widest(x))
     return torch.cat([factors - 1, factors * x], dim)
 

@@ -11,24 +11,30 @@ from fmgnn_fast._torch_internals import constant_when_compiled, fp32_precision
 
 
 def widened(x: Tensor) -> Tensor:
-    """In float32 if it is a half."""
+    """Converts a half dtype to float32, and leaves any other as it is."""
     return x if x.itemsize >= 4 else x.float()
 
 
 def widest(like: Tensor) -> torch.dtype:
-    """Apple's MPS has no float64."""
+    """The widest floating dtype of this tensor's device: float64, which only Apple's MPS lacks."""
     return torch.float32 if like.is_mps else torch.float64
 
 
 def for_a_gather(x: Tensor) -> Tensor:
-    """In float64 if it needs a gradient, since the backward pass of a gather adds one by one."""
+    """Converts to float64 if a gradient is needed.
+
+    A gather's backward pass adds its terms one by one, which would lose a hub's digits.
+    """
     # A trace must record the same ops whether or not a gradient is needed.
     needs_gradient = (x.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing()
     return x.to(widest(x)) if needs_gradient else x
 
 
 def for_a_loss(x: Tensor) -> Tensor:
-    """Under autocast a loss is float32, as torch's are: a scaler's 65,536 overflows float16."""
+    """Converts a loss to float32 under autocast, as torch does.
+
+    A gradient scaler's factor of 65,536 would overflow float16.
+    """
     return widened(x) if _is_autocast(x) else x
 
 

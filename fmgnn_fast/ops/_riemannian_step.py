@@ -25,7 +25,10 @@ class KernelManifold(NamedTuple):
 
 
 class StepTensors(NamedTuple):
-    """With `indices`, which are distinct, the gradient has only the rows of `x` that they name."""
+    """The tensors that one step reads and updates.
+
+    With `indices`, which are distinct, the gradient has only the rows of `x` that they name.
+    """
 
     x: Tensor
     gradient: Tensor
@@ -38,7 +41,9 @@ class StepTensors(NamedTuple):
 def riemannian_step(
     manifold: KernelManifold | Manifold, tensors: StepTensors, rates: StepRates, nesterov: bool
 ) -> None:
-    """On a `KernelManifold` the tensors are matrices, and the two squares have one column.
+    """Updates the point and its state in place.
+
+    On a `KernelManifold` the tensors are matrices, and the two squares have one column.
 
     Call it under `no_grad`. On a GPU, a rate may be a 0-dim tensor there.
     """
@@ -64,7 +69,10 @@ def riemannian_step(
 
 
 def _kernel_for(args: list[Any]) -> Pass | None:
-    """None for the reference, which also serves tensors that only torch's own ops can read."""
+    """Returns the kernel's pass, or None for the reference.
+
+    That also serves tensors which only torch's own ops can read.
+    """
     backend = backends.backend_for(args[0], _OP.name)
     try:
         return None if backend == "reference" else checked_pass(_OP, backend, args)

@@ -45,7 +45,7 @@ def weighted_sum(weights: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _as_matrices(x: Tensor, *groups: list[int]) -> Tensor:
-    """Each group of axes becomes one."""
+    """Reshapes `x` so that each group of axes becomes one axis."""
     sizes = [math.prod([x.shape[axis] for axis in group]) for group in groups]
     return x.permute([axis for group in groups for axis in group]).reshape(sizes)
 

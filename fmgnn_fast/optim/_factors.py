@@ -45,7 +45,7 @@ class Factor(NamedTuple):
     shape: tuple[int, ...]
 
     def part_of(self, tensors: StepTensors) -> StepTensors:
-        """Views of contiguous tensors, as `riemannian_step` takes them."""
+        """Returns this factor's views of contiguous tensors, as `riemannian_step` takes them."""
         on_kernel = isinstance(self.manifold, KernelManifold)
 
         def view(tensor: Tensor | None, columns: slice) -> Any:
@@ -66,7 +66,7 @@ class Factor(NamedTuple):
 
 
 def manifold_of(parameter: Tensor, curvature: float | Tensor | None) -> Any:
-    """`curvature` is that of the parameter's group. geoopt's parameters bring their own."""
+    """Returns the manifold of a geoopt parameter, or else that of its group's `curvature`."""
     manifold = getattr(parameter, "manifold", None)
     if manifold is not None:
         return _with_kernel(manifold)
@@ -79,7 +79,7 @@ def point_axes(manifold: Any) -> int:
 
 
 def check_not_flattened(parameters: list[Tensor], curvature: float | Tensor | None) -> None:
-    """The first FSDP cuts parameters into vectors, in which the points cannot be told apart."""
+    """Refuses a parameter that FSDP1 has cut into a vector, whose points cannot be told apart."""
     for parameter in parameters:
         if not getattr(parameter, "_fsdp_flattened", False):
             continue
@@ -94,7 +94,7 @@ def check_not_flattened(parameters: list[Tensor], curvature: float | Tensor | No
 
 
 def in_float32(manifold: Any) -> Any:
-    """A copy of a manifold that `half()` has reached, whose methods then take float32."""
+    """Returns the manifold, or a float32 copy of it if `half()` has rounded its tensors."""
     if isinstance(manifold, torch.nn.Module):
         held = *manifold.parameters(), *manifold.buffers()
         if any(tensor.dtype in HALVES for tensor in held):
@@ -103,7 +103,11 @@ def in_float32(manifold: Any) -> Any:
 
 
 def factors_of(parameter: Tensor, manifold: Any) -> list[Factor]:
-    """Empty for a manifold that neither has a kernel nor is a product: it is updated tensors."""
+    """Lists the parameter's factors.
+
+    The list is empty for a manifold that neither has a kernel nor is a product, whose tensors are
+    updated whole.
+    """
     if isinstance(manifold, KernelManifold):
         check_points("a parameter on a manifold", parameter)
         parts = [(manifold, parameter.shape[-1:])]
@@ -124,7 +128,7 @@ def factors_of(parameter: Tensor, manifold: Any) -> list[Factor]:
 
 
 def compacted(squares: Tensor, factors: list[Factor]) -> Tensor:
-    """From geoopt's layout of Adam's squares, which is the parameter's, to ours."""
+    """Converts Adam's squares from geoopt's layout, which is the parameter's, to ours."""
     parts = [squares[..., factor.columns] for factor in factors]
     widths = [factor.square_columns.stop - factor.square_columns.start for factor in factors]
     return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
@@ -150,7 +154,10 @@ def _with_kernel(manifold: Any) -> Any:
 
 @functools.cache
 def _kernel_names() -> dict[type, str | None]:
-    """By exact type, since a subclass may step in another way. A product has no name of its own."""
+    """Maps geoopt's classes and ours to their kernel's name, or to None for a product.
+
+    It goes by exact type, since a subclass may step in another way.
+    """
     import geoopt
 
     import fmgnn_fast.geoopt

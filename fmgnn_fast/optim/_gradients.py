@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class GradientRows(NamedTuple):
-    """All rows, or those that `indices` names. A row that is named twice has its sum both times."""
+    """A gradient's rows: all of them, or those that `indices` names.
+
+    A row that is named twice has its sum both times.
+    """
 
     values: Tensor
     indices: Tensor | None = None
@@ -28,7 +31,10 @@ def _entries(gradient: Tensor) -> Tensor:
 
 
 def sparse_rows(gradient: Tensor, has_rows: bool) -> GradientRows:
-    """Without `has_rows` the whole parameter is one point, and so its gradient is made dense."""
+    """Sums a sparse gradient by row.
+
+    Without `has_rows` the whole parameter is one point, and so its gradient is made dense.
+    """
     if not gradient.is_cuda:  # a GPU would make the host wait for the number of distinct entries
         gradient = gradient.coalesce()
     indices, values = gradient._indices(), gradient._values()
@@ -50,5 +56,8 @@ def sparse_rows(gradient: Tensor, has_rows: bool) -> GradientRows:
 
 
 def _summed(values: Tensor, places: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
-    """On CUDA this sorts, so its bits repeat, which those of `index_add` do not."""
+    """Sums the values at their places.
+
+    On CUDA this sorts, so unlike `index_add` it repeats its bits.
+    """
     return values.new_zeros(shape).index_put_(places, values, accumulate=True)

@@ -80,7 +80,10 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             self._stabilize_if_due(group, every, overflows)
 
     def _stabilize_if_due(self, group: Group, every: int, overflows: Tensor | None) -> None:
-        """After a replay or a skip on the GPU, only its counts say which steps are due."""
+        """Stabilizes the group's parameters once in `every` steps.
+
+        After a replay or a skip on the GPU, only its counts say which steps are due.
+        """
         if overflows is not None or any(map(is_capturing, group["params"])):
             self._host_lost_count = True
         for parameter in group["params"]:
@@ -128,7 +131,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             check_not_flattened(group["params"], group["curvature"])
 
     def state_dict(self) -> dict[str, Any]:
-        """In geoopt's layout, where the squares have the shape of their parameter."""
+        """Returns the state in geoopt's layout, with the squares in their parameter's shape."""
         with self.register_state_dict_post_hook(
             lambda _, state_dict: self._in_saved_layout(state_dict), prepend=True
         ):
@@ -140,11 +143,14 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             states[key] = saved(states[key], parameter, group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A curvature belongs to the model, so each group keeps its own."""
+        """Loads a state of ours or of geoopt's.
+
+        A curvature belongs to the model, so each group keeps its own.
+        """
         groups, states = self.param_groups, {}
 
         def take_states(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            """Torch would round them to the dtypes of their parameters."""
+            """Takes the states out, or torch would round them to their parameters' dtypes."""
             rest = dict(given["state"])
             for key, parameter, group in self._keyed(given):
                 states[parameter] = loaded(rest.pop(key), parameter, group)
@@ -166,7 +172,10 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _keyed(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor, Group]]:
-        """Each key that has state, with its parameter and group. Torch checks their numbers."""
+        """Yields each key that has state, with its parameter and group.
+
+        Torch checks their numbers.
+        """
         for group, listed in zip(self.param_groups, state_dict["param_groups"], strict=False):
             for parameter, key in zip(group["params"], listed["params"], strict=False):
                 if key in state_dict["state"]:
@@ -344,7 +353,10 @@ def _is_skipped(overflows: Tensor | None, device: torch.device) -> Tensor | None
 
 
 def _rates(given: tuple[float | Tensor, ...], like: Tensor) -> Iterator[Any]:
-    """Numbers, but a tensor stays on the GPU, so that a replay reads its present value."""
+    """Converts rates to Python's numbers.
+
+    On a GPU a tensor stays one, so that a replay reads its present value.
+    """
     if not like.is_cuda:
         return map(float, given)
     return (_on_gpu(rate, like) if isinstance(rate, Tensor) else float(rate) for rate in given)

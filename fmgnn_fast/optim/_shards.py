@@ -57,7 +57,7 @@ def on_whole_points(
 
 
 def placed_like(tensor: Tensor, parameter: Any) -> Tensor:
-    """State for this parameter, from state that was saved whole or in shards."""
+    """Shards saved state as its parameter is sharded, whether it was saved whole or in shards."""
     if not is_sharded(parameter):
         return whole(tensor)
     if is_sharded(tensor):

@@ -73,7 +73,7 @@ def saved(state: State, parameter: Tensor, group: Group) -> State:
 
 
 def loaded(given: State, parameter: Tensor, group: Group) -> State:
-    """A checked copy of the state of a state dict."""
+    """Returns a checked copy of a parameter's entry in a state dict."""
     state, factors = dict(given), _factors(parameter, group)
     if "step" in state:
         if isinstance(state["step"], Tensor):

@@ -16,7 +16,10 @@ from fmgnn_fast.optim._shards import on_whole_points
 
 
 class Step(NamedTuple):
-    """The two conditions are 0-dim boolean tensors, which a GPU decides without the host."""
+    """What one step needs besides the parameter and its state.
+
+    The two conditions are 0-dim boolean tensors, which a GPU decides without the host.
+    """
 
     rates: StepRates
     nesterov: bool = False
@@ -26,12 +29,18 @@ class Step(NamedTuple):
 
 
 def state_dtype(parameter: Tensor) -> torch.dtype:
-    """A half type would round the square of a small gradient to 0, and a slow decay to none."""
+    """The dtype of a parameter's state, which is float32 for a half.
+
+    A half would round the square of a small gradient to 0, and a slow decay to none.
+    """
     return torch.float32 if parameter.dtype in _checks.HALVES else parameter.dtype
 
 
 def update(parameter: Tensor, manifold: Any, state: Sequence[Tensor | None], step: Step) -> None:
-    """`state` is the momentum, and for Adam the mean square and its maximum."""
+    """Takes one step on a parameter.
+
+    `state` is the momentum, and for Adam the mean square and its maximum.
+    """
 
     def update_part(*tensors: Any) -> None:
         *held, gradient = tensors
@@ -63,7 +72,10 @@ def stabilize(
 
 
 def _uncut_axes(manifold: Any) -> int:
-    """Several curvatures may belong to rows, so a parameter with them is never taken in parts."""
+    """Counts the last axes that no shard may cut.
+
+    Several curvatures may belong to rows, so a parameter with them is never taken in parts.
+    """
     k = getattr(manifold, "k", None)
     return sys.maxsize if isinstance(k, Tensor) and k.numel() > 1 else point_axes(manifold)
 
@@ -85,7 +97,7 @@ def _rows_of(gradient: Tensor, x: Tensor, manifold: Any, scale: Tensor | None) -
 
 
 def _update_in_place(manifold: Any, held: list[Any], rows: GradientRows, step: Step) -> None:
-    """`held` is the parameter and its state."""
+    """Steps on the tensors themselves. `held` is the parameter and its state."""
     gradient, indices = rows.values, rows.indices
     if isinstance(manifold, Flat) and gradient.is_complex():  # each part apart, as in torch
         held = [None if t is None else torch.view_as_real(t) for t in held]

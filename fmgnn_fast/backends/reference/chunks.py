@@ -15,7 +15,7 @@ CHUNK_ELEMENTS = 2**21
 def in_chunks(
     function: Callable[[Tensor], Tensor], whole: Tensor, dim: int, slice_elements: int
 ) -> Tensor:
-    """`function` along `dim`, a chunk at a time. Backward recomputes each chunk's intermediates."""
+    """Applies `function` to chunks along `dim`. Backward recomputes each chunk's intermediates."""
     size = max(1, CHUNK_ELEMENTS // max(1, slice_elements))
     if whole.shape[dim] <= size:
         return function(whole)

@@ -14,7 +14,7 @@ def kept(seed: Tensor, positions: Tensor, rate: float) -> Tensor:
 
 
 def factors(seed: Tensor, rows: int, entries: int, rate: float, dtype: torch.dtype) -> Tensor:
-    """`[rows, 1, entries]`, each 0 or `1 / (1 - rate)`."""
+    """Returns the mask `[rows, 1, entries]`, whose entries are 0 or `1 / (1 - rate)`."""
     positions = torch.arange(rows * entries, device=seed.device).view(rows, 1, entries)
     return kept(seed, positions, rate).to(dtype) * (1 / (1 - rate) if rate < 1 else 0)
 

@@ -104,7 +104,9 @@ def move(x: Tensor, v: Tensor, k: Tensor) -> Tensor:
 
 
 def exchange(h: Tensor, lam: Tensor, k: Tensor) -> Tensor:
-    """`f_m = h_m`; then for `n ≠ m`, ascending, `f_m = move_m(f_m, lam[n, m] log_n(h_n))`.
+    """Fuses the points h: from `f_m = h_m`, each other manifold n moves f in rising order.
+
+    The move is `f_m = move_m(f_m, lam[n, m] log_n(h_n))`.
 
     `h` is `[N, M, d]` and `k` is `[M, 1]`: all manifolds m take their turn together.
     """
@@ -184,7 +186,7 @@ def artan_ratio(z: Tensor, conformal_denom: Tensor) -> Tensor:
 
 
 def _split(z: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the series holds, and `√|z|` elsewhere."""
+    """Returns a mask of where the series serves, and `√|z|` for the closed form elsewhere."""
     size = z.abs()
     small = size < _SERIES_RANGE
     return small, size.masked_fill(small, 1).sqrt()

@@ -1,4 +1,4 @@
-"""The hyperboloid `⟨x,x⟩ = -k` of docs/geoopt.md. Time is coordinate 0; k is the squared radius."""
+"""The hyperboloid `⟨x,x⟩ = -k` of geoopt. Time is coordinate 0, and k is the squared radius."""
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +38,7 @@ def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
 
 
 def dist0(x: Tensor, k: Tensor) -> Tensor:
-    """`dist` from the origin. But for points close to it, only the time counts."""
+    """The distance from the origin. It reads only the time, unless the point is close."""
     origin = F.pad(k.sqrt(), (0, x.shape[-1] - 1))
     _, close = _excess(origin, F.pad(x[..., :1], (0, x.shape[-1] - 1)), k)
     return dist(origin, torch.cat([x[..., :1], x[..., 1:].where(close, 0)], -1), k)

@@ -1,4 +1,4 @@
-"""The hyperboloid of docs/lorentz.md: curvature k < 0, and points by their space coordinates."""
+"""The ops of `fmgnn_fast.lorentz`: curvature k < 0, and points by their space coordinates."""
 
 import math
 
@@ -69,13 +69,13 @@ def normalize(sums: Tensor, k: Tensor, r: Tensor) -> Tensor:
 
 
 def contrastive_loss(x: Tensor, y: Tensor, rows: Tensor, k: Tensor, scale: Tensor) -> Tensor:
-    """Of these rows of x: the cross-entropy of finding their own among all rows of y."""
+    """The cross-entropy of finding, for these rows of x, their own rows among all of y."""
     distances = dist(x[rows, None], y, k).squeeze(-1)
     return (scale * (distances.gather(1, rows[:, None]) - distances)).logsumexp(1)
 
 
 def _cosh(x: Tensor, k: Tensor) -> Tensor:
-    """Of the distance from the origin, in radii."""
+    """The cosh of a point's distance from the origin, measured in radii."""
     return (1 - k * square(x)).sqrt()
 
 

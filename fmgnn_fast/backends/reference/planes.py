@@ -44,7 +44,11 @@ def _logits(
 
 
 def _point(v: Tensor, k: Tensor) -> Tensor:
-    """A very long logit puts its row on the rim, where all may shrink by one amount."""
+    """The point of a Poincaré linear layer, from its logits.
+
+    A very long logit puts the point on the rim, so all logits of its row may be shortened by one
+    amount.
+    """
     longest = _LONGEST_LOGIT * k.abs().rsqrt().detach()
     top = v.abs().amax(-1, keepdim=True).detach()
     shrunk = v.sign() * (v.abs() - top + longest.where(top > longest, top)).clamp_min(0)
@@ -57,7 +61,10 @@ def _sin(r: Tensor, k: Tensor) -> Tensor:
 
 
 def _arsin(u: Tensor, k: Tensor) -> Tensor:
-    """Twice `artan_k` of the half angle's tangent. Past a sphere's pole it stays at the pole."""
+    """`arsin_k(u)`, as twice `artan_k` of the half angle's tangent.
+
+    Past a sphere's pole it stays at the pole.
+    """
     u = u / (k * u.square()).clamp_min(1).sqrt()
     cosine = root((1 - k * u.square()).clamp_min(0))
     tan = u / (1 + cosine)

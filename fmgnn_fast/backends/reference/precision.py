@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 def wide(x: Tensor) -> Tensor:
-    """Without the model's limits `1 + k‖x‖²` cancels, so those ops take every digit there is."""
+    """Converts to the widest dtype of the device.
+
+    Ops that lack the model's limits need every digit, since `1 + k‖x‖²` cancels.
+    """
     return x.to(_widest(x))
 
 
@@ -25,5 +28,8 @@ def like(first: Tensor, result: Tensor) -> Tensor:
 
 
 def finite_or_nan(k: Tensor) -> Tensor:
-    """A `k` on a GPU comes unchecked, and two formulas would turn an infinite one into zeros."""
+    """Turns an infinite `k` into NaN.
+
+    On a GPU it comes unchecked, and two formulas would turn it into zeros.
+    """
     return k.where(k.isfinite(), math.nan)

@@ -1,4 +1,4 @@
-"""A step of Riemannian Adam or SGD (docs/optim.md), on any manifold."""
+"""A step of Riemannian Adam or SGD, on any manifold. `optim.RiemannianAdam` has the formulas."""
 
 from typing import NamedTuple, Protocol
 

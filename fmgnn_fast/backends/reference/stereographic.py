@@ -1,4 +1,4 @@
-"""geoopt's methods of the κ-stereographic model (docs/geoopt.md). Conventions as in `formulas`."""
+"""The methods of `fmgnn_fast.geoopt.Stereographic`. Conventions as in `formulas`."""
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ def logmap(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
 
 
 def logmap_factors(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    """Those of x and y in `logmap`: the tangent part of y, stretched by `d/sin_k(d)`."""
+    """The factors of x and y in `logmap`: the tangent part of y, stretched by `d/sin_k(d)`."""
     stretch = 1 / (formulas.sin_ratio(k * formulas.sqdist(x, y, k)) * conformal_denom(y, k))
     of_y = stretch * conformal_denom(x, k)
     return torch.cat([stretch * k * square(x - y) - of_y, of_y], -1)
