@@ -13,7 +13,10 @@ from .launch import multiprocessors
 
 
 def _is_few_to_many(x: Tensor, y: Tensor) -> bool:
-    """Then x and y change places: the many points fill the tiles' rows, and are read only once."""
+    """Whether x and y should change places, so that the many points fill the tiles' rows.
+
+    They are then read only once.
+    """
     rows, columns = x.shape[1], y.shape[1]
     return x.dtype == y.dtype and rows <= 32 and columns >= 128 * multiprocessors(x.device)
 
@@ -23,7 +26,10 @@ def _function(given: PairFunction | None, k: Tensor | None) -> PairFunction:
 
 
 def forward(x: Tensor, y: Tensor, k: Tensor | None, distance: PairFunction | None = None) -> Tensor:
-    """`distance` is symmetric in its two points. By default it is the stereographic one."""
+    """Returns all distances.
+
+    `distance` must be symmetric in its two points, and is by default the stereographic one.
+    """
     function = _function(distance, k)
     if _is_few_to_many(x, y):
         return all_pairs.forward(function, y, x, k).mT.contiguous()

@@ -22,7 +22,10 @@ _MANTISSA = tl.constexpr(2**23 - 1)
 
 @functools.cache
 def suits(device: torch.device) -> bool:
-    """Not an A100, an H100, a B200 or AMD's Instinct cards, where float64 itself is cheaper."""
+    """Whether compensated sums are cheaper than float64 on this device.
+
+    They are not on an A100, an H100, a B200 or AMD's Instinct cards.
+    """
     if device.type != "cuda":
         return True
     major, minor = torch.cuda.get_device_capability(device)
@@ -31,7 +34,7 @@ def suits(device: torch.device) -> bool:
 
 @inline
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """Triton 3.6's interpreter would round the product."""
+    """A fused multiply-add, also in Triton 3.6's interpreter, which would round the product."""
     if INTERPRETED:
         result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
     else:
@@ -71,7 +74,10 @@ def error_of_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _product_step(width: int) -> float:
-    """A product of scaled entries is below 16, or 2²² steps. An int32 holds the sum of a row's."""
+    """The step of the grid that products are rounded to.
+
+    A product of scaled entries is below 16, or 2²² steps. An int32 holds the sum of a row's.
+    """
     return 2.0 ** (max((width - 1).bit_length(), 8) - 26)
 
 

@@ -27,7 +27,10 @@ def _add_gradients(
     sums: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """`pairs` is which pairs count, and their gradient divided by their distance."""
+    """Adds a tile's gradients to the rows' sums.
+
+    `pairs` says which pairs count, and holds their gradient divided by their distance.
+    """
     counts, per_distance = pairs
     for factor in range(TILE.factors):
         products, curvature = factor_products(x, y, factor, TILE), load_curvature(k + factor)

@@ -80,7 +80,7 @@ def _addresses(
 
 @inline
 def _as_block(vectors: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """From the list of `_owners` to `[rows, COLUMNS]`. It only renames a thread's registers."""
+    """Reshapes the list of `_owners` to `[rows, COLUMNS]`. It only renames a thread's registers."""
     VECTOR: tl.constexpr = vectors.shape[1]
     owned = tl.reshape(vectors, (COLUMNS // 8, 4 // VECTOR, 2 * ROWS, VECTOR))
     owned = tl.permute(owned, (0, 2, 1, 3))
@@ -107,7 +107,7 @@ def load_fragment(
     VECTOR: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """`[ROWS, COLUMNS]` in float32, from column `start`."""
+    """Loads `[ROWS, COLUMNS]` of a matrix as a fragment in float32, from column `start` on."""
     pointers, inside = _addresses(matrix, start, COLUMNS, VECTOR, TILE)
     return _as_block(tl.load(pointers, inside, other=0).to(tl.float32), COLUMNS)
 
@@ -120,7 +120,9 @@ def load_filled(
     VECTOR: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The same for `TILE.width` columns, with the last row in place of those that are missing.
+    """As `load_fragment`, for a matrix of `TILE.width` columns.
+
+    The last row takes the place of those that are missing.
 
     A load with no mask needs no registers cleared before it.
     """
@@ -162,7 +164,7 @@ def _in_scratch(scratch: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr) -> 
 def load_scratch(
     scratch: tl.tensor, start: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """Groups that begin at or past `columns` are read as 0."""
+    """Loads a fragment of the scratch. Groups that begin at or past `columns` are read as 0."""
     inside = _owners(COLUMNS, 4)[1] // GROUP * GROUP < columns - start
     vectors = tl.load(_in_scratch(scratch, start, COLUMNS), inside, other=0)
     return _as_block(vectors, COLUMNS)

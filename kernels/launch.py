@@ -98,7 +98,7 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
 
 
 def _roles(kernel: Any, positional: int, names: tuple[str, ...]) -> list[int]:
-    """Of the arguments of a call, in its order."""
+    """Lists what the kernel's signature says of each argument of a call, in the call's order."""
     key = kernel.fn, positional, names  # a kernel's own hash is worked out in Python
     if (roles := _known_roles.get(key)) is None:
         of_name = {
@@ -111,7 +111,9 @@ def _roles(kernel: Any, positional: int, names: tuple[str, ...]) -> list[int]:
 
 
 def _specialized_on(values: tuple[Any, ...], roles: Iterable[int]) -> tuple[Any, ...]:
-    """All that chooses the compiled kernel, and no more: a mini-batch's sizes change every time.
+    """The key of a compiled kernel.
+
+    It holds no more than Triton specializes on, since a mini-batch's sizes change every time.
 
     Triton takes a constant's value, a tensor's dtype and alignment, and a number's type. Of an
     integer it also notes whether it is 1 or a multiple of 16, unless it is told not to.
@@ -154,7 +156,7 @@ def blocks(extent: int, size: int) -> int:
 
 
 def dense(x: Tensor) -> Tensor:
-    """Contiguous and aligned for the widest loads; a copy only if need be."""
+    """Returns `x` contiguous and aligned for the widest loads, and copies it only if need be."""
     x = x.contiguous()
     return x.clone() if x.data_ptr() % VECTOR_BYTES else x
 

@@ -32,7 +32,10 @@ _LOGMAP_BACKWARD = static_global(replace(_LOGMAP_SHAPE, backward=True))
 def _logmap_back(
     LOGMAP: tl.constexpr, products: tl.tuple, k: tl.tensor, of_u: tl.tensor, of_v: tl.tensor
 ) -> tl.tuple:
-    """As `distance_back`. The factors' gradients stand for the incoming vector's products."""
+    """The adjoint of `logmap`'s two factors, with the results of `distance_back`.
+
+    The factors' gradients stand for the incoming vector's products.
+    """
     dots = products
     dots += (of_u, of_v, of_u - of_v)
     d, d_params = backward_coefficients(LOGMAP, dots, (k,), None, _LOGMAP_BACKWARD)

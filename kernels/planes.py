@@ -29,7 +29,7 @@ class Tile:
 
     @classmethod
     def plan(cls, rows: int, columns: int) -> "Tile":
-        """On a GPU, a thread has four elements."""
+        """Chooses the tile. On a GPU, a thread has four elements."""
         return cls(tile_size(16, rows, 256), tile_size(32, columns, 256))
 
 

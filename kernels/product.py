@@ -28,7 +28,7 @@ class ProductTile:
 
     @classmethod
     def plan(cls, x: Tensor, rows: int, columns: int) -> "ProductTile":
-        """On a GPU, a thread has four pairs."""
+        """Chooses the tile. On a GPU, a thread has four pairs."""
         _, factors, width = x.shape
         sides = tile_size(32, rows, 64), tile_size(16, columns, 64)
         return cls(factors, width, *sides, tile_size(1, width, 64))

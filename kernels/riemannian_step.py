@@ -167,7 +167,7 @@ def _vector(
     indices: tl.tensor,
     row_count: tl.tensor,
 ) -> tl.tuple:
-    """As row_layout.py takes it."""
+    """Describes a vector of the step as row_layout.py takes it, with or without indices."""
     if indices is None:
         vector = pointer + first * STRIDE, STRIDE
     else:
@@ -177,6 +177,6 @@ def _vector(
 
 @inline
 def _replace(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    """Several threads may have read the old value, and all must have it before it goes."""
+    """Stores over a value after a barrier, since other threads may yet read the old one."""
     tl.debug_barrier()
     store(pointer, value, mask)

@@ -69,6 +69,9 @@ def floored(a: tl.tuple, FLOOR: tl.constexpr) -> tl.tuple:
 
 @inline
 def square_root(a: tl.tuple) -> tl.tuple:
-    """Its slope at 0 is taken as 0, as for the distance of equal points."""
+    """The root of a dual number.
+
+    Its slope at 0 is taken as 0, as for the distance of equal points.
+    """
     value, inverse = root_and_inverse(a[0])
     return value, times(a[1], inverse * 0.5)

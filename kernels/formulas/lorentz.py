@@ -1,6 +1,8 @@
 """geoopt's methods of the hyperboloid <x, x> = -k, on dual numbers. k is the squared radius.
 
-docs/geoopt.md has the formulas. The Gram matrix g is that of the space parts, and its last column
+The docstring of `fmgnn_fast.geoopt.Lorentz` has the formulas.
+
+The Gram matrix g is that of the space parts, and its last column
 holds the times.
 """
 

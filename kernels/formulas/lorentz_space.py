@@ -1,6 +1,6 @@
 """The hyperboloid of curvature k < 0, whose points are given by their space coordinates alone.
 
-docs/lorentz.md has the formulas. Of a point at the distance r from the origin,
+`fmgnn_fast.lorentz` has the formulas. For a point at the distance r from the origin,
 
     cosh = cosh(√-k r) = √(1 - k‖x‖²)        rise = (cosh - 1)/-k = ‖x‖²/(1 + cosh)
 """
@@ -158,7 +158,10 @@ def exterior_angle(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tup
 
 @row_op()
 def half_aperture(g: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Of the cone at x. Within 2 min_radius of the origin, in radii, it is a half-space."""
+    """The half angle of the cone at x.
+
+    Within 2 min_radius of the origin, in radii, the cone is a half-space.
+    """
     k, min_radius = params
     z = affine(mul(k, g[0][0]), -1)
     sine = mul(affine(min_radius, 2), _inverse_root(z))

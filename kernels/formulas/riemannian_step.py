@@ -1,4 +1,4 @@
-"""A step of Riemannian Adam or SGD on one row (docs/optim.md).
+"""A step of Riemannian Adam or SGD on one row. `optim.RiemannianAdam` has the formulas.
 
 Every vector on the way is a *combination* of the point, its gradient and its momentum: their
 coefficients, as a vector of sparse.py, and its own time on the hyperboloid. So the manifold's row
@@ -70,7 +70,10 @@ def _given(basis: tl.tuple, gram: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 
 @inline
 def _combined(basis: tl.tuple, out: tl.tuple) -> tl.tuple:
-    """A formula's result. Its last coefficient is the time, which counts only if there is one."""
+    """Turns a formula's coefficients into a combination.
+
+    The last coefficient is the time, which counts only on the hyperboloid.
+    """
     space = times(basis[0][0], out[0][0])
     for i in tl.static_range(1, len(basis)):
         space = plus(space, basis[i][0], out[i][0])
@@ -79,7 +82,7 @@ def _combined(basis: tl.tuple, out: tl.tuple) -> tl.tuple:
 
 @inline
 def _expanded(vector: tl.tuple, basis: tl.tuple) -> tl.tuple:
-    """A combination of the basis, as one of what the basis is made of."""
+    """Rewrites a combination of the basis in the vectors that the basis itself is made of."""
     space = unit(-1, len(basis[0][0]), vector[1])
     for i in tl.static_range(len(basis)):
         if len(vector[0][i]) > 0:

@@ -14,7 +14,7 @@ from ..language import constant, empty_sum, inline
 
 @inline
 def unit(AT: tl.constexpr, LENGTH: tl.constexpr, like: tl.tensor) -> tl.tuple:
-    """All zeros if `AT` is no place in it."""
+    """The vector with a 1 at `AT`. It is all zeros if `AT` lies outside it."""
     vector = ()
     for i in tl.static_range(LENGTH):
         if i == AT:
@@ -45,7 +45,7 @@ def times(a: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 @inline
 def plus(a: tl.tuple, b: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    """a + b factor"""
+    """Returns a + b × factor, where a known zero costs nothing."""
     if isinstance(a, tl.tensor):
         result = a + b * factor
     else:
@@ -89,7 +89,7 @@ def dot(a: tl.tuple, dense: tl.tuple) -> tl.tensor:
 
 @inline
 def filled(a: tl.tuple, zero: tl.tensor) -> tl.tuple:
-    """As a plain tuple."""
+    """Returns the vector as a plain tuple, with `zero` for each known zero."""
     dense = ()
     for i in tl.static_range(len(a)):
         if len(a[i]) == 0:
