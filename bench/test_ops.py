@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import graphs
 from harness.comparison import Comparison, Contender, bandwidth, faster, time_within
-from harness.op_cases import aggregate_case, row_case
+from harness.op_cases import aggregate_case, row_case, with_a_curvature_for_each_row
 
 from fmgnn_fast import backend_for, ops
 from fmgnn_fast.backends import OPS
@@ -112,6 +112,18 @@ def test_small_op(compare, plan, op, passes):
     compiled = ["compiled"] if op != "fuse" and not plan.on_gpu else []
     cpu = [time_within(1, "compiled")] * (op in AS_FAST_AS_COMPILED)
     compare(against(plan, case, passes, rivals_of(op, "eager", "geoopt", *compiled), cpu=cpu))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("count", [500, None], ids=["a batch", "many"])
+@pytest.mark.parametrize(
+    "op", ["expmap0", "mobius_add", "rotate_and_translate", "attend_and_translate"]
+)
+def test_a_curvature_for_each_row(compare, plan, op, count):
+    """A knowledge graph's batch has 500 queries."""
+    case = row_case(op, plan, plan.variants[0], min(count or rows(plan), rows(plan)))
+    compiled = [] if plan.on_gpu else ["compiled"]
+    compare(against(plan, with_a_curvature_for_each_row(case), "both", ["eager", *compiled]))
 
 
 def test_a_call(compare, plan):

@@ -307,7 +307,7 @@ def _run_query(
         temperature=width**-0.5,
     )
     # Few threads share a row, since each of them runs its scalar stage.
-    tile = _plan(rows, width, True, 1, 4)
+    tile = _plan(rows, width, True, 2, 4)
     sources, targets, repeats = _operands(vectors, grad)
     d_k = k.new_empty(rows) if k_is_trained else None
     arguments = sources, targets, dense(k), d_k, rows, repeats, reflect, formula, shape, tile

@@ -131,7 +131,7 @@ _ON_ONE_MANIFOLD = {
     **{f"ops.{n}": (getattr(ops, n), _one) for n in ("expmap0", "logmap0", "project")},
     **{f"ops.{n}": (getattr(ops, n), _two) for n in ("mobius_add", "dist")},
     "ops.dist with a curvature for each head": (
-        lambda x, y, shares, k: ops.dist(x, y, k * shares),
+        lambda x, y, of_heads, k: k * ops.dist(x, y, of_heads),
         lambda i: [i.x(3), -i.x(3), torch.tensor([[1.0], [-0.5], [0.25]])],
     ),
     "ops.givens": (lambda x, pairs, k: k * ops.givens(x, pairs), _of_even_width(2)),

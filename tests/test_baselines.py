@@ -16,17 +16,27 @@ CURVATURES = {
     **dict.fromkeys(OPS, (-0.7, 0.0, 1.3)),
     **dict.fromkeys(("dist", "cdist", "pair_sqdist"), (-0.7, 0.0, 1.3, None)),
     **dict.fromkeys(parity.MANIFOLD_OPS, ((0.0, -1.0, 1.0), (2.0, -0.5))),
+    "givens": (None,),
     "aggregate": (),  # it takes another kind of graph, and is checked inside the model
 }
 
 
 @pytest.mark.parametrize(("op", "k"), [(op, k) for op in OPS for k in CURVATURES[op]], ids=str)
 def test_op(op, k, monkeypatch):
-    case = parity.build(op, rows=60, k=k).replace(k=k)
+    case = parity.build(op, rows=60, k=k)
+    if "k" in case.arguments:
+        case = case.replace(k=k)
     if op == "pair_sqdist":
         case = case.replace(pairs=torch.arange(60).view(2, 30))
     expected = parity.expect(case)
     monkeypatch.setattr(ops, op, getattr(baselines, op))
+    assert max(parity.errors(parity.evaluate(case), expected).values()) < 1e-10
+
+
+def test_a_query_with_a_curvature_for_each_row(monkeypatch):
+    case = parity.build("rotate_and_translate", k=(-0.7, -2.0))
+    expected = parity.expect(case)
+    monkeypatch.setattr(ops, case.op, baselines.rotate_and_translate)
     assert max(parity.errors(parity.evaluate(case), expected).values()) < 1e-10
 
 

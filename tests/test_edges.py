@@ -23,7 +23,7 @@ from fmgnn_fast.diagnostics.parity import MANIFOLD_OPS, PROJECTED_OPS, Case, bui
 F32 = torch.float32
 geometric_ops = pytest.mark.parametrize("op", GEOMETRIC_OPS)
 compiled = pytest.mark.compiled(slow=True)
-VECTORS = ("x", "y", "v", "bias", "coreset")
+VECTORS = ("x", "y", "v", "bias", "coreset", "before", "after")
 
 
 def with_vectors(case, change):
@@ -139,7 +139,7 @@ def test_on_and_outside_the_ball_results_are_finite(cell, op, dtype, norm):
     def place(x):
         x = normalize(x, dim=-1)
         if x.dim() > 1:
-            x[:2] = torch.eye(13)[0]  # exactly on the boundary, and equal in x and y
+            x[:2] = torch.eye(x.shape[-1])[0]  # exactly on the boundary, and equal in x and y
         return norm * x
 
     case = with_vectors(build(op), place)
@@ -204,7 +204,8 @@ def test_a_nan_reaches_what_depends_on_its_row_and_nothing_else(cell, op, dtype,
     assert 0 < reached.sum() < len(reached)
     case.first[5].view(-1)[2] = torch.nan
     found = case.on(cell.device).call().cpu()
-    assert found[reached][..., 2 if op == "aggregate" else slice(None)].isnan().all()
+    columns = {"aggregate": 2, "givens": slice(2, 4)}.get(op, slice(None))
+    assert found[reached][..., columns].isnan().all()
     torch.testing.assert_close(found[~reached], clean[~reached])
 
 

@@ -302,6 +302,8 @@ def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
     arguments = case.replace(**{n: in_nan(x, layout) for n, x in case.floats.items()}).arguments
     if (op, layout) == ("lorentz_space_contrastive_loss", "expanded"):
         arguments["y"] = case.arguments["y"]  # were all pairs equal, the gradient would be zero
+    if op.endswith("entity_loss") and layout == "expanded":
+        arguments["table"] = case.arguments["table"]  # likewise, were all entities equal
     assert_parity(Case(op, arguments, in_nan(incoming, layout)), cell)
 
 

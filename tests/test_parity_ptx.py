@@ -81,6 +81,19 @@ def test_flat_and_spherical(cell, op, k):
 
 
 @slow
+@pytest.mark.parametrize(
+    "op",
+    # Between them they take every branch on k, and a scalar.
+    ["expmap0", "dist", "logmap", "mobius_scalar_mul", "lorentz_dist", "rotate_and_translate"],
+)
+def test_a_curvature_for_each_row(cell, op):
+    case = case_of(op, F32, k=(-1.0, 0.0, 0.6, -0.2))
+    if op == "mobius_scalar_mul":
+        case = case.replace(r=torch.linspace(-1, 1.5, ROWS)[:, None])
+    assert_parity(case, cell)
+
+
+@slow
 @pytest.mark.op("coreset_readout")
 def test_long_flat_vectors_in_the_readout(cell):
     """Their terms of the gradient in k cancel in float32. docs/numerics.md gives the limit."""

@@ -34,6 +34,12 @@ def test_a_program_sums_the_parameters_gradients_over_its_tiles(cell, monkeypatc
     assert_parity(build("fuse_tangent", rows=170, k=(-1.0, 1.0)).rounded(F32), cell)
 
 
+@pytest.mark.parametrize("op", ["mobius_add", "rotate_and_translate"])
+def test_a_curvature_for_each_row_of_several_tiles(cell, monkeypatch, op):
+    monkeypatch.setattr("fmgnn_fast.kernels.row_kernel._CACHE_BYTES", 0)
+    assert_parity(build(op, rows=135, width=5, k=(-1.0, 0.0, 0.6)).rounded(F32), cell)
+
+
 @pytest.mark.parametrize("k", [-1.0, 1.0, None])
 def test_close_pairs_among_others_in_batches(cell, k):
     case = build("cdist", rows=2 * 70, width=12, columns=2 * 35, k=k).rounded(F32)
@@ -247,7 +253,7 @@ def test_a_bad_index_spoils_only_its_pair(cell, bad):
     torch.testing.assert_close(d_x[0], 2 * (x[0] - x[2]))
 
 
-@pytest.mark.parametrize("op", [op for op in backends.OPS if op != "aggregate"])
+@pytest.mark.parametrize("op", [op for op in backends.OPS if op in parity.CURVED_OPS])
 @pytest.mark.parametrize("k", [math.inf, math.nan])
 def test_a_curvature_that_is_not_finite_gives_nan(cell, monkeypatch, op, k):
     monkeypatch.setattr("fmgnn_fast._checks.is_readable", lambda tensor: False)

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from harness.plan import Plan, Variant
 
 CURVATURES = (0.0, -1.0, 1.0)
 
+_BY_ROW = (-0.5, -1.0, -1.5)  # the curvatures that the rows take in turn
 _HALF_TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
 
 
@@ -79,6 +80,7 @@ class OpCase:
         name = "forward and backward" if passes == "both" else passes
         about = f"`{self.op}` {name}, {self.variant}, {self.about}"
         k = self.arguments.get("k", "default")
+        k = _BY_ROW if isinstance(k, Tensor) else k
         columns = self.result_shape[-1] if _has_columns(self.op) else 0
         check = _op_parity(self.op, self.plan, self.variant, columns, k)
         return Comparison(about, check, contenders, inputs, targets)
@@ -91,8 +93,9 @@ def _op_parity(op: str, plan: Plan, variant: Variant, columns: int, k: Any) -> C
     def check() -> None:
         rows = 5 if plan.tiny else 150
         case = parity.build(op, rows=rows, width=variant.width, columns=columns, k=k)
-        # Curvatures are numbers here, as in the timed calls.
-        case = (case.replace(k=k) if "k" in case.arguments else case).rounded(variant.dtype)
+        if "k" in case.arguments and k is not _BY_ROW:  # numbers, as in the timed calls
+            case = case.replace(k=k)
+        case = case.rounded(variant.dtype)
         errors = parity.errors(parity.evaluate(case.on(plan.device)), parity.expect(case))
         for name, error in errors.items():
             limit = parity.VALUE_TOLERANCE if name == "value" else parity.GRADIENT_TOLERANCE
@@ -109,7 +112,9 @@ def row_case(
     torch.manual_seed(0)
     declared, (dtype, width) = TABLE[op], variant
     each_k = CURVATURES if declared.has_spaces else k
-    examples = Examples(declared, rows=rows, width=width, columns=columns, k=each_k)
+    # Tests double the width of an op on pairs of coordinates.
+    sizes = {"rows": rows, "width": width // 2 if declared.paired else width, "columns": columns}
+    examples = Examples(declared, **sizes, k=each_k)
 
     def shape_of(axes: Sequence[Axis]) -> list[int]:
         return [
@@ -142,6 +147,14 @@ def row_case(
     about = f"N = {rows:,}" + f", K = {columns}" * _has_columns(op)
     about += f", k = {arguments['k']}" if "k" in arguments else ""
     return OpCase(op, plan, variant, about, arguments, shape_of(declared.result_axes))
+
+
+def with_a_curvature_for_each_row(case: OpCase) -> OpCase:
+    """They are all of balls, and are trained."""
+    first = next(iter(case.arguments.values()))
+    k = first.new_tensor(_BY_ROW).repeat(len(first))[: len(first), None].clone()
+    about = f"N = {len(first):,}, a k for each row"
+    return replace(case, about=about, arguments=case.arguments | {"k": k})
 
 
 def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> OpCase:

@@ -2,8 +2,9 @@
 
 Everything stays in the input's dtype, distances come from a matmul, sparse matrices are kept as
 CSR in both directions, flat space skips the maps, and the first layer has one matmul for all
-manifolds. Curvatures are Python floats, so `torch.compile` sees no branch. It has the model's
-limits, but none of the kernels' care for close points and for the ball's boundary.
+manifolds. Curvatures are Python floats, so `torch.compile` sees no branch; a tensor of them,
+`[N, 1]`, is taken to be negative. It has the model's limits, but none of the kernels' care for
+close points and for the ball's boundary.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+Curvature = float | Tensor
 
 
 def _tiny(x: Tensor) -> float:
@@ -30,9 +33,13 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1, keepdim=True)
 
 
-def _tan(r: Tensor, k: float) -> Tensor:
-    root = math.sqrt(abs(k))
-    return (torch.tan if k > 0 else torch.tanh)(root * r) / root
+def _sign(k: Curvature) -> int:
+    return -1 if isinstance(k, Tensor) else (k > 0) - (k < 0)
+
+
+def _tan(r: Tensor, k: Curvature) -> Tensor:
+    root = abs(k) ** 0.5
+    return (torch.tan if _sign(k) > 0 else torch.tanh)(root * r) / root
 
 
 def _artan(r: Tensor, k: float) -> Tensor:
@@ -40,30 +47,30 @@ def _artan(r: Tensor, k: float) -> Tensor:
     return (torch.atan if k > 0 else torch.atanh)(root * r) / root
 
 
-def _radius(x: Tensor, k: float) -> float:
-    return (1 - (1e-5 if x.dtype == torch.float64 else 4e-3)) / math.sqrt(-k)
+def _radius(x: Tensor, k: Curvature) -> float | Tensor:
+    return (1 - (1e-5 if x.dtype == torch.float64 else 4e-3)) / (-k) ** 0.5
 
 
-def _shorten(x: Tensor, length: float) -> Tensor:
+def _shorten(x: Tensor, length: Any) -> Tensor:
     return x * (length / _norm(x).clamp_min(length))
 
 
-def _add(x: Tensor, y: Tensor, k: float) -> Tensor:
+def _add(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     xx, yy, common = k * _dot(x, x), k * _dot(y, y), 1 - 2 * k * _dot(x, y)
     denominator = common + xx * yy
     return torch.addcmul((common - yy) / denominator * x, (1 + xx) / denominator, y)
 
 
-def project(x: Tensor, k: float) -> Tensor:
-    return _shorten(x, _radius(x, k)) if k < 0 else x
+def project(x: Tensor, k: Curvature) -> Tensor:
+    return _shorten(x, _radius(x, k)) if _sign(k) < 0 else x
 
 
-def expmap0(v: Tensor, k: float) -> Tensor:
-    if k == 0:
+def expmap0(v: Tensor, k: Curvature) -> Tensor:
+    if _sign(k) == 0:
         return v
     norm = _norm(v)
     length = _tan(norm, k)
-    return v * ((length.clamp_max(_radius(v, k)) if k < 0 else length) / norm)
+    return v * ((length.clamp_max(_radius(v, k)) if _sign(k) < 0 else length) / norm)
 
 
 def logmap0(x: Tensor, k: float) -> Tensor:
@@ -73,8 +80,36 @@ def logmap0(x: Tensor, k: float) -> Tensor:
     return x * (_artan(norm, k) / norm)
 
 
-def mobius_add(x: Tensor, y: Tensor, k: float) -> Tensor:
-    return project(_add(x, y, k), k) if k else x + y
+def mobius_add(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
+    return project(_add(x, y, k), k) if _sign(k) else x + y
+
+
+def givens(x: Tensor, pairs: Tensor, reflect: bool = False) -> Tensor:
+    """As complex numbers, where torch has them: the compiler and the half dtypes lack them."""
+    x, pairs = x.unflatten(-1, (-1, 2)), pairs.unflatten(-1, (-1, 2))
+    (a, b), (first, second) = pairs.unbind(-1), x.unbind(-1)
+    inverse = (a * a + b * b).clamp_min(_tiny(x)).rsqrt()
+    if x.itemsize > 2 and not torch.compiler.is_compiling():
+        z, turn = torch.view_as_complex(x), torch.view_as_complex(pairs) * inverse
+        return torch.view_as_real(turn * (z.conj() if reflect else z)).flatten(-2)
+    a, b, second = a * inverse, b * inverse, -second if reflect else second
+    return torch.stack([a * first - b * second, b * first + a * second], -1).flatten(-2)
+
+
+def rotate_and_translate(
+    v: Tensor, pairs: Tensor, before: Tensor, after: Tensor, k: Curvature
+) -> Tensor:
+    moved = mobius_add(expmap0(v, k), expmap0(before, k), k)
+    return mobius_add(givens(moved, pairs), expmap0(after, k), k)
+
+
+def attend_and_translate(
+    v: Tensor, rotation: Tensor, reflection: Tensor, context: Tensor, after: Tensor, k: Curvature
+) -> Tensor:
+    reflected = givens(v, reflection, reflect=True)
+    lead = givens(v, rotation) - reflected
+    head = torch.addcmul(reflected, (_dot(context, lead) / math.sqrt(v.shape[-1])).sigmoid(), lead)
+    return mobius_add(expmap0(head, k), expmap0(after, k), k)
 
 
 def _geodesic(squared: Tensor, xx: Tensor, yy: Tensor, k: float) -> Tensor:

@@ -78,6 +78,8 @@ def broadcast_over(x: Tensor, name: str, numbers: Tensor) -> Tensor:
     """Vectors `[..., d]`, expanded to the leading dimensions that they share with `numbers`."""
     _checks.check_dense(name, numbers)
     _checks.check_shape(name, numbers, numbers.shape[-1] == 1, "[], or [..., 1] for each row's own")
+    if _has_leading(numbers, x.shape[:-1]):
+        return x
     try:
         return torch.broadcast_tensors(x, numbers)[0]
     except RuntimeError:
@@ -93,9 +95,14 @@ def row_numbers(name: str, numbers: Tensor, leading: Sequence[int], like: Tensor
     numbers = numbers.to(like.device, widest(like))  # first, so that its gradient is summed in it
     if name == "k" and _checks.is_readable(numbers):
         _finite(numbers.detach().sum().item())
-    if numbers.numel() != 1 and numbers.shape[:-1] != leading:
+    if numbers.numel() != 1 and not _has_leading(numbers, leading):
         numbers = numbers.expand(*leading, 1)
     return numbers.flatten()
+
+
+def _has_leading(numbers: Tensor, leading: Sequence[int]) -> bool:
+    """The ranks come first: to compare the sizes of unrelated axes would tie them in a trace."""
+    return numbers.dim() == len(leading) + 1 and numbers.shape[:-1] == leading
 
 
 def check_points(name: str, x: Tensor) -> None:

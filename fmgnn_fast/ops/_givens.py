@@ -97,8 +97,11 @@ def attend_and_translate(
         Points `[..., d]`.
 
     Examples:
-        >>> v, pairs, zero = torch.tensor([0.5, 0.3]), torch.tensor([1.0, 0.0]), torch.zeros(2)
-        >>> ops.attend_and_translate(v, pairs, pairs, zero, zero, -1.0)  # expmap0 of (0.5, 0)
-        tensor([0.4621, 0.0000])
+        >>> v, pairs, after = torch.tensor([[0.5, 0.3], [1.0, 0.0], [0.0, 0.2]])
+        >>> ops.attend_and_translate(v, pairs, pairs, torch.zeros(2), after, -1.0)
+        tensor([0.4762, 0.1539])
+        >>> mean = torch.tensor([0.5, 0.0])  # of v and its mirror image, as the context is zero
+        >>> ops.mobius_add(ops.expmap0(mean, -1.0), ops.expmap0(after, -1.0), -1.0)
+        tensor([0.4762, 0.1539])
     """
     return row_op("attend_and_translate", v, rotation, reflection, context, after, k=k)
