@@ -49,7 +49,7 @@ def batch_of(plan, kind):
                 size * torch.randn(clusters, WIDTH)[torch.arange(entities) * clusters // entities]
             )
         table = table[torch.randperm(entities)]
-        near = table[targets] + near / 2
+        near = table[targets] + 1.5 * near
     root = (-k).sqrt() * near.norm(dim=1, keepdim=True)
     made = near * root.tanh() / root, table, k, torch.randn(entities), targets
     return Batch(*(x.to(plan.device) for x in made))

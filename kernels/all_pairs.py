@@ -41,7 +41,10 @@ class Panels(NamedTuple):
 
     @classmethod
     def plan(cls, x: Tensor, columns: int, *, narrowest: int = 1, widest: int = 2**27) -> "Panels":
-        """Enough to fill the GPU, as far as the bounds allow. Offsets within one are 32-bit."""
+        """Chooses enough panels to fill the GPU, as far as the bounds allow.
+
+        Offsets within a panel are 32-bit.
+        """
         groups = max(blocks(columns, GROUP.value), 1)
         if columns <= SPAN.value:
             return cls(groups, 1)

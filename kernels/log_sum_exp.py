@@ -59,7 +59,7 @@ def _add_to_columns(sink: tl.tuple, column: tl.tensor, sums: tl.tuple) -> None:
 
 @inline
 def _counts(sink: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
-    """Which of these pairs exist, and which lie on the diagonal."""
+    """Returns which of these pairs exist, and which lie on the diagonal."""
     return (row < sink[3]) & (column < sink[4]), row + sink[5] == column
 
 
@@ -67,7 +67,10 @@ def _counts(sink: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
 def _sink(
     scale: tl.tensor, of_rows: tl.tensor, of_columns: tl.tensor, place: tl.tuple, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Its last entry is the column in which the tile's first row meets the diagonal."""
+    """Makes a tile's sink.
+
+    Its last entry is the column in which the tile's first row meets the diagonal.
+    """
     diagonal = tl.minimum(tl.maximum(place[0] - place[2], -ROWS), place[3]).to(tl.int32)
     return tl.load(scale).to(TILE.dtype), of_rows, of_columns, place[1], place[3], diagonal
 

@@ -24,14 +24,14 @@ LINES = tl.constexpr(128)
 
 @inline
 def mark_group(marks: tl.tensor, marked: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """Column 16g + 4q + j of a span is bit 4g + j of the word of thread q."""
+    """Adds a group's marks. Column 16g + 4q + j of a span is bit 4g + j of the word of thread q."""
     bits = 1 << column_of(tl.arange(0, GROUP)) % 4
     return marks | thread_sums(tl.where(marked, bits[None, :], 0)) << (start & SPAN - 1) // 4
 
 
 @inline
 def all_marks(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Those of every pair of a span's first rows and columns."""
+    """Marks every pair of a span's first rows and columns."""
     columns = tl.minimum(columns, SPAN)
     in_last_group = tl.minimum(tl.maximum(columns % GROUP - 4 * tl.arange(0, 4), 0), 4)
     bits = (tl.full((), 1, tl.int64) << columns // GROUP * 4 + in_last_group) - 1
@@ -40,8 +40,10 @@ def all_marks(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @inline
 def has_any(bits: tl.tensor) -> tl.tensor:
-    """Of a list. In Triton 3.6 a sum across warps holds a register throughout the loops around it,
-    so the warps' sums are gathered.
+    """Whether any word of the list has a bit set.
+
+    In Triton 3.6 a sum across warps holds a register throughout the loops around it, so the warps'
+    sums are gathered instead.
     """
     of_warps = total(tl.reshape((bits != 0).to(tl.int32), (4, bits.shape[0] // 4)), 1)
     return total(tl.gather(of_warps, tl.arange(0, 32) % 4, 0), 0) > 0
@@ -69,7 +71,10 @@ def marks_by_row(marks: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @inline
 def marks_by_column(marks: tl.tensor, scratch: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """They are transposed through `scratch [4, ROWS]`."""
+    """Deals out the marks with columns as lines.
+
+    They are transposed through `scratch [4, ROWS]`.
+    """
     tl.store(scratch + tl.arange(0, ROWS)[:, None] + ROWS * tl.arange(0, 4)[None, :], marks)
     tl.debug_barrier()
     STEP: tl.constexpr = 4 if TILE.line_slots == 1 else 32
@@ -104,19 +109,22 @@ def by_line(of_slots: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @inline
 def by_row(of_slots: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """For lines that are halves of rows."""
+    """Groups the slots' values by row, where the lines are halves of rows."""
     return tl.reshape(of_slots, (ROWS, 2 * TILE.line_slots))
 
 
 @inline
 def line_columns(pairs: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
-    """For lines that are columns."""
+    """Returns each line's column, where the lines are columns."""
     return largest(by_line(pairs[1], TILE), 1)
 
 
 @inline
 def next_depth(depth: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Without a barrier now and then the assembler would start all the loads, and spill."""
+    """Advances to a pair's next coordinates.
+
+    Without a barrier now and then the assembler would start all the loads, and spill.
+    """
     depth += TILE.pair_depth
     if TILE.width > 16 and depth % 16 == 0:
         tl.debug_barrier()

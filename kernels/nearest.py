@@ -30,7 +30,7 @@ _LEAST_PANEL = 16  # in heaps' entries. A narrower one would spend its time on f
 
 @inline
 def _bit_length(n: tl.tensor) -> tl.tensor:
-    """Or one more, where the float rounds up."""
+    """The number of bits of n, or one more where its float rounds up."""
     return tl.maximum((n.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126, 0)
 
 
@@ -53,7 +53,10 @@ def _take_group(
     start: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Either of a row's two heaps already holds `count` pairs that are no worse than its root."""
+    """Marks the pairs that may be among a row's best.
+
+    Either of a row's two heaps already holds `count` pairs that are no worse than its root.
+    """
     heaps, _, stride, count = sink[0]
     row = tl.arange(0, ROWS)[:, None]
     roots, inside = heaps + row * stride, row < sink[1][1]
@@ -65,7 +68,7 @@ def _take_group(
 def _is_excluded(
     exclusions: tl.tuple, row: tl.tensor, column: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """By bisection of the row's list."""
+    """Whether the CSR lists this column for the row, by bisection of the row's list."""
     offsets, excluded = exclusions
     low, end = tl.load(offsets + row, live, other=0), tl.load(offsets + row + 1, live, other=0)
     high, steps = end, _bit_length(largest(end - low, 0))
@@ -80,7 +83,10 @@ def _is_excluded(
 
 @inline
 def _entry(heap: tl.tuple, place: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """(value, column). A place outside the heap counts as better than every entry."""
+    """Loads a heap's (value, column).
+
+    A place outside the heap counts as better than every entry.
+    """
     value = tl.load(heap[0] + place, inside, other=float("-inf"))
     return value, tl.load(heap[1] + place, inside, other=-1)
 

@@ -29,7 +29,7 @@ _CLOSEST = {1: 1 / 22, 2: 1 / 4, 3: 1 / 128}
 def launch_tiles(
     kernel: Any, programs: int, *args: Any, sharing: int = PROGRAMS_PER_MULTIPROCESSOR
 ) -> None:
-    """A program is one warp group, which multiplies 64 rows at a time.
+    """Launches a kernel whose program is one warp group, which multiplies 64 rows at a time.
 
     `sharing` programs divide a multiprocessor's 65,536 registers, which a thread gets in eights.
     """
@@ -112,7 +112,9 @@ class PairTile:
 
     @property
     def has_close_form(self) -> bool:
-        """Past a width of 4,096 a thread's sum in float32 would lose too much. Two parts are for
+        """Whether marked pairs are first tried from x - y in float32.
+
+        Past a width of 4,096 a thread's sum in float32 would lose too much. Two parts are for
         ops that seldom meet a close pair.
         """
         is_wanted = not (self.exact or self.reduction.exact_pairs or self.x_parts == 2)
@@ -121,12 +123,18 @@ class PairTile:
 
     @property
     def stages(self) -> int:
-        """Of backward: the pairs' adjoints, the product for x, and that for y."""
+        """The number of backward's stages.
+
+        They are the pairs' adjoints, the product for x, and that for y.
+        """
         return 3 if self.needs_y and not self.exact else 2
 
     @property
     def has_strips(self) -> bool:
-        """A stored result's panels are narrow enough to go through the scratch whole."""
+        """Whether a panel passes through the scratch a strip at a time.
+
+        A stored result's panels are narrow enough to go through the scratch whole.
+        """
         return self.reduction is not STORE
 
     @property
@@ -158,7 +166,7 @@ def others_at(
     count: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """From the result of `prepare`, `count` rows of one batch. `GROUP` divides `start`."""
+    """Takes `count` rows of one batch from the result of `prepare`. `GROUP` divides `start`."""
     first, padded_first = batch * columns + start, batch * padded(columns) + start
     parts = y[1] + padded_first * (TILE.y_parts * TILE.padded_width)
     return (
@@ -226,7 +234,7 @@ def _of_columns(function: PairFunction) -> PairFunction:
 
 @functools.cache
 def _for_preparing(tile: PairTile) -> PairTile:
-    """One variant serves every reduction, forward and backward."""
+    """Resets what preparing ignores, so that one variant serves every reduction and both passes."""
     if tile.function.has_k_by_row:
         tile = replace(tile, function=_of_columns(tile.function))
     return replace(
@@ -235,13 +243,16 @@ def _for_preparing(tile: PairTile) -> PairTile:
 
 
 def resident_programs(x: Tensor, floats_each: int, result_floats: int, sharing: int) -> int:
-    """As many as run at once, or fewer if their workspace would outgrow the result."""
+    """Counts the programs that run at once.
+
+    There are fewer if their workspace would outgrow the result.
+    """
     affordable = max(_WORKSPACE_BYTES // 4, result_floats) // max(floats_each, 1)
     return max(min(sharing * multiprocessors(x.device), affordable), 1)
 
 
 def mark_scratch(y: Tensor, programs: int) -> Tensor:
-    """Where the programs transpose their marks."""
+    """Allocates the memory in which the programs transpose their marks."""
     return y.new_empty(programs, 4, ROWS.value, dtype=torch.int32)
 
 

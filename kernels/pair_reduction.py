@@ -81,7 +81,7 @@ def group_values(arguments: tl.tuple, k: tl.tensor, TILE: tl.constexpr) -> tl.tu
 def pair_values(
     arguments: tl.tuple, k: tl.tensor, EXACT: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The same for a round."""
+    """As `group_values`, for the marked pairs of a round."""
     FUNCTION: tl.constexpr = TILE.function
     if not EXACT:
         fits, values = FUNCTION.close_forward(

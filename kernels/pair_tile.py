@@ -46,7 +46,10 @@ def kept_parts(x: tl.tuple, bounds: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 @inline
 def term_pointers(terms: tl.tensor, place: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """To the bounds of these rows of y. Each of their terms is another `GROUP` further on."""
+    """Points to the bounds of these rows of y.
+
+    Each of their terms is another `GROUP` further on.
+    """
     return terms + place // GROUP * (GROUP * TILE.slots) + place % GROUP
 
 

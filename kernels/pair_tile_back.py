@@ -184,7 +184,10 @@ def _add_to_d_y(
 def _write_from_lines(
     lines: tl.tensor, d_x: tl.tensor, count: tl.tensor, adds: tl.tuple, TILE: tl.constexpr
 ) -> None:
-    """Where every pair was marked. `adds` says whether `lines` and `d_x` hold sums."""
+    """Writes `d_x` of a tile in which every pair was marked.
+
+    `adds` says whether `lines` and `d_x` hold sums.
+    """
     SIZE: tl.constexpr = LINES * TILE.line_slots
     for start in tl.range(0, count * TILE.width, SIZE, disable_licm=True):
         index = start + tl.arange(0, SIZE)

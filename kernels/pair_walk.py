@@ -37,7 +37,7 @@ from .pair_tile import block_product, group_arguments, kept_parts, row_terms, te
 
 @inline
 def points_of(x: tl.tensor, y: tl.tensor, pairs: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
-    """What `marked_pairs.load_pairs` takes."""
+    """Returns the pairs' pointers and mask, as `marked_pairs.load_pairs` takes them."""
     SIZE: tl.constexpr = TILE.factors * TILE.width
     return x + pairs[0].to(tl.int64) * SIZE, y + pairs[1].to(tl.int64) * SIZE, pairs[2]
 

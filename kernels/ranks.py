@@ -102,7 +102,7 @@ COUNT_WITH_TIES = replace(COUNT_CLOSER, counts_ties=True)
 def _measure(
     x: tl.tensor, y: tl.tensor, pairs: tl.tuple, k: tl.tensor, bias: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """By the very sums of the pass over all points, so that equal points tie."""
+    """Measures pairs by the very sums of the pass over all points, so that equal points tie."""
     curvature = curvature_of(k, pairs, TILE)
     arguments = exact_arguments(points_of(x, y, pairs, TILE), k, curvature, TILE)
     values = pair_values(arguments, curvature, True, TILE)[1]
@@ -129,7 +129,7 @@ def targets_kernel(
     edges: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
-    """A line takes one pair."""
+    """Measures each target, and counts its query's closer exclusions. A line takes one pair."""
     pair = tl.program_id(0).to(tl.int64) * LINES + slot_lines(TILE)
     query = tl.load(queries + pair, pair < count, other=-1)
     target = tl.load(targets + pair, pair < count, other=-1)

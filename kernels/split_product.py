@@ -28,7 +28,7 @@ GRID = tl.constexpr(2.0**-11)
 
 @triton.constexpr_function
 def has_wgmma() -> bool:
-    """Only Hopper has these products, which read their factors from shared memory."""
+    """Whether the card is a Hopper, whose products can read their factors from shared memory."""
     return not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10)
 
 
@@ -53,7 +53,7 @@ def size_bound(size: tl.tensor) -> tl.tensor:
 
 @inline
 def inverse_bound(bound: tl.tensor) -> tl.tensor:
-    """Exact, which the hardware's division need not be."""
+    """The reciprocal of a power of two. It is exact, which the hardware's division need not be."""
     return ((254 << 23) - bound.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 

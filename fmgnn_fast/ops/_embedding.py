@@ -187,7 +187,7 @@ def checked_pairs(name: str, pairs: Tensor, x: Tensor, y: Tensor) -> tuple[Tenso
 
 
 def unchecked_pairs(name: str, pairs: Tensor, x: Tensor) -> Tensor:
-    """`pairs [2, P]` as int64. All is checked but its values."""
+    """Returns `pairs [2, P]` as int64, after checking all but its values."""
     _checks.check_index_pairs(name, pairs, "P")
     _checks.check_device(name, pairs.device, "x", x)
     return _checks.unwrapped(pairs).long()
@@ -234,7 +234,7 @@ def _renumbered(indices: list[Tensor], rows: int) -> tuple[Tensor, list[Tensor]]
 
 
 def _as_product(name: str, x: Tensor, k: Curvature | Curvatures) -> tuple[Tensor, Tensor]:
-    """Points `[N, F, d]` and curvatures `[F]`."""
+    """Brings points and curvatures into the form of a product: `[N, F, d]` and `[F]`."""
     _checks.check_floats(**{name: x})
     _checks.check_shape(name, x, x.dim() in (2, 3), "[N, d], or [N, F, d] in a product")
     if x.dim() == 2:

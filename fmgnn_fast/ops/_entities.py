@@ -232,7 +232,7 @@ def _check_scored(queries: Tensor, table: Tensor, bias: Tensor | None) -> None:
 
 
 def _each_k(k: Curvature, queries: Tensor) -> Tensor:
-    """As float64 `[Q]`."""
+    """Returns each query's curvature, as float64 `[Q]`."""
     rows = queries.shape[0]
     if not isinstance(k, Tensor) or k.dim() == 0 or k.shape == (1,):
         return curvature(k, queries).expand(rows)

@@ -103,7 +103,7 @@ def _check_arguments(x: Tensor, y: Tensor, bias: Tensor | None) -> None:
 
 
 def check_count(count: int, y: Tensor, name: str) -> int:
-    """How many of the rows of `y` a search is to find, as a plain integer."""
+    """Checks how many rows of `y` a search is to find, and returns it as a plain integer."""
     if not isinstance(count, int | Integral):
         raise TypeError(f"count must be an integer, got {count!r}")
     if not 0 <= count <= y.shape[0]:

@@ -15,7 +15,7 @@ class DeviceFunctions:
     """Device functions and constants that reach a kernel together, as one constant."""
 
     def __repr__(self) -> str:
-        """Triton's cache on disk knows a constant by this text, so it follows the source."""
+        """A text that changes with the source. Triton's cache on disk knows a constant by it."""
         return f"{type(self).__name__}({self._digest})"
 
     @cached_property

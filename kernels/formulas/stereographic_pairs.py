@@ -42,7 +42,10 @@ def _polynomial(z: tl.tensor, COEFFICIENTS: tl.constexpr, DEGREE: tl.constexpr) 
 
 @inline
 def _hardware_log2(x: tl.tensor) -> tl.tensor:
-    """One instruction, where NVIDIA's `tl.log2` takes twenty. Near 1 its error is absolute."""
+    """log2 in one instruction, where NVIDIA's `tl.log2` takes twenty.
+
+    Near 1 its error is absolute.
+    """
     if not INTERPRETED and is_cuda():
         result = tl.inline_asm_elementwise(
             "lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
@@ -110,13 +113,16 @@ def _from_product(xy: tl.tuple, x: tl.tuple, y: tl.tuple) -> tl.tuple:
 
 @inline
 def _is_apart(half_difference2: tl.tensor, product: tl.tuple) -> tl.tensor:
-    """The bounds of close points differ by a factor of 2 at most, so that of x serves for both."""
+    """Whether the points are far enough apart for their product to serve.
+
+    The bounds of close points differ by a factor of 2 at most, so that of x serves for both.
+    """
     return half_difference2 > product[1][0] * product[1][0] * 0.5
 
 
 @inline
 def _is_short_of_antipode(sin2: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """It is false for NaN."""
+    """Whether the pair is far enough from antipodal for float32. It is false for NaN."""
     return sin2 < NEAR_ANTIPODE / tl.maximum(k, 1e-37)
 
 

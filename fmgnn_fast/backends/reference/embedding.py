@@ -74,7 +74,10 @@ def _sampled_loss(
     loss: str,
     squared: bool,
 ) -> Tensor:
-    """A row of `candidates` is an anchor, its positives and its negatives."""
+    """Returns each positive's loss.
+
+    A row of `candidates` is an anchor, its positives and its negatives.
+    """
     anchors, others = candidates[:, :1], candidates[:, 1:]
     sqdist = _product_sqdist(points[anchors], points[others], k)
     scores = scale * (sqdist if squared else formulas.root(sqdist))

@@ -100,7 +100,7 @@ def _by_rows(
     bias: Tensor | None,
     reduce: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """`reduce(rows, their scores)`, for a chunk of the queries at a time."""
+    """Calls `reduce(rows, their scores)` on a chunk of the queries at a time."""
     points, vectors = wide(queries), wide(table)
     biases = 0 if bias is None else wide(bias)
 

@@ -21,7 +21,10 @@ def with_row_of_nan(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
 def exclusion_counter(
     offsets: Tensor, excluded: Tensor, columns: int
 ) -> Callable[[Tensor], Tensor]:
-    """From rows `[R]` to how often the CSR lists each column for them. Adjacent repeats are one."""
+    """Returns a function that counts, for rows `[R]`, how often the CSR lists each column.
+
+    Adjacent repeats count once.
+    """
     places = torch.arange(excluded.shape[0], device=excluded.device)
     entries = (torch.searchsorted(offsets, places, right=True) - 1) * columns + excluded
     exclusions = entries.where(entries.diff(prepend=entries[:1] - 1) != 0, -1).sort().values
@@ -36,7 +39,10 @@ def exclusion_counter(
 def first_places(
     offsets: Tensor | None, excluded: Tensor | None, columns: int, count: int
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """From rows `[R]` and their values to the `count` lowest columns that the CSR does not list."""
+    """Returns a function that finds, for rows `[R]`, the `count` columns of lowest value.
+
+    It passes over those that the CSR lists.
+    """
     times_listed = None
     if offsets is not None and excluded is not None:
         times_listed = exclusion_counter(offsets, excluded, columns)
