@@ -44,6 +44,17 @@ def test_wide_clusters_keep_their_digits(cell, op, clusters, spread):
     assert_right(op, x, y, -0.7)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [20, 64])
+def test_cdist_of_a_set_with_itself_is_exactly_symmetric(cell, width, dtype):
+    """SciPy's `squareform` insists on it. Some points are close to most others, and some to few."""
+    along = torch.tensor([0.2, 0.3, 0.45, 0.3, -0.3]).repeat(25)[:, None]
+    along[62] = -0.3  # the middle point then makes no good center
+    x = (along + 0.01 * torch.randn(125, width, dtype=dtype)) / width**0.5
+    distances = ops.cdist(x, x, -1.0)
+    assert torch.equal(distances, distances.T)
+
+
 @pytest.mark.parametrize("clusters", [1, 2, 9])
 def test_a_row_of_cdist_depends_on_no_other_row(cell, clusters):
     x, y = clustered(clusters, 0.05, 70, 33)

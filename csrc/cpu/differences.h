@@ -59,6 +59,34 @@ FMGNN_INLINE Vec<S> row_products(const S* row, Point point, int64_t pitch) {
   return lane_sums(parts);
 }
 
+// ‖row - y_j‖² for one block of landmarks, from their panel. It adds in the order of `row_products`
+// and its `lane_sums`, so that both give the same bits.
+template <class S>
+FMGNN_INLINE Vec<S> row_differences(const S* row, const Landmarks<S>& y, int64_t block) {
+  constexpr int lanes = kLanes<S>;
+  const S* column = y.column(block);
+  Vec<S> parts[lanes] = {};
+  const auto add = [&](int i) __attribute__((always_inline)) {
+    const Vec<S> difference = load<S>(column + i * y.kPanel) - row[i];
+    parts[i] += difference * difference;
+  };
+  int64_t left = y.width;
+  for (; left >= lanes; left -= lanes, row += lanes, column += lanes * y.kPanel) {
+    FMGNN_UNROLL
+    for (int i = 0; i < lanes; ++i) add(i);
+  }
+  FMGNN_UNROLL
+  for (int i = 0; i < lanes - 1; ++i) {
+    if (i < left) add(i);
+  }
+  FMGNN_UNROLL
+  for (int count = lanes / 2; count > 0; count /= 2) {
+    FMGNN_UNROLL
+    for (int i = 0; i < count; ++i) parts[i] = parts[2 * i] + parts[2 * i + 1];
+  }
+  return parts[0];
+}
+
 // d_x_r  = scale_r x_r + Σ_j w_rj (y_j - x_r)
 // d_y_j -= Σ_r w_rj (y_j - x_r), unless `d_y` is null
 template <class S>

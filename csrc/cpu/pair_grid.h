@@ -160,7 +160,8 @@ class PairGrid {
   }
 
   // A listed pair costs about twice as much as one in a panel. So a row's close pairs are listed
-  // unless they are most of its pairs.
+  // unless they are most of its pairs. Both ways give the same bits, or d(x, y) and d(y, x) would
+  // differ.
   __attribute__((noinline)) void redo_close(const Block<S>& x, const S* norms2) {
     unsigned crowded = 0;
     for (int r = 0; r < x.count; ++r) {
@@ -171,7 +172,7 @@ class PairGrid {
         redo_listed(x.row[r], end, at(r, 0));
       }
     }
-    if (crowded) redo_in_panels(x, crowded);
+    if (crowded) redo_in_panels(x, norms2, crowded);
   }
 
   // Fills `close_columns_` for a row, and returns their end.
@@ -200,17 +201,13 @@ class PairGrid {
   }
 
   // `rows` has a bit for each.
-  void redo_in_panels(const Block<S>& x, unsigned rows) {
-    alignas(kCacheLine) S exact[lanes * Landmarks<S>::kPanel];
-    Prefetcher nothing;
-    for (int64_t first = 0; first < y_.blocks; first += kTileVectors) {
-      const int64_t end = smaller(first + kTileVectors, y_.blocks);
-      square_differences(x, y_, first, end, {exact, y_.kPanel}, nothing);
+  __attribute__((noinline)) void redo_in_panels(const Block<S>& x, const S* norms2, unsigned rows) {
+    for (int64_t block = 0; block < y_.blocks; ++block) {
+      const V of_y = load<S>(factor().terms[block].norm2);
       for (unsigned left = rows; left; left &= left - 1) {
         const int r = std::countr_zero(left);
-        for (int64_t block = first; block < end; ++block) {
-          store(at(r, block), load<S>(exact + r * y_.kPanel + (block - first) * lanes));
-        }
+        const V rough = load<S>(at(r, block)), redone = row_differences(x.row[r], y_, block);
+        store(at(r, block), select(is_positive(margin(rough, norms2[r] + of_y)), rough, redone));
       }
     }
   }
