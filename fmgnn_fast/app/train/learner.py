@@ -225,10 +225,14 @@ class Learner:
                 topology = Topology.from_edges(edges.ends.numpy(), weights, *shape)
                 data = replace(data, topology=topology)
             return data, Sampler(data.topology, network.norm, [settings.neighbors] * network.depth)
+        is_kept = edges is None and not settings.edge_attention
         x, edges = self._x, edges or data.edges()
         if settings.degree_features:  # those of all edges would give the masked links away
             x = with_degrees(x, edges.degrees(len(x)).to(x.device))
-        return x, edges.normalized(len(x), network.norm, x.device) if network.depth else []
+        if not network.depth:
+            return x, []
+        graph = edges.normalized(len(x), network.norm, x.device)
+        return x, graph.for_many_steps() if is_kept else graph
 
     def _sample(self, which: Batch, epoch: int, batch: int) -> Sample:
         """Samples this process's share of a mini-batch. It uses nothing that a step changes."""
