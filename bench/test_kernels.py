@@ -14,6 +14,7 @@ from harness.comparison import Comparison, arithmetic, copies, on_backends
 from harness.op_cases import CURVATURES, aggregate_case, row_case
 
 from fmgnn_fast.diagnostics import baselines, parity
+from fmgnn_fast.ops._aggregate import fuse_aggregate
 from fmgnn_fast.ops._linear import linear
 
 pytestmark = [pytest.mark.headline, pytest.mark.parametrize("passes", ["forward", "backward"])]
@@ -33,6 +34,14 @@ def bounded(comparison, plan, passes, multiplications=0):
     return comparison._replace(contenders=contenders, bounds=floors)
 
 
+def one_pass(passes, function, tensors, incoming):
+    if passes == "forward":
+        return partial(function, *tensors)
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    once = cache(partial(function, *leaves))
+    return lambda: torch.autograd.grad(once(), leaves, incoming, retain_graph=True)
+
+
 def test_aggregate_share(compare, plan, passes):
     variant = plan.variants[0]
     data, about = graphs.load("DBLP", plan, variant.dtype)
@@ -43,6 +52,32 @@ def test_aggregate_share(compare, plan, passes):
     comparison = case.comparison(passes, [])
     contenders = [c for c in comparison.contenders if c.kind == "ours"] + copies(moved, plan.device)
     compare(bounded(comparison._replace(contenders=contenders), plan, passes))
+
+
+@pytest.mark.parametrize("vectors", [1, len(CURVATURES)], ids=["first layer", "later layers"])
+def test_fuse_aggregate_share(compare, plan, passes, vectors):
+    variant, count = plan.variants[0], len(CURVATURES)
+    data, about = graphs.load("DBLP", plan, variant.dtype)
+    matrix = baselines.adjacency(data.edge_index, data.num_nodes, variant.dtype)
+    on_edges = aggregate_case(plan, variant, matrix, about).arguments
+    graph, incoming = on_edges["graph"], on_edges["x"].unflatten(1, (count, -1))
+    v = incoming[:, :vectors].mul(variant.width**-0.5).contiguous()
+    lam, bias = v.new_full((count, count), 0.1), v.new_full((variant.width,), 0.01)
+
+    def check():
+        case = parity.build("fuse_aggregate", width=variant.width)
+        case = case.replace(v=case.first[:, :vectors]).rounded(torch.float32)
+        errors = parity.errors(parity.evaluate(case.on(plan.device)), parity.expect(case))
+        assert max(errors.values()) <= parity.GRADIENT_TOLERANCE
+
+    def run(v, lam, bias):
+        return fuse_aggregate(v, lam, CURVATURES, bias, graph)
+
+    moved = (1 if passes == "forward" else 2) * v.nbytes + incoming.nbytes + 8 * graph.num_edges
+    build = partial(one_pass, passes, run, (v, lam, bias), incoming)
+    contenders = [*on_backends(plan.backends("fuse_aggregate"), build), *copies(moved, plan.device)]
+    about = f"`fuse_aggregate` {passes} from {vectors} of {count} vectors, {variant}, {about}"
+    compare(bounded(Comparison(about, check, contenders, [v]), plan, passes))
 
 
 def test_fuse_tangent_share(compare, plan, passes):
@@ -84,13 +119,7 @@ def test_linear_share(compare, plan, passes):
         for ours, right in zip(found, expected, strict=True):
             assert (ours - right).norm() <= parity.VALUE_TOLERANCE * right.norm()
 
-    def build():
-        if passes == "forward":
-            return partial(linear, x, weight, relu=True)
-        leaves = [tensor.detach().requires_grad_() for tensor in (x, weight)]
-        once = cache(partial(linear, *leaves, relu=True))
-        return lambda: torch.autograd.grad(once(), leaves, incoming, retain_graph=True)
-
+    build = partial(one_pass, passes, partial(linear, relu=True), (x, weight), incoming)
     moved = (2 if passes == "forward" else 3) * x.nbytes
     contenders = [*on_backends(plan.backends("linear"), build), *copies(moved, plan.device)]
     about = f"`linear` {passes} after a ReLU, {plan.variants[0]}, {count:,} rows"

@@ -20,6 +20,7 @@ from torch_geometric.nn import GCNConv
 
 from fmgnn_fast.app.experiments.timing import classification_step
 from fmgnn_fast.nn import FMGNNConv
+from fmgnn_fast.ops import _launch
 
 GRAPH_BYTES_PER_NODE = 3000  # the features, and each contender's own copy of 20 edges
 
@@ -125,9 +126,15 @@ def test_small_graphs(compare, plan, count, between):
     settings, layers = models.step_settings(plan, variant), 3
     batches = graphs.batches(2 if plan.tiny else count, width, plan, dtype)
 
+    def ever_new():
+        """Real batches seldom repeat a shape, so no prepared launch may serve a second step."""
+        for batch in cycle(batches):
+            _launch._prepared.clear()
+            yield batch
+
     def step(*convs):
         model = models.GraphClassifier(convs, width, graphs.BATCH_CLASSES).to(plan.device, dtype)
-        return classification_step(model, (cycle(batches),), batches[0].y, settings)
+        return classification_step(model, (ever_new(),), batches[0].y, settings)
 
     def fused():
         outputs = [between] * (layers - 1) + ["mean"]

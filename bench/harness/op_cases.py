@@ -167,7 +167,7 @@ def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> 
         plan,
         variant,
         f"width {width}, {about}",
-        {"x": x, "graph": graph},
+        {"x": x, "graph": graph.for_many_steps()},
         x.shape,
         lambda: {"graph": baselines.Sparse.of(matrix)},
     )
