@@ -107,8 +107,6 @@ def check_sparse_storage(name: str, x: Tensor) -> None:
 
 def span_of(x: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    if x.is_contiguous():
-        return x.nbytes
     steps = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     return (1 + steps) * x.itemsize if x.numel() else 0
 

@@ -1,5 +1,7 @@
 """The ops that join two stages of the model, and the readout's tile for fixed landmarks."""
 
+from unittest import mock
+
 import pytest
 import torch
 from judge import assert_parity, each_dtype, heavy, tolerance
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 from fmgnn_fast import Graph, nn
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.parity import build
+from fmgnn_fast.ops._aggregate import fuse_aggregate
 
 F32, BF16 = torch.float32, torch.bfloat16
 THREE, FOUR = (0.0, -1.0, 1.0), (-0.5, 0.0, 2.0, -3.0)
@@ -140,3 +143,21 @@ def test_autocast_keeps_every_state_in_its_dtype(cell, dtype):
     ):
         assert model(x, torch.randint(50, (2, 60))).dtype == dtype
     assert [t.dtype for t in saved if t.dim() > 1 and len(t) == 50] == [dtype] * 5
+
+
+@on_cpu
+@pytest.mark.parametrize("output", ["stack", "mean"])
+def test_a_batch_of_a_new_size_is_not_checked_in_full_again(cell, monkeypatch, output):
+    conv = nn.FMGNNConv(4, 16, output=output)
+
+    def step(nodes):
+        out = conv(torch.randn(nodes, 4), torch.randint(nodes, (2, 3 * nodes + 1)))
+        out.backward(torch.ones_like(out))
+
+    step(10)
+    monkeypatch.setattr("fmgnn_fast.ops._launch.check_signature", mock.Mock(side_effect=KeyError))
+    step(17)
+    v, graph = torch.ones(9, 1, 16, requires_grad=True), graph_of("hub", 9)
+    fuse_aggregate(v, conv.fusion.lam, THREE, conv.bias, graph, output == "mean")
+    with pytest.raises(KeyError):  # lengths that do not fit each other are checked in full
+        fuse_aggregate(v[:3], conv.fusion.lam, THREE, conv.bias, graph, output == "mean")

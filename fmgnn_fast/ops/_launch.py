@@ -13,19 +13,14 @@ from torch import Tensor
 from fmgnn_fast import _checks, backends
 from fmgnn_fast.backends.kernel import Kernel, Pass
 from fmgnn_fast.op_table import Op
-from fmgnn_fast.ops._validation import (
-    check_backend,
-    check_indices,
-    check_shapes,
-    check_signature,
-    demands_of,
-)
+from fmgnn_fast.ops._row_counts import LengthRule, length_rule, obeys, signature_but_for_lengths
+from fmgnn_fast.ops._validation import check_backend, check_indices, check_signature, demands_of
 
 # Calls that differ only in their addresses and values pass or fail alike, and are launched alike.
 # For each signature: the pass, and for each tensor its position, item size and span in bytes.
 _prepared: dict[tuple[Any, ...], tuple[Pass, list[tuple[int, int, int]]]] = {}
-# Mini-batches bring new shapes at every step, so passed signatures are also kept without shapes.
-_known_but_for_shapes: set[tuple[Any, ...]] = set()
+# For the calls that have passed, by their signature without the tensors' lengths.
+_length_rules: dict[tuple[Any, ...], LengthRule] = {}
 _MOST_REMEMBERED = 4096
 
 
@@ -65,13 +60,7 @@ def checked_pass(
     if prepared is None:
         if len(_prepared) >= _MOST_REMEMBERED:
             _prepared.clear()
-            _known_but_for_shapes.clear()
-        kind = *key[:2], *[(x.dtype, x.device) if isinstance(x, Tensor) else x for x in values]
-        if kind in _known_but_for_shapes:
-            check_shapes(op, values, backward=needs is not None)
-        else:
-            check_signature(op, backend, values, needs)
-            _known_but_for_shapes.add(kind)
+            _length_rules.clear()
         prepared = _prepared[key] = _prepare(op, backend, kernel, values, needs)
     run, spans = prepared
     _check_storage(op, values, spans)
@@ -112,10 +101,21 @@ def _no_memory(name: str, x: Tensor) -> NoMemoryError:
 def _prepare(
     op: Op, backend: str, kernel: Kernel, values: list[Any], needs: Sequence[bool] | None
 ) -> tuple[Pass, list[tuple[int, int, int]]]:
-    demands = demands_of(op, values)
-    spans = [(d.position, values[d.position].itemsize, d.storage_bytes) for d in demands]
-    _check_storage(op, values, spans)  # before anything is copied
-    copied = [demand.position for demand in demands if demand.needs_copy]
+    """Checks a new signature, and plans its launch."""
+    but_for_lengths = signature_but_for_lengths(values)
+    needs = None if needs is None else tuple(needs)
+    rule = _length_rules.get(kind := (kernel, needs, but_for_lengths))
+    if rule is not None and obeys(rule, values):
+        spans = [(i, x.itemsize, x.nbytes) for i, x in enumerate(values) if isinstance(x, Tensor)]
+        copied = []
+    else:
+        check_signature(op, backend, values, needs)
+        demands = demands_of(op, values)
+        spans = [(d.position, values[d.position].itemsize, d.storage_bytes) for d in demands]
+        _check_storage(op, values, spans)  # before anything is copied
+        copied = [demand.position for demand in demands if demand.needs_copy]
+        if but_for_lengths is not None:
+            _length_rules[kind] = length_rule(op, values)
     checks_indices = bool(op.indices) and backend != "cpu"  # whose kernels check them themselves
 
     def with_copies(values: list[Any]) -> list[Any]:
@@ -123,7 +123,7 @@ def _prepare(
             values[position] = values[position].resolve_neg().contiguous()
         return values
 
-    run = kernel.prepare(with_copies([*values]), None if needs is None else tuple(needs))
+    run = kernel.prepare(with_copies([*values]), needs)
 
     def copy_and_run(values: list[Any]) -> Any:
         if checks_indices:

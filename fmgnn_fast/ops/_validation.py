@@ -93,21 +93,15 @@ def check_signature(
             _check_dtype(name, tensor, dtype)
         else:
             _checks.check_floats(**{first_name: first, name: tensor})
-    check_shapes(op, values, backward=needs is not None)
+    check_arguments(op, args)
     check_backend(op, backend, first)
     if needs is not None:
-        _checks.check_device("grad", values[-1].device, first_name, first)
-        _check_dtype("grad", values[-1], first.dtype)
-        _check_needs(op, given, needs)
-
-
-def check_shapes(op: Op, values: Sequence[Any], *, backward: bool) -> None:
-    """The part of `check_signature` that a change of shapes or strides alone can fail."""
-    check_arguments(op, values[:-1] if backward else values)
-    if backward:
         _checks.check_dense("grad", grad := values[-1])
-        shape = op.result_shape(op.sizes_of(values))
+        _checks.check_device("grad", grad.device, first_name, first)
+        _check_dtype("grad", grad, first.dtype)
+        shape = op.result_shape(op.sizes_of(args))
         _checks.check_shape("grad", grad, list(grad.shape) == shape, "{}, the result's", shape)
+        _check_needs(op, given, needs)
 
 
 def _check_needs(op: Op, given: dict[str, Any], needs: Sequence[bool]) -> None:
