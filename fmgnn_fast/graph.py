@@ -161,8 +161,10 @@ class Graph:
         graph, weights = copy.copy(self), self._ordered_weights()
         incoming = in_order(order, weights[0], *self._incoming[:2])
         outgoing = in_order(order, weights[1], *self._outgoing[:2])
-        is_symmetric = all(map(torch.equal, incoming, outgoing))
-        graph._reordered = *incoming, *(incoming if is_symmetric else outgoing), order
+        if all(map(torch.equal, incoming, outgoing)):
+            # They share their memory. The compiler refuses the very same tensor as two arguments.
+            outgoing = incoming[0].detach(), incoming[1].detach(), incoming[2].detach()
+        graph._reordered = *incoming, *outgoing, order
         return graph
 
     def __repr__(self) -> str:

@@ -70,8 +70,9 @@ class Call:
 
     def is_tied(self, axis):
         """Whether something else in the call fixes the length of this axis."""
-        names = [other.name for name in self.tensors for other in self.axes(name)]
-        return axis.name is None or names.count(axis.name) > 1
+        axes = [other for name in self.tensors for other in self.axes(name)]
+        names = [other.name for other in axes if not other.may_be_one]
+        return axis.name is None or axis.may_be_one or names.count(axis.name) > 1
 
 
 def on_small_storage(x, share):

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
+from torch_geometric.utils import to_undirected
 
 from fmgnn_fast import Graph, nn, ops, use_backend
 from fmgnn_fast.ops._aggregate import diffuse
@@ -91,6 +92,21 @@ def test_a_cached_model_finds_an_order_and_gives_the_same_results():
         assert torch.equal(found[0], expected[0])
         assert_close(found[1], expected[1], rtol=1e-4, atol=1e-3)
         assert_close(results(pickle.loads(pickle.dumps(model))), found, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_follows_the_order_of_a_symmetric_graph():
+    graph = Graph.from_edge_index(to_undirected(communities()), NODES).for_many_steps()
+    assert graph._reordered[2].data_ptr() == graph._reordered[5].data_ptr()
+    conv, x = nn.FMGNNConv(4, 16), torch.randn(NODES, 4, requires_grad=True)
+
+    def results(layer):
+        out = layer(x, graph)
+        return out, torch.autograd.grad(out.square().sum(), x)
+
+    with use_backend("cpu"):
+        compiled = torch.compile(conv, backend="aot_eager", fullgraph=True)
+        assert_close(results(compiled), results(conv))
 
 
 def test_an_order_that_is_no_permutation_is_refused(graphs):
