@@ -11,6 +11,7 @@ _LEAST_NODES = 2**14  # the rows of fewer nodes stay in the cache in any order
 _WINDOW = 1024  # about as many rows as the second-level cache holds
 _LEAST_GAIN = 0.1  # in the share of edges within the window. An order scatters the results' writes
 _MOST_ROUNDS = 8
+_SAMPLE = 8  # edges for each node, up to twice that. The search takes 80 bytes for each edge
 
 
 def locality_order(offsets: Tensor, sources: Tensor) -> Tensor | None:
@@ -22,11 +23,12 @@ def locality_order(offsets: Tensor, sources: Tensor) -> Tensor | None:
     nodes = len(offsets) - 1
     if nodes < _LEAST_NODES:
         return None
-    targets = torch.repeat_interleave(offsets.diff())
-    is_link = sources != targets
-    ends = links = sources[is_link].long(), targets[is_link]
+    step = max(1, len(sources) // (_SAMPLE * nodes))
+    links = _sample(offsets, sources, 0, step)
+    # Other edges judge the order, since it always suits those from which it was made.
+    ends = _sample(offsets, sources, step // 2, step) if step > 1 else links
     counts = torch.ones_like(links[0], dtype=torch.float32)
-    volumes = torch.bincount(torch.cat(ends), minlength=nodes).float()
+    volumes = torch.bincount(torch.cat(links), minlength=nodes).float()
     levels: list[Tensor] = []
     while len(counts) and len(levels) < _MOST_ROUNDS and len(volumes) > nodes // _WINDOW:
         clusters = _join(links, counts, volumes)
@@ -53,6 +55,14 @@ def in_order(
     edges = torch.repeat_interleave(offsets[order] - moved[:-1], lengths)
     edges += torch.arange(len(edges), device="cpu")
     return weights[edges], moved, neighbors[edges]
+
+
+def _sample(offsets: Tensor, sources: Tensor, first: int, step: int) -> tuple[Tensor, Tensor]:
+    """The two ends of one edge in every `step`, without the self-loops."""
+    edges = torch.arange(first, len(sources), step, device="cpu")
+    starts, targets = sources[edges].long(), torch.searchsorted(offsets, edges, right=True) - 1
+    is_link = starts != targets
+    return starts[is_link], targets[is_link]
 
 
 def _join(links: tuple[Tensor, Tensor], counts: Tensor, volumes: Tensor) -> Tensor:

@@ -141,19 +141,22 @@ class Graph:
         graph._reordered = self._reordered if incoming.edges.is_cpu else None
         return graph
 
+    @torch.inference_mode(False)  # or the result could not serve a backward pass
     def for_many_steps(self) -> Graph:
         """The same graph, prepared for many sums over its edges, as a layer with `cached` does.
 
         For a large graph on the CPU it finds an order of the nodes that keeps their neighbours'
-        rows in the cache. That takes about as long as building the graph, and up to 16 bytes
-        more for each edge. The nodes keep their numbers, and `aggregate` gives the same bits.
+        rows in the cache. That takes about twice as long as building the graph, and up to 16
+        bytes more for each edge. The nodes keep their numbers, and `aggregate` gives the same bits.
 
         Examples:
             >>> Graph.from_edge_index(torch.tensor([[0, 1], [2, 2]]), 3).for_many_steps()
             Graph(num_src=3, num_dst=3, num_edges=2)
         """
         offsets, sources, _ = self._incoming
-        is_fixed = self.num_src == self.num_dst and self._has_constant_weights()
+        # Weights that are held as one tensor are read anew at each use, even while they are frozen.
+        is_copy = not isinstance(self._weights, Tensor) and self._has_constant_weights()
+        is_fixed = self.num_src == self.num_dst and is_copy
         if self._reordered or not (is_fixed and _checks.is_readable(sources)):
             return self
         if (order := locality_order(offsets, sources)) is None:

@@ -114,3 +114,25 @@ def test_an_order_that_is_no_permutation_is_refused(graphs):
     for bad, message in (order // 2, "name each row once"), (order + 1, "hold indices"):
         with pytest.raises(IndexError, match=f"order must {message}"):
             torch.ops.fmgnn_fast.aggregate.v2("cpu", torch.ones(NODES, 2), *arrays, bad)
+
+
+def test_weights_that_were_frozen_for_a_while_are_still_followed():
+    edge_index, nodes = communities(), NODES
+    weight, x = torch.rand(edge_index.shape[1], requires_grad=True), torch.randn(nodes, 2)
+    graph = Graph.from_edge_index(edge_index, nodes, weight)
+    weight.requires_grad_(False)
+    prepared = graph.for_many_steps()
+    weight.mul_(2).requires_grad_()
+    found = ops.aggregate(x, prepared)
+    assert found.requires_grad
+    assert torch.equal(found, ops.aggregate(x, graph))
+
+
+def test_a_graph_prepared_in_inference_mode_can_be_trained_on():
+    graph = Graph.from_edge_index(communities(), NODES)
+    with torch.inference_mode():
+        prepared = graph.for_many_steps()
+    assert prepared._reordered
+    x = torch.randn(graph.num_src, 2, requires_grad=True)
+    found, expected = (torch.autograd.grad(ops.aggregate(x, g).sum(), x) for g in (prepared, graph))
+    assert torch.equal(*found, *expected)
