@@ -25,7 +25,10 @@ def rows(plan):
 
 
 def bounded(comparison, plan, passes, multiplications=0):
-    """`multiplications` are those of the forward pass. Backward has two such products."""
+    """Adds the floors of a kernel to its comparison.
+
+    `multiplications` are those of the forward pass. Backward has two such products.
+    """
     contenders = [c for c in comparison.contenders if c.kind == "ours" or c.name == "copy"]
     if multiplications:
         products = 1 if passes == "forward" else 2

@@ -185,7 +185,10 @@ def test_largest_for_baseline(compare, plan, variant):
 
 
 def largest_step(plan, variant):
-    """Each size tried costs a compilation, so it starts from an estimate, and only goes down."""
+    """Finds the largest step that the baseline fits.
+
+    Each size tried costs a compilation, so it starts from an estimate, and only goes down.
+    """
     nodes = GPU_SHAPE.nodes
     if plan.on_gpu:
         per_node = models.ROWS_PER_NODE["compiled"] * variant.width * variant.dtype.itemsize

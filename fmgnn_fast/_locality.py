@@ -9,7 +9,7 @@ from torch import Tensor
 
 _LEAST_NODES = 2**14  # the rows of fewer nodes stay in the cache in any order
 _WINDOW = 1024  # about as many rows as the second-level cache holds
-_LEAST_GAIN = 0.1  # in the share of edges within the window. An order scatters the results' writes
+_LEAST_GAIN = 0.1  # of the edges, brought into the window. Less does not pay for scattered writes
 _MOST_ROUNDS = 8
 _SAMPLE = 8  # edges for each node, up to twice that. The search takes 80 bytes for each edge
 
@@ -49,7 +49,7 @@ def locality_order(offsets: Tensor, sources: Tensor) -> Tensor | None:
 def in_order(
     order: Tensor, weights: Tensor, offsets: Tensor, neighbors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same three arrays of a CSR, with its segments in this order."""
+    """Returns the weights, offsets and neighbours of a CSR whose segments lie in this order."""
     lengths = offsets.diff()[order]
     moved = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     edges = torch.repeat_interleave(offsets[order] - moved[:-1], lengths)

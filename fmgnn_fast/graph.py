@@ -212,7 +212,7 @@ class Graph:
         return Graph(self._incoming, self._outgoing, edge_weight)
 
     def _reversed(self) -> Graph:
-        """With no weights of its own."""
+        """Returns the graph with every edge turned round, and with no weights of its own."""
         return Graph(self._outgoing, self._incoming, None)
 
     def _scaled(self, factor: float, dtype: torch.dtype) -> Graph:
@@ -220,7 +220,10 @@ class Graph:
         return Graph(self._incoming, self._outgoing, (incoming, outgoing))
 
     def _ordered_weights(self, edge_weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """These weights or the graph's own, in incoming and (detached) in outgoing order."""
+        """Sorts these weights, or the graph's own, into incoming and outgoing order.
+
+        The second are detached.
+        """
         weights = self._weights if edge_weight is None else edge_weight
         if not isinstance(weights, Tensor):
             return weights

@@ -84,7 +84,10 @@ def _lift_back(
 
 @inline
 def _attend(distances: tl.tensor, result: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> None:
-    """Backward works in place: a thread reads an element of every source before it writes any."""
+    """Runs the attention on a tile's distances.
+
+    Backward works in place: a thread reads an element of every source before it writes any.
+    """
     STAGE: tl.constexpr = PLAN.attend
     K: tl.constexpr = PLAN.columns
     rows, e = vectors_of(distances, K, PLAN.manifolds, ROWS * K), ((result, K),)
@@ -169,12 +172,18 @@ def backward(
 
 
 def _cached_programs(v: Tensor, floats_each: int) -> int:
-    """As many as can keep their distances in an H100's L2 cache, but two to a multiprocessor."""
+    """Counts the programs whose distances fit in an H100's L2 cache.
+
+    There are at least two for each multiprocessor.
+    """
     return max(_CACHE_BYTES // (4 * floats_each), 2) * multiprocessors(v.device)
 
 
 def _lifted(v: Tensor, coreset: Tensor, k: Tensor) -> RowCall:
-    """Left to itself, Triton 3.6's assembler would spill in backward to stay at 72 registers."""
+    """The call that lifts the coreset onto each manifold, with its registers fixed.
+
+    Left to itself, Triton 3.6's assembler would spill in backward to stay at 72 registers.
+    """
     x = coreset.to(working_dtype(v))[:, None]
     return RowCall(op=LIFT, result_dims=3, x=x, k=k, registers=128)
 
@@ -214,7 +223,10 @@ def _run(
 def _plan(
     rows: int, of_y: torch.Size, dtype: torch.dtype, attention: str, needs: tuple[bool, bool] | None
 ) -> _Plan:
-    """Backward has `needs`. The tile meets the lifted nodes, which have the dtype of y."""
+    """Chooses the tile and the stages.
+
+    Backward has `needs`. The tile meets the lifted nodes, which have the dtype of y.
+    """
     manifolds, columns, width = of_y
     x, y = (torch.empty(size, dtype=dtype, device="meta") for size in ((rows, width), of_y))
     # Only in few dimensions are nodes often close to a landmark, so that a third part pays.

@@ -272,7 +272,7 @@ def segment_sums(
 def _plan(
     rows: int, width: int, edges: int, share: int, itemsize: int, has_own_weights: bool, copies: int
 ) -> _Tile:
-    """One warp, each thread with a vector or two of each gathered row."""
+    """Plans a tile of one warp, in which each thread has a vector or two of each gathered row."""
     vector = min(width & -width, VECTOR_BYTES // itemsize) or 1
     columns = min(power_of_two(width), 32 * vector * (1 if itemsize == 2 else 2))
     return _Tile(

@@ -44,7 +44,10 @@ class OpCase:
         targets: Sequence[Target] = (),
         extra: Sequence[Contender] = (),
     ) -> Comparison:
-        """`passes` is forward, backward or both; `rivals` names kinds of contender."""
+        """Builds the comparison.
+
+        `passes` is forward, backward or both; `rivals` names kinds of contender.
+        """
         first = next(iter(self.arguments.values()))
         inputs = [x for x in self.arguments.values() if isinstance(x, Tensor)]
         read = sum(x.nbytes for x in inputs)
@@ -158,7 +161,10 @@ def with_a_curvature_for_each_row(case: OpCase) -> OpCase:
 
 
 def aggregate_case(plan: Plan, variant: Variant, matrix: Tensor, about: str) -> OpCase:
-    """`matrix` is Â as `baselines.adjacency` gives it. All manifolds go in one product."""
+    """The case of `aggregate` on Â, as `baselines.adjacency` gives it.
+
+    All manifolds go in one product.
+    """
     nodes, width = len(matrix), len(CURVATURES) * variant.width
     graph = Graph.from_edge_index(matrix.indices().flip(0), nodes, matrix.values().float())
     x = torch.randn(nodes, width, dtype=variant.dtype, device=plan.device)

@@ -169,7 +169,10 @@ class TangentConv(MessagePassing):
         return sources, self._normalizer(sources, edges, weight, self.cached, targets)
 
     def _explained(self, graph: Graph) -> Graph:
-        """As in PyG, the mask scales the normalised weights, and leaves the added loops alone."""
+        """Applies the edge mask of PyG's `Explainer`.
+
+        As in PyG, the mask scales the normalised weights, and leaves the added loops alone.
+        """
         if not self.explain:
             return graph
         mask = self._edge_mask.sigmoid() if self._apply_sigmoid else self._edge_mask
@@ -206,7 +209,7 @@ class TangentConv(MessagePassing):
 
 
 def dropped(x: Tensor, rate: float) -> Tensor:
-    """Features after dropout. Sparse ones stay sparse."""
+    """Applies dropout to features. Sparse ones stay sparse."""
     if x.layout == torch.strided:
         return dropout(x, rate)
     return with_values(x, dropout(x.values(), rate))

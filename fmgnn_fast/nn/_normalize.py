@@ -69,7 +69,10 @@ def normalized_graph(
 
 
 def _grouped(ends: Tensor, other_ends: Tensor, nodes: int) -> Adjacency:
-    """`Adjacency.group`. On a small batch NumPy's radix sort takes a fraction of torch's time."""
+    """Does what `Adjacency.group` does.
+
+    On a small batch NumPy's radix sort takes a fraction of torch's time.
+    """
     if not (_checks.is_plain((ends,)) and ends.is_cpu and nodes <= 2**16):
         return Adjacency.group(ends, other_ends, nodes)
     keys = ends.numpy()
@@ -94,7 +97,10 @@ def _ends_in_range(edge_index: Tensor, layout: Layout) -> tuple[Tensor, Tensor, 
 
 
 def _is_last_loop(is_loop: Tensor, targets: Tensor, nodes: int) -> Tensor:
-    """Of a node's repeated loops the last counts, as in PyG. A GPU would let any write win."""
+    """Marks each node's last self-loop, which is the one that counts in PyG.
+
+    A plain scatter on a GPU would let any of them win.
+    """
     places = torch.arange(targets.shape[0], device=targets.device)
     last = places.new_full((nodes,), -1).scatter_reduce(
         0, targets, places.where(is_loop, -1), "amax"
@@ -119,7 +125,10 @@ class Normalizer:
         cached: bool,
         targets: int | None = None,
     ) -> Graph | Sequence[Graph]:
-        """`x` has a row for each source. A number of `targets` makes the graph bipartite."""
+        """Returns the layer's graph.
+
+        `x` has a row for each source. A number of `targets` makes the graph bipartite.
+        """
         nodes = x.shape[0]
         if isinstance(edges, Graph):
             _check_graph(x, edges, edge_weight, targets)
@@ -223,7 +232,10 @@ def _checked_groups(offsets: Tensor, entries: int) -> Tensor:
 
 
 def _check_degrees(degree: Tensor) -> None:
-    """As in PyG, single weights may be negative. It is their sums whose root is taken."""
+    """Refuses a node whose weights have a sum that is negative or not finite.
+
+    As in PyG, single weights may be negative, since only the sums have their root taken.
+    """
     bad = ~(degree.isfinite() & (degree >= 0))
     if bad.any():
         node = int(bad.nonzero()[0])

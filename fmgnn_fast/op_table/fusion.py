@@ -13,7 +13,7 @@ _EACH_K = Curvatures("manifolds")
 
 
 def _tangents(shape: str) -> Vectors:
-    """At the usual norm, half of them meet the sphere's limit."""
+    """Declares tangent vectors. At the benchmarks' norm, half of them meet the sphere's limit."""
     return Vectors(shape, extent=(3.0, 3.0), usual_norm=1.0)
 
 

@@ -98,7 +98,10 @@ def plane_logits(
 
 
 def _products(rows: Tensor, normals: Tensor) -> Tensor:
-    """They cancel for a point near its plane. The CPU's kernel never rounds its operands."""
+    """Multiplies points and normals with all their digits, which cancel for a point near its plane.
+
+    The CPU's kernel never rounds its operands.
+    """
     is_exact = rows.dtype == normals.dtype and suits_the_kernel(rows, normals)
     if is_exact and not _checks.is_transformed():
         return outside_autocast(linear, rows, normals)
