@@ -18,11 +18,15 @@ BY_TORCHS_MATMUL = {
     ("ops.dist2plane", "m"),
     ("geoopt.Stereographic.dist2plane", "m"),
 }
+# Their parameters are `torch.nn.Embedding`s, whose own backward pass adds the rows one by one.
+BY_TORCHS_EMBEDDING = ("nn.RotH", "nn.AttH", "nn.MuRP")
 
 
 def long_cases():
     """The size m is long only where the first input's gradient, or the result, sums over it."""
     for name in *OPS, *LAYERS, *METHODS:
+        if name.startswith(BY_TORCHS_EMBEDDING):
+            continue
         yield pytest.param(name, "n", marks=[pytest.mark.slow] * (name not in QUICK))
         if any(word in name for word in ("cdist", "dist2plane", "of weights", "lorentz.attention")):
             yield pytest.param(name, "m", marks=pytest.mark.slow)

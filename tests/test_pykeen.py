@@ -32,12 +32,12 @@ def untrained(kind, inverse=False, **options):
     return model, data
 
 
-def trained(kind, inverse=False, epochs=1, **options):
+def trained(kind, inverse=False, epochs=1, batch_size=2048, **options):
     return pipeline(
         dataset=Nations(create_inverse_triples=inverse),
         model=kind,
         optimizer_kwargs={"lr": 0.03},
-        training_kwargs={"num_epochs": epochs, "batch_size": 512},
+        training_kwargs={"num_epochs": epochs, "batch_size": batch_size},
         evaluation_kwargs={"batch_size": 256},
         random_seed=0,
         device="cpu",
@@ -57,7 +57,7 @@ def test_pykeen_keeps_its_files_in_a_temporary_folder():
 @pytest.mark.parametrize("loop", ["slcwa", "lcwa"])
 def test_it_learns_in_the_pipeline(kind, inverse, loop):
     """Scores drawn at random have a mean reciprocal rank of about 0.38 here."""
-    result = trained(kind, inverse, 15, training_loop=loop, loss="bcewithlogits")
+    result = trained(kind, inverse, 8, 128, training_loop=loop, loss="bcewithlogits")
     assert result.losses[-1] < result.losses[0]
     assert result.get_metric("both.realistic.inverse_harmonic_mean_rank") > 0.55
 

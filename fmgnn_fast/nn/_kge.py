@@ -362,7 +362,10 @@ class HyperbolicKGE(Curved, KGEModel):
         return -F.softplus(widened(self.rel_curvature(rel_type)))
 
     def _entity_vectors(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        """One lookup serves both, since the dense gradient of each is as large as the table."""
+        """Looks up the vectors of two sets of entities.
+
+        One lookup serves both, since the dense gradient of each is as large as the table.
+        """
         rows = widened(self.node_emb(torch.cat([first.flatten(), second.flatten()])))
         of_first, of_second = rows.split([first.numel(), second.numel()])
         width = self.hidden_channels
@@ -407,11 +410,17 @@ class HyperbolicKGE(Curved, KGEModel):
         return by_relation(rel_type, self._look_up, for_one_relation)
 
     def _as_result(self, x: Tensor) -> Tensor:
-        """A model in a half dtype computes in float32. Its scores are rounded, its losses not."""
+        """Rounds a result to the model's dtype.
+
+        A model in a half dtype computes in float32. Its scores are rounded, its losses not.
+        """
         return x.to(self.node_emb.weight.dtype)
 
     def _check_indices(self, **indices: Tensor) -> None:
-        """Where reading an index would make a GPU wait, `Embedding` checks its range."""
+        """Checks the dtypes and ranges of the indices.
+
+        Where reading an index would make a GPU wait, `Embedding` checks its range.
+        """
         for name, index in indices.items():
             _checks.check_dense(name, index)
             if index.dtype not in (torch.int64, torch.int32):
@@ -422,7 +431,7 @@ class HyperbolicKGE(Curved, KGEModel):
                 _checks.check_index_range(name, index, size)
 
     def _check_batch(self, **indices: Tensor) -> None:
-        """They are vectors of one length."""
+        """Checks the indices, and that they are vectors of one length."""
         self._check_indices(**indices)
         (first_name, first), *others = indices.items()
         _checks.check_shape(first_name, first, first.dim() == 1, "[count]")
