@@ -36,7 +36,7 @@ def trained(kind, inverse=False, epochs=1, batch_size=2048, **options):
     return pipeline(
         dataset=Nations(create_inverse_triples=inverse),
         model=kind,
-        optimizer_kwargs={"lr": 0.03},
+        optimizer_kwargs={"lr": 0.01},
         training_kwargs={"num_epochs": epochs, "batch_size": batch_size},
         evaluation_kwargs={"batch_size": 256},
         random_seed=0,
