@@ -22,7 +22,7 @@ from .entities import Gradients, sqdist, sqdist_backward, widened
 from .formulas.elementary import at_most
 from .formulas.entity_pairs import SCORE
 from .fragments import ROWS
-from .language import accumulate, inline
+from .language import accumulate, constant, inline
 from .launch import blocks, dense
 from .log_sum_exp import NO_LOGIT, add_to_rows, begin_rows, joined, store_sums, sums_of_rows
 from .pair_plan import PairTile
@@ -101,7 +101,8 @@ def _gradient(sink: tl.tuple, row: tl.tensor, column: tl.tensor, values: tl.tens
 def _group_gradient(
     sink: tl.tuple, arguments: tl.tuple, start: tl.tensor, k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    values = group_values(arguments, k, TILE)[1]
+    # As for rows on a sphere, which is how the adjoint measures: the two then share their work.
+    values = group_values(arguments, constant(1, k), TILE)[1]
     d_values, counts = _gradient(sink, tl.arange(0, ROWS)[:, None], group_columns(start), values)
     return d_values, d_values, counts
 
@@ -146,10 +147,11 @@ class _Entities(NamedTuple):
     @classmethod
     def named(cls, table: Tensor, bias: Tensor, rows: Tensor | None) -> "_Entities":
         if rows is None:
-            return cls(torch.arange(len(table), device=table.device), dense(table), bias)
+            everyone = torch.arange(len(table), dtype=torch.int32, device=table.device)
+            return cls(everyone, dense(table), bias)
         safe = rows.clamp(0, len(table) - 1)
         vectors = table.index_select(0, safe).masked_fill_((safe != rows)[:, None], torch.nan)
-        return cls(safe, vectors, bias.index_select(0, safe))
+        return cls(safe.int(), vectors, bias.index_select(0, safe))
 
 
 class _Loss:
@@ -237,7 +239,9 @@ class _Loss:
 def _scattered(values: Tensor, rows: Tensor, count: int) -> Tensor:
     """The sums of `values` by their `rows`, in a fixed order, which `index_add` does not keep."""
     rows, order = rows.sort(stable=True)
-    offsets = torch.searchsorted(rows, torch.arange(count + 1, device=rows.device))
+    offsets = torch.searchsorted(
+        rows, torch.arange(count + 1, dtype=rows.dtype, device=rows.device)
+    )
     return segment_sums(values, offsets, order.int(), values.new_ones(len(order)))
 
 

@@ -14,6 +14,7 @@ _BIAS = Floats("columns", optional=True)
 _SCORED: dict[str, Argument] = {"queries": ROWS, "table": _TABLE, "k": _K, "bias": _BIAS}
 _TARGETS = Indices(NUMBER, "int64", into="columns")
 _COUNT = Size(1, OTHER_LIMITS[1], example=5)
+_IN_32_BITS = {"columns": (0, 2**31 - 2)}  # wider indices would make a Triton kernel spill
 _EACH_LOSS = Function("ops.entity_loss", settings={"reduction": "none"})
 
 
@@ -46,6 +47,7 @@ OPS = [
         "entity_loss.forward",
         "entity_loss.backward",
         function=_EACH_LOSS,
+        limits=_IN_32_BITS,
     ),
     _op(
         "sampled_entity_loss",
@@ -59,6 +61,7 @@ OPS = [
         "entity_loss.sampled_forward",
         "entity_loss.sampled_backward",
         function=_EACH_LOSS,
+        limits=_IN_32_BITS,
     ),
     _op(
         "entity_ranks",
