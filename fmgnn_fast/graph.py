@@ -141,7 +141,6 @@ class Graph:
         graph._reordered = self._reordered if incoming.edges.is_cpu else None
         return graph
 
-    @torch.inference_mode(False)  # or the result could not serve a backward pass
     def for_many_steps(self) -> Graph:
         """The same graph, prepared for many sums over its edges, as a layer with `cached` does.
 
@@ -162,11 +161,13 @@ class Graph:
         if (order := locality_order(offsets, sources)) is None:
             return self
         graph, weights = copy.copy(self), self._ordered_weights()
-        incoming = in_order(order, weights[0], *self._incoming[:2])
-        outgoing = in_order(order, weights[1], *self._outgoing[:2])
-        if all(map(torch.equal, incoming, outgoing)):
-            # They share their memory. The compiler refuses the very same tensor as two arguments.
-            outgoing = incoming[0].detach(), incoming[1].detach(), incoming[2].detach()
+        with torch.inference_mode(False):  # or the result could not serve a backward pass
+            order = order.clone()
+            incoming = in_order(order, weights[0], *self._incoming[:2])
+            outgoing = in_order(order, weights[1], *self._outgoing[:2])
+            if all(map(torch.equal, incoming, outgoing)):
+                # They share their memory. The compiler refuses one tensor as two arguments.
+                outgoing = incoming[0].detach(), incoming[1].detach(), incoming[2].detach()
         graph._reordered = *incoming, *outgoing, order
         return graph
 
