@@ -38,7 +38,7 @@ def _sign(k: Curvature) -> int:
 
 
 def _tan(r: Tensor, k: Curvature) -> Tensor:
-    root = abs(k) ** 0.5
+    root = (-k).sqrt() if isinstance(k, Tensor) else math.sqrt(abs(k))
     return (torch.tan if _sign(k) > 0 else torch.tanh)(root * r) / root
 
 
