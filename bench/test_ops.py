@@ -25,7 +25,10 @@ def long(*values):
 
 
 def rows(plan):
-    """Targets are set at the default size. At the large one no rival fits, only the floors."""
+    """The number of rows to time.
+
+    Targets are set at the default size. At the large one no rival fits, only the floors.
+    """
     if plan.large:
         return 8_000_000 if plan.on_gpu else 2_000_000
     return plan.pick(tiny=12, cpu=200_000, gpu=2_000_000)

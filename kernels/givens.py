@@ -39,7 +39,7 @@ class _Tile:
 
 @planned
 def _plan(rows: int, width: int, double: bool, pairs_of_a_thread: int, lanes: int) -> _Tile:
-    """Up to `lanes` threads share a row."""
+    """Chooses the tile, in which up to `lanes` threads share a row."""
     elements = 2 * pairs_of_a_thread
     columns = tile_size(min(power_of_two(width), lanes * elements), width, 256)
     on_gpu = max(32 * _WARPS * elements // columns, 1)
@@ -106,7 +106,10 @@ def _sum(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 def _from_row(
     pointers: tl.tuple, first: tl.tensor, REPEATED: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """As operands. Bit i of `REPEATED` says that pointer i has one row for all."""
+    """Makes operands that start at row `first`.
+
+    Bit i of `REPEATED` says that pointer i has one row for all.
+    """
     operands = ()
     for i in tl.static_range(len(pointers)):
         stride = 0 if (REPEATED >> i) & 1 else WIDTH
@@ -167,7 +170,7 @@ def _basis(
 def _argument_gradients(
     vectors: tl.tuple, turns: tl.tuple, d: tl.tuple, REFLECT: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """From the gradients `d` of `_basis`."""
+    """Returns the gradients of the op's arguments, from the gradients `d` of `_basis`."""
     if SHAPE.after_x == 1:
         d_v, of_v = _turn_back(turns[0], vectors[0], d[0], REFLECT)
         d_before, of_before = _turn_back(turns[1], vectors[1], d[1], REFLECT)

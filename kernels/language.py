@@ -95,7 +95,7 @@ def total(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @inline
 def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The same for `tl.max`."""
+    """`tl.max`, for the same reason as `total`."""
     return tl.reduce(x, AXIS, _MAX)
 
 
@@ -106,13 +106,19 @@ def constant(VALUE: tl.constexpr, like: tl.tensor) -> tl.tensor:
 
 @inline
 def empty_sum(like: tl.tensor) -> tl.tensor:
-    """-0, which the compiler drops from a sum. It must add a plain 0, in case the rest is -0."""
+    """Returns -0, the start of a sum that the compiler drops.
+
+    A plain 0 it would have to add, in case the rest is -0.
+    """
     return constant(0, like) * -1
 
 
 @inline
 def may_hold(test: tl.tensor) -> tl.tensor:
-    """For a branch that only saves work: one test as it is, and true for a test of each row."""
+    """The condition of a branch that only saves work.
+
+    A single test stays as it is, and a test of each row counts as true.
+    """
     return tl.full((), 1, tl.int1) if len(test.shape) > 0 else test
 
 

@@ -178,7 +178,7 @@ class RowCall:
         return forward
 
     def prepare_backward(self, needed: Container[str]) -> Callable[..., dict[str, Tensor]]:
-        """The same for `backward`, whose function takes the incoming gradient first."""
+        """As `prepare_forward`, for `backward`. Its function takes the incoming gradient first."""
         plan = self._plan(backward=True, fixed_k="k" not in needed and "scalar" not in needed)
         (shape, tile, programs, _), run = plan, self._launcher(plan)
         by_row = {"k": shape.k_by_row, "scalar": shape.scalar_by_row}
@@ -236,7 +236,7 @@ class RowCall:
         return _plan(*operands, *settings, *given, backward, fixed_k, *card)
 
     def _launcher(self, plan: _Plan) -> Callable[..., None]:
-        """It keeps none of this call's tensors."""
+        """Returns the function that launches this plan. It keeps none of this call's tensors."""
         shape, tile, programs, prefetches = plan
         formula = self.op.adjoint if shape.backward and not shape.dual else self.op.formula
         settings = formula, self.op.delicate, prefetches, shape, tile

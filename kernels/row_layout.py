@@ -88,7 +88,10 @@ class RowTile:
         double: bool,
         compensated: bool,
     ) -> "RowTile":
-        """For a program of one warp. The interpreter, which pays for each step, takes two."""
+        """Plans the tile of a program of one warp.
+
+        The interpreter, which pays for each step, takes only two steps.
+        """
         steps = 2 if launch.GROW_TILES else steps
         groups = tile_size(WARP_GROUPS, blocks(rows, steps), 512)
         return cls.plan(
@@ -115,7 +118,10 @@ class RowTile:
 
     @property
     def uncompensated(self) -> "RowTile":
-        """For a rare tile, so it is as little code as can be."""
+        """The same tile in plain float64.
+
+        Few tiles need it, so it is planned for the least code.
+        """
         return replace(self, compensated=False, repeats=self.repeats if INTERPRETED else 1)
 
 
@@ -167,7 +173,7 @@ def columns(start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @inline
 def across(of_rows: tl.tensor) -> tl.tensor:
-    """A batch's `[groups]`, ready to meet its elements."""
+    """Reshapes a batch's `[groups]` so that it broadcasts over the batch's elements."""
     return of_rows[None, :, None, None]
 
 
@@ -225,7 +231,7 @@ def _steps(TILE: tl.constexpr) -> tl.tensor:
 
 @inline
 def keep(kept: tl.tuple, values: tl.tuple, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """From a batch's `[groups]` into lane `step` of `[groups, steps]`."""
+    """Moves a batch's `[groups]` into lane `step` of `[groups, steps]`."""
     result = ()
     for i in tl.static_range(len(kept)):
         result += (tl.where(_steps(TILE) == step, tl.expand_dims(values[i], _STEP_AXIS), kept[i]),)

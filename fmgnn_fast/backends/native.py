@@ -24,7 +24,7 @@ _HUGE_BYTES = 4 << 20
 
 
 def kernels(backend: str, bind: Bind) -> dict[str, Kernel]:
-    """For each op that the table says the back end has."""
+    """Makes a `Kernel` for each op that the table declares for this back end."""
     return {
         name: (_SymmetricKernel if op.symmetric else _NativeKernel)(op, bind)
         for name, op in EVERY_OP.items()
@@ -51,7 +51,7 @@ class _NativeKernel(PreparingKernel):
         return self._forward(values) if needs is None else self._backward(values, needs)
 
     def _forward(self, values: Sequence[Any], like: int = 0) -> Pass:
-        """The result has the dtype of the argument at `like`."""
+        """Prepares a forward pass, whose result has the dtype of the argument at `like`."""
         op, sizes = self._op, self._op.sizes_of(values)
         if not op.result:
             update = self._launch(sizes, values, {})
@@ -145,7 +145,10 @@ class _NativeKernel(PreparingKernel):
 
 
 class _SymmetricKernel(_NativeKernel):
-    """Each task on all pairs holds a copy of y, so a far longer y changes places with x."""
+    """The kernel of an op whose x and y may be exchanged.
+
+    Each task on all pairs holds a copy of y, so a far longer y changes places with x.
+    """
 
     def prepare(self, values: Sequence[Any], needs: Sequence[bool] | None = None) -> Pass:
         if values[1].shape[-2] <= max(4 * values[0].shape[-2], 4096):

@@ -113,7 +113,7 @@ def attend_and_translate(
 
 
 def _geodesic(squared: Tensor, xx: Tensor, yy: Tensor, k: float) -> Tensor:
-    """From `‖x - y‖²`, by `sin_k(d/2)² = ‖x - y‖² / ((1 + k‖x‖²)(1 + k‖y‖²))`."""
+    """The distance from `‖x - y‖²`, by `sin_k(d/2)² = ‖x - y‖² / ((1 + k‖x‖²)(1 + k‖y‖²))`."""
     root = math.sqrt(abs(k))
     sine = squared.clamp_min(_tiny(squared)).sqrt()
     sine = sine * (root * (1 + k * xx).rsqrt()) * (1 + k * yy).rsqrt()
@@ -141,7 +141,7 @@ def pair_sqdist(x: Tensor, pairs: Tensor, k: float | None = None) -> Tensor:
 
 
 def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: float) -> Tensor:
-    """In a ball, by one matmul."""
+    """The signed distances from points of a ball to hyperplanes, by one matmul."""
     root, units = math.sqrt(-k), a / _norm(a)
     offsets = 2 * _dot(p, units) / (1 + k * _dot(p, p))
     factors = 2 / (1 + k * _dot(x, x))

@@ -15,7 +15,7 @@ from fmgnn_fast.op_table.axes import SPACE_AXES, Axis
 
 
 class Examples:
-    """Float64 arguments of ordinary size. They have no axis `batches`.
+    """Draws float64 arguments of ordinary size for an op. They have no axis `batches`.
 
     An op that takes a curvature for each row deals out a sequence `k` over its rows in turn.
     """
@@ -45,7 +45,10 @@ class Examples:
         self.declared = (op.function and op.function.arguments) or op.arguments
 
     def arguments(self) -> dict[str, Any]:
-        """Those of the op's function, or else of the op. One that keeps its default is left out."""
+        """Draws the arguments of the op's function, or else of the op.
+
+        One that keeps its default is left out.
+        """
         for name, declared in self.declared.items():
             if not isinstance(declared, kinds.Result | kinds.Choice | kinds.Flag):
                 self._drawn[name] = self.draw(declared)
@@ -61,7 +64,10 @@ class Examples:
         return size and max(size, declared.least)
 
     def shape(self, axes: Sequence[Axis]) -> list[int]:
-        """With one curvature in place of several, points have no axis for their spaces."""
+        """Returns the sizes of these axes.
+
+        With one curvature in place of several, points have no axis for their spaces.
+        """
         absent = ("batches", *(() if self._k.dim() else SPACE_AXES))
         kept = [axis for axis in axes if axis.name not in absent]
         return [(self.size(axis.name) if axis.name else 0) + axis.extra for axis in kept]
@@ -108,7 +114,7 @@ class Examples:
         raise TypeError(f"{self._op.name} needs a `Function` that takes no {declared}")
 
     def _vectors(self, declared: kinds.Vectors, shape: list[int]) -> Tensor:
-        """They point in all directions, with norms spread evenly up to the declared extent."""
+        """Draws vectors in all directions, with norms spread evenly up to the declared extent."""
         extent = self._radius_square.sqrt() * torch.where(self._k < 0, *declared.extent)
         has_spaces = any(axis.name in SPACE_AXES for axis in declared.axes)
         # A vector that all spaces share is sized for the smallest.

@@ -57,7 +57,7 @@ class Case:
         return Case(self.op, self.arguments | arguments, self.incoming)
 
     def rounded(self, dtype: torch.dtype) -> Case:
-        """With every floating argument but `k` in this dtype."""
+        """Returns the case with every floating argument but `k` in this dtype."""
         return self.replace(**{name: x.to(dtype) for name, x in self.floats.items() if name != "k"})
 
     def on(self, device: torch.device) -> Case:

@@ -39,7 +39,7 @@ def on_kernels(cls: Class) -> Class:
 
 
 def has_size_one(numbers: Tensor, dim: int, rank: int) -> bool:
-    """Whether they broadcast along the axis `dim` of a tensor with `rank` axes."""
+    """Whether the numbers broadcast along the axis `dim` of a tensor with `rank` axes."""
     from_end = dim - rank * (dim >= 0)
     return numbers.dim() < -from_end or numbers.shape[from_end] == 1
 
@@ -56,7 +56,10 @@ def check_one_curvature(manifold: Any) -> None:
 
 
 def k_of(manifold: Any) -> Curvature:
-    """`manifold.k`. A ball computes it from `isp_c` each time, at more than a small op's cost."""
+    """Returns `manifold.k`, from a cache where it can.
+
+    A ball computes it from `isp_c` each time, at more than a small op's cost.
+    """
     if is_plain(()) and _is_geoopts_ball(manifold):
         stored = manifold.isp_c
         if is_plain((stored,)) and (number := fixed_number(stored)) is not None:

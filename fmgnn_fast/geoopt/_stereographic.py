@@ -240,7 +240,7 @@ class SphereProjectionExact(StereographicExact, SphereProjection, geoopt.SphereP
 
 
 def _antipode(x: Tensor, k: Tensor, dim: int) -> Tensor:
-    """On a sphere. As in geoopt, the origin stays where it is."""
+    """The opposite point on a sphere. As in geoopt, the origin stays where it is."""
     scale = k.reshape(()) * widened(x).square().sum(dim, keepdim=True)
     return (-x / scale.where(scale > 0, 1)).to(x.dtype)
 

@@ -230,21 +230,27 @@ def time_of(x: Tensor, k: Curvature) -> Tensor:
 
 
 def hyperbolic(k: Curvature) -> Curvature:
-    """`k`, at most 0. A fixed one above 0 is likely another project's `c = -k`, and is refused."""
+    """Checks that `k` is at most 0.
+
+    A fixed one above 0 is likely another project's `c = -k`, and is refused.
+    """
     if (given := _largest(k)) is not None and given > 0 and not _is_trained(k):
         raise ValueError(f"k must be at most 0, since it is the curvature itself, got {given}")
     return k if given is not None and given <= 0 else reflected(k)
 
 
 def reflected(k: Curvature) -> Curvature:
-    """A tensor as `-|k|`. One that is trained past 0 keeps its gradient, unlike a clamped one."""
+    """Turns a tensor into `-|k|`.
+
+    One that is trained past 0 keeps its gradient, unlike a clamped one.
+    """
     if not (isinstance(k, Tensor) and k.is_floating_point()):
         return k
     return k.sub(k.relu(), alpha=2)  # unlike `abs`, it has a slope at 0
 
 
 def curved(k: Curvature) -> Curvature:
-    """`reflected`, and short of flat space, where the time is infinite."""
+    """As `reflected`, but keeps `k` short of 0, where the time would be infinite."""
     k = reflected(k)
     return k.clamp_max(_FLATTEST) if isinstance(k, Tensor) else k
 
@@ -254,7 +260,7 @@ def _is_trained(k: Curvature) -> bool:
 
 
 def _largest(value: object) -> float | None:
-    """A real number, or the largest in a tensor that can be read without a wait."""
+    """Returns the number, or a tensor's largest entry. None if reading it would need a wait."""
     if isinstance(value, float | int):
         return value
     if isinstance(value, Tensor):

@@ -120,7 +120,7 @@ class Record(Doubles):
 
 @dataclass
 class EdgeWeights(Operand):
-    """They are float64 if the first argument is, and else float32."""
+    """The weights of a graph's edges: float64 if the first argument is, and else float32."""
 
 
 @dataclass

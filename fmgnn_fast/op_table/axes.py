@@ -26,7 +26,7 @@ SPACE_AXES = ("manifolds", "factors")
 
 
 class Axis(NamedTuple):
-    """Its length is the size called `name`, if any, plus `extra`."""
+    """An axis of a shape. Its length is the size called `name`, if any, plus `extra`."""
 
     name: str | None
     extra: int
@@ -35,7 +35,10 @@ class Axis(NamedTuple):
 
     @property
     def size_name(self) -> str:
-        """An axis that may be 1 has a size of its own, such as `manifolds_or_1` or `rows_of_k`."""
+        """The name under which its size is kept.
+
+        An axis that may be 1 has a size of its own, such as `manifolds_or_1` or `rows_of_k`.
+        """
         if not self.may_be_one:
             return str(self.name)
         return f"{self.name}_of_{self.owner}" if self.owner else f"{self.name}_or_1"

@@ -181,7 +181,10 @@ def _from_tensor(k: Tensor, like: Tensor, name: str = "k") -> Tensor:
 
 
 def _from_numbers(numbers: tuple[float, ...], like: Tensor) -> Tensor:
-    """Plain calls share these tensors, which saves a GPU its launches. Never write to one."""
+    """Returns the numbers as a float64 tensor on the device of `like`.
+
+    Plain calls share these tensors, which saves a GPU its launches. Never write to one.
+    """
     if _checks.is_plain((like,)):
         if like.is_cpu:
             return _shared(numbers)

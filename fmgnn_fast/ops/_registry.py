@@ -113,7 +113,10 @@ def define_op(op: Op) -> Callable[..., Tensor]:
     )
 
     def with_autograd(backend: str, *args: Any) -> Tensor:
-        """An exported program enters here, since it calls the op without the Function."""
+        """The op's autograd kernel.
+
+        An exported program enters here, since it calls the op without the Function.
+        """
         if is_transformed():
             return on_reference(*args)
         if is_grad_enabled() and any_requires_grad(*args):
@@ -177,7 +180,10 @@ def _overloaded(name: str, op: Op) -> str:
 
 
 def check_one_device(op: Op, args: Sequence[Any]) -> None:
-    """One meta tensor sends a call to the fake kernel, whose result would be unwritten memory."""
+    """Raises unless all tensors lie on one device.
+
+    One meta tensor sends a call to the fake kernel, whose result would be unwritten memory.
+    """
     names = (*op.arguments, "grad")
     for name, value in zip(names, args, strict=False):
         if isinstance(value, Tensor):

@@ -89,7 +89,10 @@ def _with_leading_axes(out: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _as_scalar(name: str, value: Any, like: Tensor) -> Tensor:
-    """Unlike `scalar`, it does not read the value. One that is not finite gives NaN."""
+    """Brings a tensor into the form of an op's scalar.
+
+    Unlike `scalar`, it does not read the value, so one that is not finite gives NaN.
+    """
     _checks.check_dense(name, value)
     return (value if value.dim() == 1 else value.reshape(1)).to(like.device, widest(like))
 
@@ -112,7 +115,7 @@ def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tor
 
 
 def _is_flattened_as_a_view(v: object) -> bool:
-    """Nothing then reads its storage before the launch has checked it."""
+    """Whether flattening it copies nothing, and so reads no storage before the launch's check."""
     return (
         isinstance(v, Tensor)
         and v.layout == torch.strided

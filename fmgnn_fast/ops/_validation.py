@@ -31,7 +31,10 @@ class Demand(NamedTuple):
 
 
 def check_arguments(op: Op, args: Sequence[Any]) -> None:
-    """Layouts, shapes, limits, choices: what the reference needs too. The compiler can trace it."""
+    """Checks layouts, shapes, limits and choices, which the reference needs too.
+
+    The compiler can trace it.
+    """
     given = dict(zip(op.arguments, args, strict=True))
     sizes: dict[str, int] = {}
     for name in op.sizing_order:
@@ -51,7 +54,10 @@ def check_arguments(op: Op, args: Sequence[Any]) -> None:
 
 
 def check_indices(op: Op, args: Sequence[Any], *, backward: bool = False) -> None:
-    """Those that can be read without a wait. On a GPU a kernel gives NaN for a bad one instead."""
+    """Checks the indices that can be read without a wait.
+
+    On a GPU a kernel gives NaN for a bad one instead.
+    """
     for position, name, declared in op.indices:
         index = args[position]
         is_unread = index is None or (declared.backward_only and not backward)
@@ -77,7 +83,7 @@ def check_backend(op: Op, backend: str, first: object) -> None:
 def check_signature(
     op: Op, backend: str, values: Sequence[Any], needs: Sequence[bool] | None
 ) -> None:
-    """All but the storage and the values. With `needs`, `values` ends with the gradient."""
+    """Checks all but the storage and the values. With `needs`, `values` ends with the gradient."""
     args = values if needs is None else values[:-1]
     given = dict(zip(op.arguments, args, strict=True))
     first_name, first = next(iter(given.items()))
@@ -130,7 +136,10 @@ def _check_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 def _check_shape(op: Op, name: str, tensor: Tensor, sizes: dict[str, int]) -> None:
-    """`sizes` holds those that earlier arguments have fixed, and gains this one's."""
+    """Checks one tensor's shape.
+
+    `sizes` holds those that earlier arguments have fixed, and gains this one's.
+    """
     operand = op.operands[name]
     if tensor.dim() != len(operand.axes):
         raise _shape_error(name, operand, tensor, "")
@@ -175,7 +184,10 @@ def demands_of(op: Op, values: Sequence[Any]) -> list[Demand]:
 
 
 def _check_writable(name: str, matrix: Tensor) -> None:
-    """A launcher would copy any other layout, and the update would be lost with the copy."""
+    """Raises unless the matrix has dense rows that do not overlap.
+
+    A launcher would copy any other layout, and the update would be lost with the copy.
+    """
     (rows, width), (row_stride, stride) = matrix.shape, matrix.stride()
     if (width > 1 and stride != 1) or (rows > 1 and row_stride < width) or matrix.is_neg():
         raise ValueError(f"{name} must have dense rows that do not overlap, as it is written")

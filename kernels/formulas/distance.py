@@ -44,7 +44,7 @@ def arc_by_k(tan: tl.tensor, length: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @inline
 def half_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
-    """sin2 and cos_k(d/2)²."""
+    """Returns sin2 and cos_k(d/2)², from the products of two points."""
     xx, xy, yy, difference2 = products
     inverse = conformal(k * xx)[0] * conformal(k * yy)[0]
     sin2 = difference2 * inverse
@@ -64,7 +64,10 @@ def _pair_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
 
 @inline
 def distance(products: tl.tuple, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    """From (‖x‖², <x, y>, ‖y‖², ‖x - y‖²) in float64: right up to the boundary and the antipode."""
+    """The distance from (‖x‖², <x, y>, ‖y‖², ‖x - y‖²) in float64.
+
+    It is right up to the boundary and the antipode.
+    """
     sin2, half_sine, _ = _pair_arc(products, k)
     return arc_length(sin2, half_sine, k, UNIT)
 

@@ -18,7 +18,10 @@ _SQRT2 = tl.constexpr(math.sqrt(2))
 
 @inline
 def _guess(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tuple:
-    """A 20-bit result of NVIDIA's in float64, whether it is finite and not 0, and whether NaN."""
+    """Runs one of NVIDIA's approximate float64 instructions, which are good to 20 bits.
+
+    It returns the result, whether that is finite and not 0, and whether it is NaN.
+    """
     guess = tl.inline_asm_elementwise(
         INSTRUCTION, "=d,d", [x], dtype=tl.float64, is_pure=True, pack=1
     )
@@ -90,7 +93,10 @@ def tan_ratio(z: tl.tensor) -> tl.tuple:
 
 @inline
 def far_tan_ratio(z: tl.tensor, DOUBLINGS: tl.constexpr) -> tl.tensor:
-    """The value alone, for an angle up to 2^DOUBLINGS times as large. It is finite on the pole."""
+    """`tan_ratio` without its slope, for an angle up to 2^DOUBLINGS times as large.
+
+    It is finite on the pole.
+    """
     part = z * 0.25**DOUBLINGS
     above, below = _pade_half(part, 1)[0], _pade_half(part, 0)[0]
     for _ in tl.static_range(DOUBLINGS):
@@ -123,7 +129,10 @@ def short_artan_tail(z: tl.tensor) -> tl.tuple:
 
 @inline
 def log_one_plus(u: tl.tensor) -> tl.tensor:
-    """For u >= 0: e ln 2 + 2 artanh(t), with 2^e the power of two nearest to 1 + u."""
+    """log(1 + u) for u >= 0.
+
+    It is e ln 2 + 2 artanh(t), with 2^e the power of two nearest to 1 + u.
+    """
     DOUBLE: tl.constexpr = u.dtype == tl.float64
     MANTISSA: tl.constexpr = 52 if DOUBLE else 23
     BIAS: tl.constexpr = 1023 if DOUBLE else 127
@@ -151,7 +160,10 @@ def circular_angle(sine: tl.tensor, versine: tl.tensor) -> tl.tensor:
 
 @inline
 def angle(sine: tl.tensor, versine: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """The same on either kind of manifold; in a ball the arguments are sinh and cosh - 1."""
+    """`circular_angle` on either kind of manifold.
+
+    In a ball the arguments are sinh and cosh - 1.
+    """
     if len(k.shape) > 0:  # each row has its own
         found = tl.where(k < 0, log_one_plus(sine + versine), circular_angle(sine, versine))
     else:
@@ -161,7 +173,7 @@ def angle(sine: tl.tensor, versine: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @inline
 def at_least(x: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
-    """Keeps a NaN, as does `at_most`."""
+    """max(x, FLOOR), but a NaN stays one, as it does in `at_most`."""
     floor = constant(FLOOR, x)
     return tl.where(x < floor, floor, x)
 

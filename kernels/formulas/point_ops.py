@@ -60,7 +60,7 @@ def project_back(
 
 @inline
 def lift(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """One vector onto each of the manifolds."""
+    """Maps one tangent vector onto each of the manifolds, within the model's reach."""
     out = ()
     for m in tl.static_range(SHAPE.manifolds):
         out += ((limited_exp(params[m] * gram[0][0], REACH)[0],),)
@@ -138,7 +138,7 @@ def _pair_gram(xx: tl.tensor, xy: tl.tensor, yy: tl.tensor, ss: tl.tensor) -> tl
 
 @row_op(y_sign=-1, delicate=nearly_antipodal)
 def dist(gram: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """In the basis x, y, x - y."""
+    """The distance, from the Gram matrix of the basis x, y, x - y."""
     return ((distance((gram[0][0], gram[0][1], gram[1][1], gram[2][2]), params[0], SHAPE.unit),),)
 
 

@@ -36,14 +36,17 @@ CONFORMAL_FLOOR = tl.constexpr(2.0**-54)
 
 
 def rim_of(dtype: torch.dtype) -> Limit:
-    """Where a result of this dtype is shortened in a ball."""
+    """The limit to which a result of this dtype is shortened in a ball."""
     radius = 1 - (1e-5 if dtype == torch.float64 else 4e-3)
     return Limit(-radius * radius, math.inf)
 
 
 @inline
 def load_curvature(k: tl.tensor) -> tl.tensor:
-    """A curvature that is not finite becomes NaN, and so do all results. None gives 0."""
+    """Loads a curvature, or 0 for None.
+
+    One that is not finite becomes NaN, and so do all results.
+    """
     if k is None:
         value = tl.full((), 0, tl.float64)
     else:
@@ -54,7 +57,7 @@ def load_curvature(k: tl.tensor) -> tl.tensor:
 
 @inline
 def load_numbers(numbers: tl.tensor, row: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The same for a curvature or a scalar in each of `count` rows. Others repeat the last."""
+    """Loads a curvature or a scalar for each row. Rows from `count` on repeat the last."""
     return load_curvature(numbers + tl.minimum(row, count - 1))
 
 
@@ -130,13 +133,13 @@ def conformal(z: tl.tensor) -> tl.tuple:
 
 @inline
 def log_ratio(z: tl.tensor, k: tl.tensor) -> tl.tuple:
-    """log_k. Only the sign of `k` is used."""
+    """The factor of log_k, and its slope. Only the sign of `k` is used."""
     return log_ratio_given(z, conformal(z), k)
 
 
 @inline
 def log_ratio_given(z: tl.tensor, known: tl.tuple, k: tl.tensor) -> tl.tuple:
-    """The same, where `conformal(z)` is known better than z gives it."""
+    """`log_ratio`, for a caller that knows `conformal(z)` better than z gives it."""
     inverse, log_slope = known
     tail, near = short_artan_tail(z)
     value = 1 - z * tail

@@ -126,7 +126,7 @@ def uses(shape: RowShape, i: int, j: int) -> bool:
 
 @triton.constexpr_function
 def in_space(shape: RowShape, i: int, j: int) -> bool:
-    """The same for two vectors, which are numbered without the time axis."""
+    """`uses`, for two vectors that are numbered without the time axis."""
     return uses(shape, *(n + (0 <= shape.time <= n) for n in (i, j)))
 
 
@@ -209,7 +209,7 @@ def _dual_backward(
 def forward_coefficients(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """Indexed by output, then by source."""
+    """Returns the coefficients of the result, indexed by output and then by source."""
     if SHAPE.dual:
         coefficients = ([number[0] for number in _on_duals(OP, dots, params, SHAPE)],)
     else:
@@ -221,8 +221,9 @@ def forward_coefficients(
 def backward_coefficients(
     OP: tl.constexpr, dots: tl.tuple, params: tl.tuple, d_number: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """Those of the inputs' gradients, by input and then source, and the gradients of the `params`
-    that are not fixed.
+    """Returns the coefficients of the inputs' gradients, indexed by input and then by source.
+
+    It also returns the gradients of the `params` that are not fixed.
     """
     if SHAPE.outputs == 0:
         d_out = ((d_number,),)

@@ -1,6 +1,7 @@
 """geoopt's methods of the κ-stereographic model that point_ops.py lacks, on dual numbers.
 
-docs/geoopt.md has the formulas. Each takes the Gram matrix g, and returns the basis's coefficients.
+The docstring of `fmgnn_fast.geoopt.Stereographic` has the formulas. Each function takes the Gram
+matrix g, and returns the coefficients of the basis.
 """
 
 import triton.language as tl
@@ -26,13 +27,16 @@ def _projection(z: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 
 @inline
 def _long_exp(z: tl.tuple, k: tl.tuple) -> tl.tuple:
-    """A step from one side of the ball to the other is twice as long as one from the origin."""
+    """The factor of exp_k for a step that may cross the whole ball.
+
+    That is twice as long as a step from the origin.
+    """
     return through(z, free_exp(z[0], k[0], 3))
 
 
 @inline
 def _denominator(g: tl.tuple, k: tl.tuple, both_denoms: tl.tuple, k_sqdist: tl.tuple) -> tl.tuple:
-    """Of (-x) ⊕ y, in the form that does not cancel; `k_sqdist` is k‖x - y‖²."""
+    """The denominator of (-x) ⊕ y, in the form that does not cancel. `k_sqdist` is k‖x - y‖²."""
     expanded = affine(mul(k, add(affine(g[0][1], 2), mul(mul(k, g[0][0]), g[1][1]))), 1, 1)
     return choose(
         2 * k_sqdist[0] < both_denoms[0],
