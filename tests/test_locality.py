@@ -136,3 +136,11 @@ def test_a_graph_prepared_in_inference_mode_can_be_trained_on():
     x = torch.randn(graph.num_src, 2, requires_grad=True)
     found, expected = (torch.autograd.grad(ops.aggregate(x, g).sum(), x) for g in (prepared, graph))
     assert torch.equal(*found, *expected)
+
+
+@pytest.mark.slow
+def test_a_cached_layer_compiles_as_one_graph():
+    conv = nn.FMGNNConv(4, 16, cached=True)
+    x, edge_index = torch.randn(9, 4), torch.randint(9, (2, 20))
+    compiled = torch.compile(conv, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x, edge_index), conv(x, edge_index))
