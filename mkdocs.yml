@@ -38,6 +38,7 @@ nav:
       - training.md
       - accuracy.md
       - embed.md
+      - knowledge-graphs.md
       - scale.md
   - Figures:
       - performance.md

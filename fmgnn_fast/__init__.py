@@ -31,6 +31,7 @@ _MODULE_OF = {
     "Model": "app.train.model",
     "NeighborLoader": "app.data.sampling",
     "profile": "diagnostics.profiling",
+    "TripleEmbedding": "app.embed.triples.result",
 }
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from fmgnn_fast.app.data.sampling import NeighborLoader as NeighborLoader
     from fmgnn_fast.app.embed.fitting import embed as embed
     from fmgnn_fast.app.embed.result import Embedding as Embedding
+    from fmgnn_fast.app.embed.triples.result import TripleEmbedding as TripleEmbedding
     from fmgnn_fast.app.loading import load as load
     from fmgnn_fast.app.train.fitting import fit as fit
     from fmgnn_fast.app.train.model import Model as Model

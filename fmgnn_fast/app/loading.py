@@ -14,16 +14,20 @@ from fmgnn_fast.app.runs.run import choose_device
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.embed.result import Embedding
+    from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.train.model import Model
 
 # The class of each kind of result. Only one is imported, so an embedding does not wait for PyG.
 _CLASSES = {
     "network": "fmgnn_fast.app.train.model:Model",
     "embedding": "fmgnn_fast.app.embed.result:Embedding",
+    "embedding of triples": "fmgnn_fast.app.embed.triples.result:TripleEmbedding",
 }
 
 
-def load(folder: str | os.PathLike[str], device: str | torch.device = "auto") -> Model | Embedding:
+def load(
+    folder: str | os.PathLike[str], device: str | torch.device = "auto"
+) -> Model | Embedding | TripleEmbedding:
     """Reads the result that a run has saved in a folder, with this release or an earlier one.
 
     The folder holds only JSON and safetensors, so loading it runs none of its content.
@@ -35,7 +39,8 @@ def load(folder: str | os.PathLike[str], device: str | torch.device = "auto") ->
             come back on the CPU.
 
     Returns:
-        The `Model` that `fit` or `fmgnn-fast train` made, or the `Embedding` that `embed` made.
+        The `Model` that `fit` or `fmgnn-fast train` made, or the `Embedding` or
+            `TripleEmbedding` that `embed` made.
 
     Raises:
         ValueError: if the folder is damaged, is of a later release, or holds an unfinished run.

@@ -1,4 +1,4 @@
-"""What `fmgnn-fast predict` writes for a trained network, and for an embedding."""
+"""What `fmgnn-fast predict` writes for a trained network, and for each kind of embedding."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -14,10 +15,12 @@ from fmgnn_fast.app.data import reading
 from fmgnn_fast.app.files import id_arrays, writing
 from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Dialect, Layout
+from fmgnn_fast.app.files.triple_file import ASKED, read_queries
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.cli._files import FileOptions
     from fmgnn_fast.app.embed.result import Embedding
+    from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.train.model import Model
 
 
@@ -116,6 +119,46 @@ class EmbeddingAnswers:
     def write_vectors(self, path: Path) -> None:
         """Writes the factors' coordinates, one after the other."""
         points = torch.cat([x for x, _ in self._embedding.factors], 1).numpy()
-        is_word2vec = writing.format_of(path)[0] in (*writing.WORD2VEC, ".txt")
-        write = writing.write_word2vec if is_word2vec else writing.write_vectors
-        write(path, self._embedding.id_array, points)
+        _write_points(path, self._embedding.id_array, points)
+
+
+class TripleAnswers:
+    def __init__(
+        self,
+        embedding: TripleEmbedding,
+        triples: Path | None,
+        files: FileOptions,
+        relation: str | None,
+    ) -> None:
+        self._embedding, self.plot = embedding, embedding.plot
+        if triples:
+            columns, dialect = files.as_triple_columns(relation), files.as_dialect().of("triples")
+            self._queries = read_queries(triples, columns, dialect, embedding.known)
+
+    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+        """Writes each whole triple once and each `?` `top` times, in the order of the file."""
+        embedding, queries = self._embedding, self._queries
+        rows = np.flatnonzero((queries != ASKED).all(0))
+        parts = [(rows, queries[:, rows], embedding.score(*queries[:, rows]).numpy())]
+        for end, complete in ((0, embedding.new_heads), (2, embedding.new_tails)):
+            rows = np.flatnonzero(queries[end] == ASKED)
+            first, second = np.delete(queries[:, rows], end, 0)
+            answers, scores = (x.numpy() for x in complete(first, second, top))
+            is_found = answers >= 0
+            rows = rows.repeat(is_found.sum(1))
+            triples = queries[:, rows]
+            triples[end] = answers[is_found]
+            parts.append((rows, triples, scores[is_found]))
+        rows, triples, scores = map(np.hstack, zip(*parts, strict=True))
+        order, (ids, relations) = np.argsort(rows, kind="stable"), embedding.known[:2]
+        names = map(pa.DictionaryArray.from_arrays, triples[:, order], (ids, relations, ids))
+        columns = dict(zip(("head", "relation", "tail"), names, strict=True))
+        writing.write_table(path, columns | {"score": scores[order], "query": rows[order] + 1})
+
+    def write_vectors(self, path: Path) -> None:
+        _write_points(path, self._embedding.known.ids, self._embedding.points.numpy())
+
+
+def _write_points(path: Path, ids: pa.Array, points: np.ndarray) -> None:
+    is_word2vec = writing.format_of(path)[0] in (*writing.WORD2VEC, ".txt")
+    (writing.write_word2vec if is_word2vec else writing.write_vectors)(path, ids, points)

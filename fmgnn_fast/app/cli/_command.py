@@ -16,11 +16,12 @@ from tqdm import tqdm
 from typer.core import TyperCommand
 
 from fmgnn_fast.app.cli._common import fail
+from fmgnn_fast.app.files.layout import FILES
 from fmgnn_fast.app.runs import ranks
 
 _INTERRUPTED = 130  # the status that a shell gives a process ended by Ctrl-C
 # The parser keeps the last of a repeated option. For these, that would lose a file or leak a label.
-_ONCE = ("edges", "nodes", "pairs", "only", "label", "split", "id", "source", "target", "weight")
+_ONCE = (*FILES, "label", "split", "id", "source", "relation", "target", "weight")
 
 
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fmgnn_fast.app.cli._common import split_names
-from fmgnn_fast.app.files.layout import ALIGNED, Dialect, Layout
+from fmgnn_fast.app.files.layout import ALIGNED, FILES, Dialect, Layout
 
 _column = partial(typer.Option, rich_help_panel="Columns, by name or by number from 1")
 _text = partial(typer.Option, rich_help_panel="How text files are written")
@@ -16,13 +16,21 @@ _cells = partial(typer.Option, rich_help_panel="What the cells of --nodes mean")
 
 _SWITCHES = ("header", "comments", "quotes", "decimal_comma", "exact_ids")
 _PER_FILE = re.compile(
-    r"(edges|nodes|pairs|only)\.(?:(delimiter|encoding)=(.+)"
+    rf"({'|'.join(FILES)})\.(?:(delimiter|encoding)=(.+)"
     r"|(header|comments|quotes|decimal-comma)=(yes|no|true|false))"
 )
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 Id = Annotated[
     str | None, _column(help="The column of the ids in --nodes.", show_default="the first")
+]
+Relation = Annotated[
+    str | None,
+    _column(
+        help="The column of the relations in --triples. --source and --target are those of the "
+        "heads and the tails.",
+        show_default="the one named relation or predicate, else the second",
+    ),
 ]
 
 
@@ -96,7 +104,7 @@ class FileOptions(_Options):
         _text(
             metavar="FILE.OPTION=VALUE",
             help="Set one of the options above for one file alone, as in nodes.encoding=cp1252 or "
-            "pairs.header=no. FILE is edges, nodes, pairs or only. This option can be repeated.",
+            "pairs.header=no. FILE is the name of the file's option. This option can be repeated.",
         ),
     ] = None
 
@@ -107,14 +115,19 @@ class FileOptions(_Options):
         remembered = {key: name for key, name in saved.remembered.items() if key not in given}
         return replace(saved, **given, remembered=remembered)
 
+    def as_triple_columns(self, relation: str | None) -> tuple[str | None, str | None, str | None]:
+        if self.weight:
+            raise ValueError("triples have no weights: leave out --weight")
+        return self.source, relation, self.target
+
     def as_dialect(self) -> Dialect:
         per_file: dict[str, dict[str, Any]] = {}
         for setting in self.dialect or ():
             if not (match := _PER_FILE.fullmatch(setting)):
                 raise ValueError(
-                    f"--dialect takes FILE.OPTION=VALUE, got {setting!r}. FILE is edges, nodes, "
-                    "pairs or only. OPTION is delimiter or encoding, or one of header, comments, "
-                    "quotes and decimal-comma, which are yes or no"
+                    f"--dialect takes FILE.OPTION=VALUE, got {setting!r}. FILE is one of "
+                    f"{', '.join(FILES)}. OPTION is delimiter or encoding, or one of header, "
+                    "comments, quotes and decimal-comma, which are yes or no"
                 )
             file, option, text, switch, answer = match.groups()
             value = _CHECKED[option](text) if option else answer in ("yes", "true")

@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from fmgnn_fast.app.cli import _common, _files
+from fmgnn_fast.app.cli import _common, _files, _triples_report
 from fmgnn_fast.app.files.layout import Layout
 
+_triples = partial(typer.Option, rich_help_panel="A knowledge graph, in place of --edges")
 _space = partial(typer.Option, rich_help_panel="The space")
 _run = partial(typer.Option, rich_help_panel="Runs and results")
 
@@ -19,28 +20,40 @@ _run = partial(typer.Option, rich_help_panel="Runs and results")
 def embed(
     *,
     edges: Annotated[
-        Path, typer.Option(help="A table with a row for each edge, as CSV, TSV or Parquet.")
-    ],
+        Path | None, typer.Option(help="A table with a row for each edge, as CSV, TSV or Parquet.")
+    ] = None,
     preserve: Annotated[
-        Literal["hierarchy", "distances"],
+        Literal["hierarchy", "distances"] | None,
         typer.Option(
             help="With hierarchy, each row is a child and its parent, and a node is placed closer "
             "to its ancestors than to other nodes. With distances, the lengths of shortest paths "
             "are kept, and --weight gives the edges' lengths."
         ),
-    ],
+    ] = None,
+    triples: Annotated[
+        Path | None, _triples(help="A table with a head, a relation and a tail in each row.")
+    ] = None,
+    valid: Annotated[
+        Path | None, _triples(help="Triples for validation.", show_default="some are held out")
+    ] = None,
+    test: Annotated[Path | None, _triples(help="Triples that are only scored.")] = None,
     device: _common.Device = "auto",
     space: Annotated[
         str,
         _space(
             help="List hyperbolic (H), flat (E) and spherical (S) factors with their dimensions, "
-            "as in H10 or H5,S5. With auto, several are tried. Curvatures are learned."
+            "as in H10 or H5,S5. With auto, several are tried. Curvatures are learned. "
+            "Triples take one factor, H or E, with a fixed curvature."
         ),
     ] = "auto",
     dim: Annotated[
-        int | None, _space(help="With --space auto, use this many dimensions.", show_default="10")
+        int | None,
+        _space(
+            help="With --space auto, use this many dimensions.", show_default="10, for triples 32"
+        ),
     ] = None,
     files: _files.FileOptions,
+    relation: _files.Relation = None,
     epochs: Annotated[
         int | None,
         _run(help="Train for this many epochs.", show_default="fewer, the larger the graph"),
@@ -50,7 +63,11 @@ def embed(
         bool, _run(help="Also embed in flat space of the same dimension, and report both.")
     ] = True,
     held_out: Annotated[
-        bool, _run(help="For a hierarchy, also train without some links, and report their ranks.")
+        bool,
+        _run(
+            help="For a hierarchy, also train without some links, and report their ranks. For "
+            "triples without --valid, hold some out in its place."
+        ),
     ] = True,
     out: Annotated[
         Path | None, _run(help="Save checkpoints, and then the embedding, in this folder.")
@@ -58,29 +75,47 @@ def embed(
     resume: Annotated[bool, _run("--resume", help="Go on from the checkpoint in --out.")] = False,
     as_json: Annotated[bool, _run("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Embed a hierarchy or a graph's distances in a few dimensions, and print how well it fits."""
+    """Embed a hierarchy, a graph's distances or a knowledge graph, and print how well it fits."""
     if resume and not out:
         _common.fail("--resume needs --out")
+    if triples and (edges or preserve):
+        _common.fail("give --triples, or --edges and --preserve, but not both")
+    if not triples and (valid or test or relation):
+        _common.fail("--valid, --test and --relation need --triples")
     place, backend = _common.find_device(device)
     from fmgnn_fast.app.embed import edges as edge_lists
     from fmgnn_fast.app.embed import fitting
-    from fmgnn_fast.app.embed.settings import Settings
+    from fmgnn_fast.app.embed.settings import Settings, TripleSettings
+    from fmgnn_fast.app.embed.triples import sources
+    from fmgnn_fast.app.embed.triples.fitting import embed_triples
+    from fmgnn_fast.app.embed.triples.result import TripleEmbedding
+    from fmgnn_fast.app.runs.run import Run
 
+    # A wrong setting is refused before a long read.
     settings: dict[str, Any] = {"space": space, "dim": dim, "epochs": epochs, "seed": seed}
     settings |= {"baseline": baseline, "held_out": held_out}
-    Settings(preserve, **settings)  # a wrong setting is refused before a long read
-    graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
-    report = fitting.embed(
-        graph, preserve, **settings, out=out, resume=resume, device=place, progress=True
-    ).scores
+    how: dict[str, Any] = {"out": out, "resume": resume, "device": place, "progress": True}
+    if triples:
+        checked, columns = TripleSettings(**settings), files.as_triple_columns(relation)
+        parts = sources.gather(triples, valid, test, columns, files.as_dialect())
+        report = embed_triples(parts, checked, Run(TripleEmbedding, **how)).scores
+    elif edges and preserve:
+        Settings(preserve=preserve, **settings)
+        graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
+        report = fitting.embed(graph, preserve, **settings, **how).scores
+    else:
+        _common.fail("say what to embed: --edges with --preserve, or --triples")
     if as_json:
         typer.echo(json.dumps(report | {"backend": backend, "device": str(place)}))
         return
-    typer.echo(
-        f"{edges}: {report['nodes']:,} nodes, {report['edges']:,} edges (back end: {backend})"
-    )
-    (_print_hierarchy if preserve == "hierarchy" else _print_distances)(report, held_out)
-    _print_verdict(report, chosen=space == "auto")
+    counted = ("entities", "relations", "triples") if triples else ("nodes", "edges")
+    sizes = ", ".join(f"{report[name]:,} {name}" for name in counted)
+    typer.echo(f"{triples or edges}: {sizes} (back end: {backend})")
+    if triples:
+        _triples_report.print_report(report)
+    else:
+        (_print_hierarchy if preserve == "hierarchy" else _print_distances)(report, held_out)
+        _print_verdict(report, chosen=space == "auto")
     typer.echo(f"Saved the embedding in {out}" if out else "Pass --out to keep the embedding.")
 
 

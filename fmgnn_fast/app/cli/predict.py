@@ -31,11 +31,19 @@ def predict(
     nodes: Annotated[
         Path | None, typer.Option(help="A table with a row for each node: its id and features.")
     ] = None,
+    triples: Annotated[
+        Path | None,
+        typer.Option(
+            help="For the embedding of a knowledge graph, a table of heads, relations and tails. "
+            "A ? for the head or the tail is completed, and a whole triple is scored."
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         _output(
-            help="Write each node's class, the links, or an embedding's nearest nodes to this "
-            "file. Its name picks the format: .parquet, .tsv, or else CSV."
+            help="Write each node's class, the links, an embedding's nearest nodes, or the "
+            "answers to --triples to this file. Its name picks the format: "
+            ".parquet, .tsv, or else CSV."
         ),
     ] = None,
     probabilities: Annotated[
@@ -55,7 +63,7 @@ def predict(
         int | None,
         _links(
             min=1,
-            help="Write this many new links, or nearest nodes, for each node.",
+            help="Write this many new links or nearest nodes for each node, or answers for each ?.",
             show_default=str(_DEFAULT_TOP),
         ),
     ] = None,
@@ -67,12 +75,14 @@ def predict(
     ] = None,
     files: _files.FileOptions,
     id: _files.Id = None,
+    relation: _files.Relation = None,
     device: _common.Device = "auto",
 ) -> None:
     """Write a model's classes, links, embeddings or picture for a graph.
 
     The model finds the columns that it was trained on by their names, unless you name others. An
-    embedding gives its coordinates, each node's nearest others, and its picture.
+    embedding gives its coordinates, each node's nearest others, and its picture. That of a
+    knowledge graph completes and scores triples.
     """
     outputs = [path for path in (out, embeddings, plot) if path]
     if not outputs:
@@ -83,22 +93,33 @@ def predict(
         _common.fail("give --pairs, or --top and --only, but not both")
     if (pairs or top or only) and not out:
         _common.fail("--pairs, --top and --only need --out")
+    if triples and not out:
+        _common.fail("--triples needs --out")
     if probabilities and not out:
         _common.fail("--probabilities needs --out")
-    check_outputs(outputs, [edges, nodes, pairs, only])
+    check_outputs(outputs, [edges, nodes, pairs, only, triples])
     place, _ = _common.find_device(device)
-    from fmgnn_fast.app.cli._answers import EmbeddingAnswers, ModelAnswers
+    from fmgnn_fast.app.cli._answers import EmbeddingAnswers, ModelAnswers, TripleAnswers
     from fmgnn_fast.app.embed.result import Embedding
+    from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.files.writing import format_of
     from fmgnn_fast.app.loading import load
 
     for path in filter(None, (out, embeddings)):
         format_of(path)  # a name is refused before anything is written
     model = load(folder, place)
-    answers: EmbeddingAnswers | ModelAnswers
-    if probabilities and (isinstance(model, Embedding) or model.task != "node"):
+    answers: EmbeddingAnswers | ModelAnswers | TripleAnswers
+    if probabilities and (isinstance(model, Embedding | TripleEmbedding) or model.task != "node"):
         _common.fail("--probabilities needs a model trained on classes")
-    if isinstance(model, Embedding):
+    if isinstance(model, TripleEmbedding):
+        if edges or nodes or pairs or only or (out and not triples):
+            _common.fail(
+                "the embedding of a knowledge graph takes its queries from --triples alone"
+            )
+        answers = TripleAnswers(model, triples, files, relation)
+    elif triples or relation:
+        _common.fail("--triples and --relation need the folder of `embed --triples`")
+    elif isinstance(model, Embedding):
         if edges or nodes:
             typer.echo("Warning: an embedding holds its graph, so no other is read.", err=True)
         answers = EmbeddingAnswers(model, files.as_dialect())

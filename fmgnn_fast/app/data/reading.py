@@ -15,7 +15,8 @@ from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import ids
 from fmgnn_fast.app.files.edge_file import open_edges
-from fmgnn_fast.app.files.edge_list import NO_IDS, read_edge_list
+from fmgnn_fast.app.files.edge_list import read_edge_list
+from fmgnn_fast.app.files.id_arrays import NO_IDS
 from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, excerpt
 from fmgnn_fast.app.files.node_file import NodeFile, Nodes

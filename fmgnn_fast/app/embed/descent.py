@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fmgnn_fast.app.embed.draws import DeviceDraws, HostDraws, to_tensor
 from fmgnn_fast.app.embed.space import Space
-from fmgnn_fast.app.embed.task import Task
+from fmgnn_fast.app.embed.task import Objective
 from fmgnn_fast.app.runs.capture import CapturedStep
 from fmgnn_fast.optim import RiemannianAdam
 
@@ -29,7 +29,7 @@ class Descent:
 
     def __init__(
         self,
-        task: Task,
+        task: Objective,
         space: Space,
         steps: int,
         seed: int,
@@ -96,7 +96,9 @@ class Descent:
         return {name: x for name, x in _tensors(self._optimizer) if not name.startswith("step.")}
 
 
-def _step(task: Task, points: Any, optimizer: RiemannianAdam, draws: Any, phase: Any) -> Tensor:
+def _step(
+    task: Objective, points: Any, optimizer: RiemannianAdam, draws: Any, phase: Any
+) -> Tensor:
     optimizer.zero_grad()  # first, since a capture that broke off leaves gradients with no values
     loss = task.find_gradients(points, draws, phase)
     optimizer.step()

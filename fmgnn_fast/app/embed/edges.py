@@ -129,7 +129,7 @@ def _named(pairs: Any, is_hierarchy: bool) -> tuple[pa.LargeStringArray, np.ndar
         if isinstance(pair, str | bytes) or not hasattr(pair, "__len__") or len(pair) != 2:
             found = names.excerpt(pair)
             raise ValueError(f"edges must be a file, a [2, E] tensor or pairs of ids, got {found}")
-        rows.append([*map(_as_id, pair)])
+        rows.append([*map(as_id, pair)])
     order = rows[1:] and all(rows[0]) and names.find_pair(rows[0], (names.CHILD, names.PARENT))
     if has_header := bool(order) and not any(name in rows[0] for row in rows[1:] for name in row):
         rows = [[row[i] for i in order or ()] for row in rows[1:]]
@@ -141,11 +141,11 @@ def _named(pairs: Any, is_hierarchy: bool) -> tuple[pa.LargeStringArray, np.ndar
             ends.append(ends_of_row)
         elif not is_hierarchy:  # in a hierarchy, a lone id is a root
             raise ValueError(f"an edge needs two ids, got {names.excerpt(row)}")
-    ids = pa.array(list(numbers), pa.large_string())
+    ids = id_arrays.texts(numbers)
     return ids, np.array(ends, np.int64).reshape(-1, 2).T, has_header
 
 
-def _as_id(name: Any) -> str:
+def as_id(name: Any) -> str:
     """Returns an id as text, or "" if it is missing.
 
     A data frame with a missing id holds the others as floats, so 7.0 becomes "7".

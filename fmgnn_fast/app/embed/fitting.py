@@ -1,22 +1,23 @@
 """`embed`: from edges to an `Embedding`, by way of trials, a flat baseline and checkpoints."""
 
-import hashlib
 import os
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 
 from fmgnn_fast.app.embed import edges as edge_lists
 from fmgnn_fast.app.embed.hierarchy import Hierarchy
 from fmgnn_fast.app.embed.metric import Metric
 from fmgnn_fast.app.embed.result import Embedding
-from fmgnn_fast.app.embed.settings import Settings
+from fmgnn_fast.app.embed.settings import Settings, TripleSettings
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.embed.stages import Stages
 from fmgnn_fast.app.embed.task import Factors, Scores, Task
-from fmgnn_fast.app.files.id_arrays import EdgeList
+from fmgnn_fast.app.embed.triples import sources
+from fmgnn_fast.app.embed.triples.fitting import embed_triples
+from fmgnn_fast.app.embed.triples.result import TripleEmbedding
+from fmgnn_fast.app.files.id_arrays import EdgeList, digest
 from fmgnn_fast.app.runs.run import Run
 
 _TRIAL_SHARE, _HELD_OUT_SHARE = 0.1, 0.25  # of the epochs
@@ -24,9 +25,12 @@ _NO_GAIN = 1.03  # `auto` prefers flat space unless its error is this many times
 
 
 def embed(
-    edges: Any,
-    preserve: str,
+    edges: Any = None,
+    preserve: str | None = None,
     *,
+    triples: Any = None,
+    valid: Any = None,
+    test: Any = None,
     space: str = "auto",
     dim: int | None = None,
     weight: Any = None,
@@ -38,29 +42,37 @@ def embed(
     resume: bool = False,
     device: str | torch.device = "auto",
     progress: bool = False,
-) -> Embedding:
-    """Places a graph's nodes in a space so that its hierarchy or its distances are kept.
+) -> Any:
+    """Places a graph's nodes in a space that keeps its hierarchy, its distances or its triples.
+
+    Give either `edges` and `preserve`, or `triples`.
 
     Args:
         edges: a CSV, TSV or Parquet file, pairs of ids, node numbers `[2, E]`, or a PyG `Data`.
         preserve: with `"hierarchy"` each edge leads from a child to a parent, and a node is placed
             closer to its ancestors than to other nodes. With `"distances"` the lengths of shortest
             paths are kept.
+        triples: a knowledge graph's heads, relations and tails: a file, triples of names, a data
+            frame, numbers `[T, 3]`, or a PyG `Data` with an `edge_type`.
+        valid: triples for validation, in any of those forms.
+        test: triples that are only scored.
         space: hyperbolic (H), flat (E) and spherical (S) factors with their dimensions, as in
             `"H10"` or `"H5,S5"`, or `"auto"` to choose among several. Curvatures are learned.
-        dim: the dimensions in all, for `"auto"`. By default 10.
+            Triples take one factor, H or E, with a fixed curvature.
+        dim: the dimensions in all, for `"auto"`. By default 10, and for triples 32.
         weight: the edges' lengths `[E]`, or with a file the name of their column.
         epochs: by default as many as suit the size of the graph.
         seed: the same seed gives the same points.
         baseline: also embed in flat space of the same dimension, and report both.
-        held_out: for a hierarchy, also train without some links, and report their ranks.
+        held_out: for a hierarchy, also train without some links, and report their ranks. For
+            triples without `valid`, hold some out in its place.
         out: a folder for checkpoints and, at the end, the embedding.
         resume: go on from the checkpoint in `out`, if there is one.
         device: by default a GPU if there is one.
         progress: show bars on standard error.
 
     Returns:
-        The points, with the report on how well they fit.
+        An `Embedding`, or for triples a `TripleEmbedding`, with the report on how well it fits.
 
     Examples:
         >>> import fmgnn_fast
@@ -71,11 +83,20 @@ def embed(
         >>> embedding.scores["distortion"] < 0.01
         True
     """
-    settings = Settings(preserve, space, dim, epochs, seed, baseline, held_out)
+    common = space, dim, epochs, seed, baseline, held_out
+    if triples is not None:
+        if not (edges is preserve is weight is None):
+            raise ValueError("triples take no edges, preserve or weight")
+        chosen = TripleSettings(*common), Run(TripleEmbedding, out, resume, device, progress)
+        return embed_triples(sources.gather(triples, valid, test), *chosen)
+    if edges is None or preserve is None or not (valid is test is None):
+        raise ValueError("give edges and preserve, or else triples, which may have valid and test")
+    settings = Settings(*common, preserve)
     run = Run(Embedding, out, resume, device, progress)
     graph = edge_lists.checked(edge_lists.as_edge_list(edges, weight, preserve), preserve)
     with run:
-        if finished := run.begin(asdict(settings) | {"data": _digest(graph)}):
+        data = digest(x for x in (graph.ends, graph.weights, graph.ids) if x is not None)
+        if finished := run.begin(asdict(settings) | {"data": data}):
             return finished
         factors, report = _place(graph, settings, Stages(run, settings.seed))
         ends = torch.tensor(graph.ends, dtype=torch.int32)
@@ -152,12 +173,3 @@ def _held_out(
         **scores_in(space),
         "flat": scores_in(Space.split(settings.dim, 0)) if settings.baseline else None,
     }
-
-
-def _digest(graph: EdgeList) -> str:
-    """Returns a checksum, which shows whether a run is resumed on the edges that it began with."""
-    digest = hashlib.sha256()
-    arrays = (np.ascontiguousarray(a).data for a in (graph.ends, graph.weights) if a is not None)
-    for part in (*arrays, *graph.ids.buffers()[1:]):
-        digest.update(part)
-    return digest.hexdigest()

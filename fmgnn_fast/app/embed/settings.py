@@ -6,14 +6,13 @@ from typing import Any
 
 from fmgnn_fast.app.embed.space import MOST_DIMENSIONS, Space
 
-DEFAULT_DIM = 10
+DEFAULT_DIM, DEFAULT_DIM_OF_TRIPLES = 10, 32
 
 
 @dataclass
-class Settings:
+class _Common:
     """The arguments of `embed` that decide its result, checked and brought into one form."""
 
-    preserve: str
     space: str
     dim: Any
     epochs: int | None
@@ -22,8 +21,6 @@ class Settings:
     held_out: bool
 
     def __post_init__(self) -> None:
-        if self.preserve not in ("hierarchy", "distances"):
-            raise ValueError(f"preserve must be hierarchy or distances, got {self.preserve!r}")
         for name, least, most in (
             ("dim", 1, MOST_DIMENSIONS),
             ("epochs", 1, 10**9),
@@ -43,4 +40,31 @@ class Settings:
                     f"the space {parsed} has {parsed.dim} dimensions, but dim is {self.dim}"
                 )
             self.space, self.dim = str(parsed), parsed.dim
+
+
+@dataclass
+class Settings(_Common):
+    preserve: str
+
+    def __post_init__(self) -> None:
+        if self.preserve not in ("hierarchy", "distances"):
+            raise ValueError(f"preserve must be hierarchy or distances, got {self.preserve!r}")
+        super().__post_init__()
         self.dim = self.dim or DEFAULT_DIM
+
+
+@dataclass
+class TripleSettings(_Common):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.dim = self.dim or DEFAULT_DIM_OF_TRIPLES
+        if self.space == "auto":
+            self.space = f"H{self.dim}"
+        if self.space not in (f"H{self.dim}", f"E{self.dim}"):
+            raise ValueError(
+                f"triples take one hyperbolic or flat factor, as H32, got {self.space}"
+            )
+        if self.dim % 2:
+            raise ValueError(
+                f"dim must be even, as relations rotate coordinates in pairs, got {self.dim}"
+            )

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmgnn_fast.app.embed.coordinates import Coordinates
 from fmgnn_fast.app.embed.draws import Draws
 from fmgnn_fast.app.embed.space import Space
 
@@ -14,7 +13,20 @@ Scores = dict[str, float]
 Factors = list[tuple[Tensor, float]]  # each factor's points `[N, d]` and curvature
 
 
-class Task(Protocol):
+class Objective(Protocol):
+    """What a `Descent` minimises."""
+
+    def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Any:
+        """Returns the points before the first step, with the optimiser's `groups` of them."""
+
+    def phase(self, progress: float) -> Any:
+        """Names the phase after this share of the steps. Steps of one phase run the same ops."""
+
+    def find_gradients(self, points: Any, draws: Draws, phase: Any) -> Tensor:
+        """Gives the `points` from `start` the gradients of one batch, and returns its loss."""
+
+
+class Task(Objective, Protocol):
     steps_per_epoch: int
     default_epochs: int
     no_error: float  # flat space that errs less than this is not worth improving on
@@ -25,15 +37,6 @@ class Task(Protocol):
 
     def candidates(self, dim: int) -> list[Space]:
         """Returns the curved spaces that `auto` tries."""
-
-    def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Coordinates:
-        """Returns the points before the first step, with the learning rates that suit them."""
-
-    def phase(self, progress: float) -> Any:
-        """Names the phase after this share of the steps. Steps of one phase run the same ops."""
-
-    def find_gradients(self, points: Any, draws: Draws, phase: Any) -> Tensor:
-        """Gives the `points` from `start` the gradients of one batch, and returns its loss."""
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
         """Measures how well the points `[N, F, d]` with the curvatures `[F]` do."""

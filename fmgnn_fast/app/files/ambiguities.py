@@ -1,5 +1,6 @@
 """Ids that are readable, but may not be what their author meant."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,20 +35,8 @@ def check_ids(
     def matching(pattern: str) -> np.ndarray:
         return np.flatnonzero(pc.match_substring_regex(ids, pattern, ignore_case=True))
 
-    def refuse(cause: str) -> None:
-        if not edges.dialect.exact_ids:
-            raise ValueError(
-                f"{edges.path} has {cause}. To take the ids as they are, pass --exact-ids"
-            )
-
-    looks = LOOKS.format("id")
-    query = f"""
-        SELECT min(id), max(id) FROM nodes
-        WHERE {looks} IN (SELECT {looks} FROM nodes WHERE id != {looks})
-        GROUP BY {looks}, place < {users} HAVING count(*) > 1 AND max(place) >= {listed}
-        ORDER BY 1 LIMIT 1"""
-    for one, other in edges.fetch(query):
-        refuse(f"one or both of the ids {one[:60]!a} and {other[:60]!a}. Write one node in one way")
+    refuse = partial(_refuse, edges)
+    check_spelling(edges, listed, users)
     names = [name for name in (*edges.names[:20], *sum(ENDS, ())) if name.isidentifier()]
     if len(named := matching(f"^({'|'.join(names)})$")) > 1 and named[0] >= listed:
         is_source, is_target = np.isin(ends, named)
@@ -78,3 +67,21 @@ def check_ids(
                     f"in {path}, a row that begins with {excerpt(ids[node].as_py())} could be a "
                     "comment or data: pass --comments or --no-comments"
                 )
+
+
+def check_spelling(table: Table, listed: int, users: int = 0) -> None:
+    """Refuses two ids of the database that only look alike, unless both are among the `listed`."""
+    looks = LOOKS.format("id")
+    query = f"""
+        SELECT min(id), max(id) FROM nodes
+        WHERE {looks} IN (SELECT {looks} FROM nodes WHERE id != {looks})
+        GROUP BY {looks}, place < {users} HAVING count(*) > 1 AND max(place) >= {listed}
+        ORDER BY 1 LIMIT 1"""
+    for one, other in table.fetch(query):
+        both = f"{one[:60]!a} and {other[:60]!a}"
+        _refuse(table, f"one or both of the ids {both}. Write one node in one way")
+
+
+def _refuse(table: Table, cause: str) -> None:
+    if not table.dialect.exact_ids:
+        raise ValueError(f"{table.path} has {cause}. To take the ids as they are, pass --exact-ids")

@@ -10,13 +10,11 @@ import pyarrow.compute as pc
 
 from fmgnn_fast.app.files import ambiguities, ids
 from fmgnn_fast.app.files.edge_file import open_edges
-from fmgnn_fast.app.files.id_arrays import EdgeList
+from fmgnn_fast.app.files.id_arrays import NO_IDS, EdgeList
 from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.files.names import MISSING, PARENT, category, stem
 from fmgnn_fast.app.files.split_column import read_split
 from fmgnn_fast.app.files.tables import Table, connect, literal
-
-NO_IDS = pa.array([], pa.large_string())
 
 
 def read_edge_list(

@@ -1,11 +1,15 @@
 """The ids of nodes as one Arrow array, and that as the two tensors which a model folder holds."""
 
+import hashlib
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+
+NO_IDS = pa.array([], pa.large_string())
 
 
 class EdgeList(NamedTuple):
@@ -16,6 +20,28 @@ class EdgeList(NamedTuple):
     split: dict[str, np.ndarray] | None = None  # a mask of the edges for each part
     # The columns of the source and the target, if only their order says which is the child.
     by_position: tuple[str, str] | None = None
+
+
+class Triples(NamedTuple):
+    ids: pa.LargeStringArray
+    relations: pa.LargeStringArray
+    numbers: np.ndarray  # [3, T]: the places of the heads, relations and tails in those
+    header: Sequence[str] = ()  # of their file
+
+
+def texts(names: Iterable[str]) -> pa.LargeStringArray:
+    return pa.array(list(names), pa.large_string())
+
+
+def digest(arrays: Iterable[np.ndarray | pa.LargeStringArray]) -> str:
+    """Returns a checksum, which shows whether a run is resumed on the data that it began with."""
+    checksum = hashlib.sha256()
+    for x in arrays:
+        for part in (
+            [np.ascontiguousarray(x).data] if isinstance(x, np.ndarray) else x.buffers()[1:]
+        ):
+            checksum.update(part)
+    return checksum.hexdigest()
 
 
 def numbers(count: int) -> pa.LargeStringArray:

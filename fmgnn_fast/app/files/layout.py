@@ -13,6 +13,7 @@ from fmgnn_fast.app.files import names
 
 _ROLES = ("source", "target", "weight", "id")
 _KINDS = ("number", "boolean", "date", "day_first", "month_first", "vector", "category")
+FILES = ("edges", "nodes", "pairs", "only", "triples", "valid", "test")
 ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 
 
@@ -20,7 +21,7 @@ ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 class Dialect:
     """How text files are written. A field that is None is found from the file.
 
-    `header` holds only for the edges, unless `per_file` sets it for another file.
+    `header` holds only for edges and triples, unless `per_file` sets it for another file.
     """
 
     delimiter: str | None = None
@@ -31,10 +32,10 @@ class Dialect:
     encoding: str = "utf-8"
     exact_ids: bool = False
     per_file: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    file: str = "edges"  # which file this is: edges, nodes, pairs or only
+    file: str = "edges"  # which of `FILES` this is
 
     def of(self, file: str) -> Dialect:
-        shared = self if file == "edges" else replace(self, header=None)
+        shared = replace(self, header=None) if file in ("nodes", "pairs", "only") else self
         return replace(shared, file=file, **self.per_file.get(file, {}))
 
     def advice(self, flag: str, setting: str) -> str:

@@ -18,6 +18,11 @@ SIDES = (
     "user|customer|buyer|reviewer",
     "item|product|movie|film|book|song|track|artist|business|asin|isbn",
 )
+TRIPLE = (
+    "head(entity)?|subj(ect)?|source|src|from|e(ntity)?1|[hs]",
+    "rel(ation(ship)?)?(type|label)?|pred(icate)?|property|(edge)?(type|label)|[rp]",
+    "tail(entity)?|obj(ect)?|target|dst|to|e(ntity)?2|[to]",
+)
 CHILD = "child(ren)?|hyponym|narrower|descendant|employee|subordinate|sub(?=class|type|categ)"
 PARENT = (
     "(?<!trans)parent|hypernym|broader|ancestor|manager|supervisor|boss|super(?=class|type|categ)"
@@ -48,11 +53,16 @@ def stem(name: str) -> str:
     return re.sub("^(id|node)+|(node|vertex|id)+$", "", column(name))
 
 
-def find_pair(header: Sequence[str], roles: tuple[str, str]) -> list[int] | None:
+def find_pair(header: Sequence[str], roles: Sequence[str]) -> list[int] | None:
     """The column of each role, if both have one. The shortest name wins: `to` beats `to_id`."""
     places = sorted(range(len(header)), key=lambda i: len(header[i]))
     found = [[i for i in places if re.fullmatch(role, stem(header[i]))] for role in roles]
     return [first for first, *_ in found] if all(found) else None
+
+
+def find_triple(header: Sequence[str]) -> list[int] | None:
+    """The columns of the head, the relation and the tail, if all three have a usual name."""
+    return find_pair(header, [f"({role})(name)?" for role in TRIPLE])
 
 
 def _plain(text: str) -> str:

@@ -90,7 +90,10 @@ class TextFile:
 
     def _take(self, converted: formats.Converted) -> None:
         if self.dialect.file not in ("edges", "pairs"):
-            raise ValueError(f"{self.path} holds edges ({converted.format}), and no table of nodes")
+            wanted = "nodes" if self.dialect.file in ("nodes", "only") else "triples"
+            raise ValueError(
+                f"{self.path} holds edges ({converted.format}), and no table of {wanted}"
+            )
         self.readable = self._copy.with_name("edges.tsv")
         with self.readable.open("w", encoding="utf-8", newline="") as plain:
             csv.writer(plain, delimiter="\t", lineterminator="\n").writerows(converted.rows)

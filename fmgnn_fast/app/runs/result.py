@@ -13,7 +13,7 @@ MOST_RESULTS = 100_000_000
 
 
 class Result(ABC):
-    """The base of `Model` and `Embedding`.
+    """The base of `Model`, `Embedding` and `TripleEmbedding`.
 
     A new kind of run gives its result a `kind`, a `_pack` and an `_unpack`, and lists it in
     `app/loading.py`. `Run` and `load` then handle its folder.

@@ -1,0 +1,1 @@
+"""`embed` for the triples of a knowledge graph."""

@@ -1,0 +1,119 @@
+"""RotH (Chami et al., 2020) with a scaling for each direction, and its scores of all entities."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmgnn_fast import ops
+from fmgnn_fast.app.embed.triples.facts import Facts
+
+_QUERIES_AT_ONCE = 512  # this bounds the list of their known answers
+
+
+class Tables(NamedTuple):
+    vectors: Tensor  # [N, d]: the entities, as tangent vectors at the origin
+    biases: Tensor  # [N, 1]
+    moves: Tensor  # [2R, 4d]: each direction's scale, rotation, and shifts before and after it
+
+
+def query_points(vectors: Tensor, moves: Tensor, k: float) -> Tensor:
+    """Returns `Rot(exp0(scale · v) ⊕ exp0(before)) ⊕ exp0(after)` for each row."""
+    scale, rotation, before, after = moves.chunk(4, -1)
+    return ops.rotate_and_translate(scale * vectors, rotation, before, after, k)
+
+
+class Group(NamedTuple):
+    """Queries of one direction, which therefore share the bias of each answer."""
+
+    rows: np.ndarray
+    direction: int
+    points: Tensor
+    bias: Tensor
+
+
+class Scorer:
+    """The score of an answer is `bias + prior_weight · count_prior - dist(query, answer)²`.
+
+    Queries are NumPy arrays, and results come back on the CPU.
+    """
+
+    def __init__(self, tables: Tables, k: float, triples: np.ndarray, prior_weight: float) -> None:
+        self.tables, self.k, self.prior_weight = tables, k, prior_weight
+        self._facts = Facts(triples, len(tables.vectors))
+        self._is_seen = np.bincount(triples[::2].ravel(), minlength=len(tables.vectors)) > 0
+
+    def all_scores(self, starts: np.ndarray, directions: np.ndarray) -> Tensor:
+        vectors = self.tables.vectors
+        scores = torch.empty(len(starts), len(vectors), dtype=vectors.dtype)
+        for group in self._groups(starts, directions):
+            scores[group.rows] = ops.entity_scores(group.points, vectors, self.k, group.bias).cpu()
+        return scores
+
+    def scores(self, starts: np.ndarray, directions: np.ndarray, answers: np.ndarray) -> Tensor:
+        vectors = self.tables.vectors
+        scores = torch.empty(len(starts), dtype=vectors.dtype)
+        for group in self._groups(starts, directions):
+            own = self._on_device(answers[group.rows])
+            squares = ops.entity_sqdist(group.points, vectors[own], self.k)
+            scores[group.rows] = (group.bias[own] - squares).cpu()
+        return scores
+
+    def ranks(self, queries: np.ndarray, known: Facts, candidates: int) -> Tensor:
+        """Ranks the answers of `queries [3, Q]` among the first entities, less known answers."""
+        starts, directions, answers = queries
+        vectors, ranks = self.tables.vectors[:candidates], torch.empty(len(starts)).double()
+        for rows, direction, points, bias in self._groups(starts, directions):
+            own = self._on_device(answers[rows])
+            exclude = self._on_device(known.answers(starts[rows], direction))
+            found = ops.entity_ranks(
+                points, vectors, self.k, own, bias[:candidates], exclude=exclude
+            )
+            ranks[rows] = found.cpu().double()
+        return ranks
+
+    def top(
+        self, starts: np.ndarray, directions: np.ndarray, count: int, known: Facts
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the best answers that are not known and their scores, both `[Q, count]`."""
+        vectors, shape = self.tables.vectors, (len(starts), count)
+        best, scores = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=vectors.dtype)
+        for rows, direction, points, bias in self._groups(starts, directions):
+            exclude = self._on_device(known.answers(starts[rows], direction))
+            found = ops.top_entities(points, vectors, self.k, count, bias, exclude=exclude)
+            best[rows], scores[rows] = found.indices.cpu(), found.scores.cpu()
+        return best, scores
+
+    def _prior(self, direction: int) -> np.ndarray:
+        return self.prior_weight * self._facts.count_prior(direction, self._is_seen)
+
+    def _groups(self, starts: np.ndarray, directions: np.ndarray) -> Iterator[Group]:
+        vectors, biases, moves = self.tables
+        order = np.argsort(directions, kind="stable")
+        present, firsts = np.unique(directions[order], return_index=True)
+        for direction, own in zip(present.tolist(), np.split(order, firsts)[1:], strict=True):
+            bias = biases[:, 0] + self._on_device(self._prior(direction)).to(biases.dtype)
+            for rows in np.split(own, range(_QUERIES_AT_ONCE, len(own), _QUERIES_AT_ONCE)):
+                points = query_points(
+                    vectors[self._on_device(starts[rows])], moves[direction], self.k
+                )
+                yield Group(rows, direction, points, bias)
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.tables.vectors.device)
+
+
+class Frequencies(Scorer):
+    """The cheap baseline: an answer's score is how often it answers this direction in training."""
+
+    def __init__(
+        self, triples: np.ndarray, entities: int, relations: int, device: torch.device
+    ) -> None:
+        shapes = (entities, 2), (entities, 1), (2 * relations, 8)
+        nothing = Tables(*(torch.zeros(shape, device=device) for shape in shapes))
+        super().__init__(nothing, 0.0, triples, 1.0)
+
+    def _prior(self, direction: int) -> np.ndarray:
+        return self._facts.counts(direction)

@@ -1,0 +1,64 @@
+"""Filtered ranks of the held-out triples, over both ends, and the report's figures of them."""
+
+from typing import Any
+
+import numpy as np
+
+from fmgnn_fast.app.embed.triples.facts import Facts, both_directions
+from fmgnn_fast.app.embed.triples.model import Scorer
+from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph
+
+Metrics = dict[str, float]
+
+_PRIOR_WEIGHTS = (0.0, 0.5, 1.0)
+_UNVALIDATED_PRIOR_WEIGHT = 0.5
+
+
+class Judge:
+    """Ranks each held-out part. Validation knows nothing of the test: no triple, and no entity."""
+
+    def __init__(self, graph: KnowledgeGraph) -> None:
+        self._graph = graph
+        self._parts: dict[str, tuple[np.ndarray, Facts, int]] = {}
+        known = graph.parts["triples"]
+        for part in ("valid", "test"):
+            if part in graph.parts:
+                known = np.hstack([known, graph.parts[part]])
+                queries, candidates = both_directions(graph.parts[part]), known[::2].max() + 1
+                self._parts[part] = queries, Facts(known, len(graph.ids)), int(candidates)
+
+    def counts(self, part: str) -> dict[str, int] | None:
+        """Says how many triples of a part are scored, and how many of those have an unseen name."""
+        if part not in self._parts:
+            return None
+        triples, trained = self._graph.parts[part], self._graph.parts["triples"]
+        return {
+            "triples": triples.shape[1],
+            "with_unseen_entity": int((~np.isin(triples[::2], trained[::2])).any(0).sum()),
+            "with_unseen_relation": int((~np.isin(triples[1], trained[1])).sum()),
+            "repeats": self._graph.repeats[part],
+        }
+
+    def metrics(self, scorer: Scorer) -> dict[str, Metrics]:
+        return {part: self._metrics_of(part, scorer) for part in self._parts}
+
+    def tune_and_score(self, scorer: Scorer) -> dict[str, Any]:
+        """Sets the scorer's prior weight to the best on validation, and returns its figures."""
+
+        def validated(weight: float) -> float:
+            scorer.prior_weight = weight
+            return self._metrics_of("valid", scorer)["mrr"]
+
+        scorer.prior_weight = 0.0
+        alone = self.metrics(scorer)
+        has_valid = "valid" in self._parts
+        best = max(_PRIOR_WEIGHTS, key=validated) if has_valid else _UNVALIDATED_PRIOR_WEIGHT
+        scorer.prior_weight = best
+        found = self.metrics(scorer)
+        parts = {part: found[part] | {"without_prior": alone[part]} for part in found}
+        return {"prior_weight": best, **parts}
+
+    def _metrics_of(self, part: str, scorer: Scorer) -> Metrics:
+        ranks = scorer.ranks(*self._parts[part]).numpy()
+        hits = {f"hits_at_{top}": float(np.mean(ranks <= top)) for top in (1, 3, 10)}
+        return {"mrr": float(np.mean(1 / ranks)), **hits, "mean_rank": float(ranks.mean())}

@@ -1,0 +1,142 @@
+"""The triples to embed, from files, from numbers or from names, and their split."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from fmgnn_fast import limits
+from fmgnn_fast.app.embed.edges import as_id
+from fmgnn_fast.app.files import id_arrays, names
+from fmgnn_fast.app.files.id_arrays import NO_IDS, Triples
+from fmgnn_fast.app.files.layout import Dialect
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 5_000
+_USUAL = Dialect()
+
+_log = logging.getLogger("fmgnn_fast")
+
+
+class KnowledgeGraph(NamedTuple):
+    """Each part is `[3, T]`: the numbers of heads, relations and tails. No triple occurs twice."""
+
+    ids: pa.LargeStringArray
+    relations: pa.LargeStringArray
+    parts: dict[str, np.ndarray]  # `triples`, and `valid` and `test` if there are such
+    repeats: dict[str, int]  # how many rows of each part repeated an earlier triple
+    header: Sequence[str]  # of the training file
+
+
+def gather(
+    triples: Any,
+    valid: Any,
+    test: Any,
+    columns: tuple[str | None, str | None, str | None] = (None, None, None),
+    dialect: Dialect = _USUAL,
+) -> KnowledgeGraph:
+    """Numbers the parts in turn, so that no number depends on a later part."""
+    known = Triples(NO_IDS, NO_IDS, np.empty((3, 0), np.int64))
+    parts: dict[str, np.ndarray] = {}
+    repeats, header = {}, known.header
+    for part, source in {"triples": triples, "valid": valid, "test": test}.items():
+        if source is None:
+            continue
+        if isinstance(source, str | os.PathLike):
+            from fmgnn_fast.app.files.triple_file import read_triples  # only files need DuckDB
+
+            known = read_triples(Path(source), columns, dialect.of(part), known)
+        else:
+            known = _from_memory(part, source, known)
+        header = header or known.header
+        parts[part] = _not_among(known.numbers, list(parts.values()))
+        repeats[part] = known.numbers.shape[1] - parts[part].shape[1]
+        if not parts[part].size:
+            cause = "only repeats earlier triples" if repeats[part] else "is empty"
+            raise ValueError(f"{part} {cause}: it must hold triples of its own")
+        if repeats[part] and part != "triples":
+            _log.warning(
+                f"Warning: {repeats[part]:,} rows of {part} repeat earlier triples, which would "
+                "flatter its scores, so they are not scored again."
+            )
+    return KnowledgeGraph(known.ids, known.relations, parts, repeats, header)
+
+
+def with_some_held_out(graph: KnowledgeGraph, seed: int) -> KnowledgeGraph:
+    """Moves some training triples to `valid`. Each entity and relation keeps one to train on."""
+    triples, random = graph.parts["triples"], np.random.default_rng([seed, 1])
+    order = random.permutation(triples.shape[1])
+    is_spare = np.ones(len(order), bool)
+    is_spare[np.unique(triples[::2, order].T, return_index=True)[1] // 2] = False
+    is_spare[np.unique(triples[1, order], return_index=True)[1]] = False
+    count = min(int(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT)
+    if not len(held := np.sort(random.permutation(order[is_spare])[:count])):
+        return graph
+    parts = graph.parts | {"triples": np.delete(triples, held, 1), "valid": triples[:, held]}
+    return graph._replace(parts=parts, repeats=graph.repeats | {"valid": 0})
+
+
+def _not_among(triples: np.ndarray, earlier: list[np.ndarray]) -> np.ndarray:
+    """Returns the distinct triples that no earlier part has, sorted, whatever their order was."""
+    joined = np.hstack([*earlier, triples])
+    order = np.lexsort(joined)  # it is stable, so the earliest of equal triples comes first
+    is_first = np.diff(joined[:, order], prepend=-1).any(0)
+    return joined[:, order[is_first & (order >= joined.shape[1] - triples.shape[1])]]
+
+
+def _from_memory(part: str, source: Any, known: Triples) -> Triples:
+    if hasattr(source, "edge_index"):
+        if getattr(source, "edge_type", None) is None:
+            raise ValueError(f"the Data of {part} needs an edge_type: the relation of each edge")
+        source = torch.stack([source.edge_index[0], source.edge_type, source.edge_index[1]], 1)
+    if hasattr(source, "columns"):  # a data frame
+        source = np.asarray(source)[:, names.find_triple([*map(str, source.columns)]) or ...]
+    if isinstance(source, torch.Tensor):
+        source = source.detach().cpu().numpy()
+    if isinstance(source, np.ndarray):
+        if source.ndim != 2 or source.shape[1] != 3:
+            raise ValueError(
+                f"{part} must have shape [T, 3], with a head, a relation and a tail in each row, "
+                f"got {list(source.shape)}"
+            )
+        are_numbered = all(each.equals(id_arrays.numbers(len(each))) for each in known[:2])
+        if source.dtype.kind in "iu" and source.size and are_numbered:
+            return _numbered(part, source.T.astype(np.int64), known)
+    return _named(part, source, known)
+
+
+def _numbered(part: str, numbers: np.ndarray, known: Triples) -> Triples:
+    """Each entity and relation keeps its number."""
+    limits.as_index_pairs(part, torch.tensor(numbers[::2]), None)
+    if not 0 <= numbers[1].min() <= numbers[1].max() < (most := limits.LIMITS["classes"]):
+        raise ValueError(f"the relations of {part} must be numbers from 0 to {most - 1:,}")
+    entities = max(len(known.ids), int(numbers[::2].max()) + 1)
+    relations = max(len(known.relations), int(numbers[1].max()) + 1)
+    return Triples(id_arrays.numbers(entities), id_arrays.numbers(relations), numbers)
+
+
+def _named(part: str, source: Any, known: Triples) -> Triples:
+    rows = []
+    for number, triple in enumerate(source):
+        is_triple = hasattr(triple, "__len__") and not isinstance(triple, str | bytes)
+        if not (is_triple and len(triple) == 3 and all(row := [*map(as_id, triple)])):
+            raise ValueError(
+                f"{part} must be a file, an array [T, 3] or triples of names, but its item "
+                f"{number} is {names.excerpt(triple)}"
+            )
+        rows.append(row)
+    entities, relations = ({name: i for i, name in enumerate(x.to_pylist())} for x in known[:2])
+    order = rows[1:] and names.find_triple(rows[0])
+    if order and not any(rows[0][order[1]] in row for row in (relations, *rows[1:])):  # a header
+        rows = [[row[i] for i in order] for row in rows[1:]]
+    tables = entities, relations, entities
+    numbers = [
+        [table.setdefault(name, len(table)) for table, name in zip(tables, row, strict=True)]
+        for row in rows
+    ]
+    ids, kinds = map(id_arrays.texts, tables[:2])
+    return Triples(ids, kinds, np.array(numbers, np.int64).reshape(-1, 3).T)

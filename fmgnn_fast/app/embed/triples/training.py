@@ -1,0 +1,177 @@
+"""The recipe, which follows from a graph's size and density, and the loss of one batch."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from fmgnn_fast import ops
+from fmgnn_fast.app.embed.draws import Draws, to_tensor
+from fmgnn_fast.app.embed.space import Space
+from fmgnn_fast.app.embed.triples.facts import both_directions
+from fmgnn_fast.app.embed.triples.model import Tables, query_points
+
+# It is fixed, since the training loss drives a learned one to 0, for no gain in the ranks.
+CURVATURE = -0.3
+
+_CANDIDATES = 1024
+_VISITS = 250  # how often the average entity is asked about, over the whole run
+_LEAST_STEPS, _LEAST_EPOCHS, _MOST_QUERIES, _LEAST_EPOCHS_IF_LARGE = 1_000, 16, 30_000_000, 8
+_RELATION_REACH = 20.0  # the relations' rate, times the number of steps
+_START_SCALE = 1e-3
+_SELF_MARGIN = 2.0  # a query's own entity lies near it, and must lose to the answer by this much
+_NO_MOMENTUM = (0.0, 0.999)  # a row that few batches touch would follow a stale one
+
+
+class Recipe(NamedTuple):
+    batch: int
+    steps_per_epoch: int
+    epochs: int
+    pull: float  # the weight of the answer's squared distance in the loss
+    rate: float  # the length of an entity's step in the tangent space
+    relation_rate: float
+
+    @classmethod
+    def suited_to(cls, queries: int, entities: int, epochs: int | None) -> "Recipe":
+        """A sparse graph needs more epochs, and more pull, to bring related entities together."""
+        density = queries / entities
+        batch = max(min(max(queries // 16, 64), 1024), min(queries // 2048, 8192))
+        per_epoch = math.ceil(queries / batch)
+        wanted = max(_VISITS / density, _LEAST_EPOCHS, _LEAST_STEPS / per_epoch)
+        affordable = max(_MOST_QUERIES / queries, _LEAST_EPOCHS_IF_LARGE)
+        epochs = epochs or math.ceil(min(wanted, affordable))
+        rate = 0.22 / density**0.25
+        # Every batch moves the relations, so they take small steps, unless the run is short.
+        relation_rate = min(max(rate / 24, _RELATION_REACH / (epochs * per_epoch)), rate / 2)
+        return cls(batch, per_epoch, epochs, 0.3 / density**0.3, rate, relation_rate)
+
+
+class Trained:
+    """The tables as parameters, with the optimiser's group for each."""
+
+    def __init__(self, tables: Tables, k: float, recipe: Recipe) -> None:
+        self.tables, self.k = Tables(*map(Parameter, tables)), k
+        vectors, biases, moves = self.tables
+        # With a curvature, Adam scales a row as a whole. At 0 its steps are half of the rate.
+        self.groups = [
+            {"params": [vectors], "lr": 2 * recipe.rate, "betas": _NO_MOMENTUM, "curvature": 0.0},
+            {"params": [biases], "lr": recipe.rate / 2, "betas": _NO_MOMENTUM},
+            {"params": [moves], "lr": recipe.relation_rate, "betas": (0.9, 0.999)},
+        ]
+
+
+class Completion:
+    """What a `Descent` minimises: the softmax loss of each answer, and a pull towards it.
+
+    The entities are sorted by degree and cut into strata, which are smaller where the degrees are
+    high. A step draws one candidate from each, and counts it once for each member. That estimates
+    the softmax over all entities, and is that softmax on a small graph.
+    """
+
+    def __init__(
+        self,
+        triples: np.ndarray,
+        entities: int,
+        relations: int,
+        epochs: int | None,
+        device: torch.device,
+    ) -> None:
+        self._triples, self._relations, self._device = triples, relations, device
+        queries = both_directions(triples)
+        degrees = np.bincount(queries[0], minlength=entities)
+        self._is_seen = degrees > 0
+        members = np.argsort(-degrees, kind="stable")[: self._is_seen.sum()]
+        self.recipe = Recipe.suited_to(queries.shape[1], len(members), epochs)
+        sizes = _stratum_sizes(np.sqrt(degrees[members]))
+        strata = np.zeros(entities, np.int64)
+        strata[members] = np.repeat(np.arange(len(sizes)), sizes)
+        arrays = queries.T.copy(), members, strata, sizes, np.cumsum(sizes) - sizes
+        self._queries, self._members, self._strata, self._sizes, self._firsts = (
+            to_tensor(array, device) for array in arrays
+        )
+        # A step's table holds the answers, and then the candidates.
+        places = torch.arange(self.recipe.batch + len(sizes), device=device)
+        self._answer_places, self._candidate_places = places.split([self.recipe.batch, len(sizes)])
+        self._log_sizes = F.pad(self._sizes.float().log(), (self.recipe.batch, 0))
+
+    def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Trained:
+        """Every direction starts as the identity, but for those of a symmetric relation.
+
+        Those turn some planes by half a circle, which swaps two entities. Descent does not find
+        that from the identity, which cannot tell a partner from any other neighbour.
+        """
+        dim, is_seen = space.dim, self._is_seen
+        vectors = np.zeros((len(is_seen), dim), np.float32)
+        vectors[is_seen] = _START_SCALE * random.standard_normal((is_seen.sum(), dim), np.float32)
+        moves = np.zeros((self._relations, 2, 4, dim), np.float32)
+        moves[:, :, 0] = moves[:, :, 1, ::2] = 1
+        moves[_are_symmetric(self._triples, self._relations), :, 1, : math.ceil(3 * dim / 8)] *= -1
+        arrays = vectors, np.zeros_like(vectors[:, :1]), moves.reshape(-1, 4 * dim)
+        tables = Tables(*(to_tensor(array, device) for array in arrays))
+        return Trained(tables, 0.0 if space.is_flat else CURVATURE, self.recipe)
+
+    def phase(self, progress: float) -> None:
+        return None
+
+    def find_gradients(self, points: Trained, draws: Draws, phase: Any) -> Tensor:
+        batch, k = self.recipe.batch, points.k
+        chosen = torch.as_tensor(draws.integers(len(self._queries), batch))
+        starts, directions, answers = self._queries.index_select(0, chosen).unbind(1)
+        offsets = torch.as_tensor(draws.uniform(len(self._sizes))) * self._sizes
+        candidates = self._members[self._firsts + offsets.long()]
+        # An answer that was drawn takes its candidate's place, so that it is not its own rival.
+        strata = self._strata[answers]
+        places = torch.where(candidates[strata] == answers, batch + strata, self._answer_places)
+
+        entities = torch.cat([starts, answers, candidates])
+        vectors, biases = (F.embedding(entities, x, sparse=True) for x in points.tables[:2])
+        moves = F.embedding(directions, points.tables.moves, sparse=True)
+        queries = query_points(vectors[:batch], moves, k)
+        biases = biases.squeeze(1)
+        losses = ops.entity_loss(
+            queries,
+            vectors[batch:],
+            k,
+            places,
+            biases[batch:] + self._log_sizes,
+            candidates=self._candidate_places,
+            reduction="none",
+        )
+        squares = ops.entity_sqdist(queries, vectors[: 2 * batch].view(2, batch, -1), k)
+        of_start, of_answer = biases[: 2 * batch].view(2, batch) - squares
+        lead = (of_start - of_answer + _SELF_MARGIN).masked_fill(starts == answers, -math.inf)
+        loss = (torch.logaddexp(losses, lead) + self.recipe.pull * squares[1]).sum()
+        loss.backward()
+        return loss
+
+    def finish(self, points: Trained) -> Tables:
+        """An entity without a training triple stays at the origin, and gets the lowest bias."""
+        vectors, biases, moves = (x.detach() for x in points.tables)
+        if not all(x.isfinite().all() for x in (vectors, biases, moves)):
+            raise FloatingPointError("the embedding did not stay finite: try another seed")
+        is_seen = to_tensor(self._is_seen, self._device)[:, None]
+        return Tables(vectors, biases.where(is_seen, biases[is_seen].min()), moves)
+
+
+def _stratum_sizes(weights: np.ndarray) -> np.ndarray:
+    """Cuts falling weights into runs of about equal sums, none of which is empty."""
+    count, sums = min(_CANDIDATES, len(weights)), np.cumsum(weights)
+    ends = [0]
+    for left in range(count, 0, -1):
+        taken = sums[ends[-1] - 1] if ends[-1] else 0
+        end = int(np.searchsorted(sums, taken + (sums[-1] - taken) / left)) + 1
+        ends.append(min(end, len(weights) - left + 1))
+    return np.diff([*ends[:-1], len(weights)])
+
+
+def _are_symmetric(triples: np.ndarray, relations: int) -> np.ndarray:
+    """Whether most of each relation's triples also hold the other way round."""
+    heads, kinds, tails = triples
+    pairs = np.stack([np.minimum(heads, tails), np.maximum(heads, tails), kinds])
+    pairs = pairs[:, np.lexsort(pairs)]
+    mutual = pairs[2, 1:][~np.diff(pairs).any(0)]
+    return 4 * np.bincount(mutual, minlength=relations) > np.bincount(kinds, minlength=relations)
