@@ -185,9 +185,7 @@ def test_largest_for_baseline(compare, plan, variant):
 
 
 def largest_step(plan, variant):
-    """Times the largest step that the baseline fits.
-
-    Finds the largest step that the baseline fits.
+    """Finds the largest step that the baseline fits.
 
     Each size tried costs a compilation, so it starts from an estimate, and only goes down.
     """
