@@ -41,9 +41,8 @@ SETTINGS = {
     "coreset_readout": FIXED_CORESET,
     "fuse_aggregate": {"shared": True},
     **{op: {"width": 5} for op in ("sampled_loss", "distortion", "ranks", "nearest")},
-    **{
-        op: {"width": 32} for op in ("entity_scores", "entity_loss", "entity_ranks", "top_entities")
-    },
+    **{op: {"width": 32} for op in ("entity_loss", "entity_ranks", "top_entities")},
+    "entity_scores": {"width": 16},  # at 32, Triton 3.6 spills 8 bytes of its backward on sm_89
     "lorentz_space_contrastive_loss": {"width": 16},
 }
 OWN_KERNELS = [n for n, op in EVERY_OP.items() if op.triton and n not in SHARE_THEIR_KERNELS]
