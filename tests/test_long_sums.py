@@ -18,15 +18,14 @@ BY_TORCHS_MATMUL = {
     ("ops.dist2plane", "m"),
     ("geoopt.Stereographic.dist2plane", "m"),
 }
-# Their parameters are `torch.nn.Embedding`s, whose own backward pass adds the rows one by one.
+# All their gradients end in `torch.nn.Embedding`'s backward pass, which adds the rows one by one.
+# So only their values are ours to judge here. The gradients of their ops have cases of their own.
 BY_TORCHS_EMBEDDING = ("nn.RotH", "nn.AttH", "nn.MuRP")
 
 
 def long_cases():
     """The size m is long only where the first input's gradient, or the result, sums over it."""
     for name in *OPS, *LAYERS, *METHODS:
-        if name.startswith(BY_TORCHS_EMBEDDING):
-            continue
         yield pytest.param(name, "n", marks=[pytest.mark.slow] * (name not in QUICK))
         if any(word in name for word in ("cdist", "dist2plane", "of weights", "lorentz.attention")):
             yield pytest.param(name, "m", marks=pytest.mark.slow)
@@ -42,6 +41,8 @@ def test_float32_agrees_with_float64(name, long):
     found = answers(module, inputs)
     wide = [as_leaves([x], torch.float64)[0] if torch.is_tensor(x) else x for x in inputs]
     right = answers(module.double(), wide)
+    if name.startswith(BY_TORCHS_EMBEDDING):
+        found, right = found[:1], right[:1]
     bars = [VALUE_TOLERANCE] + [GRADIENT_TOLERANCE] * (len(right) - 1)
     if (name, long) in BY_TORCHS_MATMUL:
         bars[1:] = [3e-3] * (len(right) - 1)

@@ -1,5 +1,7 @@
 """The schemas that exported programs of the releases hold give what today's ops give."""
 
+import re
+
 import pytest
 import torch
 from test_launch_checks import recorded, registered
@@ -11,7 +13,9 @@ from fmgnn_fast.ops._released_schemas import RELEASED
 
 def as_released(op, given, join):
     """The scalars follow the curvatures in `k`. An argument that the op has lost is unset."""
-    found = given | {"k": join([given[name] for name in ("k", *TABLE[op].scalars)])}
+    found = dict(given)
+    if scalars := TABLE[op].scalars:
+        found["k"] = join([given[name] for name in ("k", *scalars)])
     kinds = dict(reversed(argument.split()) for argument in RELEASED[op].split(", "))
     return {
         name: found.get(name, False if kind == "bool" else None) for name, kind in kinds.items()
@@ -27,6 +31,9 @@ def test_both_passes_and_autograd(op):
     grad, needs, *args = recorded(op).values()
     names = TABLE[op].arguments
     given, needed = (dict(zip(names, each, strict=True)) for each in (args, needs))
+    for name in names.keys() - TABLE[op].scalars - {*re.findall(r"\w+", RELEASED[op])}:
+        given[name], needed[name] = None, False  # the op has gained this optional argument since
+    args, needs = [*given.values()], [*needed.values()]
     value = registered(op, False)("cpu", *args)
     found = iter(registered(op, True)("cpu", grad, needs, *args))
     gradients = {name: next(found) if needed[name] else None for name in names}
