@@ -125,6 +125,14 @@ def test_every_method_agrees_on_entities_near_the_rim(kind, length):
 
 
 @each_model
+def test_float32_does_not_shorten_long_vectors(kind):
+    model, (h, r, _) = model_of(kind, "fixed"), triples()
+    model.node_emb.weight.data[::2] = 5 * F.normalize(model.node_emb.weight[::2])
+    expected = plain_tails(model, h, r)
+    assert_close(model.float().score_tails(h, r).double(), expected, rtol=1e-3, atol=1e-3)
+
+
+@each_model
 @each_geometry
 @pytest.mark.pairwise
 def test_the_softmax_loss_is_the_cross_entropy(kind, geometry):

@@ -6,6 +6,7 @@ from torch.nn import Embedding
 
 from fmgnn_fast import ops
 from fmgnn_fast.nn._kge import HyperbolicKGE, Relation
+from fmgnn_fast.ops._precision import widest
 
 
 class _OnCoordinatePairs(HyperbolicKGE):
@@ -163,11 +164,18 @@ class MuRP(HyperbolicKGE):
 
     def _query_points(self, heads: Tensor, relation: Relation, k: Tensor | float) -> Tensor:
         scaled = relation["rel_scale"] * heads
+        if self._moves_tails():
+            return _point(scaled, k).to(scaled.dtype)
         # In flat space, to move the query back is the same as to move every tail forward.
-        return ops.expmap0(scaled, k) if self._moves_tails() else scaled - relation["rel_emb"]
+        return scaled - relation["rel_emb"]
 
     def _tail_vectors(self, tails: Tensor, relation: Relation, k: Tensor | float) -> Tensor:
         if not self._moves_tails():
             return tails
-        moved = ops.mobius_add(ops.expmap0(tails, k), ops.expmap0(relation["rel_emb"], k), k)
-        return ops.logmap0(moved, k)
+        moved = ops.mobius_add(_point(tails, k), _point(relation["rel_emb"], k), k)
+        return ops.logmap0(moved, k).to(tails.dtype)
+
+
+def _point(v: Tensor, k: Tensor | float) -> Tensor:
+    """`exp0(v)` in float64. In float32 it would stop at half the distance that RotH reaches."""
+    return ops.expmap0(v.to(widest(v)), k)
