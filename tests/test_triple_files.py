@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from typer.testing import CliRunner
 
@@ -18,11 +19,14 @@ def lines(form="{0}\t{1}\t{2}", facts=FACTS):
     return "".join(form.format(*fact, row) + "\n" for row, fact in enumerate(facts))
 
 
+def named(graph, part="triples"):
+    ids, relations = graph.ids.to_pylist(), graph.relations.to_pylist()
+    return sorted((ids[h], relations[r], ids[t]) for h, r, t in graph.parts[part].T)
+
+
 def read(text, tmp_path, **options):
     (path := tmp_path / "triples.txt").write_text(text)
-    graph = gather(path, None, None, **options)
-    ids, relations = graph.ids.to_pylist(), graph.relations.to_pylist()
-    return sorted((ids[h], relations[r], ids[t]) for h, r, t in graph.parts["triples"].T)
+    return named(gather(path, None, None, **options))
 
 
 def run(words):
@@ -32,11 +36,13 @@ def run(words):
 FORMS = {
     "no header": lines(),
     "spaces": lines("{0} {1} {2}"),
+    "commas and spaces": lines("{0}, {1}, {2}"),
     "n-triples": lines("{0} {1} {2} ."),
     "title": "My graph\n\nhead,relation,tail\n" + lines("{0},{1},{2}"),
     "another order": "Object;Subject;Predicate;year\n" + lines("{2};{0};{1};1999"),
     "data frame": ",h,r,t\n" + lines("{3},{0},{1},{2}"),
     "own names": "drug,effect,disease\n" + lines("{0},{1},{2}"),
+    "only the ends have usual names": "target,metaedge,source\n" + lines("{2},{1},{0}"),
     "joined": 2 * ("source,target,type\n" + lines("{0},{2},{1}")),
 }
 
@@ -60,6 +66,31 @@ def test_a_later_file_without_a_header_is_not_read_backwards(tmp_path):
     (test := tmp_path / "test.csv").write_text("005,near,002\n")
     with pytest.raises(ValueError, match="has no header, and that of the file before it"):
         gather(train, None, test)
+
+
+def test_a_later_file_finds_its_columns_by_the_first_one_s_names(tmp_path):
+    (train := tmp_path / "train.csv").write_text("drug,effect,disease\n" + lines("{0},{1},{2}"))
+    (valid := tmp_path / "valid.csv").write_text("002,near,004\n")
+    (test := tmp_path / "test.csv").write_text("disease,effect,drug\n005,near,002\n")
+    assert named(gather(train, valid, test), "test") == [("002", "near", "005")]
+
+
+def test_predict_finds_the_columns_that_embed_was_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.csv").write_text("disease,effect,drug\n" + lines("{2},{1},{0}"))
+    Path("asked.csv").write_text("disease,effect,drug\n005,near,002\n")
+    columns = "--source drug --relation effect --target disease"
+    run(f"embed --triples train.csv {columns} --out model --epochs 1 --no-baseline --device cpu")
+    run("predict model --triples asked.csv --out answers.csv --device cpu")
+    assert Path("answers.csv").read_text().splitlines()[1].startswith("002,near,005,")
+
+
+def test_a_frame_is_read_as_its_file_would_be():
+    graph = gather(pa.table({"target": [5, 7], "source": [10**9, 5], "kind": [31, 31]}), None, None)
+    assert named(graph) == [("1000000000", "31", "5"), ("5", "31", "7")]
+    assert (len(graph.ids), len(graph.relations)) == (3, 1)
+    numbered = gather(pa.table({"h": [2, 1], "r": [0, 0], "t": [0, 2]}), None, None)
+    assert numbered.ids.to_pylist() == ["0", "1", "2"]
 
 
 REFUSED = {
@@ -97,7 +128,7 @@ def folder(tmp_path_factory):
 
 def test_predict_completes_both_ends_and_scores_triples(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("asked.csv").write_text("?,near,003\n000,near,001\n002,near,?\n")
+    Path("asked.csv").write_text("?, near, 003\n000, near, 001\n002, near, ?\n")
     outputs = "--out answers.csv --embeddings points.txt"
     done = run(f"predict {folder}/model --triples asked.csv --top 99 {outputs} --device cpu")
     assert done.exit_code == 0, done.output

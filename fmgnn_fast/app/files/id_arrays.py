@@ -26,7 +26,8 @@ class Triples(NamedTuple):
     ids: pa.LargeStringArray
     relations: pa.LargeStringArray
     numbers: np.ndarray  # [3, T]: the places of the heads, relations and tails in those
-    header: Sequence[str] = ()  # of their file
+    header: Sequence[str] = ()  # what their file calls the head, the relation and the tail
+    is_reordered: bool = False  # whether those columns stand in another order there
 
 
 def texts(names: Iterable[str]) -> pa.LargeStringArray:

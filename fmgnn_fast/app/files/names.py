@@ -65,6 +65,12 @@ def find_triple(header: Sequence[str]) -> list[int] | None:
     return find_pair(header, [f"({role})(name)?" for role in TRIPLE])
 
 
+def order_of_triple(header: Sequence[str]) -> list[int] | None:
+    """As `find_triple`, for a row that surely is a header. Beside two ends, any name will do."""
+    ends = find_pair(header, [f"({role})(name)?" for role in TRIPLE[::2]])
+    return [ends[0], 3 - sum(ends), ends[1]] if ends and len(header) == 3 else find_triple(header)
+
+
 def _plain(text: str) -> str:
     """Returns a text that is the same for any letter case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -116,6 +116,7 @@ class TextFile:
             rivals.append(" ")
         is_common = 2 * counts[best] > len(lines) or (counts[best] and len(lines[-1].split()) < 2)
         is_forced = file == "only" or "delimiter" in self.dialect.per_file.get(file, {})
+        is_spaced = all(1 < line.count(best) == line.count(f"{best} ") for line in lines)
         if given and (is_forced or (given == ALIGNED and (best == "\t" or not is_common))):
             best = given
         elif not is_common:
@@ -123,6 +124,8 @@ class TextFile:
             has_numbers = file == "nodes" and re.search(r" [-.\d]\S*\s*$", lines[-1])
             is_table = needs_columns or (has_numbers and all(" " in line for line in lines))
             best = " " if is_table else given or ","
+        elif file in ("triples", "valid", "test") and best != given and not rivals and is_spaced:
+            best += " "  # as in `cat, eats, ?`
         elif best != given and (rivals or all(f"{best} " in line for line in lines)):
             # Each choice is shown with what it would read, so that none is taken on trust.
             choices = (rivals[0], best) if rivals else (f"{best} ", best)

@@ -35,8 +35,7 @@ def read_triples(path: Path, columns: Columns, dialect: Dialect, known: Triples)
     """Reads facts. The names that are `known` keep their numbers, and new ones follow them."""
     with connect() as database:
         table, ends, relation = _open(database, path, columns, dialect, known)
-        order = names.find_triple(known.header) or []
-        if order != sorted(order) and not (table.names or any(columns)):
+        if known.is_reordered and not (table.names or any(columns)):
             raise ValueError(
                 f"{path} has no header, and that of the file before it has an unusual order. "
                 f"{_NAME_THE_COLUMNS}"
@@ -51,7 +50,10 @@ def read_triples(path: Path, columns: Columns, dialect: Dialect, known: Triples)
             )
         relations, (kinds,) = _numbered(table, [relation], known.relations)
         ambiguities.check_spelling(table, len(known.relations))
-    return Triples(entities, relations, np.stack([heads, kinds, tails]), table.names)
+    order = [ends[0], relation, ends[1]]
+    header = [table.names[i] for i in order] if table.names else known.header
+    numbers = np.stack([heads, kinds, tails])
+    return Triples(entities, relations, numbers, header, order != sorted(order))
 
 
 def read_queries(path: Path, columns: Columns, dialect: Dialect, known: Triples) -> np.ndarray:
@@ -100,7 +102,7 @@ def _open(
         )
     expected = [names_among(given, ()), known.header, *_usual_headers(table)]
     table.use_header(find_header(table, 3, expected, lambda row: _is_triple(table, row)), ())
-    head, relation, tail = _find_columns(table, given)
+    head, relation, tail = _find_columns(table, given, known.header)
     table.report(head=[head], relation=[relation], tail=[tail])
     return _File(table, [head, tail], relation)
 
@@ -140,9 +142,10 @@ def _shares_no_relation(table: Table) -> bool:
     return count < _FEW_ROWS and len({row.cells[1] for row in table.head}) == count
 
 
-def _find_columns(table: Table, given: Columns) -> list[int]:
-    """Each column is the one that is given, or has a usual name, or else is next in the order."""
-    usual = names.find_triple(table.names)
+def _find_columns(table: Table, given: Columns, earlier: Sequence[str]) -> list[int]:
+    """Each column is the given one, or has its earlier or a usual name, or is next in the order."""
+    remembered = [i for name in earlier if (i := table.find(None, name)) is not None]
+    usual = remembered if len(set(remembered)) == 3 else names.order_of_triple(table.names)
     found = [table.find(name) for name in given]
     if usual and not any(given):
         return usual

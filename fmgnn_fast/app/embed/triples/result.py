@@ -193,7 +193,7 @@ class TripleEmbedding(Result):
         return [rows.copy() for rows in np.broadcast_arrays(*vectors)]
 
     def _pack(self) -> Packed:
-        ids, relations, triples, header = self.known
+        ids, relations, triples, header, _ = self.known
         tensors = self._scorer.tables._asdict() | id_arrays.pack(ids)
         tensors["triples"] = torch.tensor(triples, dtype=torch.int32)
         content = {"relations": relations.to_pylist(), "header": list(header)}

@@ -93,8 +93,8 @@ def _from_memory(part: str, source: Any, known: Triples) -> Triples:
         if getattr(source, "edge_type", None) is None:
             raise ValueError(f"the Data of {part} needs an edge_type: the relation of each edge")
         source = torch.stack([source.edge_index[0], source.edge_type, source.edge_index[1]], 1)
-    if hasattr(source, "columns"):  # a data frame
-        source = np.asarray(source)[:, names.find_triple([*map(str, source.columns)]) or ...]
+    if hasattr(source, "columns"):
+        source = _from_frame(source, len(known.ids))
     if isinstance(source, torch.Tensor):
         source = source.detach().cpu().numpy()
     if isinstance(source, np.ndarray):
@@ -107,6 +107,14 @@ def _from_memory(part: str, source: Any, known: Triples) -> Triples:
         if source.dtype.kind in "iu" and source.size and are_numbered:
             return _numbered(part, source.T.astype(np.int64), known)
     return _named(part, source, known)
+
+
+def _from_frame(frame: Any, entities: int) -> np.ndarray:
+    """Whole numbers with wide gaps between them, such as Wikidata's, are names, as in a file."""
+    header = getattr(frame, "column_names", frame.columns)  # Arrow's `columns` holds the data
+    cells = np.asarray(frame)[:, names.order_of_triple([*map(str, header)]) or ...]
+    has_gaps = cells.dtype.kind in "iu" and cells.max(initial=0) > entities + cells.size
+    return cells.astype(object) if has_gaps else cells
 
 
 def _numbered(part: str, numbers: np.ndarray, known: Triples) -> Triples:
