@@ -77,8 +77,10 @@ def library():
         if not built.exists():
             compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC"]
             linked = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
-            command = [*compiler, f"-I{torch}/include", _SOURCE, *linked, "-o", built]
+            unfinished = built.with_suffix(".part")  # an interrupted linker leaves an empty file
+            command = [*compiler, f"-I{torch}/include", _SOURCE, *linked, "-o", unfinished]
             subprocess.run(command, check=True)
+            unfinished.replace(built)
     return ctypes.PyDLL(built)
 
 
