@@ -13,7 +13,7 @@ from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.embed.triples import training
 from fmgnn_fast.app.embed.triples.facts import Facts
-from fmgnn_fast.app.embed.triples.training import Completion, Recipe
+from fmgnn_fast.app.embed.triples.training import Completion, Recipe, shuffled
 
 PEOPLE, TOWNS = 60, 6
 
@@ -222,3 +222,9 @@ def test_a_warm_step_never_waits_and_its_replay_is_the_eager_step():
         assert counts.replays.total() == captures, counts
         ends.append([loss, *task.finish(descent.coordinates)])
     assert all(map(torch.equal, *ends))
+
+
+def test_each_epoch_takes_every_query_once_and_in_another_order():
+    epochs = shuffled(torch.randperm(50), torch.arange(150)).view(3, 50)
+    assert epochs.sort().values.tolist() == [list(range(50))] * 3
+    assert len(epochs.unique(dim=0)) == 3

@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 class HostDraws:
     def start(self, seed: int, step: int) -> None:
-        self._random = np.random.default_rng([seed, step])
+        self._random, self._step = np.random.default_rng([seed, step]), step
+
+    def step_number(self) -> int | Tensor:
+        return self._step
 
     def uniform(self, *shape: int) -> Array:
         return self._random.random(shape)
@@ -40,10 +43,21 @@ class DeviceDraws:
     def __init__(self, device: torch.device) -> None:
         self.generator = torch.Generator(device)
         self._how: dict[str, Any] = {"generator": self.generator, "device": device}
+        self._device, self._step = device, 0
+        self._step_on_device: Tensor | None = None
 
     def start(self, seed: int, step: int) -> None:
         (mixed,) = np.random.SeedSequence([seed, step]).generate_state(1, np.uint64)
         self.generator.manual_seed(int(mixed))
+        self._step = step
+        if self._step_on_device is not None:
+            self._step_on_device.fill_(step)
+
+    def step_number(self) -> int | Tensor:
+        """Returns a tensor that `start` keeps up to date, since a replay would keep a number."""
+        if self._step_on_device is None:
+            self._step_on_device = torch.full((), self._step, device=self._device)
+        return self._step_on_device
 
     def uniform(self, *shape: int) -> Array:
         return torch.rand(shape, dtype=torch.float64, **self._how)

@@ -20,7 +20,7 @@ CURVATURE = -0.3
 
 _CANDIDATES = 1024
 _VISITS = 250  # how often the average entity is asked about, over the whole run
-_LEAST_STEPS, _LEAST_EPOCHS, _MOST_QUERIES, _LEAST_EPOCHS_IF_LARGE = 1_000, 16, 30_000_000, 8
+_LEAST_STEPS, _LEAST_EPOCHS, _MOST_QUERIES, _LEAST_EPOCHS_IF_LARGE = 1_000, 24, 30_000_000, 8
 _RELATION_REACH = 20.0  # the relations' rate, times the number of steps
 _START_SCALE = 1e-3
 _SELF_MARGIN = 2.0  # a query's own entity lies near it, and must lose to the answer by this much
@@ -46,15 +46,15 @@ class Recipe(NamedTuple):
         epochs = epochs or math.ceil(min(wanted, affordable))
         rate = 0.22 / density**0.25
         # Every batch moves the relations, so they take small steps, unless the run is short.
-        relation_rate = min(max(rate / 24, _RELATION_REACH / (epochs * per_epoch)), rate / 2)
+        relation_rate = min(max(rate / 48, _RELATION_REACH / (epochs * per_epoch)), rate / 2)
         return cls(batch, per_epoch, epochs, 0.3 / density**0.3, rate, relation_rate)
 
 
 class Trained:
-    """The tables as parameters, with the optimiser's group for each."""
+    """The tables as parameters, the optimiser's group for each, and an order of the queries."""
 
-    def __init__(self, tables: Tables, k: float, recipe: Recipe) -> None:
-        self.tables, self.k = Tables(*map(Parameter, tables)), k
+    def __init__(self, tables: Tables, k: float, recipe: Recipe, order: Tensor) -> None:
+        self.tables, self.k, self.order = Tables(*map(Parameter, tables)), k, order
         vectors, biases, moves = self.tables
         # With a curvature, Adam scales a row as a whole. At 0 its steps are half of the rate.
         self.groups = [
@@ -112,14 +112,15 @@ class Completion:
         moves[_are_symmetric(self._triples, self._relations), :, 1, : math.ceil(3 * dim / 8)] *= -1
         arrays = vectors, np.zeros_like(vectors[:, :1]), moves.reshape(-1, 4 * dim)
         tables = Tables(*(to_tensor(array, device) for array in arrays))
-        return Trained(tables, 0.0 if space.is_flat else CURVATURE, self.recipe)
+        order = to_tensor(random.permutation(len(self._queries)), device)
+        return Trained(tables, 0.0 if space.is_flat else CURVATURE, self.recipe, order)
 
     def phase(self, progress: float) -> None:
         return None
 
     def find_gradients(self, points: Trained, draws: Draws, phase: Any) -> Tensor:
         batch, k = self.recipe.batch, points.k
-        chosen = torch.as_tensor(draws.integers(len(self._queries), batch))
+        chosen = shuffled(points.order, (draws.step_number() - 1) * batch + self._answer_places)
         starts, directions, answers = self._queries.index_select(0, chosen).unbind(1)
         offsets = torch.as_tensor(draws.uniform(len(self._sizes))) * self._sizes
         candidates = self._members[self._firsts + offsets.long()]
@@ -155,6 +156,16 @@ class Completion:
             raise FloatingPointError("the embedding did not stay finite: try another seed")
         is_seen = to_tensor(self._is_seen, self._device)[:, None]
         return Tables(vectors, biases.where(is_seen, biases[is_seen].min()), moves)
+
+
+def shuffled(order: Tensor, positions: Tensor) -> Tensor:
+    """Returns the entries at these positions of an endless run of epochs.
+
+    Each epoch holds every entry of the permutation `order` once. It applies that permutation
+    twice, with a shift by its own number in between, so no epoch needs a table of its own.
+    """
+    count = len(order)
+    return order[(order[positions % count] + positions // count) % count]
 
 
 def _stratum_sizes(weights: np.ndarray) -> np.ndarray:
