@@ -45,10 +45,18 @@ def test_the_inputs_and_parameters_of_a_public_call(name):
             return torch.func.functional_call(module, tensors, args)
 
     held = dict(module.state_dict())
-    # Some examples pad or stack an input themselves.
+    # Some examples pad, stack or scale an input themselves.
     prepared = given if name.startswith("geoopt.Lorentz") else ()
     prepared = ["input 0"] if name == "lorentz.attention with options" else prepared
+    prepared = ["input 2"] if "entit" in name else prepared  # the next test gives that k itself
     assert_right_or_refused(call, given | held, read_by_torch=[*held, *prepared])
+
+
+@pytest.mark.parametrize("function", [ops.entity_scores, ops.dist], ids=lambda f: f.__name__)
+@apart
+def test_a_curvature_for_each_row(function):
+    x, y, k = torch.rand(5, 4) / 4, torch.rand(5, 4) / 4, -torch.rand(5, 1)
+    assert_right_or_refused(lambda tensors: function(x, y, tensors["k"]), {"k": k})
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (2, 0, 4)], ids=str)

@@ -11,7 +11,7 @@ from fmgnn_fast.nn.utils import FeatureProduct, freeze_pattern
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
-OF_PYTHON_AND_TORCH = {"_asdict", "_replace", "_indices", "_values", "_schema"}
+OF_PYTHON_AND_TORCH = {"_asdict", "_fields", "_replace", "_indices", "_values", "_schema"}
 
 
 def test_the_application_touches_no_private_name_of_the_library():

@@ -16,8 +16,8 @@ def both_passes(cell, offsets, neighbors):
     x, weights = torch.ones(4, 4, device=cell.device), torch.ones(602, device=cell.device)
     csr = (weights, torch.tensor(offsets, device=cell.device), neighbors.to(cell.device))
     kernel = backends.kernel("triton", "aggregate")
-    gradients = kernel.backward(x, [True, True], x, *csr, *csr)
-    return [t.cpu().nan_to_num(-1) for t in (kernel.forward(x, *csr, *csr), *gradients)]
+    gradients = kernel.backward(x, [True, True], x, *csr, *csr, None)
+    return [t.cpu().nan_to_num(-1) for t in (kernel.forward(x, *csr, *csr, None), *gradients)]
 
 
 @pytest.mark.parametrize("bad", [-1, 4, 2**31 - 1])
