@@ -30,10 +30,12 @@ test: $(VENV)/installed $(VENV)/tools
 	$(PYTEST) --matrix=quick --compiled
 
 # What CI adds to `test`: the slow tests, all pairs of parameters, and the oldest Triton's compiler.
+# To keep CI under an hour, that compiles only for sm_90 and AMD here. `test-all` has every target.
 test-rest: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 	$(PYTEST) --matrix=rest
 	$(PYTEST) --matrix=rest --compiled
-	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=pairs --compiled
+	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=pairs --compiled \
+	  -k "not (sm_80 or sm_89 or sm_120)"
 
 test-all: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 	$(PYTEST) --matrix=full
