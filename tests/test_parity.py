@@ -296,7 +296,7 @@ LAYOUTS = ["spaced", "padded", heavy("transposed"), "expanded"]
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs_and_incoming_gradients(cell, op, dtype, layout):
     case = build(op).rounded(dtype).on(cell.device)
-    if (op, layout) == ("coreset_readout", "expanded"):  # equal landmarks would center to zero
+    if op.startswith("coreset_") and layout == "expanded":  # equal landmarks would center to zero
         case = case.replace(attention="mean")
     incoming = randn(*parity.expect(case)["value"].shape).to(cell.device, dtype)
     arguments = case.replace(**{n: in_nan(x, layout) for n, x in case.floats.items()}).arguments

@@ -64,7 +64,10 @@ inline bool is_crowded(const EntityCall& call, const Queries<float>& queries) {
 // Calls `run(queries)` with the queries in the number type that suits the call.
 template <class Run>
 void with_queries(const EntityCall& call, int threads, Run run) {
-  if (call.inputs.x.dtype != DType::float64) {
+  // An entity's gradient adds the queries one by one, and float32 would lose a long sum's digits.
+  constexpr int64_t kMostQueriesInFloat = 1 << 14;
+  const bool is_long_sum = call.grad.data && call.rows > kMostQueriesInFloat;
+  if (call.inputs.x.dtype != DType::float64 && !is_long_sum) {
     const Queries<float> queries(call.inputs, call.rows, threads);
     if (!is_crowded(call, queries)) return run(queries);
   }

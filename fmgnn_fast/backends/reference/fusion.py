@@ -27,7 +27,8 @@ def fuse_aggregate(v: Tensor, lam: Tensor, k: Tensor, bias: Tensor | None, *grap
 
 
 def fuse_aggregate_mean(v: Tensor, *rest: Any) -> Tensor:
-    return like(v, fuse_aggregate(v.to(working_dtype(v)), *rest).mean(1))
+    """It computes in float64, since the manifolds' parts of the gradient in `lam` can cancel."""
+    return like(v, fuse_aggregate(wide(v), *rest).mean(1))
 
 
 def coreset_readout(v: Tensor, coreset: Tensor, k: Tensor, attention: str) -> Tensor:
