@@ -61,7 +61,7 @@ def _lift(
     WIDTH: tl.constexpr = PLAN.distances.width
     params, sources = (k.to(points.dtype.element_ty),), ((v, PLAN.manifolds * WIDTH),)
     targets = ((points, WIDTH),)
-    row_pass(lift, params, sources, targets, None, count, PLAN.lift.shape, PLAN.lift.tile, "")
+    row_pass(lift, params, sources, targets, None, count, PLAN.lift.shape, PLAN.lift.tile, "", ())
     tl.debug_barrier()
 
 
@@ -79,7 +79,7 @@ def _lift_back(
     STRIDE: tl.constexpr = PLAN.manifolds * TILE.width
     params = (k.to(d_points.dtype.element_ty),)
     sources, targets = ((v, STRIDE), (d_points, TILE.width)), ((d_v, STRIDE),)
-    return row_pass(lift_back, params, sources, targets, None, count, SHAPE, TILE, "")[0]
+    return row_pass(lift_back, params, sources, targets, None, count, SHAPE, TILE, "", ())[0]
 
 
 @inline
@@ -92,9 +92,9 @@ def _attend(distances: tl.tensor, result: tl.tensor, count: tl.tensor, PLAN: tl.
     K: tl.constexpr = PLAN.columns
     rows, e = vectors_of(distances, K, PLAN.manifolds, ROWS * K), ((result, K),)
     if STAGE.shape.backward:
-        row_pass(attend_back, (), rows + e, rows, None, count, STAGE.shape, STAGE.tile, "")
+        row_pass(attend_back, (), rows + e, rows, None, count, STAGE.shape, STAGE.tile, "", ())
     else:
-        row_pass(attend, (), rows, e, None, count, STAGE.shape, STAGE.tile, "")
+        row_pass(attend, (), rows, e, None, count, STAGE.shape, STAGE.tile, "", ())
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -121,7 +121,7 @@ def row_kernel(
         if d_k is not None or d_scalar is not None:
             d_own = _from_row(d_k, first), _from_row(d_scalar, first)
         d = row_pass(
-            OP, own, sources, targets, numbers, count, SHAPE, TILE, "evict_first", DELICATE, d_own
+            OP, own, sources, targets, numbers, count, SHAPE, TILE, "evict_first", d_own, DELICATE
         )
         for p in tl.static_range(len(d)):
             sums += tl.where(slot == SHAPE.fixed_params + p, d[p], 0.0).to(tl.float64)

@@ -296,8 +296,8 @@ def row_pass(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     POLICY: tl.constexpr,
+    d_numbers: tl.tuple,  # Triton 3.6 cannot give a tuple a default
     DELICATE: tl.constexpr = None,
-    d_numbers: tl.tuple = (),
 ) -> tl.tuple:
     """Run a pass on `count` rows, one tile at most, and return the gradients of `params`.
 
