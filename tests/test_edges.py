@@ -165,7 +165,9 @@ def test_huge_norms_give_finite_results(cell, op, dtype, k):
 @pytest.mark.parametrize("op", MANIFOLD_OPS)
 @pytest.mark.parametrize("norm", [1e2, heavy(1e4), heavy(1e8)])
 def test_the_limits_keep_huge_input_accurate(cell, op, norm):
-    case = build(op, k=(-1.0, 1.0))
+    # At the usual size, the mean's seeded terms of the gradient in lam happen to cancel to 1 %.
+    size = {"rows": 21} if op == "fuse_aggregate_mean" else {}
+    case = build(op, k=(-1.0, 1.0), **size)
     case.first.copy_(norm * normalize(case.first, dim=-1))
     assert_parity(case.rounded(F32), cell)
 
