@@ -30,12 +30,15 @@ test: $(VENV)/installed $(VENV)/tools
 	$(PYTEST) --matrix=quick --compiled
 
 # What CI adds to `test`: the slow tests, all pairs of parameters, and the oldest Triton's compiler.
-# To keep CI under an hour, that compiles only for sm_90 and AMD here. `test-all` has every target.
+# Compiling is half of CI's hour, so the two versions share the targets out. The oldest runs each op
+# in float32, the model and the budgets. `test-all` runs everything on both.
 test-rest: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 	$(PYTEST) --matrix=rest
-	$(PYTEST) --matrix=rest --compiled
+	$(PYTEST) --matrix=rest --compiled -k "not (sm_89 or gfx942)"
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=pairs --compiled \
-	  -k "not (sm_80 or sm_89 or sm_120)"
+	  tests/test_triton_compile.py tests/test_triton_language.py tests/test_parity_ptx.py \
+	  -k "not (sm_80 or sm_89 or sm_120) and \
+	      (not test_parity_ptx or model or (test_every_op and float32))"
 
 test-all: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 	$(PYTEST) --matrix=full
@@ -44,10 +47,12 @@ test-all: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 
 # Builds a wheel from the source archive as `pip install` would, so with `cuda` if there is an nvcc,
 # and runs it in a fresh environment outside the checkout: first beside torch alone, and then with
-# its dependencies but no extra.
+# its dependencies but no extra. The build folder has the install's name, so that a ccache finds
+# the same commands.
 test-wheel: $(VENV)/tools
 	set -e; outside=$$(mktemp -d); trap 'rm -rf "$$outside"' EXIT; \
-	$(BIN)/python -m build --outdir "$$outside"; \
+	TMPDIR="$$outside" CCACHE_BASEDIR="$$outside" \
+	  $(BIN)/python -m build --outdir "$$outside" -C build-dir=build/editable; \
 	$(PYTHON) -m venv "$$outside/venv"; \
 	cd "$$outside"; \
 	venv/bin/pip install --quiet --no-compile "$(TORCH)"; \

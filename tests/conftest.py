@@ -7,6 +7,7 @@ cell is `triton` as compiled, on the executor of tests/ptx.
 """
 
 import contextlib
+import gc
 import math
 import os
 import random
@@ -84,6 +85,12 @@ def pytest_collection_modifyitems(config, items):
     _keep(config, items, list(filter(_exists, items)))
     yield  # -k and -m choose first, so the matrix covers what they leave
     _keep(config, items, matrix.select(items, config.option.matrix))
+
+
+def pytest_collection_finish(session):
+    # Otherwise each full collection of garbage walks the 40,000 cases and all that they import.
+    gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)
 
 
 def _keep(config, items, chosen):
