@@ -8,6 +8,7 @@
 
 #include <bit>
 
+#include "cpu/fusion_weights.h"
 #include "cpu/gather.h"
 #include "cpu/lane_block.h"
 #include "generated/calls/fuse_aggregate_mean.h"
@@ -88,11 +89,7 @@ struct Parameters {
       : params(make_params<float>(call.k, call.manifolds, call.v.dtype)),
         bias(padded<float>(call.width)) {
     read_row<float>(call.bias, 0, 0, call.width, bias);
-    for (int n = 0; n < call.manifolds; ++n) {
-      float row[kMaxManifolds + lanes];
-      read_row(call.lam, n, 0, call.manifolds, row);
-      for (int m = 0; m < call.manifolds; ++m) params.lam[n][m] = row[m];
-    }
+    read_fusion_weights(call.lam, call.manifolds, params);
   }
 };
 
@@ -227,16 +224,6 @@ void run_forward(const Call& call, int threads) {
   });
 }
 
-void write_parameter_gradients(const Call& call, const TaskSums<double>& sums) {
-  const int64_t count = call.manifolds;
-  if (call.grad_k) sums.total(0, count, call.grad_k);
-  for (int n = 0; call.grad_lam.data && n < count; ++n) {
-    double row[kMaxManifolds + kLanes<double>] = {};
-    sums.total(count + n * count, count, row);
-    write_row(call.grad_lam, n, 0, count, row);
-  }
-}
-
 template <int M, int FromX>
 void run_backward(const Call& call, int threads) {
   using Pass = Backward<fuse::FuseTangent<M, FromX>>;
@@ -284,7 +271,8 @@ void run_backward(const Call& call, int threads) {
       for (int i = 0; i < param_count; ++i) param_sums.of(task)[i] = lane_sum(d_params[i]);
     }
   });
-  write_parameter_gradients(call, param_sums);
+  if (call.grad_k) param_sums.total(0, M, call.grad_k);
+  write_fusion_weight_gradients(call.grad_lam, M, param_sums);
   if (call.grad_bias.data) bias_sums.write_totals(call.grad_bias, 1, width);
 }
 

@@ -1,6 +1,7 @@
 // One pass over the rows, a block at a time, for every row op.
 #include "cpu/row_kernel.h"
 
+#include "cpu/fusion_weights.h"
 #include "cpu/parallel.h"
 
 namespace fmgnn::FMGNN_TARGET {
@@ -9,11 +10,7 @@ namespace {
 template <class S>
 Params<S> read_params(const PassShape& pass, const RowCall& call) {
   Params<S> params = params_of<S>(call, pass.k_count);
-  for (int n = 0; pass.has_lam && n < pass.k_count; ++n) {
-    S row[kMaxManifolds + kLanes<S>];
-    read_row(call.lam, n, 0, pass.k_count, row);
-    for (int m = 0; m < pass.k_count; ++m) params.lam[n][m] = row[m];
-  }
+  if (pass.has_lam) read_fusion_weights(call.lam, pass.k_count, params);
   return params;
 }
 
@@ -45,11 +42,7 @@ void write_row_gradients(const RowCall& call, int64_t first, int count,
 void write_param_gradients(const RowCall& call, int k_count, const TaskSums<double>& sums) {
   if (call.grad_k && call.rows_of_k <= 1) sums.total(0, k_count, call.grad_k);
   if (call.grad_scalar && call.rows_of_scalar <= 1) sums.total(k_count, 1, call.grad_scalar);
-  for (int n = 0; call.grad_lam.data && n < k_count; ++n) {
-    double row[kMaxManifolds + kLanes<double>] = {};
-    sums.total(k_count + n * k_count, k_count, row);
-    write_row(call.grad_lam, n, 0, k_count, row);
-  }
+  write_fusion_weight_gradients(call.grad_lam, k_count, sums);
 }
 
 }  // namespace
