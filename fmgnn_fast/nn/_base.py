@@ -1,9 +1,10 @@
 """What the convs share: PyG's forms of input, the product `W x`, and the hops along the edges."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.inits import reset
 from torch_geometric.typing import OptPairTensor, Size
@@ -18,6 +19,22 @@ from fmgnn_fast.nn._sparse import SparseProduct, with_values
 from fmgnn_fast.ops._aggregate import diffuse
 from fmgnn_fast.ops._dropout import dropout
 from fmgnn_fast.ops._linear import linear
+
+
+class InputSteps(NamedTuple):
+    """A ReLU and a dropout before a layer's product. Dropout keeps signs, so they commute."""
+
+    relu: bool = False
+    rate: float = 0.0
+    generator: Generator | None = None
+
+    def applied_to(self, x: Tensor) -> Tensor:
+        """Takes the steps through memory. Sparse features stay sparse."""
+        if x.layout != torch.strided:
+            return with_values(x, self.applied_to(x.values())) if self.relu or self.rate else x
+        if self.rate:
+            x = dropout(x, self.rate, self.generator)
+        return x.relu() if self.relu else x
 
 
 class TangentConv(MessagePassing):
@@ -139,7 +156,7 @@ class TangentConv(MessagePassing):
             return lambda state: ops.aggregate(state, graph)
         # Scaling the edges saves a pass over the states.
         graph = graph._scaled(1 - self.self_weight, torch.promote_types(own.dtype, torch.float32))
-        kept = self.self_weight * (own if own.shape[0] == graph.num_dst else own[: graph.num_dst])
+        kept = self.self_weight * first_rows(own, graph.num_dst)
         return lambda state: ops.aggregate(state, graph).add_(kept)
 
     def _attended(self, graph: Graph, start: Tensor, targets: Tensor | None) -> Graph:
@@ -179,40 +196,47 @@ class TangentConv(MessagePassing):
         mask = torch.nn.functional.pad(mask, (0, graph.num_edges - len(mask)), value=1)
         return graph.with_weights(graph.edge_weight() * mask)
 
-    def _product(
-        self, x: Tensor, manifolds: int | None, relu: bool = False, rate: float = 0.0
-    ) -> Tensor:
-        """`W x`, for `x [N, in]` or, with a number of manifolds, `[N, M, in]`.
+    def _products(
+        self,
+        lins: Sequence[torch.nn.Module],
+        x: Tensor,
+        manifolds: int | None,
+        first: InputSteps,
+    ) -> Sequence[Tensor]:
+        """`W x` for each of `lins`, with `x [N, in]` or, given the manifolds, `[N, M, in]`.
 
-        A ReLU and dropout at this rate may come first. Dropout keeps signs, so they commute.
+        Plain weights are multiplied together, so that x is read, and its mask drawn, only once.
         """
         check_features(x)
-        lin = self.lin
-        if isinstance(lin, Linear) and lin.in_channels == -1:
-            lin.initialize_parameters(lin, (x,))
-        plain = is_plain_linear(lin) and lin.bias is None
-        # Reading the weight of any other module could run its parametrization a second time.
-        width = lin.weight.shape[1] if plain else getattr(lin, "in_channels", x.shape[-1])
-        if x.shape[-1] != width or (
-            x.dim() == 3 and x.shape[1] not in (manifolds, manifolds and 1)
-        ):
-            stacked = f" or [N, {manifolds}, {width}]" if manifolds else ""
-            _checks.check_shape("x", x, False, f"[N, in_channels] = [N, {width}]{stacked}")
-        dense = x.layout == torch.strided
-        if plain and dense:
-            return linear(x, lin.weight, relu, rate)
-        if rate:
-            x = dropped(x, rate)
-        if relu:
-            x = x.relu() if dense else with_values(x, x.values().relu())
-        return self._sparse_product(x, lin.weight) if plain else lin(x)
+        for lin in lins:
+            if isinstance(lin, Linear) and lin.in_channels == -1:
+                lin.initialize_parameters(lin, (x,))
+        plain: list[Any] = [lin for lin in lins if is_plain_linear(lin) and lin.bias is None]
+        for lin in lins:
+            # Reading the weight of any other module could run its parametrization a second time.
+            known = getattr(lin, "in_channels", x.shape[-1])
+            _check_width(x, cast(Linear, lin).weight.shape[1] if lin in plain else known, manifolds)
+        if len(plain) < len(lins):
+            x = first.applied_to(x)
+            return [lin(x) for lin in lins]
+        weights = [lin.weight for lin in plain]
+        weight = torch.cat(weights) if len(lins) > 1 else weights[0]
+        if x.layout == torch.strided:
+            out = linear(x, weight, *first)
+        else:
+            out = self._sparse_product(first.applied_to(x), weight)
+        return out.chunk(len(lins), -1) if len(lins) > 1 else [out]
 
 
-def dropped(x: Tensor, rate: float) -> Tensor:
-    """Applies dropout to features. Sparse ones stay sparse."""
-    if x.layout == torch.strided:
-        return dropout(x, rate)
-    return with_values(x, dropout(x.values(), rate))
+def first_rows(x: Tensor, targets: int) -> Tensor:
+    """The rows of a block's targets. A slice of all rows would cost a copy in the backward pass."""
+    return x if x.shape[0] == targets else x[:targets]
+
+
+def _check_width(x: Tensor, width: int, manifolds: int | None) -> None:
+    if x.shape[-1] != width or (x.dim() == 3 and x.shape[1] not in (manifolds, manifolds and 1)):
+        stacked = f" or [N, {manifolds}, {width}]" if manifolds else ""
+        _checks.check_shape("x", x, False, f"[N, in_channels] = [N, {width}]{stacked}")
 
 
 def check_features(x: Tensor) -> None:

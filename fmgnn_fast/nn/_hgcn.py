@@ -11,7 +11,7 @@ from torch_geometric.typing import OptPairTensor, Size
 from fmgnn_fast import _checks, ops
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.limits import as_curvature
-from fmgnn_fast.nn._base import TangentConv
+from fmgnn_fast.nn._base import InputSteps, TangentConv
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.nn._dense import is_plain_linear
 from fmgnn_fast.nn._normalize import Edges
@@ -108,7 +108,8 @@ class HGCNConv(TangentConv, Curved):
             >>> torch.allclose(conv.transform(x), conv.lin(x), atol=1e-5)  # b starts from 0
             True
         """
-        points = ops.expmap0(self._product(x, None, relu_first), self.k)
+        (v,) = self._products([self.lin], x, None, InputSteps(relu_first))
+        points = ops.expmap0(v, self.k)
         if self.bias is not None:
             points = ops.mobius_add(points, ops.expmap0(self.bias, self.k), self.k)
         return ops.logmap0(points, self.k)

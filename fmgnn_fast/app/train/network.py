@@ -15,6 +15,7 @@ from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.train import layers
 from fmgnn_fast.app.train.randomness import DrawingFrom, Dropout
 from fmgnn_fast.app.train.rivals import (
     CURVATURES,
@@ -94,9 +95,10 @@ class Network(torch.nn.Module):
 
     @property
     def norm(self) -> Norm:
-        if self.settings.model == "sage":
+        settings = self.settings
+        if settings.model == "sage" or (settings.root_weight and settings.mean_aggregation):
             return "neighbor_mean"
-        is_mean = self.settings.mean_aggregation or self.settings.model in ("gat", "gil")
+        is_mean = settings.mean_aggregation or settings.model in ("gat", "gil")
         return "mean" if is_mean else "symmetric"
 
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
@@ -109,32 +111,41 @@ class Network(torch.nn.Module):
     def steps(self) -> tuple[list[Step], list[Step]]:
         """Returns the steps from the inputs to the embeddings, and from there to the logits."""
         gnn = self.gnn
-        body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
+        body: list[Step]
+        head: list[Step]
+        if isinstance(gnn, FMGNN):
+            body, head = [*layers.as_steps(gnn, self.dropout), gnn.readout], [gnn.classify]
+        else:
+            body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
         if self.classes and self.settings.temperature != 1:
             head.append(lambda logits: logits / self.settings.temperature)
         return [*([] if self.features else [self._look_up]), *body], head
 
-    def _stacked_steps(self, gnn: FMGNN | Stack) -> tuple[list[Step], list[Step]]:
-        layers = []
+    def _stacked_steps(self, gnn: Stack) -> tuple[list[Step], list[Step]]:
+        stack = []
         for index, conv in enumerate(gnn.convs):
             assert isinstance(conv, Conv)
             # Dropout scales by 0 or more, so it may come before the ReLU.
             layer: list[Step] = [self.dropout, partial(conv.transform, relu_first=index > 0)]
             layer += [conv] if conv.hops else []
-            layers.append([*layer, conv.add_offset] if isinstance(conv, FlatConv) else layer)
+            stack.append([*layer, conv.add_offset] if isinstance(conv, FlatConv) else layer)
         head: list[Step] = []
-        if isinstance(gnn, FMGNN):
-            layers, head = [*layers, [gnn.readout]], [gnn.classify]
-        elif gnn.head is not None:
+        if gnn.head is not None:
             head = [gnn.head]
-        elif self.classes and len(layers) > 1:
-            head = layers.pop()
-        return [*chain(*layers)], head
+        elif self.classes and len(stack) > 1:
+            head = stack.pop()
+        return [*chain(*stack)], head
 
     def forward(self, x: Tensor, graph: Graph | Sequence[Graph]) -> Tensor:
         """The output for all nodes or, with a block for each hop, for the last block's targets."""
+        body, head = self.steps()
+        steps, gnn = body + head, self.gnn
+        if isinstance(gnn, FMGNN):  # whole layers join their stages, which steps cannot
+            x = x if self.features else self._look_up(x)
+            x = layers.states(gnn, self.settings, self.dropout, x, graph)
+            steps = [gnn.read_out, *head[1:]] if body[-1] is gnn.readout else [body[-1], *head]
         blocks = repeat(graph) if isinstance(graph, Graph) else iter(graph)
-        for step in chain(*self.steps()):
+        for step in steps:
             if isinstance(step, Conv):
                 x = step.diffuse(x, list(islice(blocks, step.hops)))
             else:
@@ -193,7 +204,12 @@ def build_fmgnn(settings: Settings, width: int, classes: int | None, cached: boo
         attention=settings.attention,
         hops=settings.hops,
         self_weight=settings.self_weight,
+        root_weight=settings.root_weight,
+        residual=settings.residual,
+        norm=None if settings.norm == "none" else settings.norm,
+        merge_manifolds=settings.merge_manifolds,
         dropout=settings.dropout,
+        input_dropout=settings.input_dropout,
         learn_curvature=settings.learn_curvature,
         edge_attention=settings.edge_attention and settings.hops > 0,
         cached=cached,

@@ -58,12 +58,12 @@ class Schedule:
             about[_DIGITS] = ranks.from_first(data.digits_digest)
         if run.has_earlier and isinstance(self.recipe, Defaults):
             for earlier in self.recipe.of_earlier_formats():
-                if run.began_as(_describe(earlier) | about, _WHEN_TO_STOP):
+                if run.began_as(_describe(earlier, run) | about, _WHEN_TO_STOP):
                     self.recipe, self._recipes = earlier, self._by_split(earlier)
                     break
         first, *others = self._recipes.values()
         networks = first if all(each == first for each in others) else [*chain(*others), *first]
-        return run.begin(_describe(networks) | about, _WHEN_TO_STOP)
+        return run.begin(_describe(networks, run) | about, _WHEN_TO_STOP)
 
     def stages(self, seeds_done: int, folds_done: int, parts_done: int) -> Iterator[Stage]:
         """Yields the stages that are left after so many seeds, folds and parts."""
@@ -90,7 +90,11 @@ class Schedule:
         }
 
 
-def _describe(networks: Sequence[Settings]) -> dict[str, Any]:
-    """Returns the last network's settings, with those of the others as its `parts`."""
-    *parts, last = map(asdict, networks)
+def _describe(networks: Sequence[Settings], run: Run[Model]) -> dict[str, Any]:
+    """Returns the last network's settings, with those of the others as its `parts`.
+
+    A run that began before a setting existed works as its default does, and does not name it.
+    """
+    later = [(name, value) for name, value in asdict(Settings()).items() if run.lacks(name)]
+    *parts, last = (dict(x for x in asdict(one).items() if x not in later) for one in networks)
     return last | {"parts": [{k: p[k] for k in p if k not in _WHEN_TO_STOP} for p in parts]}

@@ -40,7 +40,8 @@ _MODEL_PRESETS: dict[str, dict[str, Any]] = {
 # The settings that only these rivals have. FMGNN has them all.
 _READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("curvatures", "attention", "self_weight", "fusion", "edge_attention"), ()),
-    "even_coreset": (),
+    **dict.fromkeys(("even_coreset", "root_weight", "residual", "norm", "merge_manifolds"), ()),
+    "input_dropout": (),
     "mean_aggregation": ("gcn", "sgc", "hgcn", "hgnn", "h2h-gcn", "sgcn", HYBRID),
     "hops": ("sgc",),
     "coreset_size": ("hgnn", "h2h-gcn"),
@@ -50,6 +51,7 @@ _READ_BY: dict[str, tuple[str, ...]] = {
 _CHOICES = {
     "model": MODELS,
     "attention": ("centered", "paper", "mean"),
+    "norm": ("none", "batch", "layer"),
     "scaling": ("none", "balanced", "standard", "rank", "unit", "binary", "words", "idf", "lsa"),
     "link_embeddings": ("plain", "unit", "centered"),
     "negatives": ("all", "linked"),
@@ -59,7 +61,7 @@ _LIMITS = {"hidden": "width", "layers": "layers", "hops": "hops", "coreset_size"
 _MOST_HOPS_IN_ALL = 20_000
 _LARGEST_COUNT = 2**62
 _MAY_BE_ZERO = ("hops", "links_per_step", "folds", "seed")
-_FRACTIONS = ("self_weight", "dropout", "mask_links")
+_FRACTIONS = ("self_weight", "dropout", "input_dropout", "mask_links")
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -76,6 +78,10 @@ class Settings:
     attention: str = "centered"
     hops: int = 1
     self_weight: float = 0.0
+    root_weight: bool = False  # a node's own state has weights apart from its neighbours'
+    residual: bool = False
+    norm: str = "none"
+    merge_manifolds: bool = False  # between the layers, a node holds their mean
     fusion: bool = True  # without it, λ is held at 0
     learn_curvature: bool = False
     edge_attention: bool = False
@@ -99,6 +105,7 @@ class Settings:
     # The loop
     folds: int = 0  # nodes: score by cross-validation in so many folds, then fit on all labels
     dropout: float = 0.0
+    input_dropout: float | None = None  # with None, the features are dropped at the rate above
     lr: float = 0.01
     weight_decay: float | None = 0.0  # with None, it falls with the number of examples
     epochs: int = 500
@@ -133,6 +140,13 @@ class Settings:
     def preset(cls, model: str, graph: Mapping[str, Any] = OWN_GRAPH) -> "Settings":
         """Returns a model's defaults: the preset of a graph, with the model's own departures."""
         return cls(**{**graph, **_MODEL_PRESETS.get(model, {}), "model": model})
+
+    @property
+    def is_plain_stack(self) -> bool:
+        """Whether the layers follow one another as in the paper, with nothing beside or between."""
+        return self.norm == "none" and not (
+            self.root_weight or self.residual or self.merge_manifolds
+        )
 
     def changes_from(self, other: "Settings") -> dict[str, Any]:
         return {name: new for name, new in asdict(self).items() if new != getattr(other, name)}

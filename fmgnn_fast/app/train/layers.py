@@ -1,0 +1,65 @@
+"""FMGNN's layers as a run takes them: whole on a graph or a sample, and in steps on slices."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice, repeat
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast import Graph
+from fmgnn_fast.app.train.randomness import Dropout
+from fmgnn_fast.app.train.rivals import Step
+from fmgnn_fast.app.train.settings import Settings
+from fmgnn_fast.nn import FMGNN, FMGNNConv
+
+
+def states(
+    gnn: FMGNN, settings: Settings, dropout: Dropout, x: Tensor, graph: Graph | Sequence[Graph]
+) -> Tensor:
+    """Returns the states after the last layer. A list has a block for each hop."""
+    if not settings.hops:  # no graph has been prepared
+        for step in as_steps(gnn, dropout):
+            x = step(x)
+        return x
+    if not settings.is_plain_stack:
+        return gnn.states(x, graph, generator=dropout.generator)
+    # Published scores and saved runs depend on the masks that `Dropout` draws for this stack.
+    blocks = repeat(graph) if isinstance(graph, Graph) else iter(graph)
+    for depth, conv in enumerate(gnn.convs):
+        edges = graph if isinstance(graph, Graph) else list(islice(blocks, settings.hops))
+        x = conv(_dropped(gnn, dropout, depth, x), edges, relu_first=depth > 0)
+    return x
+
+
+def as_steps(gnn: FMGNN, dropout: Dropout) -> list[Step]:
+    """Returns the layers as steps that each act either on single nodes or along the edges.
+
+    A conv is given `[n, M, d]` or, if the layer has a root term or a skip, `[n, 2, M, d]`. The
+    first half is then what travels, and the second is to be added to each node's result.
+    """
+    steps: list[Step] = []
+    for depth, conv in enumerate(cast(Sequence[FMGNNConv], gnn.convs)):
+        steps += [partial(_before_the_hops, gnn, dropout, depth), *([conv] if conv.hops else [])]
+    return steps if gnn.norms is None else [*steps, gnn.norms[-1]]
+
+
+def _before_the_hops(gnn: FMGNN, dropout: Dropout, depth: int, x: Tensor) -> Tensor:
+    conv, relu = cast(FMGNNConv, gnn.convs[depth]), depth > 0
+    inputs = gnn.norms[depth - 1](x) if depth and gnn.norms is not None else x
+    inputs = _dropped(gnn, dropout, depth, inputs)
+    start = conv.transform(inputs, relu_first=relu)
+    if conv.output == "mean" and conv.attention is None:  # attention measures in each manifold
+        start = start.mean(1, keepdim=True)
+    terms = [] if conv.root is None else [conv.root_term(inputs, relu_first=relu)]
+    terms += [x] if gnn.residual and depth else []
+    own = sum(term if term.dim() == 3 else term[:, None] for term in terms)
+    if not conv.hops:
+        return (start + own).squeeze(1) if conv.output == "mean" else start + own
+    return torch.stack([start, own.expand_as(start)], 1) if isinstance(own, Tensor) else start
+
+
+def _dropped(gnn: FMGNN, dropout: Dropout, depth: int, x: Tensor) -> Tensor:
+    # Dropout scales by 0 or more, so it may come before the ReLU.
+    return dropout(x, None if depth else gnn.input_dropout)
