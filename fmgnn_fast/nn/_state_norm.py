@@ -7,8 +7,6 @@ from torch import Tensor
 from fmgnn_fast._checks import check_choice
 
 NORMS = ("batch", "layer")
-# On a whole graph each step has the exact statistics, and a slow average would lag the weights.
-_MOMENTUM = 0.5
 
 
 class StateNorm(torch.nn.Module):
@@ -17,6 +15,9 @@ class StateNorm(torch.nn.Module):
     `"batch"` standardises each channel over all rows, and `"layer"` each row over its channels.
     """
 
+    # The share of a step in the running averages. On a whole graph each step has the exact
+    # statistics, and a slow average would lag the weights. Small batches want less.
+    momentum = 0.5
     running_mean: Tensor
     running_var: Tensor
 
@@ -46,7 +47,7 @@ class StateNorm(torch.nn.Module):
         # A single node has no spread, so it is judged by the running averages.
         measures = self.training and x.shape[0] > 1
         mean, var = self.running_mean, self.running_var
-        return F.batch_norm(rows, mean, var, weight, bias, measures, _MOMENTUM).view(x.shape)
+        return F.batch_norm(rows, mean, var, weight, bias, measures, self.momentum).view(x.shape)
 
     def extra_repr(self) -> str:
         return f"{self.kind!r}, {len(self.weight)}"
