@@ -28,7 +28,7 @@ PHASES = {
     "scale the features": (fitting, "encode"),
     "train and validate": (fitting, "train"),
     "test, exactly": (learner.Learner, "exact_guesses"),
-    "baselines": (report, "of_classes"),
+    "baselines": (report, "of_labels"),
     "predict every node": (model.Model, "predict"),
     "write the predictions": (writing, "write_table"),
 }

@@ -57,9 +57,11 @@ def test_disease_is_split_30_10_60_and_scored_by_f1(tmp_path):
     assert [len(part) for part in parts] == [60, 20, 120]
     assert len(torch.cat(parts).unique()) == NODES
     task = NodeTask(datasets.for_training(data), Settings(), 0, torch.device("cpu"))
-    truth, infected = task.test.answers, task.test.answers.sum()
+    infected = task.test.answers.sum()
     assert task.metric == "f1"
-    assert task.score(truth * 0 + 1, truth) == pytest.approx(2 * infected / (infected + 120))
+    assert task.score(torch.ones(120, 2), task.test) == pytest.approx(
+        2 * infected / (infected + 120)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:loadtxt")

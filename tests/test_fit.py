@@ -221,7 +221,7 @@ def test_slices_and_unsampled_batches_equal_the_whole_graph(monkeypatch, options
     logits = torch.cat(list(inference.class_logits(network, sampled.task.data, nodes[0].numpy())))
     loss = float(sampled.task.losses(logits, val.answers).mean())
     validated = tuple(map(float, whole.validate()))
-    assert (sampled.task.score(guesses, val.answers), loss) == pytest.approx(validated)
+    assert (sampled.task.score(guesses, val), loss) == pytest.approx(validated)
 
 
 def test_the_network_is_the_public_model():
@@ -360,7 +360,7 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
     [
         ({"x": torch.full((240, 2), torch.nan)}, {}, "data.x must be finite, but row 0"),
         ({"y": torch.zeros(240, dtype=torch.long)}, {}, "two or more different labels"),
-        ({"y": torch.zeros(240)}, {}, "integer classes"),
+        ({"y": torch.zeros(240)}, {}, "two or more different labels"),
         ({"edge_index": torch.tensor([[0], [240]])}, {}, "data.edge_index"),
         ({"train_mask": torch.arange(240)}, {}, "True or False of each node"),
         ({"x": torch.ones(240, 2) * 1j}, {}, "real numbers"),
@@ -370,7 +370,7 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
         ({}, {"resume": True}, "resume needs out"),
         ({}, {"max_batches": 3}, "needs a batch_size"),
         ({"x": torch.eye(240).fill_diagonal_(torch.inf).to_sparse()}, {}, "row 0 is not"),
-        ({"y": torch.arange(240) * 10**7}, {}, "limit on classes"),
+        ({"y": torch.arange(240) * 10**7}, {"label_kinds": "classes"}, "limit on classes"),
         ({}, {"hidden": 10**6}, "hidden must be at most 16,384"),
         ({}, {"layers": 10**6}, "layers must be at most"),
         ({}, {"hops": 10**9}, "hops must be at most"),

@@ -17,8 +17,9 @@ from fmgnn_fast.app.data.features import Scaling, usual_scaling
 from fmgnn_fast.app.data.generated import generate
 from fmgnn_fast.app.data.paths import Paths
 from fmgnn_fast.app.files import spill
-from fmgnn_fast.app.train import baselines, report
+from fmgnn_fast.app.train import baselines
 from fmgnn_fast.app.train.defaults import recipe_for
+from fmgnn_fast.app.train.targets import Classes, measures
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -43,12 +44,13 @@ def test_the_logistic_baselines_are_scikit_learns(graph, slice_elements, monkeyp
     if data.x is not None:
         x = Scaling.fitted(usual_scaling(data), data).apply(data).to_dense()
     inputs = {"logistic_a2x": a @ a @ x} | ({} if data.x is None else {"logistic_x": x})
-    found = baselines.class_guesses(data, train, test, None)
+    answers, inputs_of_nodes = torch.from_numpy(data.y[train]), baselines.node_inputs(data)
+    found = baselines.guesses(Classes(3), inputs_of_nodes, train, answers, test)
     assert found.keys() == {"majority", *inputs}
     for name, rows in inputs.items():
         rows = (rows / rows[train].var(0).sum().sqrt()).numpy()
         expected = LogisticRegression(C=10).fit(rows[train], data.y[train]).predict(rows[test])
-        assert (found[name] == expected).mean() > 0.95
+        assert (found[name][:, 0].numpy() == expected).mean() > 0.95
 
 
 def test_the_report_on_classes_is_that_of_the_test_nodes():
@@ -66,7 +68,7 @@ def test_the_report_on_classes_is_that_of_the_test_nodes():
 
 
 def test_the_interval_is_wilsons():
-    assert report._wilson(18 / 19, 19) == pytest.approx([0.7536, 0.9906], abs=1e-4)
+    assert measures.wilson(18 / 19, 19) == pytest.approx([0.7536, 0.9906], abs=1e-4)
 
 
 def test_scarce_labels_are_each_tested_once_and_then_all_learned(tmp_path):

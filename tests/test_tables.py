@@ -206,10 +206,10 @@ def test_words_stay_sparse_beside_a_time_and_a_missing_value(suffix, monkeypatch
 @pytest.mark.parametrize(
     ("labels", "cause"),
     [
-        ([i / 7 for i in range(60)], "the 60 labels look like a continuous number"),
-        ([1950 + i for i in range(60)], "continuous number"),
-        (["a;b", "a", "b", "c"], "labels such as 'a;b' look like several tags"),
-        (["[a, b]", "[a]", "[b]"], "several tags"),
+        ([f"{37 * i:05}" for i in range(60)], "look like numbers, but '00000' like a code"),
+        (["[0, 10]", "[10, 20]", "[20, 30]"], "could be one class or several tags"),
+        (["Paris, France", "Paris, Texas", "Lyon, France"], "'Paris, France' could be .* --tags"),
+        (["(0, 10]", "(10, 20]", "(20, 30]"], None),
         ([-1] * 7 + [0, 1, 2], "'-1', in 7 of 10 rows, may mean .* --unlabeled=-1"),
         ([-1, 0, 1, 2, ""], "--unlabeled=-1"),
         ([-999, "a", "b"], "--unlabeled=-999"),

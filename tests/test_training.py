@@ -180,11 +180,13 @@ def test_a_run_stops_early_and_ends_on_its_best_epoch(monkeypatch, settings, bes
 )
 def test_the_score_that_chooses_the_epoch_is_the_usual_one(task, metric, expected):
     chooser = prepare(task, class_weights=metric == "balanced").task
-    chooser.metric, answers = metric, (torch.rand(99) < 0.3).long()
+    answers = (torch.rand(99) < 0.3).long()
     guesses = (answers + torch.randn(99)).round().double()  # with ties
     if task == "node":
-        guesses = guesses.clamp(0, 1)
-    found = chooser.merit(guesses, answers if task == "node" else 2.0 * answers - 1)
+        chooser.target.metric, guesses = metric, guesses.clamp(0, 1)
+        found = chooser.merit(guesses[:, None], answers)
+    else:
+        found = chooser.merit(guesses, 2.0 * answers - 1)
     assert found.item() == pytest.approx(expected(answers, guesses), abs=1e-12)
 
 

@@ -15,6 +15,7 @@ from fmgnn_fast.app.data import reading
 from fmgnn_fast.app.files import id_arrays, writing
 from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Dialect, Layout
+from fmgnn_fast.app.files.tables import is_parquet
 from fmgnn_fast.app.files.triple_file import ASKED, read_queries
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class ModelAnswers:
     def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
         model, data = self._model, self._data
         if model.task == "node":
-            self._write_classes(path)
+            self._write_labels(path)
             return
         if pairs:
             found = self._read(pairs, dialect=self._dialect.of("pairs"))
@@ -84,18 +85,9 @@ class ModelAnswers:
             path, self._data.ids, self._model.embed(self._data).numpy(), self._data.users
         )
 
-    def _write_classes(self, path: Path) -> None:
-        model, data, of_each_class = self._model, self._data, {}
-        if self._with_probabilities:
-            confidence, classes = (table := model.probabilities(data)).max(1)
-            names = model.labels or range(table.shape[1])
-            of_each_class = {f"p_{name}": p for name, p in zip(names, table.numpy().T, strict=True)}
-        else:
-            classes, confidence = model.predict(data)
-        texts = model.labels or id_arrays.numbers(int(classes.max()) + 1).to_pylist()
-        labels = pa.DictionaryArray.from_arrays(classes.numpy(), texts)
-        columns = {"id": data.ids, "label": labels, "confidence": confidence.numpy()}
-        writing.write_table(path, columns | of_each_class)
+    def _write_labels(self, path: Path) -> None:
+        columns = self._model._columns(self._data, self._with_probabilities, is_parquet(path))
+        writing.write_table(path, writing.distinct_names([("id", self._data.ids), *columns]))
 
 
 class EmbeddingAnswers:

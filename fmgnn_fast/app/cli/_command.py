@@ -20,8 +20,8 @@ from fmgnn_fast.app.files.layout import FILES
 from fmgnn_fast.app.runs import ranks
 
 _INTERRUPTED = 130  # the status that a shell gives a process ended by Ctrl-C
-# The parser keeps the last of a repeated option. For these, that would lose a file or leak a label.
-_ONCE = (*FILES, "label", "split", "id", "source", "relation", "target", "weight")
+# The parser keeps the last of a repeated option. For these, that would lose a file or a column.
+_ONCE = (*FILES, "split", "id", "source", "relation", "target", "weight")
 
 
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
@@ -55,9 +55,7 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         uses = Counter(option.name for option in self.make_parser(ctx).parse_args([*args])[2])
         for name in (name for name in _ONCE if uses[name] > 1):
-            cause = f"--{name} is given {uses[name]} times, and a run takes one"
-            advice = ". Train a model for each label, and keep the others out with --features"
-            fail(cause + advice * (name == "label"))
+            fail(f"--{name} is given {uses[name]} times, and a run takes one")
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

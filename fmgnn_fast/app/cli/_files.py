@@ -143,11 +143,21 @@ class CellOptions(_Options):
 
     categories: Annotated[
         list[str] | None,
-        _cells(metavar="COLUMNS", help="These columns are categories, even if they hold numbers."),
+        _cells(
+            metavar="COLUMNS",
+            help="These are categories or classes, even if they hold numbers.",
+        ),
     ] = None
     numbers: Annotated[
         list[str] | None,
-        _cells(metavar="COLUMNS", help="These columns are numbers, even as 007 or typed as text."),
+        _cells(
+            metavar="COLUMNS",
+            help="These are numbers, even as 007, as text, or as labels from 1 to 5.",
+        ),
+    ] = None
+    tags: Annotated[
+        list[str] | None,
+        _cells(metavar="COLUMNS", help="These labels are lists of tags, as in a;b or [a, b]."),
     ] = None
     day_first: Annotated[
         bool | None,
@@ -166,7 +176,7 @@ class CellOptions(_Options):
     ] = False
 
     def as_layout(self, layout: Layout) -> Layout:
-        kinds = {"category": self.categories, "number": self.numbers}
+        kinds = {"category": self.categories, "number": self.numbers, "tags": self.tags}
         return replace(
             layout,
             kinds={

@@ -41,13 +41,13 @@ def predict(
     out: Annotated[
         Path | None,
         _output(
-            help="Write each node's class, the links, an embedding's nearest nodes, or the "
+            help="Write each node's label, the links, an embedding's nearest nodes, or the "
             "answers to --triples to this file. Its name picks the format: "
             ".parquet, .tsv, or else CSV."
         ),
     ] = None,
     probabilities: Annotated[
-        bool, _output("--probabilities", help="Add every class's probability to --out.")
+        bool, _output("--probabilities", help="Add every class's or tag's probability to --out.")
     ] = False,
     embeddings: Annotated[
         Path | None,
@@ -78,7 +78,7 @@ def predict(
     relation: _files.Relation = None,
     device: _common.Device = "auto",
 ) -> None:
-    """Write a model's classes, links, embeddings or picture for a graph.
+    """Write a model's labels, links, embeddings or picture for a graph.
 
     The model finds the columns that it was trained on by their names, unless you name others. An
     embedding gives its coordinates, each node's nearest others, and its picture. That of a

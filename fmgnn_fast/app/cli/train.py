@@ -40,7 +40,7 @@ _SETTING_HELP = {
         "weight_decay": "Decay the weights by this much, but never λ or a curvature.",
         "epochs": "Train for at most this many epochs.",
         "patience": "Stop after this many epochs without a better validation score.",
-        "folds": "Score classes by cross-validation in this many folds, then fit on all labels. "
+        "folds": "Score labels by cross-validation in this many folds, then fit on all labels. "
         "0 holds out one split.",
         "class_weights": "Give each class the same weight in the loss, however few labels it has.",
     },
@@ -81,7 +81,7 @@ def train(
     task: Annotated[
         Literal["node", "link"] | None,
         typer.Option(
-            help="Learn the classes of nodes, or learn links.",
+            help="Learn the labels of nodes, or learn links.",
             show_default="link for --edges without --label, else node",
         ),
     ] = None,
@@ -98,8 +98,12 @@ def train(
         Path | None, _own(help="This table has a row for each node: its id, features and label.")
     ] = None,
     label: Annotated[
-        str | None,
-        _own(help="This column of --nodes holds the classes. An empty cell is no label."),
+        list[str] | None,
+        _own(
+            metavar="COLUMN",
+            help="This column of --nodes holds what to predict: classes, numbers or lists of tags. "
+            "An empty cell is no label. It can be repeated.",
+        ),
     ] = None,
     features: Annotated[
         list[str] | None,
@@ -123,7 +127,7 @@ def train(
     split: Annotated[
         str | None,
         _own(
-            help="This column says train, val or test: in --nodes for classes, and in --edges for "
+            help="This column says train, val or test: in --nodes for labels, and in --edges for "
             "links.",
             show_default="a split is drawn",
         ),
@@ -201,7 +205,7 @@ def train(
         _common.fail(f"{flag} cannot be used with --edges")
     task = task or ("link" if edges and not label else "node")
     if edges and task == "node" and not label:
-        _common.fail("--task node needs --nodes and --label, the column of the classes")
+        _common.fail("--task node needs --nodes and --label, the column to predict")
     if bipartite and nodes:
         _common.fail("--bipartite learns links from the edges alone, and takes no --nodes")
     place, backend = _common.find_device(device)
@@ -250,7 +254,7 @@ def train(
         typer.echo(json.dumps(result | {"settings": used}))
         return
     _scores.print_scores(result, best, used, as_table=seeds > 1 or not edges)
-    _scores.print_comparison(result, used["folds"], data.y)
+    _scores.print_comparison(result, used["folds"], data)
     if out or edges:
         typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
 

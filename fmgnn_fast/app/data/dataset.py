@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,10 +14,11 @@ from scipy import sparse
 from torch import Tensor
 
 from fmgnn_fast import limits
+from fmgnn_fast.app.data.labels import Kinds, labels_of, masks_of, strata
 from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.label import Label
 from fmgnn_fast.app.files.matrices import take_rows, to_tensor
-from fmgnn_fast.app.files.names import NO_LABEL, SPLITS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -32,8 +31,6 @@ _DIGESTED = ("source", "target", "weight", "id", "label", "features", "edge_head
 FAR = 2.0**52  # from here on, float64 has no room for a fraction
 _LARGEST_FEATURE = 1e290  # a sum over the nodes has to fit in float64
 _WEIGHTS_IN_FLOAT32 = 1e-25, 1e25
-
-_log = logging.getLogger("fmgnn_fast")
 
 
 class DataError(ValueError):
@@ -52,14 +49,17 @@ class Published(NamedTuple):
 class Dataset:
     topology: Topology
     x: Tensor | None = None  # [N, F] on the CPU, not scaled; dense, mapped from disk, or CSR
-    y: np.ndarray | None = None  # [N]: a class or NO_LABEL
+    # [N]: a class or NO_LABEL. Beside `label_columns`, it only groups the nodes for a split.
+    y: np.ndarray | None = None
     ids: pa.LargeStringArray | None = None
     labels: list[str] | None = None  # the name of each class
     columns: dict[str, Any] = field(default_factory=dict)  # where all this was in the files
     # float64 [F], if `x` holds differences from it: float32 would round a column that lies far
     # from 0 for its spread.
     x_origin: Tensor | None = None
-    masks: dict[str, np.ndarray] = field(default_factory=dict)  # the split of the nodes, if given
+    label_columns: Sequence[Label] = ()  # unless the one label is the classes in `y`
+    # The split of the nodes, if it is given: each mask is [N], or each [N, splits].
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
     # The links `[2, n]` for "val" and "test", if that split is given.
     held_links: dict[str, np.ndarray] = field(default_factory=dict)
     users: int | None = None  # in a bipartite graph, the first so many nodes; the rest are items
@@ -76,6 +76,31 @@ class Dataset:
     @property
     def num_features(self) -> int | None:
         return None if self.x is None else self.x.shape[1]
+
+    @property
+    def num_rows(self) -> int:
+        """How many things can have a label."""
+        return self.num_nodes
+
+    @property
+    def num_splits(self) -> int:
+        """How many splits the masks give."""
+        return max((mask[0].size for mask in self.masks.values()), default=0)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether there is one label, which is the classes in `y`."""
+        return self.y is not None and not self.label_columns
+
+    @property
+    def every_label(self) -> Sequence[Label]:
+        if self.y is None or self.label_columns:
+            return self.label_columns
+        return [Label("label", "classes", self.y, self.labels)]
+
+    def truth(self, rows: np.ndarray) -> np.ndarray:
+        """Returns these rows' labels side by side, in float64 and with NaN in the gaps."""
+        return np.hstack([label.truth(rows) for label in self.every_label])
 
     @property
     def node_metric(self) -> str:
@@ -102,8 +127,10 @@ class Dataset:
         if self.users is not None:
             parts[0] = f"{self.users:,} users, {self.num_nodes - self.users:,} items"
         parts.append(f"{self.num_features:,} features" if self.num_features else "no features")
-        if self.y is not None:
-            parts.append(f"{(self.y >= 0).sum():,} labels in {self.y.max() + 1:,} classes")
+        if len(labels := self.every_label) > 1:
+            parts += [f"{label.name}: {label.describe()}" for label in labels]
+        elif labels:
+            parts.append(labels[0].describe())
         return ", ".join(parts)
 
     def digest(self) -> str:
@@ -112,9 +139,12 @@ class Dataset:
         arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
         arrays += [np.ascontiguousarray(links) for links in self.held_links.values()]
         arrays += [] if self.users is None else [np.array([self.users])]
+        arrays += [np.ascontiguousarray(label.values) for label in self.label_columns]
         buffers = [] if self.ids is None else self.ids.buffers()[1:]
         columns = {key: value for key, value in self.columns.items() if key in _DIGESTED}
         digest = hashlib.sha256(repr((self.labels, columns, list(self.masks))).encode())
+        for label in self.label_columns:
+            digest.update(repr((label.name, label.kind, label.names)).encode())
         for part in (*arrays, *buffers):
             digest.update(b"" if part is None else np.frombuffer(part, np.uint8).data)
         for rows in self.feature_slices():
@@ -137,19 +167,31 @@ def is_wide(dtype: torch.dtype) -> bool:
     return dtype.itemsize >= 4 and dtype != torch.float32
 
 
-def as_dataset(data: Data | Dataset, directed: bool, with_labels: bool = False) -> Dataset:
+def as_dataset(
+    data: Data | Dataset, directed: bool, with_labels: bool = False, kinds: Kinds = None
+) -> Dataset:
     if isinstance(data, Dataset):
         return data
     dataset = Dataset(topology_of(data, directed, may_be_wide=True))
     if data.x is not None:
         dataset.x, dataset.x_origin = _from_an_origin(_features(data))
-    if with_labels:
-        if data.y is None or (y := _per_node(data, "y")).dtype.kind not in "iub":
-            raise ValueError(f"data.y must hold integer classes, with {NO_LABEL} for no label")
-        dataset.y = y.astype(np.int64)
-        dataset.masks = {name: _mask(data, name) for name in SPLITS if f"{name}_mask" in data}
-        _separate(dataset.masks)
-    return dataset
+    if not with_labels:
+        return dataset
+    rows = dataset.num_rows
+    return labelled(dataset, labels_of(data.y, kinds, rows), masks_of(data, rows))
+
+
+def labelled(
+    data: Dataset, labels: Sequence[Label], masks: dict[str, np.ndarray] | None = None
+) -> Dataset:
+    """The same graph with these labels, and with this split if one is given."""
+    data = replace(data, masks=masks or data.masks)
+    if len(labels) == 1 and labels[0].kind == "classes":
+        return replace(data, y=labels[0].values, labels=labels[0].names, label_columns=())
+    y = strata(labels) if labels else None
+    if y is not None and data.masks:  # no split is drawn, so `y` need tell nothing of a test label
+        y = y.clip(max=0)
+    return replace(data, y=y, labels=None, label_columns=labels)
 
 
 def with_weight_unit(data: Dataset, unit: float) -> Dataset:
@@ -288,25 +330,3 @@ def _less(whole_numbers: Tensor, origin: Tensor) -> np.ndarray:
     """
     last_bits = whole_numbers.numpy() % 2**11
     return (whole_numbers.numpy() - last_bits).astype(float) - origin.numpy() + last_bits
-
-
-def _per_node(data: Data, name: str) -> np.ndarray:
-    values, nodes = torch.as_tensor(data[name]), data.num_nodes
-    fits = values.shape in ((nodes,), (nodes, 1))
-    _check_shape(f"data.{name}", values, fits, f"[{nodes}]")
-    return (values.double() if values.is_floating_point() else values).numpy(force=True).ravel()
-
-
-def _mask(data: Data, split: str) -> np.ndarray:
-    mask = _per_node(data, f"{split}_mask")
-    if (mask != mask.astype(bool)).any():
-        raise ValueError(f"data.{split}_mask must say True or False of each node, not list nodes")
-    return mask.astype(bool)
-
-
-def _separate(masks: dict[str, np.ndarray]) -> None:
-    """A node that is in two masks stays in the later, so that no score is of a learned label."""
-    for (earlier, own), (later, other) in combinations(masks.items(), 2):
-        if shared := np.count_nonzero(own & other):
-            _log.info(f"{shared:,} nodes are left out of {earlier}_mask, as {later}_mask has them")
-            own &= ~other

@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.dataset import Dataset, labelled
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import ids
 from fmgnn_fast.app.files.edge_file import open_edges
 from fmgnn_fast.app.files.edge_list import read_edge_list
 from fmgnn_fast.app.files.id_arrays import NO_IDS
 from fmgnn_fast.app.files.layout import Dialect, Layout
-from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, excerpt
+from fmgnn_fast.app.files.names import SPLITS, excerpt
 from fmgnn_fast.app.files.node_file import NodeFile, Nodes
 from fmgnn_fast.app.files.tables import connect, log
 from fmgnn_fast.app.files.text_file import COMMENT
@@ -91,16 +91,21 @@ def read_graph(
             is_alone[topology.matrix.indices] = False
         _warn_of(unlisted, f"in {edges} but not in {nodes}")
         _warn_of(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
-    y = None if listed.y is None else np.append(listed.y, np.full(len(unlisted), NO_LABEL))
-    data = Dataset(topology, listed.x, y, all_ids, listed.labels, layout.to_save(), listed.x_origin)
-    if listed.masks:
-        data.masks = {name: np.pad(mask, (0, len(unlisted))) for name, mask in listed.masks.items()}
-        if not data.masks["train"].any():  # then it is what the other parts leave
-            del data.masks["train"]
+    data = Dataset(topology, listed.x, ids=all_ids, columns=layout.to_save())
+    data.x_origin = listed.x_origin
+    data = with_listed_labels(data, listed, len(unlisted))
     if split:
         data.held_links = {name: ends[:, split[name]] for name in SPLITS[1:]}
     data.users = users
     return data
+
+
+def with_listed_labels(data: Dataset, listed: Nodes, unlisted: int = 0) -> Dataset:
+    """Gives the data a table's labels and split, and then so many rows that have neither."""
+    masks = {name: np.pad(mask, (0, unlisted)) for name, mask in (listed.masks or {}).items()}
+    if masks and not masks["train"].any():  # then it is what the other parts leave
+        del masks["train"]
+    return labelled(data, [label.padded(unlisted) for label in listed.labels], masks)
 
 
 def _some_ids(edges: Path, layout: Layout, dialect: Dialect) -> set[str]:

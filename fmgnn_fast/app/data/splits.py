@@ -46,13 +46,14 @@ class PerClass:
 
 
 def split_nodes(data: Dataset, seed: int) -> list[Tensor]:
-    """The labelled nodes of each split: by the masks, by the data set's rule, or 80/10/10."""
+    """The labelled nodes of each split: by the masks, by the data set's rule, or 80/10/10.
+
+    Masks with several splits take turns, seed by seed.
+    """
     assert data.y is not None
     y, labelled = data.y, data.y >= 0
     if data.masks:
-        in_a_mask = np.any(list(data.masks.values()), 0)
-        masks = {"train": ~in_a_mask, "val": False, "test": False} | data.masks
-        return [torch.from_numpy(np.flatnonzero(labelled & masks[name])) for name in SPLITS]
+        return [*map(torch.from_numpy, _by_masks(data, labelled, seed))]
     if data.published and data.published.split:
         order = torch.randperm(len(y), generator=Generator().manual_seed(seed))
         return data.published.split.cut(order, torch.from_numpy(y))
@@ -63,6 +64,20 @@ def split_nodes(data: Dataset, seed: int) -> list[Tensor]:
     test = random.permutation(spare[9::10])[:_MOST_TEST]
     train = np.setdiff1d(shuffled, np.append(val, test), assume_unique=True)
     return [torch.from_numpy(part) for part in (train, val, test)]
+
+
+def _by_masks(data: Dataset, labelled: np.ndarray, seed: int) -> list[np.ndarray]:
+    column = seed % data.num_splits
+    given = {name: mask.reshape(len(mask), -1)[:, column] for name, mask in data.masks.items()}
+    masks = {"train": ~np.any(list(given.values()), 0), "val": False, "test": False} | given
+    train, val, test = (np.flatnonzero(labelled & masks[name]) for name in SPLITS)
+    has_numbers = any(label.kind == "numbers" for label in data.label_columns)
+    if has_numbers and not len(val) and len(train) >= 2 * LEAST_TO_SPLIT:
+        # The intervals of predicted numbers come from errors on labels that were not learned.
+        count = min(max(len(train) // 10, LEAST_TO_SPLIT // 2), _MOST_VAL)
+        val = np.sort(np.random.default_rng([seed, 0]).permutation(train)[:count])
+        train = np.setdiff1d(train, val, assume_unique=True)
+    return [train, val, test]
 
 
 def split_fold(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:

@@ -47,7 +47,8 @@ class FeatureColumns:
         self._day_first = layout.day_first
         if unused := [column for column in self._kinds if column not in columns]:
             raise ValueError(
-                f"--categories and --numbers name features, and {table.listed(unused)} is none"
+                "--categories and --numbers name features or labels, and "
+                f"{table.listed(unused)} is none"
             )
         survey.add_functions(table.database)
         # Most tables are all numbers. Only a column that shows something else is surveyed.

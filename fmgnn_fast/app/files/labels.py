@@ -1,51 +1,138 @@
-"""From a column of labels to classes."""
+"""From a column of labels to classes, numbers or tags."""
 
 import re
 import shlex
-from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fmgnn_fast.app.files import tag_lists
+from fmgnn_fast.app.files.label import LARGEST_NUMBER, Label
 from fmgnn_fast.app.files.layout import Layout
 from fmgnn_fast.app.files.names import MISSING, NO_LABEL, category, excerpt
-from fmgnn_fast.app.files.tables import is_number
+from fmgnn_fast.app.files.tables import Table, is_number, log
 
 _MEANS_NO_LABEL = {*MISSING, "unknown", "unlabeled", "unlabelled"}
 _ALSO_NAMES = {"na", "none", "-", "unknown"}  # classes, if empty cells already say "no label"
-_MANY = 20
+_MANY, _MOST_JUDGED = 20, 100_000
+_KINDS = {"category": "classes", "number": "numbers", "tags": "tags"}  # by their name in a layout
+_AMOUNT = r"[-+$€£¥ ]*\d[\d.,' ]*( ?([%$€£¥]|[a-z]{1,3}))?"  # a number, perhaps with a unit
+_PLAIN = r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?"
+_SEVERAL_NUMBERS = r"(?!\d{1,3}(,\d{3})+$)\d+(,\d+){2,}"  # 3,14,15 but not 3,141,592
 
 
-def read_labels(cells: pa.ChunkedArray, layout: Layout, where: str) -> tuple[np.ndarray, list[str]]:
+def read_label(table: Table, column: int, layout: Layout) -> Label:
+    """Reads a column as the kind that the user gave it, or else as the one that its cells show."""
+    name = table.name(column)
+    where = f"column {name} of {table.path}"
+    given = {table.column(key): _KINDS[kind] for key, kind in layout.kinds.items()}
+    kind = given.get(column, "classes" if layout.exact_labels else None)
+    if table.types[column].endswith("]") and kind in (None, "tags"):
+        return tag_lists.from_lists(name, _cells(table, f"c{column}::TEXT[]"), where)
+    cells = _cells(table, table.unguarded(column))
+    found, unlabeled = pc.value_counts(cells.drop_null()), {*map(category, layout.unlabeled)}
+
+    def counts(most: int | None = None) -> dict[str, int]:
+        pairs = zip(*(field.to_pylist() for field in found[:most].flatten()), strict=True)
+        return {text: count for text, count in pairs if category(text) not in unlabeled}
+
+    kind = kind or _kind_of(counts(_MOST_JUDGED), where)
+    if kind == "numbers":
+        return Label(name, kind, _numbers(table, column, cells, unlabeled, column in given))
+    if kind == "tags":
+        texts = [text for text in counts() if category(text) not in MISSING]
+        places = pc.index_in(cells, pa.array(texts, pa.string()))
+        return tag_lists.from_texts(name, texts, places, where)
+    y, names = _classes(cells, counts(), layout.exact_labels)
+    if not layout.exact_labels and (doubt := _marker_among(names, y)):
+        raise _doubtful(where, doubt)
+    if column not in given and len(names) > 2 and all(map(is_number, names)):
+        log.info(
+            f"The {len(names):,} values in {where} are taken for classes. If they are amounts, "
+            f"such as ratings, pass --numbers {shlex.quote(name)}"
+        )
+    return Label(name, kind, y, names)
+
+
+def _cells(table: Table, field: str) -> pa.Array:
+    return pa.concat_arrays([batch["cell"] for batch in table.scan(f"{field} AS cell")])
+
+
+def _kind_of(counts: Mapping[str, int], where: str) -> str:
+    """Finds the kind from how often each text occurs."""
+    texts = sorted(text for text in counts if category(text) not in MISSING)
+    keys, rows = sorted({*map(category, texts)}), sum(counts.values())
+    numbers = [key for key in keys if is_number(key)]
+    has_lists = any(re.fullmatch(_SEVERAL_NUMBERS, number) for number in numbers)
+    if 2 * len(numbers) > len(keys) and _look_continuous(numbers, rows) and not has_lists:
+        if codes := [number for number in numbers if re.fullmatch(r"0\d+", number)]:
+            cause = f"the labels look like numbers, but {excerpt(codes[0])} like a code"
+            raise _doubtful(where, f"{cause}. For numbers, name the column in --numbers")
+        return "numbers"
+    amounts = sum(bool(re.fullmatch(_AMOUNT, key)) for key in keys)
+    if 2 * amounts > len(keys) > max(_MANY, rows / 5) and not has_lists:
+        return "numbers"  # reading them then names the first cell that has a unit
+    if tag_lists.are_surely_lists(texts):
+        return "tags"
+    if (example := tag_lists.shared_tags(texts)) and tag_lists.may_be_names(texts):
+        cause = f"labels such as {excerpt(example)} could be one class or several tags"
+        raise _doubtful(where, f"{cause}. For tags, name the column in --tags")
+    return "tags" if example else "classes"
+
+
+def _look_continuous(numbers: list[str], count: int) -> bool:
+    """Whether these are several fractions, or many rare integers that do not count from 0 or 1."""
+    if not all(re.fullmatch(r"-?\d+([.,]0+)?", number) for number in numbers):
+        return len(numbers) > _MANY / 4
+    is_counting = {*numbers} <= {*map(str, range(len(numbers) + 1))} and count >= 5 * len(numbers)
+    return len(numbers) > max(_MANY, count**0.5) and not is_counting
+
+
+def _numbers(
+    table: Table, column: int, cells: pa.Array, unlabeled: set[str], is_declared: bool
+) -> np.ndarray:
+    parsed = pa.Table.from_batches(table.scan(f"{table.number(table.unguarded(column))} AS value"))
+    values = parsed["value"].to_numpy().astype(float)
+    is_unfit = ~(np.abs(values) < LARGEST_NUMBER)
+    for text in cells.filter(is_unfit).drop_null().unique().to_pylist():
+        if category(text) not in {*_MEANS_NO_LABEL, *unlabeled}:
+            advice = (
+                f". If it means that there is no label, pass --unlabeled={shlex.quote(text[:60])}. "
+                "For classes or lists of tags, name the column in --categories or --tags"
+            )
+            row = parsed["row"][pc.index(cells, text).as_py()].as_py()
+            wanted = "a number" if np.isnan(values[is_unfit]).all() else "a number below 1e140"
+            raise table.not_a_number(row, column, wanted, advice)
+    markers = [float(key.replace(",", ".")) for key in unlabeled if re.fullmatch(_PLAIN, key)]
+    values[is_unfit | np.isin(values, markers)] = np.nan
+    negative = np.unique(values[values < 0])
+    if not is_declared and len(negative) == 1 and re.fullmatch("-1|-9+", f"{negative[0]:.15g}"):
+        raise ValueError(
+            f"in column {table.name(column)} of {table.path}, the only negative label is "
+            f"{negative[0]:.15g}, which may mean that there is none. If so, pass "
+            f"--unlabeled={negative[0]:.15g}. If it is a value, name the column in --numbers"
+        )
+    return values
+
+
+def _classes(
+    cells: pa.Array, counts: Mapping[str, int], is_exact: bool
+) -> tuple[np.ndarray, list[str]]:
     """Each row's class, and the classes' names. A class is named by its commonest spelling."""
-    found = pc.value_counts(cells.drop_null()).to_pylist()
-    counts = {each["values"]: each["counts"] for each in found}
-    key, unlabeled = str if layout.exact_labels else category, {*map(category, layout.unlabeled)}
-    texts = sorted(
-        (t for t in counts if category(t) not in unlabeled), key=lambda t: (counts[t], t)
-    )
+    key, texts = str if is_exact else category, sorted(counts, key=lambda t: (counts[t], t))
     labels = sorted({key(text): text for text in texts}.values())
     classes = {key(label): number for number, label in enumerate(labels)}
     places = pc.index_in(cells, pa.array(texts, pa.string())).fill_null(len(texts))
     y = np.array([*(classes[key(text)] for text in texts), NO_LABEL], np.int64)[places.to_numpy()]
-    if not layout.exact_labels and (doubt := _doubt(labels, y)):
-        raise ValueError(
-            f"in {where}, {doubt}. To take each label for a class, pass --exact-labels"
-        )
     return y, labels
 
 
-def _doubt(labels: list[str], y: np.ndarray) -> str | None:
-    """Returns a reason to doubt that each label is a class, if there is one."""
+def _marker_among(labels: list[str], y: np.ndarray) -> str | None:
+    """Names a class that may stand for no label, if there is one."""
     keys, sizes = [*map(category, labels)], np.bincount(y[y >= 0])
-    numbers = [key for key in keys if is_number(key)]
-    if 2 * len(numbers) > len(keys) and _look_continuous(numbers, sizes.sum()):
-        return (
-            f"the {len(labels):,} labels look like a continuous number. To predict a range, group "
-            "them into a few bins"
-        )
-    negative = [number for number in numbers if number.startswith("-")]
+    negative = [key for key in keys if is_number(key) and key.startswith("-")]
     markers = _MEANS_NO_LABEL.union(negative if len(negative) == 1 else ())
     if sizes.sum() < len(y):
         markers -= _ALSO_NAMES | ({"-1"} if {*keys} == {"-1", "0", "1"} else set())
@@ -56,19 +143,8 @@ def _doubt(labels: list[str], y: np.ndarray) -> str | None:
                 f"the label {excerpt(label)}, in {size:,} of {len(y):,} rows, may mean that a node "
                 f"has no label. If so, pass --unlabeled={shlex.quote(label)}"
             )
-    parts = [{tag.strip(" []{}'\"") for tag in re.split("[,;|]", key)} for key in keys]
-    uses = Counter(tag for tags in parts for tag in tags)
-    for label, tags in zip(labels, parts, strict=True):
-        if sum(uses[tag] > 1 for tag in tags) > 1:
-            return (
-                f"labels such as {excerpt(label)} look like several tags, and a node has one class"
-            )
     return None
 
 
-def _look_continuous(numbers: list[str], count: int) -> bool:
-    """Whether these are several fractions, or many rare integers that do not count from 0 or 1."""
-    if not all(re.fullmatch(r"-?\d+([.,]0+)?", number) for number in numbers):
-        return len(numbers) > _MANY / 4
-    is_counting = {*numbers} <= {*map(str, range(len(numbers) + 1))} and count >= 5 * len(numbers)
-    return len(numbers) > max(_MANY, count**0.5) and not is_counting
+def _doubtful(where: str, doubt: str) -> ValueError:
+    return ValueError(f"in {where}, {doubt}. To take each label for a class, pass --exact-labels")

@@ -74,7 +74,7 @@ class Layout:
     target: str | None = None
     weight: str | None = None
     id: str | None = None
-    label: str | None = None
+    label: str | Sequence[str] | None = None
     features: Sequence[str] | None = None
     node_split: str | None = None
     edge_split: str | None = None
@@ -91,10 +91,14 @@ class Layout:
     remembered: Mapping[str, str] = field(default_factory=dict)
     # The rest only guides the first reading, and is not saved.
     is_hierarchy: bool = False  # the source is the child, and the target its parent
-    kinds: Mapping[str, str] = field(default_factory=dict)  # "category" or "number", by column
+    kinds: Mapping[str, str] = field(default_factory=dict)  # category, number or tags, by column
     day_first: bool | None = None
     unlabeled: Sequence[str] = ()  # the labels that mean no label
     exact_labels: bool = False
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else [*(self.label or ())]
 
     @classmethod
     def saved(cls, columns: Mapping[str, Any]) -> Layout:

@@ -1,7 +1,8 @@
 """The table of nodes: their ids, labels and features."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from fmgnn_fast.app.files.feature_columns import FeatureColumns
 from fmgnn_fast.app.files.headers import find_header, index_columns
-from fmgnn_fast.app.files.labels import read_labels
+from fmgnn_fast.app.files.label import Label
+from fmgnn_fast.app.files.labels import read_label
 from fmgnn_fast.app.files.layout import Dialect, Layout, names_among
 from fmgnn_fast.app.files.names import excerpt, stem
 from fmgnn_fast.app.files.split_column import read_split
@@ -26,8 +28,7 @@ class Nodes(NamedTuple):
     ids: pa.LargeStringArray
     x: Tensor | None = None
     x_origin: Tensor | None = None
-    y: np.ndarray | None = None
-    labels: list[str] | None = None
+    labels: Sequence[Label] = ()
     masks: dict[str, np.ndarray] | None = None
 
 
@@ -54,38 +55,43 @@ class NodeFile:
         def is_node(row: Row) -> bool:
             return known is not None and pc.index(known, row.cells[0]).as_py() >= 0
 
-        given = [layout.id, layout.label, layout.node_split, *(layout.features or ())]
+        given = [layout.id, *layout.labels, layout.node_split, *(layout.features or ())]
         names = names_among(given, trained)
         plain_list = ["id"] if table.file and table.file.width == 1 else []
         expected = [names, trained, names_among([remembered], ()), plain_list]
         table.use_header(find_header(table, 1, expected, is_node), trained)
-        self._layout, self._label = layout, table.find(layout.label)
+        self._layout, self._labels = layout, [*map(table.column, layout.labels)]
+        if len({*self._labels}) < len(self._labels):
+            raise ValueError(f"--label names a column of {path} twice")
         self._split, found = table.find(layout.node_split), table.find(layout.id, remembered)
         # A name in training's header is never a number.
         columns = [table.column(name, name not in trained) for name in layout.features or ()]
-        free = (i for i in range(table.count) if i not in (self._label, self._split))
-        keys = [*islice((i for i in free if not i or _may_be_ids(table, i)), _MOST_KEYS)]
+        free = (i for i in range(table.count) if i not in (*self._labels, self._split))
+        keys = [*islice((i for i in free if not i or may_be_ids(table, i)), _MOST_KEYS)]
         self.id = (
             self._default_id([i for i in keys if i not in columns], linked)
             if found is None
             else found
         )
         if layout.features is None:
-            other_ids = [i for i in keys if _is_id_name(table, i) and _may_be_ids(table, i)]
-            others = {self.id, self._label, self._split, *index_columns(table), *other_ids}
-            others -= {*map(table.column, layout.kinds)} - {self.id, self._label, self._split}
+            other_ids = [i for i in keys if is_id_name(table, i) and may_be_ids(table, i)]
+            others = {self.id, *self._labels, self._split, *index_columns(table), *other_ids}
+            others -= {*map(table.column, layout.kinds)} - {self.id, *self._labels, self._split}
             columns = [i for i in range(table.count) if i not in others]
-        if self._label in (self.id, *columns):
+        for label in {*self._labels} & {self.id, *columns}:
             raise ValueError(
-                f"in {path}, column {layout.label} cannot be the label and also the id or a "
+                f"in {path}, column {table.name(label)} cannot be the label and also the id or a "
                 "feature: see --id and --features"
             )
-        self.features = FeatureColumns(table, columns, layout)
+        kinds = {k: kind for k, kind in layout.kinds.items() if table.column(k) not in self._labels}
+        for name in (name for name, kind in kinds.items() if kind == "tags"):
+            raise ValueError(f"--tags names labels, and {excerpt(name)} is no --label")
+        self.features = FeatureColumns(table, columns, replace(layout, kinds=kinds))
         columns = self.features.columns
-        table.report(id=[self.id], label=[self._label], split=[self._split], features=columns)
+        table.report(id=[self.id], label=self._labels, split=[self._split], features=columns)
 
     def read(self) -> Nodes:
-        table, cells = self.table, pa.Table.from_batches(self._ids_and_labels())
+        table, cells = self.table, pa.Table.from_batches(self._ids())
         nodes = Nodes(cells["id"].cast(pa.large_string()).combine_chunks())
         table.database.register("listed", pa.table({"id": nodes.ids}))
         if table.fetch("SELECT id FROM listed GROUP BY id HAVING count(*) > 1 LIMIT 1"):
@@ -94,12 +100,8 @@ class NodeFile:
             raise table.error(last, f"the id {excerpt(name)} is also in row {table.line_of(first)}")
         x, origin = self.features.read()
         masks = None if self._split is None else read_split(table, self._split)
-        nodes = nodes._replace(x=x, x_origin=origin, masks=masks)
-        if self._label is not None:
-            where = f"column {table.name(self._label)} of {table.path}"
-            y, labels = read_labels(cells["label"], self._layout, where)
-            nodes = nodes._replace(y=y, labels=labels)
-        return nodes
+        labels = [read_label(table, column, self._layout) for column in self._labels]
+        return nodes._replace(x=x, x_origin=origin, labels=labels, masks=masks)
 
     def _default_id(self, keys: list[int], linked: Callable[[], set[str]]) -> int:
         """Of the columns that could be ids, the one that holds those of the edges."""
@@ -114,12 +116,12 @@ class NodeFile:
             enough = len(wanted) if len(wanted) in found else max(1, max(found) / 2)
             holders = [i for i, count in zip(keys, found, strict=True) if count >= enough]
         first, *others = holders or keys or [0]
-        named = [i for i in (*table.named("id"), *others) if i in others and _is_id_name(table, i)]
+        named = [i for i in (*table.named("id"), *others) if i in others and is_id_name(table, i)]
         is_plain = first == 0 and first not in index_columns(table)
         rivals = [i for i in others if i in (1, *named) or not is_plain]
         rivals = [i for i in rivals if any(row.cells[i] != row.cells[first] for row in table.head)]
-        if _is_id_name(table, first) or (named and not is_plain):
-            return first if _is_id_name(table, first) else named[0]
+        if is_id_name(table, first) or (named and not is_plain):
+            return first if is_id_name(table, first) else named[0]
         if holders and rivals:
             raise ValueError(
                 f"in {table.path}, the edges' ids are both in {table.listed([first])} and in "
@@ -128,23 +130,22 @@ class NodeFile:
             )
         return first
 
-    def _ids_and_labels(self) -> Iterator[pa.RecordBatch]:
+    def _ids(self) -> Iterator[pa.RecordBatch]:
         table = self.table
-        label = "NULL::TEXT" if self._label is None else table.unguarded(self._label)
-        for batch in table.scan(f"{table.id(self.id)} AS id, {label} AS label"):
+        for batch in table.scan(f"{table.id(self.id)} AS id"):
             if batch["id"].null_count:
                 row = first_row(batch, batch["id"].is_null())
                 raise table.error(row, f"the id in column {table.name(self.id)} is empty")
-            yield batch.select(["id", "label"])
+            yield batch.select(["id"])
 
 
-def _is_id_name(table: Table, column: int) -> bool:
+def is_id_name(table: Table, column: int) -> bool:
     """Whether its name is like `id`, `node`, `paper_id` or `PaperId`, and unlike `paid`."""
     name = table.names[column] if table.names else ""
     return bool(name and (not stem(name) or re.search(r"[ _.-](?i:id)$|[a-z]I[dD]$", name)))
 
 
-def _may_be_ids(table: Table, column: int) -> bool:
+def may_be_ids(table: Table, column: int) -> bool:
     """Whether its first cells are distinct, and neither empty nor fractions."""
     cells = [row.cells[column] for row in table.head]
     is_unfit = (re.fullmatch(r"|-?\d*\.\d*[1-9].*", cell) for cell in cells)

@@ -1,9 +1,11 @@
 """Results as CSV, TSV or Parquet, written whole or not at all."""
 
 import io
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
 import numpy as np
@@ -15,6 +17,8 @@ from fmgnn_fast.app.files.names import FORMULA, excerpt
 from fmgnn_fast.app.files.replacing import replacing
 from fmgnn_fast.app.files.tables import connect, is_parquet, literal, log
 from fmgnn_fast.app.files.text_file import COMPRESSIONS
+
+T = TypeVar("T")
 
 _SIGNED_NUMBER = r"-\d+(\.\d+)?$"
 _BATCH_CELLS = 2**20
@@ -54,10 +58,12 @@ def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> Non
         guarded.extend(cells.filter(is_formula)[:1].to_pylist())
         return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
+    names = [*columns] if is_parquet(path) else guard(pa.array([*columns])).to_pylist()
+
     def batch(first: int) -> pa.RecordBatch:
         parts = [pa.array(cells[first : first + rows]) for cells in columns.values()]
         parts = [p.dictionary_decode() if isinstance(p, pa.DictionaryArray) else p for p in parts]
-        return pa.record_batch(parts if is_parquet(path) else [*map(guard, parts)], [*columns])
+        return pa.record_batch(parts if is_parquet(path) else [*map(guard, parts)], names)
 
     batches = map(batch, range(0, count, rows))
     with replacing(path) as partial, connect() as database:
@@ -72,6 +78,18 @@ def write_table(path: Path, columns: Mapping[str, pa.Array | np.ndarray]) -> Non
             f"In {path}, texts such as {excerpt(guarded[0])} have an apostrophe in front, or a "
             "spreadsheet would run them. fmgnn-fast takes it off when it reads. Parquet has none"
         )
+
+
+def distinct_names(columns: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Adds `_` to a name that an earlier column has. Readers such as DuckDB ignore letter case."""
+    found, taken = dict[str, T](), set[str]()
+    for name, cells in columns:
+        free = next(
+            n for extra in itertools.count() if (n := name + "_" * extra).lower() not in taken
+        )
+        found[free] = cells
+        taken.add(free.lower())
+    return found
 
 
 def write_pairs(

@@ -1,25 +1,33 @@
 """Cheap methods that a trained model should beat, on the same splits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
-import scipy.special
 import torch
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
+from torch import Tensor
 
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import Scaling, usual_scaling
 from fmgnn_fast.app.data.paths import Paths, Weights
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.label import Label
 from fmgnn_fast.app.files.matrices import to_matrix
+from fmgnn_fast.app.train.targets import Classes, Target
 
-NAMES = {
+# What a linear baseline sees of some rows, in slices that suit a result of a width. A slice is a
+# list of matrices, whose product has a row for each.
+Input = Callable[[np.ndarray, int], Iterator[list[Any]]]
+
+INPUTS = {"x": "X", "a2x": "Â²X"}
+_TITLES = {
     "majority": "the majority class",
-    "logistic_x": "logistic regression on X",
-    "logistic_a2x": "logistic regression on Â²X",
+    "median": "the median",
+    "constant": "the majority or the median",
     "adamic_adar": "Adamic-Adar",
     "item_cosine": "item-to-item cosines",
 }
@@ -27,31 +35,74 @@ _PENALTY = 0.1  # scikit-learn's 1 / C, for rows whose mean square distance from
 _MOST_ITERATIONS, _MOST_LABELS, _MOST_WEIGHTS, _MOST_LOGITS = 100, 50_000, 10**7, 10**7
 # Above so many features and edges in all, Â²X is estimated from so many neighbours at each hop.
 _LARGE, _NEIGHBORS = 2**27, 10
+_MOST_TRIED, _LEAST_TRIED = 3000, 30  # labels on which the scales of a number are compared
+_CLEARLY_BETTER = 0.95
 
 
-def class_guesses(
-    data: Dataset, train: np.ndarray, test: np.ndarray, class_weights: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """Each baseline's classes for the test nodes."""
-    assert data.y is not None
-    guesses = {"majority": np.full(len(test), np.bincount(data.y[train]).argmax())}
-    classes = len(np.unique(data.y[train]))
-    most = min(_MOST_LABELS, _MOST_LOGITS // classes)
-    train = np.sort(np.random.default_rng(0).permutation(train)[:most])
-    labels, y = np.unique(data.y[train], return_inverse=True)
-    weights = np.ones(len(y)) if class_weights is None else class_weights[labels][y]
-    for name, hops in (("logistic_x", 0), ("logistic_a2x", 2)):
-        if (data.x is None and not hops) or (data.num_features or 0) * classes > _MOST_WEIGHTS:
-            continue
-        rows, columns = _used_columns(list(smoothed(data, train, hops)))
-        if len(columns) * classes <= _MOST_WEIGHTS:
-            slopes, offsets = _logistic_regression(rows, y, weights)
+def title(name: str) -> str:
+    """Returns the words for a baseline's key in the report."""
+    kind, _, inputs = name.partition("_")
+    return _TITLES.get(name) or f"{kind} regression on {INPUTS[inputs]}"
+
+
+def node_inputs(data: Dataset) -> dict[str, Input]:
+    hops = {"a2x": 2} if data.x is None else {"x": 0, "a2x": 2}
+    return {name: partial(_smoothed_by, data, count) for name, count in hops.items()}
+
+
+def guesses(
+    target: Target,
+    inputs: Mapping[str, Input],
+    train: np.ndarray,
+    answers: Tensor,
+    rows: np.ndarray,
+) -> dict[str, Tensor]:
+    """Each baseline's guesses for `rows`, once it has learned the `answers` of the rows `train`."""
+    constant, linear = target.baselines
+    found = {constant: target.guesses(target.constant(answers)[None]).repeat(len(rows), 1)}
+    has_many_classes = isinstance(target, Classes) and target.width > 2
+    width = len(answers.unique()) if has_many_classes else target.width
+    most = min(_MOST_LABELS, _MOST_LOGITS // width)
+    chosen = np.random.default_rng(0).permutation(len(train))[:most]
+    chosen = chosen[np.argsort(train[chosen])]
+    train, answers, decode = train[chosen], answers[chosen], target.guesses
+    if isinstance(target, Classes) and has_many_classes:  # only those that occur get weights
+        classes, answers = answers.unique(return_inverse=True)
+        target, decode = target.among(classes), lambda logits: classes[logits.argmax(1), None]
+    for name, slices in inputs.items():
+        if (x := _used_columns(slices(train, 1), _MOST_WEIGHTS // width)) is not None:
+            slopes, offsets = _linear_model(x[0], target, answers)
             logits = (
-                _product([*first, last[:, columns]]) @ slopes + offsets
-                for *first, last in smoothed(data, test, hops, classes)
+                _product([*first, last[:, x[1]]]) @ slopes + offsets
+                for *first, last in slices(rows, width)
             )
-            guesses[name] = labels[np.concatenate([part.argmax(1) for part in logits])]
-    return guesses
+            found[f"{linear}_{name}"] = torch.cat([decode(torch.from_numpy(z)) for z in logits])
+    return found
+
+
+def best_scale(
+    inputs: Mapping[str, Input], scales: Sequence[Target], label: Label, rows: np.ndarray
+) -> Target:
+    """Returns the last of the scales, unless the baselines do clearly better on another.
+
+    A skewed number may be a product of effects, which its logarithm adds up, or else a plain sum of
+    skewed features. Two thirds of these training `rows` are learned, and the rest tell which.
+    """
+    if len(scales) == 1 or len(rows) < _LEAST_TRIED:
+        return scales[-1]
+    rows = np.random.default_rng(0).permutation(rows)[:_MOST_TRIED]
+    held_out, train = np.split(rows, [len(rows) // 3])
+
+    def error(scale: Target) -> float:
+        found = guesses(scale, inputs, train, scale.answers(label.truth(train)), held_out)
+        least = min(scale.score(each.numpy(), label.truth(held_out)) for each in found.values())
+        return least * (_CLEARLY_BETTER if scale is scales[-1] else 1)
+
+    return min(scales, key=error)
+
+
+def _smoothed_by(data: Dataset, hops: int, nodes: np.ndarray, width: int) -> Iterator[list[Any]]:
+    return smoothed(data, nodes, hops, width)
 
 
 def smoothed(data: Dataset, nodes: np.ndarray, hops: int, width: int = 1) -> Iterator[list[Any]]:
@@ -84,37 +135,52 @@ def _product(factors: Sequence[Any]) -> LinearOperator:
     return aslinearoperator(first) @ _product(rest) if rest else aslinearoperator(first)
 
 
-def _used_columns(slices: list[list[Any]]) -> tuple[LinearOperator, np.ndarray]:
-    """The slices as one matrix, without the sparse columns that are all 0."""
-    if not sparse.issparse(slices[0][-1]):
-        rows = np.concatenate([only for (only,) in slices])
+def _used_columns(
+    parts: Iterator[list[Any]], most: int
+) -> tuple[LinearOperator, np.ndarray] | None:
+    """The slices as one matrix, without the sparse columns that are all 0, if `most` are left."""
+    first = next(parts)
+    if not sparse.issparse(first[-1]):
+        if first[-1].shape[1] > most:
+            return None
+        rows = np.concatenate([only for (only,) in (first, *parts)])
         return aslinearoperator(rows), np.arange(rows.shape[1])
+    slices = [first, *parts]
     *hops, features = zip(*slices, strict=True)
     rows = sparse.vstack(features, "csr")
     columns = np.flatnonzero(np.bincount(rows.indices, minlength=1))
+    if len(columns) > most:
+        return None
     return _product([*(sparse.block_diag(hop, "csr") for hop in hops), rows[:, columns]]), columns
 
 
-def _logistic_regression(
-    x: LinearOperator, y: np.ndarray, weights: np.ndarray
+def _linear_model(
+    x: LinearOperator, target: Target, answers: Tensor
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns slopes and offsets. scikit-learn's would need the factors of `x` multiplied out."""
-    (count, width), one_hot = x.shape, np.equal.outer(y, np.arange(y.max() + 1))
+    """Returns the slopes and offsets that minimise the target's own loss, with a penalty.
+
+    scikit-learn's regressions would need the factors of `x` multiplied out.
+    """
+    count, width = x.shape
     # Random signs give the rows' spread (Hutchinson 1989), so that the penalty suits any scale.
     probes = x @ np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (width, 16))
     scale, transposed = 1 / max(float(probes.var(0).mean()) ** 0.5, 1e-6), x.H
 
+    @torch.enable_grad()
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         table = flat.reshape(width + 1, -1)
         slopes, offsets = table[:-1], table[-1]
-        logs = scipy.special.log_softmax(x @ (scale * slopes).astype(np.float32) + offsets, 1)
-        errors = (np.exp(logs) - one_hot) * weights[:, None]
-        loss = _PENALTY / 2 * np.square(slopes).sum() - logs[one_hot] @ weights
+        logits = torch.tensor(x @ (scale * slopes).astype(np.float32) + offsets, requires_grad=True)
+        misfit = target.losses(logits, answers).sum()
+        errors = torch.autograd.grad(misfit, logits)[0].numpy()
+        loss = _PENALTY / 2 * np.square(slopes).sum() + misfit.item()
         of_slopes = scale * (transposed @ errors.astype(np.float32)) + _PENALTY * slopes
         return loss / count, np.append(of_slopes, errors.sum(0)) / count
 
-    start = np.zeros((width + 1) * one_hot.shape[1])
-    options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-4, "maxcor": 5}
+    start = np.zeros((width + 1) * target.width)
+    # The last digits of the slopes seldom change a class, but they do change a number.
+    tolerance = 1e-4 if isinstance(target, Classes) else 1e-6
+    options = {"maxiter": _MOST_ITERATIONS, "ftol": tolerance, "maxcor": 5}
     found = scipy.optimize.minimize(
         loss_and_gradient, start, method="L-BFGS-B", jac=True, options=options
     ).x.reshape(width + 1, -1)

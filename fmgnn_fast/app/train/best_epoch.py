@@ -9,7 +9,7 @@ from torch import Tensor
 from fmgnn_fast.app.train.learner import Learner, diverged
 
 LEAST_TO_CHOOSE = 20  # validation examples; fewer would choose an epoch by chance
-_UNSCORED = -1.0  # below any score
+_UNSCORED = -math.inf  # below any score
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from fmgnn_fast import limits
 from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
 from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.data.labels import Kinds
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train import inference, memory
 from fmgnn_fast.app.train.best_epoch import Progress
@@ -31,6 +32,7 @@ def fit(
     *,
     directed: bool = False,
     users: int | None = None,
+    label_kinds: Kinds = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
@@ -45,18 +47,23 @@ def fit(
 
     Args:
         data: has `edge_index [2, E]`, and any of `edge_weight [E]`, `x [N, F]` (a dense or sparse
-            tensor, or a NumPy or SciPy array), `y [N]` (-1 for no label), and `train_mask`,
-            `val_mask` and `test_mask` `[N]`. Without masks, a split is drawn. Without `x`, a vector
-            is learned for each node.
-        task: `"node"` learns the classes in `y`, and `"link"` the edges.
+            tensor, or a NumPy or SciPy array), `y`, and `train_mask`, `val_mask` and `test_mask`,
+            `[N]` or `[N, splits]`. Without masks, a split is drawn. Without `x`, a vector is
+            learned for each node. `y [N]` holds classes as integers, or numbers as floats.
+            `y [N, L]` holds a label in each column or, if all are 0 and 1, tags. A gap is NaN, or
+            -1 among integers.
+        task: `"node"` learns the labels in `y`, and `"link"` the edges.
         directed: messages go only from source to target.
         users: makes the graph bipartite. So many nodes are users, and the later ones are items.
+        label_kinds: says what `y` holds, where its dtype does not: `"classes"`, `"numbers"` or
+            `"tags"`. A list has a kind for each column, and a dict also names them.
         out: a folder for checkpoints and, at the end, the model.
         resume: go on from the checkpoint in `out`, if there is one.
         device: by default a GPU if there is one.
         progress: show a bar on standard error.
-        seeds: the number of runs. The model that is best on validation is kept. Folds leave nothing
-            to validate on: the first model is then kept, with the runs' mean test score.
+        seeds: the number of runs on each split of the masks. The model that is best on validation
+            is kept. Folds leave nothing to validate on: the first model is then kept, with the
+            runs' mean test score.
         check_memory: refuse a run that is estimated not to fit in the free memory.
         **settings: any in docs/training.md, such as `model`, `hidden`, `epochs` and `batch_size`.
 
@@ -78,7 +85,8 @@ def fit(
     seeds = limits.as_count("seeds", seeds)
     run = Run(Model, out, resume, device, progress, is_shared=True)
 
-    graph = read(data, task, directed, users)
+    graph = read(data, task, directed, users, label_kinds)
+    seeds *= max(graph.num_splits, 1)
     with run:
         schedule = Schedule(recipe_for(graph, task, settings), seeds)
         if finished := schedule.begin(run, graph, task):
@@ -98,9 +106,11 @@ def fit(
         return run.finish(tally.kept_model())
 
 
-def read(data: Data | Dataset, task: str, directed: bool, users: int | None) -> Dataset:
+def read(
+    data: Data | Dataset, task: str, directed: bool, users: int | None, kinds: Kinds = None
+) -> Dataset:
     """Checks the graph, and brings it into the form that training holds."""
-    graph = as_dataset(data, directed, with_labels=task == "node")
+    graph = as_dataset(data, directed, with_labels=task != "link", kinds=kinds)
     return graph if users is None else with_users(graph, users)
 
 

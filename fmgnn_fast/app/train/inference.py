@@ -6,6 +6,7 @@ The states of all nodes stay on the host. Only a slice is ever on the network's 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,6 +95,10 @@ def _diffuse(
 ) -> Tensor:
     """Takes the conv's hops, each into its own array of `targets`."""
     start, topology, device = collect(slices), data.topology, network.device
+    own = None
+    if start.dim() == 4:  # the second half stays with its node, as `layers.as_steps` says
+        parts = start.split(spill.rows_per_slice(start[0].numel()))
+        start, own = (collect(part[:, half] for part in parts) for half in (0, 1))
     width = start.shape[1:].numel()
 
     def plain_sum(state: Tensor, part: np.ndarray) -> Tensor:
@@ -115,8 +120,44 @@ def _diffuse(
         work = width + per_edge * topology.degrees[nodes].astype(np.int64)
         return collect(hop_into(state, part) for part in spill.split_by_work(nodes, work))
 
-    return conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
+    out = conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
+    if own is not None:
+        rows, own = spill.rows_per_slice(width), own if out.dim() == 3 else own[:, 0]
+        for part, nodes in zip(
+            out.split(rows), torch.from_numpy(targets[-1]).split(rows), strict=True
+        ):
+            part += own[nodes]
+    return out
 
 
 def collect(slices: Iterable[Tensor]) -> Tensor:
     return spill.collect(part.cpu().float().numpy() for part in slices)  # NumPy lacks bfloat16
+
+
+def gather(slices: Iterable[Any], rows: int) -> Any:
+    """Joins results on the CPU. Each is a tensor, or tensors in named tuples and dicts.
+
+    They are written in place, since small ones kept between large slices would fragment the heap.
+    """
+
+    def room_for(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {name: room_for(each) for name, each in part.items()}
+        if isinstance(part, tuple):
+            return type(part)(*map(room_for, part))
+        return torch.empty(rows, *part.shape[1:], dtype=part.dtype)
+
+    def tensors(part: Any) -> list[Tensor]:
+        if isinstance(part, Tensor):
+            return [part]
+        return [
+            x for each in (part.values() if isinstance(part, dict) else part) for x in tensors(each)
+        ]
+
+    whole, first = None, 0
+    for part in slices:
+        whole, pieces = room_for(part) if whole is None else whole, tensors(part)
+        place = slice(first, first := first + len(pieces[0]))
+        for room, piece in zip(tensors(whole), pieces, strict=True):
+            room[place] = piece
+    return whole

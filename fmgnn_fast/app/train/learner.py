@@ -1,5 +1,6 @@
 """A network, its optimizers and its task: one step, or one score, over all processes."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -66,11 +67,11 @@ class Learner:
         )  # MPS lacks float64
         self._val_answers = task.val.answers.to(self.scores_on)
         # Whether every step does the same work on the same memory, as a CUDA graph does.
-        self.can_replay = is_shared and device.type == "cuda"
+        self.can_replay = is_shared and device.type == "cuda" and not settings.anneal
 
         # For the consistency loss. A node's column is 0 until its first turn.
         self.mean_prediction: Tensor | None = None
-        if settings.consistency and task.classes:
+        if settings.consistency and task.classes and data.has_classes:
             self.mean_prediction = torch.zeros(task.classes, data.num_nodes, device=device)
         decay = _PRIOR / task.train_size if settings.weight_decay is None else settings.weight_decay
         self.optimizers: list[torch.optim.Optimizer] = [adam(network.gnn, settings.lr, decay)]
@@ -94,11 +95,13 @@ class Learner:
         """Takes an epoch's steps from this one on, and yields their losses."""
         self.begin_epoch(epoch)
         if not self._settings.batch_size:
+            self._anneal(epoch)
             yield self.step(batches[0], epoch, 0)
             return
         numbers, device = range(first, len(batches)), self.network.device
         samples = samples_ahead(lambda n: self._sample(batches[n], epoch, n), numbers, device)
         for number, sample in zip(numbers, samples, strict=True):
+            self._anneal(epoch + number / len(batches))
             yield self.step(batches[number], epoch, number, sample)
 
     def captured_epoch(self) -> CapturedStep:
@@ -108,7 +111,7 @@ class Learner:
         """
 
         def changed() -> Iterator[Tensor]:
-            yield from self.network.parameters()
+            yield from self.network.state_dict(keep_vars=True).values()  # a norm's averages too
             for optimizer in self.optimizers:
                 yield from (x for state in optimizer.state.values() for x in state.values())
             if self.mean_prediction is not None:
@@ -177,13 +180,14 @@ class Learner:
         firsts = range(ranks.rank() * size, val.size, ranks.count() * size)
         parts = [slice(first, first + size) for first in firsts]
         # Each example's guess and loss. The logits of all might not fit in memory.
-        judged = torch.zeros(2, val.size, dtype=torch.float64, device=self.scores_on)
+        losses = torch.zeros(val.size, dtype=torch.float64, device=self.scores_on)
+        guesses = losses.new_zeros(val.size, *self.task.guess_shape)
         for part, (logits, answers) in zip(parts, self._val_logits(parts), strict=True):
-            judged[0, part] = self.task.guesses(logits)
+            guesses[part] = self.task.guesses(logits.to(self.scores_on))
             is_finite = logits.isfinite().all()
-            judged[1, part] = self.task.losses(logits, answers).where(is_finite, torch.nan)
-        guesses, losses = ranks.total(judged)
-        return Score(self.task.merit(guesses, self._val_answers), losses.mean())
+            losses[part] = self.task.losses(logits, answers).where(is_finite, torch.nan)
+        merit = self.task.merit(ranks.total(guesses), self._val_answers)
+        return Score(merit, ranks.total(losses).mean())
 
     def _val_logits(self, parts: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the logits of each part of the validation examples, with its answers."""
@@ -210,6 +214,12 @@ class Learner:
         else:
             slices = [inference.link_logits(network, data, nodes)]
         return torch.cat([self._guesses(logits) for logits in slices])
+
+    def _anneal(self, epochs_done: float) -> None:
+        if (settings := self._settings).anneal:
+            share = (1 + math.cos(math.pi * epochs_done / settings.epochs)) / 2
+            for group in (group for each in self.optimizers for group in each.param_groups):
+                group["lr"] = share * settings.lr
 
     def _prepare(self, edges: Edges | None) -> tuple[Any, Any]:
         """Prepares these edges, or all, for the steps.
@@ -275,7 +285,7 @@ class Learner:
     def _guesses(self, logits: Tensor) -> Tensor:
         if not logits.isfinite().all():
             raise diverged()
-        return self.task.guesses(logits).cpu()
+        return self.task.guesses(logits.to(self.scores_on)).cpu()
 
 
 def diverged() -> FloatingPointError:

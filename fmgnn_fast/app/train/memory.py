@@ -64,7 +64,7 @@ def free_bytes(device: torch.device) -> int:
 
 def check(data: Dataset, task: str, settings: Settings, device: torch.device) -> None:
     """Raises a `MemoryError` that names a remedy, if the estimate is over the free memory."""
-    classes = count_classes(data) if task == "node" else 0
+    classes = count_classes(data) if task != "link" else 0
     needed, free = weight_bytes(data, settings, classes), free_bytes(device)
     what, remedy = "a model of this size", "Choose a smaller --hidden or fewer --layers"
     if needed <= free and not settings.batch_size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, NamedTuple, Self
 
@@ -13,19 +14,15 @@ from torch_geometric.data import Data
 
 from fmgnn_fast import limits
 from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
-from fmgnn_fast.app.files import id_arrays
+from fmgnn_fast.app.files import id_arrays, spill
 from fmgnn_fast.app.files.folder import Packed
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
-from fmgnn_fast.app.train import inference, saving
+from fmgnn_fast.app.train import inference, saving, targets
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_links import Search
-from fmgnn_fast.app.train.report import Report, mean_report
+from fmgnn_fast.app.train.report import mean_report
 from fmgnn_fast.app.train.reranker import Reranker
-
-
-class Classes(NamedTuple):
-    classes: Tensor  # [N]
-    confidence: Tensor  # [N]: the probability of that class
+from fmgnn_fast.app.train.targets import Columns, Output, Report, Target
 
 
 class Links(NamedTuple):
@@ -87,6 +84,7 @@ class Model(Result):
         self.networks = networks
         *self._parts, self._network = networks
         self.trained_on, self.scores, self._reranker = trained_on, scores, reranker
+        self.target: Target | None = None  # what it predicts, unless that is links
         self.runs = [scores]
         self.reports: list[Report] = [{}]
 
@@ -112,17 +110,27 @@ class Model(Result):
 
     @property
     def labels(self) -> list[str] | None:
-        """The name of each class, if the model was trained from files."""
-        return self.trained_on.labels
+        """The name of each class or tag of a lone label, if the model was trained from files."""
+        return self.target.names if self.target else None
 
-    def predict(self, data: Data | Dataset) -> Classes:
-        """Finds each node's likeliest class, without holding the probabilities of all classes.
+    @property
+    def label_kinds(self) -> dict[str, str]:
+        """Whether each label is `classes`, `numbers` or `tags`. A lone one is named `label`."""
+        parts = targets.parts_of(self.target) if self.target else {}
+        return {name: part.kind for name, part in parts.items()}
+
+    def predict(self, data: Data | Dataset) -> Any:
+        """Predicts each node's label, without holding the probabilities of all classes.
 
         Args:
             data: a graph as `fit` takes it. It needs no labels.
 
         Returns:
-            `(classes, confidence)`, each `[N]`. The confidence is the probability of that class.
+            For classes, `(classes, confidence)`, each `[N]`. The confidence is the probability of
+                that class. For numbers, `(values, low, high)`, each `[N]` in float64 and in the
+                label's own units. The interval holds nine labels in ten, and is NaN if too few were
+                held out to set it. For tags, `(tags, probabilities)`, each `[N, T]`. For several
+                labels, a dict of these by the labels' names.
 
         Examples:
             >>> import fmgnn_fast
@@ -133,25 +141,19 @@ class Model(Result):
             >>> classes.shape
             torch.Size([34])
         """
-        self._require("node", "predict classes")
-        dataset, first = self._dataset(data), 0
-        found = Classes(
-            *(torch.empty(dataset.num_nodes, dtype=t) for t in (torch.long, torch.float))
-        )
-        # Written in place: small results kept between large slices would fragment the heap.
-        for logits in inference.class_logits(self._network, dataset):
-            rows = slice(first, first := first + len(logits))
-            found.confidence[rows], found.classes[rows] = logits.softmax(1).max(1)
-        return found
+        target, dataset = self._target_to("predict labels"), self._dataset(data)
+        slices = inference.class_logits(self._network, dataset)
+        return inference.gather(map(target.predict, slices), dataset.num_rows)
 
-    def probabilities(self, data: Data | Dataset) -> Tensor:
-        """Gives each node's probability of every class.
+    def probabilities(self, data: Data | Dataset) -> Any:
+        """Gives each node's probability of every class or tag.
 
         Args:
             data: a graph as `fit` takes it. It needs no labels.
 
         Returns:
-            `[N, classes]`. Each row adds up to 1.
+            `[N, classes]`, in which each row adds up to 1, or `[N, tags]`. For several labels, a
+                dict of these by the labels' names, without those that are numbers.
 
         Examples:
             >>> import fmgnn_fast
@@ -161,9 +163,8 @@ class Model(Result):
             >>> model.probabilities(data).shape
             torch.Size([34, 4])
         """
-        self._require("node", "predict classes")
-        slices = inference.class_logits(self._network, self._dataset(data))
-        return inference.collect(logits.softmax(1) for logits in slices)
+        dataset = self._dataset(data)
+        return self._probabilities(inference.class_logits(self._network, dataset), dataset.num_rows)
 
     def embed(self, data: Data | Dataset) -> Tensor:
         """Gives each node's embedding, from which its class or its links are read.
@@ -258,7 +259,32 @@ class Model(Result):
         """
         from fmgnn_fast.app.train import picture  # loads Matplotlib
 
-        picture.draw(self._network, self._dataset(data), self.labels, path)
+        picture.draw(self._network, self._dataset(data), self.target, path)
+
+    def _columns(self, data: Data | Dataset, with_probabilities: bool, has_lists: bool) -> Columns:
+        """Returns the named columns that the command writes beside the ids."""
+        target, dataset, tables = self._target_to("predict labels"), self._dataset(data), None
+        slices: Iterable[Tensor] = inference.class_logits(self._network, dataset)
+        if with_probabilities:
+            slices = inference.collect(slices).split(spill.rows_per_slice(target.width))
+            tables = self._probabilities(slices, dataset.num_rows)
+        prediction = inference.gather(map(target.predict, slices), dataset.num_rows)
+        return target.columns(prediction, tables, Output(has_lists))
+
+    def _probabilities(self, slices: Iterable[Tensor], rows: int) -> Any:
+        target = self._target_to("predict classes")
+        if {*self.label_kinds.values()} == {"numbers"}:
+            raise ValueError(
+                "probabilities need a model trained on classes or tags, not on numbers"
+            )
+        tables = map(target.probabilities, slices)
+        is_several = isinstance(target, targets.Several)
+        return inference.gather(tables, rows) if is_several else inference.collect(tables)
+
+    def _target_to(self, action: str) -> Target:
+        if self.target is None:
+            raise ValueError(f"a model of the task link cannot {action}: train one for node")
+        return self.target
 
     def _dataset(self, data: Data | Dataset) -> Dataset:
         """Checks that the model can answer for this graph, and prepares it as in training."""
@@ -296,6 +322,8 @@ class Model(Result):
         if self._reranker is not None:
             tensors |= saving.nested("reranker", self._reranker.state_dict())
         content |= {name: getattr(own, name) for name in ("users", "directed", "labels", "columns")}
+        if self.target and self.target.kind != "classes":  # classes follow from the other entries
+            content["target"] = [self.target.kind, self.target.pack()]
         content |= {"scores": self.scores, "runs": self.runs, "reports": self.reports}
         return content | parts, tensors | their_tensors
 
@@ -307,10 +335,6 @@ class Model(Result):
         own = {name: t for name, t in tensors.items() if not name.startswith(others)}
         networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
         first, labels, users = networks[0], content["labels"], content["users"]
-        if labels is not None:
-            are_texts = isinstance(labels, list) and all(isinstance(text, str) for text in labels)
-            if not are_texts or len(labels) != (networks[-1].classes or len(labels)):
-                raise ValueError("its labels are not a text for each class")
         trained_on = TrainedOn(
             nodes=first.nodes,
             features=first.features,
@@ -322,6 +346,11 @@ class Model(Result):
         )
         reranker = saving.unpack_reranker(saving.inside("reranker", tensors))
         model = cls([n.to(device) for n in networks], trained_on, dict(content["scores"]), reranker)
+        if width := networks[-1].classes:
+            classes = {"width": width, "names": labels, "metric": model.scores["metric"]}
+            model.target = targets.unpack(*content.get("target", ("classes", classes)))
+            if model.target.width != width:
+                raise ValueError("its labels do not fit its network")
         model.runs, model.reports = (list(map(dict, content[key])) for key in ("runs", "reports"))
         mean_report(model.reports)  # raises unless they hold numbers
         return model

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -14,14 +15,21 @@ from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.runs.picture import MOST_POINTS, Picture, in_a_plane
 from fmgnn_fast.app.train import inference
 from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.targets import Target, parts_of
 from fmgnn_fast.nn import FMGNN, CoresetReadout
 
 _MOST_IN_LEGEND = 20
+# Of several labels, the first colours the nodes.
+_COLORED = {
+    "classes": "by predicted class",
+    "tags": "by likeliest tag",
+    "numbers": "the lighter, the higher the predicted {}",
+}
 
 
 @torch.no_grad()
 def draw(
-    network: Network, data: Dataset, labels: list[str] | None, path: str | os.PathLike[str]
+    network: Network, data: Dataset, target: Target | None, path: str | os.PathLike[str]
 ) -> None:
     nodes = np.random.default_rng(0).permutation(data.num_nodes)[:MOST_POINTS]
     if isinstance(gnn := network.gnn, FMGNN):
@@ -34,25 +42,36 @@ def draw(
     else:
         states = inference.embeddings(network, data, nodes)[:, None]
         curvatures, weights = [network.curvature or 0.0], torch.ones(1)
-    colored = "by predicted class" if network.classes else "the lighter, the more links"
-    picture = Picture(f"{len(nodes):,} of {data.num_nodes:,} nodes, {colored}", len(weights), 4)
-    if network.classes is None:
+    name, shown = next(iter(parts_of(target).items())) if target else ("", None)
+    colored = _COLORED[shown.kind].format(name) if shown else "the lighter, the more links"
+    title = f"{len(nodes):,} of {data.num_nodes:,} nodes, {colored}"
+    picture = Picture(title.replace("$", r"\$"), len(weights), 4)
+    if shown is None:
         colors = np.log1p(data.topology.degrees[nodes])
         colors = colormaps["viridis"](colors / max(colors.max(), 1))
     else:
-        palette = colormaps["tab10" if network.classes <= 10 else "tab20"]
-        guesses = [logits.argmax(1) for logits in inference.class_logits(network, data, nodes)]
-        colors = palette(torch.cat(guesses).cpu().numpy() % palette.N)
-        if network.classes <= _MOST_IN_LEGEND:
-            names = labels or [str(number) for number in range(network.classes)]
-            marks = [Line2D([], [], color=palette(i), marker="o", ls="") for i in range(len(names))]
-            for text in picture.figure.legend(marks, names, loc="outside right center").get_texts():
-                text.set_parse_math(False)
+        slices = inference.class_logits(network, data, nodes)
+        colors = _colors(shown, (logits[:, : shown.width].cpu() for logits in slices), picture)
     for vectors, k, weight in zip(states.cpu().unbind(1), curvatures, weights, strict=True):
         points = _lifted(in_a_plane(vectors, spread=vectors - vectors.mean(0)), k)
         note, radius = f"\nattention {weight:.2f}", abs(k or 1) ** -0.5
         picture.add_panel(points, colors, k, note, radius).set_adjustable("datalim")
     picture.save(path)
+
+
+def _colors(target: Target, slices: Iterable[Tensor], picture: Picture) -> np.ndarray:
+    """Returns a colour for each node's prediction, and adds a legend of the classes or tags."""
+    if target.kind == "numbers":
+        ranks = torch.cat(list(slices))[:, 0].argsort().argsort()
+        return colormaps["viridis"](ranks.numpy() / len(ranks))
+    palette = colormaps["tab10" if target.width <= 10 else "tab20"]
+    if target.width <= _MOST_IN_LEGEND:
+        names = target.output_names
+        marks = [Line2D([], [], color=palette(i), marker="o", ls="") for i in range(len(names))]
+        for text in picture.figure.legend(marks, names, loc="outside right center").get_texts():
+            text.set_parse_math(False)
+    likeliest = torch.cat([target.probabilities(logits).argmax(1) for logits in slices])
+    return palette(likeliest.numpy() % palette.N)
 
 
 def attention_weights(states: Tensor, readout: CoresetReadout) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import binomtest
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from fmgnn_fast.app.data.dataset import Dataset
@@ -16,45 +15,28 @@ from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import baselines
 from fmgnn_fast.app.train.new_links import best_new, some_sources
-from fmgnn_fast.app.train.tasks import Examples, balancing_weights, class_score
+from fmgnn_fast.app.train.targets import Report, Target, measures
+from fmgnn_fast.app.train.tasks import Examples, NodeTask
 
-Report = dict[str, Any]  # docs/training.md lists the keys
 NO_TEST: Report = {"test_count": 0, "test_interval": None, "baselines": {}}
 SUGGESTIONS = 10
 _MOST_RECALL_SOURCES = 2000
 _SPARSE_COST = 16  # an entry of a sparse product costs as much as this many of a dense one
 
 
-def of_classes(
-    data: Dataset, splits: Sequence[Sequence[np.ndarray]], guesses: np.ndarray, is_weighted: bool
+def of_labels(
+    task: NodeTask,
+    target: Target,
+    splits: Sequence[Sequence[np.ndarray]],
+    guesses: np.ndarray,
+    unlabelled: np.ndarray,
 ) -> Report:
-    """Reports on `guesses` for the test nodes of all `splits`, each a fold's (train, test)."""
-    assert data.y is not None
-    y, answers = data.y, data.y[np.concatenate([test for _, test in splits])]
-    by_fold = [
-        baselines.class_guesses(
-            data, train, test, balancing_weights(y[train]) if is_weighted else None
-        )
-        for train, test in splits
-    ]
+    """Reports on `guesses` for the test rows of all `splits`, each a fold's (train, test)."""
+    truth = task.data.truth(np.concatenate([test for _, test in splits]))
+    by_fold = [task.baseline_guesses(train, test) for train, test in splits]
     names = [name for name in by_fold[0] if all(name in fold for fold in by_fold)]
-    others = {name: np.concatenate([fold[name] for fold in by_fold]) for name in names}
-    interval = _wilson(float(np.mean(guesses == answers)), len(answers))
-    if data.node_metric == "f1":  # 2J / (1 + J), where J is the share of hits among these nodes
-        counted = (guesses == 1) | (answers == 1)
-        share = (guesses == answers)[counted].sum() / (count := max(int(counted.sum()), 1))
-        interval = [2 * bound / (1 + bound) for bound in _wilson(share, count)]
-
-    def macro_f1(found: np.ndarray) -> float:
-        return float(f1_score(answers, found, average="macro", zero_division=0))
-
-    return {
-        "test_count": len(answers),
-        "test_interval": interval,
-        "baselines": {k: class_score(data.node_metric, v, answers) for k, v in others.items()},
-        "macro_f1": macro_f1(guesses),
-        "macro_f1_baselines": {name: macro_f1(found) for name, found in others.items()},
-    }
+    others = {name: torch.cat([fold[name] for fold in by_fold]).double().numpy() for name in names}
+    return target.report(guesses, truth, others, unlabelled)
 
 
 def of_links(trained_on: Dataset, test: Examples, auc: float) -> Report:
@@ -63,11 +45,9 @@ def of_links(trained_on: Dataset, test: Examples, auc: float) -> Report:
     rule = baselines.PathRule.for_graph(paths, trained_on.users is not None)
     pairs = np.sort(test.nodes.cpu().numpy(), 0)  # a user comes before an item
     scores = paths.between(pairs, np.array([rule.weights]))[:, 0] * rule.of_target[pairs[1]]
-    # An AUC varies at most as a share of so many trials does (Birnbaum and Klose 1957).
-    trials = int(min(is_link.sum(), (~is_link).sum()))
     return {
         "test_count": int(is_link.sum()),
-        "test_interval": _wilson(auc, trials),
+        "test_interval": measures.auc_interval(auc, is_link),
         "baselines": {rule.name: float(roc_auc_score(is_link, scores))},
     }
 
@@ -123,9 +103,3 @@ def mean_report(values: Sequence[Any]) -> Any:
     if isinstance(first, list):
         return [mean_report(column) for column in zip(*values, strict=True)]
     return None if first is None else round(fmean(values)) if type(first) is int else fmean(values)
-
-
-def _wilson(share: float, trials: int) -> list[float]:
-    """Returns Wilson's 95 % interval for a share of so many trials."""
-    interval = binomtest(round(share * trials), trials).proportion_ci(0.95, "wilson")
-    return [float(interval.low), float(interval.high)]

@@ -1,5 +1,6 @@
 """Networks as JSON and tensors, and the way from older formats of the folder to the present one."""
 
+import operator
 from dataclasses import asdict
 from typing import Any
 
@@ -24,13 +25,17 @@ def upgraded(content: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
         if isinstance(run := content.get("run"), dict):
             for settings in (run, *run.get("parts", ())):
                 settings.setdefault("weight_unit", 1.0)  # version 2 lacks it
+        if "guesses" in content:  # a checkpoint had the classes of its folds in its JSON
+            folds = [torch.tensor([*map(operator.index, fold)]) for fold in content.pop("guesses")]
+            content["folds"] = len(folds)
+            tensors |= {f"guesses.{number}": fold[:, None] for number, fold in enumerate(folds)}
         return content, tensors
     defaults = asdict(Settings(**_VERSION_1))
     if content["run"] is not None:
         content["run"] = defaults | content["run"] | {"seeds": 1, "parts": []}
     if "progress" in content:  # a resumed run fits the scaling again
         kept = {k: v for k, v in tensors.items() if k.split("/")[1] not in _VERSION_1_SCALING}
-        return content | {"best": None, "parts": [], "guesses": []}, kept
+        return content | {"best": None, "parts": [], "folds": 0}, kept
     content |= {"settings": defaults | content["settings"], "unit_rows": False, "parts": []}
     renamed = {f"scaling.{k}" if k in _VERSION_1_SCALING else k: v for k, v in tensors.items()}
     return content | {"runs": [content["scores"]], "reports": [{}], "users": None}, renamed

@@ -1,10 +1,8 @@
 """What follows a training loop: the reranker, the scores, and the choice among the seeds."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,11 +22,12 @@ from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.model import Model, TrainedOn
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_links import Search
-from fmgnn_fast.app.train.report import NO_TEST, Report
+from fmgnn_fast.app.train.report import NO_TEST
 from fmgnn_fast.app.train.reranker import Reranker
 from fmgnn_fast.app.train.schedule import Stage
 from fmgnn_fast.app.train.settings import Settings
-from fmgnn_fast.app.train.tasks import class_score
+from fmgnn_fast.app.train.targets import Report, Target
+from fmgnn_fast.app.train.tasks import Examples, NodeTask
 
 Scores = dict[str, Any]  # metric, epoch, val and test
 
@@ -43,7 +42,7 @@ class Tally:
     def __init__(self, graph: Dataset, run: Run[Model]) -> None:
         self._graph, self._run = graph, run
         self._best: Model | None = None  # of the finished seeds
-        self._guesses: list[list[int]] = []  # for the test of each of this seed's finished folds
+        self._guesses: list[Tensor] = []  # for the test of each of this seed's finished folds
         self._parts: list[Network] = []  # of the hybrid that is being trained
         self._interrupted_loop: Packed | None = None
         run.restore(self._set_state)
@@ -63,16 +62,17 @@ class Tally:
             return
         parts, self._parts, outcome = self._parts, [], Outcome.of(learner, progress)
         if stage.fold is not None:
-            self._guesses.append(outcome.guesses.tolist())
+            self._guesses.append(outcome.guesses)
         if not stage.completes_seed:
             return
-        model = self._best
+        model, task = self._best, learner.task
         if model is None or stage.fold is None:  # a fold's own model is never kept
             networks, trained_on = [*parts, learner.network], TrainedOn.of(self._graph)
             model = Model(networks, trained_on, outcome.scores, outcome.reranker)
-        if learner.task.classes:
-            guesses = [*chain(*self._guesses)] if stage.settings.folds else outcome.guesses
-            assess = partial(_of_classes, self._graph, stage.settings, model.scores, guesses)
+        if isinstance(task, NodeTask):
+            tested = _Tested.of(task, stage.settings, outcome, self._guesses)
+            model.target = model.target or tested.target
+            assess = partial(_of_labels, task, tested, model.scores, outcome)
         else:
             assess = partial(_of_links, self._graph, learner, parts, outcome)
         self._add_seed(model, *ranks.from_first(assess))
@@ -89,7 +89,8 @@ class Tally:
         """Returns what a checkpoint holds."""
         (progress, tensors), (content, of_parts) = loop.state(), saving.pack_parts(self._parts)
         best, of_best = result.pack(self._best) if self._best else (None, {})
-        content |= {"progress": progress, "best": best, "guesses": self._guesses}
+        content |= {"progress": progress, "best": best, "folds": len(self._guesses)}
+        tensors |= {f"guesses.{fold}": each for fold, each in enumerate(self._guesses)}
         return content, tensors | of_parts | saving.nested("seed", of_best)
 
     def restore_loop(self, loop: Loop) -> None:
@@ -105,13 +106,14 @@ class Tally:
             packed = content["best"], saving.inside("seed", tensors)
             self._best = result.unpack(Model, packed, device)
         self._parts = [part.to(device) for part in saving.unpack_parts(content, tensors)]
-        self._guesses = [list(map(operator.index, fold)) for fold in content["guesses"]]
+        self._guesses = [tensors[f"guesses.{fold}"].clone() for fold in range(content["folds"])]
         self._interrupted_loop = content["progress"], tensors
 
     def _add_seed(self, model: Model, scores: Scores, found: Report) -> None:
         best = self._best
         runs, reports = (best.runs, best.reports) if best else ([], [])
-        if not best or (scores["val"] or 0) > (best.scores["val"] or 0):
+        sign = -1 if model.target and model.target.is_lower_better else 1
+        if not best or sign * (scores["val"] or 0) > sign * (best.scores["val"] or 0):
             best, model.scores = model, scores
         best.runs, best.reports = [*runs, scores], [*reports, found]
         self._best, self._guesses = best, []
@@ -122,46 +124,98 @@ class Outcome(NamedTuple):
 
     scores: Scores
     guesses: Tensor  # for the test
-    reranker: Reranker | None
+    reranker: Reranker | None = None
+    val_guesses: Tensor | None = None  # if the intervals of numbers need them
+    unlabelled_guesses: Tensor | None = None
 
     @classmethod
     def of(cls, learner: Learner, progress: Progress) -> "Outcome":
         """Fits the reranker, if any, and scores the test. The first process does it for all."""
-        task, settings = learner.task, learner.network.settings
+        task = learner.task
 
         def work_out() -> Outcome:
-            val, test, guesses, reranker = progress.best_val, None, torch.empty(0), None
-            if task.val.size and (val is None or settings.class_weights):
-                val = task.score(learner.exact_guesses(task.val), task.val.answers.cpu())
-            if settings.rerank and not task.classes and task.val.size >= 2 * LEAST_TO_CHOOSE:
-                search = Search(learner.network, task.data)
-                reranker = search.fit_reranker(task.val.links, settings.seed)
-            if task.test.size:
-                guesses = learner.exact_guesses(task.test)
-                if reranker is not None:
-                    pairs = task.test.nodes.cpu().numpy()
-                    guesses = reranker(guesses, reranker.evidence(task.data).of(pairs))
-                test = task.score(guesses, task.test.answers.cpu())
-            scores = {"metric": task.metric, "epoch": progress.best_epoch, "val": val, "test": test}
-            return cls(scores, guesses, reranker)
+            if isinstance(task, NodeTask):
+                found = cls._of_labels(learner, task, progress.best_val)
+            else:
+                found = cls._of_links(learner, progress.best_val)
+            test = task.score(found.guesses, task.test) if task.test.size else None
+            about = {"metric": task.metric, "epoch": progress.best_epoch}
+            return found._replace(scores=about | found.scores | {"test": test})
 
         return ranks.from_first(work_out)
 
+    @classmethod
+    def _of_labels(cls, learner: Learner, task: NodeTask, val: float | None) -> "Outcome":
+        """All guesses come from one pass, which on a large graph takes minutes."""
+        is_scored = val is not None and task.target.is_merit_the_score
+        parts = [task.val.take(slice(0 if is_scored else None)), task.test, task.unlabelled]
+        nodes, answers = zip(*parts, strict=True)
+        everyone = Examples(torch.cat(nodes, 1), torch.cat(answers))
+        guesses = torch.empty(0, *task.guess_shape)
+        if everyone.size:
+            # With several labels, a node may be tested on one and lack another.
+            _, firsts, places = np.unique(everyone.rows, return_index=True, return_inverse=True)
+            guesses = learner.exact_guesses(everyone.take(torch.from_numpy(firsts)))[places]
+        of_val, of_test, of_others = guesses.double().split([part.size for part in parts])
+        val = task.score(of_val, task.val) if len(of_val) else val
+        return cls({"val": val}, of_test.clone(), None, of_val, of_others)
 
-def _of_classes(
-    data: Dataset, settings: Settings, scores: Scores, guesses: Tensor | list[int]
+    @classmethod
+    def _of_links(cls, learner: Learner, val: float | None) -> "Outcome":
+        task, settings = learner.task, learner.network.settings
+        guesses, reranker = torch.empty(0), None
+        if task.val.size and val is None:
+            val = task.score(learner.exact_guesses(task.val), task.val)
+        if settings.rerank and task.val.size >= 2 * LEAST_TO_CHOOSE:
+            reranker = Search(learner.network, task.data).fit_reranker(
+                task.val.links, settings.seed
+            )
+        if task.test.size:
+            guesses = learner.exact_guesses(task.test)
+            if reranker is not None:
+                pairs = task.test.nodes.cpu().numpy()
+                guesses = reranker(guesses, reranker.evidence(task.data).of(pairs))
+        return cls({"val": val}, guesses, reranker)
+
+
+class _Tested(NamedTuple):
+    """A seed's test of labels: that of its one split, or those of all its folds in turn."""
+
+    splits: list[tuple[np.ndarray, np.ndarray]]  # the rows for training and for the test
+    guesses: np.ndarray
+    target: Target  # with its prediction intervals
+    has_folds: bool
+
+    @classmethod
+    def of(
+        cls, task: NodeTask, settings: Settings, outcome: Outcome, by_fold: list[Tensor]
+    ) -> "_Tested":
+        data, target, seed, folds = task.data, task.target, settings.seed, settings.folds
+        if not folds:
+            if outcome.val_guesses is not None and len(outcome.val_guesses):
+                target = target.calibrated(outcome.val_guesses.numpy(), data.truth(task.val.rows))
+            return cls([(task.train.rows, task.test.rows)], outcome.guesses.numpy(), target, False)
+        parts = (splits.split_fold(data, seed, folds, fold) for fold in range(folds))
+        ends = [(train.numpy(), test.numpy()) for train, _, test in parts]
+        width = min(each.shape[1] for each in by_fold)  # earlier checkpoints kept only the class
+        guesses = torch.cat([each[:, :width].double() for each in by_fold]).numpy()
+        truth = data.truth(np.concatenate([test for _, test in ends]))
+        return cls(ends, guesses, target.calibrated(guesses, truth), True)
+
+
+def _of_labels(
+    task: NodeTask, tested: _Tested, scores: Scores, outcome: Outcome
 ) -> tuple[Scores, Report]:
-    """Returns a seed's scores and report. With folds, `guesses` has those of each in turn."""
-    assert data.y is not None
-    seed, folds, found = settings.seed, settings.folds, np.asarray(guesses)
-    if not len(found):
+    """Returns a seed's scores and report."""
+    if not len(tested.guesses):
         return scores, NO_TEST
-    parts = [splits.split_fold(data, seed, folds, fold) for fold in range(folds)]
-    ends = [(t.numpy(), test.numpy()) for t, _, test in parts or [splits.split_nodes(data, seed)]]
-    if folds:
-        answers = data.y[np.concatenate([test for _, test in ends])]
-        scores = scores | {"val": None, "test": class_score(data.node_metric, found, answers)}
-    return scores, report.of_classes(data, ends, found, settings.class_weights)
+    assert outcome.unlabelled_guesses is not None
+    target, unlabelled = tested.target, outcome.unlabelled_guesses.numpy()
+    if tested.has_folds:
+        # The intervals were set on these very errors, so their coverage here would say nothing.
+        target, rows = task.target, np.concatenate([test for _, test in tested.splits])
+        scores = scores | {"val": None, "test": target.score(tested.guesses, task.data.truth(rows))}
+    return scores, report.of_labels(task, target, tested.splits, tested.guesses, unlabelled)
 
 
 def _of_links(

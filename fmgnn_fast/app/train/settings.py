@@ -96,6 +96,7 @@ class Settings:
     temperature: float = 1.0  # divides the logits: Fermi-Dirac's t
     consistency: float = 0.0  # nodes: the weight of a loss that needs no labels
     class_weights: bool = False  # nodes: each class counts the same, however few labels it has
+    by_auc: bool = False  # two classes: ROC AUC is the score, in the place of accuracy
     radius: float = 2.0  # links: Fermi-Dirac's r
     link_embeddings: str = "plain"  # or of length 1: "unit", or "centered" on their mean first
     negatives: str = "all"  # links: pairs are drawn among all nodes, or those that are "linked"
@@ -107,6 +108,7 @@ class Settings:
     dropout: float = 0.0
     input_dropout: float | None = None  # with None, the features are dropped at the rate above
     lr: float = 0.01
+    anneal: bool = False  # the rate falls to 0 along a cosine, over `epochs`
     weight_decay: float | None = 0.0  # with None, it falls with the number of examples
     epochs: int = 500
     patience: int = 100  # epochs without a better validation score, after which a run stops

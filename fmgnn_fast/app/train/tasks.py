@@ -4,30 +4,40 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 from torch import Generator, Tensor
 
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.topology import Edges
+from fmgnn_fast.app.train import baselines, targets
 from fmgnn_fast.app.train.settings import Settings
+from fmgnn_fast.app.train.targets.measures import area_under_roc
 from fmgnn_fast.limits import as_size
 
 Batch = slice | Tensor  # which of an epoch's examples a step takes
 
+_MOST_UNLABELLED = 10_000
+
 
 class Examples(NamedTuple):
-    nodes: Tensor  # [1, n] for classes, [2, n] for links
-    answers: Tensor  # [n]: a class; or 1 for a link, -1 for none, and 0 for a pair to ignore
+    nodes: Tensor  # [1, n] for labels, [2, n] for links
+    answers: Tensor  # a target's; or [n]: 1 for a link, -1 for none, and 0 for a pair to ignore
 
     @property
     def size(self) -> int:
         return len(self.answers)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The nodes whose labels these are."""
+        return self.nodes[0].cpu().numpy()
 
     @property
     def links(self) -> np.ndarray:
@@ -39,7 +49,8 @@ class Examples(NamedTuple):
 
 class Task(Protocol):
     metric: str
-    classes: int | None
+    classes: int | None  # the network's outputs for each node, or None for links
+    guess_shape: tuple[int, ...]  # of one example's guess
     data: Dataset  # with only the edges that messages may cross
     train_size: int  # the labels or links for training
     epoch_size: int  # how many of them an epoch asks for
@@ -55,20 +66,20 @@ class Task(Protocol):
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor: ...
 
     def guesses(self, logits: Tensor) -> Tensor:
-        """Reduces each example's logits to the one number that `score` needs."""
+        """Reduces each example's logits to what `score` needs."""
 
-    def score(self, guesses: Tensor, answers: Tensor) -> float:
-        """Returns the task's metric, from 0 to 1. Higher is better."""
+    def score(self, guesses: Tensor, examples: Examples) -> float:
+        """Returns the task's metric, for guesses on the CPU."""
 
     def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
-        """Returns the score that chooses the epoch, in float64 and without a wait for a GPU.
+        """Returns the figure that chooses the epoch, in float64 and without a wait for a GPU.
 
-        It comes from whole counts, so that two epochs tie on a GPU if they do on the CPU.
+        Higher is better.
         """
 
 
 class NodeTask:
-    """Learns the classes of nodes. With folds, `fold` is tested, and None trains on all labels."""
+    """Learns the labels of nodes. With folds, `fold` is tested, and None trains on all labels."""
 
     def __init__(
         self,
@@ -79,58 +90,75 @@ class NodeTask:
         fold: int | None = None,
     ) -> None:
         assert data.y is not None
-        if len(np.unique(data.y[data.y >= 0])) < 2:
-            raise DataError("to learn classes, the nodes need two or more different labels")
-        self.data, y = data, torch.from_numpy(data.y)
-        self.metric = data.node_metric
-        self.classes: int | None = count_classes(data)
+        self.data, self._settings, self._device = data, settings, device
+        # A hybrid replaces `data` with its parts' embeddings, which the baselines must not see.
+        self.inputs = self.baseline_inputs()
         folds = settings.folds
         parts = (
             splits.split_fold(data, seed, folds, fold) if folds else splits.split_nodes(data, seed)
         )
-        self._train, self.val, self.test = (
-            Examples(nodes[None].to(device), y[nodes].to(device)) for nodes in parts
-        )
-        self.train_size = self.epoch_size = self._train.size
-        if not self.train_size:
-            raise DataError("the masks leave no labelled node to train on")
+        self.target = self._target_for(parts[0].numpy())
+        self.metric = self.target.metric
+        self.guess_shape: tuple[int, ...] = (self.target.guess_width,)
+        self.classes: int | None = self.target.width
+        self.train, self.val, self.test = (self._examples_of(rows.numpy()) for rows in parts)
+        self.train_size = self.epoch_size = self.train.size
         if data.published and not (self.val.size and self.test.size):
             raise DataError("the graph is too small for its split")
-        self._weights: Tensor | None = None
-        if settings.class_weights:
-            weights = balancing_weights(data.y[parts[0].numpy()], count_classes(data))
-            self._weights = torch.from_numpy(weights).float()
+
+    @property
+    def unlabelled(self) -> Examples:
+        """A sample of the nodes that lack a class, whose guesses show the classes' shares."""
+        gaps = [~label.is_known for label in self.data.every_label if label.kind == "classes"]
+        rows = np.flatnonzero(np.all(gaps, 0)) if gaps else np.empty(0, np.int64)
+        return self._examples_of(np.random.default_rng(0).permutation(rows)[:_MOST_UNLABELLED])
+
+    def baseline_inputs(self) -> dict[str, baselines.Input]:
+        return baselines.node_inputs(self.data)
+
+    def baseline_guesses(self, train: np.ndarray, rows: np.ndarray) -> dict[str, Tensor]:
+        """Each cheap baseline's guesses for `rows`, from the labels of `train` alone."""
+        is_own = np.array_equal(train, self.train.rows)
+        target = self.target if is_own else self._target_for(train)
+        answers = target.answers(self.data.truth(train))
+        return baselines.guesses(target, self.inputs, train, answers, rows)
+
+    def baseline_merits(self, examples: Examples | None = None) -> dict[str, float]:
+        """Each cheap baseline's `merit` on these examples, by default those for validation."""
+        examples = self.val if examples is None else examples
+        found = self.baseline_guesses(self.train.rows, examples.rows)
+        answers = examples.answers.cpu()
+        return {name: float(self.merit(each.double(), answers)) for name, each in found.items()}
 
     def begin_epoch(self, generator: Generator) -> None:
         return None
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
-        return self._train.take(which)
+        return self.train.take(which)
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
-        if self._weights is not None:
-            self._weights = self._weights.to(logits)  # a copy only the first time
-        return F.cross_entropy(logits, answers, self._weights, reduction="none")
+        return self.target.losses(logits, answers)
 
     def guesses(self, logits: Tensor) -> Tensor:
-        return logits.argmax(1)
+        return self.target.guesses(logits)
 
-    def score(self, guesses: Tensor, answers: Tensor) -> float:
-        return class_score(self.metric, guesses.numpy(), answers.numpy())
+    def score(self, guesses: Tensor, examples: Examples) -> float:
+        return self.target.score(guesses.double().numpy(), self.data.truth(examples.rows))
 
     def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
-        is_right = guesses == answers
-        if self._weights is not None:
-            # Plain accuracy would choose an epoch that neglects the rare classes.
-            none = answers.new_zeros(len(self._weights))
-            right = none.index_add(0, answers, is_right.long())
-            labels = none.index_add(0, answers, torch.ones_like(answers))
-            mean_recall = _share(right, labels).sum() / (labels > 0).sum()
-            return mean_recall.round(decimals=12)  # the order of the sum must not break a tie
-        if self.metric == "f1":
-            positives = (guesses == 1).sum() + (answers == 1).sum()
-            return _share(2 * (is_right & (answers == 1)).sum(), positives)
-        return is_right.sum(dtype=torch.float64) / len(answers)
+        return self.target.merit(guesses, answers)
+
+    def _target_for(self, train: np.ndarray) -> targets.Target:
+        data, settings = self.data, self._settings
+        if settings.by_auc and not (data.has_classes and count_classes(data) == 2):
+            raise DataError("by_auc is for one label with two classes")
+        metric = "auc" if settings.by_auc else data.node_metric
+        choose = partial(baselines.best_scale, self.inputs)
+        return targets.fitted(data, train, metric, settings.class_weights, choose)
+
+    def _examples_of(self, rows: np.ndarray) -> Examples:
+        answers = self.target.answers(self.data.truth(rows))
+        return Examples(torch.from_numpy(rows)[None].to(self._device), answers.to(self._device))
 
 
 class LinkTask:
@@ -141,6 +169,7 @@ class LinkTask:
     """
 
     metric = "auc"
+    guess_shape: tuple[int, ...] = ()
 
     def __init__(self, data: Dataset, settings: Settings, seed: int, device: torch.device) -> None:
         if settings.folds or settings.class_weights:
@@ -206,42 +235,21 @@ class LinkTask:
     def guesses(self, logits: Tensor) -> Tensor:
         return logits
 
-    def score(self, guesses: Tensor, answers: Tensor) -> float:
-        return float(roc_auc_score(answers > 0, guesses))
+    def score(self, guesses: Tensor, examples: Examples) -> float:
+        return float(roc_auc_score(examples.answers.cpu() > 0, guesses))
 
     def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
-        """The area under the ROC curve: the share of links that outscore a pair without one."""
         is_link = answers > 0
-        links, others = is_link.sum(), guesses.masked_fill(is_link, math.inf).sort().values
-        # A tie counts as half.
-        twice = torch.searchsorted(others, guesses) + torch.searchsorted(
-            others, guesses, right=True
-        )
-        return _share((twice * is_link).sum(), 2 * links * (len(answers) - links))
+        return area_under_roc(guesses, is_link, ~is_link)
 
 
 TASKS = ("node", "link")
 
 
-def class_score(metric: str, guesses: np.ndarray, answers: np.ndarray) -> float:
-    if metric == "f1":
-        return float(f1_score(answers, guesses, zero_division=0))
-    return int((guesses == answers).sum()) / len(answers)
-
-
-def balancing_weights(y: np.ndarray, classes: int = 0) -> np.ndarray:
-    """Returns a weight for each class, so that all weigh the same and a label 1 on average."""
-    counts = np.bincount(y, minlength=classes)
-    return len(y) / np.count_nonzero(counts) / np.maximum(counts, 1)
-
-
 def count_classes(data: Dataset) -> int:
-    assert data.y is not None
-    return as_size("the number of classes", int(data.y.max(initial=0)) + 1, "classes")
-
-
-def _share(part: Tensor, whole: Tensor) -> Tensor:
-    return part.double() / whole.clamp_min(1)
+    """Returns how many outputs a network needs: one for each class, tag and number."""
+    outputs = sum(label.width for label in data.every_label)
+    return as_size("the number of classes", outputs, "classes")
 
 
 def _choice(nodes: Tensor, count: int, generator: Generator, random: np.random.Generator) -> Tensor:
