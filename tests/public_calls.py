@@ -157,6 +157,9 @@ _ON_ONE_MANIFOLD = {
     "ops.pair_sqdist": (ops.pair_sqdist, Inputs.graph),
     "ops.dist2plane": (ops.dist2plane, lambda i: [i.x(), i.y(), i.y()]),
     **_means("ops.midpoint", ops.midpoint),
+    "ops.frechet_mean": (lambda x, k: ops.frechet_mean(x, None, k), _one),
+    "ops.frechet_mean with weights": (ops.frechet_mean, lambda i: [i.x(), i.rows(i.n)]),
+    "ops.frechet_mean of many sets": (ops.frechet_mean, lambda i: [i.x(3), i.rows(3)]),
     "ops.aggregate on a graph": (
         lambda x, edges, weights, k: k * ops.aggregate(x, _graph(x, edges), weights),
         lambda i: [*i.graph(), i.rows(2 * (i.n + i.m))],

@@ -10,6 +10,7 @@ from fmgnn_fast.ops._entities import (
     entity_sqdist,
     top_entities,
 )
+from fmgnn_fast.ops._frechet import frechet_mean
 from fmgnn_fast.ops._fuse import fuse, fuse_tangent
 from fmgnn_fast.ops._givens import attend_and_translate, givens, rotate_and_translate
 from fmgnn_fast.ops._knn import knn
@@ -31,6 +32,7 @@ __all__ = [
     "entity_scores",
     "entity_sqdist",
     "expmap0",
+    "frechet_mean",
     "fuse",
     "fuse_tangent",
     "givens",
