@@ -193,8 +193,7 @@ class Solver {
       combine(step, length, direction_, passes ? select(goes_on, V{}, cautious) : cautious,
               residual);
       // After a long step the Hessian is another, and the last direction says little.
-      combine(direction_, splat<V>(1), residual, select(-k_ * step2 > 0.25, V{}, turn),
-              direction_);
+      combine(direction_, splat<V>(1), residual, select(-k_ * step2 > 0.25, V{}, turn), direction_);
 
       // μ ⊕ y = μ + ρ(μ) (y - k‖y‖² μ)/(1 - 2k⟨μ, y⟩ + k²‖μ‖²‖y‖²)
       const V z = k_ * dot(step, step), factor = passes ? damped_step(z) : first_step(z);

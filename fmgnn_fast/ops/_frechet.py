@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -37,7 +36,7 @@ def frechet_mean(x: Tensor, weights: Tensor | None, k: Curvature) -> Tensor:
     _checks.check_shape("x", x, x.dim() >= 2, "[..., N, d]")
     check_points("x", x)
     given, k = k, curvature(k, x)
-    if (isinstance(given, Real) or _checks.is_readable(given)) and given > 0:
+    if (not isinstance(given, Tensor) or _checks.is_readable(given)) and given > 0:
         raise ValueError(
             f"k must be at most 0, since a sphere has no unique Fréchet mean, got {given}"
         )
