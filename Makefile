@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 CUDA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo ON || echo OFF)
 
 BIN := $(VENV)/bin
-EXTRAS := bench,geoopt,hypll,pykeen,tune
+EXTRAS := bench,geoopt,hypll,index,pykeen,tune
 NATIVE := $(shell find CMakeLists.txt csrc -type f -not -name "*.pyc") $(wildcard fmgnn_fast/op_table/*.py)
 CXX_FILES := $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))
 # Two processes with one thread each. The tests of threading set their own number.

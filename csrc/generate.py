@@ -262,7 +262,9 @@ def cpu_entries() -> Iterator[str]:
                 yield f'  {when}{check}("{name}", call.{name}, {sizes}, threads);'
         yield f"  {kernel}(call, threads);\n}}"
     entries = ", ".join(f".{kernel} = checked_{kernel}" for kernel in kernels(CPU))
-    yield f"extern const CpuKernels kKernels{{.name = FMGNN_TARGET_NAME, {entries}}};"
+    others = ".name = FMGNN_TARGET_NAME, .index_metrics = &kIndexMetrics"
+    yield "extern const IndexMetrics kIndexMetrics;"
+    yield f"extern const CpuKernels kKernels{{{others}, {entries}}};"
 
 
 # The ops as csrc/tests sees them.

@@ -27,6 +27,7 @@ _MODULE_OF = {
     "embed": "app.embed.fitting",
     "Embedding": "app.embed.result",
     "fit": "app.train.fitting",
+    "Index": "index._index",
     "load": "app.loading",
     "Model": "app.train.model",
     "NeighborLoader": "app.data.sampling",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from fmgnn_fast.app.train.fitting import fit as fit
     from fmgnn_fast.app.train.model import Model as Model
     from fmgnn_fast.diagnostics.profiling import profile as profile
+    from fmgnn_fast.index._index import Index as Index
 
     _C: Any  # the compiled kernels
 else:  # a type checker that saw this would accept any name

@@ -21,6 +21,10 @@ void bind(nb::module_& module) {
     for (const CpuKernels& kernels : supported_kernels()) names.append(kernels.name);
     return names;
   });
+  module.def("index_metric", [](std::string_view instruction_set, bool is_product, bool is_double) {
+    const IndexMetrics& metrics = *kernels_named(instruction_set).index_metrics;
+    return reinterpret_cast<uintptr_t>(metrics.of[is_product][is_double]);
+  });
   module.def("advise_huge_pages", [](uintptr_t address, int64_t bytes) {
     advise_huge_pages(reinterpret_cast<void*>(address), bytes);
   });

@@ -21,6 +21,11 @@ def unavailable_reason(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it takes CPU tensors only"
 
 
+def index_metric(is_product: bool, in_float64: bool) -> int:
+    """The address of the C function that usearch calls for `fmgnn_fast.Index`."""
+    return _C.index_metric(instruction_set, is_product, in_float64)
+
+
 def _bind(kernel: str, device: torch.device, fields: dict[str, Any]) -> native.Launch:
     run, call = getattr(_C, kernel), getattr(_C, f"prepare_{kernel}")(fields)
     return lambda tensors: run((instruction_set, torch.get_num_threads()), call, tensors)

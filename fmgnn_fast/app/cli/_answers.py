@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,15 @@ if TYPE_CHECKING:
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.train.model import Model
+
+
+class Wanted(NamedTuple):
+    """Which pairs to write: those of the file `pairs`, or else the `top` of each node of `only`."""
+
+    pairs: Path | None
+    only: Path | None
+    top: int
+    approximate: bool
 
 
 class ModelAnswers:
@@ -67,17 +76,18 @@ class ModelAnswers:
         )
         self.plot = partial(model.plot, data)
 
-    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+    def write(self, path: Path, wanted: Wanted) -> None:
         model, data = self._model, self._data
         if model.task == "node":
             self._write_labels(path)
             return
+        pairs, only, top, approximate = wanted
         if pairs:
             found = self._read(pairs, dialect=self._dialect.of("pairs"))
             scores = model.score(data, found)
         else:
             nodes = self._read(only, dialect=self._dialect.of("only"))[0] if only else None
-            found, scores = model.new_links(data, top, nodes)
+            found, scores = model.new_links(data, top, nodes, approximate=approximate)
         writing.write_pairs(path, data.ids, found.numpy(), "score", scores.numpy())
 
     def write_vectors(self, path: Path) -> None:
@@ -94,17 +104,18 @@ class EmbeddingAnswers:
     def __init__(self, embedding: Embedding, dialect: Dialect) -> None:
         self._embedding, self._dialect, self.plot = embedding, dialect, embedding.plot
 
-    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+    def write(self, path: Path, wanted: Wanted) -> None:
         """Writes the distances of the listed pairs, or else of each node and its `top` nearest."""
         embedding, ids = self._embedding, self._embedding.id_array
         read = partial(reading.read_nodes_of, known=ids, layout=Layout(bipartite=False))
+        pairs, only, top, approximate = wanted
         if pairs:
             found = read(pairs, dialect=self._dialect.of("pairs"))
             distances = embedding.distances(found)
         else:
             nodes = read(only, dialect=self._dialect.of("only"))[0] if only else None
             nodes = torch.arange(len(ids)) if nodes is None else nodes
-            targets, distances = embedding.nearest(top, nodes)
+            targets, distances = embedding.nearest(top, nodes, approximate=approximate)
             found = torch.stack([nodes[:, None].expand_as(targets), targets]).flatten(1)
         writing.write_pairs(path, ids, found.numpy(), "distance", distances.flatten().numpy())
 
@@ -127,7 +138,7 @@ class TripleAnswers:
             columns, dialect = files.as_triple_columns(relation), files.as_dialect().of("triples")
             self._queries = read_queries(triples, columns, dialect, embedding.known)
 
-    def write(self, path: Path, pairs: Path | None, only: Path | None, top: int) -> None:
+    def write(self, path: Path, wanted: Wanted) -> None:
         """Writes each whole triple once and each `?` `top` times, in the order of the file."""
         embedding, queries = self._embedding, self._queries
         rows = np.flatnonzero((queries != ASKED).all(0))
@@ -135,7 +146,7 @@ class TripleAnswers:
         for end, complete in ((0, embedding.new_heads), (2, embedding.new_tails)):
             rows = np.flatnonzero(queries[end] == ASKED)
             first, second = np.delete(queries[:, rows], end, 0)
-            answers, scores = (x.numpy() for x in complete(first, second, top))
+            answers, scores = (x.numpy() for x in complete(first, second, wanted.top))
             is_found = answers >= 0
             rows = rows.repeat(is_found.sum(1))
             triples = queries[:, rows]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -73,6 +74,14 @@ def predict(
     pairs: Annotated[
         Path | None, _links(help="Score the pairs of ids in this file, and suggest no others.")
     ] = None,
+    approximate: Annotated[
+        bool,
+        _links(
+            "--approximate",
+            help="Search an index, which misses a few of them, and is far faster on a large "
+            "graph. It needs the extra `index`.",
+        ),
+    ] = False,
     files: _files.FileOptions,
     id: _files.Id = None,
     relation: _files.Relation = None,
@@ -93,13 +102,17 @@ def predict(
         _common.fail("give --pairs, or --top and --only, but not both")
     if (pairs or top or only) and not out:
         _common.fail("--pairs, --top and --only need --out")
+    if approximate and (pairs or triples or not out):
+        _common.fail("--approximate searches for the pairs of --out, with no --pairs or --triples")
+    if approximate and not importlib.util.find_spec("usearch"):
+        _common.fail("--approximate needs usearch: pip install 'fmgnn-fast[index]'")
     if triples and not out:
         _common.fail("--triples needs --out")
     if probabilities and not out:
         _common.fail("--probabilities needs --out")
     check_outputs(outputs, [edges, nodes, pairs, only, triples])
     place, _ = _common.find_device(device)
-    from fmgnn_fast.app.cli._answers import EmbeddingAnswers, ModelAnswers, TripleAnswers
+    from fmgnn_fast.app.cli._answers import EmbeddingAnswers, ModelAnswers, TripleAnswers, Wanted
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.files.writing import format_of
@@ -125,12 +138,14 @@ def predict(
         answers = EmbeddingAnswers(model, files.as_dialect())
     elif edges is None:
         _common.fail("a trained network answers for a graph: pass --edges")
-    elif model.task == "node" and (pairs or top or only):
-        _common.fail("--pairs, --top and --only need a model trained with --task link")
+    elif model.task == "node" and (pairs or top or only or approximate):
+        _common.fail(
+            "--approximate, --pairs, --top and --only need a model trained with --task link"
+        )
     else:
         answers = ModelAnswers(model, folder, edges, nodes, files, id, probabilities)
     if out:
-        answers.write(out, pairs, only, top or _DEFAULT_TOP)
+        answers.write(out, Wanted(pairs, only, top or _DEFAULT_TOP, approximate))
     if embeddings:
         answers.write_vectors(embeddings)
     if plot:

@@ -17,6 +17,7 @@ from fmgnn_fast.app.embed.coordinates import side_by_side
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.files import id_arrays
 from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.runs import search
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
 
 _BLOCK = 2**21  # distances that exist at once
@@ -86,12 +87,16 @@ class Embedding(Result):
         """
         return torch.stack([ops.pair_sqdist(x, pairs, k) for x, k in self.factors]).sum(0).sqrt()
 
-    def nearest(self, count: int, nodes: Tensor | None = None) -> Neighbors:
-        """Finds each node's nearest other nodes, exactly.
+    def nearest(
+        self, count: int, nodes: Tensor | None = None, *, approximate: bool = False
+    ) -> Neighbors:
+        """Finds each node's nearest other nodes.
 
         Args:
             count: how many to find. If there are fewer other nodes, all are returned.
             nodes: `[Q]`, the rows to search from. By default all.
+            approximate: build and search an `Index`, which misses a few. The time of the exact
+                search grows with Q times N.
 
         Returns:
             `(indices, distances)`, each `[Q, count]`, with the nearest first.
@@ -108,26 +113,28 @@ class Embedding(Result):
             raise ValueError(f"count must be a whole number of 1 or more, got {count!r}")
         count = min(count, total - 1)
         nodes = nodes_to_search(nodes, total, count)
-        if len(self.factors) > 1:
-            return self._nearest_in_a_product(count, nodes)
-        ((points, k),) = self.factors
-        points, nodes = points.to(self._device), nodes.to(self._device)
-        itself = torch.stack([torch.arange(len(nodes), device=nodes.device), nodes])
-        found = ops.knn(points[nodes], points, count, k, exclude=itself)
-        return Neighbors(found.indices.cpu(), found.distances.cpu())
-
-    def _nearest_in_a_product(self, count: int, nodes: Tensor) -> Neighbors:
-        """`ops.knn` takes one space, so this measures a block of rows at a time."""
-        x = side_by_side([points for points, _ in self.factors]).to(self._device)
-        k = [k for _, k in self.factors]
-        shape = len(nodes), count
+        if approximate:
+            return self._nearest_by_index(count, nodes)
+        x, k = side_by_side([x for x, _ in self.factors]), [k for _, k in self.factors]
+        x, shape = x.to(self._device), (len(nodes), count)
         found = Neighbors(torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=x.dtype))
-        for first in range(0, len(nodes), height := max(16, _BLOCK // len(x))):
-            rows = slice(first, first + height)
-            some = nodes[rows].to(x.device)
-            distances = ops.product_cdist(x[some], x, k).scatter_(1, some[:, None], math.inf)
-            found.distances[rows], found.indices[rows] = distances.topk(count, largest=False)
+        # `ops.knn` takes one space. In a product, all distances of a block of rows are measured.
+        height = search.NODES_AT_ONCE if len(k) == 1 else max(16, _BLOCK // total)
+        with search.progress(len(nodes), is_exact=True) as advance:
+            for first in range(0, len(nodes), height):
+                rows = slice(first, first + height)
+                some = nodes[rows].to(x.device)
+                found.indices[rows], found.distances[rows] = _nearest_others(x, k, some, count)
+                advance(len(some))
         return found
+
+    def _nearest_by_index(self, count: int, nodes: Tensor) -> Neighbors:
+        points, k = map(list, zip(*self.factors, strict=True))
+        index = search.reported_index(points, k)
+        indices, distances = index.search([x[nodes] for x in points], count + 1)
+        # A node that equals others need not be among those found. The farthest then makes way.
+        others = (indices == nodes[:, None]).sort(stable=True).indices[:, :count]
+        return Neighbors(indices.gather(1, others), distances.gather(1, others))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws each factor as a disc or a plane, with the graph's edges as geodesics.
@@ -168,3 +175,13 @@ class Embedding(Result):
             factors.append((x, float(k)))
         edges = limits.as_index_pairs("edges", tensors["edges"], count)
         return cls(id_arrays.unpack(tensors, count), factors, edges, scores, device)
+
+
+def _nearest_others(x: Tensor, k: list[float], nodes: Tensor, count: int) -> Neighbors:
+    """The exact search among the points `[N, F, d]`."""
+    if len(k) == 1:
+        itself = torch.stack([torch.arange(len(nodes), device=nodes.device), nodes])
+        return Neighbors(*ops.knn(x[nodes, 0], x[:, 0], count, k[0], exclude=itself))
+    distances = ops.product_cdist(x[nodes], x, k).scatter_(1, nodes[:, None], math.inf)
+    nearest = distances.topk(count, largest=False)
+    return Neighbors(nearest.indices, nearest.values)

@@ -214,14 +214,23 @@ class Model(Result):
         return logits.sigmoid()
 
     @torch.no_grad()
-    def new_links(self, data: Data | Dataset, count: int, nodes: Tensor | None = None) -> Links:
-        """Suggests the likeliest links that the graph lacks. The search is exact.
+    def new_links(
+        self,
+        data: Data | Dataset,
+        count: int,
+        nodes: Tensor | None = None,
+        *,
+        approximate: bool = False,
+    ) -> Links:
+        """Suggests the likeliest links that the graph lacks.
 
         Args:
             data: a graph as `fit` takes it, with the links that are known.
             count: how many to suggest for each node. It gets fewer if fewer are possible.
             nodes: `[Q]`, the nodes to suggest links for. By default all. In a bipartite graph they
                 are users, and their links lead to items.
+            approximate: build and search an `Index`, which misses a few. The time of the exact
+                search grows with Q times N.
 
         Returns:
             `(pairs, scores)`, `[2, P]` and `[P]`, by node and then with the likeliest first.
@@ -239,7 +248,8 @@ class Model(Result):
         dataset = self._dataset(data)
         count = min(limits.as_count("count", count), dataset.num_nodes - (dataset.users or 1))
         sources = nodes_to_search(nodes, dataset.users or dataset.num_nodes, count).numpy()
-        pairs, logits = Search(self._network, dataset, self._reranker).likeliest(sources, count)
+        search = Search(self._network, dataset, self._reranker)
+        pairs, logits = search.likeliest(sources, count, approximate)
         return Links(torch.from_numpy(pairs), logits.sigmoid())
 
     def plot(self, data: Data | Dataset, path: str | os.PathLike[str]) -> None:

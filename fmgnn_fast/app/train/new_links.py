@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from tqdm import tqdm
 
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.paths import look_up
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.runs import search
 from fmgnn_fast.app.train import inference
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.reranker import Evidence, Reranker, has_path
@@ -20,6 +20,7 @@ from fmgnn_fast.app.train.reranker import Evidence, Reranker, has_path
 _LEAST_SOURCES, _MOST_SOURCES, _MOST_JOINED = 1000, 8000, 3e7
 # Of each source it sees about so many pairs: by their paths, by distance, and drawn at random.
 _BY_PATHS, _NEAREST, _DRAWN = 60, 10, 10
+_MOST_FROM_AN_INDEX = 512  # a hub needs more candidates, which the exact search finds sooner
 
 
 class Search:
@@ -30,24 +31,26 @@ class Search:
         self._points = network.link_points(inference.embeddings(network, data).to(network.device))
         self._first_target = data.users or 0
 
-    def likeliest(self, nodes: np.ndarray, count: int) -> tuple[np.ndarray, Tensor]:
+    def likeliest(
+        self, nodes: np.ndarray, count: int, approximate: bool = False
+    ) -> tuple[np.ndarray, Tensor]:
         """Returns each node's `count` best pairs `[2, P]`, best first, and their logits.
 
-        The search is exact, so for all nodes its time grows with N².
+        For all nodes, the time of the exact search grows with N².
         """
-        places, targets = self._nearest(nodes, count)
+        places, targets = self._nearest(nodes, count, approximate)
         if self._reranker is None:
             return (pairs := np.stack([nodes[places], targets])), self._logits(pairs)
         evidence, total = self._reranker.evidence(self._data), self._data.num_nodes
         keys, first = [places * total + targets], 0
-        with _progress(len(nodes)) as bar:
+        with search.progress(len(nodes), is_exact=False) as advance:
             for sources, (rows, targets, sums) in evidence.around(nodes):
                 pairs = np.stack([sources[rows], targets])
                 logits = self._reranker(self._logits(pairs), evidence.of(pairs, sums)).numpy()
                 best = best_new(self._data, sources, rows, targets, logits, count)
                 keys.append((first + rows[best]) * total + targets[best])
                 first += len(sources)
-                bar.update(len(sources))
+                advance(len(sources))
         places, targets = np.divmod(np.unique(np.concatenate(keys)), total)
         pairs = np.stack([nodes[places], targets])
         logits = self._reranker(self._logits(pairs), evidence.of(pairs)).numpy()
@@ -95,26 +98,35 @@ class Search:
         return self._network.link_logits(self._points, ends).cpu()
 
     @torch.no_grad()
-    def _nearest(self, nodes: np.ndarray, count: int) -> np.ndarray:
+    def _nearest(self, nodes: np.ndarray, count: int, approximate: bool = False) -> np.ndarray:
         """Finds each node's nearest unlinked nodes, as `[2, P]`: places in `nodes`, targets."""
         points, candidates = self._points, self._points[self._first_target :]
+        network, by_distance = self._network, self._network.settings.model != "gil"
+        if approximate and not by_distance:
+            raise ValueError("GIL scores a link by two distances, so its search must be exact")
+        index = search.reported_index(candidates, network.curvature) if approximate else None
         # Enough candidates even if all of a node's links are among them; rounded up to form groups.
         enough = (
             np.diff(self._data.topology.either_way().indptr)[nodes].astype(np.int64) + 1 + count
         )
         widths = np.minimum(2 ** np.ceil(np.log2(enough)), len(candidates)).astype(np.int64)
         found = [np.empty((2, 0), np.int64)]
-        with _progress(len(nodes)) as bar:
+        with search.progress(len(nodes), not approximate, by_distance) as advance:
             for width in map(int, np.unique(widths)):
                 group = torch.from_numpy(np.flatnonzero(widths == width))
-                for places in map(Tensor.numpy, group.split(spill.rows_per_slice(width))):
+                height = spill.rows_per_slice(width)
+                height = height if approximate else min(height, search.NODES_AT_ONCE)
+                for places in map(Tensor.numpy, group.split(height)):
                     sources = nodes[places]
-                    nearest = self._network.likeliest_links(candidates, points[sources], width)
+                    if index is not None and width <= _MOST_FROM_AN_INDEX:
+                        nearest = index.search(points[sources], width).indices
+                    else:
+                        nearest = network.likeliest_links(candidates, points[sources], width)
                     targets = nearest.cpu().numpy() + self._first_target
                     new = _are_new(self._data, sources, np.arange(len(places))[:, None], targets)
                     rows, columns = np.nonzero(new & (new.cumsum(1) <= count))
                     found.append(np.stack([places[rows], targets[rows, columns]]))
-                    bar.update(len(places))
+                    advance(len(places))
         both = np.concatenate(found, 1)
         return both[:, np.argsort(both[0], kind="stable")]
 
@@ -152,7 +164,3 @@ def _are_new(
 ) -> np.ndarray:
     is_linked = look_up(data.topology.either_way()[sources], rows, targets) != 0
     return ~is_linked & (targets != sources[rows]) & (targets >= (data.users or 0))
-
-
-def _progress(nodes: int) -> "tqdm[None]":
-    return tqdm(total=nodes, unit="node", delay=5, disable=None)  # on a terminal, if it is slow
