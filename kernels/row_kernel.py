@@ -61,7 +61,7 @@ def row_kernel(
     result: tl.tensor,  # forward's output, backward's incoming gradient
     d_x: tl.tensor,
     d_y: tl.tensor,  # of a bias: [programs, width], zeros
-    d_z: tl.tensor,
+    d_z: tl.tensor,  # likewise
     d_params: tl.tensor,  # [programs, _SLOTS], or None if no parameter needs a gradient
     d_k: tl.tensor,  # these two are None unless they have a gradient for each row
     d_scalar: tl.tensor,
@@ -101,12 +101,11 @@ def row_kernel(
             sources += targets
             size = SHAPE.from_x * TILE.width
             targets = vectors_of(d_x + first * size, size, SHAPE.from_x, TILE.width)
+            start = (program if SHAPE.has_bias else first) * TILE.width
             if y is not None:
-                targets += (
-                    (d_y + (program if SHAPE.has_bias else first) * TILE.width, TILE.width),
-                )
+                targets += ((d_y + start, TILE.width),)
             if z is not None:
-                targets += ((d_z + first * TILE.width, TILE.width),)
+                targets += ((d_z + start, TILE.width),)
         count = tl.minimum(rows - first, TILE.rows).to(tl.int32)
         if PREFETCH:
             _prefetch_rows(x, first, count, X_STRIDE)
@@ -147,7 +146,7 @@ class RowCall:
     result_dims: int  # 1, 2 or 3, for a result `[N]`, `[N, d]` or `[N, M, d]`
     x: Tensor  # [N, d], [N, M, d] or [N, 1, d]
     y: Tensor | None = None  # [N, d], or a bias [d]
-    z: Tensor | None = None  # [N, d]
+    z: Tensor | None = None  # of the shape of y
     k: Tensor | None = None  # [M], or [N] if x is [N, d]
     scalar: Tensor | None = None  # [1] or [N]
     lam: Tensor | None = None  # [M, M]
@@ -189,12 +188,12 @@ class RowCall:
             grad: Tensor, x: Tensor, y: Any, z: Any, k: Any, scalar: Any, lam: Any
         ) -> dict[str, Tensor]:
             d = {"x": x.new_empty(x.shape)}
-            if shape.has_bias:
-                d["y"] = x.new_zeros(programs, tile.width, dtype=torch.float64)
-            elif y is not None:
-                d["y"] = y.new_empty(y.shape)
-            if z is not None:
-                d["z"] = z.new_empty(z.shape)
+            others = [(name, vector) for name, vector in (("y", y), ("z", z)) if vector is not None]
+            for name, vector in others:
+                if shape.has_bias:
+                    d[name] = x.new_zeros(programs, tile.width, dtype=torch.float64)
+                else:
+                    d[name] = vector.new_empty(vector.shape)
             d_params: Any = None
             if has_sums:
                 d_params = x.new_empty(programs, _SLOTS.value, dtype=torch.float64)
@@ -210,9 +209,10 @@ class RowCall:
                 ("scalar", scalar, d_params, shape.manifolds),
                 ("lam", lam, d_params, shape.manifolds + shape.has_scalar),
             ]
-            of_bias = [("y", y, d["y"], 0)] if shape.has_bias else []
+            if shape.has_bias:
+                shared += [(name, vector, d[name], 0) for name, vector in others]
             parts = []
-            for name, operand, sums, first in shared + of_bias:
+            for name, operand, sums, first in shared:
                 if operand is not None and name in needed and name not in of_each_row:
                     d[name] = operand.new_empty(operand.shape)
                     parts.append((sums, first, d[name]))
@@ -224,12 +224,12 @@ class RowCall:
     def _plan(self, *, backward: bool, fixed_k: bool = False) -> _Plan:
         x, y, k = self.x, self.y, self.k
         has_bias = y is not None and y.dim() == 1
-        after_x = (y is not None) + (self.z is not None) - has_bias
+        others = (y is not None) + (self.z is not None)
         curvatures, by_row = None if k is None else k.shape[0], (False, False)
         if x.dim() == 2 and self.result_dims < 3:  # it is on one manifold
             by_row = _is_by_row(k), _is_by_row(self.scalar)
             curvatures = None if k is None else 1
-        operands = x.shape, x.dtype, has_bias, after_x, curvatures, by_row
+        operands = x.shape, x.dtype, has_bias, others, curvatures, by_row
         settings = self.op, self.result_dims, self.projected, self.options
         given = self.scalar is not None, self.lam is not None
         card = multiprocessors(x.device), compensated.suits(x.device)
@@ -260,7 +260,7 @@ class RowCall:
             if y is not None:
                 y, y_stride = (dense(y), 0) if shape.has_bias else dense_rows(y)
             if z is not None:
-                z, z_stride = dense_rows(z)
+                z, z_stride = (dense(z), 0) if shape.has_bias else dense_rows(z)
             tensors = x, y, z, k, scalar, None if lam is None else lam.contiguous(), result, *d
             constants = x_stride, y_stride, z_stride, stride, *settings
             launch(row_kernel, programs, *tensors, rows, *constants, warps=1, registers=registers)
@@ -277,7 +277,7 @@ def _plan(
     size: torch.Size,  # of x
     dtype: torch.dtype,
     has_bias: bool,
-    after_x: int,
+    others: int,  # how many of y and z there are
     curvatures: int | None,
     by_row: tuple[bool, bool],  # of k and of the scalar
     op: RowOp,
@@ -300,9 +300,11 @@ def _plan(
         k_by_row=by_row[0],
         scalar_by_row=by_row[1],
         has_bias=has_bias,
-        after_x=after_x,
+        z_is_bias=has_bias and others == 2,
+        after_x=0 if has_bias else others,
         dual=op.adjoint is None,
         y_sign=op.y_sign,
+        rectified=op.rectified,
         has_time=op.has_time,
         tangent=op.tangent,
         options=options,
@@ -314,7 +316,7 @@ def _plan(
     singular = width == 1 and has_lam  # fusion's Gram matrix has rank 1
     double = not op.limited or dtype == torch.float64 or singular
     compensates = compensates and not op.limited and dtype != torch.float64
-    row_bytes = (shape.inputs - has_bias + shape.outputs * backward) * width * dtype.itemsize
+    row_bytes = (shape.inputs - shape.biases + shape.outputs * backward) * width * dtype.itemsize
     batches = _CACHE_BYTES // (WARP_GROUPS * row_bytes)
     # Half a tile lets twice the warps share the cache. Two threads then run each row's scalar
     # stage, which is cheap in float32 alone.

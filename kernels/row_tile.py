@@ -24,7 +24,7 @@ from .formulas.skeleton import (
     in_space,
     with_times,
 )
-from .language import accumulate, inline, inner, repeated, store, total, without
+from .language import accumulate, added, inline, inner, repeated, store, total, without
 from .row_layout import (
     GATHER_WARPS,
     RowTile,
@@ -46,11 +46,16 @@ __all__ = ["GATHER_WARPS", "RowTile", "inner_products", "row_pass", "vectors_of"
 
 
 @inline
-def _with_sum(given: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Puts x ± y after the inputs, if it is in the basis."""
+def _with_derived(given: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Puts x ± y, or the positive part of x, after the inputs, if it is in the basis."""
     vectors = ()
+    if SHAPE.rectified:
+        vectors += (given[0],)
     for i in tl.static_range(len(given)):
-        vectors += (given[i],)
+        if SHAPE.rectified:
+            vectors += (tl.where(given[0] > 0, given[i], 0.0),)
+        else:
+            vectors += (given[i],)
         if SHAPE.y_sign != 0 and i == SHAPE.inputs - 1:
             vectors += (given[0] + given[1] * SHAPE.y_sign,)
     return vectors
@@ -76,7 +81,7 @@ def _load(
         if SHAPE.has_time:
             vector = tl.where(column == 0, 0.0, vector)
         given += (vector,)
-    return _with_sum(given, SHAPE)
+    return _with_derived(given, SHAPE)
 
 
 @inline
@@ -220,7 +225,7 @@ def tile_times(
     times = ()
     if SHAPE.has_time:
         rows, live = at_rows(sources, thread_rows(TILE), count)
-        times = _with_sum([read(row, live, "").to(TILE.dtype) for row in rows], SHAPE)
+        times = _with_derived([read(row, live, "").to(TILE.dtype) for row in rows], SHAPE)
     return times
 
 
@@ -239,7 +244,7 @@ def combine(
 
     `traits` are the vectors' scales in a compensated tile, and else any means that they lose.
     """
-    SUMS_BIAS: tl.constexpr = SHAPE.backward and SHAPE.has_bias
+    SUMMED: tl.constexpr = SHAPE.biases * SHAPE.backward
     recipes = ()
     for t in tl.static_range(len(targets)):
         factors, time = without(coefficients[t], SHAPE.time), ()
@@ -253,9 +258,8 @@ def combine(
 
     for start in range(0, TILE.width, TILE.chunk):
         column = columns(start, TILE)
-        d_bias = tl.full(
-            (column.shape[0], TILE.groups, column.shape[2], TILE.vector), 0, TILE.dtype
-        )
+        zero = tl.full((column.shape[0], TILE.groups, column.shape[2], TILE.vector), 0, TILE.dtype)
+        d_biases = repeated(zero, SUMMED)
         for step in range(TILE.steps):
             rows, live = at_rows(sources, batch_rows(step, TILE), count)
             pointers = at_rows(targets, batch_rows(step, TILE), count)[0]
@@ -276,13 +280,13 @@ def combine(
                     result = inner(recipe[0], vectors)
                 if SHAPE.has_time:
                     result = tl.where(column == 0, recipe[1][0], result)
-                if SUMS_BIAS and t == SHAPE.from_x:
-                    d_bias += tl.where(mask, result, 0.0)
+                if SUMMED > 0 and t >= SHAPE.from_x:
+                    d_biases = added(d_biases, t - SHAPE.from_x, tl.where(mask, result, 0.0))
                 else:
                     write(across(pointers[t]) + column, result, mask, POLICY)
-        if SUMS_BIAS:
-            sums = targets[SHAPE.from_x][0] + column
-            accumulate(sums, total(d_bias, 1)[:, None, :, :], column < TILE.width)
+        for b in tl.static_range(SUMMED):
+            sums = targets[SHAPE.from_x + b][0] + column
+            accumulate(sums, total(d_biases[b], 1)[:, None, :, :], column < TILE.width)
 
 
 @inline

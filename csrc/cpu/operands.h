@@ -37,7 +37,7 @@ struct Operands {
   E *to_x = nullptr, *to_y = nullptr, *to_z = nullptr;
 
   static FMGNN_INLINE constexpr bool is_bias(int target) {
-    return Pass::backward && Op::has_bias && target == Op::from_x;
+    return Pass::backward && Op::has_bias && target >= Op::from_x;
   }
 
   FMGNN_INLINE void read(int64_t at, V (&v)[sources]) const {
@@ -46,6 +46,8 @@ struct Operands {
       if (is_stored(i)) v[i] = load<S>(source(i) + at);
     }
     if constexpr (Op::y_sign != 0) v[Op::inputs] = Op::y_sign > 0 ? v[0] + v[1] : v[0] - v[1];
+    if constexpr (Op::rectified) v[1] = select(v[0] > 0, v[0], V{});
+    if constexpr (Op::rectified && Pass::backward) v[2] = select(v[0] > 0, v[2], V{});
   }
 
   // `amend(t, sum)` gives what is written for target t, from its sum without the time axis.
@@ -69,7 +71,7 @@ struct Operands {
   FMGNN_INLINE void prefetch_sources(int64_t at) const {
     FMGNN_UNROLL
     for (int i = 0; i < sources; ++i) {
-      const bool repeats = Op::has_bias && i == Op::from_x;
+      const bool repeats = Op::has_bias && i >= Op::from_x && i < Op::inputs;
       if (is_stored(i) && !repeats) __builtin_prefetch(source(i) + at, 0, 2);
     }
   }

@@ -58,7 +58,8 @@ void run_pass(const PassShape& pass, RunBlock<S, E> run_block, const RowCall& ca
   const Params<S> params = read_params<S>(pass, call);
   const Split split(call.rows, pass.sources * (width + 16));
   const TaskSums<double> param_sums(split.tasks, param_count);
-  const TaskSums<E> bias_sums(split.tasks, sums_bias ? width : 0);
+  const bool sums_z = sums_bias && pass.has_z;
+  const TaskSums<E> y_sums(split.tasks, sums_bias * width), z_sums(split.tasks, sums_z * width);
 
   in_parallel(threads, split.tasks, [&](TaskQueue& queue) {
     Staging<E> x(call.x, pass.from_x * width), y(call.y, pass.has_y * width);
@@ -98,25 +99,28 @@ void run_pass(const PassShape& pass, RunBlock<S, E> run_block, const RowCall& ca
         }
         work.to_x = to_x.target(first, count);
         if (writes_y) work.to_y = to_y.target(first, count);
-        if (sums_bias && !in_columns) work.to_y = {bias_sums.of(task), 0};
+        if (sums_bias && !in_columns) work.to_y = {y_sums.of(task), 0};
         if (writes_z) work.to_z = to_z.target(first, count);
+        if (sums_z && !in_columns) work.to_z = {z_sums.of(task), 0};
         run_block(work);
         if (backward && work.rows_differ) {
           write_row_gradients(call, first, count, work.d_row_params);
         }
         to_x.flush(first, count);
         if (writes_y && !sums_bias) to_y.flush(first, count);
-        if (writes_z) to_z.flush(first, count);
+        if (writes_z && !sums_z) to_z.flush(first, count);
       });
       if constexpr (in_columns) {
-        if (sums_bias) to_y.move_sums_to(bias_sums.of(task));
+        if (sums_bias) to_y.move_sums_to(y_sums.of(task));
+        if (sums_z) to_z.move_sums_to(z_sums.of(task));
       }
       for (int i = 0; i < param_count; ++i) param_sums.of(task)[i] = lane_sum(work.d_params[i]);
     }
   });
 
   if (backward) write_param_gradients(call, pass.k_count, param_sums);
-  if (sums_bias && call.grad_y.data) bias_sums.write_totals(call.grad_y, 1, width);
+  if (sums_bias && call.grad_y.data) y_sums.write_totals(call.grad_y, 1, width);
+  if (sums_z && call.grad_z.data) z_sums.write_totals(call.grad_z, 1, width);
 }
 
 #define FMGNN_RUN_PASS(Staging, S, E) \

@@ -86,7 +86,10 @@ enum class Second {
 struct Signature {
   int from_x = 1;  // the vectors of operand x
   Second second = Second::none;
-  bool has_z = false;  // a third operand, which comes right after y
+  bool has_z = false;  // a third operand, which comes right after y. If y is a bias, so is z
+  // The basis is x and its positive part, and the result a multiple of that part. Backward then
+  // reads the incoming gradient only where x is positive.
+  bool rectified = false;
   // The basis ends with the axis of the first coordinate, which all other vectors lose. So an op
   // can use Minkowski's product.
   bool has_time = false;
@@ -111,7 +114,9 @@ struct RowShape {
   static constexpr bool has_bias = second == Second::bias, has_scalar = Of.has_scalar;
   static constexpr int inputs = from_x + (second != Second::none) + has_z;
   static constexpr int y_sign = second == Second::sum ? 1 : second == Second::difference ? -1 : 0;
-  static constexpr int basis = inputs + (y_sign != 0) + has_time;
+  static constexpr bool rectified = Of.rectified;
+  static_assert(!rectified || (inputs == 1 && outputs == 1 && !has_time));
+  static constexpr int basis = inputs + (y_sign != 0) + rectified + has_time;
   static constexpr int time = has_time ? basis - 1 : -1;
   // The parameters that have gradients: k[m], then either the scalar or lam[n][m].
   static constexpr int params = k_count + has_scalar + has_lam * k_count * k_count;
@@ -126,7 +131,7 @@ struct RowShape {
   template <class T>
   using Out = T[outputs ? outputs : 1][basis];
 
-  // Of the derived vector x ± y, only the norm and the time are used.
+  // Of a derived vector such as x ± y, only the norm and the time are used.
   static FMGNN_INLINE constexpr bool uses(int i, int j) {
     return j == time ? i < j : j < inputs || i == j;
   }
@@ -208,10 +213,8 @@ struct Backward {
       for (int i = 0; i < basis; ++i) {
         of_basis[i] = s < basis ? d_gram[i][s] + d_gram[s][i] : out[s - basis][i];
       }
-      if constexpr (Op::y_sign != 0) {
-        of_basis[0] += of_basis[Op::inputs];
-        of_basis[1] += Scalar<T>(Op::y_sign) * of_basis[Op::inputs];
-      }
+      if constexpr (Op::y_sign != 0 || Op::rectified) of_basis[0] += of_basis[Op::inputs];
+      if constexpr (Op::y_sign != 0) of_basis[1] += Scalar<T>(Op::y_sign) * of_basis[Op::inputs];
       FMGNN_UNROLL
       for (int i = 0; i < targets; ++i) row.coefficients[i][s] = of_basis[i];
     }

@@ -56,15 +56,14 @@ class _NativeKernel(PreparingKernel):
         if not op.result:
             update = self._launch(sizes, values, {})
             return lambda values: update(values) or values[0]
-        shape = op.result_shape(sizes)
-        fresh = (
-            partial(Tensor.new_empty, size=shape, dtype=torch.int64)
-            if op.result_into
-            else _allocator(values[like], shape)
-        )
+        shape, dtype = op.result_shape(sizes), values[like].dtype
+        fresh = _allocator(values[like], shape)
+        if op.result_into or op.wide_result:
+            dtype = torch.int64 if op.result_into else torch.float64
+            fresh = partial(Tensor.new_empty, size=shape, dtype=dtype)
         if 0 in shape:
             return lambda values: fresh(values[like])
-        out = self._result("out", len(values), values[like].dtype, shape)
+        out = self._result("out", len(values), dtype, shape)
         launch = self._launch(sizes, values, {"out": out})
 
         def forward(values: list[Any]) -> Tensor:

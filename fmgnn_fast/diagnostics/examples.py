@@ -117,8 +117,9 @@ class Examples:
         """Draws vectors in all directions, with norms spread evenly up to the declared extent."""
         extent = self._radius_square.sqrt() * torch.where(self._k < 0, *declared.extent)
         has_spaces = any(axis.name in SPACE_AXES for axis in declared.axes)
-        # A vector that all spaces share is sized for the smallest.
-        scale = extent if self._by_row else extent[..., None] if has_spaces else extent.min()
+        # A vector that all spaces or all rows share is sized for the smallest.
+        by_row = self._by_row and len(shape) > 1
+        scale = extent if by_row else extent[..., None] if has_spaces else extent.min()
         x = self._directions(shape) * self._uniform([*shape[:-1], 1]) * scale
         return lorentz.project(3 * x, self._radius_square) if declared.on_hyperboloid else x
 

@@ -67,7 +67,8 @@ class Case:
     def call(self) -> Tensor:
         op = EVERY_OP[self.op]
         if op.function is None:
-            return _call_directly(op, dict(self.arguments), self.first)
+            out = _call_directly(op, dict(self.arguments), self.first)
+            return out.to(self.first.dtype) if op.wide_result else out
         out = resolve(op.function)(**self.arguments, **op.function.settings)
         if op.result_into:  # a wrong index shows in the value that comes with it
             _, out = out

@@ -40,6 +40,7 @@ class Op:
         arguments: by name, in the order of the schema, tensors first.
         result: the shape of the result, whose dtype is that of the first argument. It is empty
             for an op that updates its arguments, which has no backward pass.
+        wide_result: the result is float64 whatever the arguments' dtype, for sums that will cancel.
         formula: for a row op, `"module.function"`. That names its formula in backends/reference
             and kernels/formulas, and as `module::Function` in csrc/math. Any other op is the
             function of its name in csrc/cpu, and declares the next two.
@@ -78,6 +79,7 @@ class Op:
         triton: tuple[str, ...] = (),
         cuda: bool = False,
         result_into: str | None = None,
+        wide_result: bool = False,
         api: str = "ops",
         function: Function | None = None,
         serves: tuple[str, ...] = (),
@@ -95,7 +97,7 @@ class Op:
         self.kernel = "row_op" if formula else name  # its entry point in csrc
         self.backends = ("cpu",) + ("triton",) * bool(formula or triton) + ("cuda",) * cuda
         self.projected, self.bilinear, self.symmetric = projected, bilinear, symmetric
-        self.paired = paired
+        self.paired, self.wide_result = paired, wide_result
         self.limits = LIMITS | dict(limits or {})
         self._test_sizes = TEST_SIZES | dict(test_sizes or {})
 
@@ -109,6 +111,7 @@ class Op:
         self.operands = {n: a for n, a in arguments.items() if isinstance(a, Operand)}
         self.options = {n: a for n, a in arguments.items() if isinstance(a, Option)}
         self.vectors = tuple(n for n, a in arguments.items() if isinstance(a, Vectors))
+        self.biases = tuple(n for n in self.vectors if self.operands[n].shape == "width")
         self.scalars = tuple(n for n, a in arguments.items() if isinstance(a, Scalar))
         self.indices = [
             (i, n, a) for i, (n, a) in enumerate(arguments.items()) if isinstance(a, Indices)
@@ -154,7 +157,7 @@ class Op:
         } | {name: args[position] for name, position in self._size_options.items()}
 
     def result_shape(self, sizes: Mapping[str, int]) -> list[int]:
-        return [sizes[axis.name] if axis.name else axis.extra for axis in self.result_axes]
+        return [(sizes[axis.name] if axis.name else 0) + axis.extra for axis in self.result_axes]
 
     def test_size(self, axis: str) -> Follows | int:
         return self._test_sizes.get(axis, Follows("columns"))

@@ -151,7 +151,8 @@ def _register(op: Op) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]
 
     def fake_forward(backend: str, *args: Any) -> Tensor:
         check_one_device(op, args)
-        return args[0].new_empty(op.result_shape(op.sizes_of(args)))
+        dtype = torch.float64 if op.wide_result else args[0].dtype
+        return args[0].new_empty(op.result_shape(op.sizes_of(args)), dtype=dtype)
 
     def fake_backward(backend: str, grad: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
         check_one_device(op, (*args, grad))

@@ -99,6 +99,10 @@ def _as_scalar(name: str, value: Any, like: Tensor) -> Tensor:
 
 def _as_rows(op: Op, vectors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], torch.Size]:
     """The vectors as matrices, and the shape that they broadcast to."""
+    if op.biases:  # all rows share every vector but the first
+        _checks.check_dense(op.vectors[0], vectors[0])
+        check_points(op.vectors[0], vectors[0])
+        return (as_rows(vectors[0]), *vectors[1:]), vectors[0].shape
     if all(map(_is_flattened_as_a_view, vectors)):
         shape = vectors[0].shape
         if len(shape) > 1 and shape[-1] > 0 and all(v.shape == shape for v in vectors[1:]):

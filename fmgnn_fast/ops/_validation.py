@@ -104,7 +104,7 @@ def check_signature(
     if needs is not None:
         _checks.check_dense("grad", grad := values[-1])
         _checks.check_device("grad", grad.device, first_name, first)
-        _check_dtype("grad", grad, first.dtype)
+        _check_dtype("grad", grad, torch.float64 if op.wide_result else first.dtype)
         shape = op.result_shape(op.sizes_of(args))
         _checks.check_shape("grad", grad, list(grad.shape) == shape, "{}, the result's", shape)
         _check_needs(op, given, needs)

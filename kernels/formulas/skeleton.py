@@ -36,6 +36,9 @@ class RowOp:
     formula: Any
     adjoint: Any = None  # without one, the formula works on dual numbers
     y_sign: int = 0  # if set, x + y_sign y follows the inputs in the basis
+    # The basis is x and its positive part, and the result a multiple of that part. Backward then
+    # reads the incoming gradient only where x is positive.
+    rectified: bool = False
     has_time: bool = False  # the basis ends with the first coordinate's axis, which the rest lose
     tangent: bool = False  # fuse: from and to tangent vectors
     # An op that keeps points away from the boundary computes in float32. Near the boundary
@@ -65,11 +68,13 @@ class RowShape:
     k_by_row: bool = False  # each row has its own k, and so a gradient of its own
     scalar_by_row: bool = False
     has_bias: bool = False  # y is the same for all rows, and its gradient is summed over them
+    z_is_bias: bool = False  # so is z
     after_x: int = 0  # how many of y and z have a vector for each row
     backward: bool = False
     fixed_k: bool = False  # backward leaves out the gradients of k and of the scalar
     dual: bool = False  # the formula works on dual numbers
-    y_sign: int = 0  # these three as in `RowOp`
+    y_sign: int = 0  # these four as in `RowOp`
+    rectified: bool = False
     has_time: bool = False
     tangent: bool = False
     options: Any = None  # the op's flags, as attributes under their names in the op table
@@ -79,12 +84,16 @@ class RowShape:
     temperature: float = 0.0  # multiplies the attention's logits
 
     @property
+    def biases(self) -> int:
+        return self.has_bias + self.z_is_bias
+
+    @property
     def inputs(self) -> int:
-        return self.from_x + self.has_bias + self.after_x
+        return self.from_x + self.biases + self.after_x
 
     @property
     def basis(self) -> int:
-        return self.inputs + (self.y_sign != 0) + self.has_time
+        return self.inputs + (self.y_sign != 0) + self.rectified + self.has_time
 
     @property
     def time(self) -> int:
@@ -117,7 +126,7 @@ class RowShape:
 def uses(shape: RowShape, i: int, j: int) -> bool:
     """Whether a pass needs <source i, source j>, for i <= j.
 
-    Within the basis, x ± y is multiplied only by itself and by the time axis.
+    Within the basis, a derived vector such as x ± y meets only itself and the time axis.
     """
     if j == shape.time:
         return i < j
@@ -244,10 +253,10 @@ def backward_coefficients(
         for output in tl.static_range(SHAPE.outputs):
             row += (out[output][i],)
         coefficients += (row,)
-    if SHAPE.y_sign != 0:
-        of_both = coefficients[SHAPE.inputs]
-        coefficients = replaced(coefficients, 0, plus_scaled(coefficients[0], of_both, 1))
-        coefficients = replaced(
-            coefficients, 1, plus_scaled(coefficients[1], of_both, SHAPE.y_sign)
-        )
+    if SHAPE.y_sign != 0 or SHAPE.rectified:
+        derived = coefficients[SHAPE.inputs]
+        coefficients = replaced(coefficients, 0, plus_scaled(coefficients[0], derived, 1))
+        if SHAPE.y_sign != 0:
+            of_y = plus_scaled(coefficients[1], derived, SHAPE.y_sign)
+            coefficients = replaced(coefficients, 1, of_y)
     return coefficients, d_params
