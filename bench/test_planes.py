@@ -22,7 +22,7 @@ from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.nn import HGCNConv
 
-OPS = ("plane_logits", "logits_to_point", "conformal_factor", "midpoint_from_sum", "pair_logmap")
+OPS = ("plane_logits", "plane_point", "conformal_factor", "midpoint_from_sum", "pair_logmap")
 
 
 @cache

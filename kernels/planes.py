@@ -7,6 +7,7 @@ planes, so the results are the same on every run.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .formulas.elementary import at_most
-from .formulas.planes import arcsine, coordinate, into_ball, plane_terms, point_terms
+from .formulas.planes import arcsine, coordinate, into_ball, plane_terms, point_terms, tangent_terms
 from .formulas.radial import load_curvature, rim_of
 from .language import accumulate, constant, inline, store, total
 from .launch import blocks, dense, launch, multiprocessors, tile_size, working_dtype
@@ -107,6 +108,7 @@ def plane_logits_kernel(
     columns: tl.constexpr,
     width: tl.constexpr,
     FORM: tl.constexpr,
+    RIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     REAL: tl.constexpr = terms.dtype.element_ty
@@ -120,7 +122,10 @@ def plane_logits_kernel(
         for start in range(0, width, TILE.columns):
             part = _read(points, start, TILE).to(tl.float64)
             norm2 += total(part * part, 1)[:, None]
-        of_gain, of_height = point_terms(wide_k * norm2, FORM)
+        if FORM == "tangent":
+            of_gain, of_height = tangent_terms(wide_k * norm2, wide_k, RIM)
+        else:
+            of_gain, of_height = point_terms(wide_k * norm2, FORM)
         gain, height = of_gain[0].to(REAL), of_height[0].to(REAL)
         d_gain = tl.full((TILE.rows, TILE.columns), 0, REAL)
         d_height, by_k = d_gain, d_gain
@@ -206,10 +211,23 @@ def logits_to_point_kernel(
 def logits_forward(
     x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
 ) -> Tensor:
-    out, tile = x.new_empty(products.shape), Tile.plan(*products.shape)
+    return _logits(x.dtype, x, products, sizes, offsets, k, form)
+
+
+def _logits(
+    dtype: torch.dtype,
+    x: Tensor,
+    products: Tensor,
+    sizes: Tensor,
+    offsets: Tensor,
+    k: Tensor,
+    form: str,
+) -> Tensor:
+    out, tile = x.new_empty(products.shape, dtype=dtype), Tile.plan(*products.shape)
     terms = _plane_terms(x, sizes, offsets, k, form, None)
     arguments = (dense(x), dense(products), terms, k, out, *[None] * 4, *out.shape, x.shape[1])
-    launch(plane_logits_kernel, blocks(len(x), tile.rows), *arguments, form, tile, warps=WARPS)
+    constants = form, rim_of(x.dtype), tile
+    launch(plane_logits_kernel, blocks(len(x), tile.rows), *arguments, *constants, warps=WARPS)
     return out
 
 
@@ -238,6 +256,7 @@ def logits_backward(
         columns,
         x.shape[1],
         form,
+        rim_of(x.dtype),
         tile,
         warps=WARPS,
     )
@@ -255,16 +274,22 @@ def _plane_terms(
     return terms
 
 
-def point_forward(v: Tensor, k: Tensor) -> Tensor:
-    out = v.new_empty(v.shape)
-    _launch_point(v, k, out, None, None)
+def point_forward(x: Tensor, *planes: Any) -> Tensor:
+    """Both kernels in turn. The logits between them last only for this call."""
+    logits, k = _logits(working_dtype(x), x, *planes), planes[-2]
+    out = x.new_empty(logits.shape)
+    _launch_point(logits, k, out, None, None)
     return out
 
 
-def point_backward(grad: Tensor, needs: Sequence[bool], v: Tensor, k: Tensor) -> tuple[Tensor, ...]:
-    d_v, d_k = v.new_empty(v.shape), k.new_empty(len(v))
-    _launch_point(v, k, dense(grad), d_v, d_k)
-    return d_v, d_k.sum(0, keepdim=True)
+def point_backward(
+    grad: Tensor, needs: Sequence[bool], x: Tensor, *planes: Any
+) -> tuple[Tensor, ...]:
+    logits, k = _logits(working_dtype(x), x, *planes), planes[-2]
+    d_logits, d_k = torch.empty_like(logits), k.new_empty(len(x))
+    _launch_point(logits, k, dense(grad), d_logits, d_k)
+    *others, of_logits = logits_backward(d_logits, needs, x, *planes)
+    return *others, of_logits + d_k.sum()
 
 
 def _launch_point(

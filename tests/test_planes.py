@@ -116,14 +116,17 @@ def test_points_at_the_origin_and_by_the_boundary(cell, norm):
 
 
 @compiled
-@pytest.mark.op("logits_to_point")
+@pytest.mark.op("plane_point")
 @each_dtype(F32, heavy(F64))
 @pytest.mark.parametrize("scale", [0.0, 1e-12, 10.0, heavy(1e6)])
 def test_logits_whose_sinh_would_vanish_or_overflow(cell, dtype, scale):
-    case = build("logits_to_point", width=40)
-    case.first[:, 1] = -case.first[:, 0]  # so that the direction depends on two of them
-    case.first[:, 2:] /= 1e3
-    assert_parity(case.replace(v=scale * case.first).rounded(dtype), cell)
+    """At the origin, with small products and no offsets, a logit is twice size times product."""
+    case, logits = build("plane_point", columns=40), build("expmap0", width=40).first * 3
+    logits[:, 1] = -logits[:, 0]  # so that the direction depends on two of them
+    logits[:, 2:] /= 1e3
+    sizes = torch.full((40,), scale * 2**19, dtype=F64)
+    case = case.replace(x=0 * case.first, products=logits / 2**20, sizes=sizes, offsets=0 * sizes)
+    assert_parity(case.replace(planes="ganea").rounded(dtype), cell)
 
 
 @on_kernels
@@ -140,7 +143,7 @@ def test_any_point_and_a_zero_normal_give_finite_results(cell, name, norm):
 
 
 @compiled
-@pytest.mark.parametrize("op", ["plane_logits", "logits_to_point"])
+@pytest.mark.parametrize("op", ["plane_logits", "plane_point"])
 def test_a_nan_stays_in_its_row(cell, op):
     case = build(op).rounded(F32)
     case.first[5, 2] = math.nan

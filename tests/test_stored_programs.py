@@ -50,6 +50,19 @@ def test_both_passes_and_autograd(op):
     assert_close(list(torch.autograd.grad(out, [*leaves.values()], grad)), expected)
 
 
+def test_the_two_halves_of_a_poincare_linear_layer():
+    grad, _, *args, k, form = recorded("plane_point").values()
+    k, ops = k.clone().requires_grad_(), torch.ops.fmgnn_fast
+    logits = ops.plane_logits("cpu", *args, k, form)
+    old, new = ops.logits_to_point("cpu", logits, k), ops.plane_point("cpu", *args, k, form)
+    d_logits, d_k = ops.logits_to_point_backward(
+        "cpu", grad, [True] * 2, logits.detach(), k.detach()
+    )
+    (of_logits,) = torch.autograd.grad(logits, k, d_logits, retain_graph=True)
+    found = old, *torch.autograd.grad(old, k, grad), of_logits + d_k
+    assert_close(found, (new, *torch.autograd.grad(new, k, grad) * 2), atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_stored_program_loads_and_runs(tmp_path):
     class Released(torch.nn.Module):

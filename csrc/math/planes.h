@@ -42,6 +42,17 @@ struct PointOverPlanes {
       height = {gain.value - 1, gain.slope};
     }
   }
+
+  // Those of the point expmap0(x). The gain is for products with x itself.
+  static FMGNN_INLINE PointOverPlanes of_tangent(T z, bool ball, Limit rim) {
+    const Factor<T> exp = projected_exp(z, ball, rim);
+    const T of_point = exp.value * (exp.value + 2 * z * exp.slope);
+    PointOverPlanes point(z * exp.value * exp.value, Planes::hnn);
+    point.height.slope *= of_point;
+    point.gain = {point.gain.value * exp.value,
+                  point.gain.value * exp.slope + point.gain.slope * of_point * exp.value};
+    return point;
+  }
 };
 
 // A plane's terms, on dual numbers in double.
@@ -52,7 +63,7 @@ struct Plane {
   FMGNN_INLINE Plane(const D& size, const D& given_offset, const D& k, bool ball, Planes form)
       : gain(1), offset(given_offset), scale(size) {
     if (form == Planes::ganea) return;
-    const double unit = form == Planes::hnn ? 2 : 1;
+    const double unit = form == Planes::lorentz ? 1 : 2;
     const D distance = unit * given_offset, norm = square_root(floored(size, 1e-30));
     const Sine<D> sine(k * distance * distance, ball);
     gain = sine.cosine / norm, offset = distance * sine.ratio, scale = unit * norm;
@@ -95,6 +106,11 @@ class Arcsine {
 template <class S>
 inline constexpr S kLongestLogit = kIsDouble<S> ? 40 : 20;
 
+// sinh √z / √z = Σ zⁿ/(2n + 1)!
+struct SinhSeries {
+  static FMGNN_INLINE constexpr double at(int power) { return ExpSeries::at(2 * power + 1); }
+};
+
 // A space coordinate sin_k(v) on the hyperboloid. A row's `top` logit first shrinks to `longest`.
 template <class T>
 struct Coordinate {
@@ -103,8 +119,12 @@ struct Coordinate {
   FMGNN_INLINE Coordinate(T logit, Scalar<T> top, Scalar<T> longest, Scalar<T> k) {
     const T size = at_least(magnitude(logit) - top + longest, 0);
     const T v = top > longest ? select(logit < 0, -size, size) : logit;
-    const lorentz::Boost<T> boost(-k * v * v);
-    value = v * boost.sinh.value, by_logit = boost.cosh.value, by_k = -v * v * v * boost.sinh.slope;
+    const T z = -k * v * v;
+    // Most logits are short, and their series takes a quarter of the work.
+    const Factor<T> ratio = all_lanes(z <= 4) ? polynomial<SinhSeries, kIsDouble<T> ? 12 : 7>(z)
+                                              : lorentz::Boost<T>(z).sinh;
+    value = v * ratio.value, by_logit = ratio.value + 2 * z * ratio.slope;
+    by_k = -v * v * v * ratio.slope;
   }
 };
 

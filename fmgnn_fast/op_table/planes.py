@@ -1,21 +1,24 @@
 """Signed distances to hyperplanes, and the point of a Poincaré linear layer."""
 
-from .arguments import Bounded, Choice, Products, Vectors
-from .common import ROWS, VECTOR, K
+from .arguments import Argument, Bounded, Choice, Products
+from .common import ROWS, K
 from .declaration import Op
+
+_POINTS_AND_PLANES: dict[str, Argument] = {
+    "x": ROWS,
+    "products": Products("rows columns", of="x"),  # with the planes' normals
+    # For "ganea" each plane's scale and β; else its normal's square and its offset.
+    "sizes": Bounded("columns", within=(1, 4)),
+    "offsets": Bounded("columns", within=(-0.5, 0.5), in_radii=True),
+    "k": K,
+    # "tangent" is "hnn" for the point expmap0(x), given x and its products.
+    "planes": Choice(("hnn", "ganea", "lorentz", "tangent")),
+}
 
 OPS = [
     Op(
         "plane_logits",
-        {
-            "x": ROWS,
-            "products": Products("rows columns", of="x"),  # with the planes' normals
-            # For "ganea" each plane's scale and β; else its normal's square and its offset.
-            "sizes": Bounded("columns", within=(1, 4)),
-            "offsets": Bounded("columns", within=(-0.5, 0.5), in_radii=True),
-            "k": K,
-            "planes": Choice(("hnn", "ganea", "lorentz")),
-        },
+        _POINTS_AND_PLANES,
         "rows columns",
         reference="planes.plane_logits",
         triton=("planes.logits_forward", "planes.logits_backward"),
@@ -23,10 +26,10 @@ OPS = [
         serves=("ops.dist2plane",),
     ),
     Op(
-        "logits_to_point",
-        {"v": Vectors(VECTOR, extent=(12.0, 1.3)), "k": K},
-        VECTOR,
-        reference="planes.logits_to_point",
+        "plane_point",  # the logits' point, in one op so that backward keeps no logits
+        _POINTS_AND_PLANES,
+        "rows columns",
+        reference="planes.plane_point",
         triton=("planes.point_forward", "planes.point_backward"),
         api="nn",
         projected=True,

@@ -93,8 +93,8 @@ def plane_logits(
     k, rows, normals = curvature(k, x), widened(as_rows(x)), widened(normals)
     offsets = rows.new_zeros(count) if offsets is None else offsets
     products, squares = _products(rows, normals.T), normals.square().sum(0)
-    out = RUN["plane_logits"](rows, products, squares, offsets, k, form)
-    return _shaped_like(x, RUN["logits_to_point"](out, k) if to_point else out)
+    run = RUN["plane_point" if to_point else "plane_logits"]
+    return _shaped_like(x, run(rows, products, squares, offsets, k, form))
 
 
 def _products(rows: Tensor, normals: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 A program names an op's `default` overload, and holds the arguments that it took then. Those ops
 had their scalars at the end of `k`, geoopt's methods all shared one schema, a graph had no
-order of its nodes, and `ranks` had no bias.
+order of its nodes, and `ranks` had no bias. `logits_to_point` was the second half of `plane_point`.
 """
 
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmgnn_fast.backends.reference.planes import point_like
 from fmgnn_fast.op_table import TABLE, Op
+from fmgnn_fast.ops._derivatives import differentiate
 
 _METHODS = (
     "mobius_sum expmap logmap transp transp0 egrad2rgrad inner retr mobius_scalar_mul "
@@ -46,6 +48,17 @@ def register(library: torch.library.Library) -> None:
     for name, schema in RELEASED.items():
         _register(library, TABLE[name], schema)
 
+    def to_point(v: Tensor, k: Tensor) -> Tensor:
+        return point_like(v, v, k)
+
+    _define(
+        library,
+        "logits_to_point",
+        "Tensor v, Tensor k",
+        lambda backend, *args: to_point(*args),
+        lambda backend, grad, needs, *args: list(differentiate(to_point, grad, needs, args)),
+    )
+
 
 def _register(library: torch.library.Library, op: Op, schema: str) -> None:
     names = [argument.split()[1] for argument in schema.split(", ")]
@@ -70,7 +83,13 @@ def _register(library: torch.library.Library, op: Op, schema: str) -> None:
             return found
         return [*found[: -count - 1], torch.cat(found[-count - 1 :])]
 
-    library.define(f"{op.name}(str backend, {schema}) -> Tensor")
-    library.define(f"{backward_name}(str backend, Tensor grad, bool[] needs, {schema}) -> Tensor[]")
-    library.impl(op.name, forward, "CompositeImplicitAutograd")
-    library.impl(backward_name, backward, "CompositeImplicitAutograd")
+    _define(library, op.name, schema, forward, backward)
+
+
+def _define(
+    library: torch.library.Library, name: str, schema: str, forward: Any, backward: Any
+) -> None:
+    library.define(f"{name}(str backend, {schema}) -> Tensor")
+    library.define(f"{name}_backward(str backend, Tensor grad, bool[] needs, {schema}) -> Tensor[]")
+    library.impl(name, forward, "CompositeImplicitAutograd")
+    library.impl(f"{name}_backward", backward, "CompositeImplicitAutograd")

@@ -11,7 +11,7 @@ from .distance import arc_by_k, arc_length
 from .dual import affine, div, fixed, floored, mul, square_root, squared, through
 from .elementary import at_least, at_most
 from .lorentz import boost
-from .radial import conformal, free_exp, shorten
+from .radial import conformal, free_exp, projected_exp, shorten
 
 
 @inline
@@ -43,12 +43,21 @@ def point_terms(z: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
 
 
 @inline
+def tangent_terms(z: tl.tensor, k: tl.tensor, RIM: tl.constexpr) -> tl.tuple:
+    """`point_terms` of the point expmap0(x). The gain is for products with x itself."""
+    exp = projected_exp(z, k, RIM)
+    of_point = mul((z, constant(1, z)), squared(exp))
+    gain, height = point_terms(of_point[0], "hnn")
+    return mul(exp, through(of_point, gain)), through(of_point, height)
+
+
+@inline
 def plane_terms(size: tl.tuple, offset: tl.tuple, k: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """A plane's gain, offset and scale, on dual numbers in float64."""
     if FORM == "ganea":
         terms = fixed(1, size), offset, size
     else:
-        UNIT: tl.constexpr = 2 if FORM == "hnn" else 1
+        UNIT: tl.constexpr = 1 if FORM == "lorentz" else 2
         distance, norm = affine(offset, UNIT), square_root(floored(size, 1e-30))
         ratio, cosine = sine(mul(k, squared(distance)), k[0])
         terms = div(cosine, norm), mul(distance, ratio), affine(norm, UNIT)

@@ -6,10 +6,12 @@ from torch import Tensor
 from fmgnn_fast.backends.reference.formulas import (
     artan_ratio,
     conformal_denom,
+    dot,
     project,
     root,
     sin_ratio,
     square,
+    tan_ratio,
 )
 from fmgnn_fast.backends.reference.precision import finite_or_nan, like, wide
 
@@ -19,13 +21,31 @@ _LONGEST_LOGIT = 40.0  # in radii
 def plane_logits(
     x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
 ) -> Tensor:
-    widened = wide(x), wide(products), wide(sizes), wide(offsets)
-    return like(x, _logits(*widened, finite_or_nan(k), form))
+    return like(x, _wide_logits(x, products, sizes, offsets, k, form))
 
 
-def logits_to_point(v: Tensor, k: Tensor) -> Tensor:
+def plane_point(
+    x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
+) -> Tensor:
+    return point_like(x, _wide_logits(x, products, sizes, offsets, k, form), k)
+
+
+def point_like(first: Tensor, logits: Tensor, k: Tensor) -> Tensor:
     k = finite_or_nan(k).clamp_max(0)
-    return like(v, project(_point(wide(v), k), k, v.dtype))
+    return like(first, project(_point(wide(logits), k), k, first.dtype))
+
+
+def _wide_logits(
+    x: Tensor, products: Tensor, sizes: Tensor, offsets: Tensor, k: Tensor, form: str
+) -> Tensor:
+    stored_as, x, products, k = x.dtype, wide(x), wide(products), finite_or_nan(k)
+    if form == "tangent":
+        free = tan_ratio(k * square(x))
+        point = project(free * x, k, stored_as)
+        is_cut = square(point) < square(free * x)
+        ratio = torch.where(is_cut, dot(point, x) / square(x).where(is_cut, 1), free)
+        x, products, form = point, ratio * products, "hnn"
+    return _logits(x, products, wide(sizes), wide(offsets), k, form)
 
 
 def _logits(
