@@ -32,6 +32,10 @@ class Inputs:
     def y(self, *shape):
         return -self.rows(self.m, *shape, WIDTH)
 
+    def image(self):
+        """One column of n pixels."""
+        return self.x().T[None, :, :, None]
+
     def matrix(self):
         return self.rows(self.m * self.n).view(self.m, self.n)
 
@@ -80,6 +84,10 @@ def _one(i):
 
 def _two(i):
     return [i.x(), -i.x()]
+
+
+def _image(i):
+    return [i.image()]
 
 
 def _of_even_width(count):
@@ -265,6 +273,14 @@ _LAYERS = {
         lambda **options: nn.LorentzBatchNorm(WIDTH, **options).eval(),
         _one,
     ),
+    **{
+        f"nn.{model}{name}": (_layer(getattr(nn, model + name), *sizes), _image)
+        for model in ("Poincare", "Lorentz")
+        for name, *sizes in [("Conv2d", WIDTH, 4, (2, 1)), ("BatchNorm2d", WIDTH), ("AvgPool2d",)]
+    },
+    "nn.PoincareMaxPool2d": (_layer(nn.PoincareMaxPool2d, (2, 1), 1), _image),
+    "nn.PoincareReLU": (nn.PoincareReLU, lambda i: [i.x() - 0.15]),
+    "nn.PoincareResidual": (nn.PoincareResidual, lambda i: [i.x(), -i.x()]),
     "nn.ManifoldFusion": (nn.ManifoldFusion, lambda i: [i.x(3)]),
     "nn.CoresetReadout": (_layer(nn.CoresetReadout, WIDTH, 6), lambda i: [i.x(3)]),
     "nn.RotH": (_layer(OnTriples, nn.RotH, _scores), _triples),

@@ -95,13 +95,19 @@ def test_a_node_on_a_landmark(cell, width):
 def test_results_stop_at_the_projection_radius(cell, op, dtype, k):
     radius = 1 / math.sqrt(-k)
     near_the_rim = 0.999 if dtype == torch.float64 else 0.98
-    norm = radius * {"expmap0": 50, "logits_to_point": 50, "project": 2}.get(op, near_the_rim)
+    norm = radius * {"expmap0": 50, "project": 2}.get(op, near_the_rim)
     if op == "lorentz_space_to_ball":
         norm = min(1e6, torch.finfo(dtype).max)
     case = build(op, k=k)
     if op == "mobius_scalar_mul":
         case = case.replace(r=torch.tensor(3.0, dtype=torch.float64))
     case = with_vectors(case, lambda _: norm * normalize(case.first, dim=-1))
+    if op == "poincare_relu":
+        case = case.replace(x=radius * normalize(case.first.abs(), dim=-1))
+    if op == "poincare_recenter":
+        case = case.replace(scale=torch.tensor(50.0, dtype=torch.float64))
+    if op == "plane_point":
+        case = case.replace(sizes=100 * case.arguments["sizes"])
     if op == "midpoint_from_sum":  # a sum outside the light cone, from weights of both signs
         case.first[:, 0] /= 100
     norms = case.rounded(dtype).on(cell.device).call().double().norm(dim=-1) / radius

@@ -11,9 +11,11 @@ from fmgnn_fast.diagnostics.parity import GRADIENT_TOLERANCE, VALUE_TOLERANCE
 
 MILLION = 10**6
 QUICK = ["ops.midpoint", "ops.cdist"]
-# One gradient of each is torch's own matmul, which rounds as it does in `torch.nn.Linear`.
+# One gradient of each is torch's own matmul or convolution, which rounds as in torch's layers.
 BY_TORCHS_MATMUL = {
     ("nn.LorentzLinear", "n"),
+    ("nn.LorentzConv2d", "n"),
+    ("nn.PoincareConv2d", "n"),
     ("geoopt.Stereographic.mobius_matvec", "n"),
     ("ops.dist2plane", "m"),
     ("geoopt.Stereographic.dist2plane", "m"),

@@ -42,6 +42,7 @@ ON_ROWS = {
     "LorentzLinear": (lambda **more: nn.LorentzLinear(4, 3, **more), (9, 4)),
     "LorentzBatchNorm": (lambda **more: nn.LorentzBatchNorm(4, **more), (9, 4)),
 }
+ON_IMAGES = [name for name in nn.__all__ if name.endswith(("2d", "ReLU", "Residual"))]
 ON_TRIPLES = ("RotH", "AttH", "MuRP")
 
 
@@ -81,7 +82,7 @@ def check_layer(layer, inputs, wrap=lambda inputs: inputs):
 
 
 def test_every_layer_is_counted():
-    assert {*ON_GRAPHS, *ON_ROWS, *ON_TRIPLES, "FermiDiracDecoder"} >= set(nn.__all__)
+    assert {*ON_GRAPHS, *ON_ROWS, *ON_IMAGES, *ON_TRIPLES, "FermiDiracDecoder"} >= set(nn.__all__)
 
 
 @pytest.mark.parametrize("name", ON_GRAPHS)
@@ -114,6 +115,13 @@ def test_a_layer_on_a_graph_does_not_wait(name, cached, form):
 def test_a_layer_on_rows_does_not_wait(name, learn_curvature):
     make, shape = ON_ROWS[name]
     check_layer(make(learn_curvature=learn_curvature), [(torch.randn(shape) / 5).requires_grad_()])
+
+
+@pytest.mark.parametrize("name", ON_IMAGES)
+@pytest.mark.parametrize("learn_curvature", [False, True])
+@on_stand_in_gpu
+def test_a_layer_on_images_does_not_wait(name, learn_curvature):
+    check_layer(*example(f"nn.{name}", learn_curvature=learn_curvature))
 
 
 @pytest.mark.parametrize("name", ON_TRIPLES)

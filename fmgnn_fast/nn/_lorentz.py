@@ -1,31 +1,22 @@
 """Layers on the points of `fmgnn_fast.lorentz`: space coordinates in, and out."""
 
-import math
-from typing import Any, Self
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from fmgnn_fast import _checks, lorentz
-from fmgnn_fast._torch_internals import AnyBatchNorm
-from fmgnn_fast.limits import as_curvature, as_fraction, as_size
+from fmgnn_fast.limits import as_size
+from fmgnn_fast.lorentz._means import from_sum
 from fmgnn_fast.lorentz._points import curved, reflected, time_of
-from fmgnn_fast.nn._curvature import Curved
-from fmgnn_fast.nn._running import track
-from fmgnn_fast.ops._precision import widened
+from fmgnn_fast.nn._hyperbolic import Hyperbolic
+from fmgnn_fast.nn._running import RunningNorm
+from fmgnn_fast.ops._arguments import Curvature
+from fmgnn_fast.ops._arguments import curvature as as_tensor
+from fmgnn_fast.ops._batch_norm import deviation_sum, point_sums, working_dtype
+from fmgnn_fast.ops._rows import row_op
 
 
-class _OnHyperboloid(Curved):
-    def __init__(self, curvature: float | Tensor, learn_curvature: bool) -> None:
-        super().__init__()
-        self.curvature = as_curvature(curvature)
-        if self.curvature >= 0:
-            raise ValueError(f"curvature must be below 0, got {self.curvature}")
-        self._hold_curvature(curvature, self.curvature, learn_curvature)
-
-
-class LorentzLinear(_OnHyperboloid):
+class LorentzLinear(Hyperbolic):
     """The point whose space coordinates are `W (time, x) + b`: the layer of Hypformer and HELM.
 
     It takes points `[..., in]` of `fmgnn_fast.lorentz` to points `[..., out]`. `weight` is
@@ -83,7 +74,7 @@ class LorentzLinear(_OnHyperboloid):
         return f"{self.in_channels}, {self.out_channels}, curvature={self.curvature}"
 
 
-class LorentzBatchNorm(_OnHyperboloid):
+class LorentzBatchNorm(RunningNorm):
     """The batch norm of Bdeir et al., "Fully Hyperbolic Convolutional Neural Networks" (2024).
 
     It moves the centroid of all points `[..., channels]` to the origin, scales their mean distance
@@ -104,92 +95,42 @@ class LorentzBatchNorm(_OnHyperboloid):
                 [ 1.]])
     """
 
-    running_mean: Tensor  # a tangent vector at the origin
+    _spread = "running_distance"
     running_distance: Tensor
-    _batches: int | Tensor = 0  # in the averages, while the momentum is None
-
-    def __init__(
-        self,
-        channels: int,
-        *,
-        curvature: float | Tensor = -1.0,
-        learn_curvature: bool = False,
-        eps: float = 1e-5,
-        momentum: float = 0.1,
-    ) -> None:
-        super().__init__(curvature, learn_curvature)
-        self.channels = as_size("channels", channels, "width")
-        if not 0 < eps < math.inf:
-            raise ValueError(f"eps must be a finite number above 0, got {eps}")
-        self.eps = float(eps)
-        self._hold_momentum(as_fraction("momentum", momentum))
-        self.weight, self.bias = Parameter(torch.empty(())), Parameter(torch.empty(self.channels))
-        self.register_buffer("running_mean", torch.empty(self.channels))
-        self.register_buffer("running_distance", torch.empty(()))
-        self.reset_parameters()
-
-    def _hold_momentum(self, momentum: float) -> None:
-        """Keeps the momentum in an empty batch norm, for `swa_utils.update_bn` to set to None.
-
-        If this layer were one itself, `convert_sync_batchnorm` would put a flat one in its place.
-        """
-        self.averaging = AnyBatchNorm(0, momentum=momentum, affine=False, track_running_stats=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "momentum" in state:  # it was pickled with the momentum as a number of its own
-            self._hold_momentum(vars(self).pop("momentum"))
-
-    @property
-    def momentum(self) -> float | None:
-        """A batch's share of the running averages.
-
-        None gives equal shares to all batches since the last call of `train`.
-        """
-        return self.averaging.momentum
-
-    @momentum.setter
-    def momentum(self, value: float | None) -> None:
-        self.averaging.momentum = value
-
-    def train(self, mode: bool = True) -> Self:
-        self._batches = 0
-        return super().train(mode)
-
-    def reset_parameters(self) -> None:
-        for ones in self.weight, self.running_distance:
-            torch.nn.init.ones_(ones)
-        for zeros in self.bias, self.running_mean:
-            torch.nn.init.zeros_(zeros)
-        self._reset_curvature(self.curvature)
 
     def forward(self, x: Tensor) -> Tensor:
         _check_width(x, self.channels)
-        # A half would round the centroid by more than the spread of far points.
-        k, points = reflected(self.k), widened(x.reshape(-1, self.channels))
-        if self.training:
-            _checks.check_shape("x", x, points.shape[0] > 1, "[..., d] with 2 or more points")
-            mean = lorentz.centroid(points, None, k)
-        else:
-            mean = lorentz.expmap0(self.running_mean.to(points.dtype), k)
-        tangents = lorentz.logmap0(lorentz.translate(-mean, points, k), k)
-        distance = self.running_distance
-        if self.training:
-            distance = torch.linalg.vector_norm(tangents, dim=1).mean()
-            self._track(lorentz.logmap0(mean.detach(), k), distance)
-        scaled = lorentz.expmap0(tangents * (self.weight / (distance + self.eps)), k)
-        center = lorentz.expmap0(self.bias.to(points.dtype), k)
-        return lorentz.translate(center, scaled, k).to(x.dtype).view(x.shape)
+        return self._on_points(x, x)
 
-    def _track(self, tangent: Tensor, distance: Tensor) -> None:
-        averages, values = (self.running_mean, self.running_distance), (tangent, distance)
-        if self.momentum is None:
-            self._batches = self._batches + track(averages, values, 1 / (self._batches + 1))
+    def _normalize(self, points: Tensor) -> Tensor:
+        k, dtype = as_tensor(reflected(self.k), points), working_dtype(points)
+        if self.training:
+            mean = centroids(points[None], k).squeeze(0).to(dtype)
+            distance = deviation_sum("lorentz_deviation", points, mean, k) / points.shape[0]
+            self._track(lorentz.logmap0(mean.detach(), k.detach()), distance)
         else:
-            track(averages, values, self.momentum)
+            mean, distance = lorentz.expmap0(self.running_mean.to(dtype), k), self.running_distance
+        center, scale = lorentz.expmap0(self.bias.to(dtype), k), self.weight / (distance + self.eps)
+        return row_op("lorentz_recenter", points, mean, center, k=k, scale=scale)
 
-    def extra_repr(self) -> str:
-        return f"{self.channels}, curvature={self.curvature}"
+
+class LorentzBatchNorm2d(LorentzBatchNorm):
+    """`LorentzBatchNorm` over all pixels of images `[B, channels, H, W]`, with its arguments.
+
+    Examples:
+        >>> x = torch.tensor([[[[1.0, 5.0]]]]).sinh()
+        >>> nn.LorentzBatchNorm2d(1)(x).detach().asinh().round(decimals=3)
+        tensor([[[[-1.,  1.]]]])
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._on_image(x)
+
+
+def centroids(sets: Tensor, k: Curvature) -> Tensor:
+    """The centroids `[S, d]` of points `[S, N, d]`, in float64."""
+    k = as_tensor(reflected(k), sets)
+    return from_sum(point_sums(sets, k, "lorentz"), k)
 
 
 def _check_width(x: Tensor, width: int) -> None:

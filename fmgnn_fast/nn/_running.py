@@ -1,11 +1,109 @@
-"""The running averages of a batch norm."""
+"""What the hyperbolic batch norms share: their parameters, and their running averages."""
 
-from typing import Any
+import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from fmgnn_fast._torch_internals import has_func_transform
+from fmgnn_fast import _checks
+from fmgnn_fast._torch_internals import AnyBatchNorm, has_func_transform
+from fmgnn_fast.limits import as_fraction, as_size
+from fmgnn_fast.nn._hyperbolic import Hyperbolic
+from fmgnn_fast.ops._arguments import as_rows
+from fmgnn_fast.ops._images import as_image, check_image, pixels_last
+
+
+class RunningNorm(Hyperbolic):
+    """A batch norm that gives its points the spread `weight` around `expmap0(bias)`."""
+
+    running_mean: Tensor  # a tangent vector at the origin
+    _spread: str  # the name of the other running average
+    _batches: int | Tensor = 0  # in the averages, while the momentum is None
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        curvature: float | Tensor = -1.0,
+        learn_curvature: bool = False,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+    ) -> None:
+        super().__init__(curvature, learn_curvature)
+        self.channels = as_size("channels", channels, "width")
+        if not 0 < eps < math.inf:
+            raise ValueError(f"eps must be a finite number above 0, got {eps}")
+        self.eps = float(eps)
+        self._hold_momentum(as_fraction("momentum", momentum))
+        self.weight, self.bias = Parameter(torch.empty(())), Parameter(torch.empty(self.channels))
+        self.register_buffer("running_mean", torch.empty(self.channels))
+        self.register_buffer(self._spread, torch.empty(()))
+        self.reset_parameters()
+
+    def _hold_momentum(self, momentum: float) -> None:
+        """Keeps the momentum in an empty batch norm, for `swa_utils.update_bn` to set to None.
+
+        If this layer were one itself, `convert_sync_batchnorm` would put a flat one in its place.
+        """
+        self.averaging = AnyBatchNorm(0, momentum=momentum, affine=False, track_running_stats=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "momentum" in state:  # it was pickled with the momentum as a number of its own
+            self._hold_momentum(vars(self).pop("momentum"))
+
+    @property
+    def momentum(self) -> float | None:
+        """A batch's share of the running averages.
+
+        None gives equal shares to all batches since the last call of `train`.
+        """
+        return self.averaging.momentum
+
+    @momentum.setter
+    def momentum(self, value: float | None) -> None:
+        self.averaging.momentum = value
+
+    def train(self, mode: bool = True) -> Self:
+        self._batches = 0
+        return super().train(mode)
+
+    def reset_parameters(self) -> None:
+        for ones in self.weight, getattr(self, self._spread):
+            torch.nn.init.ones_(ones)
+        for zeros in self.bias, self.running_mean:
+            torch.nn.init.zeros_(zeros)
+        self._reset_curvature(self.curvature)
+
+    def _normalize(self, points: Tensor) -> Tensor:
+        """The layer on points `[N, channels]`. In training it calls `_track`."""
+        raise NotImplementedError
+
+    def _on_points(self, points: Tensor, x: Tensor) -> Tensor:
+        """The layer on `[..., channels]`, which is a view of its input `x`."""
+        _checks.check_device("running_mean", self.running_mean.device, "x", x)
+        rows = as_rows(points)
+        if self.training:
+            _checks.check_shape(
+                "x", x, rows.shape[0] > 1, "that holds 2 or more points, in training"
+            )
+        return self._normalize(rows).view(points.shape)
+
+    def _on_image(self, x: Tensor) -> Tensor:
+        check_image(x, self.channels)
+        return as_image(self._on_points(pixels_last(x), x))
+
+    def _track(self, tangent: Tensor, spread: Tensor) -> None:
+        averages, values = (self.running_mean, getattr(self, self._spread)), (tangent, spread)
+        if self.momentum is None:
+            self._batches = self._batches + track(averages, values, 1 / (self._batches + 1))
+        else:
+            track(averages, values, self.momentum)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, curvature={self.curvature}"
 
 
 def track(

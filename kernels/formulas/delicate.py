@@ -59,3 +59,9 @@ def nearly_collinear(products: tl.tuple, params: tl.tuple) -> tl.tensor:
 def far_and_opposed(products: tl.tuple, params: tl.tuple) -> tl.tensor:
     """Whether x and -y are neighbours on the hyperboloid, over 8.7 radii from its origin."""
     return (params[0] * products[1] > 2.0**23) & _nearly_opposed(products)
+
+
+@inline
+def far_and_close(products: tl.tuple, params: tl.tuple) -> tl.tensor:
+    """The same for x and y."""
+    return far_and_opposed((products[0], products[1] * -1, products[2]), params)

@@ -1,0 +1,59 @@
+"""The steps of a batch norm on points `[N, d]`: two rounds of sums, and a map of each point.
+
+The sums of a batch's parts add up to those of the whole. They are float64, since a mean cancels as
+it is scaled back onto its manifold.
+"""
+
+import torch
+from torch import Tensor
+
+from fmgnn_fast.ops._arguments import Curvature, curvature
+from fmgnn_fast.ops._frechet import frechet_mean
+from fmgnn_fast.ops._precision import widest
+from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._rows import row_op
+
+MEANS = ("midpoint", "frechet")
+
+
+def point_sums(sets: Tensor, k: Curvature, manifold: str) -> Tensor:
+    """The sums `[S, 2 + d]` of `(1, time, space)` on the hyperboloid, for points `[S, N, d]`."""
+    return RUN["point_sums"](sets, curvature(k, sets), manifold)
+
+
+def deviation_sum(op: str, x: Tensor, mean: Tensor, k: Curvature) -> Tensor:
+    """The sum of what the row op `op` gives for each point and the mean."""
+    return row_op(op, x, mean, k=k).sum(dtype=widest(x))
+
+
+def midpoints(sets: Tensor, k: Curvature) -> Tensor:
+    """The midpoints `[S, d]` of points `[S, N, d]` of a ball, in float64."""
+    sums = point_sums(sets, k, "stereographic")
+    return row_op("midpoint_from_sum", sums[:, 1:], k=k, project=False)[:, 1:]
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """That of a mean or a center. A half would round them by more than the spread of far points."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def poincare_statistics(x: Tensor, k: Curvature, mean: str) -> tuple[Tensor, Tensor]:
+    """The mean of this kind, and the mean squared distance from it."""
+    middle = midpoints(x[None], k).squeeze(0) if mean == "midpoint" else frechet_mean(x, None, k)
+    middle = middle.to(working_dtype(x))
+    return middle, deviation_sum("poincare_deviation", x, middle, k) / x.shape[0]
+
+
+def poincare_recenter(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor, k: Curvature) -> Tensor:
+    """`expmap(c, scale · transp(mean, c, logmap(mean, x)))`, for the center `c = expmap0(bias)`."""
+    center = row_op("expmap0", bias.to(working_dtype(x)), k=k)
+    return row_op("poincare_recenter", x, mean, center, k=k, scale=scale)
+
+
+def poincare_batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, k: Curvature, *, mean: str, eps: float = 1e-6
+) -> Tensor:
+    """HypLL's batch norm, which keeps no running averages, and whose `weight` is a variance."""
+    k = curvature(k, x)
+    middle, variance = poincare_statistics(x, k, mean)
+    return poincare_recenter(x, middle, (weight / (variance + eps)).sqrt(), bias, k)
