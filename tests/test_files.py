@@ -409,7 +409,7 @@ def test_parquet_types_settle_ids_and_missing_labels():
 
 def test_a_model_that_knows_its_ids_as_floats_still_finds_them():
     edges, ids = parquet("e.parquet", a=[1.0], b=[2.0]), pa.array(["1.0", "2.0"], pa.large_string())
-    assert set(links(reading.read_graph(edges, only_ids=ids, directed=True))) == {("1.0", "2.0")}
+    assert set(links(reading.read_graph(edges, model_ids=ids, directed=True))) == {("1.0", "2.0")}
 
 
 def test_a_folder_of_parquet_parts():
@@ -531,7 +531,7 @@ def test_every_reader_takes_the_guard_off_and_the_writer_tells_of_it(caplog):
     for nodes in (None, "id,f\n@u,1\n+1555,2\nplain,3\n"):
         assert set(links(read(edges, nodes))) == expected
     assert (
-        set(links(reading.read_graph(Path("links.csv"), only_ids=ids, directed=True))) == expected
+        set(links(reading.read_graph(Path("links.csv"), model_ids=ids, directed=True))) == expected
     )
     data = read("@u,+1555\n'+1555,plain\n", Path("p.csv").read_text(), KIND, header=False)
     assert (set(links(data)), data.ids, data.labels) == (expected, ids, ["+", "-"])

@@ -98,6 +98,7 @@ def assert_same_model(first, second):
     (content, tensors), (other_content, other_tensors) = pack(first), pack(second)
     assert content["settings"] == other_content["settings"]
     assert [run | {"test": 0} for run in first.runs] == [run | {"test": 0} for run in second.runs]
+    del tensors["history.test"], other_tensors["history.test"]  # it says what was tested
     torch.testing.assert_close(tensors, other_tensors, rtol=0, atol=0)
 
 

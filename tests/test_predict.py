@@ -214,10 +214,6 @@ def test_json_and_resuming_a_finished_run():
         (f"predict classes {FILES} --out x.csv --encoding hex", "there is no encoding 'hex'"),
         (f"predict classes {FILES} --out x.csv --dialect nodes", "takes FILE.OPTION=VALUE"),
         ("predict links --edges edges.csv", "say what to write"),
-        (
-            "predict links --edges stranger.csv --out x.csv",
-            "'07' is not in the model",
-        ),
         ("predict links --edges edges.csv --pairs stranger.csv --out x.csv", "stranger.csv, row 2"),
     ],
 )

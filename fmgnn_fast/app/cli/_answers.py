@@ -58,17 +58,17 @@ class ModelAnswers:
             raise ValueError("a bipartite model with features answers only in Python")
         if not features:
             ids = id_arrays.numbers(own.nodes) if own.ids is None else own.ids
-            if nodes:
-                reading.read_nodes_of(nodes, ids, layout, dialect.of("nodes"))
         data = reading.read_graph(
             edges,
             nodes,
             layout,
             dialect,
             directed=own.directed,
-            only_ids=ids,
+            model_ids=ids,
             users=own.users,
         )
+        if nodes and not features:
+            reading.read_nodes_of(nodes, data.ids, layout, dialect.of("nodes"))
         self._model, self._data, self._dialect = model, data, dialect
         of_pairs = Layout(bipartite=saved.bipartite, remembered=saved.remembered)
         self._read = partial(

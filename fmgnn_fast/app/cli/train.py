@@ -8,15 +8,20 @@ from contextlib import redirect_stdout
 from dataclasses import make_dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from fmgnn_fast.app.cli import _common, _files, _scores
 from fmgnn_fast.app.cli._common import DEFAULT_ROOT, Device
+from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Layout
+from fmgnn_fast.app.files.names import column
 from fmgnn_fast.app.runs import ranks
 from fmgnn_fast.app.train.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
+
+if TYPE_CHECKING:
+    from fmgnn_fast.app.train.model import TrainedOn
 
 _public = partial(typer.Option, rich_help_panel="A public graph")
 _own = partial(typer.Option, rich_help_panel="Your own graph")
@@ -85,7 +90,10 @@ def train(
             show_default="link for --edges without --label, else node",
         ),
     ] = None,
-    model: Annotated[str, typer.Option(help=f"The model is one of {', '.join(MODELS)}.")] = "fmgnn",
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"The model is one of {', '.join(MODELS)}.", show_default="fmgnn"),
+    ] = None,
     device: Device = "auto",
     dataset: Annotated[
         str, _public(help=f"Train on {_common.DATASETS}. The last needs no download.")
@@ -183,6 +191,13 @@ def train(
             show_default="0",
         ),
     ] = None,
+    start: Annotated[
+        Path | None,
+        _run(
+            help="Go on from the model in this folder, with its weights, settings and columns. The "
+            "graph may have grown. Nothing that this model has learned is tested."
+        ),
+    ] = None,
     out: Annotated[
         Path | None, _run(help="Save checkpoints, and then the model, in this folder.")
     ] = None,
@@ -212,11 +227,16 @@ def train(
     from fmgnn_fast.app.data import datasets
     from fmgnn_fast.app.experiments import presets
     from fmgnn_fast.app.train.fitting import fit
+    from fmgnn_fast.app.train.start import model_in
 
     overrides = {name: given[name] for name in KINDS if name in given}
     if "curvatures" in overrides:
         overrides["curvatures"] = _parse_curvatures(overrides["curvatures"])
     overrides |= parse(",".join(settings or ()))
+    old = model_in(start) if start else None
+    if old:
+        overrides = {"model": old.settings["model"]} | overrides
+        directed = directed or old.trained_on.directed
     recipe(overrides)  # a bad setting is named before the graph is read
     with redirect_stdout(sys.stderr):
         if edges:
@@ -225,6 +245,8 @@ def train(
             name = str(edges)
             names = None if features is None else _common.split_names(*features)
             layout = Layout(label=label, features=names, bipartite=bipartite)
+            if start and old:
+                layout = _as_in_training(layout, old.trained_on, start)
             if task == "node":
                 layout = replace(layout, node_split=split)
             else:
@@ -244,7 +266,9 @@ def train(
             name = datasets.canonical_name(dataset)
             data = presets.public_graph(name, root, task)
         how: dict[str, Any] = {"out": out, "resume": resume, "check_memory": check_memory}
-        best = fit(data, task, device=place, progress=True, seeds=seeds, **how, **overrides)
+        best = fit(
+            data, task, start=old, device=place, progress=True, seeds=seeds, **how, **overrides
+        )
     if not ranks.is_first():
         return
     used = best.settings | {"seed": overrides.get("seed", 0)}  # the first seed, not the kept one
@@ -257,6 +281,19 @@ def train(
     _scores.print_comparison(result, used["folds"], data)
     if out or edges:
         typer.echo(f"Saved the model in {out}" if out else "Pass --out to keep the model.")
+
+
+def _as_in_training(given: Layout, old: TrainedOn, folder: Path) -> Layout:
+    """The features are the old model's, and are encoded as they were for it."""
+    with Slot(folder, "model").parsing("model.json does not describe its columns"):
+        saved = Layout.saved(old.columns)
+    features = (saved.features or given.features) if old.features else ()
+    if given.features is not None and {*map(column, given.features)} != {
+        *map(column, features or ())
+    }:
+        raise ValueError(f"the model in {folder} keeps its own features: leave out --features")
+    bipartite = given.bipartite or old.users is not None
+    return replace(saved, label=given.label, features=features, bipartite=bipartite)
 
 
 def _parse_curvatures(text: str) -> tuple[float, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from fmgnn_fast import limits
 from fmgnn_fast.app.data.labels import Kinds, labels_of, masks_of, strata
 from fmgnn_fast.app.data.topology import Edges, Topology
-from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files import id_arrays, spill
 from fmgnn_fast.app.files.label import Label
 from fmgnn_fast.app.files.matrices import take_rows, to_tensor
 
@@ -67,6 +67,12 @@ class Dataset:
     published: Published | None = None
     # Gives the `Settings` that were tuned on this graph for the model of a name, if there are any.
     tuned: Callable[[str], Any] | None = None
+    # In a run that goes on from a model: that model's checksum, and which rows [N] it was trained
+    # or chosen on.
+    start: str | None = None
+    learned: np.ndarray | None = None
+    # If the nodes are not those that a network has learned inputs for: those inputs, by network.
+    vectors: dict[object, Tensor] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 
     @property
@@ -81,6 +87,11 @@ class Dataset:
     def num_rows(self) -> int:
         """How many things can have a label."""
         return self.num_nodes
+
+    @property
+    def row_ids(self) -> pa.LargeStringArray:
+        """The id of each thing that can have a label, or else its number."""
+        return id_arrays.numbers(self.num_rows) if self.ids is None else self.ids
 
     @property
     def num_splits(self) -> int:
@@ -145,6 +156,7 @@ class Dataset:
         digest = hashlib.sha256(repr((self.labels, columns, list(self.masks))).encode())
         for label in self.label_columns:
             digest.update(repr((label.name, label.kind, label.names)).encode())
+        digest.update((self.start or "").encode())
         for part in (*arrays, *buffers):
             digest.update(b"" if part is None else np.frombuffer(part, np.uint8).data)
         for rows in self.feature_slices():

@@ -25,7 +25,6 @@ from fmgnn_fast.app.files.text_file import COMMENT
 
 _DEFAULT_LAYOUT, _DEFAULT_DIALECT = Layout(), Dialect()
 _MANY = 20
-_MODEL = "the model, which has embeddings only for the nodes that it was trained on"
 
 
 def read_graph(
@@ -35,19 +34,19 @@ def read_graph(
     dialect: Dialect = _DEFAULT_DIALECT,
     *,
     directed: bool = False,
-    only_ids: pa.LargeStringArray | None = None,
+    model_ids: pa.LargeStringArray | None = None,
     users: int | None = None,
     to_learn_links: bool = False,
 ) -> Dataset:
     """Reads a file of edges, and one of nodes if there is one.
 
-    The nodes are `only_ids`, or those with features, or else all that either file names.
-
-    `users` is how many of `only_ids` are users, if the layout is bipartite.
+    The nodes are those with features, or else all that either file names. With `model_ids`, they
+    are those and any new ones of the edges. `users` is how many of those are users, if the layout
+    is bipartite.
     """
     listed, listed_in = Nodes(NO_IDS), ""
-    if only_ids is not None:
-        listed, listed_in, nodes = Nodes(only_ids), _MODEL, None
+    if model_ids is not None:
+        listed, nodes = Nodes(model_ids), None
     if nodes:
         linked = partial(_some_ids, edges, layout, dialect.of("edges"))
         with connect() as database:
@@ -62,8 +61,17 @@ def read_graph(
         layout = replace(layout, id=name(file.id)) if file.id else layout
         listed_in = f"column {name(file.id)} of {nodes}" if layout.features else ""
     (all_ids, ends, weights, users, split, _), layout = read_edge_list(
-        edges, layout, dialect.of("edges"), listed.ids, listed_in, nodes, users
+        edges,
+        layout,
+        dialect.of("edges"),
+        listed.ids,
+        listed_in,
+        nodes,
+        users,
+        model_ids is not None,
     )
+    if model_ids is not None and len(all_ids) > len(model_ids):
+        _report_new(all_ids, ends, model_ids, edges)
     may_have_sides = to_learn_links and layout.bipartite is users is None
     if may_have_sides and ends.shape[1] >= _MANY and not np.isin(ends[1], ends[0]).any():
         if nodes:
@@ -120,6 +128,18 @@ def _some_ids(edges: Path, layout: Layout, dialect: Dialect) -> set[str]:
             )
             return table.sample(ends[0]) | table.sample(ends[1])
     return set()
+
+
+def _report_new(all_ids: pa.Array, ends: np.ndarray, known: pa.Array, edges: Path) -> None:
+    """Says which ids a model lacks, since they may be slips. A file with no other is refused."""
+    is_new = ~pc.is_in(all_ids, known).to_numpy(zero_copy_only=False)
+    if is_new[ends].all():
+        raise ValueError(
+            f"none of the ids in {edges}, such as {excerpt(all_ids[ends[0, 0]].as_py())}, is in "
+            f"the model, which has ids such as {excerpt(known[0].as_py())}"
+        )
+    where = f"in {edges} that are new to the model, and are judged by their neighbours"
+    _warn_of(all_ids.filter(is_new), where)
 
 
 def _warn_of(some: pa.Array, where: str) -> None:

@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.topology import Topology
-from fmgnn_fast.app.files.names import SPLITS
+from fmgnn_fast.app.files.names import NO_LABEL, SPLITS
 
 LEAST_TO_SPLIT = 20  # labels or links; with fewer, all of a user's go to training
 _MOST_VAL, _MOST_TEST = 50_000, 100_000
@@ -72,24 +72,31 @@ def _by_masks(data: Dataset, labelled: np.ndarray, seed: int) -> list[np.ndarray
     masks = {"train": ~np.any(list(given.values()), 0), "val": False, "test": False} | given
     train, val, test = (np.flatnonzero(labelled & masks[name]) for name in SPLITS)
     has_numbers = any(label.kind == "numbers" for label in data.label_columns)
-    if has_numbers and not len(val) and len(train) >= 2 * LEAST_TO_SPLIT:
+    spare = train if data.learned is None else train[~data.learned[train]]
+    if has_numbers and not len(val) and len(spare) >= 2 * LEAST_TO_SPLIT:
         # The intervals of predicted numbers come from errors on labels that were not learned.
-        count = min(max(len(train) // 10, LEAST_TO_SPLIT // 2), _MOST_VAL)
-        val = np.sort(np.random.default_rng([seed, 0]).permutation(train)[:count])
+        count = min(max(len(spare) // 10, LEAST_TO_SPLIT // 2), _MOST_VAL)
+        val = np.sort(np.random.default_rng([seed, 0]).permutation(spare)[:count])
         train = np.setdiff1d(train, val, assume_unique=True)
     return [train, val, test]
 
 
 def split_fold(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:
-    """Splits the labels into this fold, for the test, and the rest. None tests nothing."""
+    """Splits the labels into this fold, for the test, and the rest. None tests nothing.
+
+    What a model that the run starts from has learned is never tested.
+    """
     assert data.y is not None
     if data.masks or data.published:
         raise DataError("this graph has a split of its own, so it cannot have folds")
-    _, by_class = _shuffled_by_class(data.y, np.random.default_rng([seed, 0]))
+    is_learned = np.zeros(len(data.y), bool) if data.learned is None else data.learned
+    y, learned = np.where(is_learned, NO_LABEL, data.y), np.flatnonzero(is_learned & (data.y >= 0))
+    _, by_class = _shuffled_by_class(y, np.random.default_rng([seed, 0]))
     if folds > len(by_class):
         raise DataError(f"{len(by_class):,} labels are too few for {folds:,} folds")
     is_test = np.arange(len(by_class)) % folds == fold
-    return [torch.from_numpy(by_class[part]) for part in (~is_test, slice(0), is_test)]
+    parts = np.append(by_class[~is_test], learned), by_class[:0], by_class[is_test]
+    return [*map(torch.from_numpy, parts)]
 
 
 def _shuffled_by_class(y: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -122,12 +129,17 @@ def split_links(data: Dataset, seed: int) -> LinkSplit:
         if unlinked.shape[1] < len(held):
             raise DataError("the graph has too few pairs without a link to test so many links")
     else:
-        val, test = min(count // 20, _MOST_VAL), min(count // 10, _MOST_TEST)
+        val, test = held_out_counts(count)
         # A nearly complete graph has fewer unlinked pairs, and then fewer links are held out.
         unlinked = _unlinked_pairs(data, val + test if count >= LEAST_TO_SPLIT else 0, random)
         held = random.choice(count, (unlinked.shape[1],), replace=False)
     train, held_out = torch.from_numpy(np.delete(links, held, 1)), torch.from_numpy(links[:, held])
     return LinkSplit(train, held_out, torch.from_numpy(unlinked), val)
+
+
+def held_out_counts(links: int) -> tuple[int, int]:
+    """How many of so many links are for validation, and how many for the test."""
+    return min(links // 20, _MOST_VAL), min(links // 10, _MOST_TEST)
 
 
 def _given_links(
@@ -141,7 +153,7 @@ def _given_links(
     val, train = np.flatnonzero(is_val & ~is_test), np.flatnonzero(~is_val & ~is_test)
     if not len(train):
         raise DataError("the split leaves no link to train on")
-    if not len(val):
+    if not len(val) and not data.start:  # a model to start from has learned those links
         val = random.permutation(train)[: min(len(train) // 20, _MOST_VAL)]
     return np.append(val, np.flatnonzero(is_test)), len(val)
 

@@ -33,9 +33,8 @@ def open_edges(
     def is_edge(row: Row) -> bool:
         """Whether both ends are numbers, or one occurs elsewhere than in a copy of this row."""
         cells = ", ".join(literal(cell.strip()) for cell in row.cells[:2])
-        query = f"SELECT 1 FROM nodes WHERE trim(id) IN ({cells})"
-        if not knows_all_ids:
-            query += f""" UNION ALL SELECT 1 FROM {table.rows} WHERE row > {row.number}
+        query = f"""SELECT 1 FROM nodes WHERE trim(id) IN ({cells})
+            UNION ALL SELECT 1 FROM {table.rows} WHERE row > {row.number}
                 AND (trim(c0) IN ({cells}) OR trim(c1) IN ({cells}))
                 AND (trim(c0), trim(c1)) != ({cells})"""
         return all(map(is_number, row.cells[:2])) or bool(table.fetch(f"{query} LIMIT 1"))

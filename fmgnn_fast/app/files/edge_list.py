@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,15 +26,17 @@ def read_edge_list(
     listed_in: str = "",
     nodes: Path | None = None,
     users: int | None = None,
+    is_of_a_model: bool = False,
 ) -> tuple[EdgeList, Layout]:
     """The edges, and the layout with what the file settled.
 
     The ids begin with those `listed`, in the file `nodes` or by a model. With `listed_in`, which
-    says where that is, any other id is an error. A bipartite model also gives its `users`.
+    says where that is, any other id is an error. A bipartite model also gives its `users`, and
+    new users then stand between those and its items.
     """
     with connect() as database:
         ids.add(database, listed, np.arange(len(listed)))
-        file = open_edges(database, path, layout, dialect, bool(listed_in))
+        file = open_edges(database, path, layout, dialect, bool(listed_in) or is_of_a_model)
         table, columns, weight = file[:3]
         has_sides = file.has_sides and layout.bipartite is None
         if has_sides and nodes and layout.source is layout.target is None:
@@ -43,11 +46,16 @@ def read_edge_list(
         bipartite = layout.bipartite or (has_sides and not nodes)
         no_parent, word = _roots(table, columns, layout.is_hierarchy)
         sides = [columns[:1], columns[1:]] if bipartite else [columns]
-        unlisted = [] if listed_in else [ids.unlisted(table, side) for side in sides]
+        among = [f"place {side} {users}" for side in ("<", ">=")] if users else ["true"] * 2
+        unlisted = [] if listed_in else [*map(partial(ids.unlisted, table), sides, among)]
         if no_parent:
             table.leave_out(no_parent)
             unlisted = [side.filter(pc.not_equal(side, word)) for side in unlisted]
-        users = len(unlisted[0]) if len(unlisted) == 2 else users
+        has_new = any(map(len, unlisted))
+        if len(unlisted) == 2:
+            listed, items = listed[: users or 0], listed[users or 0 :]
+            users, unlisted = len(listed) + len(unlisted[0]), [unlisted[0], items, unlisted[1]]
+            database.execute(f"DELETE FROM nodes WHERE place >= {len(listed)}")
         all_ids = pa.concat_arrays([listed, *unlisted])
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
         ends, weights = ids.look_up(table, columns, listed_in, weight, users)
@@ -57,7 +65,7 @@ def read_edge_list(
                 "Leave out --nodes or, if an id is the same node on both sides, pass --no-bipartite"
             )
         split = None if part is None else read_split(table, part)
-        if nodes or not listed_in:  # a model's ids were checked in training
+        if nodes or has_new:  # a model's ids were checked in training
             ambiguities.check_ids(table, all_ids, len(listed), ends, nodes, users or 0)
     names = table.name(columns[0]), table.name(columns[1])
     header = [] if table.file and table.file.columns else table.names

@@ -15,12 +15,16 @@ def add(database: Database, ids: pa.Array, places: np.ndarray) -> None:
     database.execute("INSERT INTO nodes FROM added")
 
 
-def unlisted(table: Table, columns: Sequence[int]) -> pa.LargeStringArray:
-    """Returns the ids that `nodes` lacks, by length and then by text, so that numbers ascend."""
+def unlisted(table: Table, columns: Sequence[int], among: str = "true") -> pa.LargeStringArray:
+    """Returns the ids that `nodes` lacks, by length and then by text, so that numbers ascend.
+
+    `among` is SQL for the rows of `nodes` that count.
+    """
     cells = ", ".join(map(table.id, columns))
     query = f"""
         SELECT id FROM (SELECT DISTINCT unnest([{cells}]) AS id FROM {table.rows})
-        ANTI JOIN nodes USING (id) WHERE id IS NOT NULL ORDER BY length(id), id"""
+        ANTI JOIN (FROM nodes WHERE {among}) USING (id)
+        WHERE id IS NOT NULL ORDER BY length(id), id"""
     parts = [batch["id"].cast(pa.large_string()) for batch in table.batches(query, 1)]
     return pa.chunked_array(parts, pa.large_string()).combine_chunks()
 

@@ -23,6 +23,7 @@ from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.schedule import Schedule
 from fmgnn_fast.app.train.scoring import Tally
 from fmgnn_fast.app.train.settings import Settings, recipe
+from fmgnn_fast.app.train.start import Start, model_in
 from fmgnn_fast.app.train.tasks import TASKS, LinkTask, NodeTask, Task
 
 
@@ -33,6 +34,7 @@ def fit(
     directed: bool = False,
     users: int | None = None,
     label_kinds: Kinds = None,
+    start: Model | str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
@@ -57,6 +59,9 @@ def fit(
         users: makes the graph bipartite. So many nodes are users, and the later ones are items.
         label_kinds: says what `y` holds, where its dtype does not: `"classes"`, `"numbers"` or
             `"tags"`. A list has a kind for each column, and a dict also names them.
+        start: a model, or its folder, whose weights and settings the run goes on from. The graph
+            may have new nodes, numbered after the old ones, and new classes. Nothing that this
+            model was trained or chosen on is tested.
         out: a folder for checkpoints and, at the end, the model.
         resume: go on from the checkpoint in `out`, if there is one.
         device: by default a GPU if there is one.
@@ -79,6 +84,11 @@ def fit(
         >>> (classes == data.y)[data.train_mask].tolist()
         [True, True, True, True]
     """
+    old = None if start is None else model_in(start)
+    if old is not None:
+        settings = {"model": old.settings["model"]} | settings
+        directed = directed or old.trained_on.directed
+        users = getattr(data, "users", old.trained_on.users) if users is None else users
     recipe(settings)  # a bad setting is named before any work on the graph
     if task not in TASKS:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
@@ -87,6 +97,8 @@ def fit(
 
     graph = read(data, task, directed, users, label_kinds)
     seeds *= max(graph.num_splits, 1)
+    going_on = Start(old, graph, task, settings) if old else None
+    graph = going_on.graph if going_on else graph
     with run:
         schedule = Schedule(recipe_for(graph, task, settings), seeds)
         if finished := schedule.begin(run, graph, task):
@@ -99,11 +111,19 @@ def fit(
                 memory.check(graph, task, stage.settings, run.device)
             examples = split(graph, task, stage.settings, run.device, stage.fold)
             scaling = encode(examples, stage.settings, tally.parts_for(stage))
+            if going_on:
+                scaling = going_on.network_for(stage.settings).scaling
+                going_on.keep_scales(examples, stage.settings)
             learner = build(examples, scaling, stage.settings, run.device)
+            if going_on:
+                going_on.load_into(learner.network, examples)
             reached = train(learner, stage.title, run, tally)
             tally.score(stage, learner, reached)
             del examples, learner  # their memory is for the next network
-        return run.finish(tally.kept_model())
+        model = tally.kept_model()
+        if going_on and model._history:
+            model._history = model._history.joined(going_on.history)
+        return run.finish(model)
 
 
 def read(

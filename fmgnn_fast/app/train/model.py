@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_we
 from fmgnn_fast.app.files import id_arrays, spill
 from fmgnn_fast.app.files.folder import Packed
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
-from fmgnn_fast.app.train import inference, saving, targets
+from fmgnn_fast.app.train import inference, new_nodes, saving, targets
+from fmgnn_fast.app.train.history import History
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_links import Search
 from fmgnn_fast.app.train.report import mean_report
@@ -51,8 +54,10 @@ class Model(Result):
     """A trained network. `fit` returns it, and so does `load` for its folder.
 
     A model that was trained with features answers for any graph with such features. One that
-    learned a vector for each node answers for its own nodes, with any edges. The answers use every
-    edge of the graph that they are given, and come back on the CPU.
+    learned a vector for each node answers for its own nodes, with any edges, and for new nodes
+    from their neighbours' vectors. New nodes are numbered after the old ones. In a bipartite graph
+    that holds on each side, and `data.users` says how many users there now are. The answers use
+    every edge of the graph that they are given, and come back on the CPU.
 
     Attributes:
         scores: the name of the `metric`, the scores `val` and `test`, and the chosen `epoch`. A
@@ -85,6 +90,7 @@ class Model(Result):
         *self._parts, self._network = networks
         self.trained_on, self.scores, self._reranker = trained_on, scores, reranker
         self.target: Target | None = None  # what it predicts, unless that is links
+        self._history: History | None = None  # earlier releases kept none
         self.runs = [scores]
         self.reports: list[Report] = [{}]
 
@@ -305,17 +311,21 @@ class Model(Result):
                 f"the model takes {own.features or 'no'} features, "
                 f"and the graph has {dataset.num_features or 'none'}"
             )
-        if own.features is None and dataset.num_nodes != own.nodes:
-            raise ValueError(
-                f"the model has learned embeddings for {own.nodes} nodes, "
-                f"and the graph has {dataset.num_nodes}"
-            )
         if own.users is not None:
-            if dataset.num_nodes != own.nodes:
-                raise ValueError("a model of users and items answers only for its own nodes")
-            dataset = with_users(dataset, own.users)
+            users = getattr(data, "users", None)
+            dataset = with_users(dataset, own.users if users is None else users)
         dataset = with_weight_unit(dataset, self.networks[0].settings.weight_unit)
+        if own.features is None:
+            numbers = new_nodes.old_numbers(dataset, *self._nodes)
+            if not np.array_equal(numbers, np.arange(own.nodes)):
+                tables = {n: n.embedding.weight for n in self.networks if n.features is None}
+                grow = partial(new_nodes.vectors, numbers=numbers, topology=dataset.topology)
+                dataset = replace(dataset, vectors={n: grow(table) for n, table in tables.items()})
         return inference.with_embeddings(dataset, self._parts)
+
+    @property
+    def _nodes(self) -> tuple[int, int | None, pa.LargeStringArray | None]:
+        return self.trained_on.nodes, self.trained_on.users, self.trained_on.ids
 
     def _require(self, task: str, action: str) -> None:
         if self.task != task:
@@ -329,6 +339,8 @@ class Model(Result):
         own = self.trained_on
         if own.ids is not None:
             tensors |= id_arrays.pack(own.ids)
+        if self._history is not None:
+            tensors |= saving.nested("history", self._history.pack())
         if self._reranker is not None:
             tensors |= saving.nested("reranker", self._reranker.state_dict())
         content |= {name: getattr(own, name) for name in ("users", "directed", "labels", "columns")}
@@ -341,7 +353,7 @@ class Model(Result):
     def _unpack(
         cls, content: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
     ) -> Self:
-        others = ("ids.", "parts.", "reranker.")
+        others = ("ids.", "parts.", "reranker.", "history.")
         own = {name: t for name, t in tensors.items() if not name.startswith(others)}
         networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
         first, labels, users = networks[0], content["labels"], content["users"]
@@ -361,6 +373,7 @@ class Model(Result):
             model.target = targets.unpack(*content.get("target", ("classes", classes)))
             if model.target.width != width:
                 raise ValueError("its labels do not fit its network")
+        model._history = History.unpack(saving.inside("history", tensors))
         model.runs, model.reports = (list(map(dict, content[key])) for key in ("runs", "reports"))
         mean_report(model.reports)  # raises unless they hold numbers
         return model

@@ -102,8 +102,10 @@ class Network(torch.nn.Module):
         return "mean" if is_mean else "symmetric"
 
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
-        """Returns the nodes' scaled features, or else their numbers, on the host."""
+        """Returns the nodes' scaled features, or else their vectors or numbers, on the host."""
         x = self.scaling.apply(data, nodes) if self.features else torch.from_numpy(nodes)[:, None]
+        if self in data.vectors:
+            x = data.vectors[self][nodes]
         if self.settings.degree_features:
             x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
         return x
@@ -189,6 +191,8 @@ class Network(torch.nn.Module):
         return decoder if isinstance(decoder, LinkDecoder) else None
 
     def _look_up(self, inputs: Tensor) -> Tensor:
+        if inputs.is_floating_point():  # a graph with new nodes brings its own vectors
+            return inputs
         vectors = self.embedding(inputs[:, 0])
         return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors
 

@@ -17,6 +17,7 @@ from fmgnn_fast.app.runs import ranks, result
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train import inference, report, saving
 from fmgnn_fast.app.train.best_epoch import LEAST_TO_CHOOSE, Progress
+from fmgnn_fast.app.train.history import History
 from fmgnn_fast.app.train.learner import Learner
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.model import Model, TrainedOn
@@ -69,6 +70,7 @@ class Tally:
         if model is None or stage.fold is None:  # a fold's own model is never kept
             networks, trained_on = [*parts, learner.network], TrainedOn.of(self._graph)
             model = Model(networks, trained_on, outcome.scores, outcome.reranker)
+            model._history = History.of(task.data.row_ids, task.split(), bool(task.data.users))
         if isinstance(task, NodeTask):
             tested = _Tested.of(task, stage.settings, outcome, self._guesses)
             model.target = model.target or tested.target

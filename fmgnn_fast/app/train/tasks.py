@@ -57,6 +57,9 @@ class Task(Protocol):
     val: Examples
     test: Examples
 
+    def split(self) -> list[np.ndarray]:
+        """Returns the nodes `[1, n]` or links `[2, n]` of training, validation and the test."""
+
     def begin_epoch(self, generator: Generator) -> Edges | None:
         """Returns the edges that messages cross in this epoch, or None for all of `data`."""
 
@@ -112,6 +115,14 @@ class NodeTask:
         gaps = [~label.is_known for label in self.data.every_label if label.kind == "classes"]
         rows = np.flatnonzero(np.all(gaps, 0)) if gaps else np.empty(0, np.int64)
         return self._examples_of(np.random.default_rng(0).permutation(rows)[:_MOST_UNLABELLED])
+
+    def aim_at(self, target: targets.Target) -> None:
+        """Takes another target for the same labels."""
+        self.target, parts = target, (self.train, self.val, self.test)
+        self.train, self.val, self.test = (self._examples_of(part.rows) for part in parts)
+
+    def split(self) -> list[np.ndarray]:
+        return [part.rows[None] for part in (self.train, self.val, self.test)]
 
     def baseline_inputs(self) -> dict[str, baselines.Input]:
         return baselines.node_inputs(self.data)
@@ -197,6 +208,9 @@ class LinkTask:
             # The nodes that each end of a pair is drawn from.
             users = int(is_linked[: data.users].sum())
             self._linked = (linked[:users], linked[users:]) if data.users else (linked, linked)
+
+    def split(self) -> list[np.ndarray]:
+        return [self._train.cpu().numpy(), self.val.links, self.test.links]
 
     def begin_epoch(self, generator: Generator) -> Edges | None:
         """With `mask_links`, the loss asks for links that carry no messages, as the test does."""

@@ -19,6 +19,7 @@ COVERAGE = 0.9
 _SKEWED = 1.0  # from this skewness on, a logarithmic scale is tried too
 _QUADRATIC = 0.2  # the loss is quadratic for errors up to this, and linear beyond
 _LARGEST_ANSWER = 1e15
+_OTHER_SIZE = 3  # a factor
 
 
 class PredictedNumbers(NamedTuple):
@@ -75,6 +76,16 @@ class Numbers(Target):
         curved = np.arcsinh((values - origin) / unit)
         center, reach = float(np.median(curved)), float(np.abs(curved).max()) + 1
         return [linear, cls(origin, unit, center, _spread(curved - center), reach, sign)]
+
+    def for_more(self, values: np.ndarray) -> Numbers | None:
+        """Returns this scale for other training labels, unless they have another size."""
+        scaled = self._scaled(torch.from_numpy(values[~np.isnan(values)])).numpy()
+        if not 1 / _OTHER_SIZE < _spread(scaled) < _OTHER_SIZE:
+            return None
+        farthest = float(np.abs(scaled * self.spread + self.center).max()) + 1
+        is_nonnegative = self.is_nonnegative and bool(np.nanmin(values) >= 0)
+        reach = self.reach and max(self.reach, farthest)
+        return replace(self, reach=reach, is_nonnegative=is_nonnegative)
 
     def answers(self, truth: np.ndarray) -> Tensor:
         scaled = self._scaled(torch.from_numpy(truth))
