@@ -1,13 +1,12 @@
-"""Speed up a HypLL model by changing one import."""
+"""Speed up a HypLL model by changing its imports."""
 
 import torch
 import torch.nn.functional as F
-from hypll import nn
 from hypll.manifolds.poincare_ball import Curvature
-from hypll.optim import RiemannianAdam
 from hypll.tensors import TangentTensor
 
-from fmgnn_fast.hypll import PoincareBall  # was: from hypll.manifolds.poincare_ball import ...
+from fmgnn_fast.hypll import PoincareBall, nn  # were: hypll's PoincareBall, and hypll.nn
+from fmgnn_fast.hypll.optim import RiemannianAdam  # was: hypll.optim
 
 torch.manual_seed(0)
 ball = PoincareBall(Curvature(requires_grad=True))

@@ -281,24 +281,25 @@ def frechet_kernel(
         incoming = _read(grad + own * width + column, live & ~resumed & in_row)
         incoming *= reciprocal(2 * conformal(curvature * _dot(mean, mean))[0])
         direction, residual = direction + incoming, residual + incoming
-    repeats = _any(active)
-    sums = _sums_of_parts(record, place, tl.where(repeats, parts_before, 0), width, TILE)
+    is_unfinished = _any(active)
+    sums = _sums_of_parts(record, place, tl.where(is_unfinished, parts_before, 0), width, TILE)
 
-    while repeats:
+    # Triton 3.6 crashes on a flag that only the loop's condition reads, so this counts to an end.
+    end = tl.where(is_unfinished, tl.where(parts == 1, _MOST_PASSES, passes + 1), 0)
+    while passes < end:
         if passes > 0:
-            state, of_each = (unknown, direction, residual), constant(0, own) + passes
+            state = unknown, direction, residual
             if means is None:
-                found = _advance_mean(state, sums, curvature, of_each == 1, TOLERANCE)
+                found = _advance_mean(state, sums, curvature, constant(1, own) == passes, TOLERANCE)
             else:
                 found = _advance_solution(state, sums, TOLERANCE)
             unknown, direction, residual = tl.where(active, found[0], unknown), found[1], found[2]
-            active &= found[3] & (of_each < _MOST_PASSES)
-        repeats = _any(active)
-        if repeats:
+            active &= found[3]
+        goes_on = _any(active)
+        if goes_on:
             at = unknown if means is None else mean
             sums = _take_pass(operands, place, parts, curvature, at, direction, width, TILE)
-        passes += 1
-        repeats &= parts == 1
+        passes, end = passes + 1, tl.where(goes_on, end, 0)
 
     if parts == 1:
         store(out + own * width + column, unknown, live & in_row)

@@ -85,7 +85,8 @@ def test_public_names_have_examples(module):
     """A method may instead be called in the example of its class. A property needs only words."""
     lacking = []
     for name, value in public_names(module).items():
-        if not example_code(value):
+        is_ours = value.__module__.startswith("fmgnn_fast")  # a drop-in passes some classes on
+        if is_ours and not example_code(value):
             lacking.append(name)
         for part, member in own_members(value).items() if inspect.isclass(value) else ():
             is_shown = example_code(member) or f".{part}(" in example_code(value)

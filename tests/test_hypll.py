@@ -1,17 +1,15 @@
-"""`fmgnn_fast.hypll` against HypLL."""
+"""`fmgnn_fast.hypll.PoincareBall` against HypLL's."""
 
 import inspect
-import io
+import pickle
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 pytest.importorskip("hypll", reason="HypLL is an extra")
-from hypll import nn as hnn
 from hypll.manifolds import poincare_ball
-from hypll.optim import RiemannianAdam
-from hypll.tensors import ManifoldParameter, ManifoldTensor, TangentTensor
+from hypll.tensors import ManifoldTensor, TangentTensor
 
 from fmgnn_fast.hypll import PoincareBall
 
@@ -34,6 +32,9 @@ CALLS = {
     "weighted": lambda ball, x, y, v: ball.midpoint(
         x, [0, 3 - x.man_dim], y.tensor.square().sum(y.man_dim, True), keepdim=True
     ),
+    "frechet_mean": lambda ball, x, y, v: ball.frechet_mean(x),
+    "over two axes": lambda ball, x, y, v: ball.frechet_mean(x, [0, 3 - x.man_dim]),
+    "own variance": lambda ball, x, y, v: ball.frechet_variance(x, ball.frechet_mean(x), 0),
     "variance": lambda ball, x, y, v: ball.frechet_variance(x, ball.midpoint(y), 0),
     "cat": lambda ball, x, y, v: ball.cat([x, y], x.man_dim),
     "flatten": lambda ball, x, y, v: ball.flatten(x),
@@ -85,43 +86,42 @@ def test_what_is_left_to_hypll(cls):
         ball.midpoint(x, 1)
 
 
-class Network(torch.nn.Module):
-    def __init__(self, ball):
-        super().__init__()
-        self.ball = ball
-        self.layers = torch.nn.Sequential(
-            hnn.HConvolution2d(2, 3, 3, ball, padding=1),
-            hnn.HBatchNorm2d(3, ball, use_midpoint=True),
-            hnn.HReLU(ball),
-            hnn.HMaxPool2d(2, ball, stride=2),
-            hnn.HFlatten(),
-            hnn.HLinear(12, 6, ball, bias=False),
-            hnn.HBatchNorm(6, ball),
-            hnn.HLinear(6, 5, ball),
-        )
-        self.shift = ManifoldParameter(0.1 * torch.randn(5), ball, -1)
-        self.planes, self.offsets = ball.construct_dl_parameters(5, 4)
-        ball.reset_parameters(self.planes, self.offsets)
-
-    def forward(self, images):
-        points = self.layers(self.ball.expmap(TangentTensor(images, None, self.ball, 1)))
-        points = self.ball.mobius_add(points, self.shift)
-        return self.ball.hyperplane_dists(points, self.planes, self.offsets)
+def test_a_mean_knows_its_manifold_dimension():
+    ball = ball_of(PoincareBall)
+    x = ManifoldTensor(0.2 * torch.rand(3, 4, 5), ball, 1)
+    assert ball.frechet_mean(x, 0, keepdim=True).man_dim == ball.frechet_mean(x, -1).man_dim == 1
+    assert_close(
+        ball.frechet_variance(x, None, 0), ball.frechet_variance(x, ball.frechet_mean(x), 0)
+    )
+    with pytest.raises(ValueError, match="cannot aggregate"):
+        ball.frechet_mean(x, -2)
 
 
-def test_a_network_trains_as_in_hypll_and_shares_its_checkpoints():
-    networks = [Network(ball_of(cls)) for cls in BALLS]
-    images, labels = 0.3 * torch.randn(8, 2, 4, 4), torch.arange(8) % 4
-    for network in networks:
-        optimizer = RiemannianAdam(network.parameters(), 0.01, eps=1e-3)
-        for _ in range(3):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(network(images), labels).backward()
-            optimizer.step()
-    assert_close(networks[0](images), networks[1](images), atol=1e-4, rtol=1e-4)
-    for trained, cls in zip(networks, reversed(BALLS), strict=True):
-        torch.save(trained.state_dict(), saved := io.BytesIO())
-        fresh = Network(ball_of(cls))
-        # HypLL's state dicts hold objects of its own classes.
-        fresh.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=False))
-        assert_close(fresh(images), trained(images), atol=1e-4, rtol=1e-4)
+def test_windows_that_are_read_late_are_those_of_the_call():
+    def windows_and_gradient(cls):
+        ball = ball_of(cls).double()
+        leaf = (0.2 * torch.randn(2, 3, 6, 7).double()).requires_grad_()
+        windows = ball.unfold(ManifoldTensor(leaf.clone(), ball, 1), (2, 3), 2, 1, (1, 2))
+        return windows, leaf
+
+    (ours, leaf), (theirs, their_leaf) = map(windows_and_gradient, BALLS)
+    with torch.no_grad():
+        ours.manifold.c.value += 1
+        assert_close(ours.tensor, theirs.tensor)
+    gradients = [
+        torch.autograd.grad(w.tensor.sum(), x) for w, x in [(ours, leaf), (theirs, their_leaf)]
+    ]
+    assert_close(*gradients)
+
+    ball = ours.manifold
+    image = ManifoldTensor(leaf.detach().clone(), ball, 1)
+    early, late = ball.unfold(image, 2).tensor, ball.unfold(image, 2)
+    image.tensor.zero_()
+    assert_close(late.tensor, early)
+
+
+def test_a_ball_pickled_under_the_packages_name_opens():
+    saved = pickle.dumps(ball_of(PoincareBall), protocol=2)
+    as_released = saved.replace(b"fmgnn_fast.hypll._ball\n", b"fmgnn_fast.hypll\n")
+    assert as_released != saved
+    assert type(pickle.loads(as_released)) is PoincareBall

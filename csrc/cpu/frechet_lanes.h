@@ -48,7 +48,15 @@ class Bundle {
     write_lanes(rows, first, step, filled(group), length, from);
   }
 
-  // The same two for an operand with one vector for each set.
+  // The passes over one large set would otherwise wait for memory.
+  void prefetch_points(const Rows& rows, int64_t group, int64_t length) const {
+    if (by_set_ || filled(group) == 0) return;
+    const int64_t size = element_size(rows.dtype);
+    prefetch(static_cast<char*>(rows.data) + first_of(rows, group, length) * size,
+             filled(group) * length * size);
+  }
+
+  // `read` and `write` for an operand with one vector for each set.
   void read_sets(const Rows& rows, int64_t length, V* to) const {
     read_lanes(rows, first_set_ * rows.stride, rows.stride, sets_here(), length, to);
   }
@@ -77,17 +85,20 @@ class Bundle {
   __attribute__((noinline)) static void read_lanes(const Rows& rows, int64_t first, int64_t step,
                                                    int64_t count, int64_t length, V* to) {
     with_element(rows.dtype, [&]<class E>() {
-      const E* const from = static_cast<const E*>(rows.data) + first;
-      for (int64_t c = 0; c < length; c += kWide) {
-        const int64_t part = smaller(kWide, length - c);
+      const E* from[kWide];
+      FMGNN_UNROLL
+      for (int lane = 0; lane < kWide; ++lane) {
+        from[lane] = static_cast<const E*>(rows.data) + first + smaller(lane, count - 1) * step;
+      }
+      V* const start = to;  // stores could alias what the lambda refers to
+      for (int64_t c = 0, end = length; c < end; c += kWide) {
+        const int64_t part = smaller(kWide, end - c);
         V square[kWide];
         FMGNN_UNROLL
-        for (int lane = 0; lane < kWide; ++lane) {
-          square[lane] = load<double>(from + smaller(lane, count - 1) * step + c, part);
-        }
+        for (int lane = 0; lane < kWide; ++lane) square[lane] = load<double>(from[lane] + c, part);
         transpose(square);
         FMGNN_UNROLL
-        for (int i = 0; i < kWide; ++i) to[c + i] = square[i];
+        for (int i = 0; i < kWide; ++i) start[c + i] = square[i];
       }
     });
   }
@@ -97,13 +108,17 @@ class Bundle {
     if (!rows.data) return;
     with_element(rows.dtype, [&]<class E>() {
       E* const to = static_cast<E*>(rows.data) + first;
-      for (int64_t c = 0; c < length; c += kWide) {
-        const int64_t part = smaller(kWide, length - c);
+      const int64_t stride = step, lanes = count;
+      for (int64_t c = 0, end = length; c < end; c += kWide) {
+        const int64_t part = smaller(kWide, end - c);
         V square[kWide];
         FMGNN_UNROLL
         for (int i = 0; i < kWide; ++i) square[i] = from[c + i];
         transpose(square);
-        for (int lane = 0; lane < count; ++lane) store(to + lane * step + c, square[lane], part);
+        FMGNN_UNROLL
+        for (int lane = 0; lane < kWide; ++lane) {
+          if (lane < lanes) store(to + lane * stride + c, square[lane], part);
+        }
       }
     });
   }
@@ -147,6 +162,7 @@ class Window {
   void fill(const Bundle& bundle, int64_t group, int64_t slot) {
     V* const x = x_ + slot * pitch_;
     bundle.read(call_.x, group, call_.width, x);
+    bundle.prefetch_points(call_.x, group + kGroups, call_.width);
     V even{}, odd{};
     for (int64_t c = 0; c < call_.width; c += 2) even += x[c] * x[c], odd += x[c + 1] * x[c + 1];
     norms_[slot] = even + odd;

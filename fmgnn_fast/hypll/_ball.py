@@ -1,34 +1,29 @@
-"""HypLL's ball on the kernels: change the import, and keep the model and its checkpoints."""
+"""HypLL's ball on the kernels."""
 
 from functools import partial
 from typing import Any
 
+from hypll.manifolds import Manifold, poincare_ball
+from hypll.tensors import ManifoldTensor, TangentTensor
+from hypll.utils.tensor_utils import check_dims_with_broadcasting
 from torch import Tensor
 
-try:
-    from hypll.manifolds import poincare_ball
-    from hypll.tensors import ManifoldTensor, TangentTensor
-    from hypll.utils.tensor_utils import check_dims_with_broadcasting
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "fmgnn_fast.hypll needs HypLL: install the extra, fmgnn-fast[hypll]", name="hypll"
-    ) from error
-
 from fmgnn_fast import ops
+from fmgnn_fast.hypll._images import Size, Unfolded, Window, convolve
 from fmgnn_fast.ops._axes import distances, to_numbers, to_vectors
 from fmgnn_fast.ops._derivatives import squared_distance
+from fmgnn_fast.ops._frechet import frechet_mean_over
+from fmgnn_fast.ops._images import check_image
 from fmgnn_fast.ops._midpoint import midpoint_over
 from fmgnn_fast.ops._planes import plane_logits
 from fmgnn_fast.ops._rows import row_op
-
-__all__ = ["PoincareBall"]
 
 
 class PoincareBall(poincare_ball.PoincareBall):
     """`hypll.manifolds.poincare_ball.PoincareBall` on the kernels, with its arguments and methods.
 
     Its maps are those of `fmgnn_fast.geoopt.Stereographic` with `k = -c`. Arguments that HypLL
-    refuses are handed to its own method, so they raise its errors.
+    refuses raise the same kind of error.
 
     Examples:
         >>> from hypll.manifolds.poincare_ball import Curvature
@@ -85,8 +80,32 @@ class PoincareBall(poincare_ball.PoincareBall):
     ) -> ManifoldTensor:
         if z.man_dim != 0:
             return super().fully_connected(x, z, bias)
+        if isinstance(x, Unfolded) and x.points is None:
+            out = convolve(x.image, z.tensor, bias, x.k, x.window)
+            return ManifoldTensor(out.flatten(2), self, 1)
         layer = partial(plane_logits, normals=z.tensor, offsets=bias, k=-self.c(), to_point=True)
         return ManifoldTensor(to_vectors(layer, x.tensor, dim=_axis(x.man_dim, x)), self, x.man_dim)
+
+    def unfold(
+        self,
+        input: ManifoldTensor,
+        kernel_size: Size,
+        dilation: Size = 1,
+        padding: Size = 0,
+        stride: Size = 1,
+    ) -> ManifoldTensor:
+        if input.man_dim != 1 or not is_plain_ball(self):
+            return super().unfold(input, kernel_size, dilation, padding, stride)
+        check_image(input.tensor)
+        window = Window.of(kernel_size, dilation, padding, stride)
+        return Unfolded(input.tensor, self, -self.c(), window)
+
+    def frechet_mean(
+        self, x: ManifoldTensor, batch_dim: int | list[int] = 0, keepdim: bool = False
+    ) -> ManifoldTensor:
+        axes = _batch_axes(x, batch_dim)
+        means = frechet_mean_over(x.tensor, None, -self.c(), axes, x.man_dim)
+        return self._reduced(means, x.man_dim, axes, keepdim)
 
     def midpoint(
         self,
@@ -95,14 +114,9 @@ class PoincareBall(poincare_ball.PoincareBall):
         w: Tensor | None = None,
         keepdim: bool = False,
     ) -> ManifoldTensor:
-        axes = [batch_dim] if isinstance(batch_dim, int) else batch_dim
-        if x.man_dim in axes:
-            return super().midpoint(x, batch_dim, w, keepdim)
+        axes = _batch_axes(x, batch_dim)
         middle = midpoint_over(x.tensor, w, -self.c(), axes, x.man_dim, project=False)
-        if keepdim:
-            return ManifoldTensor(middle, self, x.man_dim)
-        before = sum(axis % x.dim() < x.man_dim for axis in axes)
-        return ManifoldTensor(middle.squeeze(axes), self, x.man_dim - before)
+        return self._reduced(middle, x.man_dim, axes, keepdim)
 
     def frechet_variance(
         self,
@@ -119,6 +133,12 @@ class PoincareBall(poincare_ball.PoincareBall):
         squares = to_numbers(dist2, x.tensor, mean, dim=x.man_dim, keepdim=keepdim)
         return squares.mean(axes, keepdim=keepdim)
 
+    def _reduced(self, means: Tensor, dim: int, axes: list[int], keepdim: bool) -> ManifoldTensor:
+        """Means along `dim`, which have the size 1 on `axes`, as a method returns them."""
+        if keepdim:
+            return ManifoldTensor(means, self, dim)
+        return ManifoldTensor(means.squeeze(axes), self, dim - sum(axis < dim for axis in axes))
+
     def _map(
         self, op: str, dim: int, *vectors: ManifoldTensor | TangentTensor, **flags: Any
     ) -> Tensor:
@@ -126,6 +146,35 @@ class PoincareBall(poincare_ball.PoincareBall):
         return to_vectors(function, *(v.tensor for v in vectors), dim=_axis(dim, *vectors))
 
 
+_BALLS = (PoincareBall, poincare_ball.PoincareBall)
+_GEOMETRY = tuple(name for name in vars(PoincareBall) if not name.startswith("_"))
+
+
+def is_plain_ball(manifold: Manifold) -> bool:
+    """Whether it is HypLL's ball or ours, or a subclass that leaves the geometry alone.
+
+    Only then may one kernel stand for several of its methods.
+    """
+    kind = type(manifold)
+    if kind in _BALLS:
+        return True
+    return issubclass(kind, _BALLS) and all(
+        getattr(kind, name) in [getattr(ball, name) for ball in _BALLS] for name in _GEOMETRY
+    )
+
+
 def _axis(dim: int, *vectors: ManifoldTensor | TangentTensor) -> int:
     """Returns `dim` counted from the end, so that the last axis is -1 and need not be moved."""
     return dim - max([v.tensor.dim() for v in vectors])
+
+
+def _batch_axes(x: ManifoldTensor, batch_dim: int | list[int]) -> list[int]:
+    """The axes to take a mean over, counted from the start."""
+    given = [batch_dim] if isinstance(batch_dim, int) else batch_dim
+    axes = [axis + x.dim() * (axis < 0) for axis in given]
+    if x.man_dim in axes:
+        raise ValueError(
+            f"batch_dim {given} holds the manifold dimension {x.man_dim}, "
+            "and a mean cannot aggregate over that"
+        )
+    return axes

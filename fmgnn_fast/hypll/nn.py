@@ -1,0 +1,207 @@
+"""`hypll.nn` on the kernels, with its names, arguments, numbers and state dicts.
+
+The layers here subclass HypLL's, and are fused on a Poincaré ball, HypLL's or ours. On any other
+manifold, such as the Euclidean one or a ball with maps of its own, they run as they do in HypLL.
+`ChangeManifold`, `HEmbedding`, `HFlatten` and `TangentSequential` are HypLL's own classes, which
+only call the manifold.
+"""
+
+from typing import Any
+
+import torch
+from hypll import nn
+from hypll.manifolds import Manifold
+from hypll.nn import ChangeManifold, HEmbedding, HFlatten, TangentSequential
+from hypll.tensors import ManifoldTensor
+from hypll.utils.layer_utils import check_if_man_dims_match, check_if_manifolds_match
+from torch import Tensor
+
+from fmgnn_fast import _checks, ops
+from fmgnn_fast.hypll._ball import is_plain_ball
+from fmgnn_fast.hypll._images import Window, convolve, scaled_tangents
+from fmgnn_fast.ops._batch_norm import midpoints, poincare_batch_norm
+from fmgnn_fast.ops._images import (
+    check_image,
+    mean_pool2d,
+    poincare_max_pool2d,
+    poincare_relu,
+)
+from fmgnn_fast.ops._planes import plane_logits
+from fmgnn_fast.ops._rows import row_op
+
+__all__ = [
+    "ChangeManifold",
+    "HAvgPool2d",
+    "HBatchNorm",
+    "HBatchNorm2d",
+    "HConvolution2d",
+    "HEmbedding",
+    "HFlatten",
+    "HLinear",
+    "HMaxPool2d",
+    "HReLU",
+    "TangentSequential",
+]
+
+
+class HLinear(nn.HLinear):
+    """The Poincaré linear layer of HNN++ (Shimizu et al., 2021), on points `[..., in_features]`.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature())
+        >>> HLinear(3, 5, ball)(ManifoldTensor(torch.zeros(2, 3), ball)).shape
+        torch.Size([2, 5])
+    """
+
+    def forward(self, x: ManifoldTensor) -> ManifoldTensor:
+        if not _is_fused(self, x, man_dim=-1):
+            return super().forward(x)
+        out = plane_logits(x.tensor, _weights(self, "z"), self.bias, _k(self), to_point=True)
+        return ManifoldTensor(out, self.manifold, x.man_dim)
+
+
+class HConvolution2d(nn.HConvolution2d):
+    """`HLinear` on the β-concatenation of each window of `[B, C, H, W]`, with none unfolded.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature())
+        >>> HConvolution2d(3, 5, 3, ball)(ManifoldTensor(torch.zeros(2, 3, 8, 8), ball, 1)).shape
+        torch.Size([2, 5, 6, 6])
+    """
+
+    def forward(self, x: ManifoldTensor) -> ManifoldTensor:
+        if not _is_fused(self, x, man_dim=1):
+            return super().forward(x)
+        window = Window.of(self.kernel_size, 1, self.padding, self.stride)
+        out = convolve(x.tensor, _weights(self, "weights"), self.bias, _k(self), window)
+        return ManifoldTensor(out, self.manifold, 1)
+
+
+class HBatchNorm(nn.HBatchNorm):
+    """Moves the mean of points `[N, features]` to `expmap0(bias)`, and sets their variance.
+
+    As in HypLL, it takes the batch's own statistics in evaluation too (Lou et al., 2020).
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature(1.0, constraining_strategy=torch.abs))
+        >>> HBatchNorm(1, ball)(ManifoldTensor(torch.tensor([[0.1], [0.7]]), ball)).tensor.detach()
+        tensor([[-0.4621],
+                [ 0.4621]])
+    """
+
+    def forward(self, x: ManifoldTensor) -> ManifoldTensor:
+        if not (_is_fused(self, x) and x.dim() == 2 and x.man_dim == 1):
+            return super().forward(x)
+        points, mean = x.tensor, "midpoint" if self.use_midpoint else "frechet"
+        _checks.check_shape("x", points, points.shape[1] == self.features, "[N, {}]", self.features)
+        out = poincare_batch_norm(points, self.weight, self.bias, _k(self), mean=mean)
+        return ManifoldTensor(out, self.manifold, 1)
+
+
+class HBatchNorm2d(nn.HBatchNorm2d):
+    """`HBatchNorm` over all pixels of `[B, features, H, W]`.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature())
+        >>> HBatchNorm2d(3, ball)(ManifoldTensor(0.1 * torch.rand(2, 3, 8, 8), ball, 1)).shape
+        torch.Size([2, 3, 8, 8])
+    """
+
+    def __init__(self, features: int, manifold: Manifold, use_midpoint: bool = False) -> None:
+        super().__init__(features, manifold, use_midpoint)
+        self.norm = HBatchNorm(features, manifold, use_midpoint)
+
+
+class HReLU(nn.HReLU):
+    """`expmap0(relu(logmap0(x)))`, in one pass.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature())
+        >>> HReLU(ball)(ManifoldTensor(torch.tensor([[-0.5], [0.5]]), ball)).tensor
+        tensor([[0.0000],
+                [0.5000]])
+    """
+
+    def forward(self, input: ManifoldTensor) -> ManifoldTensor:
+        if not _is_fused(self, input):
+            return super().forward(input)
+        out = poincare_relu(input.tensor, _k(self), input.man_dim - input.dim())
+        return ManifoldTensor(out, self.manifold, input.man_dim)
+
+
+class HMaxPool2d(nn.HMaxPool2d):
+    """`expmap0(max_pool2d(logmap0(x)))`, for `[B, C, H, W]`.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature())
+        >>> HMaxPool2d(2, ball)(ManifoldTensor(torch.zeros(2, 3, 8, 8), ball, 1)).shape
+        torch.Size([2, 3, 4, 4])
+    """
+
+    def forward(self, input: ManifoldTensor) -> ManifoldTensor:
+        is_image = input.dim() == 4 and input.man_dim == 1
+        if not (_is_fused(self, input) and is_image) or self.return_indices:
+            return super().forward(input)
+        size, dilation, padding, stride = Window.of(
+            self.kernel_size, self.dilation, self.padding, self.stride
+        )
+        out = poincare_max_pool2d(
+            input.tensor, _k(self), size, stride, padding, dilation, self.ceil_mode
+        )
+        return ManifoldTensor(out, self.manifold, 1)
+
+
+class HAvgPool2d(nn.HAvgPool2d):
+    """The Fréchet mean, or the midpoint, over each window of `[B, C, H, W]`.
+
+    As in HypLL, the points are not the pixels, but the pieces of their β-concatenation.
+
+    Examples:
+        >>> from hypll.manifolds.poincare_ball import Curvature
+        >>> ball = fmgnn_fast.hypll.PoincareBall(Curvature())
+        >>> HAvgPool2d(2, ball)(ManifoldTensor(torch.zeros(2, 3, 8, 8), ball, 1)).shape
+        torch.Size([2, 3, 4, 4])
+    """
+
+    def forward(self, input: ManifoldTensor) -> ManifoldTensor:
+        if not _is_fused(self, input, man_dim=1):
+            return super().forward(input)
+        check_image(input.tensor)
+        k, window = _k(self), Window.of(self.kernel_size, 1, self.padding, self.stride)
+
+        def mean_of(tangents: Tensor) -> Tensor:
+            pieces = row_op("expmap0", tangents.flatten(1), k=k).view_as(tangents)
+            if self.use_midpoint:
+                return midpoints(pieces, k).to(pieces.dtype)
+            return ops.frechet_mean(pieces, None, k)
+
+        tangents = scaled_tangents(input.tensor, k, window.size)
+        out = mean_pool2d(mean_of, tangents, window.size, window.stride, window.padding)
+        return ManifoldTensor(out, self.manifold, 1)
+
+
+def _is_fused(layer: torch.nn.Module, x: ManifoldTensor, man_dim: int | None = None) -> bool:
+    """Makes HypLL's checks of the input, and says whether the layer's manifold is a plain ball."""
+    check_if_manifolds_match(layer, x)
+    if man_dim is not None:
+        check_if_man_dims_match(layer, man_dim, x)
+    return is_plain_ball(layer.manifold)
+
+
+def _k(layer: Any) -> Tensor:
+    return -layer.manifold.c()
+
+
+def _weights(layer: torch.nn.Module, name: str) -> Tensor:
+    """The tensor in a `ManifoldParameter`. torch's compiler crashes if it sees that class."""
+
+    def read() -> Tensor:
+        return getattr(layer, name).tensor
+
+    return torch.compiler.disable(read)() if torch.compiler.is_compiling() else read()
