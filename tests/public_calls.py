@@ -202,6 +202,10 @@ _ON_THREE_MANIFOLDS = {
         lambda i: [i.x(3), i.rows(3, 3), i.rows(WIDTH)],
     ),
     "ops.coreset_readout": (ops.coreset_readout, lambda i: [i.x(3), -i.rows(6, WIDTH)]),
+    "ops.coreset_pool": (
+        lambda v, coreset, batch, k: ops.coreset_pool(v, coreset, k, batch, 3, attention="mean"),
+        lambda i: [i.x(3), -i.rows(6, WIDTH), torch.arange(i.n) % 3],
+    ),
     "ops.sampled_loss": (ops.sampled_loss, _samples),
     "ops.distortion": (ops.distortion, lambda i: [*_of_three_factors(i), i.matrix().T]),
     "ops.product_cdist": (ops.product_cdist, _of_three_factors),

@@ -76,6 +76,25 @@ class CoresetReadout(Curved):
         """The embeddings `[N, coreset_size]` of tangent states `v [N, M, channels]`."""
         return ops.coreset_readout(v, self.coreset, self.k, self.attention)
 
+    def pool(
+        self, v: Tensor, batch: Tensor, size: int | None = None, reduce: str = "mean"
+    ) -> Tensor:
+        """The embeddings `[G, coreset_size]` of whole graphs, by `ops.coreset_pool`.
+
+        Args:
+            v: the nodes' tangent states, `[N, M, channels]`.
+            batch: `[N]`, the number of each node's graph.
+            size: the number of graphs. Without it, it is read from `batch`.
+            reduce: `"mean"` or `"sum"`.
+
+        Examples:
+            >>> readout = nn.CoresetReadout(8, coreset_size=10)
+            >>> readout.pool(torch.randn(5, 3, 8), torch.tensor([0, 0, 0, 1, 1])).shape
+            torch.Size([2, 10])
+        """
+        k, attention = self.k, self.attention
+        return ops.coreset_pool(v, self.coreset, k, batch, size, reduce=reduce, attention=attention)
+
     def extra_repr(self) -> str:
         return f"{self.channels}, {self.coreset_size}, attention={self.attention!r}"
 

@@ -72,6 +72,7 @@ OPS = [
         "rows landmarks",
         reference="fusion.coreset_readout",
         triton=("readout.forward", "readout.backward"),
+        serves=("ops.coreset_pool",),
     ),
     Op(
         "coreset_logits",

@@ -17,12 +17,14 @@ from fmgnn_fast.ops._knn import knn
 from fmgnn_fast.ops._maps import expmap0, logmap0, mobius_add, project
 from fmgnn_fast.ops._midpoint import midpoint
 from fmgnn_fast.ops._planes import dist2plane
+from fmgnn_fast.ops._pool import coreset_pool
 from fmgnn_fast.ops._readout import coreset_readout
 
 __all__ = [
     "aggregate",
     "attend_and_translate",
     "cdist",
+    "coreset_pool",
     "coreset_readout",
     "dist",
     "dist2plane",
