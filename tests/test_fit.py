@@ -366,7 +366,7 @@ def test_the_logits_of_many_classes_are_never_held_at_once():
         ({"x": torch.ones(240, 2) * 1j}, {}, "real numbers"),
         ({"num_nodes": 2**32}, {}, "the limit is 2,147,483,646"),
         ({}, {"device": "cuda:99"}, "there is no device cuda:99"),
-        ({}, {"task": "graph"}, "task must be"),
+        ({}, {"task": "edge"}, "task must be"),
         ({}, {"resume": True}, "resume needs out"),
         ({}, {"max_batches": 3}, "needs a batch_size"),
         ({"x": torch.eye(240).fill_diagonal_(torch.inf).to_sparse()}, {}, "row 0 is not"),

@@ -20,6 +20,7 @@ from fmgnn_fast.app.files.triple_file import ASKED, read_queries
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.cli._files import FileOptions
+    from fmgnn_fast.app.data.dataset import Dataset
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.train.model import Model
@@ -48,12 +49,9 @@ class ModelAnswers:
         with_probabilities: bool,
     ) -> None:
         self._with_probabilities, own = with_probabilities, model.trained_on
-        with Slot(folder, "model").parsing("model.json does not describe its columns"):
-            saved = replace(Layout.saved(own.columns), bipartite=own.users is not None)
+        saved = _saved_layout(model, folder, nodes)
         layout, dialect = files.as_layout(saved, id), files.as_dialect()
         features, ids = own.features, None
-        if features and nodes is None:
-            raise ValueError(f"the model takes {features} features for each node: pass --nodes")
         if features and saved.bipartite:
             raise ValueError("a bipartite model with features answers only in Python")
         if not features:
@@ -79,7 +77,7 @@ class ModelAnswers:
     def write(self, path: Path, wanted: Wanted) -> None:
         model, data = self._model, self._data
         if model.task == "node":
-            self._write_labels(path)
+            _write_labels(path, "id", model, data, self._with_probabilities)
             return
         pairs, only, top, approximate = wanted
         if pairs:
@@ -95,9 +93,52 @@ class ModelAnswers:
             path, self._data.ids, self._model.embed(self._data).numpy(), self._data.users
         )
 
-    def _write_labels(self, path: Path) -> None:
-        columns = self._model._columns(self._data, self._with_probabilities, is_parquet(path))
-        writing.write_table(path, writing.distinct_names([("id", self._data.ids), *columns]))
+
+class GraphAnswers:
+    """Reads whole graphs from the tables of their edges, nodes and graphs, as in training."""
+
+    def __init__(
+        self,
+        model: Model,
+        folder: Path,
+        tables: tuple[Path, Path | None, Path | None],
+        files: FileOptions,
+        columns: tuple[str | None, str | None],
+        with_probabilities: bool,
+    ) -> None:
+        """`columns` are those of the nodes' ids and of the graphs, if the user names them."""
+        from fmgnn_fast.app.data.whole_graphs import read_graphs  # an embedding needs no PyG
+
+        own, (id, graph) = model.trained_on, columns
+        layout = files.as_layout(_saved_layout(model, folder, tables[1]), id)
+        features = layout.features if own.features else ()
+        layout = replace(layout, graph=graph or layout.graph, features=features)
+        self._data = read_graphs(*tables, layout, files.as_dialect(), directed=own.directed)
+        self._model, self._with_probabilities = model, with_probabilities
+        self.plot = partial(model.plot, self._data)
+
+    def write(self, path: Path, wanted: Wanted) -> None:
+        _write_labels(path, "graph", self._model, self._data, self._with_probabilities)
+
+    def write_vectors(self, path: Path) -> None:
+        writing.write_vectors(path, self._data.ids, self._model.embed(self._data).numpy())
+
+
+def _saved_layout(model: Model, folder: Path, nodes: Path | None) -> Layout:
+    own = model.trained_on
+    with Slot(folder, "model").parsing("model.json does not describe its columns"):
+        saved = replace(Layout.saved(own.columns), bipartite=own.users is not None)
+    if own.features and nodes is None:
+        raise ValueError(f"the model takes {own.features} features for each node: pass --nodes")
+    return saved
+
+
+def _write_labels(
+    path: Path, key: str, model: Model, data: Dataset, with_probabilities: bool
+) -> None:
+    """Writes the predictions, after a column of the ids that is named `key`."""
+    columns = model._columns(data, with_probabilities, is_parquet(path))
+    writing.write_table(path, writing.distinct_names([(key, data.ids), *columns]))
 
 
 class EmbeddingAnswers:

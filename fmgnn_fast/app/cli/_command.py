@@ -21,7 +21,7 @@ from fmgnn_fast.app.runs import ranks
 
 _INTERRUPTED = 130  # the status that a shell gives a process ended by Ctrl-C
 # The parser keeps the last of a repeated option. For these, that would lose a file or a column.
-_ONCE = (*FILES, "split", "id", "source", "relation", "target", "weight")
+_ONCE = (*FILES, "split", "id", "graph_column", "source", "relation", "target", "weight")
 
 
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:

@@ -24,6 +24,13 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 Id = Annotated[
     str | None, _column(help="The column of the ids in --nodes.", show_default="the first")
 ]
+GraphColumn = Annotated[
+    str | None,
+    _column(
+        help="For whole graphs, the column that says which graph a row belongs to.",
+        show_default="the one named graph",
+    ),
+]
 Relation = Annotated[
     str | None,
     _column(

@@ -75,7 +75,8 @@ def print_comparison(result: dict[str, Any], folds: int, data: Dataset) -> None:
     """Prints the size of the test and its interval, the baselines, and which of them win."""
     if not result["test_count"]:
         return
-    noun, own = "nodes", result | {"test": result["test_mean"]}
+    noun = "graphs" if result["task"] == "graph" else "nodes"
+    own = result | {"test": result["test_mean"]}
     tested = "links, and as many pairs without one" if result["task"] == "link" else noun
     if folds:
         tested += f", by cross-validation in {folds} folds; the model then learned from all"

@@ -32,6 +32,13 @@ def predict(
     nodes: Annotated[
         Path | None, typer.Option(help="A table with a row for each node: its id and features.")
     ] = None,
+    graphs: Annotated[
+        Path | None,
+        typer.Option(
+            help="For a model of whole graphs, a table with a row for each graph. It is needed "
+            "only for those that no other table names, since they have no edge."
+        ),
+    ] = None,
     triples: Annotated[
         Path | None,
         typer.Option(
@@ -84,6 +91,7 @@ def predict(
     ] = False,
     files: _files.FileOptions,
     id: _files.Id = None,
+    graph_column: _files.GraphColumn = None,
     relation: _files.Relation = None,
     device: _common.Device = "auto",
 ) -> None:
@@ -110,9 +118,15 @@ def predict(
         _common.fail("--triples needs --out")
     if probabilities and not out:
         _common.fail("--probabilities needs --out")
-    check_outputs(outputs, [edges, nodes, pairs, only, triples])
+    check_outputs(outputs, [edges, nodes, graphs, pairs, only, triples])
     place, _ = _common.find_device(device)
-    from fmgnn_fast.app.cli._answers import EmbeddingAnswers, ModelAnswers, TripleAnswers, Wanted
+    from fmgnn_fast.app.cli._answers import (
+        EmbeddingAnswers,
+        GraphAnswers,
+        ModelAnswers,
+        TripleAnswers,
+        Wanted,
+    )
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.files.writing import format_of
@@ -121,9 +135,14 @@ def predict(
     for path in filter(None, (out, embeddings)):
         format_of(path)  # a name is refused before anything is written
     model = load(folder, place)
-    answers: EmbeddingAnswers | ModelAnswers | TripleAnswers
-    if probabilities and (isinstance(model, Embedding | TripleEmbedding) or model.task != "node"):
+    answers: EmbeddingAnswers | GraphAnswers | ModelAnswers | TripleAnswers
+    task = None if isinstance(model, Embedding | TripleEmbedding) else model.task
+    if probabilities and task not in ("node", "graph"):
         _common.fail("--probabilities needs a model trained on classes")
+    if (graphs or graph_column) and task != "graph":
+        _common.fail("--graphs and --graph-column need a model trained with --graphs")
+    if plot and task == "graph":
+        _common.fail("--plot draws the nodes of one graph: for whole graphs, see --embeddings")
     if isinstance(model, TripleEmbedding):
         if edges or nodes or pairs or only or (out and not triples):
             _common.fail(
@@ -138,10 +157,13 @@ def predict(
         answers = EmbeddingAnswers(model, files.as_dialect())
     elif edges is None:
         _common.fail("a trained network answers for a graph: pass --edges")
-    elif model.task == "node" and (pairs or top or only or approximate):
+    elif task != "link" and (pairs or top or only or approximate):
         _common.fail(
             "--approximate, --pairs, --top and --only need a model trained with --task link"
         )
+    elif task == "graph":
+        tables, columns = (edges, nodes, graphs), (id, graph_column)
+        answers = GraphAnswers(model, folder, tables, files, columns, probabilities)
     else:
         answers = ModelAnswers(model, folder, edges, nodes, files, id, probabilities)
     if out:

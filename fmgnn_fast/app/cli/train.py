@@ -73,10 +73,12 @@ _SettingFlags: Any = make_dataclass(
 # The flags that mean nothing without another one.
 _NEEDS = {
     **dict.fromkeys(
-        ("nodes", "directed", "bipartite", "split", *_files.FileOptions.__annotations__), "edges"
+        ("nodes", "graphs", "directed", "bipartite", "split", *_files.FileOptions.__annotations__),
+        "edges",
     ),
     **dict.fromkeys(("label", "features", "id", *_files.CellOptions.__annotations__), "nodes"),
     **dict.fromkeys(("neighbors", "max_batches"), "batch_size"),
+    "graph_column": "graphs",
     "resume": "out",
 }
 
@@ -84,10 +86,10 @@ _NEEDS = {
 def train(
     *,
     task: Annotated[
-        Literal["node", "link"] | None,
+        Literal["node", "link", "graph"] | None,
         typer.Option(
-            help="Learn the labels of nodes, or learn links.",
-            show_default="link for --edges without --label, else node",
+            help="Learn the labels of nodes, links, or the labels of whole graphs.",
+            show_default="graph for --graphs, link for --edges without --label, else node",
         ),
     ] = None,
     model: Annotated[
@@ -105,12 +107,19 @@ def train(
     nodes: Annotated[
         Path | None, _own(help="This table has a row for each node: its id, features and label.")
     ] = None,
+    graphs: Annotated[
+        Path | None,
+        _own(
+            help="To learn whole graphs, this table has a row for each, with its label. A column "
+            "graph then says where each edge and node belongs."
+        ),
+    ] = None,
     label: Annotated[
         list[str] | None,
         _own(
             metavar="COLUMN",
-            help="This column of --nodes holds what to predict: classes, numbers or lists of tags. "
-            "An empty cell is no label. It can be repeated.",
+            help="This column of --nodes or --graphs holds what to predict: classes, numbers or "
+            "lists of tags. An empty cell is no label. It can be repeated.",
         ),
     ] = None,
     features: Annotated[
@@ -135,13 +144,14 @@ def train(
     split: Annotated[
         str | None,
         _own(
-            help="This column says train, val or test: in --nodes for labels, and in --edges for "
-            "links.",
+            help="This column says train, val or test: in --nodes or --graphs for labels, and in "
+            "--edges for links.",
             show_default="a split is drawn",
         ),
     ] = None,
     files: _files.FileOptions,
     id: _files.Id = None,
+    graph_column: _files.GraphColumn = None,
     cells: _files.CellOptions,
     flags: _SettingFlags,
     settings: Annotated[
@@ -157,7 +167,7 @@ def train(
         _large(
             min=1,
             help="Train on sampled mini-batches of this many labels or links.",
-            show_default="the whole graph",
+            show_default="the whole graph; for --graphs, chosen from their number",
         ),
     ] = None,
     neighbors: Annotated[
@@ -213,12 +223,20 @@ def train(
     present = {name for name, value in given.items() if value is not False}
     present.update(files.given(), cells.given())
     for name, needed in _NEEDS.items():
-        if name in present and needed not in present:
-            _common.fail(f"--{name} needs --{needed}".replace("_", "-"))
+        is_of_labels = needed == "nodes" and name not in ("features", "id")
+        options = [needed, "graphs"] if is_of_labels else [needed]
+        if name in present and present.isdisjoint(options):
+            _common.fail(f"--{name} needs --{' or --'.join(options)}".replace("_", "-"))
     if edges and (dataset, root) != ("generated", DEFAULT_ROOT):
         flag = "--root" if dataset == "generated" else "--dataset"
         _common.fail(f"{flag} cannot be used with --edges")
-    task = task or ("link" if edges and not label else "node")
+    task = task or ("graph" if graphs else "link" if edges and not label else "node")
+    if task == "graph" and not (graphs and label):
+        _common.fail("whole graphs need --graphs and --label, the column to predict")
+    if graphs and (task != "graph" or bipartite):
+        _common.fail(
+            f"--graphs cannot be used with {'--bipartite' if bipartite else f'--task {task}'}"
+        )
     if edges and task == "node" and not label:
         _common.fail("--task node needs --nodes and --label, the column to predict")
     if bipartite and nodes:
@@ -241,25 +259,25 @@ def train(
     with redirect_stdout(sys.stderr):
         if edges:
             from fmgnn_fast.app.data.reading import read_graph
+            from fmgnn_fast.app.data.whole_graphs import read_graphs
 
             name = str(edges)
             names = None if features is None else _common.split_names(*features)
-            layout = Layout(label=label, features=names, bipartite=bipartite)
+            layout = Layout(label=label, features=names, bipartite=bipartite, graph=graph_column)
             if start and old:
                 layout = _as_in_training(layout, old.trained_on, start)
-            if task == "node":
+            if task != "link":
                 layout = replace(layout, node_split=split)
             else:
                 layout = replace(layout, edge_split=split)
             layout = cells.as_layout(files.as_layout(layout, id))
-            data = read_graph(
-                edges,
-                nodes,
-                layout,
-                files.as_dialect(),
-                directed=directed,
-                to_learn_links=task == "link",
-            )
+            dialect, is_link = files.as_dialect(), task == "link"
+            if graphs:
+                data = read_graphs(edges, nodes, graphs, layout, dialect, directed=directed)
+            else:
+                data = read_graph(
+                    edges, nodes, layout, dialect, directed=directed, to_learn_links=is_link
+                )
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)
         else:
@@ -293,7 +311,8 @@ def _as_in_training(given: Layout, old: TrainedOn, folder: Path) -> Layout:
     }:
         raise ValueError(f"the model in {folder} keeps its own features: leave out --features")
     bipartite = given.bipartite or old.users is not None
-    return replace(saved, label=given.label, features=features, bipartite=bipartite)
+    graph = given.graph or saved.graph
+    return replace(saved, label=given.label, features=features, bipartite=bipartite, graph=graph)
 
 
 def _parse_curvatures(text: str) -> tuple[float, ...]:

@@ -63,6 +63,10 @@ class Dataset:
     # The links `[2, n]` for "val" and "test", if that split is given.
     held_links: dict[str, np.ndarray] = field(default_factory=dict)
     users: int | None = None  # in a bipartite graph, the first so many nodes; the rest are items
+    # [G + 1], if these are many graphs: the first node of each, and then the number of nodes.
+    # `y`, `ids`, `label_columns` and `masks` then have a row for each graph.
+    graph_offsets: np.ndarray | None = None
+    fingerprints: pa.LargeStringArray | None = None  # a hash of each graph's content
     weight_unit: float = 1.0  # the edges' weights have been divided by it
     published: Published | None = None
     # Gives the `Settings` that were tuned on this graph for the model of a name, if there are any.
@@ -86,11 +90,26 @@ class Dataset:
     @property
     def num_rows(self) -> int:
         """How many things can have a label."""
-        return self.num_nodes
+        return self.num_nodes if self.graph_offsets is None else len(self.graph_offsets) - 1
+
+    @property
+    def graph_sizes(self) -> np.ndarray:
+        assert self.graph_offsets is not None
+        return np.diff(self.graph_offsets)
+
+    @property
+    def graph_edges(self) -> np.ndarray:
+        """Each graph's number of directed edges."""
+        return np.diff(self.topology.matrix.indptr[self.graph_offsets]).astype(np.int64)
 
     @property
     def row_ids(self) -> pa.LargeStringArray:
-        """The id of each thing that can have a label, or else its number."""
+        """The id of each thing that can have a label, or else its number.
+
+        A whole graph goes by its content, since a later data set may number its graphs anew.
+        """
+        if self.fingerprints is not None:
+            return self.fingerprints
         return id_arrays.numbers(self.num_rows) if self.ids is None else self.ids
 
     @property
@@ -137,6 +156,8 @@ class Dataset:
         parts = [f"{self.num_nodes:,} nodes", f"{edges:,} edges"]
         if self.users is not None:
             parts[0] = f"{self.users:,} users, {self.num_nodes - self.users:,} items"
+        if self.graph_offsets is not None:
+            parts.insert(0, f"{self.num_rows:,} graphs")
         parts.append(f"{self.num_features:,} features" if self.num_features else "no features")
         if len(labels := self.every_label) > 1:
             parts += [f"{label.name}: {label.describe()}" for label in labels]
@@ -148,6 +169,7 @@ class Dataset:
         """Returns a checksum, which shows whether a run is resumed on the data it began with."""
         matrix = self.topology.matrix
         arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
+        arrays.append(self.graph_offsets)
         arrays += [np.ascontiguousarray(links) for links in self.held_links.values()]
         arrays += [] if self.users is None else [np.array([self.users])]
         arrays += [np.ascontiguousarray(label.values) for label in self.label_columns]
@@ -254,7 +276,7 @@ def topology_of(data: Data, directed: bool, may_be_wide: bool = False) -> Topolo
     edge_index = limits.as_index_pairs("data.edge_index", data.edge_index, data.num_nodes)
     weights = data.edge_weight
     if weights is not None:
-        count, weights = edge_index.shape[1], _as_tensor(weights)
+        count, weights = edge_index.shape[1], as_tensor(weights)
         weights = weights.double() if may_be_wide and _is_extreme(weights) else weights.float()
         _check_shape("data.edge_weight", weights, weights.shape == (count,), f"[{count}]")
         if not (weights.isfinite() & (weights >= 0)).all():
@@ -273,7 +295,7 @@ def _is_extreme(weights: Tensor) -> bool:
     return bool(((wide > 0) & (wide != wide.clamp(*_WEIGHTS_IN_FLOAT32))).any())
 
 
-def _as_tensor(values: Any) -> Tensor:
+def as_tensor(values: Any) -> Tensor:
     """Converts without losing digits, where torch would round a list to float32.
 
     A date becomes a count in its own unit.
@@ -290,7 +312,7 @@ def _as_tensor(values: Any) -> Tensor:
 
 
 def _features(data: Data) -> Tensor:
-    x, nodes = _as_tensor(data.x), data.num_nodes
+    x, nodes = as_tensor(data.x), data.num_nodes
     fits = x.dim() == 2 and x.shape[0] == nodes and x.shape[1] > 0
     _check_shape("data.x", x, fits, f"[{nodes}, F]")
     if x.is_complex():

@@ -23,6 +23,8 @@ DEGREE_COLUMNS = _MOST_DEGREE + 2
 _TOPICS = 128
 _MOST_QUANTILES = 10_000
 _SAMPLE_ROWS = 1000
+_MOST_CODES, _MOST_CODES_IN_ALL = 128, 1024  # in one column, and in all of them
+_NO_CODE = 0.5  # pads a column's codes, which are whole numbers
 _TINY = 1e-300  # the least spread that is divided by
 
 # What each scaling learns from the features, with the number of axes of each array.
@@ -30,6 +32,7 @@ _AFFINE = {"mean": 1, "factor": 1}
 _LEARNED = {
     "balanced": _AFFINE,
     "standard": _AFFINE,
+    "codes": _AFFINE | {"codes": 2},
     "rank": _AFFINE | {"quantiles": 2},
     "words": _AFFINE | {"is_word": 1},
     "idf": {"idf": 1},
@@ -37,7 +40,7 @@ _LEARNED = {
 }
 # These are the same for a column that is shifted. Where float64 could not hold its mean, they also
 # learn an "origin", from which their other arrays count.
-_CENTERING = ("balanced", "standard", "rank", "words")
+_CENTERING = ("balanced", "standard", "codes", "rank", "words")
 _RANGE_OF_FLOAT32 = 1e30  # a factor beyond it, or its inverse, is applied in float64
 
 
@@ -64,6 +67,9 @@ class Scaling(NamedTuple):
     def apply(self, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
         """The scaled features of these nodes or of all, in float32."""
         assert data.x is not None
+        if self.name == "codes":
+            plain = self._replace(name="balanced").apply(data, nodes)
+            return torch.cat([plain, _one_hot(self.learned["codes"], data, nodes)], 1)
         x, origin = data.x if nodes is None else take_rows(data.x, nodes), data.x_origin
         if "origin" in self.learned:
             origin = (0 if origin is None else origin) - self.learned["origin"]
@@ -92,6 +98,8 @@ class Scaling(NamedTuple):
         fits = (len(array) == features and array.numel() for array in self.learned.values())
         if found != _LEARNED.get(self.name, {}) or not all(fits):
             raise ValueError(f"its arrays are not those of {self.name} on {features} features")
+        if self.name == "codes":
+            return features + int((self.learned["codes"] != _NO_CODE).sum())
         return self.learned["axes"].shape[1] if self.name == "lsa" else features
 
 
@@ -103,6 +111,38 @@ def usual_scaling(data: Dataset) -> str:
         rows = take_rows(data.x, np.linspace(0, data.num_nodes - 1, count, dtype=np.int64))
         data.cache["usual"] = "words" if is_mostly_zero(rows.to_dense()) else "balanced"
     return str(data.cache["usual"])
+
+
+def find_codes(data: Dataset) -> Tensor:
+    """Returns `[F, L]`: the values of each column that holds a few whole numbers, padded.
+
+    Such a column may name a kind, such as an atom's element, whose numbers have no order. Two
+    values are as good as 0 and 1 already, and columns of too many values in all are counts.
+    """
+    assert data.x is not None
+    if "codes found" not in data.cache:
+        values = dict.fromkeys(range(data.x.shape[1]), np.empty(0))
+        for rows in data.feature_slices():
+            x = _exact(rows, data.x_origin)
+            is_whole = (x == x.round()).all(0)
+            values = {i: np.union1d(seen, x[:, i]) for i, seen in values.items() if is_whole[i]}
+            values = {i: seen for i, seen in values.items() if len(seen) <= _MOST_CODES}
+        kept = {i: seen for i, seen in values.items() if len(seen) > 2}
+        kept = kept if sum(map(len, kept.values())) <= _MOST_CODES_IN_ALL else {}
+        table = np.full((data.x.shape[1], max(map(len, kept.values()), default=0)), _NO_CODE)
+        for column, seen in kept.items():
+            table[column, : len(seen)] = seen
+        data.cache["codes found"] = torch.from_numpy(table)
+    return data.cache["codes found"]
+
+
+def _one_hot(codes: Tensor, data: Dataset, nodes: np.ndarray | None) -> Tensor:
+    """Returns a feature for each code, in rows of length 1. An unknown code gets all 0."""
+    assert data.x is not None
+    is_code, x = codes != _NO_CODE, data.x if nodes is None else take_rows(data.x, nodes)
+    exact = _dense(_exact(x, data.x_origin))
+    marks = exact[:, is_code.nonzero()[:, 0].numpy()] == codes[is_code].numpy()
+    return torch.from_numpy(marks) * torch.tensor(max(int(is_code.any(1).sum()), 1) ** -0.5).float()
 
 
 def with_degrees(x: Tensor, degrees: Tensor) -> Tensor:
@@ -155,6 +195,9 @@ def _learn_from(origin: Tensor | None, name: str, data: Dataset) -> dict[str, Te
     shift = torch.zeros(data.x.shape[1], dtype=torch.float64) if origin is None else origin
     if name == "words":
         return _learn_words(data, shift.numpy())
+    if name == "codes":
+        padded = F.pad(find_codes(data), (0, 1), value=_NO_CODE)  # a saved array is never empty
+        return _learn_from(origin, "balanced", data) | {"codes": padded}
     if name in ("balanced", "standard"):
         return _affine(lambda: (x.double().add_(shift) for x in data.feature_slices()), name)
     x = _exact(data.x, origin)

@@ -12,8 +12,8 @@ from torch import Tensor
 from fmgnn_fast import Graph, ops
 
 # How Â weighs the edges into a node: as PyG's `gcn_norm`, as the mean over the node and its
-# neighbours, or as the mean over the neighbours alone.
-Norm = Literal["symmetric", "mean", "neighbor_mean"]
+# neighbours, or as the mean or the sum over the neighbours alone.
+Norm = Literal["symmetric", "mean", "neighbor_mean", "sum"]
 
 
 class Edges(NamedTuple):
@@ -140,7 +140,7 @@ class Topology:
         scale = of_target[nodes]
         factors = scale * (degrees / np.maximum(counts, 1)).astype(np.float32)
         if most is not None:
-            shifts = _hash(nodes, salt) % np.maximum(degrees, 1)
+            shifts = hashed(nodes, salt) % np.maximum(degrees, 1)
             places = (places * degrees[rows] + shifts[rows]) // counts[rows]
         entries = self.matrix.indptr[nodes][rows] + places
         sources = self.matrix.indices[entries].astype(np.int64)
@@ -154,15 +154,17 @@ class Topology:
 
 def _scales(sums: Any, norm: Norm) -> tuple[Any, Any, int]:
     """`Â = diag(of_target) (A + loop I) diag(of_source)`, from the sums of A's rows."""
-    loop = int(norm != "neighbor_mean")
+    loop = int(norm in ("symmetric", "mean"))
     totals = sums + loop
+    if norm == "sum":
+        return totals**0, totals**0, loop
     if norm == "symmetric":
         root = totals**-0.5
         return root, root, loop
     return totals**0, 1 / (totals + (totals == 0)), loop
 
 
-def _hash(nodes: np.ndarray, salt: int) -> np.ndarray:
+def hashed(nodes: np.ndarray, salt: int) -> np.ndarray:
     """63 bits of SplitMix64 (Steele, Lea and Flood 2014)."""
     bits = (nodes.astype(np.uint64) + np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

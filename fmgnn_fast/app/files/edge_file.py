@@ -5,6 +5,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from fmgnn_fast.app.files import graph_column
 from fmgnn_fast.app.files.headers import find_header, index_columns
 from fmgnn_fast.app.files.layout import Dialect, Layout, names_among
 from fmgnn_fast.app.files.names import CHILD, ENDS, PARENT, SIDES, excerpt, find_pair, stem
@@ -17,10 +18,16 @@ class EdgeFile(NamedTuple):
     weight: int | None
     is_oriented: bool  # the user or the header has said which end of a hierarchy is the child
     has_sides: bool  # the file says that the two ends are two kinds of node
+    graph: int | None  # the column that says which of several graphs an edge is in
 
 
 def open_edges(
-    database: Database, path: Path, layout: Layout, dialect: Dialect, knows_all_ids: bool
+    database: Database,
+    path: Path,
+    layout: Layout,
+    dialect: Dialect,
+    knows_all_ids: bool,
+    has_graphs: bool = False,
 ) -> EdgeFile:
     """Opens a table of edges or pairs, and finds its header and the columns of its two ends."""
     table = Table(database, path, dialect, needs_columns=True)
@@ -42,11 +49,13 @@ def open_edges(
     given, known = (layout.source, layout.target), [*map(layout.remembered.get, ENDS[0])]
     names = names_among([*given, layout.weight, layout.edge_split], layout.edge_header)
     expected = [names, layout.edge_header, names_among(known, ()), *ENDS]
+    expected += graph_column.headers(table, layout) if has_graphs else []
     table.use_header(find_header(table, 2, expected, is_edge, knows_all_ids), layout.edge_header)
     weight = table.find(layout.weight, layout.remembered.get("weight"))
     found, split = [*map(table.find, given, known)], table.find(layout.edge_split)
     counters = [i for i in index_columns(table) if table.head[0].cells[i].isdecimal()]
-    free = [i for i in range(table.count) if i not in (weight, split, *counters)]
+    graph = graph_column.find(table, layout) if has_graphs else None
+    free = [i for i in range(table.count) if i not in (weight, split, graph, *counters)]
     tree = _child_and_parent(table, free) if layout.is_hierarchy else None
     sides = None if layout.bipartite is False else find_pair(table.names, SIDES)
     pairs = [find_pair(table.names, roles) for roles in ENDS]
@@ -55,13 +64,16 @@ def open_edges(
     # Unasked, `user,friend,item` is not taken for users and items.
     likely = sides if sides and (layout.bipartite or abs(sides[0] - sides[1]) == 1) else None
     named = next(filter(None, [likely if layout.bipartite else None, *pairs, tree, likely]), None)
-    ends = [default if column is None else column for default, column in enumerate(found)]
+    firsts = [i for i in range(3) if i != graph]
+    ends = [firsts[end] if column is None else column for end, column in enumerate(found)]
     if found == [None, None] or (not any(given) and None in found and named):
         ends = named or _first_ends(table, free, bool(layout.bipartite), sides)
     if len({*ends, weight}) < 3:
         raise ValueError(f"in {path}, --source, --target and --weight must be different columns")
+    if graph in (*ends, weight) and graph is not None:
+        raise ValueError(f"{path} needs a column for each end of an edge, beside that of its graph")
     has_sides = {*ends} == {*(sides or ())} or bool(table.file and table.file.has_sides)
-    return EdgeFile(table, ends, weight, ends == tree or any(given), has_sides)
+    return EdgeFile(table, ends, weight, ends == tree or any(given), has_sides, graph)
 
 
 def _child_and_parent(table: Table, free: list[int]) -> list[int] | None:

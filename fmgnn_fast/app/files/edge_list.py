@@ -68,11 +68,16 @@ def read_edge_list(
         if nodes or has_new:  # a model's ids were checked in training
             ambiguities.check_ids(table, all_ids, len(listed), ends, nodes, users or 0)
     names = table.name(columns[0]), table.name(columns[1])
-    header = [] if table.file and table.file.columns else table.names
-    if layout.source is layout.target is None and columns != layout.plain_ends(header):
-        layout = replace(layout, source=names[0], target=names[1])
     edges = EdgeList(all_ids, ends, weights, users, split, None if file.is_oriented else names)
-    return edges, replace(layout, edge_header=header)
+    return edges, with_ends(layout, table, columns)
+
+
+def with_ends(layout: Layout, table: Table, ends: list[int]) -> Layout:
+    """Returns the layout with the table's header, and its ends unless they go without saying."""
+    header = [] if table.file and table.file.columns else table.names
+    if layout.source is layout.target is None and ends != layout.plain_ends(header):
+        layout = replace(layout, source=table.name(ends[0]), target=table.name(ends[1]))
+    return replace(layout, edge_header=header)
 
 
 def _roots(table: Table, ends: list[int], is_hierarchy: bool) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from fmgnn_fast.app.files import names
 
 _ROLES = ("source", "target", "weight", "id")
 _KINDS = ("number", "boolean", "date", "day_first", "month_first", "vector", "category")
-FILES = ("edges", "nodes", "pairs", "only", "triples", "valid", "test")
+FILES = ("edges", "nodes", "graphs", "pairs", "only", "triples", "valid", "test")
 ALIGNED = "spaces"  # as a delimiter: any run of spaces and tabs
 
 
@@ -35,7 +35,9 @@ class Dialect:
     file: str = "edges"  # which of `FILES` this is
 
     def of(self, file: str) -> Dialect:
-        shared = replace(self, header=None) if file in ("nodes", "pairs", "only") else self
+        shared = (
+            replace(self, header=None) if file in ("nodes", "graphs", "pairs", "only") else self
+        )
         return replace(shared, file=file, **self.per_file.get(file, {}))
 
     def advice(self, flag: str, setting: str) -> str:
@@ -74,6 +76,7 @@ class Layout:
     target: str | None = None
     weight: str | None = None
     id: str | None = None
+    graph: str | None = None  # in the tables of many graphs
     label: str | Sequence[str] | None = None
     features: Sequence[str] | None = None
     node_split: str | None = None
@@ -109,7 +112,9 @@ class Layout:
             raise ValueError("there must be an encoding for each feature")
         if any(each.kind != "category" and not each.means for each in encodings):
             raise ValueError("an encoding of numbers must have their means")
-        single = [columns[key] for key in (*_ROLES, "label") if columns.get(key) is not None]
+        single = [
+            columns[key] for key in (*_ROLES, "label", "graph") if columns.get(key) is not None
+        ]
         for texts in (single, layout.edge_header, layout.node_header, layout.features or ()):
             if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
                 raise TypeError("the name of a column must be text")

@@ -23,7 +23,7 @@ from fmgnn_fast.app.train.targets import Classes, Target
 # list of matrices, whose product has a row for each.
 Input = Callable[[np.ndarray, int], Iterator[list[Any]]]
 
-INPUTS = {"x": "X", "a2x": "Â²X"}
+INPUTS = {"x": "X", "a2x": "Â²X", "sums": "the graphs' sums of X"}
 _TITLES = {
     "majority": "the majority class",
     "median": "the median",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fmgnn_fast.app.data.graph_batches import GraphBatch
 from fmgnn_fast.app.data.sampling import Neighborhood
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ class Sample(NamedTuple):
     """All that a network needs for some examples."""
 
     inputs: Tensor  # of the nodes that were reached
-    neighborhood: Neighborhood
+    neighborhood: Neighborhood | GraphBatch
     rows: Tensor  # of the examples' nodes in the network's output
     answers: Tensor
     others: Tensor  # the nodes of the consistency loss

@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch_geometric.data import Data
 
 from fmgnn_fast import limits
 from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
 from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.data.labels import Kinds
+from fmgnn_fast.app.data.whole_graphs import Graphs, are_graphs, as_graphs
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train import inference, memory
 from fmgnn_fast.app.train.best_epoch import Progress
 from fmgnn_fast.app.train.defaults import recipe_for
+from fmgnn_fast.app.train.graph_defaults import graph_recipe
+from fmgnn_fast.app.train.graph_network import GraphNetwork
+from fmgnn_fast.app.train.graph_task import GraphTask
 from fmgnn_fast.app.train.learner import Learner
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.model import Model
@@ -28,7 +31,7 @@ from fmgnn_fast.app.train.tasks import TASKS, LinkTask, NodeTask, Task
 
 
 def fit(
-    data: Data | Dataset,
+    data: Graphs,
     task: str = "node",
     *,
     directed: bool = False,
@@ -43,7 +46,7 @@ def fit(
     check_memory: bool = True,
     **settings: Any,
 ) -> Model:
-    """Trains a model on a graph, and keeps the epoch that is best on validation.
+    """Trains a model on a graph or on many, and keeps the epoch that is best on validation.
 
     A setting that is not given is chosen from the graph. The test is scored once, at the end.
 
@@ -53,8 +56,10 @@ def fit(
             `[N]` or `[N, splits]`. Without masks, a split is drawn. Without `x`, a vector is
             learned for each node. `y [N]` holds classes as integers, or numbers as floats.
             `y [N, L]` holds a label in each column or, if all are 0 and 1, tags. A gap is NaN, or
-            -1 among integers.
-        task: `"node"` learns the labels in `y`, and `"link"` the edges.
+            -1 among integers. For whole graphs, it is a data set of PyG or a list of `Data`, in
+            which `y` and the masks have one row in each graph.
+        task: `"node"` learns the labels of the nodes, `"graph"` those of whole graphs, and `"link"`
+            the edges. For many graphs, `"graph"` goes without saying.
         directed: messages go only from source to target.
         users: makes the graph bipartite. So many nodes are users, and the later ones are items.
         label_kinds: says what `y` holds, where its dtype does not: `"classes"`, `"numbers"` or
@@ -90,6 +95,8 @@ def fit(
         directed = directed or old.trained_on.directed
         users = getattr(data, "users", old.trained_on.users) if users is None else users
     recipe(settings)  # a bad setting is named before any work on the graph
+    if task == "node" and are_graphs(data):
+        task = "graph"
     if task not in TASKS:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
     seeds = limits.as_count("seeds", seeds)
@@ -100,7 +107,10 @@ def fit(
     going_on = Start(old, graph, task, settings) if old else None
     graph = going_on.graph if going_on else graph
     with run:
-        schedule = Schedule(recipe_for(graph, task, settings), seeds)
+        first = (
+            graph_recipe(graph, settings) if task == "graph" else recipe_for(graph, task, settings)
+        )
+        schedule = Schedule(first, seeds)
         if finished := schedule.begin(run, graph, task):
             return finished
         graph = with_weight_unit(graph, schedule.recipe[-1].weight_unit)
@@ -127,9 +137,13 @@ def fit(
 
 
 def read(
-    data: Data | Dataset, task: str, directed: bool, users: int | None, kinds: Kinds = None
+    data: Graphs, task: str, directed: bool, users: int | None, kinds: Kinds = None
 ) -> Dataset:
     """Checks the graph, and brings it into the form that training holds."""
+    if task == "graph":
+        if users is not None:
+            raise ValueError("users is for one bipartite graph, and not for whole graphs")
+        return as_graphs(data, directed, with_labels=True, kinds=kinds)
     graph = as_dataset(data, directed, with_labels=task != "link", kinds=kinds)
     return graph if users is None else with_users(graph, users)
 
@@ -146,7 +160,11 @@ def split(
 
     The split depends on `seed` alone, which is that of the settings unless it is given.
     """
-    kind = partial(NodeTask, fold=fold) if task == "node" else LinkTask
+    kind = (
+        LinkTask
+        if task == "link"
+        else partial(GraphTask if task == "graph" else NodeTask, fold=fold)
+    )
     place = torch.device("cpu") if settings.batch_size else device  # batches are made on the host
     return kind(graph, settings, settings.seed if seed is None else seed, place)
 
@@ -160,7 +178,8 @@ def encode(examples: Task, settings: Settings, parts: Sequence[Network] = ()) ->
 def build(examples: Task, scaling: Scaling, settings: Settings, device: torch.device) -> Learner:
     """Draws the first weights, and gives the network its optimisers."""
     generator = torch.Generator().manual_seed(settings.seed)
-    network = Network.untrained(settings, scaling, examples.data, examples.classes, generator)
+    kind = GraphNetwork if isinstance(examples, GraphTask) else Network
+    network = kind.untrained(settings, scaling, examples.data, examples.classes, generator)
     return Learner(network.to(device), examples, generator)
 
 

@@ -1,6 +1,7 @@
 """Exact results for a graph of any size: one step at a time, one slice of the nodes at a time.
 
-The states of all nodes stay on the host. Only a slice is ever on the network's device.
+The states of all nodes stay on the host. Only a slice is ever on the network's device. A network of
+whole graphs answers for graphs where the others do for nodes, and takes a few of them at a time.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from torch import Tensor
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.rivals import GAT, SAGE, Conv, Step
 
@@ -24,12 +26,16 @@ _ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it 
 
 def embeddings(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
     """Returns the embeddings of these distinct nodes, or of all, on the host."""
+    if isinstance(network, GraphNetwork):
+        return collect(map(_finite, network.answers(data, nodes, embeds=True)))
     return collect(run(network, network.steps()[0], data, nodes))
 
 
 def class_logits(
     network: Network, data: Dataset, nodes: np.ndarray | None = None
 ) -> Iterator[Tensor]:
+    if isinstance(network, GraphNetwork):
+        return map(_finite, network.answers(data, nodes, embeds=False))
     body, head = network.steps()
     return run(network, body + head, data, nodes)
 
@@ -78,12 +84,15 @@ def run(
             slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
         else:
             slices = map(step, slices)
-    for result in slices:
-        if not result.sum().isfinite():
-            raise FloatingPointError(
-                "the model's results are not finite: it has diverged, or a feature is too large"
-            )
-        yield result
+    yield from map(_finite, slices)
+
+
+def _finite(result: Tensor) -> Tensor:
+    if not result.sum().isfinite():
+        raise FloatingPointError(
+            "the model's results are not finite: it has diverged, or a feature is too large"
+        )
+    return result
 
 
 def _diffuse(

@@ -13,7 +13,6 @@ from torch import Generator, Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fmgnn_fast.app.data.features import with_degrees
-from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.runs import ranks
 from fmgnn_fast.app.runs.capture import CapturedStep
@@ -234,7 +233,7 @@ class Learner:
                 shape = data.num_nodes, data.topology.directed
                 topology = Topology.from_edges(edges.ends.numpy(), weights, *shape)
                 data = replace(data, topology=topology)
-            return data, Sampler(data.topology, network.norm, [settings.neighbors] * network.depth)
+            return data, network.sampler(data)
         is_kept = edges is None and not settings.edge_attention
         x, edges = self._x, edges or data.edges()
         if settings.degree_features:  # those of all edges would give the masked links away

@@ -16,14 +16,15 @@ _ATTENTION_EDGE_BYTES = 100  # in each layer
 _GIL_EDGE_BYTES = 450  # in each layer
 _RIVAL_STATES = {"gil": 9, "h2h-gcn": 5}  # states kept, for each one that a GCN keeps
 _COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments and the best epoch's
-_DENSE_SCALINGS = ("balanced", "standard", "rank")
+_DENSE_SCALINGS = ("balanced", "standard", "codes", "rank")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     """Estimates what the weights take in training, with or without mini-batches."""
     hidden, readout = settings.hidden, max(settings.hidden, settings.coreset_size)
-    weights = hidden * (data.num_features or data.num_nodes) + (settings.layers - 1) * hidden**2
+    inputs = data.num_features or (data.num_nodes if data.graph_offsets is None else 0)
+    weights = hidden * inputs + (settings.layers - 1) * hidden**2
     running_mean = data.num_nodes * classes if settings.consistency else 0
     return ((weights + readout * classes) * _COPIES_OF_A_WEIGHT + running_mean) * _FLOAT_BYTES
 
@@ -51,6 +52,16 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     return inputs + data.num_nodes * floats * _FLOAT_BYTES + edges * edge_bytes
 
 
+def largest_batch_share(data: Dataset, settings: Settings) -> float:
+    """Returns the share of all nodes, or of all edges, that a batch of whole graphs may hold."""
+    counts, size = (
+        (data.graph_sizes, data.graph_edges),
+        min(settings.batch_size or 1, data.num_rows),
+    )
+    # The largest graph, among graphs of the mean size.
+    return max(min((n.max() + (size - 1) * n.mean()) / max(n.sum(), 1), 1.0) for n in counts)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -67,7 +78,11 @@ def check(data: Dataset, task: str, settings: Settings, device: torch.device) ->
     classes = count_classes(data) if task != "link" else 0
     needed, free = weight_bytes(data, settings, classes), free_bytes(device)
     what, remedy = "a model of this size", "Choose a smaller --hidden or fewer --layers"
-    if needed <= free and not settings.batch_size:
+    if needed <= free and task == "graph":
+        needed += int(full_batch_bytes(data, settings, 1) * largest_batch_share(data, settings))
+        what = f"on whole graphs of up to {data.graph_sizes.max():,} nodes"
+        remedy = "Choose a smaller --batch-size or --hidden, or leave out the largest graphs"
+    elif needed <= free and not settings.batch_size:
         needed += full_batch_bytes(data, settings, classes)
         what = f"on all {data.num_nodes:,} nodes at once"
         remedy = "Train on mini-batches: pass --batch-size 1024 (in Python, batch_size=1024)"

@@ -16,10 +16,13 @@ from torch_geometric.data import Data
 
 from fmgnn_fast import limits
 from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
+from fmgnn_fast.app.data.structure import STRUCTURE_COLUMNS, with_structure
+from fmgnn_fast.app.data.whole_graphs import Graphs, as_graphs
 from fmgnn_fast.app.files import id_arrays, spill
 from fmgnn_fast.app.files.folder import Packed
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
 from fmgnn_fast.app.train import inference, new_nodes, saving, targets
+from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.history import History
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_links import Search
@@ -47,7 +50,8 @@ class TrainedOn(NamedTuple):
     @classmethod
     def of(cls, data: Dataset) -> TrainedOn:
         sizes, directed = (data.num_nodes, data.num_features), data.topology.directed
-        return cls(*sizes, directed, data.users, data.ids, data.labels, data.columns)
+        ids = data.ids if data.graph_offsets is None else None  # later graphs need not be these
+        return cls(*sizes, directed, data.users, ids, data.labels, data.columns)
 
 
 class Model(Result):
@@ -58,6 +62,9 @@ class Model(Result):
     from their neighbours' vectors. New nodes are numbered after the old ones. In a bipartite graph
     that holds on each side, and `data.users` says how many users there now are. The answers use
     every edge of the graph that they are given, and come back on the CPU.
+
+    A model of whole graphs takes any graphs with its features, as `fit` does, or a lone one. Its
+    answers have a row for each graph where the methods below speak of nodes.
 
     Attributes:
         scores: the name of the `metric`, the scores `val` and `test`, and the chosen `epoch`. A
@@ -96,7 +103,9 @@ class Model(Result):
 
     @property
     def task(self) -> str:
-        """`"node"` or `"link"`."""
+        """`"node"`, `"link"` or `"graph"`."""
+        if isinstance(self._network, GraphNetwork):
+            return "graph"
         return "link" if self._network.classes is None else "node"
 
     @property
@@ -125,7 +134,7 @@ class Model(Result):
         parts = targets.parts_of(self.target) if self.target else {}
         return {name: part.kind for name, part in parts.items()}
 
-    def predict(self, data: Data | Dataset) -> Any:
+    def predict(self, data: Graphs) -> Any:
         """Predicts each node's label, without holding the probabilities of all classes.
 
         Args:
@@ -151,7 +160,7 @@ class Model(Result):
         slices = inference.class_logits(self._network, dataset)
         return inference.gather(map(target.predict, slices), dataset.num_rows)
 
-    def probabilities(self, data: Data | Dataset) -> Any:
+    def probabilities(self, data: Graphs) -> Any:
         """Gives each node's probability of every class or tag.
 
         Args:
@@ -172,7 +181,7 @@ class Model(Result):
         dataset = self._dataset(data)
         return self._probabilities(inference.class_logits(self._network, dataset), dataset.num_rows)
 
-    def embed(self, data: Data | Dataset) -> Tensor:
+    def embed(self, data: Graphs) -> Tensor:
         """Gives each node's embedding, from which its class or its links are read.
 
         Args:
@@ -273,11 +282,13 @@ class Model(Result):
             >>> with tempfile.TemporaryDirectory() as folder:
             ...     model.plot(data, f"{folder}/nodes.svg")
         """
+        if self.task == "graph":
+            raise ValueError("a model of whole graphs has no picture of nodes: plot its embeddings")
         from fmgnn_fast.app.train import picture  # loads Matplotlib
 
         picture.draw(self._network, self._dataset(data), self.target, path)
 
-    def _columns(self, data: Data | Dataset, with_probabilities: bool, has_lists: bool) -> Columns:
+    def _columns(self, data: Graphs, with_probabilities: bool, has_lists: bool) -> Columns:
         """Returns the named columns that the command writes beside the ids."""
         target, dataset, tables = self._target_to("predict labels"), self._dataset(data), None
         slices: Iterable[Tensor] = inference.class_logits(self._network, dataset)
@@ -302,15 +313,17 @@ class Model(Result):
             raise ValueError(f"a model of the task link cannot {action}: train one for node")
         return self.target
 
-    def _dataset(self, data: Data | Dataset) -> Dataset:
+    def _dataset(self, data: Graphs) -> Dataset:
         """Checks that the model can answer for this graph, and prepares it as in training."""
         own = self.trained_on
-        dataset = as_dataset(data, own.directed)
+        dataset = (as_graphs if self.task == "graph" else as_dataset)(data, own.directed)
         if dataset.num_features != own.features:
             raise ValueError(
                 f"the model takes {own.features or 'no'} features, "
                 f"and the graph has {dataset.num_features or 'none'}"
             )
+        if self.task == "graph":
+            return with_structure(with_weight_unit(dataset, self._network.settings.weight_unit))
         if own.users is not None:
             users = getattr(data, "users", None)
             dataset = with_users(dataset, own.users if users is None else users)
@@ -357,9 +370,10 @@ class Model(Result):
         own = {name: t for name, t in tensors.items() if not name.startswith(others)}
         networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
         first, labels, users = networks[0], content["labels"], content["users"]
+        added = STRUCTURE_COLUMNS * isinstance(first, GraphNetwork)
         trained_on = TrainedOn(
             nodes=first.nodes,
-            features=first.features,
+            features=(first.features or 0) - added or None,
             directed=bool(content["directed"]),
             users=None if users is None else limits.as_count("users", users),
             ids=id_arrays.unpack(tensors, first.nodes) if saving.inside("ids", tensors) else None,

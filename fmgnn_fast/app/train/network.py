@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice, repeat
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch_geometric.nn import Linear
 from fmgnn_fast import Graph, ops
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
+from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.train import layers
@@ -73,7 +75,7 @@ class Network(torch.nn.Module):
         data: Dataset,
         classes: int | None,
         generator: Generator,
-    ) -> "Network":
+    ) -> Self:
         """Draws the first weights from this generator alone."""
         with DrawingFrom(generator):
             network = cls(settings, scaling, data.num_features, data.num_nodes, classes)
@@ -100,6 +102,10 @@ class Network(torch.nn.Module):
             return "neighbor_mean"
         is_mean = settings.mean_aggregation or settings.model in ("gat", "gil")
         return "mean" if is_mean else "symmetric"
+
+    def sampler(self, data: Dataset) -> Any:
+        """Returns what finds the nodes and edges that a mini-batch needs."""
+        return Sampler(data.topology, self.norm, [self.settings.neighbors] * self.depth)
 
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
         """Returns the nodes' scaled features, or else their vectors or numbers, on the host."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.reranker import Reranker
 from fmgnn_fast.app.train.settings import Settings
@@ -44,6 +45,7 @@ def upgraded(content: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
 def pack_network(network: Network) -> Packed:
     content = {name: getattr(network, name) for name in ("nodes", "features", "classes")}
     content |= {"settings": asdict(network.settings), "unit_rows": network.scaling.unit_rows}
+    content["pooled"] = isinstance(network, GraphNetwork)
     # Networks share a scaling, and safetensors refuses tensors that share memory.
     learned = {name: array.clone() for name, array in network.scaling.learned.items()}
     return content, network.state_dict() | nested("scaling", learned)
@@ -60,7 +62,8 @@ def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Netwo
     learned = {name: array.double() for name, array in inside("scaling", tensors).items()}
     scaling = Scaling(settings.scaling if features else "none", learned, bool(content["unit_rows"]))
     with torch.device("meta"):
-        network = Network(settings, scaling, features, nodes, classes)
+        kind = GraphNetwork if content.get("pooled") else Network
+        network = kind(settings, scaling, features, nodes, classes)
     weights = {name: t.float() for name, t in tensors.items() if not name.startswith("scaling.")}
     network.load_state_dict(weights, assign=True)
     return network

@@ -70,7 +70,7 @@ class Start:
         self._model, self._old = model, model.trained_on
         self._networks = {network.settings.model: network for network in model.networks}
         self._check(graph, task, overrides)
-        if graph.x is None:
+        if graph.x is None and task != "graph":
             self._numbers = new_nodes.old_numbers(graph, *model._nodes)
         given = recipe(overrides)[-1]
         self.history = model._history or History.of_anything_about(self._old_ids)
@@ -117,7 +117,7 @@ class Start:
             # The axes that count outputs are those that grow in a network with one more.
             with torch.device("meta"):
                 sizes = network.features, network.nodes, len(outputs) + 1
-                wider = Network(network.settings, network.scaling, *sizes).state_dict()
+                wider = type(network)(network.settings, network.scaling, *sizes).state_dict()
         for name, value in weights.items():
             known, is_known = old_weights[name].cpu(), torch.tensor(True)
             for axis in np.flatnonzero(np.subtract(wider[name].shape, value.shape)).tolist():
@@ -148,7 +148,9 @@ class Start:
         """Returns what each of these examples has been used for."""
         ids, old_ids, has_sides = graph.row_ids, self._old_ids, graph.users is not None
         had_names, has_names = self._old.ids is not None, graph.ids is not None
-        if has_names:
+        if graph.fingerprints is not None:
+            can_match = True
+        elif has_names:
             can_match = had_names or graph.x is None or pc.all(pc.is_in(old_ids, ids)).as_py()
         elif (can_match := not had_names or graph.x is None) and (had_names or has_sides):
             # The history is of names or numbers that the nodes have lost, so their places tell.

@@ -257,7 +257,7 @@ class LinkTask:
         return area_under_roc(guesses, is_link, ~is_link)
 
 
-TASKS = ("node", "link")
+TASKS = ("node", "link", "graph")
 
 
 def count_classes(data: Dataset) -> int:
