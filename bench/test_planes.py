@@ -1,4 +1,4 @@
-"""Hyperplanes and midpoints, and the models of other projects that are made of them."""
+"""Hyperplanes and means, and the models of other projects that are made of them."""
 
 import itertools
 from functools import cache, partial
@@ -17,12 +17,14 @@ from harness.comparison import (
 from test_manifolds import both_passes, draw
 from torch_geometric.nn import GATConv
 
+from fmgnn_fast import ops
 from fmgnn_fast.app.experiments import timing
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.diagnostics import baselines, parity
 from fmgnn_fast.nn import HGCNConv
 
-OPS = ("plane_logits", "plane_point", "conformal_factor", "midpoint_from_sum", "pair_logmap")
+MEANS = ("conformal_factor", "midpoint_from_sum", "frechet_mean")
+OPS = ("plane_logits", "plane_point", "pair_logmap", *MEANS)
 
 
 @cache
@@ -97,11 +99,35 @@ def test_weighted_midpoint(compare, plan, shape):
     compare(Comparison(about, parity_check(plan), contenders, inputs))
 
 
+@pytest.mark.parametrize("shape", [(1, 32_768, 16), (8192, 4, 16)], ids=["batch norm", "pooling"])
+def test_frechet_mean(compare, plan, shape):
+    theirs = pytest.importorskip("hypll.manifolds.poincare_ball.math.stats")
+    sets, count, width = (2, 3, 4) if plan.tiny else shape
+    # Features after a ReLU: they lie to one side of the origin, and vary most in a few directions.
+    features = torch.randn(sets, count, 4).relu() @ torch.randn(4, width)
+    tangents = 0.4 * (features + torch.randn(sets, count, width)) / width**0.5
+    inputs, c = [ops.expmap0(tangents.to(plan.device), -1.0)], torch.ones((), device=plan.device)
+
+    def by(mean):
+        return both_passes(lambda x: mean(x, None, -1.0), inputs)
+
+    contenders = [
+        *on_backends(plan.backends("frechet_mean"), partial(by, ops.frechet_mean)),
+        Contender("midpoint", "floor", partial(by, ops.midpoint), same=False),
+        Contender(
+            "HypLL",
+            "eager",
+            lambda: both_passes(lambda x: theirs.frechet_mean(x, c, -1, 1), inputs),
+        ),
+    ]
+    about = f"`frechet_mean` forward and backward: {sets:,} × {count:,} points, {width} wide"
+    compare(Comparison(about, parity_check(plan), contenders, inputs))
+
+
 @pytest.mark.parametrize("curvature", ["fixed", "learned"])
 def test_hypll_mlp(compare, plan, curvature):
     pytest.importorskip("hypll")
     from hypll import nn, optim
-    from hypll.manifolds.euclidean import Euclidean
     from hypll.manifolds.poincare_ball import Curvature, PoincareBall
     from hypll.tensors import TangentTensor
 
@@ -126,7 +152,7 @@ def test_hypll_mlp(compare, plan, curvature):
 
         return step
 
-    def hyperbolic(cls):
+    def hyperbolic(cls, nn, optim):
         ball = cls(Curvature(requires_grad=curvature == "learned"))
 
         def logits(model):
@@ -139,11 +165,13 @@ def test_hypll_mlp(compare, plan, curvature):
         stepper, torch.nn.Linear, torch.nn.ReLU, torch.optim.Adam, lambda model: model(x)
     )
     contenders = [
-        *on_backends(plan.backends("plane_logits"), partial(hyperbolic, hypll.PoincareBall)),
+        *on_backends(
+            plan.backends("plane_logits"),
+            partial(hyperbolic, hypll.PoincareBall, hypll.nn, hypll.optim),
+        ),
         Contender("flat MLP", "torch", flat, same=False),
-        # What no ball can save: the matmuls, and HypLL's optimiser and tensor classes.
-        Contender("HypLL, flat", "floor", partial(hyperbolic, lambda _: Euclidean()), same=False),
-        Contender("HypLL", "eager", partial(hyperbolic, PoincareBall)),
+        Contender("our ball alone", "torch", partial(hyperbolic, hypll.PoincareBall, nn, optim)),
+        Contender("HypLL", "eager", partial(hyperbolic, PoincareBall, nn, optim)),
     ]
     about = f"A step of a HypLL MLP, widths {widths}, batch {batch}, {curvature} curvature"
     targets = [faster(3, "HypLL"), time_within(2, "flat MLP")]

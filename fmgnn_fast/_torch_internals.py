@@ -195,7 +195,7 @@ no_autocast = _find("torch._C:_DisableAutocast", _autocast_off_on_each_device)
 # The result comes first in a tuple.
 unfused_attention = _find("torch:_scaled_dot_product_attention_math", _attention_with_fusion_off)
 current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", _address_of_stream)
-# One of several matrix products that the baselines race. Without it, the others still run.
+# A matrix product that is often faster than `torch.mm`, which serves where it is missing.
 onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default")
 
 

@@ -233,3 +233,31 @@ def test_products_that_cancel_keep_their_digits_under_tf32(cell, name, recorded)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_layer_has_the_derivatives_of_its_formula(transposed):
+    """Its products have a backward pass of their own, and on a CPU they may run in oneDNN."""
+    x, normals = 0.05 * torch.randn(256, 200), 0.1 * torch.randn(200, 200)
+    incoming = torch.randn(2, 256, 200)
+
+    def derivatives(layer, dtype):
+        leaves = [t.to(dtype).requires_grad_() for t in (x, normals.T if transposed else normals)]
+        out, grads = layer(*leaves), incoming.to(dtype)
+        first = torch.autograd.grad(out, leaves, grads[0], retain_graph=True)
+        batched = torch.autograd.grad(out, leaves, grads, retain_graph=True, is_grads_batched=True)
+        slopes = torch.autograd.grad(out, leaves, grads[0], create_graph=True)
+        second = torch.autograd.grad(sum(slope.square().sum() for slope in slopes), leaves)
+        return dict(enumerate([out, *first, *batched, *second]))
+
+    def layer(x, normals):
+        return plane_logits(x, normals, None, -1.0)
+
+    def by_formula(x, normals):
+        norms, factors = normals.norm(dim=0), 2 / (1 - x.square().sum(1, keepdim=True))
+        return 2 * norms * (factors * x @ normals / norms).asinh()
+
+    errors = parity.errors(
+        derivatives(layer, torch.float32), derivatives(by_formula, torch.float64)
+    )
+    assert max(errors.values()) < parity.VALUE_TOLERANCE
