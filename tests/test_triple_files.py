@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import fmgnn_fast
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.embed.triples.sources import gather
+from fmgnn_fast.app.files.layout import Dialect
 
 FACTS = [(f"{i:03}", "next" if i % 2 else "near", f"{(i + 1) % 24:03}") for i in range(24)]
 
@@ -55,6 +56,43 @@ def test_each_form_gives_the_same_triples(form, tmp_path):
 def test_entities_may_have_the_names_of_columns(tmp_path):
     facts = [("head", "type", "object"), ("tail", "type", "object"), ("source", "to", "tail")]
     assert read(lines(facts=facts), tmp_path) == sorted(facts)
+
+
+IN_DOUBT = {
+    "its ends recur": [("e1", "r", "e2"), ("e2", "s", "x"), ("x", "s", "e1")],
+    "its ends are like the others": [("e1", "r", "e2"), ("e3", "s", "e4"), ("e4", "s", "e5")],
+    "only its relation recurs": [
+        ("s", "type", "o"),
+        ("a", "type", "b"),
+        ("b", "is", "c"),
+    ],
+}
+
+
+@pytest.mark.parametrize("facts", IN_DOUBT.values(), ids=IN_DOUBT)
+def test_a_first_row_that_may_be_a_header_is_not_guessed(facts, tmp_path):
+    text = lines("{0},{1},{2}", facts)
+    with pytest.raises(ValueError, match=r"row 1: .* a header or a triple: pass --header or --no"):
+        read(text, tmp_path)
+    assert read(text, tmp_path, dialect=Dialect(header=False)) == sorted(facts)
+    assert read(text, tmp_path, dialect=Dialect(header=True)) == sorted(facts[1:])
+    assert read("head,relation,tail\n" + text, tmp_path) == sorted(facts)
+    with pytest.raises(ValueError, match="could be a header or a triple"):
+        gather(facts, None, None)
+    assert named(gather([("head", "relation", "tail"), *facts], None, None)) == sorted(facts)
+
+
+@pytest.mark.parametrize(
+    ("facts", "first"),
+    [
+        ([("e1", "r", "e2"), ("e3", "r", "e4")], 0),
+        ([("e1", "r", "e2"), *FACTS], 1),
+        ([("head", "rel", "tail"), ("dog", "has", "head"), ("dog", "has", "tail")], 1),
+    ],
+)
+def test_a_first_row_is_judged_by_the_others(facts, first, tmp_path):
+    expected = sorted(facts[first:])
+    assert read(lines(facts=facts), tmp_path) == named(gather(facts, None, None)) == expected
 
 
 def test_columns_can_be_given(tmp_path):

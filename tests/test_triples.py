@@ -60,6 +60,13 @@ def test_unseen_names_are_counted_and_scored(trained):
     assert trained.score_tails([66, 0], [1, 3]).isfinite().all()
 
 
+def test_an_entity_that_training_lacks_is_the_last_answer(trained):
+    for found in trained, embed(test=TEST):
+        for scores in found.score_tails(range(68), 0), found.score_heads(1, range(68)):
+            assert (scores[:, 66:].amax(1) < scores[:, :66].amin(1)).all()
+        assert found.new_tails(range(68), 2).indices.max() < 66
+
+
 @pytest.mark.parametrize("model", ["embedding", "frequency"])
 def test_the_metrics_are_those_of_pykeen(trained, model):
     evaluation = pytest.importorskip("pykeen.evaluation")

@@ -33,6 +33,9 @@ def _print_part(space: str, scores: dict[str, Any], name: str) -> None:
     for title, found in {space: scores, "flat twin": scores["flat"]}.items():
         if found:
             rows |= {title: found, f"{title}, without the count prior": found["without_prior"]}
+    for key, which in ("new", "with a new name"), ("old", "with old names only"):
+        if apart := scores.get(key):
+            rows[f"{space}, the {apart['triples']:,} {which}"] = apart
     rows["the relation's commonest answers"] = scores["frequency"]
     cells = ([f"  {row}", *(f"{one[key]:.4f}" for key in _TITLES)] for row, one in rows.items())
     print_table(["", *_TITLES.values()], cells)

@@ -14,6 +14,7 @@ from fmgnn_fast.app.files.layout import Layout
 
 _triples = partial(typer.Option, rich_help_panel="A knowledge graph, in place of --edges")
 _space = partial(typer.Option, rich_help_panel="The space")
+_start = partial(typer.Option, rich_help_panel="New nodes in an earlier embedding")
 _run = partial(typer.Option, rich_help_panel="Runs and results")
 
 
@@ -52,6 +53,16 @@ def embed(
             help="With --space auto, use this many dimensions.", show_default="10, for triples 32"
         ),
     ] = None,
+    start: Annotated[
+        Path | None,
+        _start(
+            help="Keep the space and the points of the embedding in this folder, and place only "
+            "the nodes that it lacks. Give the whole grown graph."
+        ),
+    ] = None,
+    move_old: Annotated[
+        bool, _start("--move-old", help="After that, let all points move on from where they are.")
+    ] = False,
     files: _files.FileOptions,
     relation: _files.Relation = None,
     epochs: Annotated[
@@ -78,13 +89,17 @@ def embed(
     """Embed a hierarchy, a graph's distances or a knowledge graph, and print how well it fits."""
     if resume and not out:
         _common.fail("--resume needs --out")
+    if move_old and not start:
+        _common.fail("--move-old needs --start")
     if triples and (edges or preserve):
         _common.fail("give --triples, or --edges and --preserve, but not both")
     if not triples and (valid or test or relation):
         _common.fail("--valid, --test and --relation need --triples")
     place, backend = _common.find_device(device)
     from fmgnn_fast.app.embed import edges as edge_lists
-    from fmgnn_fast.app.embed import fitting
+    from fmgnn_fast.app.embed.fitting import embed_edges
+    from fmgnn_fast.app.embed.growth.start import open_start
+    from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.settings import Settings, TripleSettings
     from fmgnn_fast.app.embed.triples import sources
     from fmgnn_fast.app.embed.triples.fitting import embed_triples
@@ -92,17 +107,21 @@ def embed(
     from fmgnn_fast.app.runs.run import Run
 
     # A wrong setting is refused before a long read.
+    kind: Any = TripleEmbedding if triples else Embedding
+    is_chosen, earlier = space == "auto", open_start(kind, start, move_old, out)
+    if earlier:
+        space, preserve = earlier.space(space, dim), earlier.preserve(preserve)
     settings: dict[str, Any] = {"space": space, "dim": dim, "epochs": epochs, "seed": seed}
     settings |= {"baseline": baseline, "held_out": held_out}
     how: dict[str, Any] = {"out": out, "resume": resume, "device": place, "progress": True}
     if triples:
         checked, columns = TripleSettings(**settings), files.as_triple_columns(relation)
         parts = sources.gather(triples, valid, test, columns, files.as_dialect())
-        report = embed_triples(parts, checked, Run(TripleEmbedding, **how)).scores
+        report = embed_triples(parts, checked, Run(TripleEmbedding, **how), earlier).scores
     elif edges and preserve:
-        Settings(preserve=preserve, **settings)
+        of_edges = Settings(preserve=preserve, **settings)
         graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
-        report = fitting.embed(graph, preserve, **settings, **how).scores
+        report = embed_edges(graph, of_edges, Run(Embedding, **how), earlier).scores
     else:
         _common.fail("say what to embed: --edges with --preserve, or --triples")
     if as_json:
@@ -111,12 +130,24 @@ def embed(
     counted = ("entities", "relations", "triples") if triples else ("nodes", "edges")
     sizes = ", ".join(f"{report[name]:,} {name}" for name in counted)
     typer.echo(f"{triples or edges}: {sizes} (back end: {backend})")
+    if start:
+        _print_changes(report["start"], counted, start)
     if triples:
         _triples_report.print_report(report)
     else:
-        (_print_hierarchy if preserve == "hierarchy" else _print_distances)(report, held_out)
-        _print_verdict(report, chosen=space == "auto")
+        print_scores = _print_hierarchy if preserve == "hierarchy" else _print_distances
+        print_scores(report, held_out and not start)
+        _print_verdict(report, chosen=is_chosen and not start)
     typer.echo(f"Saved the embedding in {out}" if out else "Pass --out to keep the embedding.")
+
+
+def _print_changes(changes: dict[str, Any], counted: tuple[str, ...], start: Path) -> None:
+    new, gone = (
+        ", ".join(f"{changes[f'{change}_{name}']:,} {name}" for name in counted)
+        for change in ("new", "gone")
+    )
+    fate = "have moved on" if changes["moved_old"] else "are unchanged"
+    typer.echo(f"New since {start}: {new}. Gone: {gone}. The old points {fate}.")
 
 
 def _print_hierarchy(report: dict[str, Any], wants_held_out: bool) -> None:
@@ -143,8 +174,15 @@ def _print_distances(report: dict[str, Any], _: bool) -> None:
 
 def _print_scores(space: str, scores: dict[str, Any], titles: dict[str, str]) -> None:
     rows = {"flat baseline": scores["flat"]} if scores["flat"] else {}
+    if "start" in scores:
+        rows = {"the new nodes alone": scores["new"]} if scores["new"] else {}
+        rows["the start, on its own graph"] = scores["start"]["before"]
+
+    def cell(found: dict[str, float], key: str) -> str:
+        return f"{found[key]:.{2 if key == 'mean_rank' else 4}f}" if key in found else ""
+
     cells = (
-        [f"  {name}", *(f"{found[key]:.{2 if key == 'mean_rank' else 4}f}" for key in titles)]
+        [f"  {name}", *(cell(found, key) for key in titles)]
         for name, found in ({space: scores} | rows).items()
     )
     _common.print_table(["", *titles.values()], cells)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,12 @@ class Batches:
         self._tables[2] = offsets(count)
         self._tables[3] = offsets(len(self._inner))
 
+    def only(self, anchors: np.ndarray, parts: int) -> Batches:
+        """Returns batches of other anchors, which share these tables."""
+        batches = copy.copy(self)
+        batches._anchors, batches._parts = anchors, parts
+        return batches
+
     def on(self, device: torch.device) -> Batches:
         moved = tables_on(device, self)
         moved._closure = tables_on(device, self._closure)
@@ -64,6 +71,9 @@ class Batches:
         anchors = self._anchors
         if len(anchors) > _LEAST_TO_SPLIT:
             anchors = draws.share(anchors, self._parts)
+        return self.of(anchors, draws)
+
+    def of(self, anchors: Array, draws: Draws) -> Batch:
         parts = anchors, *self._positives(anchors, draws), *self._negatives(anchors, draws)
         return Batch(*(torch.as_tensor(part).contiguous() for part in parts))
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from fmgnn_fast.app.embed import edges as edge_lists
+from fmgnn_fast.app.embed.growth.fitting import grow
+from fmgnn_fast.app.embed.growth.start import Start, described, open_start
 from fmgnn_fast.app.embed.hierarchy import Hierarchy
 from fmgnn_fast.app.embed.metric import Metric
 from fmgnn_fast.app.embed.result import Embedding
@@ -38,6 +40,8 @@ def embed(
     seed: int = 0,
     baseline: bool = True,
     held_out: bool = True,
+    start: Any = None,
+    move_old: bool = False,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
@@ -66,6 +70,10 @@ def embed(
         baseline: also embed in flat space of the same dimension, and report both.
         held_out: for a hierarchy, also train without some links, and report their ranks. For
             triples without `valid`, hold some out in its place.
+        start: an earlier embedding, or its folder. Its space and its points are kept bit for bit,
+            and only the new nodes are placed. Give the whole grown graph. `preserve` may then be
+            left out, and there is no flat baseline, nor a hierarchy's second run.
+        move_old: after that, let all points move on from where they are.
         out: a folder for checkpoints and, at the end, the embedding.
         resume: go on from the checkpoint in `out`, if there is one.
         device: by default a GPU if there is one.
@@ -82,23 +90,42 @@ def embed(
         Embedding(3 nodes in E2)
         >>> embedding.scores["distortion"] < 0.01
         True
+        >>> longer = [*roads, ("c", "d")]
+        >>> grown = fmgnn_fast.embed(longer, weight=[3, 4, 5], start=embedding)
+        >>> grown.factors[0][0][:3].equal(embedding.factors[0][0])
+        True
     """
+    kind: Any = Embedding if triples is None else TripleEmbedding
+    earlier = open_start(kind, start, move_old, out)
+    if earlier:
+        space = earlier.space(space, dim)
+        preserve = earlier.preserve(preserve)
     common = space, dim, epochs, seed, baseline, held_out
     if triples is not None:
         if not (edges is preserve is weight is None):
             raise ValueError("triples take no edges, preserve or weight")
         chosen = TripleSettings(*common), Run(TripleEmbedding, out, resume, device, progress)
-        return embed_triples(sources.gather(triples, valid, test), *chosen)
+        return embed_triples(sources.gather(triples, valid, test), *chosen, earlier)
     if edges is None or preserve is None or not (valid is test is None):
         raise ValueError("give edges and preserve, or else triples, which may have valid and test")
     settings = Settings(*common, preserve)
     run = Run(Embedding, out, resume, device, progress)
-    graph = edge_lists.checked(edge_lists.as_edge_list(edges, weight, preserve), preserve)
+    return embed_edges(edge_lists.as_edge_list(edges, weight, preserve), settings, run, earlier)
+
+
+def embed_edges(
+    graph: EdgeList, settings: Settings, run: Run[Embedding], start: Start[Embedding] | None
+) -> Embedding:
+    graph = edge_lists.checked(graph, settings.preserve)
     with run:
         data = digest(x for x in (graph.ends, graph.weights, graph.ids) if x is not None)
-        if finished := run.begin(asdict(settings) | {"data": data}):
+        if finished := run.begin(described(run, asdict(settings) | {"data": data}, start)):
             return finished
-        factors, report = _place(graph, settings, Stages(run, settings.seed))
+        stages = Stages(run, settings.seed)
+        if start:
+            graph, factors, report = grow(graph, start, settings, stages, run.device)
+        else:
+            factors, report = _place(graph, settings, stages)
         ends = torch.tensor(graph.ends, dtype=torch.int32)
         return run.finish(Embedding(graph.ids, factors, ends, report, run.device))
 

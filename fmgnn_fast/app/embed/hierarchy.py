@@ -24,6 +24,7 @@ _SCALE, _RATE = 1.8, 0.3  # in curved space; the rate is that of the radii
 _FLAT_SCALE, _FLAT_RATE = 2.0, 2.0
 _ON_SPHERE, _RATE_OF_SCALES = 1 / 8, 0.005
 _ROOT_RADIUS, _LEAF_RADIUS = 1.0, 11.8
+_SOLE_ROOT = 1e-3  # the length of its direction, which would only push all nodes to one side
 _SPREAD_RANGE = 4.7  # the logarithm of the longest random vector of a node over the shortest
 _OF_BRANCHES = 0.6  # how much the ancestors off a node's own path count in its direction
 
@@ -62,26 +63,29 @@ class Hierarchy:
         closure, self._batches = self.closure, self._batches.on(device)
         share = 1 - np.log(closure.size) / math.log(closure.size.max())
         radius = _ROOT_RADIUS + (_LEAF_RADIUS - _ROOT_RADIUS) * share
-        # Nothing lies so far out on a sphere, so there lengths are shorter, and the scale larger.
-        sizes = [_ON_SPHERE if factor.sign > 0 else 1.0 for factor in space]
         starts = [
             (
                 to_tensor(_directions(closure, factor, random), device),
-                to_tensor(radius * size, device),
+                to_tensor(radius * _size_of(factor), device),
             )
-            for factor, size in zip(space, sizes, strict=True)
+            for factor in space
         ]
-        scale, rate = (_FLAT_SCALE, _FLAT_RATE) if space.is_flat else (_SCALE, _RATE)
-        scales = [scale / size / math.sqrt(len(space)) for size in sizes]
-        rates = [rate * size for size in sizes]
+        for directions, _ in starts:
+            directions[0] *= _SOLE_ROOT if closure.size[0] == closure.count else 1
         # Ranks in one factor are the same at every curvature. In a product they are not.
         of_scales = _RATE_OF_SCALES * (len(space) > 1)
-        return Subtrees(closure, space, starts, scales, rates, of_scales)
+        return Subtrees(closure, space, starts, *scales_and_rates(space), of_scales)
 
     def phase(self, progress: float) -> None:
         """A hierarchy has only one phase."""
 
     def find_gradients(self, points: Subtrees, draws: Draws, phase: None) -> Tensor:
+        x, k = points.product()
+        loss = self._loss(x, k, draws, points.space)
+        points.backward(loss, x, k)
+        return loss
+
+    def _loss(self, x: Tensor, k: Tensor, draws: Draws, space: Space) -> Tensor:
         """An anchor's ancestors share its negatives, so a pair costs a few distances, not fifty.
 
         The softmax loss is the logarithm of a smooth rank. A uniform negative stands for many
@@ -89,30 +93,29 @@ class Hierarchy:
         that the few ancestors that lie very far away count: the mean rank is made of those.
         """
         rows, positives, weights, uniform, near = self._batches.draw(draws)
-        x, k = points.product()
         log_weight = math.log(max(1, self.closure.count / _NODES_PER_UNIT_WEIGHT))
         of_uniform = ops.sampled_loss(x, rows, positives, uniform, k, margin=log_weight)
         of_near = ops.sampled_loss(x, rows, positives, near, k)
-        power = _FLAT_RANK_POWER if points.space.is_flat else _RANK_POWER
+        power = _FLAT_RANK_POWER if space.is_flat else _RANK_POWER
         with torch.no_grad():  # rank = exp(of_uniform) + exp(of_near) - 1
             log_rank = torch.logaddexp(of_uniform, of_near)
             log_rank += (-(-log_rank).exp()).log1p()
             log_slope = power * log_rank.clamp(max=math.log(_MOST_RANK)) - log_rank
             slopes = [weights[:, None] * (log_slope + part).exp() for part in (of_uniform, of_near)]
-        loss = (of_uniform * slopes[0]).sum() + (of_near * slopes[1]).sum()
-        points.backward(loss, x, k)
-        return loss
+        return (of_uniform * slopes[0]).sum() + (of_near * slopes[1]).sum()
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
         """Each ancestor is ranked among the node's non-ancestors, as by Nickel and Kiela (2017)."""
-        closure = self.closure
         if self._held_out is not None:
-            nodes, parents = closure.number[self._held_out]
+            nodes, parents = self.closure.number[self._held_out]
             ranks = self._ranks(x, k, nodes, np.stack([np.arange(len(nodes)), parents]))[0]
             return {"links": len(nodes), "mean_rank": ranks.mean(), "mrr": (1 / ranks).mean()}
-        nodes = np.random.default_rng(self._seed).permutation(self._anchors)
+        return self._scores_of(x, k, self._anchors, _MOST_COMPARED)
+
+    def _scores_of(self, x: Tensor, k: Tensor, nodes: np.ndarray, most_compared: int) -> Scores:
+        closure, nodes = self.closure, np.random.default_rng(self._seed).permutation(nodes)
         fitting = np.searchsorted(np.cumsum(closure.ancestor_counts[nodes]), _MOST_SCORED_PAIRS)
-        nodes = np.sort(nodes[: max(1, min(fitting, _MOST_COMPARED // closure.count))])
+        nodes = np.sort(nodes[: max(1, min(fitting, most_compared // closure.count))])
         ranks, rows = self._ranks(x, k, nodes)
         ranks = ranks[np.lexsort((ranks, rows))]
         counts = closure.ancestor_counts[nodes]
@@ -162,6 +165,18 @@ class Hierarchy:
         task = Hierarchy(links, closure.count, self._name_of, self._seed)
         task._held_out = held_out
         return task
+
+
+def scales_and_rates(space: Space) -> tuple[list[float], list[float]]:
+    """Returns each factor's first scale, and the learning rate of its radii."""
+    scale, rate = (_FLAT_SCALE, _FLAT_RATE) if space.is_flat else (_SCALE, _RATE)
+    sizes = [*map(_size_of, space)]
+    return [scale / size / math.sqrt(len(space)) for size in sizes], [rate * x for x in sizes]
+
+
+def _size_of(factor: Factor) -> float:
+    """Nothing lies far out on a sphere, so there lengths are shorter, and the scale larger."""
+    return _ON_SPHERE if factor.sign > 0 else 1.0
 
 
 def _directions(closure: Closure, factor: Factor, random: np.random.Generator) -> np.ndarray:

@@ -20,6 +20,9 @@ class Pairs(NamedTuple):
     ends: np.ndarray  # [2, P], ascending in the first row
     lengths: np.ndarray  # [P]
 
+    def where(self, is_kept: np.ndarray) -> "Pairs":
+        return Pairs(self.ends[:, is_kept], self.lengths[is_kept])
+
 
 class Group(NamedTuple):
     """Components of one size, whose nodes follow one another from `first` on."""
@@ -49,12 +52,14 @@ class Group(NamedTuple):
     def scored(self) -> slice:
         return slice(self.is_sampled * self.trained.stop, len(self.sources))
 
-    def pairs(self, sources: slice) -> Pairs:
-        """Pairs each node with these sources of its component, other than itself."""
-        nodes = np.arange(self.first, self.nodes.stop, dtype=np.int32).reshape(-1, self.size, 1)
-        ends = np.broadcast_arrays(nodes, nodes[:, :1] + self.sources[sources].astype(np.int32))
+    def pairs(self, sources: slice, is_chosen: np.ndarray | None = None) -> Pairs:
+        """Pairs each node, or each chosen one, with these sources of its component but itself."""
+        some = slice(None) if is_chosen is None else is_chosen[self.nodes]
+        nodes = np.arange(self.first, self.nodes.stop, dtype=np.int32)[some, None]
+        firsts = nodes - (nodes - self.first) % self.size
+        ends = np.broadcast_arrays(nodes, firsts + self.sources[sources].astype(np.int32))
         others = ends[0] != ends[1]
-        lengths = self.lengths[sources].transpose(1, 2, 0)[others]
+        lengths = self.lengths[sources].reshape(-1, self.lengths[0].size).T[some][others]
         return Pairs(np.stack([end[others] for end in ends]), lengths)
 
     def mean_paths(self) -> np.ndarray:
@@ -94,6 +99,10 @@ class Lengths:
             group.lengths[...] /= mean
         self.unit = longest * float(mean)
         self.edges = _direct_edges(graph / float(mean))
+
+    def facts(self) -> dict[str, int]:
+        sampled = any(group.is_sampled for group in self.groups)
+        return {"components": int(self.components), "sampled": sampled}
 
 
 def undirected(ends: np.ndarray, weights: np.ndarray, count: int) -> sparse.csr_array:

@@ -67,12 +67,11 @@ class Metric:
         sizes = self._trained.sizes
         of_nodes = (sizes * (self._sources.each / sizes[0])).repeat(sizes)
         self._others = _in_other_pieces(self._trained, of_nodes)
-        self._edges = _along_edges(self._trained, of_nodes)
+        self._edges = along_edges(self._trained, of_nodes)
         self.default_epochs = int(np.clip(6e6 / count, 20, 300))
 
     def facts(self) -> dict[str, int]:
-        sampled = any(group.is_sampled for group in self._scored.groups)
-        return {"components": int(self._scored.components), "sampled": sampled}
+        return self._scored.facts()
 
     def candidates(self, dim: int) -> list[Space]:
         """Returns the ball, the sphere, and products of factors of two or more dimensions.
@@ -89,20 +88,10 @@ class Metric:
         return spaces
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Tangents:
-        """Starts from classical scaling with some noise, whose axes the factors take in turn."""
         self._sources = tables_on(device, self._sources)
         self._others = self._others and tables_on(device, self._others)
         self._edges = self._edges and tables_on(device, self._edges)
-        count = len(self._trained.nodes)
-        axes, units = _NOISE * random.standard_normal((count, space.dim)), np.zeros(count)
-        for group in self._trained.groups:
-            means = group.mean_paths() if self.pieces > 1 else np.ones(1, np.float32)
-            most = min(_PIVOTS, max(2, 4 * BLOCK // group.lengths[0].size))
-            pivots = (group.lengths[group.trained][:most] / means[:, None]).transpose(1, 0, 2)
-            axes[group.nodes] += _classical_scaling(pivots, space.dim).reshape(-1, space.dim)
-            units[group.nodes] = means.repeat(group.size)
-        turns = np.concatenate([np.arange(factor.dim) for factor in space])
-        dealt = axes[:, turns.argsort(kind="stable").argsort()] / 2  # a tangent is half a distance
+        dealt, units = first_tangents(self._trained, space, random)
         split = to_tensor(dealt, device).split([factor.dim for factor in space], 1)
         tangents = [v.contiguous() for v in split]
         scales = [_FIRST_SCALES[f.sign] / math.sqrt(len(space)) for f in space]
@@ -110,7 +99,8 @@ class Metric:
             return Tangents(space, tangents, scales)
         return Pieces(self._assembly(units), space, tangents, scales)
 
-    def phase(self, progress: float) -> bool:
+    @staticmethod
+    def phase(progress: float) -> bool:
         """The first steps square the errors, which unfolds the graph with fewer tangles."""
         return progress < _SQUARED_SHARE
 
@@ -125,23 +115,11 @@ class Metric:
         return loss
 
     def score(self, x: Tensor, k: Tensor) -> Scores:
-        """The mean of `|d / length - 1|` over the pairs that a path joins, and over the edges.
-
-        Where sources are sampled, those that were held out stand for all of their component.
-        """
-        scored, sums, pairs, counted = self._scored, list[Tensor](), 0, 0
+        scored = self._scored
         x = x[to_tensor(scored.nodes, x.device)] if scored.components > 1 else x
         in_their_unit = self._trained.unit / scored.unit
         x, k = (x * in_their_unit, k / in_their_unit**2) if self._levels else (x, k)
-        for group in scored.groups:
-            sources = len(group.sources[group.scored])
-            sums += [errors * (group.size / sources) for errors in _errors_in(group, x, k)]
-            pairs += (others := group.lengths[0].size - group.lengths.shape[1]) * group.size
-            counted += others * sources // (2 - group.is_sampled)
-        edges = scored.edges
-        means = torch.stack(sums).sum() / pairs, _sum_of_errors(x, k, edges) / len(edges.lengths)
-        distortion, on_edges = torch.stack(means).tolist()
-        return {"distortion": distortion, "edge_distortion": on_edges, "scored_pairs": counted}
+        return scores_of(scored, x, k)
 
     @staticmethod
     def error(scores: Scores) -> float:
@@ -182,6 +160,48 @@ class _SharedSources:
         return _distortion(x, sources, self._lengths[chosen], k, squared).sum()
 
 
+def first_tangents(
+    lengths: Lengths, space: Space, random: np.random.Generator, is_wanted: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Classical scaling of each component with some noise, whose axes the factors take in turn.
+
+    Returns the factors' tangent vectors side by side, `[N, dim]`, and the unit `[N]` of each.
+    """
+    count = len(lengths.nodes)
+    axes, units = _NOISE * random.standard_normal((count, space.dim)), np.zeros(count)
+    for group in lengths.groups:
+        if is_wanted is not None and not is_wanted[group.nodes].any():
+            continue
+        means = group.mean_paths() if lengths.components > 1 else np.ones(1, np.float32)
+        most = min(_PIVOTS, max(2, 4 * BLOCK // group.lengths[0].size))
+        pivots = (group.lengths[group.trained][:most] / means[:, None]).transpose(1, 0, 2)
+        axes[group.nodes] += _classical_scaling(pivots, space.dim).reshape(-1, space.dim)
+        units[group.nodes] = means.repeat(group.size)
+    turns = np.concatenate([np.arange(factor.dim) for factor in space])
+    return axes[:, turns.argsort(kind="stable").argsort()] / 2, units  # a tangent is half a length
+
+
+def scores_of(lengths: Lengths, x: Tensor, k: Tensor) -> Scores:
+    """The mean of `|d / length - 1|` over the pairs that a path joins, and over the edges.
+
+    The points are in the order and the unit of `lengths`. Where sources are sampled, those that
+    were held out stand for all of their component.
+    """
+    sums, pairs, counted = list[Tensor](), 0, 0
+    for group in lengths.groups:
+        sources = len(group.sources[group.scored])
+        sums += [errors * (group.size / sources) for errors in _errors_in(group, x, k)]
+        pairs += (others := group.lengths[0].size - group.lengths.shape[1]) * group.size
+        counted += others * sources // (2 - group.is_sampled)
+    means = torch.stack(sums).sum() / pairs, mean_error(x, k, lengths.edges)
+    distortion, on_edges = torch.stack(means).tolist()
+    return {"distortion": distortion, "edge_distortion": on_edges, "scored_pairs": counted}
+
+
+def mean_error(x: Tensor, k: Tensor, pairs: Pairs) -> Tensor:
+    return _sum_of_errors(x, k, pairs) / len(pairs.lengths)
+
+
 def _in_other_pieces(lengths: Lengths, weights: np.ndarray) -> Partners | None:
     """Returns the pairs for the nodes outside the largest piece, if there are any."""
     if not (others := lengths.groups[1:]):
@@ -191,13 +211,13 @@ def _in_other_pieces(lengths: Lengths, weights: np.ndarray) -> Partners | None:
     return Partners(Pairs(np.hstack(ends), np.hstack(found)), weights, each)
 
 
-def _along_edges(lengths: Lengths, weights: np.ndarray) -> Partners | None:
-    """Returns the edges of the pieces whose sources are sampled, if there are any."""
+def along_edges(lengths: Lengths, weights: np.ndarray) -> Partners | None:
+    """Returns the edges of the nodes that have a weight, in pieces whose sources are sampled."""
     mean_path, shortest = np.zeros(len(weights)), np.full(len(weights), np.inf)
     for group in lengths.groups:
         if group.is_sampled:
             mean_path[group.nodes] = group.mean_paths().repeat(group.size)
-    edges = Pairs(*(part[..., mean_path[lengths.edges.ends[0]] > 0] for part in lengths.edges))
+    edges = lengths.edges.where((mean_path * weights)[lengths.edges.ends[0]] > 0)
     if not len(edges.lengths):
         return None
     np.minimum.at(shortest, edges.ends[0], edges.lengths / mean_path[edges.ends[0]])

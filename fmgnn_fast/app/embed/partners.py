@@ -36,8 +36,12 @@ class Partners:
 
 
 def relative_errors(x: Tensor, k: Tensor, ends: Tensor, lengths: Tensor) -> Tensor:
-    """`distance / length - 1` for the pairs `[2, P]` of points `[N, F, d]`."""
+    return pair_distances(x, k, ends) / lengths - 1
+
+
+def pair_distances(x: Tensor, k: Tensor, ends: Tensor) -> Tensor:
+    """Measures the pairs `[2, P]` of points `[N, F, d]`."""
     squares = [
         ops.pair_sqdist(points, ends, one) for points, one in zip(x.unbind(1), k, strict=True)
     ]
-    return sum(squares[1:], squares[0]).clamp(min=_LEAST_SQUARE).sqrt() / lengths - 1
+    return sum(squares[1:], squares[0]).clamp(min=_LEAST_SQUARE).sqrt()

@@ -68,7 +68,7 @@ class Pieces(Tangents):
             scale, own = self._log_scales[factor].exp(), x[:, factor]
             tangents = self._spacing.tangents(*self._radii(), scale)
             tangents = torch.nn.functional.pad(tangents, (0, own.shape[1] - tangents.shape[1]))
-            centers = _points_at(tangents, scale, int(self._signs[factor]))
+            centers = points_at(tangents, scale, int(self._signs[factor]))
             x[:, factor] = moved(own, centers[self._components], k[factor])
         return x, k
 
@@ -88,7 +88,7 @@ class Pieces(Tangents):
 # `ops.expmap0` and `ops.mobius_add` keep a ball's points within 12.2 scales. These go farther.
 
 
-def _points_at(tangents: Tensor, scale: Tensor, sign: int) -> Tensor:
+def points_at(tangents: Tensor, scale: Tensor, sign: int) -> Tensor:
     """The points whose distances from the origin are the lengths of these vectors."""
     half = tangents.norm(dim=1, keepdim=True) / (2 * scale)
     return tangents / 2 * (NORM_AT_HALF_RADIUS[sign](half) / half).where(half > 0, 1)

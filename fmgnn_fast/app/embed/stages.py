@@ -12,13 +12,18 @@ from torch import Tensor
 from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.result import Embedding
 from fmgnn_fast.app.embed.space import Space
-from fmgnn_fast.app.embed.task import Factors, Scores, Task
+from fmgnn_fast.app.embed.task import Factors, Placement, Scores, Task
 from fmgnn_fast.app.files.folder import Packed
 from fmgnn_fast.app.runs.run import Run
 
 _GPU_EPOCHS = 5  # at least so many lie between two checkpoints, each of which waits for the GPU
 
 _log = logging.getLogger("fmgnn_fast")
+
+
+def score(task: Placement, x: Tensor, k: Tensor) -> Scores:
+    """Returns the scores as Python's own numbers, which JSON can hold."""
+    return {name: np.asarray(value).item() for name, value in task.score(x, k).items()}
 
 
 class Stages:
@@ -48,7 +53,7 @@ class Stages:
     def run(
         self,
         purpose: str,
-        task: Task,
+        task: Placement,
         space: Space,
         epochs: float,
         keep: Callable[[Scores], bool] = lambda scores: False,
@@ -76,9 +81,7 @@ class Stages:
         del descent  # its moments make way for the scoring
         if not x.isfinite().all():
             raise FloatingPointError(f"the points in {space} did not stay finite: try another seed")
-        self._finished[name] = scores = {
-            n: np.asarray(v).item() for n, v in task.score(x, k).items()
-        }
+        self._finished[name] = scores = score(task, x, k)
         if keep(scores):
             factors = [(x[:, f, : one.dim].cpu(), float(k[f])) for f, one in enumerate(space)]
             self.kept = task.finish(factors)

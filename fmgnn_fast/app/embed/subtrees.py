@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fmgnn_fast import ops
 from fmgnn_fast.app.embed.closure import Closure
 from fmgnn_fast.app.embed.coordinates import NORM_AT_HALF_RADIUS, Coordinates
 from fmgnn_fast.app.embed.draws import repeatable_sum, to_tensor
@@ -21,14 +22,14 @@ from fmgnn_fast.app.embed.space import Factor, Space
 # ball's origin, and a sphere's far pole lies at infinity.
 _MOST_RADIUS = {-1: 12.2, 0: math.inf, 1: math.pi - 0.1}
 _LEAST_RADIUS, _LEAST_OFFSET = 1e-3, 1e-9
-_SOLE_ROOT = 1e-3  # the length of its direction, which would only push all nodes to one side
 _RUN = 1024  # rows that one running sum covers
 
 
 class Subtrees(Coordinates):
     """Points at a curvature of -1, 0 or 1, which the ops see times a learned scale.
 
-    Each factor starts from unit vectors `[N, d]` and radii `[N]`, in the closure's preorder.
+    Each factor starts from unit vectors `[N, d]` and radii `[N]`, in the closure's preorder. The
+    steps of its offsets are in `units [N, 1]`, by default their first lengths.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Subtrees(Coordinates):
         scales: list[float],
         rates: list[float],
         of_scales: float,
+        units: list[Tensor] | None = None,
     ) -> None:
         self.space, self._learns_scales = space, of_scales > 0
         self._offsets, self._radii = map(list, zip(*starts, strict=True))
@@ -47,10 +49,10 @@ class Subtrees(Coordinates):
         self._forest = _Forest(closure, device := self._signs.device)
         parent = to_tensor(closure.parent, device)
         self._units, self._stretches = [], list(self._radii)
-        for offsets in self._offsets:
-            offsets[0] *= _SOLE_ROOT if closure.size[0] == closure.count else 1
+        for f, offsets in enumerate(self._offsets):
             offsets -= offsets[parent].mul_(parent[:, None] >= 0)
-            self._units.append(offsets.norm(dim=1, keepdim=True).clamp_(min=_LEAST_OFFSET))
+            lengths = units[f] if units else offsets.norm(dim=1, keepdim=True)
+            self._units.append(lengths.clamp_(min=_LEAST_OFFSET))
             offsets /= self._units[-1]
         # numpy asks for huge pages, which makes the scattered reads of rows twice as fast.
         shape = closure.count, len(space), space.width
@@ -89,6 +91,12 @@ class Subtrees(Coordinates):
             self._radii[f].grad = d_radii[:, f].contiguous()
             d_offsets = self._forest.sum_over_subtrees(d_x[:, f, :dim], self._stretches[f][:, None])
             self._offsets[f].grad = d_offsets.mul_(self._units[f])
+
+
+def polar(x: Tensor, scale: float, sign: int) -> tuple[Tensor, Tensor]:
+    """Returns the unit vectors and the radii from which `Subtrees` makes the points `[N, d]`."""
+    radii = ops.dist(x / scale, x.new_zeros(x.shape[1]), float(sign))
+    return torch.nn.functional.normalize(x, eps=1e-300), radii
 
 
 def _rate_of_offsets(factor: Factor) -> float:

@@ -26,23 +26,40 @@ class Objective(Protocol):
         """Gives the `points` from `start` the gradients of one batch, and returns its loss."""
 
 
-class Task(Objective, Protocol):
+class Placement(Objective, Protocol):
+    """What `Stages` runs and scores."""
+
     steps_per_epoch: int
     default_epochs: int
-    no_error: float  # flat space that errs less than this is not worth improving on
-    pieces: int  # the parts of the graph that are trained side by side, and then moved into place
 
     def facts(self) -> dict[str, int]:
         """Returns the report's entries about the graph."""
 
-    def candidates(self, dim: int) -> list[Space]:
-        """Returns the curved spaces that `auto` tries."""
-
     def score(self, x: Tensor, k: Tensor) -> Scores:
         """Measures how well the points `[N, F, d]` with the curvatures `[F]` do."""
+
+    def finish(self, factors: Factors) -> Factors:
+        """Brings the factors into the graph's own order of nodes and unit of length."""
+
+
+class Task(Placement, Protocol):
+    """An embedding from nothing, in a space that may have to be chosen."""
+
+    no_error: float  # flat space that errs less than this is not worth improving on
+    pieces: int  # the parts of the graph that are trained side by side, and then moved into place
+
+    def candidates(self, dim: int) -> list[Space]:
+        """Returns the curved spaces that `auto` tries."""
 
     def error(self, scores: Scores) -> float:
         """Returns the one number by which spaces are compared. Lower is better."""
 
-    def finish(self, factors: Factors) -> Factors:
-        """Brings the factors into the graph's own order of nodes and unit of length."""
+
+class Growth(Placement, Protocol):
+    """An embedding that has points for all but its new nodes. It scores those as `new.NAME`."""
+
+    def go_on_from(self, factors: Factors, space: Space, moves_all: bool) -> None:
+        """Makes the next descent begin at these points, and move the new nodes or all of them."""
+
+    def given(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Returns those points and their curvatures, as `score` takes them."""

@@ -14,6 +14,7 @@ from fmgnn_fast.app.files.headers import find_header, index_columns
 from fmgnn_fast.app.files.id_arrays import Triples
 from fmgnn_fast.app.files.layout import Dialect, names_among
 from fmgnn_fast.app.files.tables import Database, Row, Table, connect, is_number, literal
+from fmgnn_fast.app.files.triple_header import is_header
 
 Columns = tuple[str | None, str | None, str | None]  # of the head, the relation and the tail
 ASKED = -1  # the number of the `?` in a query
@@ -122,12 +123,28 @@ def _usual_headers(table: Table) -> list[Sequence[str]]:
     """The first rows that name the three roles. Entities may have such names too, as `head`."""
     rows = table.head[:_FEW_ROWS] if table.file else []
     found = [(row, names.find_triple(row.cells)) for row in rows]
-    return [row.cells for row, roles in found if roles and not _recurs(table, row, roles[1:2])]
+    return [row.cells for row, roles in found if roles and _is_header(table, row, roles)]
+
+
+def _is_header(table: Table, row: Row, roles: list[int]) -> bool | None:
+    """Judges a row that has usual names in these columns. In doubt, `--header` decides."""
+    others = [other for other in table.head if other.cells != row.cells]
+    verdict = is_header(
+        [row.cells[i] for i in roles],
+        _recurs(table, row, roles[1:2]),
+        _recurs(table, row, roles[::2]),
+        (other.cells[i] for other in others for i in roles[::2]),
+    )
+    return table.dialect.header if verdict is None else verdict
 
 
 def _is_triple(table: Table, row: Row) -> bool:
     if len(row.filled) < 3:
         return False
+    if (roles := names.find_triple(row.cells)) and _is_header(table, row, roles) is None:
+        cells = names.excerpt([row.cells[i] for i in sorted(roles)])
+        choice = table.dialect.advice("--header or --no-header", "header=yes or no")
+        raise table.error(row.number, f"{cells} could be a header or a triple: {choice}")
     if _recurs(table, row, [1]) or "?" in row.cells:
         return True
     if re.match("relation|predicate", names.column(row.cells[1])):

@@ -17,6 +17,11 @@ def both_directions(triples: np.ndarray) -> np.ndarray:
     return np.hstack([[heads, 2 * relations, tails], [tails, 2 * relations + 1, heads]])
 
 
+def with_new_name(triples: np.ndarray, is_new: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """Says which triples have a new name, given which entities and which relations are new."""
+    return is_new[0][triples[::2]].any(0) | is_new[1][triples[1]]
+
+
 class Facts:
     def __init__(self, triples: np.ndarray, entities: int) -> None:
         starts, directions, answers = both_directions(triples)

@@ -8,9 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from fmgnn_fast.app.embed.descent import Descent
+from fmgnn_fast.app.embed.growth.start import Start, described
 from fmgnn_fast.app.embed.settings import TripleSettings
 from fmgnn_fast.app.embed.space import Space
-from fmgnn_fast.app.embed.triples.model import Frequencies, Scorer
+from fmgnn_fast.app.embed.triples.growth import GrownCompletion, Inheritance
+from fmgnn_fast.app.embed.triples.model import Frequencies, Scorer, Tables
 from fmgnn_fast.app.embed.triples.report import Judge
 from fmgnn_fast.app.embed.triples.result import TripleEmbedding
 from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph, with_some_held_out
@@ -23,68 +25,100 @@ _GPU_STEPS = 1_000  # at least so many lie between two checkpoints, each of whic
 
 
 def embed_triples(
-    graph: KnowledgeGraph, settings: TripleSettings, run: Run[TripleEmbedding]
+    graph: KnowledgeGraph,
+    settings: TripleSettings,
+    run: Run[TripleEmbedding],
+    start: Start[TripleEmbedding] | None,
 ) -> TripleEmbedding:
     with run:
         parts = {part: id_arrays.digest([x]) for part, x in graph.parts.items()}
         data = parts | {"names": id_arrays.digest([graph.ids, graph.relations])}
-        if finished := run.begin(asdict(settings) | {"data": data}):
+        if finished := run.begin(described(run, asdict(settings) | {"data": data}, start)):
             return finished
-        holds_out = settings.held_out and "valid" not in graph.parts
-        graph = with_some_held_out(graph, settings.seed) if holds_out else graph
-        scorer, report = _Fit(graph, settings, run).train_and_score()
+        old = Inheritance(graph, start) if start else None
+        graph = old.without_leaks(graph) if old else graph
+        if holds_out := settings.held_out and "valid" not in graph.parts:
+            graph = (old.with_some_held_out if old else with_some_held_out)(graph, settings.seed)
+        fit = _Fit(graph, settings, run)
+        scorer, report = fit.go_on_from(old) if old else fit.from_nothing()
         report["held_out"] = holds_out and "valid" in graph.parts
-        triples, trained = np.hstack([*graph.parts.values()]), graph.parts["triples"].shape[1]
-        known = id_arrays.Triples(graph.ids, graph.relations, triples, graph.header)
-        return run.finish(TripleEmbedding(known, trained, scorer, report))
+        if old:
+            return run.finish(old.result(graph, scorer, report | {"start": old.changes(graph)}))
+        return run.finish(TripleEmbedding(graph.known(), report["triples"], scorer, report))
 
 
 class _Fit:
-    """The twin is trained first, so a later checkpoint needs only its scores."""
+    """The descents of one run. A checkpoint holds the present one, and what is kept of the first.
+
+    That is the flat twin's scores or, with a start, the tables with the new names in place.
+    """
 
     def __init__(
         self, graph: KnowledgeGraph, settings: TripleSettings, run: Run[TripleEmbedding]
     ) -> None:
         self._settings, self._run, self._judge = settings, run, Judge(graph)
         self._triples, self._sizes = graph.parts["triples"], (len(graph.ids), len(graph.relations))
-        self._task = Completion(self._triples, *self._sizes, settings.epochs, run.device)
-        self._repeats = graph.repeats["triples"]
+        self._space, self._repeats = Space.parse(settings.space), graph.repeats["triples"]
+        self._counts = {part: self._judge.counts(part) for part in ("valid", "test")}
         self._flat: dict[str, Any] | None = None
+        self._placed: dict[str, Tensor] = {}
         self._unfinished: dict[str, Tensor] = {}
         run.restore(self._set_state)
 
-    def train_and_score(self) -> tuple[Scorer, dict[str, Any]]:
-        judge, space = self._judge, Space.parse(self._settings.space)
-        counts = {part: judge.counts(part) for part in ("valid", "test")}
-        needs_twin = self._settings.baseline and not space.is_flat and any(counts.values())
+    def from_nothing(self) -> tuple[Scorer, dict[str, Any]]:
+        settings, space = self._settings, self._space
+        task = Completion(self._triples, *self._sizes, settings.epochs, self._run.device)
+        needs_twin = settings.baseline and not space.is_flat and any(self._counts.values())
         if needs_twin and self._flat is None:
-            self._flat = judge.tune_and_score(self._train(Space.split(space.dim, 0), "flat twin"))
-        scorer = self._train(space, "embedding")
-        own = judge.tune_and_score(scorer)
-        cheap = judge.metrics(Frequencies(self._triples, *self._sizes, self._run.device))
+            twin = self._train(task, Space.split(space.dim, 0), "flat twin")
+            self._flat = self._judge.tune_and_score(twin)
+        scorer = self._train(task, space, "embedding")
+        return scorer, self._report(scorer, self._judge.tune_and_score(scorer), task.recipe.epochs)
+
+    def go_on_from(self, old: Inheritance) -> tuple[Scorer, dict[str, Any]]:
+        device, is_new = self._run.device, old.is_new(self._triples)
+        tables, epochs = Tables(**self._placed) if self._placed else old.tables, 0
+
+        def train(moving: tuple[np.ndarray, np.ndarray] | None, purpose: str) -> tuple[Tables, int]:
+            task = GrownCompletion(
+                self._triples, tables, old.k, moving, self._settings.epochs, device
+            )
+            return self._train(task, self._space, purpose).tables, task.recipe.epochs
+
+        if not self._placed and any(map(np.any, is_new)):
+            tables, epochs = train(is_new, "new names")
+        if old.move_old:
+            self._placed = tables._asdict()
+            tables, epochs = train(None, "all names")
+        tables = Tables(*(x.to(device) for x in tables))
+        scorer = Scorer(tables, old.k, self._triples, old.prior_weight)
+        return scorer, self._report(scorer, self._judge.score_apart(scorer, is_new), epochs)
+
+    def _report(self, scorer: Scorer, own: dict[str, Any], epochs: int) -> dict[str, Any]:
+        cheap = self._judge.metrics(Frequencies(self._triples, *self._sizes, self._run.device))
         report = {
             "entities": self._sizes[0],
             "relations": self._sizes[1],
             "triples": self._triples.shape[1],
             "repeats": self._repeats,
-            "space": str(space),
+            "space": str(self._space),
             "curvature": scorer.k,
             "prior_weight": own["prior_weight"],
-            "epochs": self._task.recipe.epochs,
+            "epochs": epochs,
             "seed": self._settings.seed,
         }
-        for part, counted in counts.items():
+        for part, counted in self._counts.items():
             flat = self._flat and self._flat.get(part)
             report[part] = counted and counted | own[part] | {
                 "flat": flat,
                 "frequency": cheap[part],
             }
-        return scorer, report
+        return report
 
-    def _train(self, space: Space, purpose: str) -> Scorer:
-        recipe, device = self._task.recipe, self._run.device
+    def _train(self, task: Completion, space: Space, purpose: str) -> Scorer:
+        recipe, device = task.recipe, self._run.device
         steps = recipe.epochs * recipe.steps_per_epoch
-        descent = Descent(self._task, space, steps, self._settings.seed, device)
+        descent = Descent(task, space, steps, self._settings.seed, device)
         if self._unfinished:
             with self._run.parsing_checkpoint():
                 descent.restore(self._unfinished)
@@ -98,10 +132,13 @@ class _Fit:
             save_every=1 if device.type == "cpu" else _GPU_STEPS,
         )
         points = descent.coordinates
-        return Scorer(self._task.finish(points), points.k, self._triples, 0.0)
+        return Scorer(task.finish(points), points.k, self._triples, 0.0)
 
     def _state(self, descent: Descent) -> Packed:
-        return {"flat": self._flat}, descent.state()
+        placed = {f"placed.{name}": x for name, x in self._placed.items()}
+        return {"flat": self._flat}, descent.state() | placed
 
     def _set_state(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        names = [name for name in Tables._fields if f"placed.{name}" in tensors]
+        self._placed = {name: tensors.pop(f"placed.{name}") for name in names}
         self._flat, self._unfinished = content["flat"], tensors

@@ -11,6 +11,9 @@ from fmgnn_fast import ops
 from fmgnn_fast.app.embed.triples.facts import Facts
 
 _QUERIES_AT_ONCE = 512  # this bounds the list of their known answers
+# An entity without a training triple lies at the origin, which is nearer to a query than most
+# trained entities are. Nothing speaks for it as an answer, so it comes after all of those.
+_BIAS_OF_UNSEEN = -1e6
 
 
 class Tables(NamedTuple):
@@ -87,7 +90,8 @@ class Scorer:
         return best, scores
 
     def _prior(self, direction: int) -> np.ndarray:
-        return self.prior_weight * self._facts.count_prior(direction, self._is_seen)
+        prior = self.prior_weight * self._facts.count_prior(direction, self._is_seen)
+        return np.where(self._is_seen, prior, _BIAS_OF_UNSEEN)
 
     def _groups(self, starts: np.ndarray, directions: np.ndarray) -> Iterator[Group]:
         vectors, biases, moves = self.tables

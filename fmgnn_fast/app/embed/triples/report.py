@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fmgnn_fast.app.embed.triples.facts import Facts, both_directions
+from fmgnn_fast.app.embed.triples.facts import Facts, both_directions, with_new_name
 from fmgnn_fast.app.embed.triples.model import Scorer
 from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph
 
@@ -58,7 +58,24 @@ class Judge:
         parts = {part: found[part] | {"without_prior": alone[part]} for part in found}
         return {"prior_weight": best, **parts}
 
+    def score_apart(self, scorer: Scorer, is_new: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
+        """Keeps the scorer's prior weight. Triples with a `new` name are also scored apart."""
+        weight, scorer.prior_weight = scorer.prior_weight, 0.0
+        alone, scorer.prior_weight = self.metrics(scorer), weight
+        found: dict[str, Any] = {"prior_weight": weight}
+        for part, arguments in self._parts.items():
+            ranks = scorer.ranks(*arguments).numpy().reshape(2, -1)
+            has_new = with_new_name(self._graph.parts[part], is_new)
+            found[part] = {**_metrics(ranks), "without_prior": alone[part]}
+            for name, some in ("new", ranks[:, has_new]), ("old", ranks[:, ~has_new]):
+                count = some.shape[1]
+                found[part][name] = {"triples": count, **_metrics(some)} if count else None
+        return found
+
     def _metrics_of(self, part: str, scorer: Scorer) -> Metrics:
-        ranks = scorer.ranks(*self._parts[part]).numpy()
-        hits = {f"hits_at_{top}": float(np.mean(ranks <= top)) for top in (1, 3, 10)}
-        return {"mrr": float(np.mean(1 / ranks)), **hits, "mean_rank": float(ranks.mean())}
+        return _metrics(scorer.ranks(*self._parts[part]).numpy())
+
+
+def _metrics(ranks: np.ndarray) -> Metrics:
+    hits = {f"hits_at_{top}": float(np.mean(ranks <= top)) for top in (1, 3, 10)}
+    return {"mrr": float(np.mean(1 / ranks)), **hits, "mean_rank": float(ranks.mean())}

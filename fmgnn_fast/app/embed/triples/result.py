@@ -51,10 +51,17 @@ class TripleEmbedding(Result):
     kind = "embedding of triples"
 
     def __init__(
-        self, known: Triples, trained: int, scorer: Scorer, scores: dict[str, Any]
+        self,
+        known: Triples,
+        trained: int,
+        scorer: Scorer,
+        scores: dict[str, Any],
+        former: np.ndarray | None = None,
     ) -> None:
         self.known, self.scores, self._scorer = known, scores, scorer
         self._trained = trained  # the first so many of the known triples were trained on
+        # Only a start was trained on these. A run that starts from this one must not score them.
+        self._former = known.numbers[:, :0] if former is None else former
 
     def __repr__(self) -> str:
         sizes = f"{len(self.known.ids):,} entities and {len(self.known.relations):,} relations"
@@ -196,6 +203,8 @@ class TripleEmbedding(Result):
         ids, relations, triples, header, _ = self.known
         tensors = self._scorer.tables._asdict() | id_arrays.pack(ids)
         tensors["triples"] = torch.tensor(triples, dtype=torch.int32)
+        if self._former.size:
+            tensors["former"] = torch.tensor(self._former, dtype=torch.int32)
         content = {"relations": relations.to_pylist(), "header": list(header)}
         return content | {"scores": self.scores}, tensors
 
@@ -211,12 +220,15 @@ class TripleEmbedding(Result):
             x = tensors[name]
             if x.shape != shape or x.dtype != torch.float32 or not x.isfinite().all():
                 raise ValueError(f"{name} is not a finite table of shape {list(shape)}")
-        limits.as_index_pairs("triples", triples[::2], count)
-        limits.as_index_pairs("the triples' relations", triples[[1, 1]], len(relations))
+        former = tensors.get("former", triples[:, :0]).long()
+        both = torch.hstack([triples, former])
+        limits.as_index_pairs("triples", both[::2], count)
+        limits.as_index_pairs("the triples' relations", both[[1, 1]], len(relations))
         k, weight = float(scores["curvature"]), float(scores["prior_weight"])
         if not (-math.inf < k <= 0 and math.isfinite(weight)):
             raise ValueError(f"the curvature is {k}, and the prior's weight {weight}")
         tables = Tables(*(tensors[name].to(device) for name in Tables._fields))
         known = Triples(ids, relations, triples.numpy(), [*map(str, content["header"])])
         trained = limits.as_count("triples", scores["triples"])
-        return cls(known, trained, Scorer(tables, k, known.numbers[:, :trained], weight), scores)
+        scorer = Scorer(tables, k, known.numbers[:, :trained], weight)
+        return cls(known, trained, scorer, scores, former.numpy())

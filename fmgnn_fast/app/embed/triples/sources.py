@@ -15,6 +15,7 @@ from fmgnn_fast.app.embed.edges import as_id
 from fmgnn_fast.app.files import id_arrays, names
 from fmgnn_fast.app.files.id_arrays import NO_IDS, Triples
 from fmgnn_fast.app.files.layout import Dialect
+from fmgnn_fast.app.files.triple_header import is_header
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 5_000
 _USUAL = Dialect()
@@ -30,6 +31,10 @@ class KnowledgeGraph(NamedTuple):
     parts: dict[str, np.ndarray]  # `triples`, and `valid` and `test` if there are such
     repeats: dict[str, int]  # how many rows of each part repeated an earlier triple
     header: Sequence[str]  # of the training file
+
+    def known(self) -> Triples:
+        """Returns the triples of all parts, with those for training first."""
+        return Triples(self.ids, self.relations, np.hstack([*self.parts.values()]), self.header)
 
 
 def gather(
@@ -66,15 +71,28 @@ def gather(
     return KnowledgeGraph(known.ids, known.relations, parts, repeats, header)
 
 
-def with_some_held_out(graph: KnowledgeGraph, seed: int) -> KnowledgeGraph:
-    """Moves some training triples to `valid`. Each entity and relation keeps one to train on."""
+def with_some_held_out(
+    graph: KnowledgeGraph,
+    seed: int,
+    again: np.ndarray | None = None,
+    is_fresh: np.ndarray | None = None,
+) -> KnowledgeGraph:
+    """Moves some training triples to `valid`. Each entity and relation keeps one to train on.
+
+    A run with a start holds out some triples `again`, and draws its share only among the fresh.
+    """
     triples, random = graph.parts["triples"], np.random.default_rng([seed, 1])
     order = random.permutation(triples.shape[1])
     is_spare = np.ones(len(order), bool)
+    is_fresh = is_spare.copy() if is_fresh is None else is_fresh
+    again = ~is_spare if again is None else again
+    order = order[np.argsort(2 * again[order] + is_fresh[order], kind="stable")]
     is_spare[np.unique(triples[::2, order].T, return_index=True)[1] // 2] = False
     is_spare[np.unique(triples[1, order], return_index=True)[1]] = False
-    count = min(int(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT)
-    if not len(held := np.sort(random.permutation(order[is_spare])[:count])):
+    count = int(min(_HELD_OUT_SHARE * is_fresh.sum(), _MOST_HELD_OUT * is_fresh.mean()))
+    spare = order[is_spare]
+    drawn = random.permutation(spare[is_fresh[spare]])[:count]
+    if not len(held := np.sort(np.append(drawn, spare[again[spare]]))):
         return graph
     parts = graph.parts | {"triples": np.delete(triples, held, 1), "valid": triples[:, held]}
     return graph._replace(parts=parts, repeats=graph.repeats | {"valid": 0})
@@ -138,9 +156,16 @@ def _named(part: str, source: Any, known: Triples) -> Triples:
             )
         rows.append(row)
     entities, relations = ({name: i for i, name in enumerate(x.to_pylist())} for x in known[:2])
-    order = rows[1:] and names.find_triple(rows[0])
-    if order and not any(rows[0][order[1]] in row for row in (relations, *rows[1:])):  # a header
-        rows = [[row[i] for i in order] for row in rows[1:]]
+    if order := rows[1:] and names.find_triple(rows[0]):
+        first, *others = ([row[i] for i in order] for row in rows)
+        ends = {*entities, *(end for row in others for end in row[::2])}
+        recurs = first[1] in relations or any(row[1] == first[1] for row in others)
+        if (has_header := is_header(first, recurs, bool(ends & {*first[::2]}), ends)) is None:
+            raise ValueError(
+                f"the first item of {part}, {names.excerpt(rows[0])}, could be a header or a "
+                "triple: put ('head', 'relation', 'tail') in its place, or before it"
+            )
+        rows = others if has_header else rows
     tables = entities, relations, entities
     numbers = [
         [table.setdefault(name, len(table)) for table, name in zip(tables, row, strict=True)]

@@ -45,9 +45,13 @@ class Recipe(NamedTuple):
         affordable = max(_MOST_QUERIES / queries, _LEAST_EPOCHS_IF_LARGE)
         epochs = epochs or math.ceil(min(wanted, affordable))
         rate = 0.22 / density**0.25
-        # Every batch moves the relations, so they take small steps, unless the run is short.
-        relation_rate = min(max(rate / 48, _RELATION_REACH / (epochs * per_epoch)), rate / 2)
+        relation_rate = cls.rate_of_relations(rate, epochs * per_epoch)
         return cls(batch, per_epoch, epochs, 0.3 / density**0.3, rate, relation_rate)
+
+    @staticmethod
+    def rate_of_relations(rate: float, steps: int) -> float:
+        """Every batch moves the relations, so they take small steps, unless the run is short."""
+        return min(max(rate / 48, _RELATION_REACH / steps), rate / 2)
 
 
 class Trained:
@@ -70,6 +74,8 @@ class Completion:
     The entities are sorted by degree and cut into strata, which are smaller where the degrees are
     high. A step draws one candidate from each, and counts it once for each member. That estimates
     the softmax over all entities, and is that softmax on a small graph.
+
+    The batches come from the triples that are `asked`, by default from all.
     """
 
     def __init__(
@@ -79,13 +85,14 @@ class Completion:
         relations: int,
         epochs: int | None,
         device: torch.device,
+        asked: np.ndarray | None = None,
     ) -> None:
-        self._triples, self._relations, self._device = triples, relations, device
-        queries = both_directions(triples)
-        degrees = np.bincount(queries[0], minlength=entities)
+        self._triples, self._relations = triples, relations
+        queries = both_directions(triples if asked is None else asked)
+        degrees = np.bincount(triples[::2].ravel(), minlength=entities)
         self._is_seen = degrees > 0
         members = np.argsort(-degrees, kind="stable")[: self._is_seen.sum()]
-        self.recipe = Recipe.suited_to(queries.shape[1], len(members), epochs)
+        self.recipe = self._recipe_for(2 * triples.shape[1], len(members), epochs)
         sizes = _stratum_sizes(np.sqrt(degrees[members]))
         strata = np.zeros(entities, np.int64)
         strata[members] = np.repeat(np.arange(len(sizes)), sizes)
@@ -99,19 +106,7 @@ class Completion:
         self._log_sizes = F.pad(self._sizes.float().log(), (self.recipe.batch, 0))
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Trained:
-        """Every direction starts as the identity, but for those of a symmetric relation.
-
-        Those turn some planes by half a circle, which swaps two entities. Descent does not find
-        that from the identity, which cannot tell a partner from any other neighbour.
-        """
-        dim, is_seen = space.dim, self._is_seen
-        vectors = np.zeros((len(is_seen), dim), np.float32)
-        vectors[is_seen] = _START_SCALE * random.standard_normal((is_seen.sum(), dim), np.float32)
-        moves = np.zeros((self._relations, 2, 4, dim), np.float32)
-        moves[:, :, 0] = moves[:, :, 1, ::2] = 1
-        moves[_are_symmetric(self._triples, self._relations), :, 1, : math.ceil(3 * dim / 8)] *= -1
-        arrays = vectors, np.zeros_like(vectors[:, :1]), moves.reshape(-1, 4 * dim)
-        tables = Tables(*(to_tensor(array, device) for array in arrays))
+        tables = Tables(*(to_tensor(x, device) for x in self._first_tables(space.dim, random)))
         order = to_tensor(random.permutation(len(self._queries)), device)
         return Trained(tables, 0.0 if space.is_flat else CURVATURE, self.recipe, order)
 
@@ -129,8 +124,7 @@ class Completion:
         places = torch.where(candidates[strata] == answers, batch + strata, self._answer_places)
 
         entities = torch.cat([starts, answers, candidates])
-        vectors, biases = (F.embedding(entities, x, sparse=True) for x in points.tables[:2])
-        moves = F.embedding(directions, points.tables.moves, sparse=True)
+        vectors, biases, moves = self._look_up(points, entities, directions)
         queries = query_points(vectors[:batch], moves, k)
         biases = biases.squeeze(1)
         losses = ops.entity_loss(
@@ -150,12 +144,33 @@ class Completion:
         return loss
 
     def finish(self, points: Trained) -> Tables:
-        """An entity without a training triple stays at the origin, and gets the lowest bias."""
-        vectors, biases, moves = (x.detach() for x in points.tables)
-        if not all(x.isfinite().all() for x in (vectors, biases, moves)):
+        tables = Tables(*(x.detach() for x in points.tables))
+        if not all(x.isfinite().all() for x in tables):
             raise FloatingPointError("the embedding did not stay finite: try another seed")
-        is_seen = to_tensor(self._is_seen, self._device)[:, None]
-        return Tables(vectors, biases.where(is_seen, biases[is_seen].min()), moves)
+        return tables
+
+    def _recipe_for(self, queries: int, entities: int, epochs: int | None) -> Recipe:
+        return Recipe.suited_to(queries, entities, epochs)
+
+    def _first_tables(self, dim: int, random: np.random.Generator) -> Tables:
+        """Every direction starts as the identity, but for those of a symmetric relation.
+
+        Those turn some planes by half a circle, which swaps two entities. Descent does not find
+        that from the identity, which cannot tell a partner from any other neighbour.
+        """
+        is_seen = self._is_seen
+        vectors = np.zeros((len(is_seen), dim), np.float32)
+        vectors[is_seen] = _START_SCALE * random.standard_normal((is_seen.sum(), dim), np.float32)
+        moves = np.zeros((self._relations, 2, 4, dim), np.float32)
+        moves[:, :, 0] = moves[:, :, 1, ::2] = 1
+        moves[_are_symmetric(self._triples, self._relations), :, 1, : math.ceil(3 * dim / 8)] *= -1
+        arrays = vectors, np.zeros_like(vectors[:, :1]), moves.reshape(-1, 4 * dim)
+        return Tables(*map(torch.as_tensor, arrays))
+
+    def _look_up(self, points: Trained, entities: Tensor, directions: Tensor) -> list[Tensor]:
+        """Returns the entities' vectors and biases, and the directions' moves."""
+        rows = zip((entities, entities, directions), points.tables, strict=True)
+        return [F.embedding(some, table, sparse=True) for some, table in rows]
 
 
 def shuffled(order: Tensor, positions: Tensor) -> Tensor:
