@@ -81,6 +81,11 @@ def _by_masks(data: Dataset, labelled: np.ndarray, seed: int) -> list[np.ndarray
     return [train, val, test]
 
 
+def split_labels(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:
+    """Returns the rows for training, validation and the test, with so many folds or with none."""
+    return split_fold(data, seed, folds, fold) if folds else split_nodes(data, seed)
+
+
 def split_fold(data: Dataset, seed: int, folds: int, fold: int | None) -> list[Tensor]:
     """Splits the labels into this fold, for the test, and the rest. None tests nothing.
 

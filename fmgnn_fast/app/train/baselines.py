@@ -31,7 +31,7 @@ _TITLES = {
     "adamic_adar": "Adamic-Adar",
     "item_cosine": "item-to-item cosines",
 }
-_PENALTY = 0.1  # scikit-learn's 1 / C, for rows whose mean square distance from their mean is 1
+PENALTY = 0.1  # scikit-learn's 1 / C, for rows whose mean square distance from their mean is 1
 _MOST_ITERATIONS, _MOST_LABELS, _MOST_WEIGHTS, _MOST_LOGITS = 100, 50_000, 10**7, 10**7
 # Above so many features and edges in all, Â²X is estimated from so many neighbours at each hop.
 _LARGE, _NEIGHBORS = 2**27, 10
@@ -173,8 +173,8 @@ def _linear_model(
         logits = torch.tensor(x @ (scale * slopes).astype(np.float32) + offsets, requires_grad=True)
         misfit = target.losses(logits, answers).sum()
         errors = torch.autograd.grad(misfit, logits)[0].numpy()
-        loss = _PENALTY / 2 * np.square(slopes).sum() + misfit.item()
-        of_slopes = scale * (transposed @ errors.astype(np.float32)) + _PENALTY * slopes
+        loss = PENALTY / 2 * np.square(slopes).sum() + misfit.item()
+        of_slopes = scale * (transposed @ errors.astype(np.float32)) + PENALTY * slopes
         return loss / count, np.append(of_slopes, errors.sum(0)) / count
 
     start = np.zeros((width + 1) * target.width)

@@ -23,6 +23,7 @@ from fmgnn_fast.app.train.learner import Learner
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.model import Model
 from fmgnn_fast.app.train.network import Network
+from fmgnn_fast.app.train.race import race
 from fmgnn_fast.app.train.schedule import Schedule
 from fmgnn_fast.app.train.scoring import Tally
 from fmgnn_fast.app.train.settings import Settings, recipe
@@ -115,8 +116,10 @@ def fit(
             return finished
         graph = with_weight_unit(graph, schedule.recipe[-1].weight_unit)
         tally = Tally(graph, run)
+        entrant = partial(_entrant, task, run.device, check_memory)
         # Each seed, each fold and each part of a hybrid has a network of its own.
-        for stage in schedule.stages(*tally.counts()):
+        for planned in schedule.stages(*tally.counts()):
+            stage = tally.with_form(planned, partial(race, data=graph, prepare=entrant, run=run))
             if check_memory:
                 memory.check(graph, task, stage.settings, run.device)
             examples = split(graph, task, stage.settings, run.device, stage.fold)
@@ -205,3 +208,12 @@ def prepare(
     """Splits, encodes and builds as `fit` does, for an experiment that runs its own `Loop`."""
     examples = split(graph, task, settings, device, seed=split_seed)
     return build(examples, encode(examples, settings, parts), settings, device)
+
+
+def _entrant(
+    task: str, device: torch.device, check_memory: bool, graph: Dataset, settings: Settings
+) -> Learner:
+    """Prepares one form for a race."""
+    if check_memory:
+        memory.check(graph, task, settings, device)
+    return prepare(graph, task, settings, device)

@@ -1,18 +1,63 @@
-"""FMGNN's layers as a run takes them: whole on a graph or a sample, and in steps on slices."""
+"""FMGNN's parts as a run takes them: its inputs, its layers whole or in steps, and its head."""
 
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice, repeat
 from typing import cast
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from fmgnn_fast import Graph
+from fmgnn_fast.app.data.dataset import DataError
+from fmgnn_fast.app.files.matrices import to_matrix, to_tensor
 from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.rivals import Step
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.nn import FMGNN, FMGNNConv
+
+SIZE_COLUMNS = 2
+_AXIS_LENGTH = 0.8  # within the sphere's reach
+
+
+def sizes_of(x: Tensor, degrees: np.ndarray) -> Tensor:
+    """Returns the logarithms of each node's degree and of its number of features that are not 0.
+
+    A mean over the neighbours hides the first, and rows of length 1 hide the second.
+    """
+    counts = np.column_stack([degrees, (to_matrix(x) != 0).sum(1)])
+    return torch.from_numpy(np.log1p(counts, dtype=np.float32))
+
+
+def with_sizes(x: Tensor, degrees: np.ndarray, sizes: str) -> Tensor:
+    """Applies the setting `sizes` to scaled features on the host. Sparse ones stay sparse."""
+    if sizes != "added":
+        return x if sizes == "none" else sizes_of(x, degrees)
+    if x.layout == torch.strided:
+        return torch.cat([x, sizes_of(x, degrees)], 1)
+    return to_tensor(sparse.hstack([to_matrix(x), sparse.csr_array(sizes_of(x, degrees).numpy())]))
+
+
+@torch.no_grad()
+def read_axes(gnn: FMGNN) -> None:
+    """Puts a landmark on either side of each axis, and makes output j read axis j from them.
+
+    Near the origin, a state's distances to the two differ by 4 v_j in every geometry. The head's
+    weights stay fixed, so a single layer is a linear model, and starts as one does from 0.
+    """
+    width = gnn.hidden_channels
+    if gnn.head is None or gnn.head.weight.shape != (width, 2 * width):
+        raise DataError(
+            "axis_readout is for labels, and needs hidden to be their number of outputs and "
+            "coreset_size twice that"
+        )
+    axes = torch.eye(width)
+    gnn.readout.coreset.copy_(_AXIS_LENGTH * torch.cat([axes, -axes]))
+    gnn.head.weight.requires_grad_(False).copy_(torch.cat([-axes, axes], 1) / 4)
+    gnn.head.bias.zero_()
+    cast(FMGNNConv, gnn.convs[-1]).lin.weight.zero_()
 
 
 def states(

@@ -19,6 +19,7 @@ from fmgnn_fast.app.runs.capture import CapturedStep
 from fmgnn_fast.app.train import inference
 from fmgnn_fast.app.train.adam import RowAdam, adam
 from fmgnn_fast.app.train.batches import Sample, samples_ahead
+from fmgnn_fast.app.train.layers import with_sizes
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.tasks import Batch, Examples, Task
 from fmgnn_fast.nn.utils import freeze_pattern
@@ -57,7 +58,8 @@ class Learner:
         network.dropout.generator = self._dropout
         if not settings.batch_size:
             everyone = torch.arange(data.num_nodes)[:, None]
-            self._x = (network.scaling.of_all(data) if network.features else everyone).to(device)
+            x = network.scaling.of_all(data) if network.features else everyone
+            self._x = with_sizes(x, data.topology.degrees, settings.sizes).to(device)
             if self._x.is_sparse_csr:
                 freeze_pattern(self._x)
         self._all_edges = self._epoch_edges = self._prepare(None)

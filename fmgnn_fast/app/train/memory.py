@@ -25,6 +25,7 @@ def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     hidden, readout = settings.hidden, max(settings.hidden, settings.coreset_size)
     inputs = data.num_features or (data.num_nodes if data.graph_offsets is None else 0)
     weights = hidden * inputs + (settings.layers - 1) * hidden**2
+    weights *= 1 + settings.root_weight
     running_mean = data.num_nodes * classes if settings.consistency else 0
     return ((weights + readout * classes) * _COPIES_OF_A_WEIGHT + running_mean) * _FLOAT_BYTES
 
@@ -36,6 +37,9 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     state = settings.hidden * copies
     readout = 0 if is_rival else 2 * settings.coreset_size
     floats = (2 * settings.layers + 2) * state + readout + 4 * classes
+    if not settings.is_plain_stack:  # a layer also keeps its root term, and what a norm gives
+        inner = settings.hidden if settings.merge_manifolds else state
+        floats = 4 * settings.layers * inner + 5 * state + 2 * readout + 4 * classes
     if settings.edge_attention:  # the gradient of the edges' weights needs each hop's states
         floats += settings.layers * settings.hops * state
     if x is not None and x.is_sparse_csr and settings.scaling not in _DENSE_SCALINGS:

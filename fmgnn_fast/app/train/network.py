@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 from torch_geometric.nn import Linear
 
 from fmgnn_fast import Graph, ops
-from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.data.topology import Norm
@@ -35,6 +35,7 @@ from fmgnn_fast.nn import FMGNN, ManifoldFusion
 
 _EMBEDDING_NORM = 0.1
 _EVENING_ROUNDS = 30
+_MOMENTUM_OF_BATCHES = 0.1  # of a batch norm's averages
 
 
 class Network(torch.nn.Module):
@@ -57,6 +58,10 @@ class Network(torch.nn.Module):
         self.curvature = CURVATURES.get(settings.model)
         self.dropout = Dropout(settings.dropout)
         width = settings.hidden if features is None else scaling.width(features)
+        if settings.sizes != "none":
+            if features is None:
+                raise DataError("the setting sizes needs features")
+            width = layers.SIZE_COLUMNS + width * (settings.sizes == "added")
         width += DEGREE_COLUMNS * settings.degree_features
         self.gnn = (
             build_rival(settings, width, classes, self.dropout)
@@ -84,6 +89,8 @@ class Network(torch.nn.Module):
                 torch.nn.init.orthogonal_(module.weight, generator=generator)
         if settings.even_coreset and isinstance(network.gnn, FMGNN):
             network.gnn.readout.coreset.copy_(_evened(network.gnn.readout.coreset))
+        if settings.axis_readout and isinstance(network.gnn, FMGNN):
+            layers.read_axes(network.gnn)
         return network.float()
 
     @property
@@ -112,6 +119,7 @@ class Network(torch.nn.Module):
         x = self.scaling.apply(data, nodes) if self.features else torch.from_numpy(nodes)[:, None]
         if self in data.vectors:
             x = data.vectors[self][nodes]
+        x = layers.with_sizes(x, data.topology.degrees[nodes], self.settings.sizes)
         if self.settings.degree_features:
             x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
         return x
@@ -224,6 +232,9 @@ def build_fmgnn(settings: Settings, width: int, classes: int | None, cached: boo
         edge_attention=settings.edge_attention and settings.hops > 0,
         cached=cached,
     )
+    for module in model.modules() if settings.batch_size and settings.norm == "batch" else ():
+        if hasattr(module, "momentum"):
+            module.momentum = _MOMENTUM_OF_BATCHES  # type: ignore[assignment]
     for module in () if settings.fusion else model.modules():
         if isinstance(module, ManifoldFusion):
             module.lam.requires_grad_(False).zero_()

@@ -5,7 +5,7 @@ one on all its labels. A model is one network or, for Hybrid-GCN, three parts an
 A *recipe* lists the settings of a model's networks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -24,6 +24,13 @@ _DIGITS = "digits of the features"  # a run from before format version 3 lacks t
 Recipes = dict[tuple[int, int | None], Sequence[Settings]]
 
 
+class Winner(NamedTuple):
+    """The outcome of a race among a stage's forms."""
+
+    form: str
+    epochs: int | None  # for a stage that has no validation to stop it
+
+
 class Stage(NamedTuple):
     """The training of one network."""
 
@@ -31,6 +38,16 @@ class Stage(NamedTuple):
     fold: int | None  # the fold that it is tested on
     completes_model: bool  # or else it is a part of a hybrid
     completes_seed: bool
+    forms: Mapping[str, Settings] = {}  # those that are to race, of which `settings` is the first
+    has_given_epochs: bool = False
+
+    def won_by(self, winner: Winner | None) -> "Stage":
+        if winner is None:
+            return self
+        settings = self.forms[winner.form]
+        if winner.epochs and not self.has_given_epochs:
+            settings = replace(settings, epochs=winner.epochs)
+        return self._replace(settings=settings)
 
     @property
     def title(self) -> str:
@@ -76,9 +93,18 @@ class Schedule:
                 for place in range(parts_done, len(recipe)):
                     settings = replace(recipe[place], seed=recipe[place].seed + number)
                     is_last = place == len(recipe) - 1
-                    yield Stage(settings, fold, is_last, is_last and fold == folds[-1])
+                    stage = Stage(settings, fold, is_last, is_last and fold == folds[-1])
+                    yield self._with_forms(stage, number)
                 parts_done = 0
             folds_done = 0
+
+    def _with_forms(self, stage: Stage, number: int) -> Stage:
+        if not isinstance(defaults := self.recipe, Defaults):
+            return stage
+        forms = defaults.forms_for(number, stage.fold)
+        forms = {name: replace(each, seed=stage.settings.seed) for name, each in forms.items()}
+        has_epochs = "epochs" in defaults.overrides
+        return stage._replace(forms=forms, has_given_epochs=has_epochs) if len(forms) > 1 else stage
 
     def _by_split(self, recipe: Sequence[Settings]) -> Recipes:
         return {

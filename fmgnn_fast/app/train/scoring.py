@@ -1,6 +1,6 @@
 """What follows a training loop: the reranker, the scores, and the choice among the seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -25,7 +25,7 @@ from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_links import Search
 from fmgnn_fast.app.train.report import NO_TEST
 from fmgnn_fast.app.train.reranker import Reranker
-from fmgnn_fast.app.train.schedule import Stage
+from fmgnn_fast.app.train.schedule import Stage, Winner
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.app.train.targets import Report, Target
 from fmgnn_fast.app.train.tasks import Examples, NodeTask
@@ -46,11 +46,20 @@ class Tally:
         self._guesses: list[Tensor] = []  # for the test of each of this seed's finished folds
         self._parts: list[Network] = []  # of the hybrid that is being trained
         self._interrupted_loop: Packed | None = None
+        self._winner: Winner | None = None  # among the forms of the network that is being trained
         run.restore(self._set_state)
 
     def counts(self) -> tuple[int, int, int]:
         """Returns how many seeds are finished, how many folds of the next, and how many parts."""
         return len(self._best.runs) if self._best else 0, len(self._guesses), len(self._parts)
+
+    def with_form(self, stage: Stage, race: Callable[[Stage], Winner]) -> Stage:
+        """Gives the stage the form that wins its race, or the one that it was interrupted in."""
+        if self._interrupted_loop is None:
+            self._winner = race(stage) if stage.forms else None
+            return stage.won_by(self._winner)
+        with self._run.parsing_checkpoint():
+            return stage.won_by(self._winner)
 
     def parts_for(self, stage: Stage) -> Sequence[Network]:
         """Returns the networks whose embeddings are this stage's features, if it ends a hybrid."""
@@ -92,6 +101,7 @@ class Tally:
         (progress, tensors), (content, of_parts) = loop.state(), saving.pack_parts(self._parts)
         best, of_best = result.pack(self._best) if self._best else (None, {})
         content |= {"progress": progress, "best": best, "folds": len(self._guesses)}
+        content["winner"] = self._winner
         tensors |= {f"guesses.{fold}": each for fold, each in enumerate(self._guesses)}
         return content, tensors | of_parts | saving.nested("seed", of_best)
 
@@ -110,6 +120,7 @@ class Tally:
         self._parts = [part.to(device) for part in saving.unpack_parts(content, tensors)]
         self._guesses = [tensors[f"guesses.{fold}"].clone() for fold in range(content["folds"])]
         self._interrupted_loop = content["progress"], tensors
+        self._winner = Winner(*content["winner"]) if content.get("winner") else None
 
     def _add_seed(self, model: Model, scores: Scores, found: Report) -> None:
         best = self._best

@@ -41,7 +41,7 @@ _MODEL_PRESETS: dict[str, dict[str, Any]] = {
 _READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("curvatures", "attention", "self_weight", "fusion", "edge_attention"), ()),
     **dict.fromkeys(("even_coreset", "root_weight", "residual", "norm", "merge_manifolds"), ()),
-    "input_dropout": (),
+    **dict.fromkeys(("input_dropout", "axis_readout", "sizes"), ()),
     "mean_aggregation": ("gcn", "sgc", "hgcn", "hgnn", "h2h-gcn", "sgcn", HYBRID),
     "hops": ("sgc",),
     "coreset_size": ("hgnn", "h2h-gcn"),
@@ -52,6 +52,7 @@ _CHOICES = {
     "model": MODELS,
     "attention": ("centered", "paper", "mean"),
     "norm": ("none", "batch", "layer"),
+    "sizes": ("none", "added", "alone"),
     "scaling": (
         "none",
         "balanced",
@@ -97,11 +98,13 @@ class Settings:
     learn_curvature: bool = False
     edge_attention: bool = False
     even_coreset: bool = False  # landmarks of one length, that favour no direction
+    axis_readout: bool = False  # two landmarks on each axis, and a fixed head that reads it
     orthogonal: bool = False  # the layers' weights start so, and keep the angles between nodes
     mean_aggregation: bool = False  # in place of gcn_norm
     # Its inputs
     scaling: str = "none"
     degree_features: bool = False
+    sizes: str = "none"  # the logarithms of the degree and of the number of features that are not 0
     weight_unit: float = 1.0  # an edge of this weight counts as much as a node's loop
     # The loss
     temperature: float = 1.0  # divides the logits: Fermi-Dirac's t

@@ -96,10 +96,7 @@ class NodeTask:
         self.data, self._settings, self._device = data, settings, device
         # A hybrid replaces `data` with its parts' embeddings, which the baselines must not see.
         self.inputs = self.baseline_inputs()
-        folds = settings.folds
-        parts = (
-            splits.split_fold(data, seed, folds, fold) if folds else splits.split_nodes(data, seed)
-        )
+        parts = splits.split_labels(data, seed, settings.folds, fold)
         self.target = self._target_for(parts[0].numpy())
         self.metric = self.target.metric
         self.guess_shape: tuple[int, ...] = (self.target.guess_width,)

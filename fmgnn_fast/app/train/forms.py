@@ -1,0 +1,203 @@
+"""The forms of FMGNN among which the defaults choose, and the rules that shortlist them.
+
+- *plain* and *smooth* are the paper's layers, which mix a node with its neighbours by one number.
+- *linear* amounts to the regressions that a run prints as its baselines.
+- *deep* has a root term, skips and batch norm, for neighbours that differ.
+- *sizes* is deep, but reads only degrees and numbers of words.
+"""
+
+from typing import Any, NamedTuple
+
+from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.features import usual_scaling
+from fmgnn_fast.app.train.baselines import PENALTY
+from fmgnn_fast.app.train.probes import Mix, Probes
+from fmgnn_fast.app.train.settings import OWN_GRAPH, Settings
+from fmgnn_fast.app.train.tasks import count_classes
+
+Form = dict[str, Any]  # the settings in which it departs from `OWN_GRAPH`
+
+LINEAR = "linear"
+FEW_LABELS = 2000
+LEAST_TO_COMPARE = 100  # validation labels; with fewer, a race holds out some training labels
+OWN_FEATURES = 0.9  # the plain form's self weight where the graph misleads
+
+_LEAST_FOR_DEEP = 200  # training labels
+_WIDE, _DENSE = 32, 10  # in features, and in the mean degree
+_SAMPLED_HOPS = 2  # a sample grows tenfold with each hop
+_LEAST_GAIN = 0.15  # the share of the squared error that another self weight must save
+_CERTAIN = 0.02  # a squared error, as a share of the labels' variance
+_MOST_AXES = 256  # the linear form's readout costs the square of its outputs
+
+# One layer, which the graph smooths, and a loss on all the nodes.
+_SMOOTH: Form = {
+    "layers": 1,
+    "self_weight": 0.15,
+    "consistency": 1.0,
+    "temperature": 0.8,
+    "dropout": 0.5,
+    "lr": 0.02,
+}
+_DEEP: Form = {
+    "root_weight": True,
+    "residual": True,
+    "norm": "batch",
+    "merge_manifolds": True,
+    "mean_aggregation": True,
+    "self_weight": 0.0,
+    "input_dropout": 0.0,
+    "dropout": 0.3,
+}
+_OWN, _TWO_HOPS, _SMOOTHED = Mix(0), Mix(2), Mix(2, _SMOOTH["self_weight"])
+_OTHER_MIXES = Mix(1), _SMOOTHED, Mix(2, 0.3), Mix(2, 0.5)
+# The states are this share of the logits. So near the origin, distances are linear in them.
+_NEAR_ORIGIN = 0.02
+_LINEAR_RATE, _LINEAR_EPOCHS, _LEAST_SPREAD = 0.15, 200, 0.05  # the rate is in logits
+
+# A user who gives one of these has said how a node meets its neighbours.
+_MIXING = {"hops", "self_weight", "root_weight", "residual", "norm", "merge_manifolds"}
+# The linear form holds only with its own values of these.
+_NOT_LINEAR = {"hidden", "layers", "coreset_size", "attention", "fusion", "edge_attention"}
+_NOT_LINEAR |= {"lr", "weight_decay", "temperature", "dropout", "input_dropout", "consistency"}
+_NOT_LINEAR |= {"even_coreset", "axis_readout", "orthogonal", "sizes", "degree_features"}
+
+
+class Shortlist(NamedTuple):
+    """The rules for one split of a graph's labels."""
+
+    data: Dataset
+    given: Settings
+    fixed: set[str]  # the names of the settings that the user gave
+    labels: int  # for training, in a split without folds
+    learned: int  # the labels that this model learns from
+    held_out: int  # for validation
+    probes: Probes
+
+    def forms(self) -> dict[str, Form]:
+        """Returns the forms that are worth a race, by name. The first is the favourite."""
+        if self.given.root_weight:
+            return {"deep": self._deep()}
+        paper = dict([self.paper_form(self._self_weight())])
+        if _MIXING & self.fixed:
+            return paper
+        linear = self._linear()
+        trusts_paper = not linear or self._suits_the_paper()
+        forms = paper | linear if trusts_paper else linear | paper
+        if not trusts_paper and ("plain" in paper or not self.probes.has_alike_neighbors):
+            forms = linear  # the deep form learns all that the plain one does
+        is_doubtful = self.held_out >= LEAST_TO_COMPARE or not (linear and trusts_paper)
+        if self.learned >= _LEAST_FOR_DEEP and (is_doubtful or self._wants_weights_apart()):
+            return forms | self._deep_forms()
+        return forms if self.held_out >= LEAST_TO_COMPARE else dict([next(iter(forms.items()))])
+
+    def paper_form(self, self_weight: float | None) -> tuple[str, Form]:
+        """Returns the plain or the smooth form, with this self weight or else its usual one."""
+        data, given, is_few = self.data, self.given, self.labels < FEW_LABELS
+        form: Form = {} if self_weight is None else {"self_weight": self_weight}
+        if is_few:
+            is_smooth = (data.num_features or _WIDE) >= _WIDE
+        else:
+            is_smooth = has_words(data) and not given.batch_size
+        if not (is_smooth and data.has_classes) or self_weight == OWN_FEATURES:
+            return "plain", form
+        # In a dense graph a few hops reach far, and average out more of the noise.
+        hops, prior = (3, 0.4) if data.topology.degrees.mean() > _DENSE else (5, 1.0)
+        hops = _SAMPLED_HOPS if given.batch_size else hops * (2 if data.x is None else 1)
+        form = _SMOOTH | form | ({"epochs": 100} if is_few else {})
+        form |= {"hidden": self._width(16, 64), "weight_decay": _rounded(prior / self.labels)}
+        layers = given.layers if "layers" in self.fixed else 1
+        return "smooth", form | {"hops": max(1, hops // layers)}
+
+    def _self_weight(self) -> float | None:
+        """Returns another self weight than the usual one, if the probes clearly favour it.
+
+        A node's own features may be the noise that its neighbours average out, or the only signal.
+        """
+        if self.data.x is None:  # a node's own learned vector would memorise its label
+            return 0.0
+        own, neighbors = self.probes.mixed(_OWN), self.probes.mixed(_TWO_HOPS)
+        # Neighbours of the other class may cancel a feature. The regression magnifies what is left
+        # of it, but a network does not.
+        is_certain = own.errors.mean() < _CERTAIN * self.probes.constant.errors.mean()
+        if is_certain or own.beats(neighbors, share=_LEAST_GAIN):
+            return OWN_FEATURES
+        usual = self.probes.mixed(Mix(2, OWN_GRAPH["self_weight"]))
+        return 0.0 if neighbors.beats(usual, share=_LEAST_GAIN) else None
+
+    def _suits_the_paper(self) -> bool:
+        """Whether few labels have to spread over a graph whose neighbours are alike.
+
+        The paper's layers then lead the linear form, by less than so few labels could show.
+        """
+        data, probes = self.data, self.probes
+        if not (data.has_classes and self.labels < FEW_LABELS and probes.has_alike_neighbors):
+            return False
+        if data.x is None:
+            return True
+        smoothed = probes.mixed(_SMOOTHED)
+        is_blurred = probes.mixed(_OWN).beats(smoothed, 2) or self._self_weight() == OWN_FEATURES
+        return smoothed.beats(probes.constant, 1) and not is_blurred
+
+    def _best_mix(self) -> Mix:
+        """Returns the better of the baselines' inputs, unless a mix of them beats it."""
+
+        def error(mix: Mix) -> float:
+            return float(self.probes.mixed(mix).errors.mean())
+
+        usual, other = min(_OWN, _TWO_HOPS, key=error), min(_OTHER_MIXES, key=error)
+        return other if self.probes.mixed(other).beats(self.probes.mixed(usual), 1) else usual
+
+    def _wants_weights_apart(self) -> bool:
+        if self.data.x is None:
+            return False
+        mixed = self.probes.mixed(self._best_mix())
+        return self.probes.apart.beats(mixed) or self.probes.sizes.beats(mixed, 0)
+
+    def _linear(self) -> dict[str, Form]:
+        """Returns the linear form, if the user's settings allow it."""
+        if _NOT_LINEAR & self.fixed:
+            return {}
+        form: Form = {"layers": 1, "dropout": 0.0}
+        if self.data.x is None:  # the learned vectors have no decay, so training has to be short
+            form |= {"hidden": self._width(16, 128), "even_coreset": True, "temperature": 0.25}
+            form |= {"coreset_size": 2 * form["hidden"], "weight_decay": _rounded(1 / self.learned)}
+            return {LINEAR: form | _TWO_HOPS._asdict() | {"lr": 0.02, "epochs": 100}}
+        mix, outputs = self._best_mix(), count_classes(self.data)
+        if outputs > _MOST_AXES:
+            return {}
+        fit = self.probes.mixed(mix)
+        # Near even odds, the logistic loss curves 1 / classes as much as the squared one.
+        penalty = max(PENALTY, fit.penalty / (2 * max(outputs, 2)))
+        form |= mix._asdict() | {"hidden": outputs, "coreset_size": 2 * outputs}
+        form |= {"axis_readout": True, "attention": "mean", "fusion": False}
+        form |= {
+            "temperature": _NEAR_ORIGIN,
+            "lr": _rounded(_LINEAR_RATE * _NEAR_ORIGIN / max(fit.spread, _LEAST_SPREAD)),
+            "weight_decay": _rounded(penalty * (fit.spread / _NEAR_ORIGIN) ** 2 / self.learned),
+        }
+        # The loss is convex, so the last epoch is the best, and any other would win by chance.
+        return {LINEAR: form | ({} if self.given.batch_size else {"score_every": _LINEAR_EPOCHS})}
+
+    def _deep(self) -> Form:
+        layers = _SAMPLED_HOPS if self.given.batch_size else 3
+        return _DEEP | {"layers": layers, "hidden": self._width(32, 128)}
+
+    def _deep_forms(self) -> dict[str, Form]:
+        deep, probes = self._deep(), self.probes
+        if self.data.x is None or "sizes" in self.fixed or not probes.sizes.beats(probes.constant):
+            return {"deep": deep}
+        forms = {"deep": deep | {"sizes": "added"}}
+        if not probes.mixed(self._best_mix()).beats(probes.sizes):
+            forms["sizes"] = deep | {"sizes": "alone"}
+        return forms
+
+    def _width(self, least: int, most: int) -> int:
+        return min(max(2 * count_classes(self.data), least), most)
+
+
+def has_words(data: Dataset) -> bool:
+    return data.x is not None and usual_scaling(data) == "words"
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.2g}")
