@@ -13,7 +13,7 @@ import fmgnn_fast
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import as_dataset
 from fmgnn_fast.app.runs.result import pack
-from fmgnn_fast.app.train import defaults, fitting
+from fmgnn_fast.app.train import defaults, fitting, forms
 from fmgnn_fast.app.train.learner import Learner
 
 
@@ -46,11 +46,12 @@ def probes(monkeypatch):
     """The nodes that each choice of a self weight has read. They decide it, to tell it apart."""
     read = {}
 
-    def note(data, train, is_format_2):
+    def note(shortlist):
+        train = shortlist.probes._train
         read[self_weight := int(np.square(train).sum()) / 1e7] = set(train.tolist())
         return self_weight
 
-    monkeypatch.setattr(defaults, "_better_self_weight", note)
+    monkeypatch.setattr(forms.Shortlist, "_self_weight", note)
     return read
 
 

@@ -119,7 +119,8 @@ def test_the_defaults_follow_the_data():
     noise = torch.randint(300, (2, 2400), generator=torch.Generator().manual_seed(0))
     data.update({"x": torch.eye(3)[data.y], "edge_index": noise, "test_mask": data.y < 0})
     own = chosen(data)
-    assert (own.scaling, own.folds, own.self_weight) == ("balanced", 0, 0.9)
+    assert (own.scaling, own.folds, own.hops, own.axis_readout) == ("balanced", 0, 0, True)
+    assert chosen(data, hidden=8).self_weight == 0.9  # the linear form has a width of its own
     data = generate(300, 12_000, features=100, classes=3, words=6)
     data.x = (
         torch.randn(300, 8, generator=torch.Generator().manual_seed(0)) + torch.eye(8)[data.y] / 2

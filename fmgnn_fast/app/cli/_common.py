@@ -10,7 +10,10 @@ import typer
 from fmgnn_fast import backend_for
 from fmgnn_fast.diagnostics.measure import select_device
 
-DATASETS = "Cora, CiteSeer, PubMed, Photo, Physics, Airport, Disease or generated"
+DATASETS = (
+    "Cora, CiteSeer, PubMed, Photo, Physics, Airport, Disease, minesweeper, squirrel_filtered or "
+    "generated"
+)
 ROOT_HELP = "This folder holds the data sets. A missing one is downloaded into it."
 DEFAULT_ROOT = Path("data")
 Root = Annotated[Path, typer.Option(help=ROOT_HELP)]

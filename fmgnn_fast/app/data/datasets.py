@@ -9,11 +9,11 @@ from torch_geometric.utils import to_undirected
 
 from fmgnn_fast.app.data.dataset import DataError, Dataset, Published, as_dataset
 from fmgnn_fast.app.data.generated import generate
-from fmgnn_fast.app.data.sources import LINK_SOURCES, SOURCES
+from fmgnn_fast.app.data.sources import LINK_SOURCES, OF_THE_PAPER, SOURCES
 
-PUBLIC = tuple(SOURCES)
+PUBLIC = tuple(OF_THE_PAPER)
 GENERATED = "generated"
-NAMES = (*PUBLIC, GENERATED)
+NAMES = (*SOURCES, GENERATED)
 WITH_MASKS = ("Cora", "CiteSeer", "PubMed", GENERATED)  # their split of the nodes is fixed
 
 

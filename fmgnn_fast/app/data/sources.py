@@ -18,7 +18,8 @@ from torch_geometric.utils import remove_self_loops, to_undirected
 
 from fmgnn_fast.app.data.pickles import load_inert
 from fmgnn_fast.app.data.splits import PerClass, Shares
-from fmgnn_fast.app.files.matrices import to_matrix, to_tensor
+from fmgnn_fast.app.files.matrices import is_mostly_zero, to_matrix, to_tensor
+from fmgnn_fast.app.files.names import SPLITS
 from fmgnn_fast.app.files.replacing import replacing
 
 GITHUB = "https://github.com"
@@ -79,6 +80,21 @@ def _disease(kind: str) -> Source:
     return Source(f"Disease{kind}", f"HazyResearch/hgcn/raw/master/data/{stem}", files, _read_tree)
 
 
+def _platonov(name: str, metric: str) -> Source:
+    def read(path: Path) -> Data:
+        with np.load(path) as file:
+            x = torch.from_numpy(file["node_features"])
+            x = _unit_rows(scipy.sparse.csr_array(x.numpy())) if is_mostly_zero(x) else x
+            data = _graph(x, file["edges"].T, file["node_labels"], None)
+            for part in SPLITS:
+                data[f"{part}_mask"] = torch.from_numpy(file[f"{part}_masks"].T)
+        data.node_metric = metric
+        return data
+
+    remote = "yandex-research/heterophilous-graphs/raw/main/data"
+    return Source(name, remote, (f"{name}.npz",), read)
+
+
 def _read_npz(path: Path) -> Data:
     """Reads the file as PyG does, but keeps it sparse: Physics' features would take 1.2 GB."""
     with np.load(path) as file:
@@ -114,7 +130,9 @@ def _read_airport(path: Path) -> Data:
     return _graph(torch.from_numpy(values[:, :4]), np.array(ends).T, labels, Shares(0.7, 0.15))
 
 
-def _graph(x: Tensor, ends: np.ndarray, labels: np.ndarray, split: PerClass | Shares) -> Data:
+def _graph(
+    x: Tensor, ends: np.ndarray, labels: np.ndarray, split: PerClass | Shares | None
+) -> Data:
     nodes = x.shape[0]
     if len(ends) != 2:
         raise ValueError("the edges must be pairs of nodes")
@@ -127,7 +145,7 @@ def _graph(x: Tensor, ends: np.ndarray, labels: np.ndarray, split: PerClass | Sh
     return data
 
 
-SOURCES = {
+OF_THE_PAPER = {
     "Cora": _planetoid("Cora"),
     "CiteSeer": _planetoid("CiteSeer"),
     "PubMed": _planetoid("PubMed"),
@@ -137,6 +155,11 @@ SOURCES = {
         "Airport", "HazyResearch/hgcn/raw/master/data/airport", ("airport.p",), _read_airport
     ),
     "Disease": _disease("NC"),
+}
+# Their neighbours differ, and each has ten fixed splits.
+SOURCES = OF_THE_PAPER | {
+    "minesweeper": _platonov("minesweeper", "auc"),
+    "squirrel_filtered": _platonov("squirrel_filtered", "accuracy"),
 }
 # Chami et al. simulated one tree for each task.
 LINK_SOURCES = SOURCES | {"Disease": _disease("LP")}

@@ -37,7 +37,7 @@ class Fit(NamedTuple):
     """A ridge regression, at its best penalty."""
 
     errors: np.ndarray  # each node's squared error when it is left out
-    penalty: float
+    penalty: float  # the largest that comes within a standard error of the best
     spread: float  # the root mean square distance of the inputs from their mean
 
     def beats(self, other: "Fit", by: float = _CLEAR, share: float = 0.0) -> bool:
@@ -161,7 +161,8 @@ class Probes:
             leverage = np.square(vectors) @ kept + 1 / count  # the offset has no penalty
             left = (answers - vectors @ (kept[:, None] * projected)) / (1 - leverage)[:, None]
             fits.append(Fit(np.square(left).sum(1), float(penalty), square**0.5))
-        return min(fits, key=lambda fit: fit.errors.mean())
+        best = min(fits, key=lambda fit: fit.errors.mean())
+        return best._replace(penalty=max(fit.penalty for fit in fits if not best.beats(fit, 1)))
 
 
 def _stacked(parts: list[Any]) -> Any:
