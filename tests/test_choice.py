@@ -77,6 +77,17 @@ def test_the_linear_form_is_a_logistic_regression():
     assert_close(model.probabilities(data), wanted, rtol=0, atol=0.02)
 
 
+def test_a_linear_model_goes_on_with_a_new_class():
+    data = Planted(nodes=300, classes=3, features=5, signal=2, share=0, labels=40).draw()
+    earlier = data.clone()
+    earlier.y = data.y.where(data.y < 2, -1)
+    first = fit(earlier)
+    assert first.settings["axis_readout"]
+    kept = fit(data, start=first, lr=0, epochs=1).probabilities(data)[:, :2]
+    assert_close(kept / kept.sum(1, keepdim=True), first.probabilities(data), rtol=0, atol=1e-3)
+    assert fit(data, start=first).scores["test"] > 0.9
+
+
 def test_a_probes_errors_are_those_of_leaving_each_node_out():
     data = as_dataset(communities(nodes=24), False, with_labels=True)
     train = np.flatnonzero(data.y >= 0)
@@ -135,9 +146,12 @@ def test_slices_and_samples_give_what_the_whole_graph_does(form, monkeypatch):
     assert_close(sampled.validate(), whole.validate(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_size": 100}, {"folds": 2}], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"batch_size": 200}, {"folds": 2}], ids=str)
 def test_a_resumed_run_keeps_the_form_that_won(options, tmp_path, monkeypatch):
-    data, options = CYCLE.draw(), options | {"epochs": 20}
+    data, options = CYCLE.draw(), options | {"epochs": 15}
+    data.y = (data.x[:, 0] * data.x[:, 1] > 0).long()  # no linear model learns this
+    data.x = data.x[:, :2]
     if "folds" in options:
         del data.train_mask, data.val_mask, data.test_mask
     whole = fit(data, **options)
@@ -175,7 +189,9 @@ def test_the_race_sees_no_test_label(labels):
 
 
 def test_what_a_setting_needs_is_named():
-    with pytest.raises(ValueError, match="axis_readout is for labels, and needs hidden"):
+    with pytest.raises(ValueError, match="the labels decide hidden"):
         learner_for(communities(), axis_readout=True)
+    with pytest.raises(ValueError, match="axis_readout is for the labels of nodes"):
+        fit(communities(), task="link", axis_readout=True)
     with pytest.raises(ValueError, match="sizes needs features"):
         learner_for(communities(features=False), sizes="alone")

@@ -6,6 +6,7 @@
 - *sizes* is deep, but reads only degrees and numbers of words.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from fmgnn_fast.app.data.dataset import Dataset
@@ -53,13 +54,15 @@ _OTHER_MIXES = Mix(1), _SMOOTHED, Mix(2, 0.3), Mix(2, 0.5)
 # The states are this share of the logits. So near the origin, distances are linear in them.
 _NEAR_ORIGIN = 0.02
 _LINEAR_RATE, _LINEAR_EPOCHS, _LEAST_SPREAD = 0.15, 200, 0.05  # the rate is in logits
+_LINEAR_STEPS, _LEAST_EPOCHS = 400, 3  # with mini-batches
 
 # A user who gives one of these has said how a node meets its neighbours.
 _MIXING = {"hops", "self_weight", "root_weight", "residual", "norm", "merge_manifolds"}
+_MIXING |= {"axis_readout"}
 # The linear form holds only with its own values of these.
 _NOT_LINEAR = {"hidden", "layers", "coreset_size", "attention", "fusion", "edge_attention"}
 _NOT_LINEAR |= {"lr", "weight_decay", "temperature", "dropout", "input_dropout", "consistency"}
-_NOT_LINEAR |= {"even_coreset", "axis_readout", "orthogonal", "sizes", "degree_features"}
+_NOT_LINEAR |= {"even_coreset", "orthogonal", "sizes", "degree_features"}
 
 
 class Shortlist(NamedTuple):
@@ -175,8 +178,12 @@ class Shortlist(NamedTuple):
             "lr": _rounded(_LINEAR_RATE * _NEAR_ORIGIN / max(fit.spread, _LEAST_SPREAD)),
             "weight_decay": _rounded(penalty * (fit.spread / _NEAR_ORIGIN) ** 2 / self.learned),
         }
+        epochs = _LINEAR_EPOCHS
+        if size := self.given.batch_size:  # a falling rate takes out the batches' noise
+            batches = min(math.ceil(self.learned / size), self.given.max_batches or self.learned)
+            epochs = min(max(math.ceil(_LINEAR_STEPS / batches), _LEAST_EPOCHS), epochs)
         # The loss is convex, so the last epoch is the best, and any other would win by chance.
-        return {LINEAR: form | ({} if self.given.batch_size else {"score_every": _LINEAR_EPOCHS})}
+        return {LINEAR: form | {"epochs": epochs, "score_every": epochs, "anneal": bool(size)}}
 
     def _deep(self) -> Form:
         layers = _SAMPLED_HOPS if self.given.batch_size else 3

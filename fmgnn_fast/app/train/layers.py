@@ -11,7 +11,6 @@ from scipy import sparse
 from torch import Tensor
 
 from fmgnn_fast import Graph
-from fmgnn_fast.app.data.dataset import DataError
 from fmgnn_fast.app.files.matrices import to_matrix, to_tensor
 from fmgnn_fast.app.train.randomness import Dropout
 from fmgnn_fast.app.train.rivals import Step
@@ -19,6 +18,7 @@ from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.nn import FMGNN, FMGNNConv
 
 SIZE_COLUMNS = 2
+FIXED_BY_AXES = ("gnn.readout.coreset", "gnn.head.weight")  # follow from the number of outputs
 _AXIS_LENGTH = 0.8  # within the sphere's reach
 
 
@@ -47,13 +47,8 @@ def read_axes(gnn: FMGNN) -> None:
     Near the origin, a state's distances to the two differ by 4 v_j in every geometry. The head's
     weights stay fixed, so a single layer is a linear model, and starts as one does from 0.
     """
-    width = gnn.hidden_channels
-    if gnn.head is None or gnn.head.weight.shape != (width, 2 * width):
-        raise DataError(
-            "axis_readout is for labels, and needs hidden to be their number of outputs and "
-            "coreset_size twice that"
-        )
-    axes = torch.eye(width)
+    assert gnn.head is not None
+    axes = torch.eye(gnn.hidden_channels)
     gnn.readout.coreset.copy_(_AXIS_LENGTH * torch.cat([axes, -axes]))
     gnn.head.weight.requires_grad_(False).copy_(torch.cat([-axes, axes], 1) / 4)
     gnn.head.bias.zero_()

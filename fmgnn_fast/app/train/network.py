@@ -1,6 +1,7 @@
 """Any model with its inputs and its decoder, as steps that run on a graph, a sample or a slice."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any, Self
@@ -53,6 +54,10 @@ class Network(torch.nn.Module):
         classes: int | None,
     ) -> None:
         super().__init__()
+        if settings.axis_readout:
+            if not classes:
+                raise DataError("the setting axis_readout is for the labels of nodes")
+            settings = replace(settings, hidden=classes, coreset_size=2 * classes)
         self.settings, self.scaling = settings, scaling
         self.features, self.nodes, self.classes = features, nodes, classes
         self.curvature = CURVATURES.get(settings.model)

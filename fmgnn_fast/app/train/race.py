@@ -89,7 +89,7 @@ def _run(
         batches = math.ceil(np.count_nonzero(data.masks["train"]) / settings.batch_size)
         most = min(batches, most or batches, _MOST_STEPS // _SCORES)
         epochs = min(epochs, _EPOCHS, _MOST_STEPS // most)
-        every = math.ceil(epochs / _SCORES)
+        every = max(every, math.ceil(epochs / _SCORES))
     else:  # the shallow forms are cheap and slow to start, so they run to their end
         epochs = min(epochs, _EPOCHS) if settings.root_weight else epochs
         every = max(every, _EPOCHS_PER_SCORE)

@@ -142,6 +142,8 @@ class Settings:
             check_landmarks(self.coreset_size, self.hidden)
         if self.layers * self.hops > _MOST_HOPS_IN_ALL:
             raise ValueError(f"layers times hops must be at most {_MOST_HOPS_IN_ALL:,}")
+        if self.axis_readout and self.norm != "none":
+            raise ValueError("axis_readout reads the states as they are, so it takes no norm")
         if self.mask_links == 1:
             raise ValueError("mask_links must be below 1, or no link carries a message")
         if self.folds == 1:
@@ -185,6 +187,8 @@ def recipe(
             raise TypeError(f"unknown setting {name!r}: choose from {', '.join(KINDS)}")
         if model in RIVALS and model not in _READ_BY.get(name, RIVALS):
             raise ValueError(f"{model} has no setting {name}")
+    if overrides.get("axis_readout") and overrides.keys() & {"hidden", "coreset_size"}:
+        raise ValueError("with axis_readout, the labels decide hidden and coreset_size")
     names = (*HYBRID_PARTS, model) if model == HYBRID else (model,)
     return [replace(preset(name), **overrides) for name in names]
 

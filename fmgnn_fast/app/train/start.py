@@ -22,6 +22,7 @@ from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, category
 from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.train import new_nodes
 from fmgnn_fast.app.train.history import NEW, TEST, TRAIN, VAL, History
+from fmgnn_fast.app.train.layers import FIXED_BY_AXES
 from fmgnn_fast.app.train.model import Model
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.new_nodes import UNKNOWN
@@ -118,6 +119,8 @@ class Start:
             with torch.device("meta"):
                 sizes = network.features, network.nodes, len(outputs) + 1
                 wider = type(network)(network.settings, network.scaling, *sizes).state_dict()
+        for name in FIXED_BY_AXES if network.settings.axis_readout else ():
+            del weights[name]
         for name, value in weights.items():
             known, is_known = old_weights[name].cpu(), torch.tensor(True)
             for axis in np.flatnonzero(np.subtract(wider[name].shape, value.shape)).tolist():
