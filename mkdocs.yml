@@ -35,6 +35,7 @@ nav:
       - porting.md
   - Commands:
       - files.md
+      - labels.md
       - training.md
       - accuracy.md
       - embed.md

@@ -70,6 +70,7 @@ def read(cells, dialect=Dialect(), **layout):  # noqa: B008
     return read_graph(Path("edges.csv"), nodes, Layout(label="y", **layout), dialect).every_label[0]
 
 
+COMMA = Dialect(decimal_comma=True)
 PRICES = [1e12 + i / 4 for i in range(30)]
 
 
@@ -80,15 +81,22 @@ PRICES = [1e12 + i / 4 for i in range(30)]
         (pa.array([*PRICES, None, NAN]), {}, [*PRICES, NAN, NAN]),
         (
             [f"{p}".replace(".", ",") for p in PRICES],
-            {"dialect": Dialect(decimal_comma=True)},
+            {"dialect": COMMA},
             PRICES,
+        ),
+        ([f"{p:,.2f}" for p in PRICES], {}, PRICES),
+        (["-$5", *(f"${70 * i:,}" for i in range(40))], {}, [-5, *range(0, 2800, 70)]),
+        (
+            [f"1.{i}00,5 €" for i in range(9)],
+            {"dialect": COMMA, "kinds": {"y": "number"}},
+            np.arange(9) * 100 + 1000.5,
         ),
         ([*range(1950, 2000)], {}, range(1950, 2000)),
         ([*PRICES, "-999.0"], {"unlabeled": ["-999"]}, [*PRICES, NAN]),
         ([*PRICES, -1], {"kinds": {"y": "number"}}, [*PRICES, -1]),
         ([1, 2, 5, 5, ""], {"kinds": {"y": "number"}}, [1, 2, 5, 5, NAN]),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_numbers_are_read_with_all_their_digits(cells, options, expected):
     label = read(cells, **options)
@@ -99,6 +107,7 @@ def test_numbers_are_read_with_all_their_digits(cells, options, expected):
 def test_ratings_stay_classes_and_the_flag_is_named(caplog):
     with caplog.at_level("INFO"):
         assert read([1, 2, 3, 4, 5] * 9).kind == "classes"
+    assert read(["", ""]).kind == "classes"
     assert "--numbers y" in caplog.text
     assert read(PRICES, kinds={"y": "category"}).kind == "classes"
 
@@ -108,12 +117,14 @@ def test_ratings_stay_classes_and_the_flag_is_named(caplog):
     [
         ([*PRICES, "sold"], "row 32: column y is 'sold', which is not a number"),
         ([*PRICES, "inf"], "not a number below 1e140"),
-        ([f"${1000 + 7 * i:,}" for i in range(40)], "row 2: column y is '\\$1,000'"),
+        ([f"{1000 + 7 * i:,}" for i in range(40)], "row 2: column y is '1,000'"),
+        ([f"{'$€'[i % 2]}{i}" for i in range(40)], "Write all in one unit"),
+        ([f"{i} kg" for i in range(40)], "'0 kg', which is not a number"),
         ([f"{i},5" for i in range(30)], "--decimal-comma"),
         ([*PRICES, -999], "--unlabeled=-999"),
         (pa.array([[0.125, 0.7], [0.4, 0.5]]), "lists of numbers"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_doubtful_number_is_refused_with_its_cause(cells, message):
     with pytest.raises(ValueError, match=message):

@@ -107,8 +107,9 @@ def test_numbers_keep_their_scale_unless_their_units_change():
     data.y = 1e6 + data.x[:, 0].double()
     old = small_fit(before(data))
     torch.testing.assert_close(go_on(data, old, **STILL).predict(data)[0], old.predict(data)[0])
-    data.y *= 1000
-    assert (go_on(data, old, **STILL).predict(data).values - data.y).abs().mean() < 3000
+    for factor, y in ((1000, 1000 * data.y), (1e-3, 1e6 + 100 + (data.y - 1e6 - 100) / 1000)):
+        data.y = y
+        assert (go_on(data, old, **STILL).predict(data).values - y).abs().mean() < 3 * factor
 
 
 def test_a_killed_run_from_a_start_ends_on_the_same_model(monkeypatch):

@@ -76,7 +76,7 @@ def _by_masks(data: Dataset, labelled: np.ndarray, seed: int) -> list[np.ndarray
     if has_numbers and not len(val) and len(spare) >= 2 * LEAST_TO_SPLIT:
         # The intervals of predicted numbers come from errors on labels that were not learned.
         count = min(max(len(spare) // 10, LEAST_TO_SPLIT // 2), _MOST_VAL)
-        val = np.sort(np.random.default_rng([seed, 0]).permutation(spare)[:count])
+        val = np.sort(np.random.default_rng([column, 0]).permutation(spare)[:count])
         train = np.setdiff1d(train, val, assume_unique=True)
     return [train, val, test]
 

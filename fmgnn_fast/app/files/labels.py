@@ -19,6 +19,7 @@ _ALSO_NAMES = {"na", "none", "-", "unknown"}  # classes, if empty cells already 
 _MANY, _MOST_JUDGED = 20, 100_000
 _KINDS = {"category": "classes", "number": "numbers", "tags": "tags"}  # by their name in a layout
 _AMOUNT = r"[-+$€£¥ ]*\d[\d.,' ]*( ?([%$€£¥]|[a-z]{1,3}))?"  # a number, perhaps with a unit
+_UNIT = "[$€£¥%]"
 _PLAIN = r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?"
 _SEVERAL_NUMBERS = r"(?!\d{1,3}(,\d{3})+$)\d+(,\d+){2,}"  # 3,14,15 but not 3,141,592
 
@@ -72,9 +73,11 @@ def _kind_of(counts: Mapping[str, int], where: str) -> str:
             raise _doubtful(where, f"{cause}. For numbers, name the column in --numbers")
         return "numbers"
     amounts = sum(bool(re.fullmatch(_AMOUNT, key)) for key in keys)
-    if 2 * amounts > len(keys) > max(_MANY, rows / 5) and not has_lists:
-        return "numbers"  # reading them then names the first cell that has a unit
-    if tag_lists.are_surely_lists(texts):
+    # Texts such as 12a may be the names of classes, unless they seldom repeat.
+    least = rows**0.5 if any(re.search(_UNIT, key) for key in keys) else rows / 5
+    if 2 * amounts > len(keys) > max(_MANY, least) and not has_lists:
+        return "numbers"
+    if texts and tag_lists.are_surely_lists(texts):
         return "tags"
     if (example := tag_lists.shared_tags(texts)) and tag_lists.may_be_names(texts):
         cause = f"labels such as {excerpt(example)} could be one class or several tags"
@@ -95,16 +98,18 @@ def _numbers(
 ) -> np.ndarray:
     parsed = pa.Table.from_batches(table.scan(f"{table.number(table.unguarded(column))} AS value"))
     values = parsed["value"].to_numpy().astype(float)
+    is_text = np.isnan(values)
+    values[is_text] = _amounts(cells.filter(is_text), table.dialect.decimal_comma)
     is_unfit = ~(np.abs(values) < LARGEST_NUMBER)
     for text in cells.filter(is_unfit).drop_null().unique().to_pylist():
         if category(text) not in {*_MEANS_NO_LABEL, *unlabeled}:
-            advice = (
-                f". If it means that there is no label, pass --unlabeled={shlex.quote(text[:60])}. "
-                "For classes or lists of tags, name the column in --categories or --tags"
-            )
-            row = parsed["row"][pc.index(cells, text).as_py()].as_py()
-            wanted = "a number" if np.isnan(values[is_unfit]).all() else "a number below 1e140"
-            raise table.not_a_number(row, column, wanted, advice)
+            place = pc.index(cells, text).as_py()
+            advice = f"If it means no label, pass --unlabeled={shlex.quote(text[:60])}"
+            if re.search(rf"\d.*\d|{_UNIT}", text):
+                advice = "Write all in one unit, and with no mark between the thousands"
+            advice = f". {advice}. For classes or tags, name the column in --categories or --tags"
+            wanted = "a number" if np.isnan(values[place]) else "a number below 1e140"
+            raise table.not_a_number(parsed["row"][place].as_py(), column, wanted, advice)
     markers = [float(key.replace(",", ".")) for key in unlabeled if re.fullmatch(_PLAIN, key)]
     values[is_unfit | np.isin(values, markers)] = np.nan
     negative = np.unique(values[values < 0])
@@ -115,6 +120,22 @@ def _numbers(
             f"--unlabeled={negative[0]:.15g}. If it is a value, name the column in --numbers"
         )
     return values
+
+
+def _amounts(cells: pa.Array, has_decimal_comma: bool) -> np.ndarray:
+    """Reads amounts such as `$1,200.50` or `12 %`, if all have one unit. Any other cell is NaN.
+
+    A lone `1,200` may have a decimal comma, so some cell must show that the mark is for thousands.
+    """
+    point, mark = (",", r"\.") if has_decimal_comma else (r"\.", ",")
+    units = pc.extract_regex(cells, f"(?P<unit>{_UNIT})").flatten()[0].drop_null().unique()
+    bare = pc.replace_substring_regex(cells, rf"^\s*(-?)\s*{_UNIT}\s*|\s*{_UNIT}?\s*$", r"\1")
+    has_thousands = pc.any(pc.match_substring_regex(cells, rf"{mark}\d{{3}}[.,]|[$£]")).as_py()
+    whole = rf"(\d+|\d{{1,3}}({mark}\d{{3}})+)" if has_thousands else r"\d+"
+    is_amount = pc.match_substring_regex(bare, rf"^-?{whole}({point}\d+)?$")
+    plain = pc.replace_substring(pc.replace_substring_regex(bare, mark, ""), ",", ".")
+    found = pc.if_else(pc.and_(is_amount, len(units) < 2), plain, None).cast(pa.float64())
+    return found.to_numpy(zero_copy_only=False)
 
 
 def _classes(

@@ -80,7 +80,11 @@ class Numbers(Target):
     def for_more(self, values: np.ndarray) -> Numbers | None:
         """Returns this scale for other training labels, unless they have another size."""
         scaled = self._scaled(torch.from_numpy(values[~np.isnan(values)])).numpy()
-        if not 1 / _OTHER_SIZE < _spread(scaled) < _OTHER_SIZE:
+        middle = np.median(scaled)
+        if (
+            abs(middle) > _OTHER_SIZE
+            or not 1 / _OTHER_SIZE < _spread(scaled - middle) < _OTHER_SIZE
+        ):
             return None
         farthest = float(np.abs(scaled * self.spread + self.center).max()) + 1
         is_nonnegative = self.is_nonnegative and bool(np.nanmin(values) >= 0)
