@@ -362,6 +362,7 @@ def test_the_expected_accuracy_follows_the_shares_of_the_unlabelled():
     assert found["unlabelled_accuracy"] == pytest.approx(0.75, abs=0.02)
     assert found["unlabelled_interval"][0] < 0.75 < found["unlabelled_interval"][1] < 0.85
     assert shift.expected_accuracy(guessed(tested), tested, guessed(tested)) == {}
+    assert shift.expected_accuracy(0 * tested, tested, 0 * others) == {}
 
 
 def succeed(words):
@@ -382,6 +383,7 @@ def shop():
     return rows
 
 
+@pytest.mark.slow
 def test_the_commands_predict_each_label_under_its_name():
     Path("edges.csv").write_text("".join(f"{i},{(i + 1) % 300}\n" for i in range(300)))
     with Path("nodes.csv").open("w", newline="") as file:

@@ -22,7 +22,7 @@ from fmgnn_fast.app.train.adam import RowAdam
 from fmgnn_fast.app.train.learner import Learner, Score
 from fmgnn_fast.app.train.loop import Loop
 from fmgnn_fast.app.train.settings import MODELS, PLAIN, Settings, recipe
-from fmgnn_fast.app.train.tasks import TASKS, LinkTask
+from fmgnn_fast.app.train.tasks import LinkTask
 from fmgnn_fast.diagnostics import measure, profiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -345,7 +345,7 @@ def test_losses_follow_the_reference(cell, task):
         assert losses == pytest.approx(losses_in_float64(), rel=1e-9)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["node", "link"])
 @pytest.mark.parametrize("dataset", [*datasets.PUBLIC, datasets.GENERATED])
 def test_tuned_settings_are_valid_and_yield_to_overrides(dataset, task):
     for name in MODELS:
@@ -361,7 +361,7 @@ def test_a_model_takes_its_best_trial_or_else_its_start():
     assert rates == [0.1, 0.3, 0.4]
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["node", "link"])
 @pytest.mark.parametrize("dataset", datasets.PUBLIC)
 def test_the_plain_model_is_the_papers(dataset, task):
     plain = presets.tuned(dataset, task, PLAIN)

@@ -35,6 +35,8 @@ def expected_accuracy(guesses: np.ndarray, answers: np.ndarray, unlabelled: np.n
         joint = shares[true] * confusion
         joint *= guessed[guess] / np.maximum(np.bincount(guess, joint)[guess], 1e-300)
         shares = np.bincount(true, joint, classes).astype(float)
+    if np.abs(shares - tested / len(answers)).sum() / 2 < _LEAST_SHIFT / 2:
+        return {}  # the model favours some classes, and does so in the test too
     accuracy = float(joint[true == guess].sum())
     # A class that is common out there, but has few test rows, makes the estimate less certain.
     variance = np.sum(np.square(shares) / np.maximum(tested, 1)) + 1 / len(unlabelled)
