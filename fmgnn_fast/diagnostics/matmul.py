@@ -20,6 +20,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from fmgnn_fast._torch_internals import onednn_linear
+from fmgnn_fast.ops._matmul import onednn_product
 
 __all__ = ["OWN", "fastest_matmul", "matmul_rates"]
 
@@ -33,10 +34,6 @@ _RACE_SECONDS = 0.1  # after which a race begins no further round
 _RATE_SIZE = 1024
 
 _winners: dict[Hashable, str] = {}
-
-
-def _onednn(a: Tensor, b: Tensor) -> Tensor:
-    return onednn_linear(a, b.T, None, "none", [], "")
 
 
 def _onednn_transposed(a: Tensor, b: Tensor) -> Tensor:
@@ -93,7 +90,7 @@ def _other_products(a: Tensor, b: Tensor) -> dict[str, Product]:
     products: dict[str, Product] = {}
     if torch.backends.mkldnn.is_available():
         if onednn_linear is not None:
-            products["oneDNN"] = _onednn
+            products["oneDNN"] = onednn_product
         if a.T.is_contiguous() and b.is_contiguous():
             products["oneDNN's convolution"] = _onednn_transposed
     return products | {"OpenBLAS": _openblas}

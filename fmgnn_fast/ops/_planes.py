@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast._torch_internals import onednn_linear
 from fmgnn_fast.ops._arguments import Curvature, as_rows, check_points, curvature, with_shape
 from fmgnn_fast.ops._axes import distances
 from fmgnn_fast.ops._derivatives import is_beyond_kernels
 from fmgnn_fast.ops._linear import linear, suits_the_kernel
+from fmgnn_fast.ops._matmul import quick_matmul
 from fmgnn_fast.ops._precision import outside_autocast, unrounded, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
-
-_LEAST_ONEDNN_WORK = 2**23  # multiplications; with fewer, its set-up costs more than it saves
 
 
 def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = False) -> Tensor:
@@ -114,12 +112,12 @@ class _ProductsAndSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, normals: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(rows, normals)
-        return unrounded(_matmul, rows, normals), normals.square().sum(0)
+        return unrounded(quick_matmul, rows, normals), normals.square().sum(0)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (rows, normals), (d_products, d_squares) = ctx.saved_tensors, grads
-        matmul = torch.mm if is_beyond_kernels(d_products) else _matmul
+        matmul = torch.mm if is_beyond_kernels(d_products) else quick_matmul
         d_rows = d_normals = None
         if ctx.needs_input_grad[0]:
             d_rows = unrounded(matmul, d_products, normals.T)
@@ -130,19 +128,6 @@ class _ProductsAndSquares(torch.autograd.Function):
                 d_normals = unrounded(matmul, d_products.T, rows).T
             d_normals.addcmul_(normals, d_squares, value=2)
         return d_rows, d_normals
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, with no gradient. On AMD's processors oneDNN is twice as fast as torch's BLAS."""
-    suits_onednn = (
-        a.is_cpu
-        and a.dtype == torch.float32
-        and len(a) * b.numel() >= _LEAST_ONEDNN_WORK
-        and (b.is_contiguous() or b.T.is_contiguous())
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-    )
-    return onednn_linear(a, b.T, None, "none", [], "") if suits_onednn and onednn_linear else a @ b
 
 
 def _products(rows: Tensor, normals: Tensor) -> Tensor:
