@@ -148,6 +148,7 @@ void check_crowded_points() {
   const Sizes sizes{.rows = 259, .width = 3, .manifolds = 2, .columns = 259};
   for (const Case& test : cases_of(sizes)) {
     if (test.name != "lorentz_space_cdist" && !test.keeps_result) continue;
+    if (test.name == "frechet_mean") continue;  // its points would leave the ball
     std::vector<Values> inputs = random_inputs(test);
     for (double& coordinate : inputs[0]) coordinate += 2;
     for (double& coordinate : inputs[1]) coordinate += 2;

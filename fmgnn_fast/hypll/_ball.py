@@ -129,7 +129,7 @@ class PoincareBall(poincare_ball.PoincareBall):
         mean = (self.frechet_mean(x, axes, keepdim=True) if mu is None else mu).tensor
         for axis in sorted(axes) if mean.dim() != x.dim() else ():
             mean = mean.unsqueeze(axis)
-        dist2 = partial(squared_distance, ops.dist, partial(row_op, "inner"), k=-self.c())
+        dist2 = partial(_squared_distances, k=-self.c())
         squares = to_numbers(dist2, x.tensor, mean, dim=x.man_dim, keepdim=keepdim)
         return squares.mean(axes, keepdim=keepdim)
 
@@ -161,6 +161,12 @@ def is_plain_ball(manifold: Manifold) -> bool:
     return issubclass(kind, _BALLS) and all(
         getattr(kind, name) in [getattr(ball, name) for ball in _BALLS] for name in _GEOMETRY
     )
+
+
+def _squared_distances(x: Tensor, mean: Tensor, k: Tensor) -> Tensor:
+    if mean.numel() == mean.shape[-1] == x.shape[-1]:  # one kernel also sums this mean's gradient
+        return row_op("poincare_deviation", x, mean.flatten(), k=k)
+    return squared_distance(ops.dist, partial(row_op, "inner"), x, mean, k)
 
 
 def _axis(dim: int, *vectors: ManifoldTensor | TangentTensor) -> int:
