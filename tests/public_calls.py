@@ -370,12 +370,12 @@ def _hypll_example(path, inputs, learn_curvature):
         return getattr(ball, name)(*(ManifoldTensor(x, ball, 1) for x in points), 0)
 
     def of_windows(ball, image):
-        return ball.unfold(ManifoldTensor(image, ball, 1), (2, 1))
+        return ball.unfold(ManifoldTensor(image, ball, 1), (1, 2))
 
     planes = of_planes, lambda i: [i.x(), i.rows(WIDTH, 4), i.rows(4)]
     call, given = {
         **dict.fromkeys(["project", "midpoint", "frechet_mean"], (of_points, _one)),
-        "unfold": (of_windows, lambda i: [i.x(2, 2).permute(0, 3, 1, 2)]),
+        "unfold": (of_windows, lambda i: [i.x(2)[None].permute(0, 3, 1, 2)]),
         **dict.fromkeys(["mobius_add", "logmap", "euc_to_tangent", "dist"], (of_points, _two)),
         **dict.fromkeys(["hyperplane_dists", "fully_connected"], planes),
         "cdist": (of_points, _all_pairs),

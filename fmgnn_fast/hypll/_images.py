@@ -61,7 +61,8 @@ class Unfolded(ManifoldTensor):
     def __init__(self, image: Tensor, manifold: Manifold, k: Tensor, window: Window) -> None:
         self.manifold, self.man_dim, self.window = manifold, 1, window
         # The copy keeps a later change of the image out of the result.
-        self.image, self.k = image.clone(memory_format=torch.channels_last), k
+        copy = pixels_last(image).clone(memory_format=torch.contiguous_format)
+        self.image, self.k = as_image(copy), k
         self.points: Tensor | None = None
 
     @property
