@@ -9,6 +9,7 @@ long as is still needed. The host never waits.
 Tiles are `[sets, points, width]`, and a set's vectors and numbers keep the other axes with size 1.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,9 +27,8 @@ from .launch import blocks, dense, launch, multiprocessors, power_of_two, tile_s
 _MOST_PASSES = tl.constexpr(256)  # spread points by the boundary take 40 in float64
 # Between launches each program keeps a record of so many vectors, and then so many numbers.
 _VECTORS, _NUMBERS = tl.constexpr(5), tl.constexpr(4)
-_LEAST_PART = 2**14  # elements: fewer are not worth a program of their own
+_LEAST_PART = 2**12  # elements: fewer are not worth a program of their own
 _LEAST_SHARED = 2**16  # and a smaller set is not worth a launch for each pass
-_MOST_PARTS = 128  # each program adds up the sums of all
 _SHARED_PASSES = 12  # in float32, all but sets that are spread by the boundary need fewer
 
 
@@ -270,7 +270,8 @@ def frechet_kernel(
     curvature = or_nan(curvature <= 0, curvature)
     RECORD: tl.constexpr = _VECTORS * width + _NUMBERS
 
-    # A record holds the unknown, the search direction, the residual, and then a pass's sums.
+    # The unknown is the mean, or in backward the solution. A record holds it, the search direction,
+    # the residual, a pass's five sums, and last whether the set has converged.
     record, resumed = before + own * parts_before * RECORD, live & (constant(0, own) < passes)
     unknown = _read(record + column, resumed & in_row)
     direction = _read(record + width + column, resumed & in_row)
@@ -368,7 +369,7 @@ def backward(
         result = _solve(operands, None, None, torch.float64)
     means, tile = dense(result), Tile.plan(sets, points, width)
     solutions = _solve(operands, means, dense(grad), torch.float64)
-    parts = _parts(x, tile, 8 * multiprocessors(x.device))
+    parts = _parts(x, tile, blocks(points, tile.points))
     d_x, d_k = x.new_empty(x.shape), k.new_empty(sets * parts)
     d_weights = None if weights is None else weights.new_empty(weights.shape)
     arguments = (*operands, means, solutions, d_x, d_weights, d_k, sets, points, parts, width, tile)
@@ -400,7 +401,8 @@ def _solve(
     (sets, points, width), tile = x.shape, Tile.plan(*x.shape)
     is_double = x.dtype == torch.float64
     tolerance = 2.0**-46 if is_double else 2.0**-26 if means is None else 2.0**-22
-    parts = _parts(x, tile, _MOST_PARTS) if points * width > _LEAST_SHARED else 1
+    # Each program adds up the sums of all parts, which should not outnumber its own points.
+    parts = _parts(x, tile, math.isqrt(points)) if points * width > _LEAST_SHARED else 1
     # A pass that is left to one program is the slower the larger the set is.
     shared_passes = (
         0 if parts == 1 else _SHARED_PASSES * (1 + is_double) * (1 + (points * width > 2**22))

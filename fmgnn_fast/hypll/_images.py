@@ -10,12 +10,7 @@ from hypll.tensors import ManifoldTensor
 from hypll.utils.math import beta_func
 from torch import Tensor
 
-from fmgnn_fast.ops._images import (
-    Pair,
-    as_image,
-    pixels_last,
-    poincare_conv2d,
-)
+from fmgnn_fast.ops._images import Pair, as_image, pixels_last, poincare_conv2d
 from fmgnn_fast.ops._rows import row_op
 
 Size = int | Sequence[int]  # one for both axes, or the height's and the width's

@@ -20,12 +20,7 @@ from fmgnn_fast import _checks, ops
 from fmgnn_fast.hypll._ball import is_plain_ball
 from fmgnn_fast.hypll._images import Window, convolve, scaled_tangents
 from fmgnn_fast.ops._batch_norm import midpoints, poincare_batch_norm
-from fmgnn_fast.ops._images import (
-    check_image,
-    mean_pool2d,
-    poincare_max_pool2d,
-    poincare_relu,
-)
+from fmgnn_fast.ops._images import check_image, mean_pool2d, poincare_max_pool2d, poincare_relu
 from fmgnn_fast.ops._planes import plane_logits
 from fmgnn_fast.ops._rows import row_op
 
