@@ -262,8 +262,8 @@ def cpu_entries() -> Iterator[str]:
                 yield f'  {when}{check}("{name}", call.{name}, {sizes}, threads);'
         yield f"  {kernel}(call, threads);\n}}"
     entries = ", ".join(f".{kernel} = checked_{kernel}" for kernel in kernels(CPU))
-    others = ".name = FMGNN_TARGET_NAME, .index_metrics = &kIndexMetrics"
-    yield "extern const IndexMetrics kIndexMetrics;"
+    others = ".name = FMGNN_TARGET_NAME, .index = &kIndexKernels"
+    yield "extern const IndexKernelTable kIndexKernels;"
     yield f"extern const CpuKernels kKernels{{{others}, {entries}}};"
 
 

@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import count as counter
 
@@ -24,10 +25,9 @@ from fmgnn_fast import _C, Index, lorentz, ops
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.runs import search
 from fmgnn_fast.backends import cpu
-from fmgnn_fast.index import _archive, _graph, _index, _records
+from fmgnn_fast.index import _archive, _plan, _records
 
 pytest.importorskip("usearch")
-pytestmark = pytest.mark.filterwarnings("error:the index finds")
 
 SPACES = {
     "ball": (-1.0, "stereographic"),
@@ -75,6 +75,15 @@ def bush(width, parents=6, children=300):
     return leaves[:100], torch.cat([leaves[100:], inner])
 
 
+@pytest.fixture(params=["graph", "cells"])
+def method(request, monkeypatch):
+    """Leaves an index only this way to search, unless a graph cannot reach the recall."""
+    is_graph = request.param == "graph"
+    monkeypatch.setattr(_plan, "_POINTS_FOR_A_PLACE", 0 if is_graph else 10**6)
+    monkeypatch.setattr(_plan, "_SMALL_SHARE", 1)
+    return request.param
+
+
 @cache
 def small():
     torch.manual_seed(1)
@@ -85,7 +94,7 @@ def small():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("space", SPACES)
 @pytest.mark.pairwise
-def test_it_finds_the_nearest_at_their_exact_distances(space, dtype, width):
+def test_it_finds_the_nearest_at_their_exact_distances(space, dtype, width, method):
     k, manifold = SPACES[space]
     x, y = draw(540, width, k, manifold, dtype).split([40, 500])
     index, table = Index(y, k, manifold=manifold), all_distances(x, y, k, manifold)
@@ -99,44 +108,54 @@ def test_it_finds_the_nearest_at_their_exact_distances(space, dtype, width):
     assert recall >= 0.93
     assert index.measure_recall(x) == pytest.approx(recall)
     assert index.recall >= 0.98
+    assert index.method == method
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("space", ["ball", "sphere", "hyperboloid", "product"])
 @pytest.mark.parametrize("instruction_set", _C.instruction_sets())
 @pytest.mark.pairwise
-def test_the_metric_has_the_order_of_the_distance(instruction_set, space, dtype, monkeypatch):
-    """A graph of so few points is searched whole, so only the metric decides."""
+def test_the_kernels_keep_the_order_of_distances(
+    instruction_set, space, dtype, method, monkeypatch
+):
+    """So few points are searched whole, and only the metric decides."""
     monkeypatch.setattr(cpu, "instruction_set", instruction_set)
     k, manifold = SPACES[space]
-    x, y = draw(40, 43, k, manifold, dtype).split([10, 30])
+    x, y = draw(60, 43, k, manifold, dtype).split([30, 30])
     index = Index(y, k, manifold=manifold)
-    order = index._graphs[0].find(index._space.checked("x", x), 30, 30)
-    assert (all_distances(x, y, k, manifold).gather(1, order).diff() > -1e-5).all()
+    index.effort = 30
+    expected = all_distances(x, y, k, manifold).topk(7, largest=False).indices
+    assert torch.equal(index.search(x, 7).indices, expected)
 
 
+@pytest.mark.parametrize("method", ["graph"], indirect=True)
 @pytest.mark.parametrize("width", [10, 64])
-def test_the_children_of_a_hub_are_reached(width):
+def test_a_graph_reaches_the_children_of_a_hub(width, method):
     x, y = bush(width)
     assert (1 - x.norm(dim=1)).median() < 1e-5
-    assert knn_recall(Index(y, -1.0), x, y, -1.0) >= 0.95
+    assert knn_recall(index := Index(y, -1.0), x, y, -1.0) >= 0.95
+    assert index.method == method
 
 
-def test_links_by_the_true_distance_lose_them(monkeypatch):
-    """This is why links have a distance of their own, and it shows that a stall is reported."""
+def test_links_by_the_true_distance_lose_them_and_cells_stand_in(monkeypatch):
+    """This is why links have a distance of their own."""
     monkeypatch.setattr(_records, "_POWER_TO_LINK", 1)
-    monkeypatch.setattr(_index, "_MOST_GRAPHS", 1)
-    monkeypatch.setattr(_index, "_BEAMS", [16, 256])
+    monkeypatch.setattr(_plan, "_MOST_GRAPHS", 1)
+    monkeypatch.setattr(_plan, "_SMALL_SHARE", 0)
     x, y = bush(10)
-    with pytest.warns(RuntimeWarning, match="the index finds .* and not 98.0%"):
-        index = Index(y, -1.0)
-    assert max(index.recall, knn_recall(index, x, y, -1.0)) < 0.5
+    stalled = Index(y, -1.0, recall=0.2)
+    stalled.effort = 1000
+    assert stalled.method == "graph"
+    assert max(stalled.recall, knn_recall(stalled, x, y, -1.0)) < 0.6
+    assert knn_recall(index := Index(y, -1.0), x, y, -1.0) >= 0.95
+    assert index.method == "cells"
 
 
-def test_repeated_points_trap_no_search():
+def test_repeated_points_trap_no_search(method):
     x, spots = draw(140, 6, -1.0).split([100, 40])
     y = torch.cat([spots.repeat(80, 1), draw(800, 6, -1.0)])
     index = Index(y, -1.0)
+    assert index.method == method
     assert index.measure_recall(x) >= 0.95
     assert not index.search(spots, 5).distances.any()
 
@@ -151,9 +170,10 @@ def test_many_tight_clusters():
     ("scale", "dtype"),
     [(1e-25, torch.float32), (1e20, torch.float32), (1e-50, torch.float64), (1e50, torch.float64)],
 )
-def test_any_unit_of_length(scale, dtype):
+def test_any_unit_of_length(scale, dtype, method):
     x, y = (scale * torch.randn(330, 3, dtype=dtype)).split([30, 300])
-    assert knn_recall(Index(y), x, y, None) >= 0.95
+    assert knn_recall(index := Index(y), x, y, None) >= 0.95
+    assert index.method == method
 
 
 def test_float32_far_out_on_one_ray_of_the_hyperboloid():
@@ -195,11 +215,25 @@ def test_queries_get_the_gradient_of_their_distances():
     torch.testing.assert_close(found, expected)
 
 
-def test_rows_that_no_graph_reaches_are_still_returned(monkeypatch):
+def test_rows_out_of_reach_are_still_returned(method, monkeypatch):
     monkeypatch.setattr(_records, "_POWER_TO_LINK", 1)
     x, y = bush(10, parents=1)
     found = Index(y, -1.0, recall=0).search(x[:3], len(y))
     assert torch.equal(found.indices, ops.knn(x[:3], y, len(y), -1.0).indices)
+
+
+def test_threads_build_and_search(method, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    x, y = draw(1200, 6, -1.0).split([200, 1000])
+    index = Index(y, -1.0)
+    assert knn_recall(index, x, y, -1.0) >= 0.95
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(partial(index.search, x), counts := [1, 10, 40] * 3))
+    assert all(
+        torch.equal(f.indices, index.search(x, n).indices)
+        for f, n in zip(found, counts, strict=True)
+    )
 
 
 def test_it_keeps_its_own_points_and_leaves_the_random_numbers_alone():
@@ -211,7 +245,7 @@ def test_it_keeps_its_own_points_and_leaves_the_random_numbers_alone():
     assert not index.search(x, 1).distances.any()
 
 
-def test_it_grows_from_nothing():
+def test_it_grows_from_nothing(method):
     x, y = draw(1100, 5, -1.0).split([100, 1000])
     index = Index(y[:0], -1.0)
     for part in y.split([1, 0, 1, 1, 497, 1, 99, 300, 100]):
@@ -219,7 +253,7 @@ def test_it_grows_from_nothing():
         assert torch.equal(
             index.search(part, 1).indices[:, 0], torch.arange(len(index))[len(index) - len(part) :]
         )
-    assert len(index) == 1000
+    assert (len(index), index.method) == (1000, method)
     assert knn_recall(index, x, y, -1.0) >= 0.95
 
 
@@ -230,16 +264,16 @@ def test_parents_may_come_after_their_children():
     assert knn_recall(index, x, y, -1.0) >= 0.95
 
 
-def test_the_recall_follows_the_beam():
+def test_the_recall_follows_the_effort(method):
     index = Index(torch.randn(1500, 64), recall=0.5)
-    narrow, index.beam = index.recall, 200
+    narrow, index.effort = index.recall, 200
     assert 0.5 <= narrow < index.recall
 
 
 def test_an_interrupted_add_adds_nothing(monkeypatch):
     index, y = copy.deepcopy(small())
     with monkeypatch.context() as patch:
-        kill_at(patch, _graph, "records", 1, KeyboardInterrupt)
+        kill_at(patch, _records.Records, "of", 1, KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
             index.add(draw(50, 4, -1.0))
     assert len(index) == 300
@@ -298,7 +332,7 @@ def test_the_missing_extra_is_named(monkeypatch):
 
 @pytest.mark.parametrize("space", ["euclidean", "hyperboloid", "product"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_saved_index_answers_alike_and_grows_on(space, dtype, tmp_path):
+def test_a_saved_index_answers_alike_and_grows_on(space, dtype, method, tmp_path):
     k, manifold = SPACES[space]
     x, y = draw(430, 9, k, manifold, dtype).split([30, 400])
     (index := Index(y, k, manifold=manifold)).save(tmp_path / "index")
@@ -310,10 +344,11 @@ def test_a_saved_index_answers_alike_and_grows_on(space, dtype, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_saved_index_opens_in_a_new_process(tmp_path):
+@pytest.mark.parametrize("method", ["graph"], indirect=True)
+def test_a_saved_index_opens_in_a_new_process(method, tmp_path):
     x, y = bush(64)
     (index := Index(y, -1.0)).save(tmp_path / "index")
-    assert len(index._graphs) > 1
+    assert len(index._finders) > 1
     torch.save((x, *index.search(x, 10)), tmp_path / "answers")
     program = """
 import sys, torch, fmgnn_fast

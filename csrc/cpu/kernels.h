@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "cpu/huge_pages.h"
-#include "cpu/index_metric.h"
+#include "cpu/index.h"
 #include "generated/kernels.h"
 
 namespace fmgnn {
 
 struct CpuKernels {
   const char* name;
-  const IndexMetrics* index_metrics;
+  const IndexKernelTable* index;
 #define FMGNN_POINTER(kernel, Call) void (*kernel)(const Call&, int threads);
   FMGNN_CPU_KERNELS(FMGNN_POINTER)
 #undef FMGNN_POINTER

@@ -12,6 +12,25 @@ void run(const Call& call, Context context) {
   (kernels_named(std::get<0>(context)).*Kernel)(call, std::get<1>(context));
 }
 
+void bind_index(nb::module_& module) {
+  nb::class_<IndexKernels>(module, "IndexKernels")
+      .def("__init__",
+           [](IndexKernels* self, std::string_view instruction_set, bool is_product,
+              bool in_float64) {
+             *self = kernels_named(instruction_set).index->of[is_product][in_float64];
+           })
+      .def_prop_ro(
+          "metric",
+          [](const IndexKernels& self) { return reinterpret_cast<uintptr_t>(self.metric); })
+      .def("scan", [](const IndexKernels& self, uintptr_t queries, uintptr_t cells, int64_t rows,
+                      int64_t words, int64_t probes, int64_t count, uintptr_t out, int threads) {
+        const nb::gil_scoped_release released;
+        self.scan({reinterpret_cast<const char*>(queries), reinterpret_cast<const Cell*>(cells),
+                   rows, words, probes, count, reinterpret_cast<int64_t*>(out)},
+                  threads);
+      });
+}
+
 void bind(nb::module_& module) {
 #define FMGNN_BIND(kernel, Call) bind_call(module, #kernel, run<&CpuKernels::kernel, Call>);
   FMGNN_CPU_KERNELS(FMGNN_BIND)
@@ -21,10 +40,7 @@ void bind(nb::module_& module) {
     for (const CpuKernels& kernels : supported_kernels()) names.append(kernels.name);
     return names;
   });
-  module.def("index_metric", [](std::string_view instruction_set, bool is_product, bool is_double) {
-    const IndexMetrics& metrics = *kernels_named(instruction_set).index_metrics;
-    return reinterpret_cast<uintptr_t>(metrics.of[is_product][is_double]);
-  });
+  bind_index(module);
   module.def("advise_huge_pages", [](uintptr_t address, int64_t bytes) {
     advise_huge_pages(reinterpret_cast<void*>(address), bytes);
   });

@@ -21,9 +21,9 @@ def unavailable_reason(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it takes CPU tensors only"
 
 
-def index_metric(is_product: bool, in_float64: bool) -> int:
-    """The address of the C function that usearch calls for `fmgnn_fast.Index`."""
-    return _C.index_metric(instruction_set, is_product, in_float64)
+def index_kernels(is_product: bool, in_float64: bool) -> Any:
+    """The kernels of `fmgnn_fast.Index`: the address of its `metric`, and its `scan` of cells."""
+    return _C.IndexKernels(instruction_set, is_product, in_float64)
 
 
 def _bind(kernel: str, device: torch.device, fields: dict[str, Any]) -> native.Launch:

@@ -1,10 +1,7 @@
-"""The index: its points, its graphs, and the beam that gives the recall that was asked for."""
+"""The public class: it checks its arguments, keeps the points, and saves itself."""
 
 import io
-import math
 import os
-import warnings
-from collections.abc import Callable
 from itertools import chain
 from typing import IO, Self
 
@@ -13,40 +10,39 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import limits
-from fmgnn_fast.index import _archive
-from fmgnn_fast.index._graph import Graph
-from fmgnn_fast.index._order import shuffled_rows
-from fmgnn_fast.index._records import needs_float64
+from fmgnn_fast.index import _archive, _plan
+from fmgnn_fast.index._cells import Cells
+from fmgnn_fast.index._graph import Graph, import_usearch
+from fmgnn_fast.index._records import Records, needs_float64
 from fmgnn_fast.index._space import Points, Space
 from fmgnn_fast.ops._arguments import Curvature, Curvatures
 from fmgnn_fast.ops._knn import Neighbors, check_count
 
-_COUNT, _SAMPLE = 10, 500  # the recall is that of so many neighbours, for so many of the points
-_BEAMS = [round(16 * 2 ** (step / 3)) for step in range(22)]  # from 16 to 2,048
-_STALLED = 0.9  # the share of its misses that a stalled search keeps with four times the beam
-_BEAM_TO_FIND_ITSELF = 32
-_MOST_GRAPHS = 4
-# `add` measures again after so much growth, and builds anew after so much.
+# `add` chooses the effort again after so much growth, and builds anew after so much.
 _GROWTH_TO_TUNE, _GROWTH_TO_BUILD = 1.02, 2
 
 
 class Index:
     """Finds nearly all of the nearest neighbours, without measuring the distance to every point.
 
-    It is an HNSW graph (Malkov and Yashunin, 2018) of usearch, searched by the true distance, and
-    needs the extra `index`. It keeps a copy of the points, and runs on the CPU, on torch's number
-    of threads. On several threads, two builds differ a little.
+    It builds an HNSW graph (Malkov and Yashunin, 2018) of usearch, which is searched by the true
+    distance, and needs the extra `index`. Where a graph is slower or gets lost, as among many
+    separate clusters, it scans the cells of points around a query's nearest pivots instead.
+
+    It keeps a copy of the points, and runs on the CPU, on torch's number of threads. On several
+    threads, two builds differ a little. Threads may search at once, but not while one adds.
 
     Args:
         points: `[N, d]`. In a product of spaces, `[N, F, d]` as for `ops.product_cdist`, or a list
             of each factor's `[N, d]`, whose widths may differ.
         k: the curvature, or one for each factor, or None for `‖x - y‖`.
         manifold: `"stereographic"` for the points of `ops`, or `"lorentz"` for those of `lorentz`.
-        recall: the share of the ten nearest neighbours to find. The index takes the narrowest
-            `beam` that reaches it on a sample of its points, and warns if none does.
+        recall: the share of the ten nearest neighbours to find. The index takes the least
+            `effort` that reaches it on a sample of its points.
 
     Attributes:
-        beam: how many candidates a search for ten keeps. A wider one is slower, and misses less.
+        effort: the number of candidates that a search for ten keeps in a graph, or of cells that
+            it scans. Raise it to miss less, or lower it to be faster.
 
     Examples:
         >>> points = ops.expmap0(torch.randn(1000, 4), -1.0)
@@ -57,7 +53,7 @@ class Index:
         (1000, True)
     """
 
-    _measured: tuple[int, int, float]  # the size and the beam, and the recall that they gave
+    _measured: tuple[int, int, float]  # the size and the effort, and the recall that they gave
 
     def __init__(
         self,
@@ -67,6 +63,7 @@ class Index:
         manifold: str = "stereographic",
         recall: float = 0.98,
     ) -> None:
+        import_usearch()
         self._wanted = limits.as_fraction("recall", recall)
         self._space = Space.of(points, k, manifold)
         given = self._space.checked("points", points).detach()
@@ -78,13 +75,21 @@ class Index:
         return len(self._points)
 
     def __repr__(self) -> str:
-        return f"Index({len(self):,} points, recall at 10 of {self.recall:.3f}, beam={self.beam})"
+        how = f"{self.method} at effort {self.effort}"
+        return f"Index({len(self):,} points, {how}, recall at 10 of {self.recall:.3f})"
+
+    @property
+    def method(self) -> str:
+        """How it searches: `"graph"` or `"cells"`."""
+        return self._search_settings()[0][0].method
 
     @property
     def recall(self) -> float:
-        """The share of their ten nearest others that up to 500 of the points find with `beam`."""
-        if self._measured[:2] != (len(self), self.beam):
-            self._measured = len(self), self.beam, self._judge_of_sample()(self.beam)
+        """The share of their ten nearest others that up to 500 of the points find now."""
+        finders, effort = self._search_settings()
+        if self._measured[:2] != (len(self), effort):
+            judge = _plan.Judge.of_sample(self._space, self._points)
+            self._measured = len(self), effort, judge.recall(finders, effort)
         return self._measured[2]
 
     def search(self, queries: Points, count: int) -> Neighbors:
@@ -105,14 +110,16 @@ class Index:
             tensor([[1, 0]])
         """
         x, count = self._space.checked("queries", queries), self._checked_count(count)
-        rows, distances = self._search(x.reshape(-1, *x.shape[-2:]), count, self.beam)
+        arguments = *self._search_settings(), x.reshape(-1, *self._space.shape), count
+        rows, distances = _plan.search(self._space, self._points, *arguments)
         like, shape = queries if isinstance(queries, Tensor) else queries[0], (*x.shape[:-2], count)
         return Neighbors(rows.reshape(shape).to(like.device), distances.reshape(shape).to(like))
 
-    def measure_recall(self, queries: Points, count: int = _COUNT) -> float:
+    def measure_recall(self, queries: Points, count: int = 10) -> float:
         """The share of the `count` nearest points that `search` finds for these queries.
 
-        This runs the exact search too. Of points that are equally near, any one counts.
+        This runs the exact search too. Of points that are equally near to six digits, any
+        one counts.
 
         Examples:
             >>> index = fmgnn_fast.Index(torch.randn(1000, 3), 1.0)
@@ -120,12 +127,13 @@ class Index:
             True
         """
         x, count = self._space.checked("queries", queries), self._checked_count(count)
-        return self._judge(x.detach().reshape(-1, *x.shape[-2:]), count)(self.beam)
+        x = x.detach().reshape(-1, *self._space.shape)
+        return _plan.Judge(self._space, self._points, x, count).recall(*self._search_settings())
 
     def add(self, points: Points) -> None:
         """Adds points, whose rows follow those that are there. If that fails, none is added.
 
-        As the index grows it chooses its `beam` again, and at twice the size it is built anew.
+        As the index grows it chooses its `effort` again, and at twice the size it is built anew.
 
         Args:
             points: like those that the index was built from.
@@ -136,7 +144,7 @@ class Index:
             >>> index.search(torch.tensor([0.6]), 1).indices
             tensor([2])
         """
-        new = self._space.checked("points", points).detach().reshape(-1, *self._points.shape[1:])
+        new = self._space.checked("points", points).detach().reshape(-1, *self._space.shape)
         if new.dtype.itemsize > self._points.dtype.itemsize:
             raise TypeError("the index holds float32, which would round these points of float64")
         before, old, total = dict(vars(self)), len(self), len(self) + len(new)
@@ -149,9 +157,9 @@ class Index:
             self._room[old:total] = new
         self._points = self._room[:total]
         try:
-            self._link(old)
+            self._take_in(old)
         except BaseException:
-            vars(self).update(before, _graphs=[])  # they may hold new rows, and are built again
+            vars(self).update(before, _finders=[])  # they may hold new rows, and are built again
             raise
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -162,7 +170,7 @@ class Index:
             >>> with tempfile.TemporaryDirectory() as folder:
             ...     fmgnn_fast.Index(torch.rand(50, 2)).save(f"{folder}/points.index")
             ...     fmgnn_fast.Index.load(f"{folder}/points.index")
-            Index(50 points, recall at 10 of 1.000, beam=16)
+            Index(50 points, graph at effort 16, recall at 10 of 1.000)
         """
         with _archive.replacing(path) as file:
             self._write(file)
@@ -194,129 +202,66 @@ class Index:
     def _checked_count(self, count: int) -> int:
         return check_count(count, self._points, "the index")
 
-    def _search(self, queries: Tensor, count: int, beam: int) -> Neighbors:
-        """Merges what the graphs find for `[Q, F, d]`, by exact distance and then by row."""
-        beam = limits.as_count("beam", beam) + 2 * max(0, count - _COUNT)
-        x, space, points = queries.detach(), self._space, self._points
-        if not (count and len(x)):
-            rows = x.new_zeros(len(x), count, dtype=torch.int64)
-            return Neighbors(rows, rows.to(x.dtype))
-        rows = torch.cat([graph.find(x, count, beam) for graph in self._built()], 1).sort().values
-        is_void = rows < 0
-        is_void[:, 1:] |= rows[:, 1:] == rows[:, :-1]
-        if (is_short := (~is_void).sum(1) < count).any():  # asked for more than can be reached
-            rows[is_short, :count] = space.nearest(x[is_short], points, count).sort().values
-            is_void[is_short] = torch.arange(rows.shape[1], device="cpu") >= count
-        distances = space.distances(queries, points, rows).masked_fill(is_void, math.inf)
-        distances, order = distances.sort(stable=True)
-        return Neighbors(rows.gather(1, order[:, :count]), distances[:, :count])
-
-    def _built(self) -> list[Graph]:
-        if not self._graphs:  # an `add` was interrupted
+    def _search_settings(self) -> tuple[_plan.Finders, int]:
+        if not self._finders:  # an `add` was interrupted
             self._build()
-        return self._graphs
+        return self._finders, limits.as_count("effort", self.effort)
 
     def _build(self) -> None:
-        """Builds a graph of all points and, while the recall stalls, one of those that it loses."""
-        points, rows = self._points, torch.arange(len(self), device="cpu")
-        in_float64, judge = needs_float64(self._space, points), None
-        graphs: list[Graph] = []
-        while len(graphs) < _MOST_GRAPHS:
-            graph = Graph(self._space, in_float64)
-            graph.insert(points, rows)
-            self._graphs = graphs = [*graphs, graph]
-            judge = judge or self._judge_of_sample()
-            if self._tune(judge, may_give_up=len(graphs) < _MOST_GRAPHS):
-                break
-            found = graph.find(points, 1, _BEAM_TO_FIND_ITSELF)[:, 0]
-            is_lost = (found != rows).nonzero()[:, 0]
-            is_lost = is_lost[(self._points[found[is_lost]] != points[is_lost]).flatten(1).any(1)]
-            if not len(is_lost):
-                self._tune(judge, may_give_up=False)
-                break
-            points, rows = points[is_lost], rows[is_lost]
+        self._records = Records(self._space, needs_float64(self._space, self._points))
+        self._follow(_plan.build(self._records, self._points, self._wanted))
         self._size_when_built = len(self)
-        if self.recall < self._wanted:
-            warnings.warn(
-                f"the index finds {self.recall:.1%} of the ten nearest points, and not "
-                f"{self._wanted:.1%}: these points suit the exact search better",
-                RuntimeWarning,
-                stacklevel=3,
-            )
 
-    def _link(self, first: int) -> None:
-        """Brings the rows from `first` on into the graphs."""
-        new, graph = self._points[first:], self._graphs[0] if self._graphs else None
+    def _follow(self, plan: _plan.Plan) -> None:
+        self._finders, self.effort, self._size_when_tuned = plan.finders, plan.effort, len(self)
+        self._measured = len(self), plan.effort, plan.recall
+
+    def _take_in(self, first: int) -> None:
+        """Makes the rows from `first` on known to the search."""
+        new = self._points[first:]
         if (
-            graph is None
+            not self._finders
             or len(self) >= _GROWTH_TO_BUILD * self._size_when_built
-            or needs_float64(self._space, new) > graph.in_float64
+            or needs_float64(self._space, new) > self._records.in_float64
         ):
             return self._build()
-        graph.insert(new, torch.arange(first, len(self), device="cpu"))
-        is_due = len(self) >= _GROWTH_TO_TUNE * self._size_when_tuned
-        if is_due and not self._tune(self._judge_of_sample(), may_give_up=True):
-            self._build()
-
-    def _tune(self, judge: Callable[[int], float], may_give_up: bool) -> bool:
-        """Widens the beam until the recall is reached. Returns False if it stalls before that."""
-        misses: list[float] = []
-        for self.beam in _BEAMS:
-            recall = judge(self.beam)
-            self._measured, self._size_when_tuned = (len(self), self.beam, recall), len(self)
-            misses.append(1 - recall)
-            if recall >= self._wanted:
-                break
-            if may_give_up and len(misses) > 6 and misses[-1] > _STALLED * misses[-7]:
-                return False
-        return True
-
-    def _judge_of_sample(self) -> Callable[[int], float]:
-        queries = self._points[shuffled_rows(len(self), seed=1)[:_SAMPLE]]
-        return self._judge(queries, min(_COUNT + 1, len(self)), given=1)
-
-    def _judge(self, queries: Tensor, count: int, given: int = 0) -> Callable[[int], float]:
-        """The recall as a function of the beam. The first `given` hits of a query do not count."""
-        if count <= given or not len(queries):
-            return lambda beam: 1.0
-        nearest = self._space.nearest(queries, self._points, count)
-        reach = self._space.distances(queries, self._points, nearest).amax(1, keepdim=True)
-
-        def recall(beam: int) -> float:
-            # A distance's last bit can depend on the rows that are measured beside it.
-            is_hit = self._search(queries, count, beam).distances <= reach * (1 + 1e-6)
-            return float((is_hit.sum(1) - given).clamp_min(0).double().mean()) / (count - given)
-
-        return recall
+        self._finders[0].insert(new, torch.arange(first, len(self), device="cpu"))
+        if len(self) >= _GROWTH_TO_TUNE * self._size_when_tuned:
+            plan = _plan.retuned(self._space, self._points, *self._search_settings(), self._wanted)
+            if plan is None:
+                return self._build()
+            self._follow(plan)
 
     def _write(self, file: IO[bytes]) -> None:
-        graphs, points = self._built(), self._points.numpy()
+        (finders, effort), points = self._search_settings(), self._points.numpy()
         content = self._space._asdict() | {
             "dtype": points.dtype.str,
-            "graphs": len(graphs),
-            "graphs_in_float64": graphs[0].in_float64,
-            "beam": limits.as_count("beam", self.beam),
+            "records_in_float64": self._records.in_float64,
+            "method": self.method,
+            "finders": len(finders),
+            "effort": effort,
             "recall": self.recall,
             "wanted_recall": self._wanted,
             "size_when_built": self._size_when_built,
             "size_when_tuned": self._size_when_tuned,
         }
-        parts = ((f"graph.{number}", graph.to_bytes()) for number, graph in enumerate(graphs))
+        parts = ((f"finder.{number}", one.to_bytes()) for number, one in enumerate(finders))
         _archive.write(file, content, chain([("points", points.ravel().view("B").data)], parts))
 
     def _read(self, file: IO[bytes], name: str) -> None:
         with _archive.reading(file, name) as (content, read):
             self._space = space = Space(*(content[field] for field in Space._fields))
-            points = np.frombuffer(read("points"), content["dtype"]).copy()
-            shape = -1, len(space.widths), max(space.widths)
-            self._room = self._points = torch.from_numpy(points.reshape(shape))
-            self._graphs = [
-                Graph(space, content["graphs_in_float64"], read(f"graph.{number}"))
-                for number in range(content["graphs"])
+            points = np.frombuffer(read("points"), content["dtype"]).reshape(-1, *space.shape)
+            self._room = self._points = torch.from_numpy(points.copy())
+            self._records = Records(space, content["records_in_float64"])
+            kinds: dict[str, type[Graph | Cells]] = {"graph": Graph, "cells": Cells}
+            finders = [
+                kinds[content["method"]].from_bytes(
+                    self._records, read(f"finder.{i}"), self._points
+                )
+                for i in range(content["finders"])
             ]
-            if len(self._graphs[0]) != len(self):
-                raise ValueError("its graph does not fit its points")
-            self.beam, self._wanted = content["beam"], content["wanted_recall"]
-            self._measured = len(self), self.beam, content["recall"]
+            self._follow(_plan.Plan(finders, content["effort"], content["recall"]))
+            self._wanted = content["wanted_recall"]
             self._size_when_built = content["size_when_built"]
             self._size_when_tuned = content["size_when_tuned"]

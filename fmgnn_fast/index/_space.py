@@ -57,7 +57,7 @@ class Space(NamedTuple):
         """Returns the points as `[..., F, d]` on the CPU, if all of them lie in this space."""
         factors, width = _checked_tensors(name, given), max(self.widths)
         if isinstance(given, Tensor):
-            shape = [len(self.widths), width] if self.is_product else [width]
+            shape = [*self.shape] if self.is_product else [width]
             fits = list(given.shape[-len(shape) :]) == shape
             expected = f"[..., {', '.join(map(str, shape))}], as the index's points have"
             _checks.check_shape(name, given, fits, expected)
@@ -76,7 +76,7 @@ class Space(NamedTuple):
         return points
 
     def _check_inside(self, name: str, points: Tensor) -> None:
-        squares = squared_norms(points)
+        squares = _squared_norms(points)
         if len(bad := (~squares.isfinite()).nonzero()):
             row = int(bad[0, 0])
             cause = "a norm over 1e154" if points[row].isfinite().all() else "a NaN or an infinity"
@@ -95,6 +95,16 @@ class Space(NamedTuple):
     def k(self) -> Tensor:
         """`[F]` in float64. Euclidean distances are in the same order as those at k = 0."""
         return torch.tensor([k or 0.0 for k in self.curvatures], dtype=torch.float64, device="cpu")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of one point, whose narrower factors are padded with zeros."""
+        return len(self.widths), max(self.widths)
+
+    def stretch(self, points: Tensor) -> Tensor:
+        """`1/(1 + k‖x‖²)` of each point's stereographic coordinates, `[N, F]` in float64."""
+        squares = self.k * _squared_norms(points)
+        return (1 + (1 - squares).sqrt()) / 2 if self.manifold == "lorentz" else 1 / (1 + squares)
 
     @property
     def _ops(self) -> ModuleType:
@@ -122,7 +132,7 @@ class Space(NamedTuple):
         return torch.cat(parts)
 
 
-def squared_norms(points: Tensor) -> Tensor:
+def _squared_norms(points: Tensor) -> Tensor:
     """`[N, F]` in float64, since `1 + k‖x‖²` cancels near the boundary of a ball."""
     parts = points.split(_rows_at_once(points.shape[1:].numel()))
     return torch.cat([x.double().square().sum(-1) for x in parts])

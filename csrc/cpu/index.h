@@ -1,5 +1,5 @@
-// The distance of fmgnn_fast.Index, in the form that usearch calls. usearch gives a metric no state
-// of its own, so each record carries all that is needed. fmgnn_fast/index/_records.py writes them:
+// The kernels of fmgnn_fast.Index. usearch gives a metric no state of its own, so a point's record
+// carries all that its distances need. fmgnn_fast/index/_records.py writes the records:
 //
 //     RecordHead
 //     a RecordScale for each factor
@@ -26,8 +26,26 @@ struct RecordScale {
 // A number that rises with the distance of two records, each of which has `words` times 4 bytes.
 using IndexMetric = float (*)(const void* a, const void* b, size_t words);
 
-struct IndexMetrics {
-  IndexMetric of[2][2];  // by whether the space is a product, and the coordinates are doubles
+// Adjacent records.
+struct Cell {
+  const char* records;
+  int64_t size;
+};
+
+struct ScanCall {
+  const char* queries;  // `rows` records
+  const Cell* cells;    // [rows, probes]: where each query searches
+  int64_t rows, words, probes, count;
+  int64_t* out;  // [rows, count]: the nearest rows in any order, and -1 where there are too few
+};
+
+struct IndexKernels {
+  IndexMetric metric;
+  void (*scan)(const ScanCall&, int threads);
+};
+
+struct IndexKernelTable {
+  IndexKernels of[2][2];  // by whether the space is a product, and the coordinates are doubles
 };
 
 }  // namespace fmgnn

@@ -1,7 +1,10 @@
 // With sin_k(d/2)² = ‖x - y‖²/((1 + k‖x‖²)(1 + k‖y‖²)), one space needs no function of an angle.
-#include "cpu/index_metric.h"
+#include "cpu/index.h"
 
-#include "cpu/simd.h"
+#include <algorithm>
+
+#include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 
 namespace fmgnn::FMGNN_TARGET {
 namespace {
@@ -55,9 +58,9 @@ FMGNN_INLINE double square_difference(const char* a, const char* b, int64_t widt
 
 // (d/2)², from sin_k(d/2)².
 FMGNN_INLINE double half_arc_squared(double sin2, double k) {
-  if (k == 0) return sin2;
-  const double sine = std::sqrt(std::abs(k) * sin2);
-  const double arc = k < 0 ? std::asinh(sine) : std::asin(at_most(sine, 1));
+  const double z = std::abs(k) * sin2, sine = std::sqrt(z);
+  if (z < 1e-9) return sin2;
+  const double arc = k < 0 ? std::log(sine + std::sqrt(1 + z)) : std::asin(at_most(sine, 1));
   return arc * arc / std::abs(k);
 }
 
@@ -68,7 +71,7 @@ FMGNN_INLINE float in_same_order(double value) {
 }
 
 template <class E, bool IsProduct>
-float metric(const void* first, const void* second, size_t words) {
+FMGNN_INLINE float metric(const void* first, const void* second, size_t words) {
   const char *a = static_cast<const char*>(first), *b = static_cast<const char*>(second);
   const auto of_a = read<RecordHead>(a), of_b = read<RecordHead>(b);
   const bool is_search = of_a.row < 0 || of_b.row < 0;
@@ -94,11 +97,46 @@ float metric(const void* first, const void* second, size_t words) {
   return in_same_order(total);
 }
 
+template <class E, bool IsProduct>
+void scan(const ScanCall& call, int threads) {
+  constexpr int64_t kQueriesInTask = 8, kBytesAhead = 4096;
+  constexpr uint64_t kNone = UINT64_MAX;
+  const int64_t bytes = 4 * call.words;
+  in_parallel(threads, ceil_div(call.rows, kQueriesInTask), [&](TaskQueue& queue) {
+    for (int64_t task; queue.next(task);) {
+      const int64_t first = task * kQueriesInTask;
+      for (int64_t i = first; i < smaller(call.rows, first + kQueriesInTask); ++i) {
+        // The result begins as a heap of the metric's bits above the row's, with the worst on top.
+        uint64_t* const best = reinterpret_cast<uint64_t*>(call.out + i * call.count);
+        uint64_t* const end = best + call.count;
+        std::fill(best, end, kNone);
+        for (int64_t probe = 0; probe < call.probes; ++probe) {
+          auto [record, size] = call.cells[i * call.probes + probe];
+          for (; size > 0; --size, record += bytes) {
+            if (size * bytes > kBytesAhead + bytes) prefetch(record + kBytesAhead, bytes);
+            const float value = metric<E, IsProduct>(call.queries + i * bytes, record, call.words);
+            const uint64_t key =
+                uint64_t{bit_cast<uint32_t>(value)} << 32 | read<RecordHead>(record).row;
+            if (key >= *best) continue;
+            std::pop_heap(best, end);
+            end[-1] = key;
+            std::push_heap(best, end);
+          }
+        }
+        for (uint64_t* key = best; key < end; ++key) *key = *key == kNone ? kNone : uint32_t(*key);
+      }
+    }
+  });
+}
+
+template <class E, bool IsProduct>
+constexpr IndexKernels kKernelsOf{metric<E, IsProduct>, scan<E, IsProduct>};
+
 }  // namespace
 
-extern const IndexMetrics kIndexMetrics{{
-    {metric<float, false>, metric<double, false>},
-    {metric<float, true>, metric<double, true>},
+extern const IndexKernelTable kIndexKernels{{
+    {kKernelsOf<float, false>, kKernelsOf<double, false>},
+    {kKernelsOf<float, true>, kKernelsOf<double, true>},
 }};
 
 }  // namespace fmgnn::FMGNN_TARGET
