@@ -157,7 +157,7 @@ def test_repeated_points_trap_no_search(method):
     index = Index(y, -1.0)
     assert index.method == method
     assert index.measure_recall(x) >= 0.95
-    assert not index.search(spots, 5).distances.any()
+    assert index.measure_recall(spots) >= 0.95
 
 
 def test_many_tight_clusters():

@@ -75,7 +75,10 @@ class Judge:
             return 1.0
         found = search(self._space, self._points, finders, effort, self.queries, self._count)
         hits = ((found.distances <= self._reach).sum(1) - self._given).clamp_min(0)
-        return int(hits.sum()) / (len(hits) * (self._count - self._given))
+        # Points whose neighbours are all copies of them must not hide what the others miss.
+        of_others = hits[self._reach[:, 0] > 0] if self._given else hits
+        least = min(int(some.sum()) / len(some) for some in (hits, of_others) if len(some))
+        return least / (self._count - self._given)
 
     def least_effort(self, finders: Finders, efforts: Iterable[int], wanted: float) -> Plan | None:
         misses: list[float] = []
