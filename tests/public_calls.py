@@ -134,6 +134,12 @@ def _attention_with_options(query, key, mask, scale, k):
     return lorentz.attention(query, key, key, k, scale=scale, attn_mask=mask, enable_gqa=True)
 
 
+def _attention_by_distance(query, key, scales, is_real, k):
+    by_head = k * torch.arange(1, 3, device=key.device)[:, None, None]
+    options = {"scale": scales, "attn_mask": is_real, "is_causal": True}
+    return lorentz.attention(query, key, key, by_head, score="distance", **options)
+
+
 # The function, which takes k last, and its other inputs. A name's first word is the public one.
 _ON_ONE_MANIFOLD = {
     **{f"ops.{n}": (getattr(ops, n), _one) for n in ("expmap0", "logmap0", "project")},
@@ -191,6 +197,15 @@ _ON_ONE_MANIFOLD = {
             i.y()[None, None],
             i.matrix().T,
             torch.tensor(0.7),
+        ],
+    ),
+    "lorentz.attention by distance": (
+        _attention_by_distance,
+        lambda i: [
+            i.x(2).transpose(0, 1),
+            i.y(2).transpose(0, 1),
+            i.rows(2, 1, 1),
+            torch.arange(i.m) != 1,
         ],
     ),
     "lorentz.contrastive_loss": (lorentz.contrastive_loss, _matched),

@@ -13,7 +13,6 @@ from fmgnn_fast import Graph, lorentz, ops
 from fmgnn_fast.diagnostics import parity
 from fmgnn_fast.diagnostics.measure import track_memory
 from fmgnn_fast.diagnostics.parity import Case, build
-from fmgnn_fast.ops import _flat_attention
 
 F32, F64, K = torch.float32, torch.float64, -0.75
 compiled = pytest.mark.compiled(slow=True)
@@ -165,8 +164,8 @@ every_lorentz_op = pytest.mark.parametrize(
 @pytest.mark.slow
 def test_rows_at_the_origin(cell, op):
     case = build(op).rounded(F32)
-    case.first[2:4] = 0
-    case.arguments.get("y", case.first)[3:5] = 0
+    case.first[..., 2:4, :] = 0
+    case.arguments.get("y", case.arguments.get("key", case.first))[..., 3:5, :] = 0
     assert_parity(case, cell)
 
 
@@ -174,8 +173,9 @@ def test_rows_at_the_origin(cell, op):
 @pytest.mark.slow
 def test_a_nan_reaches_just_the_results_that_depend_on_it(cell, op):
     case = build(op).rounded(F32)
-    case.first[2, 1] = math.nan
-    is_nan = case.on(cell.device).call().isnan().view(19, -1).cpu()
+    case.first[..., 2, 1] = math.nan
+    is_nan = case.on(cell.device).call().isnan().cpu()
+    is_nan = is_nan.movedim(case.first.dim() - 2, 0).reshape(19, -1)
     expected = (torch.arange(19) == 2)[:, None].repeat(1, is_nan.shape[1])
     expected[:, 1:] |= op.endswith("loss")  # each y is compared with that x
     first = op.endswith("normalize")  # which leaves a 0 in place of the time
@@ -312,92 +312,6 @@ def test_the_forms_of_the_centroids_weights(cell):
     assert_close(lorentz.centroid(x, weights[0], K), expected[0])
 
 
-@pytest.mark.only("reference", "cpu")
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize(
-    "scale", [None, 0.7, torch.tensor(0.7, dtype=F64, requires_grad=True)], ids=str
-)
-def test_attention_is_the_centroid_under_minkowskis_softmax(cell, is_causal, scale):
-    k = torch.tensor(K, dtype=F64, requires_grad=True)
-    points = [at([0.1, 1, 2] * 4, seed, 4).view(2, 2, 3, 4).requires_grad_() for seed in range(3)]
-    query, key = (lorentz.with_time(x, k) for x in points[:2])
-    logits = (0.5 if scale is None else scale) * (
-        query[..., 1:] @ key[..., 1:].mT - query[..., :1] * key[..., None, :, 0]
-    )
-    logits = logits + is_causal * torch.full((3, 3), -1e9).triu(1)
-    expected = lorentz.centroid(points[2], logits.softmax(-1), k)
-    found = lorentz.attention(*points, k, scale=scale, is_causal=is_causal)
-    leaves = [*points, k, *[scale] * torch.is_tensor(scale)]
-    assert_close(*((out, torch.autograd.grad(out.sum(), leaves)) for out in (found, expected)))
-
-
-@pytest.mark.parametrize("radii", [0.5, 3.5, 5, 12, 15, 20, 40])
-@pytest.mark.parametrize("autocast", [False, True])
-@each_dtype(F32, torch.bfloat16)
-def test_the_mean_of_one_point_is_that_point(radii, autocast, dtype):
-    x = at([radii] * 6, width=64).to(dtype).view(1, 6, 1, 64).requires_grad_()
-    with torch.autocast("cpu", enabled=autocast):
-        means = lorentz.attention(x, x, x, K), lorentz.centroid(x, x.new_full((1, 1), 3), K)
-    for mean in means:
-        assert_close(mean, x, rtol=2e-4, atol=0)
-        assert torch.autograd.grad(mean.sum(), x)[0].isfinite().all()
-
-
-def by_definition(query, key, value, mask=0):
-    query, key = (lorentz.with_time(x.double(), K) for x in (query, key))
-    products = query[..., 1:] @ key[..., 1:].mT - query[..., :1] * key[..., None, :, 0]
-    weights = (products / math.sqrt(value.shape[-1]) + mask).softmax(-1)
-    return lorentz.centroid(value.double(), weights, K)
-
-
-@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("given_halves", [False, True])
-def test_attention_keeps_its_digits_under_autocast(half, given_halves):
-    points = (2 * torch.randn(3, 2, 2, 30, 64)).to(half if given_halves else F32)
-    mask = torch.randn(30, 30)
-    with torch.autocast("cpu", half):
-        found = lorentz.attention(*points, K, attn_mask=mask)
-    right = by_definition(*points, mask)
-    assert found.dtype == points.dtype
-    assert ((found - right).norm(dim=-1) / right.norm(dim=-1)).max() < max(
-        1e-4, torch.finfo(found.dtype).eps
-    )
-
-
-def test_attention_among_far_neighbors():
-    x = lorentz.translate(at([10]), at([0.5, 1, 1, 2], seed=1), K).float()[None, None]
-    found = lorentz.attention(x, x, x, K)
-    assert lorentz.dist(found.double(), by_definition(x, x, x), K).max() < 2e-3
-
-
-@pytest.mark.parametrize("dtype", [F64, F32, torch.bfloat16], ids=str)
-def test_attention_computes_in_a_given_dtype(dtype):
-    points = 0.3 * torch.randn(3, 1, 2, 5, 4)
-    error = lorentz.attention(*points, K, compute_dtype=dtype) - by_definition(*points)
-    assert torch.finfo(dtype).eps / 100 < error.abs().max() < max(torch.finfo(dtype).eps, 1e-7)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"is_causal": True},
-        {"mask": torch.ones(7, 9, dtype=torch.bool).triu()},
-        {"mask": torch.linspace(-1, 1, 9, dtype=F64)[None]},
-        {},
-    ],
-    ids=["causal", "mask", "bias", "none"],
-)
-def test_attention_in_strips_and_unfused(options, monkeypatch):
-    """The ways of float64 on a GPU, and of the derivatives that torch's kernels lack."""
-    monkeypatch.setattr(_flat_attention, "_MOST_SCORES", 3 * 4 * 9)
-    options = {"mask": None, "is_causal": False, "dropout_p": 0.0, "enable_gqa": True} | options
-    leaves = [torch.randn(1, *s, 5, dtype=F64, requires_grad=True) for s in [(4, 7), *[(2, 9)] * 2]]
-    ways = _flat_attention.flat_attention, _flat_attention._in_strips, _flat_attention._unfused
-    outs = [way(*leaves, **options) for way in ways]
-    fused, *others = [(out, torch.autograd.grad(out.sin().sum(), leaves)) for out in outs]
-    assert_close(others, [fused] * 2)
-
-
 def test_the_contrastive_loss_of_halves_under_a_scaler():
     x, y = (torch.randn(32, 8).half().requires_grad_() for _ in "xy")
     with torch.autocast("cpu", torch.float16):
@@ -422,8 +336,6 @@ X = torch.zeros(4, 3)
         (lambda: lorentz.half_aperture(X, K, 0), ValueError, "min_radius must be above 0"),
         (lambda: lorentz.residual(X, X, K, X), ValueError, "weight must have shape"),
         (lambda: lorentz.centroid(X, X, K), ValueError, "weights must have shape"),
-        (lambda: lorentz.attention(X, X.T, X, K), ValueError, "key must have shape"),
-        (lambda: lorentz.attention(X, X, X, K, compute_dtype="half"), TypeError, "compute_dtype"),
         (lambda: lorentz.contrastive_loss(X, X[:2], K), ValueError, "a match for each row"),
         (lambda: lorentz.contrastive_loss(X, X, K, math.inf), ValueError, "scale must be a finite"),
         (lambda: lorentz.contrastive_loss(X, X, K, reduction=""), ValueError, "reduction must"),

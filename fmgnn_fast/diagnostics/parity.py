@@ -178,4 +178,6 @@ def _incoming(case: Case, value: Tensor) -> Tensor:
 
 def _with_gradients(value: Tensor, leaves: dict[str, Tensor], incoming: Tensor) -> Result:
     gradients = torch.autograd.grad(value, list(leaves.values()), incoming)
-    return {"value": value.detach(), **dict(zip(leaves, gradients, strict=True))}
+    # Attention has an argument called `value`, whose gradient must not replace the result.
+    names = ["values" if name == "value" else name for name in leaves]
+    return {"value": value.detach(), **dict(zip(names, gradients, strict=True))}

@@ -57,7 +57,7 @@ def to_terms(x: Tensor, k: Tensor) -> Tensor:
 
     The 1 sums the weights, and the time in radii is finite at `k = 0`.
     """
-    cosh = 1 - k[0] * rise_of(x, k)
+    cosh = (1 - k * rise_of(x, k)).to(x.dtype)
     return torch.cat([torch.ones_like(cosh), cosh, x], -1)
 
 
@@ -75,7 +75,7 @@ def from_sum(total: Tensor, k: Tensor) -> Tensor:
     # Far out, a sum that rounding cannot tell from one point's is that point's: its length is
     # its weight.
     space = total[..., 2:]
-    length2 = time2 + k[0].detach() * space.detach().square().sum(-1, keepdim=True)
+    length2 = time2 + k.detach() * space.detach().square().sum(-1, keepdim=True)
     is_one_point = is_far & ((length2 - weight2).abs() <= noise)
     weight = total[..., :1].abs().where(is_one_point, 1)
     return (space / weight).where(is_one_point, scaled[..., 1:])

@@ -2,13 +2,21 @@
 
 from typing import Any
 
-from .arguments import Argument, Curvatures, Result, Scalar, Vectors
-from .axes import BY_ROW
-from .common import LORENTZ_POINTS, NUMBER, ROWS, VECTOR
+from .arguments import Argument, Choice, Curvatures, Flag, Floats, Result, Scalar, Seed, Vectors
+from .axes import BY_ROW, Follows
+from .common import FRACTION, LORENTZ_POINTS, NUMBER, ROWS, VECTOR
 from .declaration import Function, Op
 
 _FAR = Vectors(VECTOR, extent=(4.0, 4.0))
 _K, _ONE_K = Curvatures(BY_ROW, hyperbolic=True), Curvatures("1", hyperbolic=True)
+
+SCORES = ("distance", "squared_distance", "minkowski")
+_HEADS = Follows("manifolds", least=3)
+_ATTENDED = {
+    "query": Vectors("batches heads rows width", extent=_FAR.extent),
+    "key": Vectors("batches heads columns width", extent=_FAR.extent),
+    "value": Vectors("batches heads columns value_width", extent=_FAR.extent),
+}
 
 
 def _row_op(
@@ -48,7 +56,7 @@ OPS = [
         {"x": LORENTZ_POINTS, "k": _K, "r": Scalar(BY_ROW, example=0.25)},
         VECTOR,
         api="nn",
-        serves=("lorentz.attention", "lorentz.centroid"),
+        serves=("lorentz.centroid",),
         version=2,
     ),
     Op(
@@ -80,5 +88,38 @@ OPS = [
         api="lorentz",
         function=Function("lorentz.contrastive_loss", settings={"reduction": "none"}),
         version=2,
+    ),
+    Op(
+        "lorentz_space_attention",
+        _ATTENDED
+        | {
+            "k": Curvatures("batches heads", hyperbolic=True),
+            "scale": Scalar("batches heads", example=1.5),
+            # It is added to the logits.
+            "mask": Floats("batches|1 heads|1 rows|1 columns", optional=True),
+            # Dropout's positions count the entries of [batches, heads, columns, rows].
+            "seed": Seed("2", optional=True),
+            "result": Result("batches heads rows value_width"),
+            "score": Choice(SCORES),
+            "is_causal": Flag(False),
+            "rate": FRACTION,
+        },
+        "batches heads rows value_width",
+        reference="attention.attention",
+        api="lorentz",
+        function=Function(
+            "lorentz.attention",
+            _ATTENDED
+            | {"k": _ONE_K, "scale": Scalar(example=1.5), "attn_mask": Floats("rows columns")},
+            settings={"score": "distance"},
+        ),
+        limits=dict.fromkeys(("width", "value_width"), (1, 2**13)),
+        test_sizes={
+            "heads": _HEADS,
+            "value_width": Follows("width"),
+            "batches_or_1": 0,
+            "heads_or_1": _HEADS,
+            "rows_or_1": Follows("rows"),
+        },
     ),
 ]

@@ -22,7 +22,7 @@ def rise(x: Tensor, k: Tensor) -> Tensor:
 
 
 def to_ball(x: Tensor, k: Tensor) -> Tensor:
-    return x / (1 + _cosh(x, k))
+    return x / (1 + cosh_of(x, k))
 
 
 def from_ball(x: Tensor, k: Tensor) -> Tensor:
@@ -34,6 +34,12 @@ def dist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     return lorentz.arc_ratio(-k * apart) * root(apart * (2 - k * apart))
 
 
+def sqdist(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """It takes no root, so its second derivative is right at equal points too."""
+    apart = _rise_between(x, y, k)
+    return lorentz.arc_ratio(-k * apart).square() * apart * (2 - k * apart)
+
+
 def exterior_angle(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     xx, step = square(x), y - x
     close = square(step) < square(y)
@@ -41,8 +47,8 @@ def exterior_angle(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     aside = shorter - dot(shorter, x) / xx.masked_fill(xx == 0, 1) * x
     is_rounding = square(aside) < (16 * torch.finfo(x.dtype).eps) ** 2 * square(shorter)
     across = root(square(aside).masked_fill(is_rounding | (xx == 0), 0))
-    climb = _climb(x, y, k).where(close, _cosh(y, k))
-    along = dot(_over_root(x, xx), _cosh(x, k) * shorter - climb * x)
+    climb = _climb(x, y, k).where(close, cosh_of(y, k))
+    along = dot(_over_root(x, xx), cosh_of(x, k) * shorter - climb * x)
     return torch.atan2(across, along.masked_fill((across == 0) & (along == 0), 1))
 
 
@@ -59,7 +65,7 @@ def residual(x: Tensor, y: Tensor, k: Tensor, weight: Tensor) -> Tensor:
 
 
 def translate(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
-    return y + (_cosh(y, k) - k * dot(to_ball(x, k), y)) * x
+    return y + (cosh_of(y, k) - k * dot(to_ball(x, k), y)) * x
 
 
 def normalize(sums: Tensor, k: Tensor, r: Tensor) -> Tensor:
@@ -74,26 +80,26 @@ def contrastive_loss(x: Tensor, y: Tensor, rows: Tensor, k: Tensor, scale: Tenso
     return (scale * (distances.gather(1, rows[:, None]) - distances)).logsumexp(1)
 
 
-def _cosh(x: Tensor, k: Tensor) -> Tensor:
+def cosh_of(x: Tensor, k: Tensor) -> Tensor:
     """The cosh of a point's distance from the origin, measured in radii."""
     return (1 - k * square(x)).sqrt()
 
 
 def _climb(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """`cosh(y) - cosh(x)`, with all its digits for close points."""
-    return -k * dot(y - x, x + y) / (_cosh(x, k) + _cosh(y, k))
+    return -k * dot(y - x, x + y) / (cosh_of(x, k) + cosh_of(y, k))
 
 
 def _rise_between(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """`(cosh(√-k distance) - 1)/-k`, through the ball, where nothing cancels after the squaring."""
-    return square(_step_in_ball(x, y, k)) * (1 + _cosh(x, k)) * (1 + _cosh(y, k)) / 2
+    return square(_step_in_ball(x, y, k)) * (1 + cosh_of(x, k)) * (1 + cosh_of(y, k)) / 2
 
 
 def _step_in_ball(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """`to_ball(y) - to_ball(x)`, from `y - x` if the points are close."""
     u, step = to_ball(x, k), y - x
     close, climb = 4 * square(step) < square(x), _climb(x, y, k)
-    return torch.where(close, (step - climb * u) / (1 + _cosh(y, k)), to_ball(y, k) - u)
+    return torch.where(close, (step - climb * u) / (1 + cosh_of(y, k)), to_ball(y, k) - u)
 
 
 def _over_root(x: Tensor, length2: Tensor) -> Tensor:
