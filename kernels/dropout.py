@@ -17,10 +17,17 @@ _WARPS = 4
 
 
 @inline
-def _mix(x: tl.tensor) -> tl.tensor:
+def mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
+
+
+@inline
+def is_kept(position: tl.tensor, seed: tl.tensor, least_kept: tl.tensor) -> tl.tensor:
+    inner = mix((position + tl.load(seed)).to(tl.uint32))
+    draw = mix(inner + ((position >> 32) + tl.load(seed + 1)).to(tl.uint32))
+    return draw.to(tl.int64) >= least_kept
 
 
 @triton.jit(do_not_specialize=["least_kept", "scale"])
@@ -37,10 +44,8 @@ def dropout_kernel(
 ) -> None:
     position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = position < positions
-    inner = _mix((position + tl.load(seed)).to(tl.uint32))
-    draw = _mix(inner + ((position >> 32) + tl.load(seed + 1)).to(tl.uint32))
     WORKING: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    factor = tl.where(draw.to(tl.int64) >= least_kept, tl.full((BLOCK,), scale, WORKING), 0)
+    factor = tl.where(is_kept(position, seed, least_kept), tl.full((BLOCK,), scale, WORKING), 0)
     at = position + position // ENTRIES * ((COPIES - 1) * ENTRIES)
     for copy in range(COPIES):
         values = tl.load(x + at + copy * ENTRIES, live, other=0)

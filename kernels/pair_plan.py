@@ -23,7 +23,7 @@ PROGRAMS_PER_MULTIPROCESSOR = 4  # of 4 warps, at 128 registers a thread
 _WORKSPACE_BYTES = 256 * 2**20
 # By the number of parts: how far apart two points must be, relative to their bounds, for the
 # product to serve. One part comes with a result in a half, whose rounding hides a larger error.
-_CLOSEST = {1: 1 / 22, 2: 1 / 4, 3: 1 / 128}
+CLOSEST = {1: 1 / 22, 2: 1 / 4, 3: 1 / 128}
 
 
 def launch_tiles(
@@ -54,7 +54,7 @@ class PairTile:
     x_parts: int
     y_parts: int
     keeps_x: bool  # else x is read and split again for each block
-    closest: float  # from `_CLOSEST`
+    closest: float  # from `CLOSEST`
     line_slots: int
     offset_dtype: tl.dtype  # within a tile; the tile's own offset is always 64-bit
     dtype: tl.dtype  # of the values
@@ -97,7 +97,7 @@ class PairTile:
             x_parts=x_parts,
             y_parts=3 if x_parts == 3 else 1 if y.element_size() == 2 else 2,
             keeps_x=width <= depth and not is_crowded,
-            closest=_CLOSEST[x_parts],
+            closest=CLOSEST[x_parts],
             line_slots=tile_size(1, 64, 64),
             offset_dtype=tl.int32 if max(columns, width) < 2**22 else tl.int64,
             dtype=tl.float64 if double else tl.float32,

@@ -44,6 +44,7 @@ SETTINGS = {
     **{op: {"width": 32} for op in ("entity_loss", "entity_ranks", "top_entities")},
     "entity_scores": {"width": 16},  # at 32, Triton 3.6 spills 8 bytes of its backward on sm_89
     "lorentz_space_contrastive_loss": {"width": 16},
+    "lorentz_space_attention": {"width": 16},
 }
 OWN_KERNELS = [n for n, op in EVERY_OP.items() if op.triton and n not in SHARE_THEIR_KERNELS]
 ONE_OF_EACH = [(op, SETTINGS.get(op, {})) for op in ("dist", "fuse_tangent", *OWN_KERNELS)]
@@ -60,6 +61,13 @@ TUNED = [
     ("fuse_tangent", {"dtype": "bfloat16", "shared": True}),
     ("aggregate", {"width": 128, "dtype": "bfloat16"}),
 ]
+
+
+def has_tiles(kernel):
+    """Whether it should multiply on tensor cores. Attention's exact tiles are in float64."""
+    if kernel.name == "attention_kernel":
+        return not list(kernel.src.constants.values())[-1].settings.exact
+    return kernel.name in TILE_KERNELS
 
 
 def each_call(calls):
@@ -82,10 +90,8 @@ def test_every_kernel_compiles_and_fits_with_tensor_cores_and_no_atomics(target)
     assert {kernel.name for kernel in kernels} == defined - {"probe_kernel"}  # which is empty
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_MEMORY[target], kernel.name
-        assert uses(kernel, MATRIX_INSTRUCTION[target]) == (kernel.name in TILE_KERNELS), (
-            kernel.name
-        )
-        if target in CONSUMER_CARDS and kernel.name in TILE_KERNELS:
+        assert uses(kernel, MATRIX_INSTRUCTION[target]) == has_tiles(kernel), kernel.name
+        if target in CONSUMER_CARDS and has_tiles(kernel):
             assert machine_code.resources(cubin_file(kernel)).spilled_bytes == 0, kernel.name
         assert not uses(kernel, r"atom\.|red\.|\w+_atomic"), kernel.name
 

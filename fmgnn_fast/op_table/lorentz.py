@@ -106,6 +106,7 @@ OPS = [
         },
         "batches heads rows value_width",
         reference="attention.attention",
+        triton=("attention.forward", "attention.backward"),
         api="lorentz",
         function=Function(
             "lorentz.attention",
@@ -113,7 +114,8 @@ OPS = [
             | {"k": _ONE_K, "scale": Scalar(example=1.5), "attn_mask": Floats("rows columns")},
             settings={"score": "distance"},
         ),
-        limits=dict.fromkeys(("width", "value_width"), (1, 2**13)),
+        limits=dict.fromkeys(("width", "value_width"), (1, 2**13))
+        | dict.fromkeys(("rows", "columns"), (0, 2**29)),
         test_sizes={
             "heads": _HEADS,
             "value_width": Follows("width"),

@@ -22,7 +22,7 @@ from .stereographic_pairs import (
 
 
 @inline
-def _terms(square: tl.tensor, k: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def point_terms(square: tl.tensor, k: tl.tensor, grid: tl.tensor) -> tl.tuple:
     """The two parts of the rise, those of the height, and 1/(2 cosh), the rise's slope in ‖x‖²."""
     cosh = tl.sqrt(1 - k * square)
     # NaN lets no pair of this point fit.
@@ -33,13 +33,13 @@ def _terms(square: tl.tensor, k: tl.tensor, grid: tl.tensor) -> tl.tuple:
 
 
 @inline
-def _is_in_range(rise: tl.tensor, k: tl.tensor) -> tl.tensor:
+def is_in_range(rise: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Whether half_sine² stays finite."""
     return rise < tl.rsqrt(tl.maximum(-k, 1e-30)) * 1e15
 
 
 @inline
-def _rise_from_product(xy: tl.tuple, x: tl.tuple, y: tl.tuple) -> tl.tensor:
+def rise_from_product(xy: tl.tuple, x: tl.tuple, y: tl.tuple) -> tl.tensor:
     rise = x[2] * y[2] - xy[0] + x[0] + y[0]
     if len(xy) == 2:
         rise += x[1] - xy[1] + x[2] * y[3] + x[3] * (y[2] + y[3]) + y[1]
@@ -52,11 +52,11 @@ def _from_difference(sums: tl.tuple, x: tl.tuple, y: tl.tuple, k: tl.tensor) -> 
     difference2, square_gap, equal = sums
     gap = square_gap * (2 * x[4] * y[4] / (x[4] + y[4]))
     rise = (difference2 + k * gap * gap) * 0.5
-    return (equal | (rise > difference2 * (1 / 16) + 1e-29)) & _is_in_range(rise, k), rise, gap
+    return (equal | (rise > difference2 * (1 / 16) + 1e-29)) & is_in_range(rise, k), rise, gap
 
 
 @inline
-def _length(rise: tl.tensor, k: tl.tensor) -> tl.tensor:
+def length_of_rise(rise: tl.tensor, k: tl.tensor) -> tl.tensor:
     sin2 = rise * 0.5
     return tl.sqrt(sin2) * 2 if is_flat(k) else tile_arc_in_ball(sin2, k)
 
@@ -76,9 +76,9 @@ def _length_back(
 def _forward(
     product: tl.tuple, x: tl.tuple, y: tl.tuple, k: tl.tensor, UNIT: tl.constexpr
 ) -> tl.tuple:
-    rise = _rise_from_product(product[0], x, y)
-    length = _length(rise, k)
-    return (rise > product[1][0] * 0.5 * product[1][1]) & _is_in_range(rise, k), length
+    rise = rise_from_product(product[0], x, y)
+    length = length_of_rise(rise, k)
+    return (rise > product[1][0] * 0.5 * product[1][1]) & is_in_range(rise, k), length
 
 
 @inline
@@ -91,13 +91,13 @@ def _adjoint(
     UNIT: tl.constexpr,
 ) -> tl.tuple:
     xy, floor = product[0], product[1][0] * 0.5
-    rise, x_rise, y_rise = _rise_from_product(xy, x, y), x[0] + x[1], y[0] + y[1]
+    rise, x_rise, y_rise = rise_from_product(xy, x, y), x[0] + x[1], y[0] + y[1]
     shares = ((x_rise - y_rise) * (2 * x[4])) * ((x_rise - y_rise) * (2 * y[4]))
     d_rise, d_k = _length_back(rise, inverse_half_sine(rise * 0.5, k), shares, k, d_value)
     x_cosh, y_cosh = 1 - k * x_rise, 1 - k * y_rise
     if len(xy) == 2:  # along a ray the gradient's two terms cancel by another factor of cosh²
         floor *= tl.minimum(x_cosh * x_cosh, 16.0)
-    fits = (rise > floor * product[1][1]) & _is_in_range(rise, k)
+    fits = (rise > floor * product[1][1]) & is_in_range(rise, k)
     return fits, (d_rise * y_cosh * x[4], d_rise * x_cosh * y[4], -d_rise, d_k)
 
 
@@ -106,7 +106,7 @@ def _close_forward(
     sums: tl.tuple, x: tl.tuple, y: tl.tuple, k: tl.tensor, UNIT: tl.constexpr
 ) -> tl.tuple:
     fits, rise, _ = _from_difference(sums, x, y, k)
-    return fits, _length(rise, k)
+    return fits, length_of_rise(rise, k)
 
 
 @inline
@@ -130,16 +130,16 @@ def _through_difference(
 
 
 @inline
-def _exact_arc(products: tl.tuple, k: tl.tensor) -> tl.tuple:
+def exact_rise(products: tl.tuple, k: tl.tensor) -> tl.tensor:
     xx, xy, yy, difference2 = products
     # No slope is read, so any number serves as one.
     duals = (xx, xx), (xy, xy), (yy, yy), (difference2, difference2)
-    return arc_of_rise(rise_between(duals, (k, k))[0], k)
+    return rise_between(duals, (k, k))[0]
 
 
 @inline
 def _exact_forward(products: tl.tuple, k: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    return _exact_arc(products, k)[0]
+    return arc_of_rise(exact_rise(products, k), k)[0]
 
 
 @inline
@@ -147,7 +147,7 @@ def _exact_adjoint(
     products: tl.tuple, k: tl.tensor, d_value: tl.tensor, UNIT: tl.constexpr
 ) -> tl.tuple:
     xx, yy = products[0], products[2]
-    _, by_rise, by_k = _exact_arc(products, k)
+    _, by_rise, by_k = arc_of_rise(exact_rise(products, k), k)
     x_cosh, y_cosh = tl.sqrt(1 - k * xx), tl.sqrt(1 - k * yy)
     gap, d_rise = (xx - yy) / (x_cosh + y_cosh), d_value * by_rise
     x_share, y_share = gap / x_cosh, gap / y_cosh
@@ -157,7 +157,7 @@ def _exact_adjoint(
 
 GEODESIC = PairFunction(
     term_count=5,
-    terms=_terms,
+    terms=point_terms,
     forward=_forward,
     adjoint=_adjoint,
     close_forward=_close_forward,
