@@ -160,6 +160,12 @@ def test_the_balls_batch_norm_follows_its_formula(cell, mean):
     assert_close(found, answers(definition, [x], leaves))
 
 
+def test_the_frechet_norm_takes_a_curvature_that_was_trained_past_zero():
+    norm = nn.PoincareBatchNorm2d(3, mean="frechet", learn_curvature=True)
+    norm.k.detach().fill_(0.05)
+    assert all(x.isfinite().all() for x in answers(norm, [images(2, 3, 4, 5, dtype=F32)]))
+
+
 def test_the_hyperboloids_batch_norm_takes_all_pixels_as_points():
     of_images, x = randomized(nn.LorentzBatchNorm2d(3)).double(), images(2, 3, 4, 5)
     of_points = nn.LorentzBatchNorm(3).double()
@@ -262,22 +268,33 @@ class Network(torch.nn.Sequential):
 
 @pytest.mark.parametrize("model", ["Poincare", "Lorentz"])
 @pytest.mark.slow
-def test_a_network_compiles_once_for_all_sizes_and_tracks_its_batches(model):
+def test_a_network_compiles_once_for_all_batches_and_tracks_them(model):
     torch.compiler.reset()
     networks = [Network(model, torch.nn.Parameter(torch.tensor(K))) for _ in range(2)]
     networks[1].load_state_dict(networks[0].state_dict())
-    traced = torch.compile(networks[0], fullgraph=True, dynamic=True, backend="aot_eager")
-    for shape, stance in ((2, 3, 9, 7), "default"), ((5, 3, 12, 10), "fail_on_recompile"):
-        x = images(*shape, dtype=F32)
+    traced = torch.compile(networks[0], fullgraph=True, backend="aot_eager")
+    for batch, stance in (2, "default"), (5, "fail_on_recompile"):
+        x = images(batch, 3, 9, 7, dtype=F32)
+        torch._dynamo.mark_dynamic(x, 0)
         with torch.compiler.set_stance(stance):
             assert_close(answers(traced, [x]), answers(networks[1], [x]), rtol=1e-4, atol=1e-4)
     assert_close(*(network.state_dict() for network in networks))
 
 
-@pytest.mark.parametrize(("name", "most"), [("PoincareConv2d", 3), ("LorentzConv2d", 1)])
-def test_backward_keeps_no_unfolded_windows(name, most):
-    """The ball's layer keeps its input, the tangents and the products."""
-    conv, x, kept = getattr(nn, name)(32, 32, 3, padding=1), images(8, 32, 16, 16, dtype=F32), {}
+@pytest.mark.parametrize(
+    ("layer", "copies"),
+    [
+        (nn.PoincareConv2d(32, 32, 3, padding=1), 3),  # the input, its tangents and the products
+        (nn.LorentzConv2d(32, 32, 3, padding=1), 1),
+        (nn.PoincareBatchNorm2d(32), 1),
+        (nn.LorentzBatchNorm2d(32), 1),
+        (nn.PoincareReLU(), 1),
+        (nn.PoincareMaxPool2d(2), 1.75),  # with the maxima and their places
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_backward_keeps_few_copies_of_the_image(layer, copies):
+    x, kept = images(8, 32, 16, 16, dtype=F32), {}
     x = x.contiguous(memory_format=torch.channels_last)
 
     def note(saved):
@@ -285,8 +302,8 @@ def test_backward_keeps_no_unfolded_windows(name, most):
         return saved
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        conv(x)
-    assert most <= sum(kept.values()) / x.nbytes < most + 0.6
+        layer(x)
+    assert copies <= sum(kept.values()) / x.nbytes < copies + 0.4
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,9 @@ from fmgnn_fast.diagnostics.parity import GRADIENT_TOLERANCE, VALUE_TOLERANCE
 
 MILLION = 10**6
 QUICK = ["ops.midpoint", "ops.cdist"]
-# One gradient of each is torch's own matmul or convolution, which rounds as in torch's layers.
+# One gradient of each is torch's own matmul, which rounds as it does in `torch.nn.Linear`.
 BY_TORCHS_MATMUL = {
     ("nn.LorentzLinear", "n"),
-    ("nn.LorentzConv2d", "n"),
-    ("nn.PoincareConv2d", "n"),
     ("geoopt.Stereographic.mobius_matvec", "n"),
     ("ops.dist2plane", "m"),
     ("geoopt.Stereographic.dist2plane", "m"),
@@ -23,6 +21,11 @@ BY_TORCHS_MATMUL = {
 # All their gradients end in `torch.nn.Embedding`'s backward pass, which adds the rows one by one.
 # So only their values are ours to judge here. The gradients of their ops have cases of their own.
 BY_TORCHS_EMBEDDING = ("nn.RotH", "nn.AttH", "nn.MuRP")
+# These gradients are sums in torch's own convolution or BLAS, as those of `torch.nn.Conv2d` are.
+BY_TORCHS_CONV = {
+    "nn.PoincareConv2d": ["weight"],
+    "nn.LorentzConv2d": ["weight", "time_weight", "bias"],
+}
 
 
 def long_cases():
@@ -40,6 +43,8 @@ def test_float32_agrees_with_float64(name, long):
         # A hub's normalised sum would end on the rim, whose margin depends on the dtype.
         x, edges = inputs
         inputs = x, Graph.from_edge_index(edges, len(x), 1 / edges[1].bincount()[edges[1]])
+    for parameter in BY_TORCHS_CONV.get(name, ()):
+        module.get_parameter(parameter).requires_grad_(False)
     found = answers(module, inputs)
     wide = [as_leaves([x], torch.float64)[0] if torch.is_tensor(x) else x for x in inputs]
     right = answers(module.double(), wide)

@@ -37,9 +37,12 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def poincare_statistics(x: Tensor, k: Curvature, mean: str) -> tuple[Tensor, Tensor]:
+def poincare_statistics(x: Tensor, k: Tensor, mean: str) -> tuple[Tensor, Tensor]:
     """The mean of this kind, and the mean squared distance from it."""
-    middle = midpoints(x[None], k).squeeze(0) if mean == "midpoint" else frechet_mean(x, None, k)
+    if mean == "midpoint":
+        middle = midpoints(x[None], k).squeeze(0)
+    else:  # a trained k may pass 0, and a sphere has no unique Fréchet mean
+        middle = frechet_mean(x, None, k.clamp_max(0))
     middle = middle.to(working_dtype(x))
     return middle, deviation_sum("poincare_deviation", x, middle, k) / x.shape[0]
 

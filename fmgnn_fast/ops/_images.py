@@ -8,6 +8,7 @@ window is ever unfolded. Images may have any memory format, and results have the
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, as_rows, curvature
 from fmgnn_fast.ops._axes import to_vectors
-from fmgnn_fast.ops._precision import widened
+from fmgnn_fast.ops._precision import outside_autocast, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -43,9 +44,10 @@ def poincare_conv2d(
         as_image(tangents), (beta * weight).to(x.dtype), None, stride, padding, dilation
     )
     products = pixels_last(products)
-    squares = _window_squares(tangents, (high, wide), stride, padding, dilation)
+    half_squares = widened(row_op("lorentz_space_rise", tangents, k=0.0))  # flat, it is ‖t‖²/2
+    sums = _window_sums(half_squares, (high, wide), stride, padding, dilation)
     # Of a window's tangent vector the kernel reads only the norm, so that alone stands for it.
-    norms = (beta**2 * squares + _LEAST_SQUARE).sqrt().to(x.dtype).view(-1, 1)
+    norms = (2 * beta**2 * sums + _LEAST_SQUARE).sqrt().to(x.dtype).unsqueeze(1)
     sizes = widened(weight).square().sum((1, 2, 3))
     offsets = sizes.new_zeros(count) if offsets is None else widened(offsets)
     rows = as_rows(products if products.dtype == x.dtype or x.itemsize > 2 else products.float())
@@ -65,13 +67,15 @@ def lorentz_conv2d(
     """A linear map of the point whose space coordinates are those of a window's pixels."""
     _check_convolution(x, weight, padding, dilation)
     _checks.check_floats(x=x, time_weight=time_weight)
-    points, kernel_size = pixels_last(x).contiguous(), (weight.shape[2], weight.shape[3])
+    points, (high, wide) = pixels_last(x).contiguous(), map(int, weight.shape[2:])
     bias = None if bias is None else bias.to(x.dtype)
     products = F.conv2d(as_image(points), weight.to(x.dtype), bias, stride, padding, dilation)
     products = pixels_last(products)
-    squares = _window_squares(points, kernel_size, stride, padding, dilation)
+    # The squared norm follows from the rise, which is below the norm and so overflows no half.
+    rise = widened(row_op("lorentz_space_rise", points, k=-1.0))
+    squares = _window_sums(rise * (2 + rise), (high, wide), stride, padding, dilation)
     times = (squares - curvature(k, x).reciprocal().to(squares.dtype)).sqrt().to(products.dtype)
-    out = torch.addr(as_rows(products), times.view(-1), time_weight.to(products.dtype))
+    out = torch.addr(as_rows(products), times, time_weight.to(products.dtype))
     return as_image(out.view_as(products))
 
 
@@ -94,9 +98,37 @@ def poincare_max_pool2d(
     check_image(x)
     if not ceil_mode:
         _check_window(x, kernel_size, padding, dilation)
-    tangents = as_image(row_op("logmap0", pixels_last(x), k=k))
-    pooled = F.max_pool2d(tangents, kernel_size, stride, padding, dilation, ceil_mode)
+    points = pixels_last(x).contiguous()
+    tangents = as_image(row_op("logmap0", points, k=k))
+    window = kernel_size, stride, padding, dilation, ceil_mode
+    if tangents.requires_grad and _checks.is_plain((x,)):
+        pooled = _MaxPool.apply(tangents, as_image(points.detach()), window)
+    else:
+        pooled = F.max_pool2d(tangents, *window)
     return as_image(row_op("expmap0", pixels_last(pooled), k=k))
+
+
+class _MaxPool(torch.autograd.Function):
+    """`max_pool2d`, which would keep its input just for its shape.
+
+    This keeps `like` instead, a tensor of that shape that backward holds anyway.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, like: Tensor, window: tuple[Any, ...]) -> Tensor:
+        pooled, places = F.max_pool2d_with_indices(image, *window)
+        ctx.window = window
+        ctx.save_for_backward(like, places)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = [grads[0], *ctx.saved_tensors]
+        if torch.is_grad_enabled():  # with the channels last, torch cannot batch its derivative
+            tensors = [tensor.contiguous() for tensor in tensors]
+        grad, like, places = tensors
+        unpool = torch.ops.aten.max_pool2d_with_indices_backward.default
+        return unpool(grad, like, *ctx.window, places), None, None
 
 
 def mean_pool2d(
@@ -148,20 +180,15 @@ def _check_window(x: Tensor, kernel_size: Pair, padding: Pair, dilation: Pair) -
     _checks.check_shape("x", x, fits, expected, high, wide)
 
 
-def _window_squares(
-    points: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair
+def _window_sums(
+    numbers: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair
 ) -> Tensor:
-    """For `[B, H, W, C]`, each window's sum of squared norms, in float32 or wider."""
-    # The square follows from the rise, which is below the norm and so cannot overflow a half.
-    rise = widened(row_op("lorentz_space_rise", points, k=-1.0))
-    squares = F.pad(rise * (2 + rise), (padding[1], padding[1], padding[0], padding[0]))
-    # Sums of shifted slices take a third of the time of `avg_pool2d`, which has no dilation.
-    for axis, (size, step, gap) in enumerate(zip(kernel_size, stride, dilation, strict=True), 1):
-        reach, before = gap * (size - 1), (slice(None),) * axis
-        starts = range(0, reach + 1, gap)
-        taps = [squares[*before, start : start - reach or None : step] for start in starts]
-        squares = sum(taps[1:], taps[0])
-    return squares.contiguous()
+    """Sums a number for each pixel, `[B, H, W]`, over each window. The result is flat."""
+    image = numbers.unsqueeze(1)
+    if dilation == (1, 1) and 2 * padding[0] <= kernel_size[0] and 2 * padding[1] <= kernel_size[1]:
+        return F.avg_pool2d(image, kernel_size, stride, padding, divisor_override=1).flatten()
+    ones = image.new_ones(1, 1, *kernel_size)  # pooling is faster, but has no such windows
+    return outside_autocast(F.conv2d, image, ones, None, stride, padding, dilation).flatten()
 
 
 def _beta(width: int) -> float:
