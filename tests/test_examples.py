@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-SLOW = ("embed_taxonomy", "fit_and_predict")
+SLOW = ("embed_taxonomy", "fit_and_predict", "resnet")
+SHORTENED = {"resnet": ["--epochs=2"]}  # the options of the scripts that would take too long
 CASES = [
     pytest.param(script, id=script.stem, marks=[pytest.mark.slow] * (script.stem in SLOW))
     for script in SCRIPTS
@@ -20,6 +21,7 @@ def test_example_learns(script, capsys, monkeypatch, tmp_path):
     for extra in re.findall(r"^(?:import|from) (geoopt|hypll)\b", script.read_text("utf-8"), re.M):
         pytest.importorskip(extra)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [script.name, *SHORTENED.get(script.stem, [])])
     runpy.run_path(str(script), run_name="__main__")
     assert 0.85 <= float(capsys.readouterr().out.split()[-1]) <= 1
     assert not list(tmp_path.iterdir())
