@@ -2,8 +2,6 @@
 
 import logging
 import os
-import re
-import unicodedata
 from pathlib import Path
 from typing import Any, Generic
 
@@ -16,6 +14,7 @@ from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.files import id_arrays
 from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.names import excerpt
+from fmgnn_fast.app.files.spelling import check_spelling
 from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.runs.result import R, Result
 from fmgnn_fast.app.runs.run import Run
@@ -108,8 +107,7 @@ class Matching:
             for names, among in ((grown, old), (old, grown))
         )
         self.gone = int((self.places < 0).sum())
-        if self.gone:
-            _check_spelling(old.filter(self.places < 0), grown.filter(self.rows < 0), noun)
+        check_spelling(old.filter(self.places < 0), grown.filter(self.rows < 0), noun)
         self.order = np.append(self.places[self.places >= 0], np.flatnonzero(self.rows < 0))
         if grown.equals(id_arrays.numbers(len(grown))):
             self.order = np.arange(len(grown))
@@ -170,19 +168,3 @@ def _of_another_kind(name: str, found: str, kind: type[Result]) -> ValueError:
 def _widened(tensor: torch.Tensor) -> np.ndarray:
     """A result has narrower indices before it is saved than after, and must have one checksum."""
     return (tensor.long() if tensor.dtype == torch.int32 else tensor).cpu().numpy()
-
-
-def _check_spelling(gone: pa.Array, new: pa.Array, noun: str) -> None:
-    """Refuses a name that another program has rewritten, such as 007 into 7, or 7 into 7.0."""
-
-    def looks(name: str) -> str:
-        plain = unicodedata.normalize("NFKC", name).strip()
-        return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", plain)
-
-    by_looks = {looks(name): name for name in gone.to_pylist()}
-    for name in new.to_pylist():
-        if (old := by_looks.get(looks(name))) is not None:
-            raise ValueError(
-                f"among the {noun}, {old[:60]!a} of start is gone, and {name[:60]!a} is new. "
-                "Ids are compared as text, so write them as they were"
-            )
