@@ -24,6 +24,7 @@ LEAST_TO_COMPARE = 100  # validation labels; with fewer, a race holds out some t
 OWN_FEATURES = 0.9  # the plain form's self weight where the graph misleads
 
 _LEAST_FOR_DEEP = 200  # training labels
+_LEAST_TO_SPARE, _MANY_A_CLASS = 400, 50  # of so many labels, some can be held out for any race
 _WIDE, _DENSE = 32, 10  # in features, and in the mean degree
 _SAMPLED_HOPS = 2  # a sample grows tenfold with each hop
 _LEAST_GAIN = 0.15  # the share of the squared error that another self weight must save
@@ -47,7 +48,6 @@ _DEEP: Form = {
     "mean_aggregation": True,
     "self_weight": 0.0,
     "input_dropout": 0.0,
-    "dropout": 0.3,
 }
 _OWN, _TWO_HOPS, _SMOOTHED = Mix(0), Mix(2), Mix(2, _SMOOTH["self_weight"])
 _OTHER_MIXES = Mix(1), _SMOOTHED, Mix(2, 0.3), Mix(2, 0.5)
@@ -84,14 +84,20 @@ class Shortlist(NamedTuple):
         if _MIXING & self.fixed:
             return paper
         linear = self._linear()
-        trusts_paper = not linear or self._suits_the_paper()
-        forms = paper | linear if trusts_paper else linear | paper
-        if not trusts_paper and ("plain" in paper or not self.probes.has_alike_neighbors):
-            forms = linear  # the deep form learns all that the plain one does
-        is_doubtful = self.held_out >= LEAST_TO_COMPARE or not (linear and trusts_paper)
-        if self.learned >= _LEAST_FOR_DEEP and (is_doubtful or self._wants_weights_apart()):
+        is_trusted = bool(linear) and self._suits_the_paper()
+        if is_trusted or not linear:
+            forms = paper | linear
+        elif "smooth" in paper and self.probes.has_alike_neighbors:
+            forms = linear | paper
+        else:  # the deep form learns all that the plain one does
+            forms = linear
+        has_validation = self.held_out >= LEAST_TO_COMPARE
+        if self.learned >= _LEAST_FOR_DEEP and (
+            has_validation or not is_trusted or self._wants_weights_apart()
+        ):
             return forms | self._deep_forms()
-        return forms if self.held_out >= LEAST_TO_COMPARE else dict([next(iter(forms.items()))])
+        can_spare = self.learned >= max(_LEAST_TO_SPARE, _MANY_A_CLASS * count_classes(self.data))
+        return forms if has_validation or can_spare else dict([*forms.items()][:1])
 
     def paper_form(self, self_weight: float | None) -> tuple[str, Form]:
         """Returns the plain or the smooth form, with this self weight or else its usual one."""
@@ -186,8 +192,9 @@ class Shortlist(NamedTuple):
         return {LINEAR: form | {"epochs": epochs, "score_every": epochs, "anneal": bool(size)}}
 
     def _deep(self) -> Form:
-        layers = _SAMPLED_HOPS if self.given.batch_size else 3
-        return _DEEP | {"layers": layers, "hidden": self._width(32, 128)}
+        layers, dropout = (3, 0.3) if self.learned < FEW_LABELS else (4, 0.2)
+        layers = _SAMPLED_HOPS if self.given.batch_size else layers
+        return _DEEP | {"layers": layers, "dropout": dropout, "hidden": self._width(32, 128)}
 
     def _deep_forms(self) -> dict[str, Form]:
         deep, probes = self._deep(), self.probes
