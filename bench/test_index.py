@@ -25,7 +25,7 @@ def tree(count):
     """A tree with hubs, in float64. Each node lies one step from its parent, in any direction.
 
     Half of the nodes choose an earlier node as their parent, and half that node's parent. Of a
-    million, more than half lie within 1e-5 of the boundary.
+    million, two fifths lie within 1e-5 of the boundary.
     """
     random = np.random.default_rng(0)
     parents = (random.random(count) * np.arange(count)).astype(int).tolist()

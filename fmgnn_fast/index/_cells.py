@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
-from fmgnn_fast.index._records import QUERY, SPARE, Records
+from fmgnn_fast.index._records import SPARE, Records
 
 # An effort is set for ten neighbours and the query itself. A search for more takes more.
 USUAL_COUNT = 11
@@ -60,7 +60,7 @@ class Cells:
         cells, order = cells.sort(stable=True)
         cells, sizes = cells.unique_consecutive(return_counts=True)
         for cell, some in zip(cells.tolist(), order.split(sizes.tolist()), strict=True):
-            new = self._records.of(points[some], rows[some])
+            new = self._records.of(points, some, rows)
             self._members[cell] = members = np.concatenate([self._members[cell], new])
             self._spans[cell] = members.ctypes.data, len(members)
 
@@ -86,7 +86,7 @@ class Cells:
     def _scan(self, queries: Tensor, count: int, probes: int) -> Tensor:
         cells = _nearest_pivots(queries, self._pivots, probes)
         order = cells[:, 0].argsort()  # so that one query leaves the next its points in the cache
-        batch, spans = self._records.of(queries[order], QUERY), self._spans[cells[order].numpy()]
+        batch, spans = self._records.of(queries, order), self._spans[cells[order].numpy()]
         found = torch.empty(len(queries), count, dtype=torch.int64, device="cpu")
         arguments = batch.ctypes.data, spans.ctypes.data, *batch.shape, probes, count
         self._records.kernels.scan(*arguments, found.data_ptr(), torch.get_num_threads())

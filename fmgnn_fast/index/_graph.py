@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fmgnn_fast.index._cells import USUAL_COUNT, cells_of, shuffled_rows
-from fmgnn_fast.index._records import QUERY, SPARE, Records
+from fmgnn_fast.index._records import SPARE, Records
 
 _LINKS = 32  # of a new point. Links back may bring it to twice as many
 _BEAM_TO_INSERT, _BEAM_OF_SCOUTS = 64, 400
@@ -57,11 +57,12 @@ class Graph:
     def insert(self, points: Tensor, rows: Tensor, cells: Tensor | None = None) -> None:
         """Adds the points `[N, F, d]`, which searches will call by these `rows [N]`."""
         cells = cells_of(points) if cells is None else cells
+        stretch = torch.from_numpy(self._records.space.stretch(points.numpy()))
         with tqdm(desc="Index", total=len(rows), unit="point", delay=5, disable=None) as bar:
-            for stage, are_scouts in _stages(self._records.space.stretch(points), cells):
+            for stage, are_scouts in _stages(stretch, cells):
                 self._hnsw.expansion_add = _BEAM_OF_SCOUTS if are_scouts else _BEAM_TO_INSERT
                 for some in stage.split(_POINTS_AT_ONCE):
-                    batch = self._records.of(points[some], rows[some])
+                    batch = self._records.of(points, some, rows)
                     with self._running(len(some)) as threads:
                         self._hnsw.add(rows[some].numpy(), batch, threads=threads)
                     bar.update(len(some))
@@ -75,7 +76,7 @@ class Graph:
         else:
             order = cells_of(queries).argsort()
         for some in order.split(_QUERIES_AT_ONCE):
-            batch = self._records.of(queries[some], QUERY)
+            batch = self._records.of(queries, some)
             with self._running(len(some)) as threads:
                 self._hnsw.expansion_search = beam
                 matches = self._hnsw.search(batch, count, threads=threads)

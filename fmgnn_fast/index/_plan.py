@@ -21,7 +21,7 @@ _STALLED = 0.9  # the share of its misses that a stalled walk keeps with four ti
 _BEAM_TO_FIND_ITSELF = 32
 _MOST_GRAPHS = 4
 # A beam costs as much as a scan of so many points for each of its places. A usual one is narrow.
-_POINTS_FOR_A_PLACE, _NARROW_BEAM = 250, 64
+_POINTS_FOR_A_PLACE, _NARROW_BEAM = 150, 64
 _SMALL_SHARE = 0.02  # of the points. If cells need to scan no more, a graph has little to gain
 
 
@@ -44,7 +44,7 @@ def search(
     if (is_short := (~is_void).sum(1) < count).any():  # these ask for more than they can reach
         rows[is_short, :count] = space.nearest(x[is_short], points, count).sort().values
         is_void[is_short] = torch.arange(rows.shape[1], device="cpu") >= count
-    distances = space.distances(queries, points, rows).masked_fill(is_void, math.inf)
+    distances = space.distances(queries, points, rows.clamp_min(0)).masked_fill(is_void, math.inf)
     distances, order = distances.sort(stable=True)
     return Neighbors(rows.gather(1, order[:, :count]), distances[:, :count])
 

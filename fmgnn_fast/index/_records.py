@@ -7,7 +7,6 @@ from torch import Tensor
 from fmgnn_fast import backends
 from fmgnn_fast.index._space import Space
 
-QUERY = -1  # in place of a row
 # The metric has six digits. A search takes so many more rows, and exact distances settle near ties.
 SPARE = 5
 
@@ -23,7 +22,7 @@ def needs_float64(space: Space, points: Tensor) -> bool:
     if points.dtype == torch.float64:
         return True
     is_lorentz = space.manifold == "lorentz"
-    return is_lorentz and bool((space.stretch(points) > _MOST_STRETCH_IN_FLOAT32).any())
+    return is_lorentz and bool((space.stretch(points.numpy()) > _MOST_STRETCH_IN_FLOAT32).any())
 
 
 class Records:
@@ -47,11 +46,16 @@ class Records:
         )
         self.words = self._layout.itemsize // 4
 
-    def of(self, points: Tensor, rows: Tensor | int) -> np.ndarray:
-        """A record for each point, as the `[N, words]` of float32 that usearch takes them for."""
-        space, x, found = self.space, points.numpy(), np.empty(len(points), self._layout)
-        stretch = space.stretch(points).numpy()
-        found["row"], found["factors"] = np.asarray(rows), len(space.widths)
+    def of(self, points: Tensor, chosen: Tensor, rows: Tensor | None = None) -> np.ndarray:
+        """The records of `points[chosen]`, as the `[n, words]` of float32 that usearch sees.
+
+        Those without `rows` are queries. This runs in NumPy, since torch's threads would go on
+        spinning, and take the cores from usearch's.
+        """
+        space, x = self.space, points.numpy()[chosen.numpy()]
+        found, stretch = np.empty(len(x), self._layout), space.stretch(x)
+        found["row"] = -1 if rows is None else rows.numpy()[chosen.numpy()]
+        found["factors"] = len(space.widths)
         to_link = np.minimum(stretch, stretch**_POWER_TO_LINK)  # a sphere keeps its true distance
         found["scales"] = np.sqrt(np.stack([stretch, to_link], -1))
         if len(space.widths) > 1:

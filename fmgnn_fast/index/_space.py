@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,19 +73,19 @@ class Space(NamedTuple):
             padded = [torch.nn.functional.pad(x, (0, width - x.shape[-1])) for x in factors]
             points = torch.stack(padded, -2)
         points = points.cpu().to(torch.promote_types(points.dtype, torch.float32))
-        self._check_inside(name, points.detach().reshape(-1, *points.shape[-2:]))
+        self._check_inside(name, points.detach().reshape(-1, *self.shape).numpy())
         return points
 
-    def _check_inside(self, name: str, points: Tensor) -> None:
+    def _check_inside(self, name: str, points: np.ndarray) -> None:
         squares = _squared_norms(points)
-        if len(bad := (~squares.isfinite()).nonzero()):
-            row = int(bad[0, 0])
-            cause = "a norm over 1e154" if points[row].isfinite().all() else "a NaN or an infinity"
+        if len(bad := np.argwhere(~np.isfinite(squares))):
+            is_finite = np.isfinite(points[row := bad[0, 0]]).all()
+            cause = "a norm over 1e154" if is_finite else "a NaN or an infinity"
             raise ValueError(f"row {row} of {name} has {cause}")
-        if self.manifold == "stereographic" and len(bad := (self.k * squares <= -1).nonzero()):
-            row, factor = bad[0].tolist()
+        if self.manifold == "stereographic" and len(bad := np.argwhere(self._k * squares <= -1)):
+            row, factor = bad[0]
             where = f", in factor {factor}" if self.is_product else ""
-            norm, radius = squares[row, factor].sqrt(), (-self.k[factor]).rsqrt()
+            norm, radius = squares[row, factor] ** 0.5, (-self._k[factor]) ** -0.5
             raise ValueError(
                 f"row {row} of {name} is not inside the ball{where}: its norm is {norm:.9g}, and "
                 f"the radius {radius:.9g}. ops.project moves a point inside. For points of the "
@@ -92,19 +93,19 @@ class Space(NamedTuple):
             )
 
     @property
-    def k(self) -> Tensor:
-        """`[F]` in float64. Euclidean distances are in the same order as those at k = 0."""
-        return torch.tensor([k or 0.0 for k in self.curvatures], dtype=torch.float64, device="cpu")
+    def _k(self) -> np.ndarray:
+        """Euclidean distances are in the same order as those at k = 0."""
+        return np.array([k or 0.0 for k in self.curvatures])
 
     @property
     def shape(self) -> tuple[int, int]:
         """That of one point, whose narrower factors are padded with zeros."""
         return len(self.widths), max(self.widths)
 
-    def stretch(self, points: Tensor) -> Tensor:
+    def stretch(self, points: np.ndarray) -> np.ndarray:
         """`1/(1 + k‖x‖²)` of each point's stereographic coordinates, `[N, F]` in float64."""
-        squares = self.k * _squared_norms(points)
-        return (1 + (1 - squares).sqrt()) / 2 if self.manifold == "lorentz" else 1 / (1 + squares)
+        squares = self._k * _squared_norms(points)
+        return (1 + np.sqrt(1 - squares)) / 2 if self.manifold == "lorentz" else 1 / (1 + squares)
 
     @property
     def _ops(self) -> ModuleType:
@@ -115,7 +116,8 @@ class Space(NamedTuple):
         dtype, parts = torch.promote_types(queries.dtype, points.dtype), []
         step = _rows_at_once(rows.shape[1] * points.shape[1:].numel())
         for x, some in zip(queries.split(step), rows.split(step), strict=True):
-            pairs = x[:, None].to(dtype).unbind(2), points[some].to(dtype).unbind(2)
+            y = points.index_select(0, some.flatten()).unflatten(0, some.shape)
+            pairs = x[:, None].to(dtype).unbind(2), y.to(dtype).unbind(2)
             parts.append(_joined(list(map(self._ops.dist, *pairs, self.curvatures))))
         return torch.cat(parts)
 
@@ -132,10 +134,9 @@ class Space(NamedTuple):
         return torch.cat(parts)
 
 
-def _squared_norms(points: Tensor) -> Tensor:
+def _squared_norms(points: np.ndarray) -> np.ndarray:
     """`[N, F]` in float64, since `1 + k‖x‖²` cancels near the boundary of a ball."""
-    parts = points.split(_rows_at_once(points.shape[1:].numel()))
-    return torch.cat([x.double().square().sum(-1) for x in parts])
+    return np.einsum("nfd,nfd->nf", points, points, dtype=np.float64)
 
 
 def _checked_tensors(name: str, points: Points) -> Sequence[Tensor]:
