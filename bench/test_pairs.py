@@ -1,11 +1,9 @@
-"""`cdist`, `knn` and attention on points as users have them, in the ball and on the hyperboloid."""
+"""`cdist` and `knn` on points as users have them, in the ball and on the hyperboloid."""
 
-import math
 from functools import cache, partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from harness.comparison import Comparison, Contender, arithmetic, on_backends, time_within
 from harness.points import KINDS, TREE_WIDTH, points_in_ball
 
@@ -136,36 +134,3 @@ def test_knn(compare, plan, kind, space, queries):
         targets.append(time_within(1.2, "`ops.knn`"))
     about = f"{space} `knn` on {kind}, {NEIGHBORS} of {columns:,} for {rows:,}, d = {x.shape[1]}"
     compare(Comparison(about, check, contenders, [x, y], targets, bounds))
-
-
-@pytest.mark.parametrize("passes", ["forward", "both"])
-@pytest.mark.parametrize(
-    "radius", [pytest.param(1, marks=pytest.mark.headline), 5], ids=["near", "far"]
-)
-def test_attention(compare, plan, radius, passes):
-    """Against flat attention in float32. Far from the origin ours computes in float64."""
-    shape = plan.pick(tiny=(1, 2, 6, 8), cpu=(4, 8, 512, 64), gpu=(16, 8, 1024, 64))
-    directions = F.normalize(torch.randn(3, *shape, device=plan.device), dim=-1)
-    inputs = [x.requires_grad_(passes == "both") for x in (math.sinh(radius) * directions).unbind()]
-
-    def check():
-        some = [x.detach()[:1, :2] for x in inputs]
-        found = lorentz.attention(*some, K)
-        with use_backend("reference"):
-            expected = lorentz.attention(*(x.double() for x in some), K)
-        assert (found - expected).norm() <= parity.VALUE_TOLERANCE * expected.norm()
-
-    def call_of(attend):
-        if passes == "forward":
-            return partial(attend, *inputs)
-        return lambda: torch.autograd.grad(attend(*inputs), inputs, directions[0])
-
-    ours = partial(call_of, partial(lorentz.attention, k=K))
-    flat = partial(call_of, F.scaled_dot_product_attention)
-    contenders = [
-        *on_backends(plan.backends("lorentz_space_rise"), ours),
-        Contender("flat attention", "torch", flat, same=False),
-    ]
-    named = "forward" if passes == "forward" else "forward and backward"
-    about = f"`lorentz.attention` {named} on {list(shape)}, at {radius} from the origin"
-    compare(Comparison(about, check, contenders, inputs))

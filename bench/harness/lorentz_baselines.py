@@ -82,3 +82,11 @@ def contrastive_loss(x: Tensor, y: Tensor, k: Tensor, scale: Tensor) -> Tensor:
     left, right = torch.cat([k * x, _cosh(x, k)], -1), torch.cat([y, _cosh(y, k)], -1)
     logits = (left @ right.mT).clamp_min(1 + _TINY).acosh() * (-scale * (-k) ** -0.5)
     return -(F.log_softmax(logits, 1).trace() + F.log_softmax(logits, 0).trace()) / (2 * len(x))
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, k: float) -> Tensor:
+    """The centroids under a softmax of all distances, which it holds."""
+    logits = cdist(query, key, k) * -(query.shape[-1] ** -0.5)
+    total = logits.softmax(-1) @ torch.cat([_cosh(value, k), value], -1)
+    time, space = total[..., :1], total[..., 1:]
+    return space * (time.square() + k * space.square().sum(-1, keepdim=True)).rsqrt()
