@@ -26,7 +26,7 @@ from .language import accumulate, constant, inline
 from .launch import blocks, dense
 from .log_sum_exp import NO_LOGIT, add_to_rows, begin_rows, joined, store_sums, sums_of_rows
 from .pair_plan import PairTile
-from .pair_reduction import PairReduction, group_columns, group_values, pair_values
+from .pair_reduction import PairReduction, gradient_of_values, group_columns, group_values
 from .segments import segment_sums
 
 _PANEL = 256  # columns in backward; a program's scratch then stays in the L2 cache
@@ -94,7 +94,8 @@ def _gradient(sink: tl.tuple, row: tl.tensor, column: tl.tensor, values: tl.tens
     # The score is rounded as it was for the sum. A huge one could still pass the peak.
     scores = (values + tl.load(bias + column, column < listed[3], other=0)).to(peak.dtype)
     counts = _are_negatives(listed, row, column)
-    return tl.where(counts, factor * tl.exp(at_most(scores - peak, 0)), 0.0), counts
+    d_values = tl.where(counts, factor * tl.exp(at_most(scores - peak, 0)), 0.0)
+    return d_values, d_values, counts
 
 
 @inline
@@ -103,22 +104,7 @@ def _group_gradient(
 ) -> tl.tuple:
     # As for rows on a sphere, which is how the adjoint measures: the two then share their work.
     values = group_values(arguments, constant(1, k), TILE)[1]
-    d_values, counts = _gradient(sink, tl.arange(0, ROWS)[:, None], group_columns(start), values)
-    return d_values, d_values, counts
-
-
-@inline
-def _pair_gradient(
-    sink: tl.tuple,
-    arguments: tl.tuple,
-    pairs: tl.tuple,
-    k: tl.tensor,
-    EXACT: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tuple:
-    values = pair_values(arguments, k, EXACT, TILE)[1]
-    d_values = _gradient(sink, pairs[0], pairs[1], values)[0].to(k.dtype)
-    return d_values, d_values
+    return _gradient(sink, tl.arange(0, ROWS)[:, None], group_columns(start), values)
 
 
 @inline
@@ -132,7 +118,8 @@ LOG_SUM_EXP = PairReduction(
 SOFTMAX = PairReduction(
     sink_at=_softmax_at,
     group_gradient=_group_gradient,
-    pair_gradient=_pair_gradient,
+    pair_gradient=gradient_of_values,
+    value_gradient=_gradient,
     add_to_bias=_add_to_bias,
 )
 

@@ -14,7 +14,7 @@ from .formulas.elementary import at_most
 from .fragments import ROWS, by_thread, thread_sums
 from .language import constant, inline, largest, store, total
 from .marked_pairs import LINES, by_line, by_row, line_columns
-from .pair_reduction import PairReduction, group_columns, group_values, pair_values
+from .pair_reduction import PairReduction, gradient_of_values, group_columns, group_values
 
 TABLE_WIDTH = tl.constexpr(4)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
@@ -158,7 +158,7 @@ def _share(entry: tl.tensor, inside: tl.tensor, values: tl.tensor, scale: tl.ten
 
 @inline
 def _gradient(sink: tl.tuple, row: tl.tensor, column: tl.tensor, values: tl.tensor) -> tl.tuple:
-    scale, of_row = sink[0], sink[1] + TABLE_WIDTH * row
+    scale, of_row, values = sink[0], sink[1] + TABLE_WIDTH * row, values.to(sink[0].dtype)
     in_row, row_lead = _share(of_row, row < sink[3], values, scale)
     in_column, column_lead = _share(sink[2] + TABLE_WIDTH * column, column < sink[4], values, scale)
     inside, on_diagonal = _counts(sink, row, column)
@@ -176,20 +176,6 @@ def _group_gradient(
     return _gradient(sink, tl.arange(0, ROWS)[:, None], group_columns(start), values)
 
 
-@inline
-def _pair_gradient(
-    sink: tl.tuple,
-    arguments: tl.tuple,
-    pairs: tl.tuple,
-    k: tl.tensor,
-    EXACT: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tuple:
-    values = pair_values(arguments, k, EXACT, TILE)[1].to(TILE.dtype)
-    d_values, d_scale, _ = _gradient(sink, pairs[0], pairs[1], values)
-    return d_values.to(k.dtype), d_scale
-
-
 LOG_SUM_EXP = PairReduction(
     sink_at=_sums_at,
     begin=begin_rows,
@@ -201,6 +187,7 @@ LOG_SUM_EXP = PairReduction(
 SOFTMAX = PairReduction(
     sink_at=_tables_at,
     group_gradient=_group_gradient,
-    pair_gradient=_pair_gradient,
+    pair_gradient=gradient_of_values,
+    value_gradient=_gradient,
     has_scalar=True,
 )

@@ -16,7 +16,8 @@ import triton.language as tl
 
 from .formulas.radial import load_curvature
 from .fragments import GROUP, ROWS, column_of, thread_sums
-from .language import condition, inline, largest, total
+from .language import condition, inline, largest, repeated, total
+from .product import add_products
 
 SPAN = tl.constexpr(128)
 LINES = tl.constexpr(128)
@@ -165,18 +166,13 @@ def close_sums(points: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
 @inline
 def exact_products(points: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """‖x‖², <x, y>, ‖y‖² and ‖x - y‖² in float64."""
-    zero = tl.full(points[2].shape, 0, tl.float64)
-    xx, xy, yy, difference2 = zero, zero, zero, zero
+    sums = repeated(tl.full(points[2].shape, 0, tl.float64), 4)
     depth = tl.full((), 0, tl.int32)
     while condition(depth < TILE.width, disable_licm=True):
         a, b = load_pairs(points, depth, TILE)
-        a, b = a.to(tl.float64), b.to(tl.float64)
-        xx += total(a * a, 1)
-        xy += total(a * b, 1)
-        yy += total(b * b, 1)
-        difference2 += total((a - b) * (a - b), 1)
+        sums = add_products(sums, a.to(tl.float64), b.to(tl.float64), 1)
         depth += TILE.pair_depth
-    return xx, xy, yy, difference2
+    return sums
 
 
 @inline

@@ -35,6 +35,10 @@ class PairReduction(DeviceFunctions):
         group_gradient(sink, arguments, start, k, TILE)          -> d_value, d_scalar, wanted
         pair_gradient(sink, arguments, pairs, k, EXACT, TILE)    -> d_value, d_scalar
 
+    The second may be `gradient_of_values`, which measures the pairs and hands them to
+
+        value_gradient(sink, rows, columns, values)              -> d_value, d_scalar, wanted
+
     Where y's gradient is taken, `add_to_bias(sink, columns, sums)` gets those of the values, summed
     by column. `grid` is (all columns, share) in backward.
     """
@@ -46,6 +50,7 @@ class PairReduction(DeviceFunctions):
     end: Any = None
     group_gradient: Any = None
     pair_gradient: Any = None
+    value_gradient: Any = None
     add_to_bias: Any = None
     by_column: bool = False  # `take_pairs` gets each pair a second time, with columns as lines
     has_scalar: bool = False
@@ -94,6 +99,20 @@ def pair_values(
             values = FUNCTION.exact_forward(arguments, k, FUNCTION.unit)
         fits = tl.full(values.shape, 1, tl.int1)
     return fits, values
+
+
+@inline
+def gradient_of_values(
+    sink: tl.tuple,
+    arguments: tl.tuple,
+    pairs: tl.tuple,
+    k: tl.tensor,
+    EXACT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    values = pair_values(arguments, k, EXACT, TILE)[1]
+    d_values, d_scalar, _ = TILE.reduction.value_gradient(sink, pairs[0], pairs[1], values)
+    return d_values.to(k.dtype), d_scalar
 
 
 @inline

@@ -48,17 +48,21 @@ def coordinates_of(
 
 
 @inline
+def add_products(sums: tl.tuple, a: tl.tensor, b: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """Adds the coordinates along an axis to (‖x‖², <x, y>, ‖y‖², ‖x - y‖²)."""
+    xx, xy = sums[0] + total(a * a, AXIS), sums[1] + total(a * b, AXIS)
+    return xx, xy, sums[2] + total(b * b, AXIS), sums[3] + total((a - b) * (a - b), AXIS)
+
+
+@inline
 def factor_products(x: tl.tuple, y: tl.tuple, factor: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """(‖x‖², <x, y>, ‖y‖², ‖x - y‖²) in one factor."""
     xx, yy = tl.full(x[1].shape, 0, tl.float64), tl.full(y[1].shape, 0, tl.float64)
-    xy, difference2 = xx + yy, xx + yy
+    sums = xx, xx + yy, yy, xx + yy
     for start in range(0, TILE.width, TILE.coordinates):
         a, b = coordinates_of(x, factor, start, TILE), coordinates_of(y, factor, start, TILE)
-        xx += total(a * a, 0)
-        xy += total(a * b, 0)
-        yy += total(b * b, 0)
-        difference2 += total((a - b) * (a - b), 0)
-    return xx, xy, yy, difference2
+        sums = add_products(sums, a, b, 0)
+    return sums
 
 
 @inline
