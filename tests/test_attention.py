@@ -108,6 +108,15 @@ def test_several_tiles_with_numbers_by_head(cell, score, dtype):
     assert_right(cell, dtype, **spread(rows=70, columns=75), k=k, scale=scale, score=score)
 
 
+@pytest.mark.only("cpu")
+@each_dtype(F32, torch.bfloat16)
+def test_several_tasks_share_one_long_head(cell, dtype):
+    """The crowded values take the later panels to float64, so a task adds sums of both kinds."""
+    points = spread((), 400, 400, 13, 13)
+    points["value"][300:] = around(6, 1, 100, seed=1)
+    assert_right(cell, dtype, **points, score="distance", is_causal=True)
+
+
 def padding(lengths, columns):
     return (torch.arange(columns) < torch.tensor(lengths)[:, None])[:, None, None]
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-SLOW = ("embed_taxonomy", "fit_and_predict", "resnet")
-SHORTENED = {"resnet": ["--epochs=2"]}  # the options of the scripts that would take too long
+SLOW = ("embed_taxonomy", "fit_and_predict", "resnet", "transformer")
+# The options of the scripts that would take too long.
+SHORTENED = {"resnet": ["--epochs=2"], "transformer": ["--nodes=12", "--steps=80"]}
 CASES = [
     pytest.param(script, id=script.stem, marks=[pytest.mark.slow] * (script.stem in SLOW))
     for script in SCRIPTS

@@ -103,6 +103,12 @@ class PanelGradients {
  private:
   const S* query(int i) const { return panel_.queries.rows + i * panel_.queries.pitch; }
 
+  static FMGNN_INLINE V narrowed(const double* numbers) {
+    S narrow[lanes];
+    for (int c = 0; c < lanes; c += kLanes<double>) store(narrow + c, load<double>(numbers + c));
+    return load<S>(narrow);
+  }
+
   // Replaces each centroid by d_s.
   void through_centroids(Span rows, const TaskGradients& to) {
     const int64_t width = values_.width;
@@ -163,7 +169,7 @@ class PanelGradients {
     for (int first = 0; first < panel_.queries.count; first += lanes) {
       const BlockTerms<S>& terms = panel_.queries.terms[first / lanes];
       const V query_rise = load<S>(terms.term), query_cosh = 1 - k * query_rise;
-      const V d_time = load<S>(d_times_ + first), d_mass = load<S>(d_masses_ + first);
+      const V d_time = narrowed(d_times_ + first), d_mass = narrowed(d_masses_ + first);
       V of_query{}, by_gap{};
       for (int64_t j = 0, at = first; j < count; j += N, at += N * stride) {
         const Group weight = FMGNN_EACH(load<S>(weights + at + i * stride));
@@ -196,7 +202,7 @@ class PanelGradients {
       const V d_cosh = lane_sums(of_values + j);
       add_to(d_keys.of_rises() + key, lane_sums(of_keys + j));
       add_to(d_values.of_rises() + key, -k * d_cosh);
-      d_k -= d_cosh * load<S>(values_.norm2 + key) * load<S>(values_.half_secant + key);
+      d_k -= d_cosh * narrowed(values_.norm2 + key) * load<S>(values_.half_secant + key);
     }
     if constexpr (WithScalars) to.scalars[0] += lane_sum(d_k), to.scalars[1] += lane_sum(d_scale);
   }
