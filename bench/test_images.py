@@ -15,7 +15,7 @@ CLASSES = 10
 
 def images(batch, plan):
     torch.manual_seed(0)
-    shape = (2, 3, 4, 4) if plan.tiny else (batch * (8 if plan.on_gpu else 1), 3, 32, 32)
+    shape = (2, 3, 8, 8) if plan.tiny else (batch * (8 if plan.on_gpu else 1), 3, 32, 32)
     return 0.5 * torch.randn(shape, device=plan.device)
 
 
@@ -39,7 +39,7 @@ def parity_check(build, x):
     """Holds the whole network to the reference, on the corners of two images."""
 
     def check():
-        small = x[:2, :, :4, :4]
+        small = x[:2, :, :8, :8]
         with use_backend("reference"):
             expected = build(small)()
         for found, right in zip(build(small)(), expected, strict=True):
@@ -57,19 +57,20 @@ def flat_twins(make, x):
     ]
 
 
-def convnet(conv, norm, relu, pool, flatten, linear, side):
-    """Three blocks of convolution, norm, ReLU and max pooling, and a linear head."""
-    layers = []
-    for wide_in, wide_out in itertools.pairwise((3, 16, 32, 64)):
+def convnet(conv, norm, relu, pool, flatten, linear, side, pooling):
+    """Three blocks of convolution, norm and ReLU, and a linear head on an eighth of the side."""
+    layers, pools = [], {"in each block": (2, 2, 2), "at the end": (1, 1, 8)}[pooling]
+    for (wide_in, wide_out), size in zip(itertools.pairwise((3, 16, 32, 64)), pools, strict=True):
         layers += conv(wide_in, wide_out, 3, padding=1), norm(wide_out), relu()
-        if side > 1:
-            layers.append(pool(2))
-            side //= 2
-    return flat.Sequential(*layers, flatten(), linear(64 * side**2, CLASSES))
+        layers += [pool(size)] * (size > 1)
+    return flat.Sequential(*layers, flatten(), linear(64 * (side // 8) ** 2, CLASSES))
 
 
 @pytest.mark.parametrize("mean", ["midpoint", "frechet"])
-def test_hypll_convnet(compare, plan, mean):
+@pytest.mark.parametrize(
+    "pooling", ["in each block", pytest.param("at the end", marks=pytest.mark.long)]
+)
+def test_hypll_convnet(compare, plan, mean, pooling):
     pytest.importorskip("hypll")
     import hypll.nn
     from hypll.manifolds import poincare_ball
@@ -90,7 +91,9 @@ def test_hypll_convnet(compare, plan, mean):
         def logits(model, x):
             return model(ball.expmap(TangentTensor(x, manifold=ball, man_dim=1))).tensor
 
-        make = partial(convnet, conv, norm, relu, pool, layers.HFlatten, linear, x.shape[-1])
+        make = partial(
+            convnet, conv, norm, relu, pool, layers.HFlatten, linear, x.shape[-1], pooling
+        )
         return both_passes(make, x, torch.contiguous_format, logits)
 
     relu = partial(flat.ReLU, inplace=True)
@@ -99,11 +102,11 @@ def test_hypll_convnet(compare, plan, mean):
     ours = partial(hyperbolic, fmgnn_fast.hypll.nn, ball)
     contenders = [
         *on_backends(plan.backends("plane_point"), partial(ours, x)),
-        *flat_twins(partial(convnet, *layers, x.shape[-1]), x),
+        *flat_twins(partial(convnet, *layers, x.shape[-1], pooling), x),
         Contender("HypLL's layers, our ball", "eager", partial(hyperbolic, hypll.nn, ball, x)),
         Contender("HypLL", "eager", partial(hyperbolic, hypll.nn, poincare_ball.PoincareBall, x)),
     ]
-    about = f"A HypLL ConvNet with the {mean} norm, forward and backward, on {list(x.shape)}"
+    about = f"A HypLL ConvNet, {mean} norm, pooling {pooling}: both passes on {list(x.shape)}"
     targets = [time_within(3.5, "torch")]
     if mean == "midpoint":
         targets = [time_within(2.5, "torch"), memory_within(2.5, "torch")]

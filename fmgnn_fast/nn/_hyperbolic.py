@@ -1,4 +1,4 @@
-"""The bases of the layers that work in one hyperbolic space."""
+"""The base classes of the layers that work in one hyperbolic space."""
 
 from torch import Tensor
 

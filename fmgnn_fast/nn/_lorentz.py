@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fmgnn_fast import _checks, lorentz
+from fmgnn_fast import _checks
 from fmgnn_fast.limits import as_size
 from fmgnn_fast.lorentz._means import from_sum
 from fmgnn_fast.lorentz._points import curved, reflected, time_of
 from fmgnn_fast.nn._hyperbolic import Hyperbolic
 from fmgnn_fast.nn._running import RunningNorm
-from fmgnn_fast.ops._arguments import Curvature
 from fmgnn_fast.ops._arguments import curvature as as_tensor
 from fmgnn_fast.ops._batch_norm import deviation_sum, point_sums, working_dtype
 from fmgnn_fast.ops._rows import row_op
@@ -107,10 +106,12 @@ class LorentzBatchNorm(RunningNorm):
         if self.training:
             mean = centroids(points[None], k).squeeze(0).to(dtype)
             distance = deviation_sum("lorentz_deviation", points, mean, k) / points.shape[0]
-            self._track(lorentz.logmap0(mean.detach(), k.detach()), distance)
+            self._track(row_op("lorentz_space_logmap0", mean.detach(), k=k.detach()), distance)
         else:
-            mean, distance = lorentz.expmap0(self.running_mean.to(dtype), k), self.running_distance
-        center, scale = lorentz.expmap0(self.bias.to(dtype), k), self.weight / (distance + self.eps)
+            mean = row_op("lorentz_space_expmap0", self.running_mean.to(dtype), k=k)
+            distance = self.running_distance
+        center = row_op("lorentz_space_expmap0", self.bias.to(dtype), k=k)
+        scale = self.weight / (distance + self.eps)
         return row_op("lorentz_recenter", points, mean, center, k=k, scale=scale)
 
 
@@ -127,9 +128,8 @@ class LorentzBatchNorm2d(LorentzBatchNorm):
         return self._on_image(x)
 
 
-def centroids(sets: Tensor, k: Curvature) -> Tensor:
-    """The centroids `[S, d]` of points `[S, N, d]`, in float64."""
-    k = as_tensor(reflected(k), sets)
+def centroids(sets: Tensor, k: Tensor) -> Tensor:
+    """The centroids `[S, d]` of points `[S, N, d]`, in float64. `k` is as the kernels take it."""
     return from_sum(point_sums(sets, k, "lorentz"), k)
 
 

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from fmgnn_fast.lorentz._points import reflected
 from fmgnn_fast.nn._hyperbolic import Hyperbolic, InBall
 from fmgnn_fast.nn._lorentz import centroids
 from fmgnn_fast.nn._windows import Size, as_pair
+from fmgnn_fast.ops._arguments import curvature as as_tensor
 from fmgnn_fast.ops._batch_norm import midpoints
 from fmgnn_fast.ops._images import Pair, mean_pool2d, poincare_max_pool2d
 
@@ -83,7 +85,7 @@ class LorentzAvgPool2d(_AvgPool2d):
     """
 
     def _means(self, sets: Tensor) -> Tensor:
-        return centroids(sets, self.k).to(sets.dtype).contiguous()
+        return centroids(sets, as_tensor(reflected(self.k), sets)).to(sets.dtype).contiguous()
 
 
 class PoincareMaxPool2d(InBall):

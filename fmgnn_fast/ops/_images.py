@@ -101,7 +101,7 @@ def poincare_max_pool2d(
     points = pixels_last(x).contiguous()
     tangents = as_image(row_op("logmap0", points, k=k))
     window = kernel_size, stride, padding, dilation, ceil_mode
-    if tangents.requires_grad and _checks.is_plain((x,)):
+    if not (_checks.is_traced() or _checks.is_transformed()):
         pooled = _MaxPool.apply(tangents, as_image(points.detach()), window)
     else:
         pooled = F.max_pool2d(tangents, *window)
