@@ -197,6 +197,17 @@ unfused_attention = _find("torch:_scaled_dot_product_attention_math", _attention
 current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", _address_of_stream)
 # A matrix product that is often faster than `torch.mm`, which serves where it is missing.
 onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default")
+_convolution = _find("torch:_convolution")
+
+
+def conv2d_without_tf32(x: Tensor, weight: Tensor, window: tuple[Any, Any, Any]) -> Tensor:
+    """`conv2d` for a stride, padding and dilation. It leaves cuDNN's global switch alone."""
+    if _convolution is None:
+        return F.conv2d(x.double(), weight.double(), None, *window).to(x.dtype)
+    cudnn = torch.backends.cudnn
+    repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    switches = cudnn.benchmark, repeatable, cudnn.enabled, False
+    return _convolution(x, weight, None, *window, False, (0, 0), 1, *switches)
 
 
 # Modules and modes.

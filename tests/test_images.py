@@ -11,7 +11,7 @@ from public_calls import answers
 from torch.optim.swa_utils import update_bn
 from torch.testing import assert_close
 
-from fmgnn_fast import lorentz, nn, ops, use_backend
+from fmgnn_fast import _torch_internals, lorentz, nn, ops, use_backend
 from fmgnn_fast.diagnostics.parity import build
 from fmgnn_fast.ops._batch_norm import point_sums
 from fmgnn_fast.ops._planes import plane_logits
@@ -249,6 +249,23 @@ def test_any_memory_format_gives_the_same_with_channels_last(name):
         layer = layer.to(memory_format=torch.channels_last)
         assert_close(answers(layer, [other]), expected, rtol=1e-4, atol=1e-4)
     assert layer.eval()(x[:0]).shape == (0, *expected[0].shape[1:])
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("highest", [False]), ("high", [])])
+def test_the_balls_convolution_forbids_tf32_unless_matmuls_take_it(precision, allowed, monkeypatch):
+    convolution, seen = _torch_internals._convolution, []
+    monkeypatch.setattr(
+        _torch_internals, "_convolution", lambda *args: seen.append(args[-1]) or convolution(*args)
+    )
+    conv, x = LAYERS["PoincareConv2d"](), images(1, 3, 4, 4, dtype=F32)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        found = conv(x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == allowed
+    monkeypatch.setattr(_torch_internals, "_convolution", None)  # as on a torch that lacks it
+    assert_close(found, conv(x))
 
 
 def test_the_hyperboloids_convolution_takes_halves_whose_squares_overflow():

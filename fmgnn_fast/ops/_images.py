@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._torch_internals import conv2d_without_tf32
 from fmgnn_fast.ops._arguments import Curvature, as_rows, curvature
 from fmgnn_fast.ops._axes import to_vectors
-from fmgnn_fast.ops._precision import outside_autocast, widened
+from fmgnn_fast.ops._precision import matmuls_may_round, outside_autocast, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -40,12 +41,10 @@ def poincare_conv2d(
     count, channels, high, wide = map(int, weight.shape)
     k, beta = curvature(k, x), _beta(channels * high * wide) / _beta(channels)
     tangents = row_op("logmap0", pixels_last(x), k=k)
-    products = F.conv2d(
-        as_image(tangents), (beta * weight).to(x.dtype), None, stride, padding, dilation
-    )
-    products = pixels_last(products)
+    window = stride, padding, dilation
+    products = pixels_last(_conv2d(as_image(tangents), (beta * weight).to(x.dtype), *window))
     half_squares = widened(row_op("lorentz_space_rise", tangents, k=0.0))  # flat, it is ‖t‖²/2
-    sums = _window_sums(half_squares, (high, wide), stride, padding, dilation)
+    sums = _window_sums(half_squares, (high, wide), *window)
     # Of a window's tangent vector the kernel reads only the norm, so that alone stands for it.
     norms = (2 * beta**2 * sums + _LEAST_SQUARE).sqrt().to(x.dtype).unsqueeze(1)
     sizes = widened(weight).square().sum((1, 2, 3))
@@ -180,6 +179,13 @@ def _check_window(x: Tensor, kernel_size: Pair, padding: Pair, dilation: Pair) -
     _checks.check_shape("x", x, fits, expected, high, wide)
 
 
+def _conv2d(x: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
+    """Rounds to TF32 only if a matmul would, since a product cancels near its plane."""
+    if _checks.is_traced() or _checks.is_transformed() or matmuls_may_round():
+        return F.conv2d(x, weight, None, stride, padding, dilation)
+    return conv2d_without_tf32(x, weight, (stride, padding, dilation))
+
+
 def _window_sums(
     numbers: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair
 ) -> Tensor:
@@ -188,7 +194,7 @@ def _window_sums(
     if dilation == (1, 1) and 2 * padding[0] <= kernel_size[0] and 2 * padding[1] <= kernel_size[1]:
         return F.avg_pool2d(image, kernel_size, stride, padding, divisor_override=1).flatten()
     ones = image.new_ones(1, 1, *kernel_size)  # pooling is faster, but has no such windows
-    return outside_autocast(F.conv2d, image, ones, None, stride, padding, dilation).flatten()
+    return outside_autocast(_conv2d, image, ones, stride, padding, dilation).flatten()
 
 
 def _beta(width: int) -> float:
