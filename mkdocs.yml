@@ -29,6 +29,7 @@ nav:
       - ops.md
       - lorentz.md
       - nn.md
+      - vision.md
       - geoopt.md
       - optim.md
       - api.md

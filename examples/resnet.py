@@ -70,7 +70,7 @@ def train_and_score(parts, epochs):
     model.to(memory_format=torch.channels_last)
     points, optimizer = parts.to_points(images), torch.optim.Adam(model.parameters())
     batches = [train[some] for _ in range(epochs) for some in torch.randperm(len(train)).split(32)]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, len(batches))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, len(batches))
     start = time.perf_counter()
     for batch in batches:
         optimizer.zero_grad()
