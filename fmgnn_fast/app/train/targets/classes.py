@@ -68,7 +68,7 @@ class Classes(Target):
 
     def constant(self, answers: Tensor) -> Tensor:
         counts = answers[answers >= 0].long().bincount(minlength=self.width)
-        return (counts + 0.5).log()
+        return F.one_hot(counts.argmax(), self.width).float()
 
     def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
         """It comes from whole counts, so that two epochs tie on a GPU if they do on the CPU."""

@@ -16,6 +16,8 @@ from fmgnn_fast.app.files.label import JSON_LIST, Label
 from fmgnn_fast.app.train.targets import measures
 from fmgnn_fast.app.train.targets.target import Columns, Output, PerOutput, Target, checked_names
 
+_CERTAIN = 1e30  # log-odds so large that adding the prior leaves them as they are
+
 
 class PredictedTags(NamedTuple):
     tags: Tensor  # [N, T]: whether a row has each tag
@@ -61,6 +63,10 @@ class Tags(Target):
 
     def guesses(self, logits: Tensor) -> Tensor:
         return logits + self._prior.like(logits)
+
+    def constant(self, answers: Tensor) -> Tensor:
+        is_chosen = self._chosen(self.guesses(torch.zeros(1, self.width)))[0]
+        return torch.where(is_chosen, _CERTAIN, -_CERTAIN)
 
     def merit(self, guesses: Tensor, answers: Tensor) -> Tensor:
         return measures.share(*(counts.sum() for counts in self._f1_terms(guesses, answers)))

@@ -69,7 +69,11 @@ class Target(ABC):
     def guesses(self, logits: Tensor) -> Tensor: ...
 
     def constant(self, answers: Tensor) -> Tensor:
-        """Returns the logits `[width]` of the baseline that ignores its input."""
+        """Returns the logits `[width]` of the baseline that ignores its input.
+
+        Those of classes and tags hold its choice and no odds. Odds would differ a little from fold
+        to fold, and so rank the rows, which moves the AUC away from a half.
+        """
         return torch.zeros(self.width)
 
     @abstractmethod
