@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn import metrics
 from torch_geometric.data import Data
 from training_helpers import Killed, communities, kill_at, learner_for, small_fit
@@ -57,17 +58,18 @@ LABELS = {
 }
 
 
-def read(cells, dialect=Dialect(), **layout):  # noqa: B008
-    """The label of a file whose column `y` has these cells."""
+def read(cells, dialect=Dialect(), name="y", **layout):  # noqa: B008
+    """The label of a file whose column of this name has these cells."""
     Path("edges.csv").write_text("source,target\nn0,n1\n")
-    columns = {"id": [f"n{i}" for i in range(len(cells))], "y": cells}
+    columns = {"id": [f"n{i}" for i in range(len(cells))], name: cells}
     nodes = Path("nodes.parquet" if isinstance(cells, pa.Array) else "nodes.csv")
     if isinstance(cells, pa.Array):
         pq.write_table(pa.table(columns), nodes)
     else:
         with nodes.open("w", newline="") as file:
             csv.writer(file).writerows([[*columns], *zip(*columns.values(), strict=True)])
-    return read_graph(Path("edges.csv"), nodes, Layout(label="y", **layout), dialect).every_label[0]
+    layout = Layout(label=name, **layout)
+    return read_graph(Path("edges.csv"), nodes, layout, dialect).every_label[0]
 
 
 COMMA = Dialect(decimal_comma=True)
@@ -92,11 +94,12 @@ PRICES = [1e12 + i / 4 for i in range(30)]
             np.arange(9) * 100 + 1000.5,
         ),
         ([*range(1950, 2000)], {}, range(1950, 2000)),
+        ([*range(20_999, 60_000, 1000)] * 4, {}, [*range(20_999, 60_000, 1000)] * 4),
         ([*PRICES, "-999.0"], {"unlabeled": ["-999"]}, [*PRICES, NAN]),
         ([*PRICES, -1], {"kinds": {"y": "number"}}, [*PRICES, -1]),
         ([1, 2, 5, 5, ""], {"kinds": {"y": "number"}}, [1, 2, 5, 5, NAN]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_numbers_are_read_with_all_their_digits(cells, options, expected):
     label = read(cells, **options)
@@ -112,6 +115,17 @@ def test_ratings_stay_classes_and_the_flag_is_named(caplog):
     assert read(PRICES, kinds={"y": "category"}).kind == "classes"
 
 
+def test_classes_that_count_up_need_few_labels_each():
+    assert read([*range(40)] * 2).kind == "classes"
+
+
+@pytest.mark.parametrize("name", ["zip", "Postal Code", "store_id", "storeId"])
+def test_a_column_that_is_named_like_codes_is_not_taken_for_numbers(name):
+    with pytest.raises(ValueError, match="named as codes are"):
+        read([*range(10_001, 10_041)], name=name)
+    assert read([*range(10_001, 10_041)], name="paid").kind == "numbers"
+
+
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
@@ -122,9 +136,12 @@ def test_ratings_stay_classes_and_the_flag_is_named(caplog):
         ([f"{i} kg" for i in range(40)], "'0 kg', which is not a number"),
         ([f"{i},5" for i in range(30)], "--decimal-comma"),
         ([*PRICES, -999], "--unlabeled=-999"),
+        ([10_000 + i**3 for i in range(40)] * 4, "as codes do.* --numbers y.* --categories y"),
+        ([*range(40)], "count up as classes do"),
+        ([f"[{i}.5, 2.25]" for i in range(30)], "lists of numbers"),
         (pa.array([[0.125, 0.7], [0.4, 0.5]]), "lists of numbers"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_doubtful_number_is_refused_with_its_cause(cells, message):
     with pytest.raises(ValueError, match=message):
@@ -159,6 +176,10 @@ def test_lists_of_tags_are_read_however_they_were_saved(write):
     [
         (["[]", '["a"]', "nan"], {}, ["a"], [[0], [1], [-1]]),
         (["[0, 1, 1]", "[1, 0, 0]"], {}, ["0", "1", "2"], [[0, 1, 1], [1, 0, 0]]),
+        (["[0, null, 1]", "[1.0, nan, 0.0]"], {}, ["0", "1", "2"], [[0, -1, 1], [1, -1, 0]]),
+        (["[True, False]", "[False  True]"], {}, ["0", "1"], [[1, 0], [0, 1]]),
+        (pa.array([[True, False], [None, True]]), {}, ["0", "1"], [[1, 0], [-1, 1]]),
+        (["a;b", "a", "b", "none", ""], {}, ["a", "b"], [[1, 1], [1, 0], [0, 1], [0, 0], [-1, -1]]),
         (["1,2,3", "1", "2"], {}, ["1", "2", "3"], [[1, 1, 1], [1, 0, 0], [0, 1, 0]]),
         (["a b", "B", "b"], {"kinds": {"y": "tags"}}, ["a", "b"], [[1, 1], [0, 1], [0, 1]]),
         (
@@ -168,7 +189,7 @@ def test_lists_of_tags_are_read_however_they_were_saved(write):
             [[1, 1], [1, 0], [0, 1]],
         ),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_odd_lists_of_tags(cells, options, names, values):
     label = read(cells, **options)
@@ -182,15 +203,30 @@ def test_odd_lists_of_tags(cells, options, names, values):
         (torch.tensor([[1.0], [5.0], [NAN]]), None, ["numbers"]),
         (torch.arange(300) * 70, None, ["numbers"]),
         (torch.arange(300) % 60, None, ["classes"]),
+        (torch.arange(300), None, ["classes"]),
+        (10_000 + torch.arange(300) % 100 * 70, None, ["classes"]),
+        (F.pad(torch.arange(100) * 70, (0, 200), value=-1), None, ["classes"]),
+        (F.pad(torch.arange(100) * 70_000, (0, 200), value=-1), None, ["numbers"]),
+        (torch.arange(3000) % 30 - 15, None, ["numbers"]),
         (torch.tensor([1, 5, -1]), "numbers", ["numbers"]),
         (torch.tensor([[0.0, 1.0], [1.0, NAN]]), None, ["tags"]),
         (np.array([[0.5, 1.0], [2.0, 0.0]]), None, ["numbers", "classes"]),
         ([[0, 1], [1, 0]], ["classes", "numbers"], ["classes", "numbers"]),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_the_kinds_in_an_array(y, kinds, expected):
     assert [label.kind for label in labels_of(y, kinds)] == expected
+
+
+def test_classes_that_became_floats_get_a_warning(caplog):
+    labels_of([0, 1, 2, NAN])
+    assert 'taken for numbers. Pass label_kinds="numbers" or label_kinds="classes"' in caplog.text
+
+
+def test_tags_of_plus_and_minus_one_are_refused():
+    with pytest.raises(ValueError, match="0 where it is absent"):
+        labels_of([[1, -1], [-1, 1]])
 
 
 @pytest.mark.parametrize(
@@ -351,6 +387,13 @@ def test_two_classes_get_the_area_under_the_roc_curve(by_auc):
     assert model.report["baselines" if by_auc else "auc_baselines"]["majority"] == 0.5
 
 
+@pytest.mark.parametrize("columns", [0, slice(None)], ids=["classes", "tags"])
+def test_the_constant_baseline_ranks_no_rows_across_folds(columns):
+    data = graph(lambda x, noise: (x[:, columns] > 0.8).long(), 101)
+    model = small_fit(Data(data.x, data.edge_index, y=data.y), folds=3, epochs=1)
+    assert model.report["auc_baselines"]["majority"] == 0.5
+
+
 def test_the_expected_accuracy_follows_the_shares_of_the_unlabelled():
     random, recall = np.random.default_rng(0), np.array([0.7, 0.95, 0.95])
 
@@ -363,6 +406,24 @@ def test_the_expected_accuracy_follows_the_shares_of_the_unlabelled():
     assert found["unlabelled_interval"][0] < 0.75 < found["unlabelled_interval"][1] < 0.85
     assert shift.expected_accuracy(guessed(tested), tested, guessed(tested)) == {}
     assert shift.expected_accuracy(0 * tested, tested, 0 * others) == {}
+    assert shift.expected_accuracy(tested, tested, np.repeat([0, 1, 2], [15, 9, 6])) == {}
+
+
+def test_the_expected_accuracy_has_an_honest_interval_from_20_labels_a_class():
+    random, shares = np.random.default_rng(0), np.array([0.6, 0.2, 0.1, 0.05, 0.05])
+    recall, tested = np.array([0.6, 0.8, 0.9, 0.95, 0.95]), np.arange(100) % 5
+
+    def guessed(y):
+        is_right = random.random(len(y)) < recall[y]
+        return np.where(is_right, y, (y + random.integers(1, 5, len(y))) % 5)
+
+    others = guessed(random.choice(5, 5000, p=shares))
+    found = [shift.expected_accuracy(guessed(tested), tested, others) for _ in range(40)]
+    low, high = np.transpose([each["unlabelled_interval"] for each in found])
+    errors = np.array([each["unlabelled_accuracy"] for each in found]) - shares @ recall
+    assert np.mean((low < shares @ recall) & (shares @ recall < high)) >= 0.9
+    assert np.mean(high - low) < 0.4
+    assert np.abs(errors).mean() < (recall.mean() - shares @ recall) / 2  # the test score's error
 
 
 def succeed(words):

@@ -10,6 +10,7 @@ import torch
 
 from fmgnn_fast.app.files.label import KINDS, LARGEST_NUMBER, Label
 from fmgnn_fast.app.files.names import NO_LABEL, SPLITS
+from fmgnn_fast.limits import LIMITS
 
 # One kind for all of `y`, one for each of its columns, or each column's name with its kind.
 Kinds = str | Sequence[str] | Mapping[str, str] | None
@@ -124,21 +125,35 @@ def _is_binary(values: np.ndarray) -> bool:
 
 
 def _kind_of(column: np.ndarray) -> str:
+    """Goes by the dtype, unless the values leave no doubt. It warns where they leave some."""
     if column.dtype.kind == "f":
-        return "classes" if _is_binary(column) else "numbers"
-    values = column[column != NO_LABEL]
-    distinct = len(np.unique(values))
-    if distinct <= max(_MANY, len(values) ** 0.5):
-        return "classes"
-    # Classes count from 0, or else each has many rows.
-    has_holes = values.max() >= 2 * distinct or len(np.unique(values[values < 0])) > _MANY / 4
-    if len(values) >= (_MANY if has_holes else 2) * distinct:
-        return "classes"
-    _log.warning(
-        f"Warning: the {distinct:,} different integers in data.y seldom repeat, and are taken for "
-        'numbers. Pass label_kinds="numbers" or label_kinds="classes" to say which they are'
-    )
-    return "numbers"
+        if _is_binary(column):
+            return "classes"
+        distinct = np.unique(column[~np.isnan(column)])
+        kind, is_doubtful = (
+            "numbers",
+            len(distinct) <= _MANY and (distinct == distinct.round()).all(),
+        )
+    else:
+        values = column[column != NO_LABEL]
+        distinct = np.unique(values)
+        if len(distinct) <= _MANY:
+            return "classes"
+        has_holes = distinct[-1] >= 2 * len(distinct)
+        is_signed = np.count_nonzero(distinct < 0) > _MANY / 4
+        is_doubtful = is_signed or len(values) < (_MANY if has_holes else 2) * len(distinct)
+        # A class may have a single label and a code for its number. But most classes have several
+        # members, labelled or not, and none has a negative number or one beyond the limit.
+        are_lonely = has_holes and 2 * len(distinct) > len(column)
+        are_no_classes = is_signed or are_lonely or distinct[-1] >= LIMITS["classes"]
+        kind = "numbers" if is_doubtful and are_no_classes else "classes"
+    if is_doubtful:
+        _log.warning(
+            f"Warning: the {len(distinct):,} different whole values in data.y, of dtype "
+            f'{column.dtype}, are taken for {kind}. Pass label_kinds="numbers" or '
+            'label_kinds="classes" to say which they are'
+        )
+    return kind
 
 
 def _label(name: str, kind: str, values: np.ndarray) -> Label:
@@ -163,6 +178,9 @@ def _label(name: str, kind: str, values: np.ndarray) -> Label:
             raise ValueError(f"for {kind}, data.y must hold whole numbers, or NaN for no label")
     if kind == "classes":
         return Label(name, kind, values.astype(np.int64))
-    if values.max() > 1:
-        raise ValueError(f"for tags, data.y must hold 0 and 1, with {NO_LABEL} or NaN for no label")
+    if values.max() > 1 or not (values == 0).any():
+        raise ValueError(
+            f"for tags, data.y must hold 1 where a tag is present and 0 where it is absent, with "
+            f"{NO_LABEL} or NaN where that is unknown"
+        )
     return Label(name, kind, np.where(values < 0, np.int8(NO_LABEL), values.astype(np.int8)))

@@ -1,5 +1,6 @@
 """From a column of labels to classes, numbers or tags."""
 
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -22,6 +23,9 @@ _AMOUNT = r"[-+$€£¥ ]*\d[\d.,' ]*( ?([%$€£¥]|[a-z]{1,3}))?"  # a number,
 _UNIT = "[$€£¥%]"
 _PLAIN = r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?"
 _SEVERAL_NUMBERS = r"(?!\d{1,3}(,\d{3})+$)\d+(,\d+){2,}"  # 3,14,15 but not 3,141,592
+_WHOLE = r"-?\d+([.,]0+)?"
+_NAME_OF_CODES = r"(?i:(^|[ _.-])(zip|post(al)?|plz|fips|id)[ _.-]?(code)?$|code$)|[a-z]I[dD]$"
+_MEANS_NO_TAGS = {"none", "-"}  # if empty cells already say "no label"
 
 
 def read_label(table: Table, column: int, layout: Layout) -> Label:
@@ -39,20 +43,21 @@ def read_label(table: Table, column: int, layout: Layout) -> Label:
         pairs = zip(*(field.to_pylist() for field in found[:most].flatten()), strict=True)
         return {text: count for text, count in pairs if category(text) not in unlabeled}
 
-    kind = kind or _kind_of(counts(_MOST_JUDGED), where)
+    kind = kind or _kind_of(counts(_MOST_JUDGED), name, where)
     if kind == "numbers":
         return Label(name, kind, _numbers(table, column, cells, unlabeled, column in given))
     if kind == "tags":
         texts = [text for text in counts() if category(text) not in MISSING]
-        places = pc.index_in(cells, pa.array(texts, pa.string()))
-        return tag_lists.from_texts(name, texts, places, where)
+        empty = [t for t in counts() if category(t) in _MEANS_NO_TAGS] if cells.null_count else []
+        places = pc.index_in(cells, pa.array(texts + empty, pa.string()))
+        return tag_lists.from_texts(name, texts, len(empty), places, where)
     y, names = _classes(cells, counts(), layout.exact_labels)
     if not layout.exact_labels and (doubt := _marker_among(names, y)):
         raise _doubtful(where, doubt)
-    if column not in given and len(names) > 2 and all(map(is_number, names)):
+    if column not in given and (hint := _other_reading(names)):
         log.info(
-            f"The {len(names):,} values in {where} are taken for classes. If they are amounts, "
-            f"such as ratings, pass --numbers {shlex.quote(name)}"
+            f"The {len(names):,} values in {where} are taken for classes. If they are {hint} "
+            f"{shlex.quote(name)}"
         )
     return Label(name, kind, y, names)
 
@@ -61,36 +66,74 @@ def _cells(table: Table, field: str) -> pa.Array:
     return pa.concat_arrays([batch["cell"] for batch in table.scan(f"{field} AS cell")])
 
 
-def _kind_of(counts: Mapping[str, int], where: str) -> str:
+def _kind_of(counts: Mapping[str, int], name: str, where: str) -> str:
     """Finds the kind from how often each text occurs."""
     texts = sorted(text for text in counts if category(text) not in MISSING)
     keys, rows = sorted({*map(category, texts)}), sum(counts.values())
     numbers = [key for key in keys if is_number(key)]
     has_lists = any(re.fullmatch(_SEVERAL_NUMBERS, number) for number in numbers)
-    if 2 * len(numbers) > len(keys) and _look_continuous(numbers, rows) and not has_lists:
-        if codes := [number for number in numbers if re.fullmatch(r"0\d+", number)]:
-            cause = f"the labels look like numbers, but {excerpt(codes[0])} like a code"
-            raise _doubtful(where, f"{cause}. For numbers, name the column in --numbers")
+    or_classes = f"and for classes --categories {shlex.quote(name)}"
+    if not has_lists and 2 * len(numbers) <= len(keys) and _look_like_amounts(keys, rows):
         return "numbers"
-    amounts = sum(bool(re.fullmatch(_AMOUNT, key)) for key in keys)
-    # Texts such as 12a may be the names of classes, unless they seldom repeat.
-    least = rows**0.5 if any(re.search(_UNIT, key) for key in keys) else rows / 5
-    if 2 * amounts > len(keys) > max(_MANY, least) and not has_lists:
+    if not has_lists and 2 * len(numbers) > len(keys) and _look_continuous(numbers, rows):
+        if sign := _sign_of_codes(numbers, rows, name):
+            advice = f"For numbers pass --numbers {shlex.quote(name)}, {or_classes}"
+            raise _doubtful(where, f"the labels look like numbers, but {sign}. {advice}")
         return "numbers"
     if texts and tag_lists.are_surely_lists(texts):
         return "tags"
     if (example := tag_lists.shared_tags(texts)) and tag_lists.may_be_names(texts):
         cause = f"labels such as {excerpt(example)} could be one class or several tags"
-        raise _doubtful(where, f"{cause}. For tags, name the column in --tags")
+        raise _doubtful(where, f"{cause}. For tags pass --tags {shlex.quote(name)}, {or_classes}")
     return "tags" if example else "classes"
 
 
-def _look_continuous(numbers: list[str], count: int) -> bool:
-    """Whether these are several fractions, or many rare integers that do not count from 0 or 1."""
-    if not all(re.fullmatch(r"-?\d+([.,]0+)?", number) for number in numbers):
+def _look_like_amounts(keys: list[str], rows: int) -> bool:
+    """Whether these are mostly numbers with a unit, and too many to be classes such as `12a`."""
+    amounts = sum(bool(re.fullmatch(_AMOUNT, key)) for key in keys)
+    least = rows**0.5 if any(re.search(_UNIT, key) for key in keys) else rows / 5
+    return 2 * amounts > len(keys) > max(_MANY, least)
+
+
+def _look_continuous(numbers: list[str], rows: int) -> bool:
+    """Whether these are several fractions, or many rare integers that do not number classes."""
+    if not all(re.fullmatch(_WHOLE, number) for number in numbers):
         return len(numbers) > _MANY / 4
-    is_counting = {*numbers} <= {*map(str, range(len(numbers) + 1))} and count >= 5 * len(numbers)
-    return len(numbers) > max(_MANY, count**0.5) and not is_counting
+    are_classes = _count_up(numbers) and rows >= 2 * len(numbers)
+    return len(numbers) > max(_MANY, rows**0.5) and not are_classes
+
+
+def _count_up(numbers: list[str]) -> bool:
+    return {*numbers} <= {*map(str, range(len(numbers) + 1))}
+
+
+def _sign_of_codes(numbers: list[str], rows: int, name: str) -> str | None:
+    """Says why these may be codes, such as postal ones, whose sizes mean nothing."""
+    if padded := [number for number in numbers if re.fullmatch(r"0\d+", number)]:
+        return f"{excerpt(padded[0])} like a code"
+    codes = sorted(int(number) for number in numbers if re.fullmatch(r"\d{1,18}", number))
+    if 2 * len(codes) <= len(numbers) or not all(re.fullmatch(_WHOLE, n) for n in numbers):
+        return None
+    if re.search(_NAME_OF_CODES, name):
+        return "the column is named as codes are"
+    if _count_up(numbers):
+        return "they count up as classes do"
+    # Amounts that repeat, such as years or rounded prices, fill most steps of their range.
+    steps = (codes[-1] - codes[0]) // (math.gcd(*(code - codes[0] for code in codes)) or 1)
+    has_one_length = len(str(codes[0])) == len(str(codes[-1]))
+    if has_one_length and rows >= 3 * len(codes) and steps >= 5 * len(codes):
+        return "they have one length and repeat, as codes do"
+    return None
+
+
+def _other_reading(classes: list[str]) -> str | None:
+    """Says what else these classes may be, and the flag for that."""
+    if len(classes) > 2 and all(map(is_number, classes)):
+        return "amounts, such as ratings or counts, pass --numbers"
+    words = {word for text in classes[:_MOST_JUDGED] for word in text.split()}
+    if min(len(classes), _MOST_JUDGED) > max(_MANY, 2 * len(words)):
+        return "tags with spaces between them, pass --tags"
+    return None
 
 
 def _numbers(
