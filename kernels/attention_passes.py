@@ -156,7 +156,10 @@ def attend(
     peak, pivot_logit, pivot, rest_mass, rest_time, sums = state
     inside = query < head[0][2]
     of_pivot = load_rows(values, pivot, TILE.values)
-    grad = load_rows((result, result, head[0][2] * is_backward), query, TILE.values)
+    # Forward has no gradient to read, so it counts none of its rows. They have no table.
+    grad = load_rows(
+        (result, result, tl.where(is_backward == 0, 0, head[0][2])), query, TILE.values
+    )
     pivot_norm2, space2, with_pivot, grad_space, grad_pivot = _dots(of_pivot, sums, grad)
     space, pivot_cosh = of_pivot + sums, tl.sqrt(1 - k * pivot_norm2)
     mass = rest_mass.to(tl.float64) + tl.where(pivot < 0, 0.0, 1.0)
@@ -170,7 +173,7 @@ def attend(
         LARGEST_LOGIT: tl.constexpr = 2.0**18 if TILE.splits_costs else 2.0**10
         is_own = inside & (rest_time * inverse * cosh <= _MOST_CANCELLATION)
         is_own &= (tl.abs(peak) < LARGEST_LOGIT) | (pivot < 0)
-        is_own &= cosh * cosh * is_backward <= _MOST_COSH2
+        is_own &= cosh * cosh <= tl.where(is_backward == 0, float("inf"), _MOST_COSH2)
         tl.store(rows[2] + query, 1, inside & ~is_own)
         tl.store(rows[2] + head[0][2], 1, has_any_pair((inside & ~is_own)[:, None]))
 
@@ -320,8 +323,10 @@ def differentiate_keys(
 ) -> None:
     key, sums = first + tl.arange(0, TILE.own), _no_sums(TILE.points, TILE)
     d_values, d_cosh = _no_sums(TILE.values, TILE)
-    # The stride is the number of keys, or 0 for one row. That tells which gradient is stored.
+    # The mask's gradient is stored for each pair, or summed for each key if the mask has one row.
+    # The form that does not apply is given no keys.
     d_bias, row_stride = d_cosh, head[5][1]
+    keys_by_pair = tl.where(row_stride == 0, 0, head[1][2])
     start = tl.maximum(first - head[6], 0)
     while condition(start < head[0][2], disable_licm=True):
         query = start + tl.arange(0, TILE.others)
@@ -335,11 +340,11 @@ def differentiate_keys(
             d_cosh += total(found[2] * load_field(rows[0], query, _D_TIME)[None, :], 1)
             if TILE.needs_mask:
                 pointers = d_mask + query.to(tl.int64)[None, :] * row_stride + key[:, None]
-                store(pointers, found[3], found[0] & (key[:, None] < row_stride))
+                store(pointers, found[3], found[0] & (key[:, None] < keys_by_pair))
                 d_bias += total(found[3], 1)
         start += TILE.others
     _write_gradients(gradients[0], sums, head[1], key, TILE.points, TILE)
     of_values = d_cosh * -head[3].to(TILE.dtype) / value_terms(head[2], key, head[3], TILE)[0]
     _write_gradients(gradients[1], (d_values, of_values), head[2], key, TILE.values, TILE)
     if TILE.needs_mask:
-        accumulate(d_mask + key, d_bias, key < head[1][2] - row_stride)
+        accumulate(d_mask + key, d_bias, key < head[1][2] - keys_by_pair)

@@ -135,7 +135,7 @@ def _attention_with_options(query, key, mask, scale, k):
 
 
 def _attention_by_distance(query, key, scales, is_real, k):
-    by_head = k * torch.arange(1, 3, device=key.device)[:, None, None]
+    by_head = -abs(k) * torch.arange(1, 3, device=key.device)[:, None, None]
     options = {"scale": scales, "attn_mask": is_real, "is_causal": True}
     return lorentz.attention(query, key, key, by_head, score="distance", **options)
 

@@ -153,6 +153,17 @@ def test_a_query_that_sees_no_key_gives_the_origin(cell, how):
     assert not any(x.any() for x in found.values())
 
 
+@pytest.mark.parametrize(("corner", "shift"), [("upper_left", 0), ("lower_right", 2)])
+def test_torchs_causal_biases(corner, shift):
+    from torch.nn.attention import bias  # which loads the compiler
+
+    attend = partial(lorentz.attention, **spread(rows=3, columns=5), k=K)
+    expected = attend(attn_mask=torch.ones(3, 5, dtype=torch.bool).tril(shift))
+    assert_close(attend(attn_mask=getattr(bias, f"causal_{corner}")(3, 5)), expected)
+    with pytest.raises(ValueError, match=r"attn_mask must be made for the lengths \(3, 5\)"):
+        attend(attn_mask=getattr(bias, f"causal_{corner}")(3, 4))
+
+
 @pytest.mark.only("cpu")
 def test_dropout_drops_its_share(cell):
     points = torch.zeros(64, 1), torch.zeros(100, 1), torch.eye(100)

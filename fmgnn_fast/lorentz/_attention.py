@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,8 @@ def attention(
             `-dist(query, key)`, as in Hyperbolic Neural Networks++; or `"squared_distance"`.
         scale: `1/√d` by default. It may be `[H, 1, 1]` too. Hypformer's is `2/scale`.
         attn_mask: it broadcasts to `[..., H, L, S]`. True marks the pairs that take part, and
-            floats are added to the logits. For padding, give `[B, 1, 1, S]`.
+            floats are added to the logits. For padding, give `[B, 1, 1, S]`. For queries that
+            follow cached keys, give torch's `causal_lower_right(L, S)`.
         dropout_p: the share of the pairs that are dropped.
         is_causal: whether query i sees only the keys up to i. It may be combined with a mask.
         enable_gqa: whether a head of keys and of values may serve a run of the query's heads.
@@ -73,13 +75,16 @@ def attention(
     """
     _checks.check_floats(query=query, key=key, value=value)
     _checks.check_choice("score", score, SCORES)
-    if not (isinstance(dropout_p, Real) and 0 <= dropout_p <= 1):
+    if not (isinstance(dropout_p, Real | Tensor) and 0 <= dropout_p <= 1):
         raise ValueError(f"dropout_p must be a number from 0 to 1, got {dropout_p!r}")
     _check_compute_dtype(compute_dtype, score)
     points = _broadcast(query, key, value, enable_gqa)
     if compute_dtype is not None:
         points = [x.to(compute_dtype) for x in points]
     leading, first = points[0].shape[:-2], points[0]
+    if hasattr(attn_mask, "seq_len_kv"):  # torch's `CausalBias`, whose own entries mean nothing
+        attn_mask = _from_causal_bias(attn_mask, first, key.shape[-2])
+        is_causal = is_causal or attn_mask is None
     mask = None if attn_mask is None else _additive_mask(attn_mask, first, key.shape[-2])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     numbers = _by_head("k", hyperbolic(k), first), _by_head("scale", scale, first)
@@ -160,6 +165,16 @@ def _by_head(name: str, number: float | Tensor, query: Tensor) -> Tensor:
     else:
         numbers = curvature(number, query) if name == "k" else scalar(name, number, query)
     return _in_four_axes(numbers.expand(*leading, 1, 1))[:, :, 0, 0].contiguous()
+
+
+def _from_causal_bias(bias: Any, query: Tensor, keys: int) -> Tensor | None:
+    """The mask that it stands for, or None if that is the one of `is_causal`."""
+    length, given = query.shape[-2], (bias.seq_len_q, bias.seq_len_kv)
+    if given != (length, keys):
+        raise ValueError(f"attn_mask must be made for the lengths {(length, keys)}, got {given}")
+    if bias.variant.name == "UPPER_LEFT" or length == keys:
+        return None
+    return query.new_ones(length, keys, dtype=torch.bool).tril(keys - length)
 
 
 def _additive_mask(mask: Tensor, query: Tensor, keys: int) -> Tensor:
