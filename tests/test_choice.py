@@ -77,6 +77,16 @@ def test_the_linear_form_is_a_logistic_regression():
     assert_close(model.probabilities(data), wanted, rtol=0, atol=0.02)
 
 
+def test_labels_that_follow_features_with_heavy_tails_are_learned():
+    data = Planted(nodes=600, features=6, signal=0, share=0, labels=25).draw()
+    data.x = (1.5 * data.x).exp()
+    data.y = data.x @ torch.tensor([3.0, 1, 0, 0, 2, 0]) + torch.linspace(-0.3, 0.3, 600)
+    model = fit(data)
+    assert model.scores["test"] < 1.1 * model.report["baselines"]["linear_x"]
+    data.y = (data.y > data.y.median()).long()
+    assert lead(fit(data)) > -1
+
+
 def test_a_linear_model_goes_on_with_a_new_class():
     data = Planted(nodes=300, classes=3, features=5, signal=2, share=0, labels=40).draw()
     earlier = data.clone()

@@ -62,10 +62,7 @@ def guesses(
     found = {constant: target.guesses(target.constant(answers)[None]).repeat(len(rows), 1)}
     has_many_classes = isinstance(target, Classes) and target.width > 2
     width = len(answers.unique()) if has_many_classes else target.width
-    most = min(_MOST_LABELS, _MOST_LOGITS // width)
-    chosen = np.random.default_rng(0).permutation(len(train))[:most]
-    chosen = chosen[np.argsort(train[chosen])]
-    train, answers, decode = train[chosen], answers[chosen], target.guesses
+    (train, answers), decode = _sample(train, answers, width), target.guesses
     if isinstance(target, Classes) and has_many_classes:  # only those that occur get weights
         classes, answers = answers.unique(return_inverse=True)
         target, decode = target.among(classes), lambda logits: classes[logits.argmax(1), None]
@@ -78,6 +75,36 @@ def guesses(
             )
             found[f"{linear}_{name}"] = torch.cat([decode(torch.from_numpy(z)) for z in logits])
     return found
+
+
+def regression_on_mix(
+    data: Dataset,
+    shares: np.ndarray,
+    target: Target,
+    train: np.ndarray,
+    answers: Tensor,
+    decay: float,
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The slopes and offsets of the baselines' regression on `Σ shares[h] Âʰ X`, unless too many.
+
+    The penalty is `decay / 2` times the slopes' squares, beside the mean loss.
+    """
+    (train, answers), terms = _sample(train, answers, target.width), []
+    for hops in np.flatnonzero(shares).tolist():
+        used = _used_columns(smoothed(data, train, hops), _MOST_WEIGHTS // target.width)
+        if used is None:
+            return None
+        columns = sparse.eye_array(data.num_features, dtype=np.float32, format="csr")[used[1]]
+        terms.append(used[0] @ aslinearoperator(float(shares[hops]) * columns))
+    return _linear_model(sum(terms[1:], terms[0]), target, answers, decay * len(train))
+
+
+def _sample(train: np.ndarray, answers: Tensor, width: int) -> tuple[np.ndarray, Tensor]:
+    """The labels that a regression with so many outputs learns from, in the order of their rows."""
+    most = min(_MOST_LABELS, _MOST_LOGITS // width)
+    chosen = np.random.default_rng(0).permutation(len(train))[:most]
+    chosen = chosen[np.argsort(train[chosen])]
+    return train[chosen], answers[chosen]
 
 
 def best_scale(
@@ -155,16 +182,18 @@ def _used_columns(
 
 
 def _linear_model(
-    x: LinearOperator, target: Target, answers: Tensor
+    x: LinearOperator, target: Target, answers: Tensor, decay: float | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the slopes and offsets that minimise the target's own loss, with a penalty.
 
-    scikit-learn's regressions would need the factors of `x` multiplied out.
+    A `decay` is another penalty, for the rows as they are. scikit-learn's regressions would need
+    the factors of `x` multiplied out.
     """
     count, width = x.shape
     # Random signs give the rows' spread (Hutchinson 1989), so that the penalty suits any scale.
     probes = x @ np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (width, 16))
     scale, transposed = 1 / max(float(probes.var(0).mean()) ** 0.5, 1e-6), x.H
+    penalty = PENALTY if decay is None else decay * scale**2
 
     @torch.enable_grad()
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -173,8 +202,8 @@ def _linear_model(
         logits = torch.tensor(x @ (scale * slopes).astype(np.float32) + offsets, requires_grad=True)
         misfit = target.losses(logits, answers).sum()
         errors = torch.autograd.grad(misfit, logits)[0].numpy()
-        loss = PENALTY / 2 * np.square(slopes).sum() + misfit.item()
-        of_slopes = scale * (transposed @ errors.astype(np.float32)) + PENALTY * slopes
+        loss = penalty / 2 * np.square(slopes).sum() + misfit.item()
+        of_slopes = scale * (transposed @ errors.astype(np.float32)) + penalty * slopes
         return loss / count, np.append(of_slopes, errors.sum(0)) / count
 
     start = np.zeros((width + 1) * target.width)

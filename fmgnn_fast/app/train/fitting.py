@@ -13,7 +13,7 @@ from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.data.labels import Kinds
 from fmgnn_fast.app.data.whole_graphs import Graphs, are_graphs, as_graphs
 from fmgnn_fast.app.runs.run import Run
-from fmgnn_fast.app.train import inference, memory
+from fmgnn_fast.app.train import inference, linear_start, memory
 from fmgnn_fast.app.train.best_epoch import Progress
 from fmgnn_fast.app.train.defaults import recipe_for
 from fmgnn_fast.app.train.graph_defaults import graph_recipe
@@ -183,6 +183,8 @@ def build(examples: Task, scaling: Scaling, settings: Settings, device: torch.de
     generator = torch.Generator().manual_seed(settings.seed)
     kind = GraphNetwork if isinstance(examples, GraphTask) else Network
     network = kind.untrained(settings, scaling, examples.data, examples.classes, generator)
+    if settings.axis_readout and isinstance(examples, NodeTask):
+        linear_start.solve(network, examples)
     return Learner(network.to(device), examples, generator)
 
 

@@ -51,10 +51,12 @@ _DEEP: Form = {
 }
 _OWN, _TWO_HOPS, _SMOOTHED = Mix(0), Mix(2), Mix(2, _SMOOTH["self_weight"])
 _OTHER_MIXES = Mix(1), _SMOOTHED, Mix(2, 0.3), Mix(2, 0.5)
-# The states are this share of the logits. So near the origin, distances are linear in them.
-_NEAR_ORIGIN = 0.02
-_LINEAR_RATE, _LINEAR_EPOCHS, _LEAST_SPREAD = 0.15, 200, 0.05  # the rate is in logits
-_LINEAR_STEPS, _LEAST_EPOCHS = 400, 3  # with mini-batches
+# The states are this share of the logits. So near the origin, distances are linear in them. A
+# number's logit can lie hundreds of deviations out.
+_NEAR_ORIGIN, _NEARER_FOR_NUMBERS = 0.02, 0.001
+_LINEAR_RATE, _LINEAR_EPOCHS, _LEAST_SPREAD = 0.1, 100, 0.05  # the rate is in logits
+_LINEAR_STEPS = 300  # with mini-batches
+_WEAK = 0.1  # a probe that saves less of the squared error calls for its own penalty
 
 # A user who gives one of these has said how a node meets its neighbours.
 _MIXING = {"hops", "self_weight", "root_weight", "residual", "norm", "merge_manifolds"}
@@ -63,6 +65,7 @@ _MIXING |= {"axis_readout"}
 _NOT_LINEAR = {"hidden", "layers", "coreset_size", "attention", "fusion", "edge_attention"}
 _NOT_LINEAR |= {"lr", "weight_decay", "temperature", "dropout", "input_dropout", "consistency"}
 _NOT_LINEAR |= {"even_coreset", "orthogonal", "sizes", "degree_features"}
+_NOT_LINEAR |= {"scaling", "mean_aggregation"}
 
 
 class Shortlist(NamedTuple):
@@ -154,7 +157,7 @@ class Shortlist(NamedTuple):
             return float(self.probes.mixed(mix).errors.mean())
 
         usual, other = min(_OWN, _TWO_HOPS, key=error), min(_OTHER_MIXES, key=error)
-        return other if self.probes.mixed(other).beats(self.probes.mixed(usual), 1) else usual
+        return other if self.probes.mixed(other).beats(self.probes.mixed(usual), 2) else usual
 
     def _wants_weights_apart(self) -> bool:
         if self.data.x is None:
@@ -175,21 +178,25 @@ class Shortlist(NamedTuple):
         if outputs > _MOST_AXES:
             return {}
         fit = self.probes.mixed(mix)
-        # Near even odds, the logistic loss curves 1 / classes as much as the squared one.
-        penalty = max(PENALTY, fit.penalty / (2 * max(outputs, 2)))
+        penalty = PENALTY
+        if not fit.beats(self.probes.constant, 2, _WEAK):  # else the constant baseline would win
+            # Near even odds, the logistic loss curves 1 / classes as much as the squared one.
+            penalty = max(penalty, fit.penalty / max(outputs, 2))
+        has_numbers = any(label.kind == "numbers" for label in self.data.every_label)
+        scale = _NEARER_FOR_NUMBERS if has_numbers else _NEAR_ORIGIN
         form |= mix._asdict() | {"hidden": outputs, "coreset_size": 2 * outputs}
         form |= {"axis_readout": True, "attention": "mean", "fusion": False}
         form |= {
-            "temperature": _NEAR_ORIGIN,
-            "lr": _rounded(_LINEAR_RATE * _NEAR_ORIGIN / max(fit.spread, _LEAST_SPREAD)),
-            "weight_decay": _rounded(penalty * (fit.spread / _NEAR_ORIGIN) ** 2 / self.learned),
+            "temperature": scale,
+            "lr": _rounded(_LINEAR_RATE * scale / max(fit.spread, _LEAST_SPREAD)),
+            "weight_decay": _rounded(penalty * (fit.spread / scale) ** 2 / self.learned),
         }
         epochs = _LINEAR_EPOCHS
-        if size := self.given.batch_size:  # a falling rate takes out the batches' noise
+        if size := self.given.batch_size:
             batches = min(math.ceil(self.learned / size), self.given.max_batches or self.learned)
-            epochs = min(max(math.ceil(_LINEAR_STEPS / batches), _LEAST_EPOCHS), epochs)
+            epochs = min(math.ceil(_LINEAR_STEPS / batches), epochs)
         # The loss is convex, so the last epoch is the best, and any other would win by chance.
-        return {LINEAR: form | {"epochs": epochs, "score_every": epochs, "anneal": bool(size)}}
+        return {LINEAR: form | {"epochs": epochs, "score_every": epochs, "anneal": True}}
 
     def _deep(self) -> Form:
         layers, dropout = (3, 0.3) if self.learned < FEW_LABELS else (4, 0.2)

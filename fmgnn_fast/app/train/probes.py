@@ -156,10 +156,14 @@ class Probes:
         square = max(float(np.trace(gram)) / count, 1e-12)
         values, vectors = np.linalg.eigh(gram / square)
         values, projected, fits = values.clip(0), vectors.T @ answers, []
+        slack = np.ptp(answers, axis=0) / 2
+        lowest, highest = answers.min(0) - slack, answers.max(0) + slack
         for penalty in _PENALTIES:
             kept = values / (values + penalty)
             leverage = np.square(vectors) @ kept + 1 / count  # the offset has no penalty
             left = (answers - vectors @ (kept[:, None] * projected)) / (1 - leverage)[:, None]
+            # A row far out is guessed far beyond the labels' range, and would decide alone.
+            left = left.clip(answers - highest, answers - lowest)
             fits.append(Fit(np.square(left).sum(1), float(penalty), square**0.5))
         best = min(fits, key=lambda fit: fit.errors.mean())
         return best._replace(penalty=max(fit.penalty for fit in fits if not best.beats(fit, 1)))
