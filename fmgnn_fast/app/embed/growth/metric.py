@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -31,7 +32,8 @@ from fmgnn_fast.app.embed.task import Factors, Scores
 _RATE_OF_NEW, _RATE_OF_ALL = 0.1, 0.02  # in a node's own unit, which `start` describes
 _EPOCHS_OF_NEW, _EPOCHS_OF_ALL = 12, 30
 _NOISE, _PAIRS = 0.1, 2**13  # the pairs are those of a step, if few nodes move
-_OF_MEAN_PATH, _OF_SHORTEST_EDGE = 0.25, 10  # the unit of a node that no old one holds
+_OF_MEAN_PATH, _OF_SHORTEST_EDGE = 0.25, 10  # the unit of a node that has no holder
+_REACH, _MOST_WAVES = 3.0, 12  # a wave's reach is in units of 1/√-k of the most curved ball
 _MOST_LISTED = 2**25  # pairs to draw from
 _STRETCH = 1.2  # a distance may be so many times its path, when room is made for it
 _RIM = 1 - 1e-14  # of a ball, in its radius
@@ -74,13 +76,15 @@ class GrownMetric:
         return to_tensor(x, device), to_tensor(k, device)
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> _Nearby:
-        """A new node begins at its nearest old one, and has the path to that as its unit.
+        """A new node begins at the node that holds it, and has the path to that as its unit.
 
-        When all move, a node's unit follows the mean path, unless it has a far shorter edge.
+        Its holder is the nearest old node, unless `_waves` gives it another. When all move, a
+        node's unit follows the mean path, unless it has a far shorter edge.
         """
         moves, (x, k) = self._is_new | self._moves_all, self.given(torch.device("cpu"))
         self._parts = [tables_on(device, part) for part in self._partners(moves)]
-        tangents = np.zeros((len(x), space.dim))
+        tangents, holders = np.zeros((len(x), space.dim)), np.arange(len(x))
+        waves = np.zeros(len(x), np.int64)
         if self._moves_all:
             edges, units = self._graph.tocoo(), np.zeros(len(x))
             for group in self._lengths.groups:
@@ -98,10 +102,13 @@ class GrownMetric:
                 own, of_components = first_tangents(self._lengths, space, random, is_apart)
                 tangents[is_apart] = own[is_apart] / _OF_MEAN_PATH
                 units[is_apart] = of_components[is_apart] * _OF_MEAN_PATH
+            waves = self._waves(is_reached, holders, units, float(k.min()))
         units[np.isinf(units)] = 0  # a node without an edge stays at its centre
-        parts = x, k, np.flatnonzero(moves), tangents[moves], units[moves, None]
+        rows = np.flatnonzero(moves)[waves[moves].argsort(kind="stable")]
+        parts = x, k, rows, holders[rows], tangents[rows], units[rows, None]
         rate = _RATE_OF_ALL if self._moves_all else _RATE_OF_NEW
-        return _Nearby(space, rate, *(to_tensor(part, device) for part in parts))
+        sizes = np.bincount(waves[rows]).tolist()
+        return _Nearby(space, rate, sizes, *(to_tensor(part, device) for part in parts))
 
     def phase(self, progress: float) -> bool:
         """Whether errors are squared. Points that are in place need no unfolding."""
@@ -147,6 +154,27 @@ class GrownMetric:
             *filter(None, [along_edges(self._lengths, weights)]),
         ]
 
+    def _waves(
+        self, is_reached: np.ndarray, holders: np.ndarray, units: np.ndarray, k: float
+    ) -> np.ndarray:
+        """Numbers the nodes' waves, and sets the `holders` and `units` of all but the first.
+
+        In a ball, points that turn about a far centre drift apart exponentially. So a long new
+        branch is cut into waves, and a node is held by the nearest one of an earlier wave.
+        """
+        waves, waits = np.zeros(len(units), np.int64), is_reached.copy()
+        reach = _REACH / math.sqrt(-k) if k < 0 else math.inf
+        for wave in range(1, _MOST_WAVES):
+            # The wave before takes the nodes within its reach, and those that are one edge away.
+            waits &= (units > reach) & (self._graph @ ~waits == 0)
+            if not waits.any():
+                break
+            paths, _, nearest = csgraph.dijkstra(
+                self._graph, indices=np.flatnonzero(~waits), min_only=True, return_predecessors=True
+            )
+            waves[waits], holders[waits], units[waits] = wave, nearest[waits], paths[waits]
+        return waves
+
     def _centers(
         self,
         is_apart: np.ndarray,
@@ -171,36 +199,50 @@ class GrownMetric:
 
 
 class _Nearby(Coordinates):
-    """Some `rows` of the points move, each by a tangent vector at the place where it began.
+    """Some `rows` of the points move, each by a tangent vector at a centre of its own.
 
-    Seen from there, a step is as good near a ball's boundary as at its origin.
+    Seen from there, a step is as good near a ball's boundary as at its origin. The rows come in
+    `waves` of these sizes. In the first, a centre is where the point began. In the others it is
+    where the point's holder now lies, so a holder carries its branch along, and is pulled by it.
     """
 
     def __init__(
         self,
         space: Space,
         rate: float,
+        waves: list[int],
         x: Tensor,
         k: Tensor,
         rows: Tensor,
+        holders: Tensor,
         tangents: Tensor,
         units: Tensor,
     ) -> None:
-        self._x, self._k, self._rows, self._centers, self._units = x, k, rows, x[rows], units
+        self._x, self._k, self._waves, self._units = x, k, waves, units
+        self._rows, self._holders = rows.split(waves), holders.split(waves)
+        self._centers = x[self._rows[0]]
         self._dims, self._tangents = [factor.dim for factor in space], tangents.requires_grad_()
         self.groups = [{"params": [self._tangents], "lr": rate}]
 
     def product(self) -> tuple[Tensor, Tensor]:
         tangents = (self._tangents * self._units).split(self._dims, 1)
         steps = side_by_side([ops.expmap0(*one) for one in zip(tangents, self._k, strict=True)])
-        points = moved(steps, self._centers, self._k[:, None])
-        return self._x.detach().index_copy_(0, self._rows, points), self._k
+        x = self._x.detach()
+        for wave, own in enumerate(steps.split(self._waves)):
+            centers = self._centers
+            if wave:
+                centers = self._inside(x.index_select(0, self._holders[wave]))
+            x.index_copy_(0, self._rows[wave], moved(own, centers, self._k[:, None]))
+        return x, self._k
 
     @torch.no_grad()
     def final(self) -> tuple[Tensor, Tensor]:
         x, k = self.product()
-        in_radii = x.norm(dim=2, keepdim=True) * (-k[:, None]).clamp(min=0).sqrt()
-        return x / (in_radii / _RIM).clamp(min=1), k
+        return self._inside(x), k
+
+    def _inside(self, x: Tensor) -> Tensor:
+        in_radii = x.norm(dim=2, keepdim=True) * (-self._k[:, None]).clamp(min=0).sqrt()
+        return x / (in_radii / _RIM).clamp(min=1)
 
 
 def check_unit(
