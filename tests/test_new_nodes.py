@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -87,6 +88,27 @@ def test_new_nodes_find_their_place_in_a_hierarchy(taxonomy, pairs):
     assert scores["held_out"] is scores["flat"] is None
 
 
+# Each of six new parents takes every sixth child of a hub, wherever those have come to lie.
+HUB = [("hub", "root"), *((f"n{i}", "hub") for i in range(60))]
+REGROUPED = [HUB[0], *((f"n{i}", f"g{i % 6}") for i in range(60))]
+REGROUPED += [(f"g{i}", "hub") for i in range(6)]
+
+
+@pytest.mark.parametrize("space", ["H4", "H5,E3", "H8"])
+def test_new_parents_that_fit_badly_are_refined(space, monkeypatch):
+    old = embed(HUB, "hierarchy", space=space, epochs=30, **QUICK)
+    monkeypatch.setattr("fmgnn_fast.app.embed.growth.rivals._BLOCK", 40)
+    refined = embed(REGROUPED, None, start=old, epochs=12)
+    monkeypatch.setattr("fmgnn_fast.app.embed.growth.fitting._SMALL_LOSS", 1)
+    unrefined = embed(REGROUPED, None, start=old, epochs=12)
+    assert keeps(old, refined)
+    assert refined.scores["map"] == pytest.approx(
+        np.mean([*precisions(refined, REGROUPED).values()])
+    )
+    gain = refined.scores["map"] - unrefined.scores["map"]
+    assert gain >= 0 if space == "H8" else gain > 0  # in H8 these few steps lose, and are dropped
+
+
 @pytest.mark.parametrize("space", ["H2", "E3", "S3", "H1", "H3,E1,S2"])
 @pytest.mark.parametrize("preserve", ["hierarchy", "distances"])
 @pytest.mark.pairwise
@@ -112,6 +134,16 @@ def test_new_nodes_keep_their_distances(roads):
     assert grown.scores["distortion"] == pytest.approx(np.nanmean(errors), abs=1e-6)
     assert grown.scores["new"]["distortion"] == pytest.approx(np.nanmean(errors[40:]), abs=1e-6)
     assert grown.scores["new"]["distortion"] < roads.scores["distortion"] + 0.02
+
+
+@pytest.mark.parametrize("length", [12, 150])  # the longer one cannot fit into a ball of float64
+def test_a_long_new_branch_holds_together(length):
+    old = embed(SMALL, "distances", space="H4", epochs=15, **QUICK)
+    branch = [("c0", "n39"), *((f"c{i + 1}", f"c{i}") for i in range(length))]
+    grown = embed(SMALL + branch, None, start=old, epochs=12 if length == 12 else 2)
+    assert keeps(old, grown)
+    assert np.isfinite(all_distances(grown)).all()
+    assert length == 150 or grown.scores["new"]["edge_distortion"] < 0.2
 
 
 def test_sampled_sources_serve_new_nodes_too(roads, monkeypatch):
@@ -300,8 +332,8 @@ def test_a_run_resumes_in_the_place_of_its_start(
     expected, in_place = fmgnn_fast.embed(**options, start=old), {"out": tmp_path, "resume": True}
     old.save(tmp_path)
     monkeypatch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
-    with monkeypatch.context() as patch:
-        kill_at(patch, Descent, "advance", step)
+    with monkeypatch.context() as dying:
+        kill_at(dying, Descent, "advance", step)
         with pytest.raises(Killed):
             fmgnn_fast.embed(**options, start=old, out=tmp_path)
     assert fmgnn_fast.load(tmp_path).scores == old.scores
@@ -311,6 +343,18 @@ def test_a_run_resumes_in_the_place_of_its_start(
         found = fmgnn_fast.embed(**options, start=tmp_path, **in_place)
         assert found.scores == expected.scores
         assert all(tables_kept(found, expected)) if kind == "triples" else keeps(found, expected)
+
+
+def test_a_run_resumes_while_it_refines(tmp_path, monkeypatch):
+    options = {"start": embed(HUB, "hierarchy", space="H3", epochs=10, **QUICK), "epochs": 3}
+    monkeypatch.setattr("fmgnn_fast.app.embed.growth.fitting._SMALL_LOSS", -1)
+    monkeypatch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
+    with monkeypatch.context() as dying:
+        kill_at(dying, Descent, "advance", 7)
+        with pytest.raises(Killed):
+            embed(REGROUPED, None, **options, out=tmp_path)
+    resumed = embed(REGROUPED, None, **options, out=tmp_path, resume=True)
+    assert same_points(resumed, embed(REGROUPED, None, **options))
 
 
 def test_a_start_is_not_replaced_by_less(taxonomy, tmp_path, caplog):
@@ -352,7 +396,8 @@ def test_on_a_gpu_the_steps_are_replayed(kind):
         embed(SMALL, "distances", space="H2,E2", weight=[2] * 39, epochs=1, **QUICK),
         of_triples(EARLY, dim=4, epochs=1),
     )
-    with counted() as counts:
+    refines = patch("fmgnn_fast.app.embed.growth.fitting._SMALL_LOSS", -1)
+    with refines, counted() as counts:
         grown = fmgnn_fast.embed(**options, start=old, device="cuda")
     assert counts.replays.total() >= 5, counts
     assert all(tables_kept(old, grown)) if kind == "triples" else keeps(old, grown)

@@ -74,10 +74,10 @@ class Batches:
         return self.of(anchors, draws)
 
     def of(self, anchors: Array, draws: Draws) -> Batch:
-        parts = anchors, *self._positives(anchors, draws), *self._negatives(anchors, draws)
+        parts = anchors, *self.positives(anchors, draws), *self._negatives(anchors, draws)
         return Batch(*(torch.as_tensor(part).contiguous() for part in parts))
 
-    def _positives(self, anchors: Array, draws: Draws) -> tuple[Array, Array]:
+    def positives(self, anchors: Array, draws: Draws) -> tuple[Array, Array]:
         """Draws all of each anchor's ancestors, padded with itself, or an evenly spaced sample."""
         counts = self._closure.ancestor_counts[anchors]
         spacing = (cast(counts, "float64") / _POSITIVES).clip(min=1)

@@ -1,6 +1,8 @@
 """From an `Embedding` and its grown graph to the points and the report of the next one."""
 
 import logging
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from fmgnn_fast.app.embed.task import Factors, Growth, Scores
 from fmgnn_fast.app.files.id_arrays import EdgeList
 
 _COMPARED = ("mean_rank", "map", "distortion", "edge_distortion")
+_SMALL_LOSS = 0.02  # if the MAP falls further below that of the start, the new nodes are refined
 
 _log = logging.getLogger("fmgnn_fast")
 
@@ -92,19 +95,30 @@ def _descend(
     stages: Stages,
     device: torch.device,
 ) -> tuple[Factors, Scores, int]:
-    """Places the new nodes, and then moves all if asked. Also returns the last stage's epochs."""
+    """Places the new nodes, and then moves all if asked.
+
+    Returns the points, their scores, and the epochs, which do not count those of refining.
+    """
     space = Space.parse(settings.space)
 
-    def run(purpose: str) -> tuple[Scores, int]:
+    def run(purpose: str, keep: Callable[[Scores], bool] = lambda _: True) -> tuple[Scores, int]:
         epochs = settings.epochs or task.default_epochs
-        return dict(stages.run(purpose, task, space, epochs, keep=lambda _: True)), epochs
+        return dict(stages.run(purpose, task, space, epochs, keep)), epochs
+
+    def with_new_points() -> Factors:
+        """The task has scaled the old points there and back, which rounds them."""
+        pairs, rows = zip(stages.kept, factors, strict=True), torch.tensor(is_new)[:, None]
+        return [(found.where(rows, x), k) for (found, _), (x, k) in pairs]
 
     task.go_on_from(factors, space, moves_all=False)
     if is_new.any():
         scores, epochs = run("new nodes")
-        # The task has scaled the old points there and back, which rounds them.
-        pairs, rows = zip(stages.kept, factors, strict=True), torch.tensor(is_new)[:, None]
-        factors = [(found.where(rows, x), k) for (found, _), (x, k) in pairs]
+        factors = with_new_points()
+        if isinstance(task, GrownHierarchy) and scores["map"] < start.scores["map"] - _SMALL_LOSS:
+            first = scores
+            task.refine(factors, space)
+            second = run("refining", keep=lambda found: found["map"] > first["map"])[0]
+            scores, factors = max(first, second, key=itemgetter("map")), with_new_points()
     elif not start.move_old:
         scores, epochs = score(task, *task.given(device)), 0
     if start.move_old:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fmgnn_fast.app.embed.closure import Closure
 from fmgnn_fast.app.embed.coordinates import side_by_side
 from fmgnn_fast.app.embed.draws import Draws, tables_on, to_tensor
+from fmgnn_fast.app.embed.growth.rivals import Rivals
 from fmgnn_fast.app.embed.growth.start import typical
 from fmgnn_fast.app.embed.growth.witnesses import Witnesses
 from fmgnn_fast.app.embed.hierarchy import Hierarchy, scales_and_rates
@@ -23,6 +24,8 @@ from fmgnn_fast.app.embed.task import Factors, Scores
 # These were tuned on WordNet's mammals and nouns, with new leaves and with new inner nodes.
 _VISITS, _LEAST_EPOCHS, _MOST_EPOCHS = 3e5, 15, 150  # the visits are to all new nodes together
 _EPOCHS_OF_ALL, _STEP_OF_ALL = 0.25, 0.3  # beside those of a run from nothing
+_EPOCHS_TO_REFINE, _STEP_TO_REFINE, _RATE_TO_REFINE = 0.05, 0.3, 0.7  # likewise
+_STEPS_TO_REFINE, _LEAST_ROWS = 80, 16  # those epochs are cut into steps of at least so many rows
 _LEEWAY = 3.0  # a new node may begin so much farther from its descendants than the origin lies
 _LEAST_SPREAD, _JITTER = 1e-6, 0.1
 _MOST_ROWS = 2**19  # of a batch
@@ -42,12 +45,14 @@ class GrownHierarchy(Hierarchy):
         super().__init__(links, len(is_new), name_of, seed)
         self._is_new = is_new[self.closure.nodes]
         self._witnesses: Witnesses | None = None
-        self._of_all = self._batches, self.steps_per_epoch, self.default_epochs
+        self._rivals: Rivals | None = None
+        self._of_all = self._batches, self.steps_per_epoch
+        self._full_epochs = self.default_epochs
 
     def go_on_from(self, factors: Factors, space: Space, moves_all: bool) -> None:
-        self._factors, self._moves_all = factors, moves_all
-        self._batches, self.steps_per_epoch, epochs = self._of_all
-        self.default_epochs = math.ceil(_EPOCHS_OF_ALL * epochs)
+        self._factors, self._moves_all, self._refines = factors, moves_all, False
+        self._batches, self.steps_per_epoch = self._of_all
+        self.default_epochs = math.ceil(_EPOCHS_OF_ALL * self._full_epochs)
         if not moves_all and (count := self._is_new.sum()):
             self.steps_per_epoch = -(-int(count) // _MOST_ROWS)
             self._batches = self._batches.only(np.flatnonzero(self._is_new), self.steps_per_epoch)
@@ -59,6 +64,13 @@ class GrownHierarchy(Hierarchy):
         for f, (_, k) in enumerate(factors):
             self._scales[f] = self._stretch / math.sqrt(abs(k)) if k else self._scales[f]
 
+    def refine(self, factors: Factors, space: Space) -> None:
+        """Makes the next descent move the new nodes on from these points, against `Rivals`."""
+        self.go_on_from(factors, space, moves_all=False)
+        self._refines, self.default_epochs = True, math.ceil(_EPOCHS_TO_REFINE * self._full_epochs)
+        parts = min(_STEPS_TO_REFINE / self.default_epochs, len(self._anchors) / _LEAST_ROWS)
+        self.steps_per_epoch = math.ceil(parts)
+
     def given(self, device: torch.device) -> tuple[Tensor, Tensor]:
         x = side_by_side([x[self.closure.nodes] * self._stretch for x, _ in self._factors])
         k = x.new_tensor([k / self._stretch**2 for _, k in self._factors])
@@ -69,29 +81,36 @@ class GrownHierarchy(Hierarchy):
         moves = self._is_new | self._moves_all
         forest, rows = (closure, slice(None)) if self._moves_all else _forest_of(closure, moves)
         (given, k), starts, units = self.given(torch.device("cpu")), [], []
-        self._witnesses = None
-        if not self._moves_all:
+        self._witnesses = self._rivals = None
+        if self._refines:
+            parts = self.steps_per_epoch
+            self._rivals = Rivals(closure, self._anchors, self._is_new, parts, device)
+        elif not self._moves_all:
             links = closure.number[self._links]
             witnesses = Witnesses(closure, links, self._is_new, self._batches, given, k, random)
             self._witnesses = tables_on(device, witnesses) if witnesses.count else None
         self._batches = self._batches.on(device)
-        step = _STEP_OF_ALL if self._moves_all else 1.0
+        step = _STEP_OF_ALL if self._moves_all else _STEP_TO_REFINE if self._refines else 1.0
         for f, (sign, dim) in enumerate(space):
             is_known = ~self._is_new | self._moves_all
             layout = _Layout(closure, given[:, f, :dim], self._scales[f], sign, is_known)
-            if not self._moves_all:
+            if self._refines:
+                layout.spread_by_radius(rows)
+            elif not self._moves_all:
                 layout.guess_the_rest(random)
-            parts = layout.directions, layout.radii, step * layout.spread[:, None]
-            directions, radii, unit = (to_tensor(part[rows], device) for part in parts)
+            tables = layout.directions, layout.radii, step * layout.spread[:, None]
+            directions, radii, unit = (to_tensor(table[rows], device) for table in tables)
             starts.append((directions, radii))
             units.append(unit)
-        rates = [rate * step for rate in self._rates]
+        rates = [rate * (_RATE_TO_REFINE if self._refines else step) for rate in self._rates]
         arguments = forest, space, starts, self._scales, rates, 0.0, units
         if self._moves_all:
             return Subtrees(*arguments)
         return _AmongFixed(to_tensor(given, device), to_tensor(rows, device), *arguments)
 
     def _loss(self, x: Tensor, k: Tensor, draws: Draws, space: Space) -> Tensor:
+        if self._rivals:
+            return self._rivals.loss(x, k, self._batches, draws)
         loss = super()._loss(x, k, draws, space)
         return loss + self._witnesses.loss(x, k, draws) if self._witnesses else loss
 
@@ -162,6 +181,11 @@ class _Layout:
         if len(others := new[below == 0]):
             self._follow(others)
 
+    def spread_by_radius(self, nodes: np.ndarray | slice) -> None:
+        """In a ball, gives nodes the angle within which they are nearer than the origin is."""
+        if self._sign < 0:
+            self.spread[nodes] = 2 * np.exp(-self.radii[nodes] / 2)
+
     def _lead(self, nodes: np.ndarray, below: np.ndarray) -> None:
         """Places nodes above their known descendants, of which each has `below`."""
         known = self.directions * self._is_known[:, None]
@@ -171,7 +195,7 @@ class _Layout:
             # A far point, an angle θ away, is as near to the radius -2 log(θ/2) as to the origin.
             angles = np.sqrt((2 - 2 * np.linalg.norm(means, axis=1)).clip(_LEAST_SPREAD**2))
             self.radii[nodes] = np.minimum(self.radii[nodes], _LEEWAY - 2 * np.log(angles / 2))
-            self.spread[nodes] = 2 * np.exp(-self.radii[nodes] / 2)
+        self.spread_by_radius(nodes)
         offsets = _JITTER * self.spread[nodes, None] * self.directions[nodes]
         self.directions[nodes] = _normalized(means + offsets)
 
