@@ -268,6 +268,16 @@ def test_the_balls_convolution_forbids_tf32_unless_matmuls_take_it(precision, al
     assert_close(found, conv(x))
 
 
+def test_under_autocast_the_balls_convolution_multiplies_halves_and_returns_float32():
+    conv, x, kept = LAYERS["PoincareConv2d"](), images(1, 3, 4, 4, dtype=F32), set()
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.dtype) or x, lambda x: x),
+        torch.autocast("cpu", torch.bfloat16),
+    ):
+        assert conv(x).dtype == F32
+    assert torch.bfloat16 in kept
+
+
 def test_the_hyperboloids_convolution_takes_halves_whose_squares_overflow():
     conv, x = randomized(nn.LorentzConv2d(3, 4, 3)), 400 * images(1, 3, 4, 4, dtype=F32)
     assert_close(conv(x.half()).float(), conv(x), rtol=0.01, atol=1)
