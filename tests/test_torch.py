@@ -80,6 +80,15 @@ def test_an_op_of_two_arguments_compiles_with_no_gradient():
     assert_close(function(v, -1.0), fmgnn_fast.ops.expmap0(v, -1.0))
 
 
+def test_an_op_that_gets_one_tensor_several_times_compiles():
+    def attend(x):
+        return fmgnn_fast.lorentz.attention(x, x, x, -1.0, score="squared_distance")
+
+    x = torch.randn(1, 2, 5, 3, requires_grad=True)
+    outs = torch.compile(attend, fullgraph=True, backend="aot_eager")(x), attend(x)
+    assert_close(*(with_gradients(out, [x]) for out in outs))
+
+
 @pytest.mark.parametrize(
     ("name", "compiler"),
     [("FMGNNConv", "aot_eager"), pytest.param("FMGNN", "inductor", marks=pytest.mark.slow)],

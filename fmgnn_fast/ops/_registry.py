@@ -134,12 +134,24 @@ def define_op(op: Op) -> Callable[..., Tensor]:
                 return out
         if backend == "reference" or is_transformed():
             return on_reference(*args)
+        if torch.compiler.is_dynamo_compiling():
+            return function.apply(backend, *_with_repeats_viewed(args))
         # A trace must record the same call whether or not a gradient is needed.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return function.apply(backend, *args)
         return with_autograd(backend, *args)
 
     return run
+
+
+def _with_repeats_viewed(args: Sequence[Any]) -> list[Any]:
+    """The compiler refuses a Function that gets one tensor twice, as in self-attention."""
+    found: list[Any] = []
+    for arg in args:
+        earlier = [x for x in found if isinstance(x, Tensor)]
+        is_repeat = isinstance(arg, Tensor) and any(arg is x for x in earlier)
+        found.append(arg.view_as(arg) if is_repeat else arg)
+    return found
 
 
 def _register(op: Op) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]]]:
