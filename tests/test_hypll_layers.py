@@ -36,6 +36,7 @@ LAYERS = {
     "by the midpoint": (lambda nn, on: nn.HBatchNorm2d(4, on, use_midpoint=True), IMAGES),
     "relu": (lambda nn, on: nn.HReLU(on), IMAGES),
     "max pool": (lambda nn, on: nn.HMaxPool2d(3, on, 2, 1, ceil_mode=True), IMAGES),
+    "pool of one size": (lambda nn, on: nn.HMaxPool2d((2,), on, padding=[1]), IMAGES),
     "average pool": (lambda nn, on: nn.HAvgPool2d(2, on), IMAGES),
     "padded pool": (lambda nn, on: nn.HAvgPool2d((3, 2), on, (1, 2), 1, True), IMAGES),
     "flatten": (lambda nn, on: nn.HFlatten(), IMAGES),
@@ -223,12 +224,22 @@ def test_a_network_runs_under_autocast():
 
 
 @pytest.mark.slow
-def test_layers_compile():
+def test_layers_compile_into_one_graph_that_follows_their_weights():
     ball = ball_of(PoincareBall)
-    layers = torch.nn.Sequential(nn.HConvolution2d(2, 3, 3, ball), nn.HBatchNorm2d(3, ball))
+    built = torch.nn.Sequential(
+        nn.HConvolution2d(2, 3, 7, ball),
+        nn.HBatchNorm2d(3, ball),
+        nn.HFlatten(),
+        nn.HLinear(12, 4, ball),
+    )
+    layers = reloaded(built)
+    ball, compiled = layers[0].manifold, torch.compile(layers, backend="aot_eager", fullgraph=True)
 
     def answers(model):
         out = model(ball.expmap(TangentTensor(images(), None, ball, 1))).tensor
         return out, torch.autograd.grad(out.sin().sum(), values_of(layers))
 
-    assert_close(answers(torch.compile(layers, backend="aot_eager")), answers(layers))
+    assert_close(answers(compiled), answers(layers))
+    layers[0].weights.tensor = torch.nn.Parameter(0.1 * torch.randn(98, 3))
+    layers[3].z = ManifoldParameter(0.1 * torch.randn(12, 4), Euclidean(), 0)
+    assert_close(answers(compiled), answers(layers))

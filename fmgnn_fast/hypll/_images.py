@@ -30,7 +30,8 @@ class Window(NamedTuple):
 
 
 def _pair(size: Size) -> Pair:
-    high, wide = size if isinstance(size, Sequence) else (size, size)
+    sizes = size if isinstance(size, Sequence) else [size]
+    high, wide = [*sizes, *sizes] if len(sizes) == 1 else sizes  # as torch's pooling reads them
     return high, wide
 
 

@@ -15,10 +15,11 @@ from hypll.nn import ChangeManifold, HEmbedding, HFlatten, TangentSequential
 from hypll.tensors import ManifoldTensor
 from hypll.utils.layer_utils import check_if_man_dims_match, check_if_manifolds_match
 from torch import Tensor
+from torch.nn import Parameter
 
 from fmgnn_fast import _checks, ops
 from fmgnn_fast.hypll._ball import is_plain_ball
-from fmgnn_fast.hypll._images import Window, convolve, scaled_tangents
+from fmgnn_fast.hypll._images import Size, Window, convolve, scaled_tangents
 from fmgnn_fast.ops._batch_norm import midpoints, poincare_batch_norm
 from fmgnn_fast.ops._images import check_image, mean_pool2d, poincare_max_pool2d, poincare_relu
 from fmgnn_fast.ops._planes import plane_logits
@@ -39,7 +40,32 @@ __all__ = [
 ]
 
 
-class HLinear(nn.HLinear):
+class _Weighted(torch.nn.Module):
+    """A layer whose weights are a `ManifoldParameter`, a class on which torch's compiler crashes.
+
+    So the compiler takes the tensor from that object's `__dict__`, which is a plain dict and
+    follows every change of the object.
+    """
+
+    bias: Tensor | None
+    _weights_name: str
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == self._weights_name and param is not None:
+            self._weights_dict = vars(param)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._weights_dict = vars(getattr(self, self._weights_name))  # a pickle holds only a copy
+
+    def _weights(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return self._weights_dict["tensor"]
+        return getattr(self, self._weights_name).tensor
+
+
+class HLinear(_Weighted, nn.HLinear):
     """The Poincaré linear layer of HNN++ (Shimizu et al., 2021), on points `[..., in_features]`.
 
     Examples:
@@ -49,14 +75,16 @@ class HLinear(nn.HLinear):
         torch.Size([2, 5])
     """
 
+    _weights_name = "z"
+
     def forward(self, x: ManifoldTensor) -> ManifoldTensor:
         if not _is_fused(self, x, man_dim=-1):
             return super().forward(x)
-        out = plane_logits(x.tensor, _weights(self, "z"), self.bias, _k(self), to_point=True)
+        out = plane_logits(x.tensor, self._weights(), self.bias, _k(self), to_point=True)
         return ManifoldTensor(out, self.manifold, x.man_dim)
 
 
-class HConvolution2d(nn.HConvolution2d):
+class HConvolution2d(_Weighted, nn.HConvolution2d):
     """`HLinear` on the β-concatenation of each window of `[B, C, H, W]`, with none unfolded.
 
     Examples:
@@ -66,11 +94,16 @@ class HConvolution2d(nn.HConvolution2d):
         torch.Size([2, 5, 6, 6])
     """
 
+    kernel_size: Size
+    padding: Size
+    stride: Size
+    _weights_name = "weights"
+
     def forward(self, x: ManifoldTensor) -> ManifoldTensor:
         if not _is_fused(self, x, man_dim=1):
             return super().forward(x)
         window = Window.of(self.kernel_size, 1, self.padding, self.stride)
-        out = convolve(x.tensor, _weights(self, "weights"), self.bias, _k(self), window)
+        out = convolve(x.tensor, self._weights(), self.bias, _k(self), window)
         return ManifoldTensor(out, self.manifold, 1)
 
 
@@ -191,12 +224,3 @@ def _is_fused(layer: torch.nn.Module, x: ManifoldTensor, man_dim: int | None = N
 
 def _k(layer: Any) -> Tensor:
     return -layer.manifold.c()
-
-
-def _weights(layer: torch.nn.Module, name: str) -> Tensor:
-    """The tensor in a `ManifoldParameter`. torch's compiler crashes if it sees that class."""
-
-    def read() -> Tensor:
-        return getattr(layer, name).tensor
-
-    return torch.compiler.disable(read)() if torch.compiler.is_compiling() else read()
