@@ -137,7 +137,7 @@ def test_a_graph_reaches_the_children_of_a_hub(width, method):
     assert index.method == method
 
 
-def test_links_by_the_true_distance_lose_them_and_cells_stand_in(monkeypatch):
+def test_links_by_the_true_distance_lose_them_and_the_index_notices(monkeypatch):
     """This is why links have a distance of their own."""
     monkeypatch.setattr(_records, "_POWER_TO_LINK", 1)
     monkeypatch.setattr(_plan, "_MOST_GRAPHS", 1)
@@ -148,7 +148,7 @@ def test_links_by_the_true_distance_lose_them_and_cells_stand_in(monkeypatch):
     assert stalled.method == "graph"
     assert max(stalled.recall, knn_recall(stalled, x, y, -1.0)) < 0.6
     assert knn_recall(index := Index(y, -1.0), x, y, -1.0) >= 0.95
-    assert index.method == "cells"
+    assert index.method != "graph"
 
 
 def test_repeated_points_trap_no_search(method):
@@ -262,6 +262,15 @@ def test_parents_may_come_after_their_children():
     index = Index(y[:-40], -1.0)
     index.add(y[-40:])
     assert knn_recall(index, x, y, -1.0) >= 0.95
+
+
+def test_noise_in_many_dimensions_is_searched_exactly():
+    x, y = torch.randn(2050, 200).split([50, 2000])
+    index = Index(y[:1900], recall=1)
+    index.add(y[1900:])
+    index = pickle.loads(pickle.dumps(index))
+    assert (index.method, index.recall) == ("exact", 1)
+    assert torch.equal(index.search(x, 10).indices, ops.knn(x, y, 10).indices)
 
 
 def test_the_recall_follows_the_effort(method):

@@ -28,6 +28,7 @@ class Index:
     It builds an HNSW graph (Malkov and Yashunin, 2018) of usearch, which is searched by the true
     distance, and needs the extra `index`. Where a graph is slower or gets lost, as among many
     separate clusters, it scans the cells of points around a query's nearest pivots instead.
+    Where neither gains, as on noise in many dimensions, it searches exactly.
 
     It keeps a copy of the points, and runs on the CPU, on torch's number of threads. On several
     threads, two builds differ a little. Threads may search at once, but not while one adds.
@@ -53,6 +54,7 @@ class Index:
         (1000, True)
     """
 
+    _finders: _plan.Finders | None  # None after an `add` that was interrupted
     _measured: tuple[int, int, float]  # the size and the effort, and the recall that they gave
 
     def __init__(
@@ -80,8 +82,9 @@ class Index:
 
     @property
     def method(self) -> str:
-        """How it searches: `"graph"` or `"cells"`."""
-        return self._search_settings()[0][0].method
+        """How it searches: `"graph"`, `"cells"` or `"exact"`."""
+        finders, _ = self._search_settings()
+        return finders[0].method if finders else "exact"
 
     @property
     def recall(self) -> float:
@@ -159,7 +162,7 @@ class Index:
         try:
             self._take_in(old)
         except BaseException:
-            vars(self).update(before, _finders=[])  # they may hold new rows, and are built again
+            vars(self).update(before, _finders=None)  # they may hold new rows, and are built again
             raise
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -203,7 +206,7 @@ class Index:
         return check_count(count, self._points, "the index")
 
     def _search_settings(self) -> tuple[_plan.Finders, int]:
-        if not self._finders:  # an `add` was interrupted
+        while self._finders is None:
             self._build()
         return self._finders, limits.as_count("effort", self.effort)
 
@@ -220,11 +223,13 @@ class Index:
         """Makes the rows from `first` on known to the search."""
         new = self._points[first:]
         if (
-            not self._finders
+            self._finders is None
             or len(self) >= _GROWTH_TO_BUILD * self._size_when_built
             or needs_float64(self._space, new) > self._records.in_float64
         ):
             return self._build()
+        if not self._finders:
+            return
         self._finders[0].insert(new, torch.arange(first, len(self), device="cpu"))
         if len(self) >= _GROWTH_TO_TUNE * self._size_when_tuned:
             plan = _plan.retuned(self._space, self._points, *self._search_settings(), self._wanted)

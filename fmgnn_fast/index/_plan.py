@@ -13,7 +13,7 @@ from fmgnn_fast.index._records import Records
 from fmgnn_fast.index._space import Space
 from fmgnn_fast.ops._knn import Neighbors
 
-Finders = Sequence[Graph | Cells]
+Finders = Sequence[Graph | Cells]  # with none, the search is exact
 
 _SAMPLE = 500  # of the points, on which the recall is measured
 _BEAMS = [round(16 * 2 ** (step / 3)) for step in range(19)]  # from 16 to 1,024
@@ -23,6 +23,7 @@ _MOST_GRAPHS = 4
 # A beam costs as much as a scan of so many points for each of its places. A usual one is narrow.
 _POINTS_FOR_A_PLACE, _NARROW_BEAM = 150, 64
 _SMALL_SHARE = 0.02  # of the points. If cells need to scan no more, a graph has little to gain
+_LARGE_SHARE = 0.1  # the exact search of many queries measures all points in the time of this scan
 
 
 class Plan(NamedTuple):
@@ -38,7 +39,8 @@ def search(
     if not (count and len(x := queries.detach())):
         rows = queries.new_zeros(len(queries), count, dtype=torch.int64)
         return Neighbors(rows, rows.to(queries.dtype))
-    rows = torch.cat([finder.find(x, count, effort) for finder in finders], 1).sort().values
+    found = [finder.find(x, count, effort) for finder in finders]
+    rows = torch.cat(found or [space.nearest(x, points, count)], 1).sort().values
     is_void = rows < 0
     is_void[:, 1:] |= rows[:, 1:] == rows[:, :-1]
     if (is_short := (~is_void).sum(1) < count).any():  # these ask for more than they can reach
@@ -57,6 +59,7 @@ class Judge:
     ) -> None:
         self._space, self._points, self.queries = space, points, queries
         self._count, self._given = count, given
+        self.has_stalled = False  # whether a wider beam was of no use in the last `least_effort`
         if self._is_needed:
             exact = space.distances(queries, points, space.nearest(queries, points, count))
             self._reach = exact.amax(1, keepdim=True) * (1 + 1e-6)  # a tie is as good
@@ -86,14 +89,15 @@ class Judge:
             if (recall := self.recall(finders, effort)) >= wanted:
                 return Plan(finders, effort, recall)
             misses.append(1 - recall)
-            is_graph = isinstance(finders[0], Graph)
-            if is_graph and len(misses) > 6 and misses[-1] > _STALLED * misses[-7]:
+            can_stall = isinstance(finders[0], Graph) and len(misses) > 6
+            self.has_stalled = can_stall and misses[-1] > _STALLED * misses[-7]
+            if self.has_stalled:
                 break
         return None
 
 
 def build(records: Records, points: Tensor, wanted: float) -> Plan:
-    """Builds a graph, unless cells are cheaper. With all of them, the search would be exact."""
+    """Builds a graph, unless cells are cheaper. Where neither gains, the search stays exact."""
     if not len(points):
         return Plan([Graph(records)], _BEAMS[0], 1.0)
     judge = Judge.of_sample(records.space, points)
@@ -106,11 +110,14 @@ def build(records: Records, points: Tensor, wanted: float) -> Plan:
 
     if plan := by_cells(min(_SMALL_SHARE * len(points), _POINTS_FOR_A_PLACE * _BEAMS[0])):
         return plan
-    if plan := _by_graphs(records, points, numbers, judge, wanted):
-        beams = plan.effort * len(plan.finders)
-        return plan if beams <= _NARROW_BEAM else by_cells(_POINTS_FOR_A_PLACE * beams) or plan
-    every = cells.efforts(judge.queries)[-1]
-    return by_cells(math.inf) or Plan([cells], every, judge.recall([cells], every))
+    plan = _by_graphs(records, points, numbers, judge, wanted)
+    beams = plan.effort * len(plan.finders) if plan else math.inf
+    if plan and beams <= _NARROW_BEAM:
+        return plan
+    cost = _POINTS_FOR_A_PLACE * beams
+    if cheaper := by_cells(min(_LARGE_SHARE * len(points), cost)):
+        return cheaper
+    return plan if plan and cost < len(points) else Plan([], 1, 1.0)
 
 
 def retuned(
@@ -125,7 +132,7 @@ def retuned(
 def _by_graphs(
     records: Records, points: Tensor, cells: Tensor, judge: Judge, wanted: float
 ) -> Plan | None:
-    """Builds a graph of all points and, while the recall is short, one of those that it loses.
+    """Builds a graph of all points and, while the recall stalls, one of those that it loses.
 
     Those are mostly children of hubs. Without their parents they link to each other.
     """
@@ -134,7 +141,8 @@ def _by_graphs(
     while len(rows):
         graphs.append(graph := Graph(records))
         graph.insert(x, rows, cells[rows])
-        if (plan := judge.least_effort(graphs, _BEAMS, wanted)) or len(graphs) == _MOST_GRAPHS:
+        plan = judge.least_effort(graphs, _BEAMS, wanted)
+        if plan or not judge.has_stalled or len(graphs) == _MOST_GRAPHS:
             return plan
         found = graph.find(x, 1, _BEAM_TO_FIND_ITSELF)[:, 0]
         lost = (found != rows).nonzero()[:, 0]
