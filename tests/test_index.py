@@ -196,7 +196,7 @@ def test_factors_of_different_widths():
     torch.testing.assert_close(found.distances, expected)
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (1,), (2, 3), (4100,)])
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (2, 3), (600,)])
 @pytest.mark.parametrize("count", [0, 1, 300])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 def test_the_result_has_the_form_of_knn(shape, count, dtype):
@@ -411,6 +411,21 @@ def test_a_failed_save_keeps_the_old_file_and_a_good_one_its_permissions(tmp_pat
     assert (len(Index.load(path)), path.stat().st_mode & 0o777) == (300, 0o600)
     with pytest.raises(ValueError, match="is not a plain file"):
         small()[0].save(tmp_path)
+
+
+def test_a_save_clears_away_a_killed_one_and_spares_a_running_one(tmp_path):
+    killed, running = (tmp_path / f".a[1].partial-{pid}-x" for pid in (2**30, os.getpid()))
+    for folder in killed, running:
+        folder.mkdir()
+        (folder / "a[1]").write_bytes(b"half")
+    small()[0].save(tmp_path / "a[1]")
+    assert set(tmp_path.iterdir()) == {tmp_path / "a[1]", running}
+
+
+def test_an_embeddings_factors_go_in_as_the_manual_says():
+    factors = [(x := draw(50, 3, -1.0), -1.0)]
+    index = Index(*zip(*factors, strict=True))
+    assert all(index.search(q, 1).indices.tolist() == [[7]] for q in (x[7:8], [x[7:8]]))
 
 
 @pytest.mark.parametrize("space", ["H4", "H3,S2"])

@@ -1,5 +1,6 @@
 """The file of a saved index: a ZIP archive of JSON and raw bytes, each with its checksum."""
 
+import glob
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 FORMAT, FORMAT_VERSION = "fmgnn-fast index", 1
 
@@ -60,7 +63,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise ValueError(f"cannot write {path}: it exists, and is not a plain file")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial", dir=target.parent) as folder:
+        prefix = f".{target.name}.partial-"
+        _remove_what_killed_saves_left(target.parent, prefix)
+        with tempfile.TemporaryDirectory("", f"{prefix}{os.getpid()}-", target.parent) as folder:
             with (partial := Path(folder, target.name)).open("wb") as file:
                 yield file
                 file.flush()
@@ -70,3 +75,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             partial.replace(target)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _remove_what_killed_saves_left(parent: Path, prefix: str) -> None:
+    for folder in parent.glob(f"{glob.escape(prefix)}*-*"):
+        process = folder.name.removeprefix(prefix).partition("-")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            shutil.rmtree(folder, ignore_errors=True)

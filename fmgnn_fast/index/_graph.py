@@ -20,7 +20,7 @@ _SCOUTS = 16  # times √N
 _SHELL = 0.5  # the thickness of a shell, as a distance at k = -1
 # usearch gives each thread one stretch of a batch, so only short batches keep their order.
 _POINTS_AT_ONCE, _QUERIES_AT_ONCE = 1024, 16_384
-_LEAST_QUERIES_TO_SORT = 4096  # fewer share too little of the graph to gain from the cache
+_LEAST_QUERIES_TO_SORT = 512  # fewer share too little of the graph to gain from the cache
 
 
 def import_usearch() -> ModuleType:

@@ -88,7 +88,11 @@ class Index:
 
     @property
     def recall(self) -> float:
-        """The share of their ten nearest others that up to 500 of the points find now."""
+        """The share of their ten nearest others that up to 500 of the points find now.
+
+        New queries may find a little less, or much less if they are unlike the points.
+        `measure_recall` tells.
+        """
         finders, effort = self._search_settings()
         if self._measured[:2] != (len(self), effort):
             judge = _plan.Judge.of_sample(self._space, self._points)

@@ -42,7 +42,7 @@ class Space(NamedTuple):
             raise ValueError(f"on the hyperboloid, k must be a curvature of at most 0, got {k}")
 
         factors = _checked_tensors("points", points)
-        is_product = not isinstance(points, Tensor) or points.dim() == 3
+        is_product = points.dim() == 3 if isinstance(points, Tensor) else len(factors) > 1
         if isinstance(points, Tensor) and is_product:
             factors = points.unbind(1)
         for x in factors:
