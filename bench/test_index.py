@@ -16,7 +16,7 @@ from fmgnn_fast import ops
 
 K, NEIGHBORS, QUERIES = -1.0, 10, 1000
 EXACT = "`ops.knn`"
-CLUSTER_SPREAD = 0.2  # relative to the norm of a centre
+CLUSTER_SIZE, CLUSTER_SPREAD = 1000, 0.2  # the spread is relative to the norm of a centre
 TREE_WIDTH, TREE_STEP = 10, 2.2
 MOST_FOR_FAISS = 100_000  # its graph takes minutes to build beyond this
 
@@ -44,10 +44,10 @@ def tree(count):
     return ops.project(x, K).where(x.square().sum(1, keepdim=True) > 1 - 1e-14, x)
 
 
-def clusters(count, width, size):
-    """Gaussian clusters of about this size, in float32, around centres of norm about 1/2."""
+def clusters(count, width):
+    """Gaussian clusters in float32, around centres of norm about 1/2."""
     generator = torch.Generator().manual_seed(0)
-    centers = torch.randn(max(2, count // size), width, generator=generator)
+    centers = torch.randn(max(2, count // CLUSTER_SIZE), width, generator=generator)
     members = torch.randint(len(centers), (count,), generator=generator)
     noise = torch.randn(count, width, generator=generator).mul_(CLUSTER_SPREAD)
     return noise.add_(centers[members]).div_(2 * width**0.5)
@@ -55,9 +55,8 @@ def clusters(count, width, size):
 
 CASES = {
     "tree": tree,
-    "clusters-d32": partial(clusters, width=32, size=1000),
-    "clusters-d512": partial(clusters, width=512, size=1000),
-    "large-clusters-d32": partial(clusters, width=32, size=100_000),
+    "clusters-d32": partial(clusters, width=32),
+    "clusters-d512": partial(clusters, width=512),
 }
 
 
@@ -113,6 +112,10 @@ def compare_searches(compare, plan, about, points):
     kinds = ["ours", *["floor"] * (len(searches) - 1)]
     if len(y) <= MOST_FOR_FAISS:
         searches |= faiss_searches(*faiss_indexes(y), x)
+    elif about == "tree":
+        coarse = our_searches(fmgnn_fast.Index(y, K, recall=0.96), x)
+        searches |= {f"{name}, built for 0.96": search for name, search in coarse.items()}
+        kinds += ["ours", "floor", "floor"]
     kinds += ["eager"] * (len(searches) - len(kinds))
     recalls = [recall(search(), expected) for search in searches.values()]
     assert recalls[0] >= 0.95

@@ -1,1 +1,1 @@
-"""`fmgnn_fast.Index`: approximate nearest neighbours by the true distance, on usearch."""
+"""`fmgnn_fast.Index`: approximate nearest neighbours by the true distance."""
