@@ -144,6 +144,20 @@ def test_a_start_that_does_not_fit_is_refused(features, options, message):
         go_on(communities(features), small_fit(communities()), **options)
 
 
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [("{}", "'007' of start is gone, and '7' is new"), ("x{}", "a vector for none of these nodes")],
+)
+def test_a_start_whose_ids_were_rewritten_is_refused(form, message):
+    for name, text in ("old.csv", "{:03}"), ("new.csv", form):
+        ids = [*map(text.format, range(7, 40))]
+        rows = (f"{a},{b}\n" for a, b in zip(ids, ids[1:] + ids[:1], strict=True))
+        Path(name).write_text("source,target\n" + "".join(rows))
+    for words in "--edges old.csv --out old", "--edges new.csv --start old":
+        done = CliRunner().invoke(app, f"train {words} --epochs 1 --device cpu".split())
+    assert message in done.stderr
+
+
 def test_a_new_node_gets_the_weighted_mean_of_its_neighbours():
     ends, weights = np.array([[0, 1, 2], [2, 2, 3]]), np.array([1, 3, 1], np.float32)
     topology = Topology.from_edges(ends, weights, 5, directed=True)

@@ -53,15 +53,9 @@ def load(
         ...     fmgnn_fast.load(folder)
         Embedding(3 nodes in H2)
     """
-    slot, place = Slot(folder, "model"), choose_device(device)
-    if not slot.exists() and Slot(folder, "checkpoint").exists():
-        raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
-    if (name := slot.kind()) not in _CLASSES:
+    if (name := Slot(folder, "model").kind()) not in _CLASSES:
         raise ValueError(
             f"{folder} holds a kind of result ({name}) that this release does not know: "
             "upgrade fmgnn-fast"
         )
-    kind = pkgutil.resolve_name(_CLASSES[name])
-    packed = result.read(kind, slot)
-    with slot.parsing():
-        return result.unpack(kind, packed, place)
+    return result.load(pkgutil.resolve_name(_CLASSES[name]), folder, choose_device(device))

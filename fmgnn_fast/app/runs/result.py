@@ -80,6 +80,25 @@ def read(kind: type[Result], slot: Slot) -> Packed:
         return kind._upgrade(*packed)
 
 
+def load(kind: type[R], folder: str | os.PathLike[str], device: torch.device) -> R:
+    """Returns the finished result in a folder, which must be of this kind."""
+    slot = Slot(folder, "model")
+    if not slot.exists() and Slot(folder, "checkpoint").exists():
+        raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
+    packed = slot.read()  # first, so that a missing or damaged folder is named as that
+    check_kind(str(folder), slot.kind(), kind)
+    with slot.parsing():
+        return unpack(kind, kind._upgrade(*packed), device)
+
+
+def check_kind(name: str, found: str, kind: type[Result]) -> None:
+    if found != kind.kind:
+        raise ValueError(
+            f"{name} is another kind of result ({found}) than this run makes ({kind.kind}), so the "
+            "run cannot start from it"
+        )
+
+
 def nodes_to_search(nodes: Tensor | None, total: int, count: int) -> Tensor:
     """Checks a request for `count` answers for each of `nodes`, or for each of all `total` nodes.
 

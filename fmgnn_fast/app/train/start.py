@@ -17,8 +17,8 @@ import torch
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.files import id_arrays
-from fmgnn_fast.app.files.folder import Slot
-from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, category
+from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, category, excerpt
+from fmgnn_fast.app.files.spelling import check_spelling
 from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.train import new_nodes
 from fmgnn_fast.app.train.history import NEW, TEST, TRAIN, VAL, History
@@ -49,11 +49,7 @@ def model_in(start: Model | str | os.PathLike[str]) -> Model:
         return start
     if not isinstance(start, str | os.PathLike):
         raise TypeError(f"start must be a Model or its folder, got {type(start).__name__}")
-    if (slot := Slot(start, "model")).kind() != Model.kind:
-        raise ValueError(f"{start} holds no network to start from, but an {slot.kind()}")
-    packed = result.read(Model, slot)
-    with slot.parsing():
-        return result.unpack(Model, packed, torch.device("cpu"))
+    return result.load(Model, start, torch.device("cpu"))
 
 
 class Start:
@@ -71,6 +67,8 @@ class Start:
         self._model, self._old = model, model.trained_on
         self._networks = {network.settings.model: network for network in model.networks}
         self._check(graph, task, overrides)
+        if task != "graph" and graph.ids is not None:
+            self._check_ids(graph.ids, has_learned_inputs=graph.x is None)
         if graph.x is None and task != "graph":
             self._numbers = new_nodes.old_numbers(graph, *model._nodes)
         given = recipe(overrides)[-1]
@@ -138,7 +136,10 @@ class Start:
         ours = task, graph.num_features, graph.topology.directed, graph.users is not None
         for name, then, now in zip(_TRAITS, theirs, ours, strict=True):
             if then != now:
-                raise DataError(f"the model to start from has {name}={then}, and this run {now}")
+                hint = ": give --label, as for that model" * (then == "node" and graph.y is None)
+                raise DataError(
+                    f"the model to start from has {name}={then}, and this run {now}{hint}"
+                )
         old_settings = model.networks[-1].settings
         fixed = {name: overrides[name] for name in overrides.keys() - _MAY_CHANGE}
         for name, value in replace(old_settings, **fixed).changes_from(old_settings).items():
@@ -146,6 +147,19 @@ class Start:
                 f"the model to start from has {name}={getattr(old_settings, name)}, which cannot "
                 f"become {value}: leave that setting out, or train anew"
             )
+
+    def _check_ids(self, ids: pa.LargeStringArray, has_learned_inputs: bool) -> None:
+        """Says which nodes are new or gone. One under a rewritten id would be tested as new."""
+        old = self._old_ids
+        gone, new = (a.filter(pc.invert(pc.is_in(a, b))) for a, b in ((old, ids), (ids, old)))
+        check_spelling(gone, new, "nodes")
+        if has_learned_inputs and len(gone) == len(old):
+            raise DataError(
+                f"the model to start from has a vector for none of these nodes: they have ids such "
+                f"as {excerpt(ids[0].as_py())}, and it has {excerpt(old[0].as_py())}"
+            )
+        lost = ", and so are their learned vectors" * (has_learned_inputs and len(gone) > 0)
+        _log.info(f"Since the start, {len(new):,} nodes are new. {len(gone):,} are gone{lost}.")
 
     def _uses(self, graph: Dataset, examples: np.ndarray) -> np.ndarray:
         """Returns what each of these examples has been used for."""

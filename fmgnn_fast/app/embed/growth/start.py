@@ -3,7 +3,7 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,6 @@ import torch
 
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.files import id_arrays
-from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.names import excerpt
 from fmgnn_fast.app.files.spelling import check_spelling
 from fmgnn_fast.app.runs import result
@@ -28,12 +27,11 @@ class Start(Generic[R]):
     def __init__(self, kind: type[R], start: Any, move_old: bool, out: Any) -> None:
         self.move_old, self.is_replaced = bool(move_old), False
         if isinstance(start, str | os.PathLike):
-            self.old = _read(kind, Path(start))
+            self.old = result.load(kind, start, torch.device("cpu"))
             self.is_replaced = out is not None and Path(out).exists() and Path(out).samefile(start)
-        elif isinstance(start, kind):
-            self.old = start
         elif isinstance(start, Result):
-            raise _of_another_kind("start", start.kind, kind)
+            result.check_kind("start", start.kind, kind)
+            self.old = cast(R, start)
         else:
             raise TypeError(f"start must be a folder or a result of embed, got {excerpt(start)}")
         self.scores: dict[str, Any] = vars(self.old)["scores"]
@@ -144,25 +142,6 @@ def typical(values: np.ndarray, sizes: np.ndarray, wanted: np.ndarray) -> np.nda
     present = np.unique(octaves)
     medians = [np.median(values[octaves == octave]) for octave in present]
     return np.interp(np.log2(wanted), present, medians)
-
-
-def _read(kind: type[R], folder: Path) -> R:
-    slot = Slot(folder, "model")
-    if not slot.exists() and Slot(folder, "checkpoint").exists():
-        raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
-    if slot.kind() != kind.kind:
-        slot.read()  # names a missing or damaged folder as that
-        raise _of_another_kind(str(folder), slot.kind(), kind)
-    packed = result.read(kind, slot)
-    with slot.parsing():
-        return result.unpack(kind, packed, torch.device("cpu"))
-
-
-def _of_another_kind(name: str, found: str, kind: type[Result]) -> ValueError:
-    return ValueError(
-        f"{name} is another kind of result ({found}) than this run makes ({kind.kind}), so the run "
-        "cannot start from it"
-    )
 
 
 def _widened(tensor: torch.Tensor) -> np.ndarray:
