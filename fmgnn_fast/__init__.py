@@ -69,5 +69,6 @@ def __dir__() -> list[str]:
         name: "torch_geometric" if module.startswith("app.") else "torch"
         for name, module in _MODULE_OF.items()
     }
+    needs["Index"] = "usearch"
     lazy = (name for name, package in needs.items() if importlib.util.find_spec(package))
     return sorted({*globals(), *lazy})
