@@ -3,6 +3,7 @@
 import io
 import os
 from itertools import chain
+from pathlib import Path
 from typing import IO, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import limits
+from fmgnn_fast._whole_files import replacing_file
 from fmgnn_fast.index import _archive, _plan
 from fmgnn_fast.index._cells import Cells
 from fmgnn_fast.index._graph import Graph, import_usearch
@@ -179,7 +181,7 @@ class Index:
             ...     fmgnn_fast.Index.load(f"{folder}/points.index")
             Index(50 points, graph at effort 16, recall at 10 of 1.000)
         """
-        with _archive.replacing(path) as file:
+        with replacing_file(Path(path)) as partial, partial.open("wb") as file:
             self._write(file)
 
     @classmethod

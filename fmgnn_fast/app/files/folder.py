@@ -20,7 +20,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import OutOfMemoryError, Tensor
 
-from fmgnn_fast.app.files.replacing import SAVED_FILE, keep_permissions, naming_write_errors
+from fmgnn_fast._whole_files import keep_permissions, naming_write_errors
+from fmgnn_fast.app.files.replacing import SAVED_FILE
 
 FORMAT = "fmgnn-fast"
 FORMAT_VERSION = 3

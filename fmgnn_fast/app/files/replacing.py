@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
-import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from fmgnn_fast._whole_files import naming_write_errors, replacing_file
 
 SAVED_FILE = re.compile(r"(model|checkpoint)(\.json|-[0-9a-f]{16}\.safetensors)")
 _MOST_LINKS = 40  # as in Linux
@@ -19,24 +20,23 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A symbolic link stays, and the file that it leads to is replaced. A stream gets a copy.
     """
-    target = None if is_stream(path) else Path(os.path.realpath(path))
+    streams = is_stream(path)
     _check_not_saved(path)
-    with naming_write_errors(path):
-        if target:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial", dir=target and target.parent) as folder:
-            yield (partial := Path(folder, path.name))
-            if target:
-                keep_permissions(partial, [target] if target.exists() else [])
-                partial.replace(target)
-                return
-            # Opened by its name, a descriptor would lose its position in the file behind it.
-            descriptor = _descriptor(path)
-            with (
-                partial.open("rb") as content,
-                open(path if descriptor is None else os.dup(descriptor), "ab") as stream,
-            ):
-                shutil.copyfileobj(content, stream)
+    with _adding_to_stream(path) if streams else replacing_file(path) as partial:
+        yield partial
+
+
+@contextmanager
+def _adding_to_stream(path: Path) -> Iterator[Path]:
+    with naming_write_errors(path), tempfile.TemporaryDirectory() as folder:
+        yield (partial := Path(folder, path.name))
+        # Opened by its name, a descriptor would lose its position in the file behind it.
+        descriptor = _descriptor(path)
+        with (
+            partial.open("rb") as content,
+            open(path if descriptor is None else os.dup(descriptor), "ab") as stream,
+        ):
+            shutil.copyfileobj(content, stream)
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
@@ -71,32 +71,6 @@ def is_stream(path: Path) -> bool:
     return _descriptor(path) is not None or (
         path.exists() and not (path.is_file() or path.is_dir())
     )
-
-
-def keep_permissions(new: Path, replaced: Sequence[Path]) -> None:
-    """Allows nobody more on the new file than on any of those that it stands in for."""
-    if not replaced:
-        return
-    mode = 0o777
-    for old in map(Path.stat, replaced):
-        mode &= old.st_mode
-    if old.st_gid != new.stat().st_gid:
-        try:
-            os.chown(new, -1, old.st_gid)
-        except OSError:
-            mode &= ~stat.S_IRWXG
-    new.chmod(mode)
-
-
-@contextmanager
-def naming_write_errors(path: Path) -> Iterator[None]:
-    """Makes an error name the user's path, where the system's names a temporary file or none."""
-    try:
-        yield
-    except (FileExistsError, NotADirectoryError) as error:
-        raise OSError(f"cannot write {path}: a file stands where a folder must be") from error
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _descriptor(path: Path) -> int | None:
