@@ -38,6 +38,7 @@ nav:
   - Commands:
       - files.md
       - labels.md
+      - whole-graphs.md
       - training.md
       - accuracy.md
       - embed.md

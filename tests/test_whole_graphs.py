@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from stand_in_gpu import on_stand_in_gpu
+from stand_in_gpu.counts import counted
 from torch_geometric.data import Batch, Data, InMemoryDataset
-from training_helpers import Killed, kill_at, small_fit
+from training_helpers import Killed, kill_at, small, small_fit
 from typer.testing import CliRunner
 
 import fmgnn_fast
@@ -22,9 +24,11 @@ from fmgnn_fast.app.data.whole_graphs import as_graphs, read_graphs
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.train import memory
+from fmgnn_fast.app.train.fitting import prepare
 from fmgnn_fast.app.train.graph_defaults import graph_recipe
 from fmgnn_fast.app.train.history import NEW, TRAIN
 from fmgnn_fast.app.train.learner import Learner
+from fmgnn_fast.app.train.loop import Loop
 
 QUICK = "--hidden 8 --coreset-size 8 --layers 2 --epochs 2 --device cpu"
 
@@ -118,6 +122,17 @@ def test_every_form_of_the_tables_gives_the_same_graphs(edges, nodes, layout):
 def test_graphs_may_share_the_features_of_their_nodes():
     data = read(EDGES, "id,f 2,30 0,10 1,20", "graph,y a,0 b,1")
     assert data.x.flatten().tolist() == [10, 20, 10, 20, 30]
+
+
+def test_a_copy_of_the_label_is_no_feature_but_the_nodes_own_label_is():
+    copied = "graph,id,y a,0,0 a,1,0 b,0,1 b,1,1 b,2,1 c,0,1"
+    assert read(EDGES, copied).x is None
+    assert read(EDGES, NODES.replace(",f", ",y")).num_features == 1
+
+
+def test_nodes_without_features_need_not_all_be_listed(caplog):
+    assert read(EDGES, "graph,id a,0 a,5 c,0 c,1").graph_sizes.tolist() == [3, 3, 2]
+    assert "nodes only in the edges: 4. In e.csv, row 2: graph 'a' has no id '1'" in caplog.text
 
 
 def test_a_graph_may_have_no_edge_or_no_label(caplog):
@@ -248,6 +263,24 @@ def test_a_killed_run_ends_on_the_same_model(monkeypatch):
     assert torch.equal(resumed.probabilities(graphs), whole.probabilities(graphs))
 
 
+@pytest.mark.slow
+@on_stand_in_gpu
+def test_a_gpu_takes_the_steps_of_the_cpu_with_no_wait():
+    data = as_graphs(striped(32), False, with_labels=True)
+    (settings,) = graph_recipe(data, small({"layers": 2}))
+    on_cpu, on_gpu = (
+        Loop(prepare(data, "graph", settings, torch.device(name))).run()
+        for name in ("cpu", "cuda:0")
+    )
+    losses = [next(on_gpu)]
+    with counted() as counts:
+        losses += [next(on_gpu), next(on_gpu)]
+    assert not counts.waits + counts.unordered_sums, counts
+    torch.testing.assert_close(
+        torch.stack(losses).cpu(), torch.stack([*on_cpu][:3]), rtol=1e-3, atol=0
+    )
+
+
 def test_a_run_that_goes_on_knows_its_old_graphs_by_their_content():
     old, new = ([path(n, y=n % 2) for n in sizes] for sizes in (range(2, 12), range(12, 52)))
     first = small_fit(old, layers=1, norm="layer")
@@ -321,7 +354,7 @@ def test_several_labels_are_learned_from_the_edges_alone():
     result = json.loads(command(f"{line} --folds 0 --numbers mass").stdout)
     assert (result["task"], [*result["labels"]]) == ("graph", ["y", "mass"])
     pq.write_table(pa.table({"src": ["x"], "dst": ["y"], "graph_id": ["new"]}), "e.parquet")
-    save("g.csv", [["graph"], ["new"], ["lone"]])
+    save("g.csv", [["graph"], ["lone"]])
     command("predict model --edges e.parquet --graphs g.csv --out p.csv")
     assert [(row["graph"], "mass" in row) for row in rows_of("p.csv")] == [
         ("new", True),

@@ -64,10 +64,9 @@ def coreset_pool(
     args = v, coreset, curvatures(k, v), batch, size, attention
     is_recorded = _checks.is_traced() or _checks.is_transformed()
     sums = _sums_at_once(*args) if is_recorded else _SlicedSums.apply(*args)
-    if reduce == "mean":
-        counts = batch.new_zeros(size).index_add(0, batch, torch.ones_like(batch))
-        sums = sums / counts.clamp_min(1)[:, None]
-    return sums.to(v.dtype)
+    # On a GPU, this also refuses a bad index, with no wait.
+    counts = batch.new_zeros(size).index_add(0, batch, torch.ones_like(batch))
+    return (sums / counts.clamp_min(1)[:, None] if reduce == "mean" else sums).to(v.dtype)
 
 
 def _checked_batch(batch: Tensor, size: int | None, v: Tensor) -> tuple[Tensor, int]:
@@ -81,7 +80,7 @@ def _checked_batch(batch: Tensor, size: int | None, v: Tensor) -> tuple[Tensor, 
         size = max(int(batch.max()) + 1, 0) if batch.numel() else 0
     elif not _checks.is_traced() and operator.index(size) < 0:
         raise ValueError(f"size must be at least 0, got {size}")
-    if _checks.is_readable(batch):  # elsewhere torch's scatter refuses a bad index, with no wait
+    if _checks.is_readable(batch):
         _checks.check_index_range("batch", batch, size)
     return batch.long(), size
 
@@ -114,7 +113,10 @@ class _SlicedSums(torch.autograd.Function):
         sums, count = wide(v.new_zeros(size, coreset.shape[0])), _slice_rows(coreset)
         for nodes, graphs in zip(v.split(count), batch.split(count), strict=True):
             rows = wide(RUN["coreset_readout"](_widened(nodes), coreset, k, attention))
-            sums.scatter_add_(0, graphs[:, None].expand_as(rows), rows)
+            if rows.is_cpu:
+                sums.scatter_add_(0, graphs[:, None].expand_as(rows), rows)
+            else:  # this sorts the rows, so that the bits are the same in every run
+                sums.index_put_((graphs,), rows, accumulate=True)
         return sums
 
     @staticmethod

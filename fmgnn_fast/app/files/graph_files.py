@@ -56,7 +56,7 @@ def read_graph_files(
         found, layout = _read_edges(
             database, edges, table, table.layout if table else layout, dialect
         )
-        all_ids = _graph_ids(found, table, listed.ids, graphs)
+        all_ids = _graph_ids(found, table, listed, graphs)
         graph_ids = all_ids.take(rows := _in_order(all_ids))
         numbering = _Numbering(graph_ids, found, table)
         sizes, ends, feature_rows = numbering.sizes, numbering.ends, numbering.feature_rows
@@ -77,7 +77,7 @@ def _divided(layout: Layout, nodes: Path | None) -> tuple[Layout, Layout]:
                 f"{excerpt(name)} is no --label{'' if nodes else ', and no --nodes has it'}"
             )
     of_graphs = replace(layout, kinds=own, id=None, features=(), encodings=(), node_header=())
-    return of_graphs, replace(layout, kinds=others, label=None, node_split=None, bipartite=False)
+    return of_graphs, replace(layout, kinds=others, node_split=None, bipartite=False)
 
 
 def _read_graphs(path: Path, layout: Layout, dialect: Dialect) -> Nodes:
@@ -118,14 +118,18 @@ def _read_edges(
 
 
 def _graph_ids(
-    edges: _Edges, nodes: GraphNodes | None, listed: pa.LargeStringArray, path: Path | None
+    edges: _Edges, nodes: GraphNodes | None, graphs: Nodes, path: Path | None
 ) -> pa.LargeStringArray:
-    """Returns the `listed` ids and then the others, after refusing any that look like mistakes."""
+    """Returns the ids in `path` and then the others, after refusing any that look like mistakes.
+
+    A table with labels should list every graph. One without may list only those with no edge.
+    """
+    listed = graphs.ids
     columns = [c for c in (edges.graphs, nodes.graphs if nodes else None) if c is not None]
     with_nodes = pa.concat_arrays([column.ids for column in columns]).unique()
     unlisted = with_nodes.filter(pc.invert(pc.is_in(with_nodes, listed)))
     table, all_ids = edges.table, pa.concat_arrays([listed, unlisted])
-    if path and len(unlisted) == len(with_nodes):
+    if graphs.labels and len(unlisted) == len(with_nodes):
         raise ValueError(
             f"none of the graphs in {path}, such as {excerpt(listed[0].as_py())}, is in "
             f"{table.path}, which has {excerpt(unlisted[0].as_py())}: see --graph-column"
@@ -134,7 +138,7 @@ def _graph_ids(
     ids.add(table.database, all_ids, np.arange(len(all_ids)))
     used = np.concatenate([column.places_in(all_ids) for column in columns])
     ambiguities.check_ids(table, all_ids, len(listed), np.stack([used, used]), path, 0)
-    if path and len(unlisted):
+    if graphs.labels and len(unlisted):
         example = excerpt(unlisted[0].as_py())
         log.warning(f"Warning: graphs that {path} lacks: {len(unlisted):,}, such as {example}")
     return all_ids
@@ -162,16 +166,20 @@ class _Numbering:
         else:
             of_ends = edges.graphs.places_in(graph_ids) * self._count + self._places[edges.ends]
         is_by_graph = nodes is not None and nodes.graphs is not None
-        keys = self._with_lone_nodes(
-            np.union1d(of_rows if is_by_graph else of_ends, of_ends), nodes
-        )
+        keys = np.union1d(of_rows, of_ends) if is_by_graph else np.unique(of_ends)
+        if nodes and is_by_graph and len(keys) > len(of_rows):
+            unknown = self._unknown_end(~np.isin(of_ends, of_rows), of_ends, nodes)
+            if nodes.features.x is not None:
+                raise unknown
+            log.warning(
+                f"Warning: nodes only in the edges: {len(keys) - len(of_rows):,}. In {unknown}"
+            )
+        keys = self._with_lone_nodes(keys, nodes)
         self.ends = np.searchsorted(keys, of_ends)
         self.sizes = np.bincount(keys // self._count, minlength=len(graph_ids))
         self.feature_rows = np.empty(0, np.int64)
         if nodes and nodes.features.x is not None:
             wanted, by_key = keys if is_by_graph else keys % self._count, np.argsort(of_rows)
-            if len(keys) > len(of_rows) and is_by_graph:
-                raise self._unknown_end(~np.isin(of_ends, of_rows), of_ends, nodes)
             self.feature_rows = by_key[np.searchsorted(of_rows, wanted, sorter=by_key)]
 
     def _keys_of_rows(self, nodes: GraphNodes) -> np.ndarray:

@@ -35,7 +35,7 @@ class GraphNodes:
         if id is None or id == graph:
             raise ValueError(f"{path} needs a column of the nodes' ids, beside that of their graph")
         if layout.features is None:
-            columns = self._usual_features([i for i in free if i != id], layout)
+            columns = self._usual_features([i for i in free if i != id], graph, layout)
         reader = FeatureColumns(table, columns, layout)
         table.report(graph=[graph], id=[id], features=reader.columns)
         self.ids = Coded.read(table, id)
@@ -56,9 +56,14 @@ class GraphNodes:
         is_usual = bool(table.names) and stem(table.names[column]) in _ID_NAMES
         return column in index_columns(table), not is_usual, not is_id_name(table, column)
 
-    def _usual_features(self, others: list[int], layout: Layout) -> list[int]:
-        """Leaves out row numbers and further ids, unless the user has said what they hold."""
+    def _usual_features(self, others: list[int], graph: int | None, layout: Layout) -> list[int]:
+        """Leaves out row numbers, further ids and copies of a label, unless the user names them."""
         table = self.table
         unfit = {i for i in others if is_id_name(table, i) and may_be_ids(table, i)}
+        for column in (i for name in layout.labels for i in table.named(name) if graph is not None):
+            # Nodes may have a `label` of their own, which then differs within a graph.
+            varies = f"GROUP BY c{graph} HAVING min(c{column}) != max(c{column})"
+            if not table.fetch(f"SELECT 1 FROM {table.rows} {varies} LIMIT 1"):
+                unfit.add(column)
         unfit = unfit.union(index_columns(table)).difference(map(table.column, layout.kinds))
         return [i for i in others if i not in unfit]

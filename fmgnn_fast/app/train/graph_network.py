@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from fmgnn_fast import Graph, ops
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.data.graph_batches import GraphSampler, Joined
@@ -19,6 +18,7 @@ from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.rivals import GIL
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.nn import FMGNN
+from fmgnn_fast.nn.utils import sums_at
 
 _HEAD_WIDTH = 64
 _MOMENTUM = 0.1  # of a batch norm, whose batches here are small
@@ -130,10 +130,7 @@ class GraphNetwork(Network):
             states = layers.states(gnn, self.settings, self.dropout, x, edges)
             distances = gnn.readout.pool(states, batch, len(sizes))
             return distances - distances.mean(1, keepdim=True)
-        ends = torch.stack([torch.arange(len(batch), device=batch.device), batch])
-        shape, shares = (len(batch), len(sizes)), (1 / sizes)[batch]
-        means = Graph.from_edge_index(ends, shape, shares, check_range=False)
-        return ops.aggregate(super().forward(x, edges), means)
+        return sums_at(super().forward(x, edges), batch, len(sizes)) / sizes[:, None]
 
     @torch.no_grad()
     def answers(self, data: Dataset, graphs: np.ndarray | None, embeds: bool) -> Iterator[Tensor]:
