@@ -135,6 +135,12 @@ def test_nodes_without_features_need_not_all_be_listed(caplog):
     assert "nodes only in the edges: 4. In e.csv, row 2: graph 'a' has no id '1'" in caplog.text
 
 
+def test_the_table_of_edges_may_be_a_header_alone():
+    assert read("graph,source,target", NODES).graph_sizes.tolist() == [2, 3, 1]
+    with pytest.raises(ValueError, match="no rows below its header"):
+        read("graph,source,target")
+
+
 def test_a_graph_may_have_no_edge_or_no_label(caplog):
     data = read(
         f"{EDGES} d,7,7", graphs="y,split,graph 1,test,c 0,train,a 1,val,d", node_split="split"
@@ -224,6 +230,15 @@ def test_without_features_it_counts_nodes_beside_a_huge_graph():
     torch.testing.assert_close(
         model.predict([path(4), path(16)]).values.float(), torch.tensor([10.0, 40]), rtol=0, atol=2
     )
+
+
+@pytest.mark.parametrize("width", [3, 70], ids=["dense", "sparse"])
+def test_a_sum_over_the_nodes_starts_from_the_linear_baseline(width):
+    kinds = [torch.randint(3, [2 + number % 7]) for number in range(60)]
+    masses = torch.tensor([1.0, 12, 16])
+    graphs = [path(len(k), x=torch.eye(width)[k], y=masses[k].sum()) for k in kinds]
+    model = small_fit(graphs, layers=1, epochs=1, lr=0)
+    assert model.scores["test"] == pytest.approx(model.report["baselines"]["linear_sums"], 1e-2)
 
 
 def test_a_data_set_may_have_tags_gaps_masks_weights_and_sparse_features():

@@ -98,7 +98,21 @@ def _read_edges(
     listed = nodes.ids.ids if nodes else NO_IDS
     ids.add(database, listed, np.arange(len(listed)))
     has_features = nodes is not None and nodes.features.x is not None
-    file = open_edges(database, path, layout, dialect.of("edges"), has_features, has_graphs=True)
+    try:
+        file = open_edges(
+            database, path, layout, dialect.of("edges"), has_features, has_graphs=True
+        )
+    except ValueError:
+        table = Table(database, path, dialect.of("edges"), needs_columns=True)
+        if (
+            len(table.head) > 1
+            or table.names
+            or not graph_column.headers(table, replace(layout, graph=None))
+        ):
+            raise
+        # There is a header alone: no graph has an edge.
+        none = np.empty((2, 0), np.int64)
+        return _Edges(table, listed, none, None, Coded(NO_IDS, none[0])), layout
     table, columns = file.table, file.ends
     if file.graph is None and not (nodes and nodes.graphs):
         present = f"its columns are {table.listed(range(table.count))}"
@@ -129,6 +143,8 @@ def _graph_ids(
     with_nodes = pa.concat_arrays([column.ids for column in columns]).unique()
     unlisted = with_nodes.filter(pc.invert(pc.is_in(with_nodes, listed)))
     table, all_ids = edges.table, pa.concat_arrays([listed, unlisted])
+    if not len(with_nodes) and (graphs.labels or not len(listed)):
+        raise ValueError(f"{table.path} has no rows below its header")
     if graphs.labels and len(unlisted) == len(with_nodes):
         raise ValueError(
             f"none of the graphs in {path}, such as {excerpt(listed[0].as_py())}, is in "
@@ -156,7 +172,7 @@ class _Numbering:
     def __init__(
         self, graph_ids: pa.LargeStringArray, edges: _Edges, nodes: GraphNodes | None
     ) -> None:
-        self._graph_ids, self._edges, self._count = graph_ids, edges, len(edges.ids)
+        self._graph_ids, self._edges, self._count = graph_ids, edges, len(edges.ids) or 1
         order = _in_order(edges.ids)
         self._ids, self._places = edges.ids.take(order), np.argsort(order)
         of_rows = self._keys_of_rows(nodes) if nodes else np.empty(0, np.int64)

@@ -99,6 +99,14 @@ def regression_on_mix(
     return _linear_model(sum(terms[1:], terms[0]), target, answers, decay * len(train))
 
 
+def regression_on(
+    table: np.ndarray, target: Target, train: np.ndarray, answers: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slopes and offsets of the baselines' regression on the rows `train` of a dense table."""
+    train, answers = _sample(train, answers, target.width)
+    return _linear_model(aslinearoperator(table[train]), target, answers)
+
+
 def _sample(train: np.ndarray, answers: Tensor, width: int) -> tuple[np.ndarray, Tensor]:
     """The labels that a regression with so many outputs learns from, in the order of their rows."""
     most = min(_MOST_LABELS, _MOST_LOGITS // width)

@@ -185,6 +185,8 @@ def build(examples: Task, scaling: Scaling, settings: Settings, device: torch.de
     network = kind.untrained(settings, scaling, examples.data, examples.classes, generator)
     if settings.axis_readout and isinstance(examples, NodeTask):
         linear_start.solve(network, examples)
+    if isinstance(examples, GraphTask) and isinstance(network, GraphNetwork):
+        examples.start_if_linear(network)
     return Learner(network.to(device), examples, generator)
 
 

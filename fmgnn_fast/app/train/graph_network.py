@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling
 from fmgnn_fast.app.data.graph_batches import GraphSampler, Joined
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
@@ -31,6 +31,13 @@ def size_scales(sizes: np.ndarray) -> Tensor:
     return torch.tensor([sizes.clip(max=large).mean(), 4 * large], dtype=torch.float32)
 
 
+def linear_inputs(means: Tensor, sizes: Tensor, scales: Tensor) -> Tensor:
+    """Returns all that a linear model sees of the graphs, from the means of their features."""
+    table = with_sums(means, sizes, scales)
+    # A count of nodes is a straight line in the size, and centred features do not add up to it.
+    return torch.cat([table, table[:, -1:].exp()], 1)
+
+
 def with_sums(means: Tensor, sizes: Tensor, scales: Tensor) -> Tensor:
     """Returns each graph's `means [G, K]`, its sums over a usual size, and its size's logarithm.
 
@@ -42,20 +49,34 @@ def with_sums(means: Tensor, sizes: Tensor, scales: Tensor) -> Tensor:
     return torch.cat([means, means * shares, shares.log()], 1)
 
 
+def _sums_by_graph(x: Tensor, graphs: Joined) -> Tensor:
+    count, width = len(graphs.sizes), x.shape[1]
+    if not x.is_sparse_csr:
+        return sums_at(x, graphs.batch, count)
+    entries = graphs.batch.repeat_interleave(x.crow_indices().diff(), output_size=len(x.values()))
+    return sums_at(x.values(), entries * width + x.col_indices(), count * width).view(count, width)
+
+
 class GraphHead(torch.nn.Module):
-    """Two layers, from `with_sums` of the graphs' embeddings to their logits."""
+    """Two layers on `with_sums` of the graphs' embeddings, plus a fixed linear model.
+
+    That model reads the means of the nodes' features. It is 0 unless the network starts from one.
+    """
 
     scales: Tensor
+    slopes: Tensor
 
-    def __init__(self, width: int, outputs: int, gain: float) -> None:
+    def __init__(self, width: int, features: int, outputs: int, gain: float) -> None:
         super().__init__()
         self.gain = gain
         self.hidden = torch.nn.Linear(2 * width + 1, _HEAD_WIDTH)
         self.out = torch.nn.Linear(_HEAD_WIDTH, outputs)
         self.register_buffer("scales", torch.ones(2))
+        self.register_buffer("slopes", torch.zeros(2 * features + 2, outputs))
 
-    def forward(self, embeddings: Tensor, sizes: Tensor) -> Tensor:
-        return self.out(self.hidden(with_sums(self.gain * embeddings, sizes, self.scales)).relu())
+    def forward(self, embeddings: Tensor, means: Tensor, sizes: Tensor) -> Tensor:
+        hidden = self.hidden(with_sums(self.gain * embeddings, sizes, self.scales)).relu()
+        return self.out(hidden) + linear_inputs(means, sizes, self.scales) @ self.slopes
 
 
 class GraphNetwork(Network):
@@ -80,8 +101,9 @@ class GraphNetwork(Network):
             width, gain = settings.coreset_size, settings.hidden**0.5
             for norm in self.gnn.norms or ():
                 cast(Any, norm).momentum = _MOMENTUM
+        inputs = scaling.width(features) + DEGREE_COLUMNS * settings.degree_features
         # It lies within `gnn`, which holds all that the first optimiser trains.
-        self.gnn.add_module("graph_head", GraphHead(width, classes, gain))
+        self.gnn.add_module("graph_head", GraphHead(width, inputs, classes, gain))
 
     @classmethod
     def untrained(
@@ -95,6 +117,14 @@ class GraphNetwork(Network):
         network = super().untrained(settings, scaling, data, classes, generator)
         network._head.scales.copy_(size_scales(data.graph_sizes))
         return network
+
+    @torch.no_grad()
+    def start_from(self, slopes: np.ndarray, offsets: np.ndarray) -> None:
+        """Makes the untrained network this linear model. Its layers then learn what is left."""
+        head = self._head
+        head.slopes.copy_(torch.from_numpy(slopes))
+        head.out.weight.zero_()
+        head.out.bias.copy_(torch.from_numpy(offsets))
 
     @property
     def _head(self) -> GraphHead:
@@ -121,7 +151,8 @@ class GraphNetwork(Network):
 
     def forward(self, x: Tensor, graph: Any) -> Tensor:
         """Returns the logits of the graphs that are `Joined` in `graph`."""
-        return self._head(self.embeddings(x, graph), graph.sizes)
+        means = _sums_by_graph(x, graph) / graph.sizes[:, None]
+        return self._head(self.embeddings(x, graph), means, graph.sizes)
 
     def embeddings(self, x: Tensor, graphs: Joined) -> Tensor:
         """Returns the mean of each graph's nodes: of their distances to the landmarks, in FMGNN."""
@@ -130,7 +161,7 @@ class GraphNetwork(Network):
             states = layers.states(gnn, self.settings, self.dropout, x, edges)
             distances = gnn.readout.pool(states, batch, len(sizes))
             return distances - distances.mean(1, keepdim=True)
-        return sums_at(super().forward(x, edges), batch, len(sizes)) / sizes[:, None]
+        return _sums_by_graph(super().forward(x, edges), graphs) / sizes[:, None]
 
     @torch.no_grad()
     def answers(self, data: Dataset, graphs: np.ndarray | None, embeds: bool) -> Iterator[Tensor]:

@@ -14,11 +14,13 @@ from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.matrices import to_matrix
 from fmgnn_fast.app.train import baselines
 from fmgnn_fast.app.train.graph_defaults import scaling_for
-from fmgnn_fast.app.train.graph_network import size_scales, with_sums
+from fmgnn_fast.app.train.graph_network import GraphNetwork, linear_inputs, size_scales
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.app.train.tasks import NodeTask
 
 _MOST_BASELINE_CELLS = 2**27
+_LEAST_TRIED, _MOST_TRIED = 30, 3000  # labels
+_NEARLY_LINEAR = 0.2  # the linear model's error, over that of a constant
 
 
 class GraphTask(NodeTask):
@@ -50,6 +52,27 @@ class GraphTask(NodeTask):
 
         return {"sums": rows}
 
+    def start_if_linear(self, network: GraphNetwork) -> None:
+        """Starts the network from the linear baseline, if that already tells most of the label.
+
+        Layers only come near a plain sum over the nodes, such as a mass. Two thirds of the
+        training labels are learned, and the rest show whether the label is of that kind.
+        """
+        is_same = network.scaling is Scaling.fitted(self._scaling, self.data)
+        is_possible = is_same and self.inputs and not network.settings.degree_features
+        if not is_possible or self.train.size < _LEAST_TRIED:
+            return
+        order = torch.from_numpy(np.random.default_rng(0).permutation(self.train.size))
+        tried = order[:_MOST_TRIED].tensor_split([min(len(order), _MOST_TRIED) // 3])
+        held_out, train = map(self.train.take, tried)
+        found = baselines.guesses(
+            self.target, self.inputs, train.rows, train.answers, held_out.rows
+        )
+        constant, *linear = (1 - self.merit(x.double(), held_out.answers) for x in found.values())
+        if linear and linear[0] < _NEARLY_LINEAR * constant:
+            given = self.target, self.train.rows, self.train.answers
+            network.start_from(*baselines.regression_on(self.data.cache["pooled"], *given))
+
 
 def _pooled(data: Dataset, scaling: Scaling, width: int) -> np.ndarray:
     sizes = data.graph_sizes
@@ -59,6 +82,5 @@ def _pooled(data: Dataset, scaling: Scaling, width: int) -> np.ndarray:
         shares = sparse.csr_array((1 / sizes[graphs], (graphs - graphs[0], nodes - nodes[0])))
         part = shares @ to_matrix(scaling.apply(data, nodes))
         means[graphs[0] : graphs[-1] + 1] += part.toarray() if sparse.issparse(part) else part
-    table = with_sums(torch.from_numpy(means), torch.from_numpy(sizes), size_scales(sizes))
-    # A count of nodes is a straight line in the size, and centred features do not add up to it.
-    return torch.cat([table, table[:, -1:].exp()], 1).float().numpy()
+    given = torch.from_numpy(means), torch.from_numpy(sizes), size_scales(sizes)
+    return linear_inputs(*given).float().numpy()
