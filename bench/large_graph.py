@@ -21,7 +21,8 @@ from fmgnn_fast.app.files.tables import literal
 from fmgnn_fast.app.train import fitting, learner, model, report
 
 CLASSES, FEATURES = 16, 32
-TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2"
+# A self weight fixes the form, so that no race adds steps.
+TRAINING = "--label label --batch-size 1024 --max-batches 100 --epochs 2 --self-weight 0.2"
 PHASES = {
     "read the files, build the graph": (reading, "read_graph"),
     "split": (fitting, "split"),
