@@ -195,6 +195,7 @@ RUNS = {
     "words": ("node", with_words, {"scaling": "words", "consistency": 1, "class_weights": True}),
     "attention": ("node", with_weights, {"edge_attention": True, "learn_curvature": True}),
     "no features": ("node", lambda data: data.pop("x"), {}),
+    "deep": ("node", None, {"root_weight": True, "residual": True, "norm": "batch"}),
     "links": ("link", None, {"mask_links": 0.2}),
     "all negatives": ("link", None, {"negatives": "all", "links_per_step": 50}),
     "weighted links": (
@@ -258,7 +259,7 @@ def test_fit_sorts_its_sparse_features_once():
     assert not [event for event in counts.torch_launches if event.startswith("sort")], counts
 
 
-@pytest.mark.parametrize("name", ["words", "weighted links", "no features"])
+@pytest.mark.parametrize("name", ["words", "weighted links", "no features", "deep"])
 @on_stand_in_gpu
 def test_replayed_epochs_are_the_eager_ones(name):
     replayed, eager = (learner_on(GPU, name, epochs=7) for _ in range(2))

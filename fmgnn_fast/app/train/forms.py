@@ -29,7 +29,8 @@ _WIDE, _DENSE = 32, 10  # in features, and in the mean degree
 _SAMPLED_HOPS = 2  # a sample grows tenfold with each hop
 _LEAST_GAIN = 0.15  # the share of the squared error that another self weight must save
 _CERTAIN = 0.02  # a squared error, as a share of the labels' variance
-_MOST_AXES = 256  # the linear form's readout costs the square of its outputs
+# The linear form's readout costs the square of its outputs, for each node in each epoch.
+_MOST_AXES, _MOST_READOUT_WORK = 512, 5 * 10**9
 
 # One layer, which the graph smooths, and a loss on all the nodes.
 _SMOOTH: Form = {
@@ -59,13 +60,15 @@ _LINEAR_STEPS = 300  # with mini-batches
 _WEAK = 0.1  # a probe that saves less of the squared error calls for its own penalty
 
 # A user who gives one of these has said how a node meets its neighbours.
-_MIXING = {"hops", "self_weight", "root_weight", "residual", "norm", "merge_manifolds"}
-_MIXING |= {"axis_readout"}
+_MIXING = {
+    *("hops", "self_weight", "root_weight", "residual", "norm", "merge_manifolds", "axis_readout")
+}
 # The linear form holds only with its own values of these.
-_NOT_LINEAR = {"hidden", "layers", "coreset_size", "attention", "fusion", "edge_attention"}
-_NOT_LINEAR |= {"lr", "weight_decay", "temperature", "dropout", "input_dropout", "consistency"}
-_NOT_LINEAR |= {"even_coreset", "orthogonal", "sizes", "degree_features"}
-_NOT_LINEAR |= {"scaling", "mean_aggregation"}
+_NOT_LINEAR = {
+    *("hidden", "layers", "coreset_size", "attention", "fusion", "edge_attention", "even_coreset"),
+    *("lr", "weight_decay", "temperature", "dropout", "input_dropout", "consistency", "orthogonal"),
+    *("scaling", "sizes", "degree_features", "mean_aggregation"),
+}
 
 
 class Shortlist(NamedTuple):
@@ -186,15 +189,15 @@ class Shortlist(NamedTuple):
         scale = _NEARER_FOR_NUMBERS if has_numbers else _NEAR_ORIGIN
         form |= mix._asdict() | {"hidden": outputs, "coreset_size": 2 * outputs}
         form |= {"axis_readout": True, "attention": "mean", "fusion": False}
-        form |= {
-            "temperature": scale,
-            "lr": _rounded(_LINEAR_RATE * scale / max(fit.spread, _LEAST_SPREAD)),
-            "weight_decay": _rounded(penalty * (fit.spread / scale) ** 2 / self.learned),
-        }
-        epochs = _LINEAR_EPOCHS
+        rate, epochs = _LINEAR_RATE * scale / max(fit.spread, _LEAST_SPREAD), _LINEAR_EPOCHS
         if size := self.given.batch_size:
             batches = min(math.ceil(self.learned / size), self.given.max_batches or self.learned)
             epochs = min(math.ceil(_LINEAR_STEPS / batches), epochs)
+        else:  # it starts from its solution, so fewer and smaller steps will do
+            epochs = min(math.ceil(_MOST_READOUT_WORK / self.data.num_nodes / outputs**2), epochs)
+            rate *= epochs / _LINEAR_EPOCHS
+        decay = penalty * (fit.spread / scale) ** 2 / self.learned
+        form |= {"temperature": scale, "lr": _rounded(rate), "weight_decay": _rounded(decay)}
         # The loss is convex, so the last epoch is the best, and any other would win by chance.
         return {LINEAR: form | {"epochs": epochs, "score_every": epochs, "anneal": True}}
 

@@ -13,6 +13,7 @@ from fmgnn_fast.app.train import baselines
 from fmgnn_fast.app.train.layers import sizes_of
 
 _MOST_LABELS, _MOST_EDGES, _MOST_DENSE = 500, 10_000, 3 * 10**7
+_MOST_CLASSES = 32
 _PENALTIES = np.logspace(-2, 3, 11)  # for rows whose mean square distance from their mean is 1
 _PROJECTIONS, _NEIGHBORS = 8, 30
 _CLEAR = 3.0  # standard errors
@@ -50,6 +51,11 @@ class Probes:
     """Tries out inputs on the labels of the nodes `train`, and sees no other label."""
 
     def __init__(self, data: Dataset, train: np.ndarray) -> None:
+        if data.has_classes:  # among many classes, a sample would hold too few of each
+            assert data.y is not None
+            classes, sizes = np.unique(data.y[train], return_counts=True)
+            common = classes[np.argsort(-sizes, kind="stable")[:_MOST_CLASSES]]
+            train = train[np.isin(data.y[train], common)]
         self._data, self._train = data, train
         self._nodes = np.sort(np.random.default_rng(0).permutation(train)[:_MOST_LABELS])
         self._fits: dict[Mix, Fit] = {}
