@@ -64,6 +64,11 @@ def test_the_defaults_keep_up_with_every_baseline(name, least):
     assert lead(fit(graph.draw(), directed=graph.directed)) > least
 
 
+def test_the_linear_form_stays_linear_with_many_classes():
+    graph = Planted(nodes=900, classes=90, features=24, signal=1.4, share=0, labels=2)
+    assert lead(fit(graph.draw())) > -1
+
+
 def test_the_linear_form_is_a_logistic_regression():
     data = Planted(nodes=300, classes=3, features=5, signal=1, share=0, labels=40).draw()
     model = fit(data)

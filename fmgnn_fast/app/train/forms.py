@@ -53,8 +53,8 @@ _DEEP: Form = {
 _OWN, _TWO_HOPS, _SMOOTHED = Mix(0), Mix(2), Mix(2, _SMOOTH["self_weight"])
 _OTHER_MIXES = Mix(1), _SMOOTHED, Mix(2, 0.3), Mix(2, 0.5)
 # The states are this share of the logits. So near the origin, distances are linear in them. A
-# number's logit can lie hundreds of deviations out.
-_NEAR_ORIGIN, _NEARER_FOR_NUMBERS = 0.02, 0.001
+# number's logit can lie hundreds of deviations out, and many outputs make a long vector.
+_NEAR_ORIGIN, _NEAREST, _FEW_OUTPUTS = 0.02, 0.001, 10
 _LINEAR_RATE, _LINEAR_EPOCHS, _LEAST_SPREAD = 0.1, 100, 0.05  # the rate is in logits
 _LINEAR_STEPS = 300  # with mini-batches
 _WEAK = 0.1  # a probe that saves less of the squared error calls for its own penalty
@@ -186,7 +186,8 @@ class Shortlist(NamedTuple):
             # Near even odds, the logistic loss curves 1 / classes as much as the squared one.
             penalty = max(penalty, fit.penalty / max(outputs, 2))
         has_numbers = any(label.kind == "numbers" for label in self.data.every_label)
-        scale = _NEARER_FOR_NUMBERS if has_numbers else _NEAR_ORIGIN
+        scale = _rounded(max(_NEAR_ORIGIN * min(_FEW_OUTPUTS / outputs, 1), _NEAREST))
+        scale = _NEAREST if has_numbers else scale
         form |= mix._asdict() | {"hidden": outputs, "coreset_size": 2 * outputs}
         form |= {"axis_readout": True, "attention": "mean", "fusion": False}
         rate, epochs = _LINEAR_RATE * scale / max(fit.spread, _LEAST_SPREAD), _LINEAR_EPOCHS
