@@ -185,7 +185,8 @@ print(json.dumps(dict([losses(), fmgnn_fast.use_backend("reference")(losses)()])
     [
         ("train --dataset Kora", "Cora, CiteSeer, PubMed"),
         ("train --dataset Cora --root missing", "missing/Cora/raw must hold"),
-        ("train --task graph", "--task"),
+        ("train --task edge", "--task"),
+        ("train --task graph", "need --graphs and --label"),
         ("train --model resnet", "choose one of fmgnn"),
         ("train --model gcn --curvatures 1", "gcn has no setting curvatures"),
         ("train --settings speed=1", "unknown setting 'speed'"),

@@ -86,7 +86,7 @@ def test_each_model_of_train(model):
     result = run("--model", model, "--nodes=60", "--hidden=4")
     assert result.exit_code == 0, result.output
     assert f"{model}: hidden=4" in result.stdout
-    assert ("coreset_readout" in result.stdout) == model.startswith("fmgnn")
+    assert ("coreset_logits" in result.stdout) == model.startswith("fmgnn")
     uses_edges = "aggregate" in result.stdout or "diffuse" in result.stdout
     assert uses_edges == (model not in ("mlp", "hnn"))
 
