@@ -105,7 +105,7 @@ def test_a_convolution_unfolds_nothing(port):
     with torch.profiler.profile() as profile:
         results("convolution", layers, ball_of(type("Subclass", (kind,), {})))
     names = {event.name for event in profile.events()}
-    assert "aten::conv2d" in names
+    assert "aten::_convolution" in names
     assert "aten::im2col" not in names
 
 

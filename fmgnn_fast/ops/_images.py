@@ -18,7 +18,7 @@ from fmgnn_fast import _checks
 from fmgnn_fast._torch_internals import conv2d_without_tf32
 from fmgnn_fast.ops._arguments import Curvature, as_rows, curvature
 from fmgnn_fast.ops._axes import to_vectors
-from fmgnn_fast.ops._precision import _is_autocast, matmuls_may_round, outside_autocast, widened
+from fmgnn_fast.ops._precision import is_autocast, matmuls_may_round, outside_autocast, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
 
@@ -67,7 +67,9 @@ def lorentz_conv2d(
     _check_convolution(x, weight, padding, dilation)
     _checks.check_floats(x=x, time_weight=time_weight)
     points, (high, wide) = pixels_last(x).contiguous(), map(int, weight.shape[2:])
-    bias = None if bias is None else bias.to(x.dtype)
+    if bias is not None:
+        _checks.check_floats(x=x, bias=bias)
+        bias = bias.to(x.dtype)
     products = F.conv2d(as_image(points), weight.to(x.dtype), bias, stride, padding, dilation)
     products = pixels_last(products)
     # The squared norm follows from the rise, which is below the norm and so overflows no half.
@@ -181,7 +183,7 @@ def _check_window(x: Tensor, kernel_size: Pair, padding: Pair, dilation: Pair) -
 
 def _conv2d(x: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
     """Rounds to TF32 only if a matmul would, since a product cancels near its plane."""
-    if _checks.is_traced() or _checks.is_transformed() or matmuls_may_round() or _is_autocast(x):
+    if _checks.is_traced() or _checks.is_transformed() or matmuls_may_round() or is_autocast(x):
         return F.conv2d(x, weight, None, stride, padding, dilation)
     return conv2d_without_tf32(x, weight, (stride, padding, dilation))
 

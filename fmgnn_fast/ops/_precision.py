@@ -35,11 +35,11 @@ def for_a_loss(x: Tensor) -> Tensor:
 
     A gradient scaler's factor of 65,536 would overflow float16.
     """
-    return widened(x) if _is_autocast(x) else x
+    return widened(x) if is_autocast(x) else x
 
 
 def outside_autocast(function: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
-    if not _is_autocast(first):
+    if not is_autocast(first):
         return function(first, *others)
     with torch.autocast(first.device.type, enabled=False):
         return function(first, *others)
@@ -70,5 +70,5 @@ def _is_set_to_round() -> bool:
     return not {"none", "ieee"}.issuperset(settings)
 
 
-def _is_autocast(x: Tensor) -> bool:
+def is_autocast(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
