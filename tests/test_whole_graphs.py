@@ -18,9 +18,10 @@ from typer.testing import CliRunner
 import fmgnn_fast
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.data.reading_graphs import read_graphs
 from fmgnn_fast.app.data.structure import structure
 from fmgnn_fast.app.data.topology import Topology
-from fmgnn_fast.app.data.whole_graphs import as_graphs, read_graphs
+from fmgnn_fast.app.data.whole_graphs import as_graphs
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.train import memory

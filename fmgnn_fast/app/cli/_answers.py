@@ -107,7 +107,7 @@ class GraphAnswers:
         with_probabilities: bool,
     ) -> None:
         """`columns` are those of the nodes' ids and of the graphs, if the user names them."""
-        from fmgnn_fast.app.data.whole_graphs import read_graphs  # an embedding needs no PyG
+        from fmgnn_fast.app.data.reading_graphs import read_graphs  # an embedding needs no PyG
 
         own, (id, graph) = model.trained_on, columns
         layout = files.as_layout(_saved_layout(model, folder, tables[1]), id)

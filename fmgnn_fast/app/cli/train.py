@@ -259,7 +259,7 @@ def train(
     with redirect_stdout(sys.stderr):
         if edges:
             from fmgnn_fast.app.data.reading import read_graph
-            from fmgnn_fast.app.data.whole_graphs import read_graphs
+            from fmgnn_fast.app.data.reading_graphs import read_graphs
 
             name = str(edges)
             names = None if features is None else _common.split_names(*features)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fmgnn_fast.app.files.names import NO_LABEL
 
@@ -57,3 +61,14 @@ class Label(NamedTuple):
             return f"{count:,} labels that are numbers"
         word = "in" if self.kind == "classes" else "with"
         return f"{count:,} labels {word} {self.width:,} {self.kind}"
+
+
+def tags_as_cells(has_tag: np.ndarray, names: Sequence[str], separator: str | None) -> pa.Array:
+    """Writes `has_tag [n, T]` as a file had its tags or, with no separator, as Arrow's lists."""
+    if separator == JSON_LIST:
+        names = [json.dumps(name, ensure_ascii=False) for name in names]
+    offsets = np.append(0, has_tag.sum(1).cumsum())
+    lists = pa.ListArray.from_arrays(offsets, pa.array(names).take(has_tag.nonzero()[1]))
+    if separator == JSON_LIST:
+        return pc.binary_join_element_wise("[", pc.binary_join(lists, ", "), "]", "")
+    return lists if separator is None else pc.binary_join(lists, separator)

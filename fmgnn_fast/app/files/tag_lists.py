@@ -95,17 +95,6 @@ def from_lists(name: str, lists: pa.ListArray, where: str) -> Label:
     return Label(name, "tags", values, names)
 
 
-def as_cells(has_tag: np.ndarray, names: Sequence[str], separator: str | None) -> pa.Array:
-    """Writes `has_tag [n, T]` as a file had its tags or, with no separator, as Arrow's lists."""
-    if separator == JSON_LIST:
-        names = [json.dumps(name, ensure_ascii=False) for name in names]
-    offsets = np.append(0, has_tag.sum(1).cumsum())
-    lists = pa.ListArray.from_arrays(offsets, pa.array(names).take(has_tag.nonzero()[1]))
-    if separator == JSON_LIST:
-        return pc.binary_join_element_wise("[", pc.binary_join(lists, ", "), "]", "")
-    return lists if separator is None else pc.binary_join(lists, separator)
-
-
 def _separator(texts: Sequence[str]) -> str:
     plain = [text for text in texts if not _IN_BRACKETS.fullmatch(text)]
     found = (mark for mark in _SEPARATORS if any(mark in text for text in plain))

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmgnn_fast.app.files import tag_lists
-from fmgnn_fast.app.files.label import JSON_LIST, Label
+from fmgnn_fast.app.files.label import JSON_LIST, Label, tags_as_cells
 from fmgnn_fast.app.train.targets import measures
 from fmgnn_fast.app.train.targets.target import Columns, Output, PerOutput, Target, checked_names
 
@@ -95,7 +94,7 @@ class Tags(Target):
 
     def columns(self, prediction: Any, probabilities: Any, output: Output) -> Columns:
         names, separator = self.output_names, None if output.has_lists else self._separator
-        cells = tag_lists.as_cells(prediction.tags.numpy(), names, separator)
+        cells = tags_as_cells(prediction.tags.numpy(), names, separator)
         return [(output.label, cells), *output.probabilities(names, probabilities)]
 
     def pack(self) -> dict[str, Any]:
