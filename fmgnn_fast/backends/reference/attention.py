@@ -32,7 +32,7 @@ def attention(
 
     def of_rows(rows: Tensor) -> Tensor:
         logits = scale * _scores(queries[:, :, rows], keys, k, score)
-        is_open = (columns <= rows[:, None]) | (not is_causal)
+        is_open = columns <= rows[:, None] + (0 if is_causal else len(columns))
         if bias is not None:
             some = bias if bias.shape[2] == 1 else bias[:, :, rows]
             logits, is_open = logits + some, is_open & (some != -math.inf)
