@@ -34,7 +34,7 @@ test: $(VENV)/installed $(VENV)/tools
 # in float32, the model and the budgets. `test-all` runs everything on both.
 test-rest: $(VENV)/installed $(VENV)/tools $(OLD_TRITON_DIR)
 	$(PYTEST) --matrix=rest
-	$(PYTEST) --matrix=rest --compiled -k "not (sm_89 or gfx942)"
+	$(PYTEST) --matrix=rest --compiled -k "not (sm_80 or sm_89 or gfx942)"
 	PYTHONPATH=$(OLD_TRITON_DIR) $(PYTEST) --matrix=pairs --compiled \
 	  tests/test_triton_compile.py tests/test_triton_language.py tests/test_parity_ptx.py \
 	  -k "not (sm_80 or sm_89 or sm_120) and \
