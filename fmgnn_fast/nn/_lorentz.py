@@ -5,13 +5,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fmgnn_fast import _checks
+from fmgnn_fast.backends.reference.precision import working_dtype
 from fmgnn_fast.limits import as_size
 from fmgnn_fast.lorentz._means import from_sum
 from fmgnn_fast.lorentz._points import curved, reflected, time_of
 from fmgnn_fast.nn._hyperbolic import Hyperbolic
 from fmgnn_fast.nn._running import RunningNorm
 from fmgnn_fast.ops._arguments import curvature as as_tensor
-from fmgnn_fast.ops._batch_norm import deviation_sum, point_sums, working_dtype
+from fmgnn_fast.ops._batch_norm import deviation_sum, point_sums
 from fmgnn_fast.ops._rows import row_op
 
 

@@ -5,11 +5,12 @@ from functools import partial
 from torch import Tensor
 
 from fmgnn_fast import _checks, ops
+from fmgnn_fast.backends.reference.precision import working_dtype
 from fmgnn_fast.nn._hyperbolic import InBall
 from fmgnn_fast.nn._running import RunningNorm
 from fmgnn_fast.ops._arguments import curvature as as_tensor
 from fmgnn_fast.ops._axes import to_vectors
-from fmgnn_fast.ops._batch_norm import MEANS, poincare_recenter, poincare_statistics, working_dtype
+from fmgnn_fast.ops._batch_norm import MEANS, poincare_recenter, poincare_statistics
 from fmgnn_fast.ops._images import poincare_relu
 
 

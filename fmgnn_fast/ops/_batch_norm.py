@@ -2,11 +2,14 @@
 
 The sums of a batch's parts add up to those of the whole. They are float64, since a mean cancels as
 it is scaled back onto its manifold.
+
+Means and centers are kept in `working_dtype`, since a half would round them by more than the spread
+of far points.
 """
 
-import torch
 from torch import Tensor
 
+from fmgnn_fast.backends.reference.precision import working_dtype
 from fmgnn_fast.ops._arguments import Curvature, curvature
 from fmgnn_fast.ops._frechet import frechet_mean
 from fmgnn_fast.ops._precision import widest
@@ -30,11 +33,6 @@ def midpoints(sets: Tensor, k: Curvature) -> Tensor:
     """The midpoints `[S, d]` of points `[S, N, d]` of a ball, in float64."""
     sums = point_sums(sets, k, "stereographic")
     return row_op("midpoint_from_sum", sums[:, 1:], k=k, project=False)[:, 1:]
-
-
-def working_dtype(x: Tensor) -> torch.dtype:
-    """That of a mean or a center. A half would round them by more than the spread of far points."""
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def poincare_statistics(x: Tensor, k: Tensor, mean: str) -> tuple[Tensor, Tensor]:

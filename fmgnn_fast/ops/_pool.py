@@ -11,6 +11,7 @@ from fmgnn_fast.backends import backend_for
 from fmgnn_fast.backends.reference.precision import wide, working_dtype
 from fmgnn_fast.ops._arguments import Curvatures, curvatures
 from fmgnn_fast.ops._derivatives import differentiate, is_beyond_kernels
+from fmgnn_fast.ops._precision import widened
 from fmgnn_fast.ops._readout import check_attention
 from fmgnn_fast.ops._registry import RUN
 
@@ -89,15 +90,10 @@ def _slice_rows(coreset: Tensor) -> int:
     return max(1, (_CPU_SLICE if coreset.is_cpu else _GPU_SLICE) // max(1, coreset.shape[0]))
 
 
-def _widened(v: Tensor) -> Tensor:
-    """A node's share of a large graph's gradient would underflow in float16."""
-    return v.to(working_dtype(v))
-
-
 def _sums_at_once(
     v: Tensor, coreset: Tensor, k: Tensor, batch: Tensor, size: int, attention: str
 ) -> Tensor:
-    rows = wide(RUN["coreset_readout"](_widened(v), coreset, k, attention))
+    rows = wide(RUN["coreset_readout"](widened(v), coreset, k, attention))
     # Unlike `index_add`, this does not save the rows for its backward pass.
     return rows.new_zeros(size, rows.shape[1]).scatter_add(0, batch[:, None].expand_as(rows), rows)
 
@@ -112,7 +108,7 @@ class _SlicedSums(torch.autograd.Function):
         ctx.options, ctx.backend = (size, attention), backend_for(v, "coreset_readout")
         sums, count = wide(v.new_zeros(size, coreset.shape[0])), _slice_rows(coreset)
         for nodes, graphs in zip(v.split(count), batch.split(count), strict=True):
-            rows = wide(RUN["coreset_readout"](_widened(nodes), coreset, k, attention))
+            rows = wide(RUN["coreset_readout"](widened(nodes), coreset, k, attention))
             if rows.is_cpu:
                 sums.scatter_add_(0, graphs[:, None].expand_as(rows), rows)
             else:  # this sorts the rows, so that the bits are the same in every run
@@ -126,13 +122,14 @@ class _SlicedSums(torch.autograd.Function):
             found = iter(differentiate(_sums_at_once, grads[0], needs, args))
             return tuple(next(found) if need else None for need in needs)
         v, coreset, k, batch, _, attention = args
+        # A node's share of a large graph's gradient would underflow in float16.
         of_graphs, count = grads[0].to(working_dtype(v)), _slice_rows(coreset)
         of_v = v.new_empty(v.shape) if needs[0] else None
         totals = {i: wide(torch.zeros_like(args[i])) for i in (1, 2) if needs[i]}
         for first in range(0, len(v), count):
             part = slice(first, first + count)
             of_rows = of_graphs.index_select(0, batch[part])
-            given = _widened(v[part]), coreset, k, attention
+            given = widened(v[part]), coreset, k, attention
             found = iter(_readout_gradients(ctx.backend, of_rows, [*needs[:3], False], given))
             if of_v is not None:
                 of_v[part] = next(found)

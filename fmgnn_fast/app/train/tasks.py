@@ -131,13 +131,6 @@ class NodeTask:
         answers = target.answers(self.data.truth(train))
         return baselines.guesses(target, self.inputs, train, answers, rows)
 
-    def baseline_merits(self, examples: Examples | None = None) -> dict[str, float]:
-        """Each cheap baseline's `merit` on these examples, by default those for validation."""
-        examples = self.val if examples is None else examples
-        found = self.baseline_guesses(self.train.rows, examples.rows)
-        answers = examples.answers.cpu()
-        return {name: float(self.merit(each.double(), answers)) for name, each in found.items()}
-
     def begin_epoch(self, generator: Generator) -> None:
         return None
 
