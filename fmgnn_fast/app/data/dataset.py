@@ -88,6 +88,12 @@ class Dataset:
         return None if self.x is None else self.x.shape[1]
 
     @property
+    def feature_entries(self) -> int:
+        """How many numbers are stored as features."""
+        x = self.x
+        return 0 if x is None else (x.values() if x.is_sparse_csr else x).numel()
+
+    @property
     def num_rows(self) -> int:
         """How many things can have a label."""
         return self.num_nodes if self.graph_offsets is None else len(self.graph_offsets) - 1

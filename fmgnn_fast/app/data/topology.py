@@ -69,6 +69,8 @@ class Topology:
         self.matrix, self.directed = matrix, directed
         self.num_nodes: int = matrix.shape[0]
         self.degrees = np.diff(matrix.indptr)
+        self.num_edges: int = matrix.nnz  # an undirected one counts twice
+        self.is_weighted: bool = matrix.dtype != bool
         self._either_way = None if directed else matrix
         self._scales: dict[Norm, tuple[np.ndarray, np.ndarray, int]] = {}
 
@@ -95,6 +97,15 @@ class Topology:
         targets = np.repeat(np.arange(self.num_nodes), self.degrees)
         weights = None if self.matrix.dtype == bool else torch.from_numpy(self.matrix.data).float()
         return Edges(torch.from_numpy(np.stack([self.matrix.indices, targets])), weights)
+
+    def edges_at(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sources, targets and weights of the edges with these numbers, counted by target."""
+        targets = np.searchsorted(self.matrix.indptr, entries, "right") - 1
+        return self.matrix.indices[entries], targets, self.matrix.data[entries]
+
+    def times(self, table: np.ndarray) -> np.ndarray:
+        """Returns `A @ table`, for a vector or a narrow table with a row for each node."""
+        return self.matrix @ table
 
     def edges_between(self, links: Tensor) -> Edges:
         """Returns the edges of these linked pairs: all in one direction, then all in the other."""
