@@ -15,7 +15,7 @@ from training_helpers import Killed, communities, kill_at, learner_for, small_fi
 from fmgnn_fast import embed, load
 from fmgnn_fast.app.files import folder
 from fmgnn_fast.app.files.folder import Slot
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.train.learner import Learner
 
 

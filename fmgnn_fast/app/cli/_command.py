@@ -17,7 +17,7 @@ from typer.core import TyperCommand
 
 from fmgnn_fast.app.cli._common import fail
 from fmgnn_fast.app.files.layout import FILES
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 
 _INTERRUPTED = 130  # the status that a shell gives a process ended by Ctrl-C
 # The parser keeps the last of a repeated option. For these, that would lose a file or a column.

@@ -17,7 +17,7 @@ from fmgnn_fast.app.cli._common import DEFAULT_ROOT, Device
 from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Layout
 from fmgnn_fast.app.files.names import column
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.train.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
 
 if TYPE_CHECKING:

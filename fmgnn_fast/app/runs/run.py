@@ -26,7 +26,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fmgnn_fast.app.files.folder import Packed, Slot, one_writer
-from fmgnn_fast.app.runs import ranks, result
+from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.runs.result import R
 
 T = TypeVar("T")

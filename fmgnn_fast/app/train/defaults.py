@@ -10,7 +10,7 @@ from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import Dataset, with_weight_unit
 from fmgnn_fast.app.data.features import Scaling, usual_scaling
 from fmgnn_fast.app.data.paths import Paths
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.train.forms import FEW_LABELS, OWN_FEATURES, Form, Shortlist, has_words
 from fmgnn_fast.app.train.probes import Probes
 from fmgnn_fast.app.train.settings import OWN_GRAPH, Settings, recipe

@@ -10,7 +10,7 @@ import numpy as np
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.features import find_codes, usual_scaling
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.train.settings import HYBRID, OWN_GRAPH, Settings, recipe
 
 _log = logging.getLogger("fmgnn_fast")

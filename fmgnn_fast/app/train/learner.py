@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fmgnn_fast.app.data.features import with_degrees
 from fmgnn_fast.app.data.topology import Edges, Topology
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.runs.capture import CapturedStep
 from fmgnn_fast.app.train import inference
 from fmgnn_fast.app.train.adam import RowAdam, adam

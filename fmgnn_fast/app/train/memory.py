@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.train.settings import RIVALS, Settings
 from fmgnn_fast.app.train.tasks import count_classes
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train.best_epoch import LEAST_TO_CHOOSE
 from fmgnn_fast.app.train.forms import LEAST_TO_COMPARE, LINEAR

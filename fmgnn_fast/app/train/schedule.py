@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.runs import ranks
+from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train.defaults import Defaults
 from fmgnn_fast.app.train.model import Model

@@ -13,7 +13,8 @@ from torch import Tensor
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.files.folder import Packed
-from fmgnn_fast.app.runs import ranks, result
+from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train import inference, report, saving
 from fmgnn_fast.app.train.best_epoch import LEAST_TO_CHOOSE, Progress
