@@ -3,12 +3,18 @@
 import atexit
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from fmgnn_fast.app.processes import collectives, watch
+
 T = TypeVar("T")
+
+_LONGEST_MEETING = timedelta(minutes=30)
 
 
 def count() -> int:
@@ -43,15 +49,20 @@ def join(device: torch.device) -> torch.device:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     if _is_launched() and not _is_joined():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        _meet("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: _is_joined() and dist.destroy_process_group())
     return device
+
+
+def watching() -> AbstractContextManager[None]:
+    """A context in which the death of another process ends this one, with an error."""
+    return watch.watching() if count() > 1 else nullcontext()
 
 
 def total(values: torch.Tensor) -> torch.Tensor:
     """Sums the values over the processes, in place."""
     if count() > 1:
-        dist.all_reduce(values)
+        collectives.reduce(values)
     return values
 
 
@@ -69,10 +80,20 @@ def from_first(make: Callable[[], T]) -> T:
         outcome[0] = make() if rank() == 0 else None
     except Exception as error:
         outcome[1] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=collectives.host_group())
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def _meet(backend: str) -> None:
+    """Gives up on a process that never comes far sooner than on a slow collective."""
+    store, own, size = next(dist.rendezvous("env://", timeout=_LONGEST_MEETING))
+    store = dist.PrefixStore("fmgnn_fast", store)
+    store.set(f"arrived/{own}", "")
+    store.wait([f"arrived/{each}" for each in range(size)], _LONGEST_MEETING)
+    timeout = collectives.LONGEST_WAIT
+    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=own, store=store)
 
 
 def _is_launched() -> bool:
