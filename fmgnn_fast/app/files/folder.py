@@ -17,15 +17,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import OutOfMemoryError, Tensor
 
 from fmgnn_fast._whole_files import keep_permissions, naming_write_errors
+from fmgnn_fast.app.files import tensor_file
 from fmgnn_fast.app.files.replacing import SAVED_FILE
 
 FORMAT = "fmgnn-fast"
 FORMAT_VERSION = 3
 Packed = tuple[dict[str, Any], dict[str, Tensor]]  # what the JSON holds, and the tensors
+Writable = tuple[dict[str, Any], tensor_file.Tensors]  # the same, but tables may come in slices
 
 _log = logging.getLogger("fmgnn_fast")
 # What Python raises on content of an unexpected shape. Deep nesting is a RuntimeError.
@@ -84,11 +86,11 @@ class Slot:
                     f"{self._json} is not a file of {FORMAT}: move it, or save elsewhere"
                 )
 
-    def write(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    def write(self, content: dict[str, Any], tensors: tensor_file.Tensors) -> None:
         self.claim()
         with one_writer(self.folder), self._staged():
             new_tensors, new_json = self._staging / "tensors", self._staging / "json"
-            save_file({k: t.detach().cpu().contiguous() for k, t in tensors.items()}, new_tensors)
+            tensor_file.write(new_tensors, tensors)
             checksum = _file_checksum(new_tensors)
             head = {"format": FORMAT, "format_version": FORMAT_VERSION}
             document = head | content | {"tensors_sha256": checksum}
@@ -96,13 +98,19 @@ class Slot:
             new_json.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", "utf-8")
             # A checkpoint holds the same weights as a model, so each is as private as the other.
             keep_permissions(new_json, self._saved_files("*"))
-            keep_permissions(new_tensors, [new_json])  # safetensors ignores the umask
+            keep_permissions(new_tensors, [new_json])
             _move_durably(new_tensors, self._tensors(checksum))
             _move_durably(new_json, self._json)
             for file in set(self._tensor_files()) - {self._tensors(checksum)}:
                 file.unlink()
 
     def read(self) -> Packed:
+        content, file = self.read_content()
+        with self.parsing():
+            return content, load_file(file)
+
+    def read_content(self) -> tuple[dict[str, Any], Path]:
+        """Checks both files, and returns what the JSON holds and the tensors' file."""
         if not self._json.is_file():
             raise ValueError(f"{self.folder} is not a model folder: it has no {self._json.name}")
         with self.parsing(f"{self._json.name} is not the JSON of a {self._name}"):
@@ -121,7 +129,7 @@ class Slot:
                 raise ValueError(f"{file.name} is missing")
             if _file_checksum(file) != document["tensors_sha256"]:
                 raise ValueError(f"{file.name} does not match its checksum")
-            return document, load_file(file)
+            return document, file
 
     @contextmanager
     def parsing(self, cause: str | None = None) -> Iterator[None]:
@@ -141,8 +149,11 @@ class Slot:
         with one_writer(self.folder):
             aside = next(name for name in names if not os.path.lexists(name))
             aside.mkdir()
-            for file in (*self._tensor_files(), self._json):
-                file.rename(aside / file.name)
+            # Wherever a kill leaves the JSON, its tensors lie beside it.
+            for file in self._tensor_files():
+                _link_or_copy(file, aside / file.name)
+            self._json.rename(aside / self._json.name)
+            self.remove()
         _log.warning(
             f"Warning: {self.folder} held the {self._name} of an unfinished run, which is now in "
             f"{aside}. To go on with it, repeat its command with --out {aside} --resume"
@@ -170,8 +181,6 @@ class Slot:
             self._staging.mkdir(0o700, exist_ok=True)  # a killed run may have left it
             try:
                 yield
-            except SafetensorError as error:
-                raise OSError(error) from error
             finally:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
@@ -184,6 +193,13 @@ def _file_checksum(path: Path) -> str:
 def _json_checksum(document: dict[str, Any]) -> str:
     """Returns a checksum of the values, so that other line ends, as from git, are no damage."""
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # not every file system has links
+        shutil.copy2(source, target)
 
 
 def _move_durably(source: Path, target: Path) -> None:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast.app.files.folder import Packed, Slot
+from fmgnn_fast.app.processes.division import ALONE, Division
+from fmgnn_fast.app.runs.shared_folder import Saved
 
 MOST_RESULTS = 100_000_000
 
@@ -55,7 +57,10 @@ class Result(ABC):
 
     @staticmethod
     def _upgrade(content: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
-        """Brings a result or a checkpoint of an earlier release into the present format."""
+        """Brings a result or a checkpoint of an earlier release into the present format.
+
+        It is also called with no tensors, for the content alone.
+        """
         return content, tensors
 
 
@@ -64,7 +69,13 @@ R = TypeVar("R", bound=Result)
 
 def pack(result: Result) -> Packed:
     content, tensors = result._pack()
-    return {"kind": result.kind, **content, "run": result.description}, tensors
+    return headed(type(result), content, result.description), tensors
+
+
+def headed(
+    kind: type[Result], content: dict[str, Any], description: dict[str, Any] | None
+) -> dict[str, Any]:
+    return {"kind": kind.kind, **content, "run": description}
 
 
 def unpack(kind: type[R], packed: Packed, device: torch.device) -> R:
@@ -73,22 +84,28 @@ def unpack(kind: type[R], packed: Packed, device: torch.device) -> R:
     return result
 
 
-def read(kind: type[Result], slot: Slot) -> Packed:
-    """Reads a result or a checkpoint of this kind, and returns it in the present format."""
-    packed = slot.read()
-    with slot.parsing():
-        return kind._upgrade(*packed)
-
-
 def load(kind: type[R], folder: str | os.PathLike[str], device: torch.device) -> R:
     """Returns the finished result in a folder, which must be of this kind."""
+    saved = open_saved(kind, folder, ALONE)
+    packed = saved.read()
+    with saved.slot.parsing():
+        return unpack(kind, packed, device)
+
+
+def open_saved(kind: type[Result], folder: str | os.PathLike[str], division: Division) -> Saved:
+    """As `load`, but reads no tensor yet. Only the first process needs the folder."""
     slot = Slot(folder, "model")
-    if not slot.exists() and Slot(folder, "checkpoint").exists():
-        raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
-    packed = slot.read()  # first, so that a missing or damaged folder is named as that
-    check_kind(str(folder), slot.kind(), kind)
-    with slot.parsing():
-        return unpack(kind, kind._upgrade(*packed), device)
+
+    def find_kind() -> str:
+        if not slot.exists() and Slot(folder, "checkpoint").exists():
+            raise ValueError(f"{folder} holds an unfinished run: repeat its command with --resume")
+        return slot.kind()
+
+    found = division.from_first(find_kind)
+    # This comes first, so that a missing or damaged folder is named as that.
+    saved = Saved(slot, division, (kind if found == kind.kind else Result)._upgrade)
+    check_kind(str(folder), found, kind)
+    return saved
 
 
 def check_kind(name: str, found: str, kind: type[Result]) -> None:

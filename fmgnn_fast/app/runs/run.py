@@ -11,6 +11,7 @@ Every kind of run has a loop of its own, and goes through the same calls:
         return run.finish(result)
 
 A checkpoint lies beside the last finished result, which stays until the new one is whole.
+In a run of several processes, all of them make each of these calls.
 """
 
 import json
@@ -19,18 +20,20 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fmgnn_fast.app.files.folder import Packed, Slot, one_writer
+from fmgnn_fast.app.files.folder import Slot, Writable, one_writer
+from fmgnn_fast.app.files.tensor_file import Tensors
 from fmgnn_fast.app.processes import ranks
-from fmgnn_fast.app.runs import result
-from fmgnn_fast.app.runs.result import R
+from fmgnn_fast.app.processes.division import ALONE, Division
+from fmgnn_fast.app.runs import result, shared_folder
+from fmgnn_fast.app.runs.result import R, Result
+from fmgnn_fast.app.runs.shared_folder import IsDivided, Saved, none_divided
 
-T = TypeVar("T")
 Description = Mapping[str, Any]  # all that decides a run's result: its settings and data's digest
 
 # Between two checkpoints lies this many times the last one's duration, so they cost about 5 %.
@@ -52,10 +55,9 @@ def choose_device(device: str | torch.device) -> torch.device:
 class _Earlier(NamedTuple):
     """What an earlier call has left in the folder: its checkpoint, or else its result."""
 
-    slot: Slot
+    saved: Saved
     is_finished: bool
     kind: str
-    packed: Packed
 
 
 class Run(ExitStack, Generic[R]):
@@ -69,6 +71,9 @@ class Run(ExitStack, Generic[R]):
         progress: show bars on standard error.
         is_shared: all the processes that `torchrun` started make this run together. Only the first
             then touches the folder, and shows bars.
+
+    Attributes:
+        division: among the processes of the run.
     """
 
     def __init__(
@@ -83,9 +88,10 @@ class Run(ExitStack, Generic[R]):
         super().__init__()
         if resume and out is None:
             raise ValueError("resume needs out, the folder of the run")
-        self._kind, self._out, self._resume, self._is_shared = kind, out, resume, is_shared
+        self._kind, self._out, self._resume = kind, out, resume
         self.device = ranks.join(choose_device(device)) if is_shared else choose_device(device)
-        self._is_first = ranks.is_first() or not is_shared
+        self.division = Division.among_all() if is_shared else ALONE
+        self._is_first = self.division.rank == 0
         self._shows_progress = progress and self._is_first
         self._model, self._checkpoint = (Slot(out or "", name) for name in ("model", "checkpoint"))
         self._description: dict[str, Any] = {}
@@ -102,12 +108,19 @@ class Run(ExitStack, Generic[R]):
         """Whether the folder holds a run that is to be resumed."""
         return self._earlier is not None
 
+    @property
+    def description(self) -> dict[str, Any] | None:
+        """What `begin` was told, as the result keeps it."""
+        return self._description or None
+
     def __enter__(self) -> Self:
         try:
             self.enter_context(torch.inference_mode(False))
             self.enter_context(torch.enable_grad())
+            if not self.division.is_alone:
+                self.enter_context(ranks.watching())
             if self.has_folder:
-                self._earlier = self._once(self._open_folder)
+                self._earlier = self._open_folder()
         except BaseException:
             self.close()
             raise
@@ -122,6 +135,14 @@ class Run(ExitStack, Generic[R]):
         return self._earlier is not None and name not in self._began(self._earlier)
 
     def begin(self, description: Description, may_change: Collection[str] = ()) -> R | None:
+        """As `describe`, but returns the result if the run to resume has come to its end."""
+        if (finished := self.describe(description, may_change)) is None:
+            return None
+        packed = finished.read()
+        with finished.slot.parsing():
+            return result.unpack(self._kind, packed, self.device)
+
+    def describe(self, description: Description, may_change: Collection[str] = ()) -> Saved | None:
         """Says what this run is, and refuses to resume any other.
 
         Args:
@@ -129,7 +150,7 @@ class Run(ExitStack, Generic[R]):
             may_change: the entries in which an unfinished run may differ, such as when to stop.
 
         Returns:
-            The result, if the run to resume has come to its end. Otherwise None.
+            The saved result, still unread, if the run to resume has come to its end.
         """
         self._description, folder = _as_json(description), self._model.folder
         if (earlier := self._earlier) is None:
@@ -151,15 +172,22 @@ class Run(ExitStack, Generic[R]):
         if not earlier.is_finished:
             self._owns_checkpoint = True
             return None
-        with earlier.slot.parsing():
-            return result.unpack(self._kind, earlier.packed, self.device)
+        return earlier.saved
 
-    def restore(self, set_state: Callable[[dict[str, Any], dict[str, Tensor]], object]) -> None:
-        """Calls `set_state` with the checkpoint's content and tensors, once, if there is one."""
+    def restore(
+        self,
+        set_state: Callable[[dict[str, Any], dict[str, Tensor]], object],
+        is_divided: IsDivided = none_divided,
+    ) -> None:
+        """Calls `set_state` with the checkpoint's content and tensors, once, if there is one.
+
+        Of a tensor whose name `is_divided` it gets the shard, however many processes wrote it.
+        """
         earlier, self._earlier = self._earlier, None
         if earlier is not None:
+            packed = earlier.saved.read(is_divided)
             with self.parsing_checkpoint():
-                set_state(*earlier.packed)
+                set_state(*packed)
 
     def parsing_checkpoint(self) -> AbstractContextManager[None]:
         """Reports an error inside as damage to the checkpoint, for state that is restored late."""
@@ -169,7 +197,7 @@ class Run(ExitStack, Generic[R]):
         self,
         title: str,
         steps: Iterable[object],
-        get_state: Callable[[], Packed],
+        get_state: Callable[[], Writable],
         *,
         total: int,
         done: int = 0,
@@ -181,7 +209,8 @@ class Run(ExitStack, Generic[R]):
         Args:
             title: stands before the bar.
             steps: yields after each step, at a point from which the run could go on.
-            get_state: returns what a checkpoint holds, which `restore` later hands back.
+            get_state: returns what a checkpoint holds, which `restore` later hands back. A divided
+                table stands there as `Division.sliced` gives it.
             total: the most steps that the loop can have.
             done: how many of them were taken before it was resumed.
             figures: returns what stands after the bar, such as the loss.
@@ -192,49 +221,59 @@ class Run(ExitStack, Generic[R]):
             None, title, total, initial=done, disable=not self._shows_progress, **style
         ) as bar:
             for number, _ in enumerate(steps, done + 1):
-                if self.has_folder and self._is_first and number % save_every == 0:
+                if self.has_folder and number % save_every == 0:
                     self.save_if_due(get_state)
                 if self._shows_progress:
                     bar.set_postfix(figures(), refresh=False)
                 bar.update()
 
-    def save_if_due(self, get_state: Callable[[], Packed]) -> None:
+    def save_if_due(self, get_state: Callable[[], Writable]) -> None:
         """Writes a checkpoint, unless the last one is recent. Another run's is moved aside."""
-        if (start := time.monotonic()) < self._checkpoint_due:
+        start = time.monotonic()
+        if not self.division.total(torch.tensor(start >= self._checkpoint_due).long(), "min"):
             return
-        if not self._owns_checkpoint and self._checkpoint.exists():
-            self._checkpoint.set_aside()
         content, tensors = get_state()
-        about = {"kind": self._kind.kind, "run": self._description}
-        self._checkpoint.write(about | content, tensors)
+
+        def save() -> None:
+            if not self._owns_checkpoint and self._checkpoint.exists():
+                self._checkpoint.set_aside()
+            about = {"kind": self._kind.kind, "run": self._description}
+            self._checkpoint.write(about | content, tensors)
+
+        shared_folder.write(self.division, tensors, save)
         self._owns_checkpoint = True
         self._checkpoint_due = start + _CHECKPOINT_PAUSE * (time.monotonic() - start)
 
     def finish(self, finished: R) -> R:
         """Saves the result in the place of the checkpoint, and returns it."""
-
-        def save() -> None:
-            finished.save(self._model.folder)
-            self._checkpoint.remove()
-
-        finished.description = self._description or None
+        finished.description = self.description
         if self.has_folder:
-            self._once(save)
+            self.save_result(*finished._pack())
         return finished
 
-    def _once(self, call: Callable[[], T]) -> T:
-        return ranks.from_first(call) if self._is_shared else call()
+    def save_result(self, content: dict[str, Any], tensors: Tensors) -> None:
+        """As `finish`, for a result that stays divided. It comes as its `_pack` would give it."""
+
+        def save() -> None:
+            self._model.write(result.headed(self._kind, content, self.description), tensors)
+            self._checkpoint.remove()
+
+        shared_folder.write(self.division, tensors, save)
 
     def _open_folder(self) -> _Earlier | None:
-        self.enter_context(one_writer(self._model.folder))
-        self._model.claim()
-        self._checkpoint.claim()
-        slot = self._checkpoint if self._checkpoint.exists() else self._model
-        if not (self._resume and slot.exists()):
+        def claim() -> tuple[bool, str] | None:
+            self.enter_context(one_writer(self._model.folder))
+            self._model.claim()
+            self._checkpoint.claim()
+            slot = self._checkpoint if self._checkpoint.exists() else self._model
+            return (slot is self._model, slot.kind()) if self._resume and slot.exists() else None
+
+        if (found := self.division.from_first(claim)) is None:
             return None
-        kind = slot.kind()
-        packed = result.read(self._kind, slot) if kind == self._kind.kind else slot.read()
-        return _Earlier(slot, slot is self._model, kind, packed)
+        is_finished, kind = found
+        upgrade = (self._kind if kind == self._kind.kind else Result)._upgrade
+        saved = Saved(self._model if is_finished else self._checkpoint, self.division, upgrade)
+        return _Earlier(saved, is_finished, kind)
 
     def _changes(self, description: Description, may_change: Collection[str]) -> list[str] | None:
         """Names the entries in which the earlier run differs. None if it cannot be compared."""
@@ -247,8 +286,8 @@ class Run(ExitStack, Generic[R]):
 
     @staticmethod
     def _began(earlier: _Earlier) -> dict[str, Any]:
-        with earlier.slot.parsing():
-            return dict(_as_json(earlier.packed[0].get("run") or {}))
+        with earlier.saved.slot.parsing():
+            return dict(_as_json(earlier.saved.content.get("run") or {}))
 
 
 def _as_json(value: Any) -> Any:
