@@ -5,6 +5,7 @@ work too where the busy rows come first, and the first n rows are the start of e
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -45,6 +46,10 @@ class Division:
     def own(self) -> slice:
         """The rows of this process's shard, in a whole table."""
         return slice(self.rank, None, self.count)
+
+    def own_from(self, first: int) -> slice:
+        """As `own`, in a part of the table that begins with the row `first`."""
+        return slice((self.rank - first) % self.count, None, self.count)
 
     def size(self, total: int) -> int:
         """Returns how many of the first `total` rows this process has."""
@@ -125,6 +130,22 @@ class Division:
     def from_first(self, call: Callable[[], T]) -> T:
         """Calls `call` in the first process, and returns its result or raises its error in all."""
         return call() if self.is_alone else ranks.from_first(call)
+
+    def check_same(self, name: str, describe: Callable[[], object]) -> None:
+        """Refuses an input that the processes describe differently, as they would mix it up."""
+        if self.is_alone:
+            return
+        own = describe()
+        differs = own != self.from_first(lambda: own)
+        if other := int(self.total(torch.tensor(self.rank * differs), "max")):
+            raise ValueError(
+                f"process {other} was given other {name} than process 0: each must get the same, "
+                "and takes its own share"
+            )
+
+    def watching(self) -> AbstractContextManager[None]:
+        """A context in which the death of another process ends this one, with an error."""
+        return nullcontext() if self.is_alone else ranks.watching()
 
     def sliced(self, shard: Tensor) -> Tensor | Sliced:
         """Returns the whole table, for a folder. The shard must not change until it is written."""

@@ -117,8 +117,7 @@ class Run(ExitStack, Generic[R]):
         try:
             self.enter_context(torch.inference_mode(False))
             self.enter_context(torch.enable_grad())
-            if not self.division.is_alone:
-                self.enter_context(ranks.watching())
+            self.enter_context(self.division.watching())
             if self.has_folder:
                 self._earlier = self._open_folder()
         except BaseException:
