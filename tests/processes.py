@@ -77,6 +77,12 @@ def torchrun(count, *words, timeout=300):
     return subprocess.CompletedProcess(command, launcher.returncode, *output)
 
 
+def own_rows(counts, group=None):
+    """This process's slice of a batch, of which the processes hold so many rows each."""
+    rank = dist.get_rank(group)
+    return slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+
+
 def _run(count, function, args, timeout, stop_at_failure):
     _skip_without_gloo()
     # A plain pickle copies tensors, where multiprocessing's would share their memory.
