@@ -18,6 +18,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fmgnn_fast import _checks, ops
+from fmgnn_fast._peers import Group, Peers, sharing_errors
+from fmgnn_fast._shared_statistics import SharesStatistics
 from fmgnn_fast.hypll._ball import is_plain_ball
 from fmgnn_fast.hypll._images import Size, Window, convolve, scaled_tangents
 from fmgnn_fast.ops._batch_norm import midpoints, poincare_batch_norm
@@ -107,10 +109,11 @@ class HConvolution2d(_Weighted, nn.HConvolution2d):
         return ManifoldTensor(out, self.manifold, 1)
 
 
-class HBatchNorm(nn.HBatchNorm):
+class HBatchNorm(SharesStatistics, nn.HBatchNorm):
     """Moves the mean of points `[N, features]` to `expmap0(bias)`, and sets their variance.
 
     As in HypLL, it takes the batch's own statistics in evaluation too (Lou et al., 2020).
+    `fmgnn_fast.nn.utils.share_statistics` joins the batches of several processes in training.
 
     Examples:
         >>> from hypll.manifolds.poincare_ball import Curvature
@@ -120,16 +123,33 @@ class HBatchNorm(nn.HBatchNorm):
                 [ 0.4621]])
     """
 
-    def forward(self, x: ManifoldTensor) -> ManifoldTensor:
-        if not (_is_fused(self, x) and x.dim() == 2 and x.man_dim == 1):
-            return super().forward(x)
-        points, mean = x.tensor, "midpoint" if self.use_midpoint else "frechet"
-        _checks.check_shape("x", points, points.shape[1] == self.features, "[N, {}]", self.features)
-        out = poincare_batch_norm(points, self.weight, self.bias, _k(self), mean=mean)
+    weight: Tensor
+    bias: Tensor
+
+    def _forward(self, x: ManifoldTensor, group: "Group | None") -> ManifoldTensor:
+        with sharing_errors(group):
+            is_fused = _is_fused(self, x) and x.dim() == 2 and x.man_dim == 1
+            if is_fused:
+                _checks.check_floats(x=x.tensor)
+                fits = x.tensor.shape[1] == self.features
+                _checks.check_shape("x", x.tensor, fits, "[N, {}]", self.features)
+        if not is_fused:
+            return self._as_in_hypll(x, self._meet(group, x.tensor, man_dim=x.man_dim))
+        k, mean = _k(self), "midpoint" if self.use_midpoint else "frechet"
+        peers = self._meet(group, x.tensor, k, man_dim=1)
+        out = poincare_batch_norm(x.tensor, self.weight, self.bias, k, peers, mean=mean)
         return ManifoldTensor(out, self.manifold, 1)
 
+    def _as_in_hypll(self, x: ManifoldTensor, peers: Peers) -> ManifoldTensor:
+        """A manifold's own mean takes all points at once, so each process gets the whole batch."""
+        if peers.group is None:
+            return nn.HBatchNorm.forward(self, x)
+        whole = ManifoldTensor(peers.joined(x.tensor), self.manifold, x.man_dim)
+        out = nn.HBatchNorm.forward(self, whole)
+        return ManifoldTensor(out.tensor[peers.own_rows], self.manifold, out.man_dim)
 
-class HBatchNorm2d(nn.HBatchNorm2d):
+
+class HBatchNorm2d(SharesStatistics, nn.HBatchNorm2d):
     """`HBatchNorm` over all pixels of `[B, features, H, W]`.
 
     Examples:
@@ -142,6 +162,12 @@ class HBatchNorm2d(nn.HBatchNorm2d):
     def __init__(self, features: int, manifold: Manifold, use_midpoint: bool = False) -> None:
         super().__init__(features, manifold, use_midpoint)
         self.norm = HBatchNorm(features, manifold, use_midpoint)
+
+    def _forward(self, x: ManifoldTensor, group: "Group | None") -> ManifoldTensor:
+        with sharing_errors(group):
+            check_if_manifolds_match(self, x)
+            check_image(x.tensor)
+        return nn.HBatchNorm2d.forward(self, x)
 
 
 class HReLU(nn.HReLU):

@@ -1,18 +1,20 @@
 """Layers on the points of `fmgnn_fast.lorentz`: space coordinates in, and out."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from fmgnn_fast import _checks
+from fmgnn_fast._peers import Group, Peers, sharing_errors
 from fmgnn_fast.backends.reference.precision import working_dtype
 from fmgnn_fast.limits import as_size
 from fmgnn_fast.lorentz._means import from_sum
 from fmgnn_fast.lorentz._points import curved, reflected, time_of
 from fmgnn_fast.nn._hyperbolic import Hyperbolic
 from fmgnn_fast.nn._running import RunningNorm
-from fmgnn_fast.ops._arguments import curvature as as_tensor
-from fmgnn_fast.ops._batch_norm import deviation_sum, point_sums
+from fmgnn_fast.ops._batch_norm import mean_deviation, point_sums
 from fmgnn_fast.ops._rows import row_op
 
 
@@ -80,6 +82,7 @@ class LorentzBatchNorm(RunningNorm):
     It moves the centroid of all points `[..., channels]` to the origin, scales their mean distance
     from there to `weight`, and moves the origin to `expmap0(bias)`. In evaluation it uses running
     averages. They pass over a batch that has overflowed, and `swa_utils.update_bn` sets them.
+    `nn.utils.share_statistics` joins the batches of several processes.
 
     Args:
         channels: the number of space coordinates of a point.
@@ -98,15 +101,17 @@ class LorentzBatchNorm(RunningNorm):
     _spread = "running_distance"
     running_distance: Tensor
 
-    def forward(self, x: Tensor) -> Tensor:
-        _check_width(x, self.channels)
-        return self._on_points(x, x)
+    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+        with sharing_errors(group):
+            _check_width(x, self.channels)
+        return self._on_points(x, x, group)
 
-    def _normalize(self, points: Tensor) -> Tensor:
-        k, dtype = as_tensor(reflected(self.k), points), working_dtype(points)
+    def _normalize(self, points: Tensor, k: Tensor, peers: Peers) -> Tensor:
+        k, dtype = cast(Tensor, reflected(k)), working_dtype(points)
         if self.training:
-            mean = centroids(points[None], k).squeeze(0).to(dtype)
-            distance = deviation_sum("lorentz_deviation", points, mean, k) / points.shape[0]
+            sums = peers.total(point_sums(points[None], k, "lorentz"))
+            mean = from_sum(sums, k).squeeze(0).to(dtype)
+            distance = mean_deviation("lorentz_deviation", points, mean, k, peers)
             self._track(row_op("lorentz_space_logmap0", mean.detach(), k=k.detach()), distance)
         else:
             mean = row_op("lorentz_space_expmap0", self.running_mean.to(dtype), k=k)
@@ -125,8 +130,8 @@ class LorentzBatchNorm2d(LorentzBatchNorm):
         tensor([[[[-1.,  1.]]]])
     """
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._on_image(x)
+    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+        return self._on_image(x, group)
 
 
 def centroids(sets: Tensor, k: Tensor) -> Tensor:

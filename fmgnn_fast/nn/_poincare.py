@@ -5,10 +5,10 @@ from functools import partial
 from torch import Tensor
 
 from fmgnn_fast import _checks, ops
+from fmgnn_fast._peers import Group, Peers
 from fmgnn_fast.backends.reference.precision import working_dtype
 from fmgnn_fast.nn._hyperbolic import InBall
 from fmgnn_fast.nn._running import RunningNorm
-from fmgnn_fast.ops._arguments import curvature as as_tensor
 from fmgnn_fast.ops._axes import to_vectors
 from fmgnn_fast.ops._batch_norm import MEANS, poincare_recenter, poincare_statistics
 from fmgnn_fast.ops._images import poincare_relu
@@ -22,7 +22,8 @@ class PoincareBatchNorm2d(RunningNorm, InBall):
         expmap(c, weight/√(σ² + eps) · transp(μ, c, logmap(μ, x)))
 
     In evaluation it uses running averages. They pass over a batch that has overflowed, and
-    `swa_utils.update_bn` sets them.
+    `swa_utils.update_bn` sets them. `nn.utils.share_statistics` joins the batches of several
+    processes.
 
     Args:
         channels: the width of a pixel.
@@ -61,13 +62,12 @@ class PoincareBatchNorm2d(RunningNorm, InBall):
         )
         self.mean = mean
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._on_image(x)
+    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+        return self._on_image(x, group)
 
-    def _normalize(self, points: Tensor) -> Tensor:
-        k = as_tensor(self.k, points)
+    def _normalize(self, points: Tensor, k: Tensor, peers: Peers) -> Tensor:
         if self.training:
-            mean, variance = poincare_statistics(points, k, self.mean)
+            mean, variance = poincare_statistics(points, k, self.mean, peers)
             self._track(ops.logmap0(mean.detach(), k.detach()), variance)
         else:
             mean = ops.expmap0(self.running_mean.to(working_dtype(points)), k)

@@ -8,14 +8,17 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fmgnn_fast import _checks
+from fmgnn_fast._peers import Group, Peers, sharing_errors
+from fmgnn_fast._shared_statistics import SharesStatistics
 from fmgnn_fast._torch_internals import AnyBatchNorm, has_func_transform
 from fmgnn_fast.limits import as_fraction, as_size
 from fmgnn_fast.nn._hyperbolic import Hyperbolic
 from fmgnn_fast.ops._arguments import as_rows
+from fmgnn_fast.ops._arguments import curvature as as_tensor
 from fmgnn_fast.ops._images import as_image, check_image, pixels_last
 
 
-class RunningNorm(Hyperbolic):
+class RunningNorm(SharesStatistics, Hyperbolic):
     """A batch norm that gives its points the spread `weight` around `expmap0(bias)`."""
 
     running_mean: Tensor  # a tangent vector at the origin
@@ -77,23 +80,26 @@ class RunningNorm(Hyperbolic):
             torch.nn.init.zeros_(zeros)
         self._reset_curvature(self.curvature)
 
-    def _normalize(self, points: Tensor) -> Tensor:
+    def _normalize(self, points: Tensor, k: Tensor, peers: Peers) -> Tensor:
         """The layer on points `[N, channels]`. In training it calls `_track`."""
         raise NotImplementedError
 
-    def _on_points(self, points: Tensor, x: Tensor) -> Tensor:
+    def _on_points(self, points: Tensor, x: Tensor, group: "Group | None") -> Tensor:
         """The layer on `[..., channels]`, which is a view of its input `x`."""
-        _checks.check_device("running_mean", self.running_mean.device, "x", x)
-        rows = as_rows(points)
+        with sharing_errors(group):
+            _checks.check_device("running_mean", self.running_mean.device, "x", x)
+            rows, k = as_rows(points), as_tensor(self.k, x)
+        peers = self._meet(group, rows, k)
         if self.training:
-            _checks.check_shape(
-                "x", x, rows.shape[0] > 1, "that holds 2 or more points, in training"
-            )
-        return self._normalize(rows).view(points.shape)
+            where = "" if group is None else " with those of the other processes"
+            expected = "that holds 2 or more points{}, in training"
+            _checks.check_shape("x", x, peers.all_rows > 1, expected, where)
+        return self._normalize(rows, k, peers).view(points.shape)
 
-    def _on_image(self, x: Tensor) -> Tensor:
-        check_image(x, self.channels)
-        return as_image(self._on_points(pixels_last(x), x))
+    def _on_image(self, x: Tensor, group: "Group | None") -> Tensor:
+        with sharing_errors(group):
+            check_image(x, self.channels)
+        return as_image(self._on_points(pixels_last(x), x, group))
 
     def _track(self, tangent: Tensor, spread: Tensor) -> None:
         averages, values = (self.running_mean, getattr(self, self._spread)), (tangent, spread)

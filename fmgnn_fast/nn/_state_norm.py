@@ -4,12 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmgnn_fast._checks import check_choice
+from fmgnn_fast._checks import check_choice, check_floats, check_shape
+from fmgnn_fast._peers import Group, sharing_errors
+from fmgnn_fast._shared_statistics import SharesStatistics
+from fmgnn_fast.ops._precision import widened, widest
 
 NORMS = ("batch", "layer")
+_EPS = 1e-5
 
 
-class StateNorm(torch.nn.Module):
+class StateNorm(SharesStatistics):
     """`scale · (weight · x̂ + bias)`, where x̂ is `x [..., channels]` standardised.
 
     `"batch"` standardises each channel over all rows, and `"layer"` each row over its channels.
@@ -18,6 +22,8 @@ class StateNorm(torch.nn.Module):
     # The share of a step in the running averages. On a whole graph each step has the exact
     # statistics, and a slow average would lag the weights. Small batches want less.
     momentum = 0.5
+    # A mask `[N]` of the nodes that count in shared statistics, where several processes hold one.
+    counted: Tensor | None = None
     running_mean: Tensor
     running_var: Tensor
 
@@ -40,14 +46,56 @@ class StateNorm(torch.nn.Module):
             self.running_var.fill_(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight * self.scale, self.bias * self.scale
         if self.kind == "layer":
-            return F.layer_norm(x, weight.shape, weight, bias)
-        rows = x.flatten(0, -2)
+            weight, bias = self._affine()
+            return F.layer_norm(x, weight.shape, weight, bias, _EPS)
+        return super().forward(x)
+
+    def _affine(self) -> tuple[Tensor, Tensor]:
+        return self.weight * self.scale, self.bias * self.scale
+
+    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+        weight, bias = self._affine()
+        with sharing_errors(group):
+            check_floats(x=x)
+            fits = x.dim() >= 2 and x.shape[-1] == weight.shape[0]
+            check_shape("x", x, fits, "[N, ..., {}]", weight.shape[0])
+            counted = x if group is None or self.counted is None else x[self.counted]
+        rows, peers = x.flatten(0, -2), self._meet(group, counted)
         # A single node has no spread, so it is judged by the running averages.
-        measures = self.training and x.shape[0] > 1
-        mean, var = self.running_mean, self.running_var
-        return F.batch_norm(rows, mean, var, weight, bias, measures, self.momentum).view(x.shape)
+        measures = self.training and peers.all_rows > 1
+        if measures and group is not None:
+            sums = peers.total(_power_sums(counted.flatten(0, -2)))
+            return self._by_sums(rows, weight, bias, sums).view(x.shape)
+        averages = self.running_mean, self.running_var
+        out = F.batch_norm(rows, *averages, weight, bias, measures, self.momentum, _EPS)
+        return out.view(x.shape)
+
+    def _by_sums(self, rows: Tensor, weight: Tensor, bias: Tensor, sums: Tensor) -> Tensor:
+        """The batch norm by the mean and variance that follow from `_power_sums`."""
+        count = sums[0].detach()
+        mean = sums[1] / count
+        var = (sums[2] / count - mean.square()).clamp_min(0)
+        with torch.no_grad():
+            self.running_mean.lerp_(mean.to(self.running_mean.dtype), self.momentum)
+            unbiased = var * count / (count - 1)
+            self.running_var.lerp_(unbiased.to(self.running_var.dtype), self.momentum)
+        # torch's kernel takes given statistics as constants, so their gradients go through the
+        # weight and the bias. Backward then keeps nothing of the rows' size but the rows.
+        dtype = weight.dtype
+        near_mean, slope = mean.detach().to(dtype), weight * (var + _EPS).rsqrt()
+        affine = slope.to(dtype), (bias + slope * (near_mean - mean)).to(dtype)
+        half = torch.full_like(near_mean, 0.5)  # with as much eps, the kernel divides by 1
+        return F.batch_norm(rows, near_mean, half, *affine, eps=0.5)
 
     def extra_repr(self) -> str:
         return f"{self.kind!r}, {len(self.weight)}"
+
+
+def _power_sums(rows: Tensor) -> Tensor:
+    """`[3, channels]`: the sums of 1, x and x², in float64, where the variance can be taken."""
+    count, dtype = rows.shape[0], widest(rows)
+    if not count:
+        return rows.sum(0, dtype=dtype).expand(3, -1)
+    var, mean = (one.to(dtype) for one in torch.var_mean(widened(rows), 0, correction=0))
+    return count * torch.stack([torch.ones_like(mean), mean, var + mean.square()])

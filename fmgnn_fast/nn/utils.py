@@ -1,15 +1,21 @@
-"""Parts of this library's layers that serve in a layer of your own."""
+"""Parts of this library's layers that serve in a layer of your own, or in several processes."""
+
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from fmgnn_fast._peers import Group
+from fmgnn_fast._shared_statistics import Membership, SharesStatistics
 from fmgnn_fast.nn._base import check_features
 from fmgnn_fast.nn._memo import freeze
 from fmgnn_fast.nn._sparse import SparseProduct, with_values
 from fmgnn_fast.ops._edge_sums import at_ends, sums_at
 from fmgnn_fast.ops._linear import linear
 
-__all__ = ["FeatureProduct", "at_ends", "freeze_pattern", "sums_at"]
+__all__ = ["FeatureProduct", "at_ends", "freeze_pattern", "share_statistics", "sums_at"]
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class FeatureProduct(torch.nn.Module):
@@ -62,3 +68,27 @@ def freeze_pattern(x: Tensor) -> None:
     if x.layout != torch.sparse_csr:
         raise TypeError(f"x must be sparse CSR (see to_sparse_csr), got {x.layout}")
     freeze(x.crow_indices(), x.col_indices())
+
+
+def share_statistics(model: Model, group: "Group | None" = None) -> Model:
+    """Makes this library's batch norms in a model take their statistics over several processes.
+
+    In training, each then acts as on the joined batch of the group, whose processes may give any
+    number of rows, or none. All must call it, and all must run its backward pass. In evaluation,
+    or with no other process, it works alone. The state dict stays as it is.
+
+    Args:
+        model: is changed in place, and returned. torch's own batch norms in it are left alone.
+        group: a process group. By default it is that of all processes.
+
+    Examples:
+        >>> from fmgnn_fast.nn.utils import share_statistics
+        >>> model = share_statistics(nn.FMGNN(16, 8, 2, norm="batch"))
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a module, got {type(model).__name__}")
+    membership = Membership(group)
+    for layer in model.modules():
+        if isinstance(layer, SharesStatistics):
+            layer._membership = membership
+    return model
