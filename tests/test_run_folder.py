@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import torchrun
 from training_helpers import Killed, communities, kill_at, learner_for, small_fit
 
 from fmgnn_fast import embed, load
@@ -265,11 +265,8 @@ def gradients_and_fits(out):
 
 @pytest.mark.slow
 def test_two_processes_have_the_gradients_of_one_on_the_joined_batch(tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command += ["--local-addr", "127.0.0.1", __file__, tmp_path]
-    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": loopback}, check=True)
+    launched = torchrun(2, __file__, tmp_path)
+    assert launched.returncode == 0, launched.stderr
     gradients, embeddings = gradients_and_fits(tmp_path / "alone")
     for rank in range(2):
         shared, fitted = torch.load(tmp_path / f"{rank}.pt")
