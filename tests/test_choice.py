@@ -142,7 +142,12 @@ def test_labels_that_follow_the_number_of_words_are_learned(tmp_path):
 
 @pytest.mark.parametrize(
     "form",
-    [*FORMS, FULL | {"hops": 0}, FULL | {"mean_aggregation": True, "sizes": "added"}],
+    [
+        *FORMS,
+        FULL | {"hops": 0},
+        FULL | {"mean_aggregation": True, "sizes": "added"},
+        FULL | {"input_hops": 2, "sizes": "added", "degree_features": True},
+    ],
     ids=str,
 )
 def test_slices_and_samples_give_what_the_whole_graph_does(form, monkeypatch):

@@ -124,6 +124,7 @@ def test_every_model_trains_and_is_saved(tmp_path, name, task, has_features, bat
         ("node", {"degree_features": True}),
         ("node", {"fusion": False}),
         ("node", {"hops": 0}),
+        ("node", {"input_hops": 2}),
         ("node", {"consistency": 1}),
         ("node", {"temperature": 0.5}),
         ("link", {"radius": 1}),

@@ -75,7 +75,8 @@ class Dataset:
     # or chosen on.
     start: str | None = None
     learned: np.ndarray | None = None
-    # If the nodes are not those that a network has learned inputs for: those inputs, by network.
+    # By network, inputs that were made for this graph: the features with their `input_hops`, or
+    # learned vectors if the nodes are not those that it was trained on.
     vectors: dict[object, Tensor] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 

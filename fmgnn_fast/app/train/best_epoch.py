@@ -10,6 +10,13 @@ from fmgnn_fast.app.train.learner import Learner, diverged
 
 LEAST_TO_CHOOSE = 20  # validation examples; fewer would choose an epoch by chance
 _UNSCORED = -math.inf  # below any score
+# The standard error of a difference in merit, in units of √((1 - merit) / labels).
+_ERROR = 0.6
+
+
+def clearly_leads(merit: float, other: float, labels: int) -> bool:
+    """Whether one merit is a standard error above another, on so many labels."""
+    return merit > other + _ERROR * math.sqrt((1 - other) / labels)
 
 
 @dataclass

@@ -65,6 +65,13 @@ class Defaults(list[Settings]):
             forms = [shortlist.paper_form(weight)[1] for weight in (None, 0.0, OWN_FEATURES)]
         return [recipe(self.overrides), *(self._recipe(chosen | form) for form in forms)]
 
+    def before_input_hops(self) -> "Defaults":
+        """Returns the defaults of the releases that lacked this setting."""
+        if self._task != "node" or self._given.model != "fmgnn" or not self._given.batch_size:
+            return self
+        earlier = {"input_hops": 0, "patience": OWN_GRAPH["patience"]}
+        return Defaults(self._data, self._task, {**earlier, **self.overrides})
+
     def _recipe(self, chosen: dict[str, Any]) -> list[Settings]:
         return recipe(self.overrides, lambda model: Settings.preset(model, OWN_GRAPH | chosen))
 

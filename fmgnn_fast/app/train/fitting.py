@@ -183,6 +183,7 @@ def build(examples: Task, scaling: Scaling, settings: Settings, device: torch.de
     generator = torch.Generator().manual_seed(settings.seed)
     kind = GraphNetwork if isinstance(examples, GraphTask) else Network
     network = kind.untrained(settings, scaling, examples.data, examples.classes, generator)
+    examples.data = network.with_input_hops(examples.data, learns_scales=True)
     if settings.axis_readout and isinstance(examples, NodeTask):
         linear_start.solve(network, examples)
     if isinstance(examples, GraphTask) and isinstance(network, GraphNetwork):

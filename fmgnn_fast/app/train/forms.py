@@ -27,6 +27,10 @@ _LEAST_FOR_DEEP = 200  # training labels
 _LEAST_TO_SPARE, _MANY_A_CLASS = 400, 50  # of so many labels, some can be held out for any race
 _WIDE, _DENSE = 32, 10  # in features, and in the mean degree
 _SAMPLED_HOPS = 2  # a sample grows tenfold with each hop
+# Input hops are for features that are so narrow, or else whose table has at most so many entries.
+_INPUT_HOPS, _NARROW, _MOST_INPUTS = 3, 128, 2**32
+_FEW_NEIGHBORS = 5  # a batch then has as many numbers with input hops as it has without
+_PATIENT_STEPS, _LEAST_PATIENCE = 500, 3  # with mini-batches; the latter counts epochs
 _LEAST_GAIN = 0.15  # the share of the squared error that another self weight must save
 _CERTAIN = 0.02  # a squared error, as a share of the labels' variance
 # The linear form's readout costs the square of its outputs, for each node in each epoch.
@@ -170,7 +174,7 @@ class Shortlist(NamedTuple):
 
     def _linear(self) -> dict[str, Form]:
         """Returns the linear form, if the user's settings allow it."""
-        if _NOT_LINEAR & self.fixed:
+        if _NOT_LINEAR & self.fixed or self.given.input_hops:
             return {}
         form: Form = {"layers": 1, "dropout": 0.0}
         if self.data.x is None:  # the learned vectors have no decay, so training has to be short
@@ -191,9 +195,8 @@ class Shortlist(NamedTuple):
         form |= mix._asdict() | {"hidden": outputs, "coreset_size": 2 * outputs}
         form |= {"axis_readout": True, "attention": "mean", "fusion": False}
         rate, epochs = _LINEAR_RATE * scale / max(fit.spread, _LEAST_SPREAD), _LINEAR_EPOCHS
-        if size := self.given.batch_size:
-            batches = min(math.ceil(self.learned / size), self.given.max_batches or self.learned)
-            epochs = min(math.ceil(_LINEAR_STEPS / batches), epochs)
+        if self.given.batch_size:
+            epochs = min(self._epochs_of(_LINEAR_STEPS), epochs)
         else:  # it starts from its solution, so fewer and smaller steps will do
             epochs = min(math.ceil(_MOST_READOUT_WORK / self.data.num_nodes / outputs**2), epochs)
             rate *= epochs / _LINEAR_EPOCHS
@@ -204,17 +207,39 @@ class Shortlist(NamedTuple):
 
     def _deep(self) -> Form:
         layers, dropout = (3, 0.3) if self.learned < FEW_LABELS else (4, 0.2)
-        layers = _SAMPLED_HOPS if self.given.batch_size else layers
-        return _DEEP | {"layers": layers, "dropout": dropout, "hidden": self._width(32, 128)}
+        form = _DEEP | {"layers": layers, "dropout": dropout, "hidden": self._width(32, 128)}
+        if not self.given.batch_size:
+            return form
+        patience = min(max(self._epochs_of(_PATIENT_STEPS), _LEAST_PATIENCE), OWN_GRAPH["patience"])
+        return form | {"layers": _SAMPLED_HOPS, "patience": patience} | self._input_hops()
+
+    def _input_hops(self) -> Form:
+        """Gives back the reach and the precision that two sampled hops lack.
+
+        Words are left as they are, since a hop would fill their zeros.
+        """
+        data, given, width = self.data, self.given, self.data.num_features
+        if not width or has_words(data) or given.sizes == "alone" or "input_hops" in self.fixed:
+            return {}
+        if width <= _NARROW:
+            return {"input_hops": _INPUT_HOPS}
+        fits = data.num_nodes * width * (1 + _INPUT_HOPS) <= _MOST_INPUTS
+        return {"input_hops": _INPUT_HOPS, "neighbors": _FEW_NEIGHBORS} if fits else {}
 
     def _deep_forms(self) -> dict[str, Form]:
         deep, probes = self._deep(), self.probes
         if self.data.x is None or "sizes" in self.fixed or not probes.sizes.beats(probes.constant):
             return {"deep": deep}
         forms = {"deep": deep | {"sizes": "added"}}
-        if not probes.mixed(self._best_mix()).beats(probes.sizes):
-            forms["sizes"] = deep | {"sizes": "alone"}
+        if not (self.given.input_hops or probes.mixed(self._best_mix()).beats(probes.sizes)):
+            forms["sizes"] = deep | {"sizes": "alone", "input_hops": 0}
         return forms
+
+    def _epochs_of(self, steps: int) -> int:
+        """Returns how many epochs have so many mini-batches."""
+        size, most = self.given.batch_size, self.given.max_batches
+        assert size is not None
+        return math.ceil(steps / min(math.ceil(self.learned / size), most or self.learned))
 
     def _width(self, least: int, most: int) -> int:
         return min(max(2 * count_classes(self.data), least), most)

@@ -31,7 +31,10 @@ _FMGNN: dict[str, Any] = {
     "residual": True,
     "merge_manifolds": True,
 }
-_ONLY_FOR_ONE_GRAPH = ("consistency", "temperature", "neighbors", "sizes", "axis_readout")
+_ONLY_FOR_ONE_GRAPH = (
+    *("consistency", "temperature", "neighbors"),
+    *("sizes", "input_hops", "axis_readout"),
+)
 _FEW_LABELS, _FOLDS = 2000, 5
 _STEPS, _LEAST_EPOCHS, _MOST_EPOCHS = 1600, 20, 100
 _MOST_VISITS = 3 * 10**7  # of nodes, in all epochs

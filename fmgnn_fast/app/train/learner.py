@@ -58,7 +58,8 @@ class Learner:
         network.dropout.generator = self._dropout
         if not settings.batch_size:
             everyone = torch.arange(data.num_nodes)[:, None]
-            x = network.scaling.of_all(data) if network.features else everyone
+            if (x := data.vectors.get(network)) is None:
+                x = network.scaling.of_all(data) if network.features else everyone
             self._x = with_sizes(x, data.topology.degrees, settings.sizes).to(device)
             if self._x.is_sparse_csr:
                 freeze_pattern(self._x)
@@ -85,6 +86,12 @@ class Learner:
                 RowAdam(table.weight, lr) if table.sparse else adam(table, lr, 0)
             )
         self._shared = DistributedDataParallel(network) if ranks.count() > 1 else network
+
+    @property
+    def validates_exactly(self) -> bool:
+        """Whether `validate` uses every edge. A sample's score is too low to report or compare."""
+        is_one_graph = self.task.data.graph_offsets is None
+        return not (self._settings.batch_size and is_one_graph and self.network.depth)
 
     def random(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self._settings.seed, *stream])
@@ -215,6 +222,10 @@ class Learner:
         else:
             slices = [inference.link_logits(network, data, nodes)]
         return torch.cat([self._guesses(logits) for logits in slices])
+
+    def exact_merit(self, examples: Examples) -> float:
+        """Returns the task's merit of the `exact_guesses`."""
+        return float(self.task.merit(self.exact_guesses(examples).double(), examples.answers.cpu()))
 
     def _anneal(self, epochs_done: float) -> None:
         if (settings := self._settings).anneal:

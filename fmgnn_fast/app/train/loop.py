@@ -12,6 +12,7 @@ from torch import Tensor
 from fmgnn_fast.app.runs.capture import CapturedStep
 from fmgnn_fast.app.train.best_epoch import BestEpoch, Progress
 from fmgnn_fast.app.train.learner import ORDER, Learner
+from fmgnn_fast.app.train.linear_start import LinearStart
 from fmgnn_fast.app.train.tasks import Batch
 
 _EPOCHS_PER_LOOK = 5
@@ -30,6 +31,7 @@ class Loop:
         self.progress = Progress()
         self.loss: float | None = None
         self._best = BestEpoch(learner, self.progress, {})
+        self._linear_start = LinearStart.at_risk(learner)
         self._looked_at = 0  # the epoch of the last look
         size, most = self._settings.batch_size, self._settings.max_batches
         self.batches = math.ceil(learner.task.epoch_size / size) if size else 1
@@ -53,6 +55,8 @@ class Loop:
                 yield loss
         if best.weights:
             learner.network.load_state_dict(best.weights)
+        if self._linear_start and self._linear_start.restore_unless_beaten(best.is_chosen):
+            now.best_epoch = 0
 
     @property
     def steps(self) -> int:
@@ -61,7 +65,8 @@ class Loop:
 
     def figures(self) -> dict[str, str]:
         """Returns the last loss and the best validation score, for the progress bar."""
-        known = {"loss": self.loss, "val": self.progress.best_val}
+        val = "val" if self._learner.validates_exactly else "sampled val"
+        known = {"loss": self.loss, val: self.progress.best_val}
         return {name: f"{value:.3f}" for name, value in known.items() if value is not None}
 
     def _has_stalled(self) -> bool:

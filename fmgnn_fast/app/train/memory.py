@@ -24,7 +24,7 @@ def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     """Estimates what the weights take in training, with or without mini-batches."""
     hidden, readout = settings.hidden, max(settings.hidden, settings.coreset_size)
     inputs = data.num_features or (data.num_nodes if data.graph_offsets is None else 0)
-    weights = hidden * inputs + (settings.layers - 1) * hidden**2
+    weights = hidden * inputs * (1 + settings.input_hops) + (settings.layers - 1) * hidden**2
     weights *= 1 + settings.root_weight
     running_mean = data.num_nodes * classes if settings.consistency else 0
     return ((weights + readout * classes) * _COPIES_OF_A_WEIGHT + running_mean) * _FLOAT_BYTES
@@ -42,10 +42,12 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
         floats = 4 * settings.layers * inner + 5 * state + 2 * readout + 4 * classes
     if settings.edge_attention:  # the gradient of the edges' weights needs each hop's states
         floats += settings.layers * settings.hops * state
-    if x is not None and x.is_sparse_csr and settings.scaling not in _DENSE_SCALINGS:
+    is_dense = settings.scaling in _DENSE_SCALINGS or settings.input_hops
+    if x is not None and x.is_sparse_csr and not is_dense:
         inputs = x.values().numel() * _EDGE_BYTES  # to the first layer, each value is an edge
     else:
-        inputs = data.num_nodes * 4 * (data.num_features or settings.hidden) * _FLOAT_BYTES
+        width = (data.num_features or settings.hidden) * (1 + settings.input_hops)
+        inputs = data.num_nodes * 4 * width * _FLOAT_BYTES
     edges = data.topology.matrix.nnz + data.num_nodes
     edge_bytes = _EDGE_BYTES if classes else _LINK_EDGE_BYTES
     if settings.model == "gat":  # four numbers for each head, and the edge's ends

@@ -334,7 +334,7 @@ class Model(Result):
                 tables = {n: n.embedding.weight for n in self.networks if n.features is None}
                 grow = partial(new_nodes.vectors, numbers=numbers, topology=dataset.topology)
                 dataset = replace(dataset, vectors={n: grow(table) for n, table in tables.items()})
-        return inference.with_embeddings(dataset, self._parts)
+        return self._network.with_input_hops(inference.with_embeddings(dataset, self._parts))
 
     @property
     def _nodes(self) -> tuple[int, int | None, pa.LargeStringArray | None]:

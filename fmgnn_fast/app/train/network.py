@@ -18,7 +18,9 @@ from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.matrices import take_rows
 from fmgnn_fast.app.train import layers
+from fmgnn_fast.app.train.input_hops import HopScales, with_hops
 from fmgnn_fast.app.train.randomness import DrawingFrom, Dropout
 from fmgnn_fast.app.train.rivals import (
     CURVATURES,
@@ -63,6 +65,9 @@ class Network(torch.nn.Module):
         self.curvature = CURVATURES.get(settings.model)
         self.dropout = Dropout(settings.dropout)
         width = settings.hidden if features is None else scaling.width(features)
+        if settings.input_hops and not (features and classes):
+            raise DataError("the setting input_hops is for the labels of nodes with features")
+        width *= 1 + settings.input_hops
         if settings.sizes != "none":
             if features is None:
                 raise DataError("the setting sizes needs features")
@@ -73,6 +78,8 @@ class Network(torch.nn.Module):
             if settings.model in RIVALS
             else build_fmgnn(settings, width, classes)
         )
+        if settings.input_hops:
+            self.hop_scales = HopScales(width)
         if features is None:
             self.embedding = torch.nn.Embedding(nodes, settings.hidden)
             self.embedding.weight.detach().mul_(_EMBEDDING_NORM / settings.hidden**0.5)
@@ -119,11 +126,23 @@ class Network(torch.nn.Module):
         """Returns what finds the nodes and edges that a mini-batch needs."""
         return Sampler(data.topology, self.norm, [self.settings.neighbors] * self.depth)
 
+    def with_input_hops(self, data: Dataset, learns_scales: bool = False) -> Dataset:
+        """Returns the data with the table that `inputs` reads, if the network has `input_hops`."""
+        if not (hops := self.settings.input_hops):
+            return data
+        table = with_hops(data, self.scaling, self.norm, hops)
+        if learns_scales:
+            self.hop_scales.fit(data, table, hops)
+        return replace(data, vectors={self: table})
+
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
         """Returns the nodes' scaled features, or else their vectors or numbers, on the host."""
-        x = self.scaling.apply(data, nodes) if self.features else torch.from_numpy(nodes)[:, None]
         if self in data.vectors:
-            x = data.vectors[self][nodes]
+            x = take_rows(data.vectors[self], nodes)
+        elif self.features:
+            x = self.scaling.apply(data, nodes)
+        else:
+            x = torch.from_numpy(nodes)[:, None]
         x = layers.with_sizes(x, data.topology.degrees[nodes], self.settings.sizes)
         if self.settings.degree_features:
             x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
@@ -140,7 +159,7 @@ class Network(torch.nn.Module):
             body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
         if self.classes and self.settings.temperature != 1:
             head.append(lambda logits: logits / self.settings.temperature)
-        return [*([] if self.features else [self._look_up]), *body], head
+        return [self._read_in, *body], head
 
     def _stacked_steps(self, gnn: Stack) -> tuple[list[Step], list[Step]]:
         stack = []
@@ -162,8 +181,7 @@ class Network(torch.nn.Module):
         body, head = self.steps()
         steps, gnn = body + head, self.gnn
         if isinstance(gnn, FMGNN):  # whole layers join their stages, which steps cannot
-            x = x if self.features else self._look_up(x)
-            x = layers.states(gnn, self.settings, self.dropout, x, graph)
+            x = layers.states(gnn, self.settings, self.dropout, self._read_in(x), graph)
             steps = [gnn.read_out, *head[1:]] if body[-1] is gnn.readout else [body[-1], *head]
         blocks = repeat(graph) if isinstance(graph, Graph) else iter(graph)
         for step in steps:
@@ -209,8 +227,11 @@ class Network(torch.nn.Module):
         decoder = self.gnn.decoder if isinstance(self.gnn, GIL) else None
         return decoder if isinstance(decoder, LinkDecoder) else None
 
-    def _look_up(self, inputs: Tensor) -> Tensor:
-        if inputs.is_floating_point():  # a graph with new nodes brings its own vectors
+    def _read_in(self, inputs: Tensor) -> Tensor:
+        """Turns the result of `inputs` into what the first layer takes."""
+        if self.settings.input_hops:
+            return self.hop_scales(inputs)
+        if inputs.is_floating_point():  # features, or the vectors of a graph with new nodes
             return inputs
         vectors = self.embedding(inputs[:, 0])
         return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors

@@ -12,7 +12,7 @@ from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.runs.run import Run
-from fmgnn_fast.app.train.best_epoch import LEAST_TO_CHOOSE
+from fmgnn_fast.app.train.best_epoch import LEAST_TO_CHOOSE, clearly_leads
 from fmgnn_fast.app.train.forms import LEAST_TO_COMPARE, LINEAR
 from fmgnn_fast.app.train.learner import Learner
 from fmgnn_fast.app.train.loop import Loop
@@ -25,8 +25,6 @@ _EPOCHS, _EPOCHS_PER_SCORE = 60, 10
 _MOST_STEPS, _SCORES = 300, 3  # with mini-batches
 _MOST_VALIDATED = 5000
 _ONE_IN = 4  # of the training labels is held out, where those for validation are too few
-# The standard error of a difference in merit, in units of √((1 - merit) / labels).
-_ERROR = 0.6
 
 
 class _Lap(NamedTuple):
@@ -49,8 +47,8 @@ def race(
     }
     ranked = sorted(laps, key=lambda name: -laps[name].merit)
     best, safe = ranked[0], next(name for name in ranked if name in (next(iter(laps)), LINEAR))
-    error = _ERROR * math.sqrt((1 - laps[safe].merit) / np.count_nonzero(data.masks["val"]))
-    name = best if laps[best].merit > laps[safe].merit + error else safe
+    labels = np.count_nonzero(data.masks["val"])
+    name = best if clearly_leads(laps[best].merit, laps[safe].merit, labels) else safe
     if ranks.is_first() and stage.fold is None:
         merits = ", ".join(f"{each} {lap.merit:.3f}" for each, lap in laps.items())
         _log.info(f"Validation chose the {name} form ({merits})")
@@ -94,7 +92,7 @@ def _run(
         epochs = min(epochs, _EPOCHS) if settings.root_weight else epochs
         every = max(every, _EPOCHS_PER_SCORE)
     short = replace(settings, folds=0, epochs=epochs, score_every=every, max_batches=most)
-    loop = Loop(prepare(data, short))
+    loop = Loop(learner := prepare(data, short))
     total = epochs * loop.batches
     # The race is short, so a killed run takes it again and needs no checkpoint of it.
     run.take_steps(
@@ -103,4 +101,6 @@ def _run(
     found = loop.progress
     assert found.best_val is not None
     is_rising = found.best_epoch == epochs
-    return _Lap(found.best_val, min(found.best_epoch * (1 + is_rising), settings.epochs))
+    # The noise of sampled neighbours costs one form more than another.
+    merit = found.best_val if learner.validates_exactly else learner.exact_merit(learner.task.val)
+    return _Lap(merit, min(found.best_epoch * (1 + is_rising), settings.epochs))

@@ -73,6 +73,9 @@ class Schedule:
         about = {"data": ranks.from_first(data.digest), "task": task, "seeds": self._seeds}
         if not run.lacks(_DIGITS):
             about[_DIGITS] = ranks.from_first(data.digits_digest)
+        if run.lacks("input_hops") and isinstance(self.recipe, Defaults):
+            self.recipe = self.recipe.before_input_hops()
+            self._recipes = self._by_split(self.recipe)
         if run.has_earlier and isinstance(self.recipe, Defaults):
             for earlier in self.recipe.of_earlier_formats():
                 if run.began_as(_describe(earlier, run) | about, _WHEN_TO_STOP):

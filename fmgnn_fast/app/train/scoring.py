@@ -148,10 +148,11 @@ class Outcome(NamedTuple):
         task = learner.task
 
         def work_out() -> Outcome:
+            val = progress.best_val if learner.validates_exactly else None
             if isinstance(task, NodeTask):
-                found = cls._of_labels(learner, task, progress.best_val)
+                found = cls._of_labels(learner, task, val)
             else:
-                found = cls._of_links(learner, progress.best_val)
+                found = cls._of_links(learner, val)
             test = task.score(found.guesses, task.test) if task.test.size else None
             about = {"metric": task.metric, "epoch": progress.best_epoch}
             return found._replace(scores=about | found.scores | {"test": test})

@@ -41,7 +41,7 @@ _MODEL_PRESETS: dict[str, dict[str, Any]] = {
 _READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("curvatures", "attention", "self_weight", "fusion", "edge_attention"), ()),
     **dict.fromkeys(("even_coreset", "root_weight", "residual", "norm", "merge_manifolds"), ()),
-    **dict.fromkeys(("input_dropout", "axis_readout", "sizes"), ()),
+    **dict.fromkeys(("input_dropout", "axis_readout", "sizes", "input_hops"), ()),
     "mean_aggregation": ("gcn", "sgc", "hgcn", "hgnn", "h2h-gcn", "sgcn", HYBRID),
     "hops": ("sgc",),
     "coreset_size": ("hgnn", "h2h-gcn"),
@@ -69,10 +69,11 @@ _CHOICES = {
     "negatives": ("all", "linked"),
 }
 # Which entry of the layers' limits holds for a setting.
-_LIMITS = {"hidden": "width", "layers": "layers", "hops": "hops", "coreset_size": "landmarks"}
+_LIMITS = {"hidden": "width", "layers": "layers", "coreset_size": "landmarks"}
+_LIMITS |= dict.fromkeys(("hops", "input_hops"), "hops")
 _MOST_HOPS_IN_ALL = 20_000
 _LARGEST_COUNT = 2**62
-_MAY_BE_ZERO = ("hops", "links_per_step", "folds", "seed")
+_MAY_BE_ZERO = ("hops", "input_hops", "links_per_step", "folds", "seed")
 _FRACTIONS = ("self_weight", "dropout", "input_dropout", "mask_links")
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 
@@ -105,6 +106,7 @@ class Settings:
     scaling: str = "none"
     degree_features: bool = False
     sizes: str = "none"  # the logarithms of the degree and of the number of features that are not 0
+    input_hops: int = 0  # nodes: ÂX, Â²X, … up to this power join the features, made with all edges
     weight_unit: float = 1.0  # an edge of this weight counts as much as a node's loop
     # The loss
     temperature: float = 1.0  # divides the logits: Fermi-Dirac's t
@@ -144,6 +146,8 @@ class Settings:
             raise ValueError(f"layers times hops must be at most {_MOST_HOPS_IN_ALL:,}")
         if self.axis_readout and self.norm != "none":
             raise ValueError("axis_readout reads the states as they are, so it takes no norm")
+        if self.input_hops and self.sizes == "alone":
+            raise ValueError("sizes=alone leaves no features for input_hops")
         if self.mask_links == 1:
             raise ValueError("mask_links must be below 1, or no link carries a message")
         if self.folds == 1:
