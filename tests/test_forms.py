@@ -95,6 +95,13 @@ def test_the_features_have_a_dropout_of_their_own(graph):
     assert_close(model(x, graph), model.eval()(x, graph))
 
 
+@pytest.mark.slow
+def test_batch_norm_compiles_for_any_number_of_nodes():
+    norm, states = nn.FMGNN(4, 6, 2, norm="batch").norms[0], torch.randn(7, 3, 6)
+    compiled = torch.compile(norm, fullgraph=True, dynamic=True, backend="eager")
+    assert_close(compiled(states), norm(states))
+
+
 def test_batch_norm_takes_a_single_node_and_forgets_on_a_reset(graph):
     model = nn.FMGNN(-1, 8, 2, 3, **FULL)
     model(torch.randn(NODES, 6), graph)

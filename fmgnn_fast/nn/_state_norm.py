@@ -62,13 +62,15 @@ class StateNorm(SharesStatistics):
             check_shape("x", x, fits, "[N, ..., {}]", weight.shape[0])
             counted = x if group is None or self.counted is None else x[self.counted]
         rows, peers = x.flatten(0, -2), self._meet(group, counted)
-        # A single node has no spread, so it is judged by the running averages.
-        measures = self.training and peers.all_rows > 1
-        if measures and group is not None:
-            sums = peers.total(_power_sums(counted.flatten(0, -2)))
-            return self._by_sums(rows, weight, bias, sums).view(x.shape)
         averages = self.running_mean, self.running_var
-        out = F.batch_norm(rows, *averages, weight, bias, measures, self.momentum, _EPS)
+        # A single node has no spread, so it is judged by the running averages.
+        if not self.training or peers.all_rows <= 1:
+            out = F.batch_norm(rows, *averages, weight, bias, eps=_EPS)
+        elif group is None:
+            out = F.batch_norm(rows, *averages, weight, bias, True, self.momentum, _EPS)
+        else:
+            sums = peers.total(_power_sums(counted.flatten(0, -2)))
+            out = self._by_sums(rows, weight, bias, sums)
         return out.view(x.shape)
 
     def _by_sums(self, rows: Tensor, weight: Tensor, bias: Tensor, sums: Tensor) -> Tensor:
