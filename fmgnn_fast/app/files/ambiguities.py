@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from fmgnn_fast.app.files.names import ENDS, MISSING, category, excerpt
 from fmgnn_fast.app.files.tables import Table, is_parquet
 from fmgnn_fast.app.files.text_file import COMMENT
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 # SQL for a text as it looks: 2.0 and 1e+05 as whole numbers, and without outer or no-break
 # spaces, or loose accents.
@@ -26,21 +28,30 @@ def check_ids(
     ends: np.ndarray,
     nodes: Path | None,
     users: int,
+    division: Division = ALONE,
 ) -> None:
     """Refuses ids that are probably mistakes, such as a footer or two spellings of one id.
 
-    The first `listed` ids come from the table of nodes, and the others from the edges.
+    The first `listed` ids come from the table of nodes, and the others from the edges. `ends` is
+    this process's share of those.
     """
 
     def matching(pattern: str) -> np.ndarray:
         return np.flatnonzero(pc.match_substring_regex(ids, pattern, ignore_case=True))
+
+    def rows_where(mask: np.ndarray) -> int:
+        return int(division.total(torch.tensor(np.count_nonzero(mask))))
+
+    def are_among(nodes: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        return division.total(torch.from_numpy(np.isin(nodes, cells)).int()).numpy() > 0
 
     refuse = partial(_refuse, edges)
     check_spelling(edges, listed, users)
     names = [name for name in (*edges.names[:20], *sum(ENDS, ())) if name.isidentifier()]
     if len(named := matching(f"^({'|'.join(names)})$")) > 1 and named[0] >= listed:
         is_source, is_target = np.isin(ends, named)
-        if is_source.any() and (is_source == is_target).all() and edges.dialect.header is not False:
+        are_in_pairs = rows_where(is_source) and not rows_where(is_source != is_target)
+        if are_in_pairs and edges.dialect.header is not False:
             refuse(
                 f"a second header, {ids.take(named).to_pylist()}. Give joined files the same one"
             )
@@ -48,18 +59,18 @@ def check_ids(
     own = np.arange(listed, len(ids))
     texts = np.setdiff1d(own, matching(r"^-?\d[-+\d.eE]*$"), assume_unique=True)
     if 0 < 2 * len(texts) < len(own):
-        is_stray = len(own) > _MANY and np.isin(ends, texts).any(0).sum() == 1
+        is_stray = len(own) > _MANY and rows_where(np.isin(ends, texts).any(0)) == 1
         for text in ids.take(texts).to_pylist():
             if is_stray or category(text) in MISSING:
                 refuse(f"the id {excerpt(text)} among numbers. If it is no node, delete its rows")
     for node in np.intersect1d(own, matching(r"^[\[({][^\])}]*$"), assume_unique=True)[:1]:
         refuse(f"the id {excerpt(ids[node].as_py())}, which begins a list. Delete the brackets")
     footers = matching(r"^((grand )?total|sum):?$|^```")
-    for node in footers[~np.isin(footers, ends)] if len(footers) else ():
+    for node in footers[~are_among(footers, ends)] if len(footers) else ():
         refuse(f"no edge of the id {excerpt(ids[node].as_py())}. If its row is a footer, delete it")
     # `#3,4` may be an edge that was commented out, unless the id `#3` is met elsewhere too.
     if edges.dialect.comments is None and len(marked := matching("^[#%]")):
-        is_source, is_target = (np.isin(marked, side) for side in ends)
+        is_source, is_target = (are_among(marked, side) for side in ends)
         is_met_twice = is_target | (is_source & (marked < listed))
         for node in marked[~is_met_twice | np.isin(marked, matching(COMMENT))]:
             if not is_parquet(path := nodes if nodes and node < listed else edges.path):

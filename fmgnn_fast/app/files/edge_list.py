@@ -16,6 +16,7 @@ from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.files.names import MISSING, PARENT, category, stem
 from fmgnn_fast.app.files.split_column import read_split
 from fmgnn_fast.app.files.tables import Table, connect, literal
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 
 def read_edge_list(
@@ -27,12 +28,14 @@ def read_edge_list(
     nodes: Path | None = None,
     users: int | None = None,
     is_of_a_model: bool = False,
+    division: Division = ALONE,
 ) -> tuple[EdgeList, Layout]:
     """The edges, and the layout with what the file settled.
 
     The ids begin with those `listed`, in the file `nodes` or by a model. With `listed_in`, which
     says where that is, any other id is an error. A bipartite model also gives its `users`, and
-    new users then stand between those and its items.
+    new users then stand between those and its items. Every process gets all the ids, and its share
+    of the rows.
     """
     with connect() as database:
         ids.add(database, listed, np.arange(len(listed)))
@@ -58,15 +61,15 @@ def read_edge_list(
             database.execute(f"DELETE FROM nodes WHERE place >= {len(listed)}")
         all_ids = pa.concat_arrays([listed, *unlisted])
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
-        ends, weights = ids.look_up(table, columns, listed_in, weight, users)
-        if has_sides and nodes and np.isin(ends[1], ends[0]).any():
+        ends, weights = ids.look_up(table, columns, listed_in, weight, users, division)
+        if has_sides and nodes and ids.occurring(ends, len(all_ids), division).all(0).any():
             raise ValueError(
                 f"{path} has two sides with ids of their own, and {nodes} cannot tell those apart. "
                 "Leave out --nodes or, if an id is the same node on both sides, pass --no-bipartite"
             )
-        split = None if part is None else read_split(table, part)
+        split = None if part is None else read_split(table, part, division)
         if nodes or has_new:  # a model's ids were checked in training
-            ambiguities.check_ids(table, all_ids, len(listed), ends, nodes, users or 0)
+            ambiguities.check_ids(table, all_ids, len(listed), ends, nodes, users or 0, division)
     names = table.name(columns[0]), table.name(columns[1])
     edges = EdgeList(all_ids, ends, weights, users, split, None if file.is_oriented else names)
     return edges, with_ends(layout, table, columns)

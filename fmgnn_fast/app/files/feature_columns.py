@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, compress
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from fmgnn_fast.app.files.matrices import is_mostly_zero, to_tensor
 from fmgnn_fast.app.files.names import category, excerpt
 from fmgnn_fast.app.files.survey import ADVICE, WANTED, Survey
 from fmgnn_fast.app.files.tables import Table, first_row, is_number, log
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 # A column whose values are this many times its range loses 8 of float32's 24 bits to its offset.
 _FAR_FROM_ZERO = 256
@@ -61,11 +62,12 @@ class FeatureColumns:
     def columns(self) -> list[int]:
         return [column for column, _ in self.encodings]
 
-    def read(self) -> Features:
+    def read(self, division: Division = ALONE) -> Features:
+        """Goes through all the rows, and keeps this process's share."""
         if not self.encodings:
             return Features()
         scan = _Scan(self._table, self.encodings)
-        x, gaps = scan.matrix(), scan.columns_with_gaps()
+        x, gaps = scan.matrix(division), scan.columns_with_gaps()
         if scan.too_small and not self._is_saved:
             raise ValueError(
                 f"all values in column {self._table.name(scan.too_small[0])} of {self._table.path} "
@@ -84,7 +86,7 @@ class FeatureColumns:
                 )
         elif late := [column for column in gaps if column not in self._surveyed]:
             self._learn(late)
-            return self.read()
+            return self.read(division)
         else:
             self.encodings = scan.with_means()
             self._report()
@@ -172,13 +174,14 @@ class _Scan:
     def has_gaps(self) -> bool:
         return bool(self._gaps.any())
 
-    def matrix(self) -> Tensor:
-        """Returns the features in float32, less `origin`, with NaN for a missing number."""
+    def matrix(self, division: Division) -> Tensor:
+        """Returns a share of the features in float32, less `origin`, with NaN where one is missing."""
         slices = self._slices()
         first = next(slices)
+        own = _own_rows(chain([first], slices), division)
         if not is_mostly_zero(torch.from_numpy(first)):
-            return spill.collect(chain([first], slices))
-        return to_tensor(sparse.vstack([*map(_as_csr, chain([first], slices))], "csr"))
+            return spill.collect(own)
+        return to_tensor(sparse.vstack([*map(_as_csr, own)], "csr"))
 
     def columns_with_gaps(self) -> dict[int, Encoding]:
         return dict(self._singles[i] for i in np.flatnonzero(self._gaps[: len(self._singles)]))
@@ -290,6 +293,13 @@ def _doubtful(table: Table, columns: Sequence[int]) -> set[int]:
     tests = "".join(f", bool_or(c{i} LIKE '0_%')" for i in long)
     are_padded = table.fetch(f"SELECT 1{tests} FROM {table.rows}")[0][1:] if long else ()
     return found.union(compress(long, are_padded))
+
+
+def _own_rows(slices: Iterable[np.ndarray], division: Division) -> Iterator[np.ndarray]:
+    before = 0
+    for rows in slices:
+        yield rows[(division.rank - before) % division.count :: division.count]
+        before += len(rows)
 
 
 def _as_csr(rows: np.ndarray) -> sparse.csr_array:

@@ -1,13 +1,15 @@
 """From ids to node numbers, by way of the database's table `nodes`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from fmgnn_fast.app.files.ambiguities import LOOKS
 from fmgnn_fast.app.files.names import excerpt
-from fmgnn_fast.app.files.tables import Database, Table, first_row, literal
+from fmgnn_fast.app.files.tables import Database, Table, first_row, literal, read_share
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 
 def add(database: Database, ids: pa.Array, places: np.ndarray) -> None:
@@ -35,12 +37,13 @@ def look_up(
     listed_in: str,
     weight: int | None = None,
     users: int | None = None,
+    division: Division = ALONE,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The node numbers `[columns, rows]`, in the file's order, and the weights.
 
-    With a number of `users`, the first column's ids are among those, and the second's are not.
+    With a number of `users`, the first column's ids are among those, and the second's are not. With
+    a division, only this process's share of the rows is looked up.
     """
-    rows, places, weights = [], [], []
     joins = " ".join(
         f"LEFT JOIN nodes n{i} ON n{i}.id = {table.id(i)}"
         + ("" if users is None else f" AND n{i}.place {side} {users}")
@@ -50,24 +53,42 @@ def look_up(
     if weight is not None:  # an edge must not be lost by rounding its weight to 0
         rounded, exact = (table.number(f"c{weight}", kind) for kind in ("FLOAT", "DOUBLE"))
         fields.append(f"if({rounded} != 0 OR {exact} = 0, {rounded}, NULL) AS weight")
-    for batch in table.scan(", ".join(fields), joins):
-        found = {i: batch[f"p{i}"] for i in columns}
-        if unknown := [
-            (first_row(batch, p.is_null()), i) for i, p in found.items() if p.null_count
-        ]:
-            raise _unknown_id(table, *min(unknown), listed_in)
-        rows.append(batch["row"].to_numpy().copy())
-        places.append(np.stack([part.to_numpy() for part in found.values()]))
-        if weight is not None:
-            weights.append(batch["weight"].to_numpy(zero_copy_only=False).copy())
-            if (bad := ~np.isfinite(weights[-1]) | (weights[-1] < 0)).any():
-                wanted = "a number of 0 or more within float32's range"
-                raise table.not_a_number(first_row(batch, bad), weight, wanted)
+
+    def read(share: Division) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        no_weights = np.empty(0, np.float32)
+        yield np.empty(0, np.int64), np.empty((len(columns), 0), np.int32), no_weights
+        for batch in table.scan(", ".join(fields), joins, division=share):
+            found = {i: batch[f"p{i}"] for i in columns}
+            if unknown := [
+                (first_row(batch, p.is_null()), i) for i, p in found.items() if p.null_count
+            ]:
+                raise _unknown_id(table, *min(unknown), listed_in)
+            places = np.stack([part.to_numpy() for part in found.values()])
+            weights = no_weights if weight is None else _weights(table, batch, weight)
+            yield batch["row"].to_numpy().copy(), places, weights
+
+    rows, places, weights = zip(*read_share(read, division), strict=True)
     # A join keeps no promise of order, but nearly keeps the order, which this sort is fast on.
     order = np.argsort(np.concatenate(rows), kind="stable")
     del rows
     ends = np.concatenate(places, 1).take(order, 1)
-    return ends, np.concatenate(weights)[order] if weights else None
+    return ends, None if weight is None else np.concatenate(weights)[order]
+
+
+def occurring(ends: np.ndarray, count: int, division: Division) -> np.ndarray:
+    """`[columns, count]`: which numbers are in each column of `ends`, in any process's share."""
+    marks = np.zeros((len(ends), count), np.uint8)
+    for row, numbers in zip(marks, ends, strict=True):
+        row[numbers] = 1
+    return division.total(torch.from_numpy(marks), "max").numpy().view(bool)
+
+
+def _weights(table: Table, batch: pa.RecordBatch, column: int) -> np.ndarray:
+    weights = batch["weight"].to_numpy(zero_copy_only=False).copy()
+    if (bad := ~np.isfinite(weights) | (weights < 0)).any():
+        wanted = "a number of 0 or more within float32's range"
+        raise table.not_a_number(first_row(batch, bad), column, wanted)
+    return weights
 
 
 def _unknown_id(table: Table, row: int, column: int, listed_in: str) -> ValueError:

@@ -20,6 +20,7 @@ from fmgnn_fast.app.files.layout import Dialect, Layout, names_among
 from fmgnn_fast.app.files.names import excerpt, stem
 from fmgnn_fast.app.files.split_column import read_split
 from fmgnn_fast.app.files.tables import Database, Row, Table, first_row
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 _MOST_KEYS = 20
 
@@ -90,7 +91,8 @@ class NodeFile:
         columns = self.features.columns
         table.report(id=[self.id], label=self._labels, split=[self._split], features=columns)
 
-    def read(self) -> Nodes:
+    def read(self, division: Division = ALONE) -> Nodes:
+        """Returns all the ids and labels, and this process's share of the features."""
         table, cells = self.table, pa.Table.from_batches(self._ids())
         nodes = Nodes(cells["id"].cast(pa.large_string()).combine_chunks())
         table.database.register("listed", pa.table({"id": nodes.ids}))
@@ -98,7 +100,7 @@ class NodeFile:
             query = f"SELECT {table.id(self.id)}, min(row), max(row) FROM {table.rows} GROUP BY 1"
             name, first, last = table.fetch(f"{query} HAVING count(*) > 1 ORDER BY 2 LIMIT 1")[0]
             raise table.error(last, f"the id {excerpt(name)} is also in row {table.line_of(first)}")
-        x, origin = self.features.read()
+        x, origin = self.features.read(division)
         masks = None if self._split is None else read_split(table, self._split)
         labels = [read_label(table, column, self._layout) for column in self._labels]
         return nodes._replace(x=x, x_origin=origin, labels=labels, masks=masks)

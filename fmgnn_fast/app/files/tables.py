@@ -7,10 +7,11 @@ import glob
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import duckdb
 import numpy as np
@@ -21,6 +22,10 @@ from fmgnn_fast.app.files import names
 from fmgnn_fast.app.files.layout import Dialect
 from fmgnn_fast.app.files.names import excerpt
 from fmgnn_fast.app.files.text_file import COMMENT, HEAD_ROWS, MOST_LINE_BYTES, TextFile
+from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.processes.division import ALONE, Division
+
+T = TypeVar("T")
 
 log = logging.getLogger("fmgnn_fast")
 Database = duckdb.DuckDBPyConnection
@@ -54,12 +59,36 @@ def connect() -> Iterator[Database]:
         database.execute("CREATE TABLE nodes (id TEXT, place INTEGER)")  # see `ids`
         # The edges must stream past the ids, and DuckDB can only guess which of them are more.
         database.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
+        if (sharing := ranks.on_this_machine()) > 1:
+            _share_the_machine(database, sharing)
         try:
             yield database
         except (ValueError, RuntimeError, duckdb.Error) as error:
             if re.search("query interrupted|INTERRUPT Error", str(error), re.IGNORECASE):  # Ctrl-C
                 raise KeyboardInterrupt from None
             raise
+
+
+def _share_the_machine(database: Database, processes: int) -> None:
+    """Each database would otherwise take all the cores, and spill only near all the memory."""
+    query = "SELECT current_setting('threads'), current_setting('memory_limit')"
+    ((threads, memory),) = database.execute(query).fetchall()
+    amount, unit = memory.split()
+    database.execute(f"SET threads = {max(threads // processes, 1)}")
+    database.execute(f"SET memory_limit = '{float(amount) / processes:f} {unit}'")
+
+
+def read_share(read: Callable[[Division], Iterator[T]], division: Division) -> list[T]:
+    """Returns what `read` yields for this process's share of a file's rows.
+
+    If any share has a bad row, all go through the whole file, and so fail as a lone process does.
+    """
+    try:
+        return division.each(lambda: list(read(division)))
+    except ValueError:
+        if not division.is_alone:
+            division.each(lambda: deque(read(ALONE), maxlen=0))
+        raise
 
 
 def literal(text: object) -> str:
@@ -207,11 +236,20 @@ class Table:
             cell = f"translate({cell}, ',.', '.?')"  # 1.234 is then no number, and not a wrong one
         return f"try_cast({cell} AS {kind})"
 
-    def scan(self, fields: str, joins: str = "", cells: int = 2) -> Iterator[pa.RecordBatch]:
-        """Batches of `row` and these fields. A row with more cells than the header is an error."""
+    def scan(
+        self, fields: str, joins: str = "", cells: int = 2, division: Division = ALONE
+    ) -> Iterator[pa.RecordBatch]:
+        """Batches of `row` and these fields. A row with more cells than the header is an error.
+
+        With a division, they hold only this process's share of the rows.
+        """
+        rows = self.rows
+        if not division.is_alone:
+            numbered = f"(SELECT *, row_number() OVER () - 1 AS turn FROM {rows})"
+            rows = f"(FROM {numbered} WHERE turn % {division.count} = {division.rank})"
         beyond = [self.text(i) for i in range(self.count, len(self.types))] if self.names else []
         extra = f"coalesce({', '.join([*beyond, 'NULL::TEXT'])})"
-        query = f"SELECT row, {extra} AS extra, {fields} FROM {self.rows} {joins}"
+        query = f"SELECT row, {extra} AS extra, {fields} FROM {rows} {joins}"
         for batch in self.batches(query, cells):
             if batch["extra"].null_count < len(batch):
                 raise self.error(
