@@ -130,11 +130,12 @@ def test_other_test_labels_change_nothing_but_the_test_scores(options, masks):
 def test_other_test_links_change_neither_the_network_nor_its_reranker(features, monkeypatch):
     data = as_dataset(communities(features), False)
     split = splits.split_links(data, 0)
+    train = torch.from_numpy(data.topology.without(split.held_out.numpy()).links().all())
     is_test = torch.arange(split.held_out.shape[1]) >= split.val
 
     def fit_with(held_out):
         monkeypatch.setattr(splits, "split_links", lambda *_: split._replace(held_out=held_out))
-        edges = torch.cat([split.train, held_out], 1).long()
+        edges = torch.cat([train, held_out], 1).long()
         return small_fit(Data(data.x, edges, num_nodes=240), "link", epochs=4)
 
     first = fit_with(split.held_out)

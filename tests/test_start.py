@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import fmgnn_fast
 from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.data.links import Links
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.train import fitting, new_nodes
 from fmgnn_fast.app.train.learner import Learner
@@ -32,7 +33,8 @@ def splits(monkeypatch):
     build, found = fitting.build, []
 
     def note(task, *args):
-        found.append([{frozenset(x) for x in part.T.tolist()} for part in task.split()])
+        parts = [part.all() if isinstance(part, Links) else part for part in task.split()]
+        found.append([{frozenset(x) for x in part.T.tolist()} for part in parts])
         return build(task, *args)
 
     monkeypatch.setattr(fitting, "build", note)

@@ -117,7 +117,7 @@ def test_every_form_of_the_tables_gives_the_same_graphs(edges, nodes, layout):
     assert data.ids.to_pylist() == ["a", "b", "c"]
     assert (data.graph_offsets.tolist(), data.y.tolist()) == ([0, 2, 5, 6], [0, 1, 1])
     assert data.x.flatten().tolist() == [1, 2, 3, 4, 5, 6]
-    assert data.topology.links().T.tolist() == [[1, 0], [4, 2], [4, 3]]
+    assert data.topology.links().all().T.tolist() == [[1, 0], [4, 2], [4, 3]]
 
 
 def test_graphs_may_share_the_features_of_their_nodes():
@@ -178,7 +178,7 @@ def test_triangles_are_counted_in_slices_and_around_hubs(monkeypatch):
     ends = np.random.default_rng(0).integers(30, size=(2, 120))
     ends[0, :25] = 3
     topology = Topology.from_edges(ends, None, 31, directed=True)
-    linked = topology.either_way().toarray().astype(int)
+    linked = topology.either_way().matrix.toarray().astype(int)
     *_, degrees, direction, triangles, _ = structure(topology).T
     np.testing.assert_allclose(np.expm1(triangles), np.diag(linked @ linked @ linked) / 2, 1e-5)
     np.testing.assert_allclose(np.expm1(degrees), linked.sum(1), 1e-5)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fmgnn_fast.app.files.folder import Slot
+from fmgnn_fast.app.processes.division import Division
 from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.runs.run import choose_device
 
@@ -59,3 +60,18 @@ def load(
             "upgrade fmgnn-fast"
         )
     return result.load(pkgutil.resolve_name(_CLASSES[name]), folder, choose_device(device))
+
+
+def load_shared(
+    folder: str | os.PathLike[str], device: torch.device
+) -> Model | Embedding | TripleEmbedding | None:
+    """As `load`, in all of `torchrun`'s processes, of which only the first needs the folder.
+
+    Each gets its share of a network for nodes or links. Any other result is the first one's alone.
+    """
+    division = Division.among_all()
+    if division.is_alone or division.from_first(Slot(folder, "model").kind) != "network":
+        return None if division.rank else load(folder, device)
+    kind: type[Model] = pkgutil.resolve_name(_CLASSES["network"])
+    model = kind._opened(result.open_saved(kind, folder, division), device, division)
+    return None if division.rank and model.task == "graph" else model

@@ -17,6 +17,7 @@ from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.files.tables import is_parquet
 from fmgnn_fast.app.files.triple_file import ASKED, read_queries
+from fmgnn_fast.app.processes.division import Division
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.cli._files import FileOptions
@@ -36,7 +37,10 @@ class Wanted(NamedTuple):
 
 
 class ModelAnswers:
-    """Reads the graph as the model's own was read, but for the columns that the user names."""
+    """Reads the graph as the model's own was read, but for the columns that the user names.
+
+    Under `torchrun` the processes divide it, and the first writes the answers.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class ModelAnswers:
             directed=own.directed,
             model_ids=ids,
             users=own.users,
+            division=Division.among_all(),
         )
         if nodes and not features:
             reading.read_nodes_of(nodes, data.ids, layout, dialect.of("nodes"))
@@ -86,12 +91,12 @@ class ModelAnswers:
         else:
             nodes = self._read(only, dialect=self._dialect.of("only"))[0] if only else None
             found, scores = model.new_links(data, top, nodes, approximate=approximate)
-        writing.write_pairs(path, data.ids, found.numpy(), "score", scores.numpy())
+        write = partial(writing.write_pairs, path, data.ids, found.numpy(), "score", scores.numpy())
+        data.division.from_first(write)
 
     def write_vectors(self, path: Path) -> None:
-        writing.write_vectors(
-            path, self._data.ids, self._model.embed(self._data).numpy(), self._data.users
-        )
+        data, vectors = self._data, self._model.embed(self._data).numpy()
+        writing.write_vectors(path, data.ids, vectors, data.users, data.division)
 
 
 class GraphAnswers:
@@ -138,7 +143,9 @@ def _write_labels(
 ) -> None:
     """Writes the predictions, after a column of the ids that is named `key`."""
     columns = model._columns(data, with_probabilities, is_parquet(path))
-    writing.write_table(path, writing.distinct_names([(key, data.ids), *columns]))
+    assert data.ids is not None
+    named = writing.distinct_names([(key, data.ids[data.division.own]), *columns])
+    writing.write_table(path, named, data.division)
 
 
 class EmbeddingAnswers:

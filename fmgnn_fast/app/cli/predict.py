@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +13,7 @@ import typer
 
 from fmgnn_fast.app.cli import _common, _files
 from fmgnn_fast.app.files.replacing import check_outputs, is_stream, replacing
+from fmgnn_fast.app.processes import ranks
 
 _DEFAULT_TOP = 10
 _PICTURES = (".png", ".svg", ".pdf")
@@ -99,7 +102,8 @@ def predict(
 
     The model finds the columns that it was trained on by their names, unless you name others. An
     embedding gives its coordinates, each node's nearest others, and its picture. That of a
-    knowledge graph completes and scores triples.
+    knowledge graph completes and scores triples. Under torchrun, the processes divide a network's
+    graph.
     """
     outputs = [path for path in (out, embeddings, plot) if path]
     if not outputs:
@@ -119,7 +123,7 @@ def predict(
     if probabilities and not out:
         _common.fail("--probabilities needs --out")
     check_outputs(outputs, [edges, nodes, graphs, pairs, only, triples])
-    place, _ = _common.find_device(device)
+    place = ranks.join(_common.find_device(device)[0])
     from fmgnn_fast.app.cli._answers import (
         EmbeddingAnswers,
         GraphAnswers,
@@ -130,12 +134,13 @@ def predict(
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.files.writing import format_of
-    from fmgnn_fast.app.loading import load
+    from fmgnn_fast.app.loading import load_shared
 
     for path in filter(None, (out, embeddings)):
         format_of(path)  # a name is refused before anything is written
-    model = load(folder, place)
-    answers: EmbeddingAnswers | GraphAnswers | ModelAnswers | TripleAnswers
+    if (model := load_shared(folder, place)) is None:
+        return
+    read: Callable[[], EmbeddingAnswers | GraphAnswers | ModelAnswers | TripleAnswers]
     task = None if isinstance(model, Embedding | TripleEmbedding) else model.task
     if probabilities and task not in ("node", "graph"):
         _common.fail("--probabilities needs a model trained on classes")
@@ -148,13 +153,13 @@ def predict(
             _common.fail(
                 "the embedding of a knowledge graph takes its queries from --triples alone"
             )
-        answers = TripleAnswers(model, triples, files, relation)
+        read = partial(TripleAnswers, model, triples, files, relation)
     elif triples or relation:
         _common.fail("--triples and --relation need the folder of `embed --triples`")
     elif isinstance(model, Embedding):
         if edges or nodes:
             typer.echo("Warning: an embedding holds its graph, so no other is read.", err=True)
-        answers = EmbeddingAnswers(model, files.as_dialect())
+        read = partial(EmbeddingAnswers, model, files.as_dialect())
     elif edges is None:
         _common.fail("a trained network answers for a graph: pass --edges")
     elif task != "link" and (pairs or top or only or approximate):
@@ -163,15 +168,18 @@ def predict(
         )
     elif task == "graph":
         tables, columns = (edges, nodes, graphs), (id, graph_column)
-        answers = GraphAnswers(model, folder, tables, files, columns, probabilities)
+        read = partial(GraphAnswers, model, folder, tables, files, columns, probabilities)
     else:
-        answers = ModelAnswers(model, folder, edges, nodes, files, id, probabilities)
-    if out:
-        answers.write(out, Wanted(pairs, only, top or _DEFAULT_TOP, approximate))
-    if embeddings:
-        answers.write_vectors(embeddings)
-    if plot:
-        with replacing(plot) as picture:
-            answers.plot(picture)
-    for path in outputs:  # these lines must not end up in a table that goes to standard output
+        read = partial(ModelAnswers, model, folder, edges, nodes, files, id, probabilities)
+    with ranks.watching() if task in ("node", "link") else nullcontext():
+        answers = read()
+        if out:
+            answers.write(out, Wanted(pairs, only, top or _DEFAULT_TOP, approximate))
+        if embeddings:
+            answers.write_vectors(embeddings)
+        if plot:
+            with replacing(plot) if ranks.is_first() else nullcontext(plot) as picture:
+                answers.plot(picture)
+    # These lines must not end up in a table that goes to standard output.
+    for path in outputs if ranks.is_first() else ():
         typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))

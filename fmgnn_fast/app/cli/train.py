@@ -18,6 +18,7 @@ from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Layout
 from fmgnn_fast.app.files.names import column
 from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.processes.division import Division
 from fmgnn_fast.app.train.settings import KINDS, MODELS, OWN_GRAPH, Settings, parse, recipe
 
 if TYPE_CHECKING:
@@ -242,21 +243,22 @@ def train(
     if bipartite and nodes:
         _common.fail("--bipartite learns links from the edges alone, and takes no --nodes")
     place, backend = _common.find_device(device)
+    place = ranks.join(place)
     from fmgnn_fast.app.data import datasets
     from fmgnn_fast.app.experiments import presets
-    from fmgnn_fast.app.train.fitting import fit
+    from fmgnn_fast.app.train.fitting import division_for, fit
     from fmgnn_fast.app.train.start import model_in
 
     overrides = {name: given[name] for name in KINDS if name in given}
     if "curvatures" in overrides:
         overrides["curvatures"] = _parse_curvatures(overrides["curvatures"])
     overrides |= parse(",".join(settings or ()))
-    old = model_in(start) if start else None
+    old = model_in(start, Division.among_all()) if start else None
     if old:
         overrides = {"model": old.settings["model"]} | overrides
         directed = directed or old.trained_on.directed
     recipe(overrides)  # a bad setting is named before the graph is read
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), ranks.watching():
         if edges:
             from fmgnn_fast.app.data.reading import read_graph
             from fmgnn_fast.app.data.reading_graphs import read_graphs
@@ -276,7 +278,13 @@ def train(
                 data = read_graphs(edges, nodes, graphs, layout, dialect, directed=directed)
             else:
                 data = read_graph(
-                    edges, nodes, layout, dialect, directed=directed, to_learn_links=is_link
+                    edges,
+                    nodes,
+                    layout,
+                    dialect,
+                    directed=directed,
+                    to_learn_links=is_link,
+                    division=division_for(task, overrides, old),
                 )
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)

@@ -6,6 +6,7 @@ import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,14 @@ from scipy import sparse
 from torch import Tensor
 
 from fmgnn_fast import limits
+from fmgnn_fast.app.data import shares
+from fmgnn_fast.app.data.adjacency import offsets_of
 from fmgnn_fast.app.data.labels import Kinds, labels_of, masks_of, strata
 from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.files import id_arrays, spill
 from fmgnn_fast.app.files.label import Label
-from fmgnn_fast.app.files.matrices import take_rows, to_tensor
+from fmgnn_fast.app.files.matrices import take_rows, to_matrix, to_tensor
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -47,6 +51,11 @@ class Published(NamedTuple):
 
 @dataclass
 class Dataset:
+    """A graph may be divided among the processes, which then have to read it together.
+
+    Each holds its own nodes' rows of the edges, of `x` and of the `vectors`, and all the rest.
+    """
+
     topology: Topology
     x: Tensor | None = None  # [N, F] on the CPU, not scaled; dense, mapped from disk, or CSR
     # [N]: a class or NO_LABEL. Beside `label_columns`, it only groups the nodes for a split.
@@ -81,6 +90,10 @@ class Dataset:
     cache: dict[Any, Any] = field(default_factory=dict)  # scalings of `x`, which runs share
 
     @property
+    def division(self) -> Division:
+        return self.topology.division
+
+    @property
     def num_nodes(self) -> int:
         return self.topology.num_nodes
 
@@ -91,8 +104,9 @@ class Dataset:
     @property
     def feature_entries(self) -> int:
         """How many numbers are stored as features."""
-        x = self.x
-        return 0 if x is None else (x.values() if x.is_sparse_csr else x).numel()
+        if self.x is None or not self.x.is_sparse_csr:
+            return self.num_nodes * (self.num_features or 0)
+        return int(shares.total(self.division, self.x.values().numel()))
 
     @property
     def num_rows(self) -> int:
@@ -150,16 +164,25 @@ class Dataset:
     def edges(self) -> Edges:
         return Edges(self.published.edge_index) if self.published else self.topology.edges()
 
+    def features(self, nodes: np.ndarray) -> Tensor:
+        """Returns these nodes' rows of `x`."""
+        assert self.x is not None
+        return shares.table_rows(self.division, self.x, nodes)
+
     def feature_slices(self) -> Iterator[Tensor]:
-        """Dense copies of `x`, a few rows at a time."""
+        """Dense copies of all nodes' features, a few rows at a time."""
         if self.x is not None:
-            rows = spill.rows_per_slice(self.x.shape[1])
-            for first in range(0, self.num_nodes, rows):
-                nodes = np.arange(first, min(first + rows, self.num_nodes))
-                yield take_rows(self.x, nodes).to_dense()
+            yield from map(
+                Tensor.to_dense, shares.table_slices(self.division, self.x, self.num_nodes)
+            )
+
+    def own_feature_slices(self) -> Iterator[Tensor]:
+        """As `feature_slices`, for this process's nodes alone."""
+        if self.x is not None:
+            yield from map(Tensor.to_dense, shares.table_slices(ALONE, self.x, len(self.x)))
 
     def describe(self) -> str:
-        edges = self.topology.matrix.nnz // (1 if self.topology.directed else 2)
+        edges = self.topology.num_edges // (1 if self.topology.directed else 2)
         parts = [f"{self.num_nodes:,} nodes", f"{edges:,} edges"]
         if self.users is not None:
             parts[0] = f"{self.users:,} users, {self.num_nodes - self.users:,} items"
@@ -173,10 +196,11 @@ class Dataset:
         return ", ".join(parts)
 
     def digest(self) -> str:
-        """Returns a checksum, which shows whether a run is resumed on the data it began with."""
-        matrix = self.topology.matrix
-        arrays = [matrix.indptr, matrix.indices, matrix.data, self.y, *self.masks.values()]
-        arrays.append(self.graph_offsets)
+        """Returns a checksum, which shows whether a run is resumed on the data it began with.
+
+        It is the same with any number of processes.
+        """
+        arrays = [self.y, *self.masks.values(), self.graph_offsets]
         arrays += [np.ascontiguousarray(links) for links in self.held_links.values()]
         arrays += [] if self.users is None else [np.array([self.users])]
         arrays += [np.ascontiguousarray(label.values) for label in self.label_columns]
@@ -186,7 +210,7 @@ class Dataset:
         for label in self.label_columns:
             digest.update(repr((label.name, label.kind, label.names)).encode())
         digest.update((self.start or "").encode())
-        for part in (*arrays, *buffers):
+        for part in chain(self._matrix_arrays(), arrays, buffers):
             digest.update(b"" if part is None else np.frombuffer(part, np.uint8).data)
         for rows in self.feature_slices():
             exact = rows if self.x_origin is None else rows + self.x_origin
@@ -202,6 +226,15 @@ class Dataset:
             digest.update(rows.double().contiguous().numpy().data)
         return digest.hexdigest()
 
+    def _matrix_arrays(self) -> Iterator[np.ndarray]:
+        """Yields the whole matrix's offsets, indices and values, as a lone process has them."""
+        topology = self.topology
+        dtype = topology.matrix.indptr.dtype if self.division.is_alone else np.int32
+        dtype = np.int64 if topology.num_edges >= 2**31 else dtype
+        yield offsets_of(topology.degrees).astype(dtype)
+        yield from (rows.indices.astype(dtype, copy=False) for rows in topology.slices())
+        yield from (rows.data for rows in topology.slices())
+
 
 def is_wide(dtype: torch.dtype) -> bool:
     """Whether the dtype has numbers that float32 cannot hold."""
@@ -209,17 +242,38 @@ def is_wide(dtype: torch.dtype) -> bool:
 
 
 def as_dataset(
-    data: Data | Dataset, directed: bool, with_labels: bool = False, kinds: Kinds = None
+    data: Data | Dataset,
+    directed: bool,
+    with_labels: bool = False,
+    kinds: Kinds = None,
+    division: Division = ALONE,
 ) -> Dataset:
     if isinstance(data, Dataset):
         return data
-    dataset = Dataset(topology_of(data, directed, may_be_wide=True))
+    dataset = Dataset(topology_of(data, directed, may_be_wide=True, division=division))
     if data.x is not None:
-        dataset.x, dataset.x_origin = _from_an_origin(_features(data))
+        x, dataset.x_origin = _from_an_origin(_features(data))
+        dataset.x = _own_share(x, division)
     if not with_labels:
         return dataset
     rows = dataset.num_rows
     return labelled(dataset, labels_of(data.y, kinds, rows), masks_of(data, rows))
+
+
+def divided(data: Dataset, division: Division) -> Dataset:
+    """Returns this process's share of a graph that all processes hold, unless it is divided."""
+    if division.is_alone or not data.division.is_alone:
+        return data
+    topology = Topology(data.topology.matrix[division.own], data.topology.directed, division)
+    x = None if data.x is None else _own_share(data.x, division)
+    return replace(data, topology=topology, x=x, cache={})
+
+
+def _own_share(x: Tensor, division: Division) -> Tensor:
+    """Of a dense table it is a view, so that a mapped one stays on its disk."""
+    if division.is_alone:
+        return x
+    return to_tensor(to_matrix(x)[division.own]) if x.is_sparse_csr else x[division.own]
 
 
 def labelled(
@@ -245,12 +299,12 @@ def with_weight_unit(data: Dataset, unit: float) -> Dataset:
     # However light an edge is, it stays a link.
     parts = weights.clip(np.finfo(np.float32).tiny), matrix.indices, matrix.indptr
     matrix = sparse.csr_array(parts, matrix.shape)
-    if not np.isfinite(matrix @ np.ones(data.num_nodes, np.float32)).all():
+    if shares.anywhere(data.division, np.isinf(matrix @ np.ones(data.num_nodes, "f")).any()):
         raise DataError(
             f"the weights of a node's edges add up to over 3e38 times {unit:g}, the weight_unit: "
             "take their logarithms, or cap them"
         )
-    return replace(data, topology=Topology(matrix, data.topology.directed), weight_unit=unit)
+    return replace(data, topology=data.topology.with_matrix(matrix), weight_unit=unit)
 
 
 def with_users(data: Dataset, count: Any) -> Dataset:
@@ -258,15 +312,17 @@ def with_users(data: Dataset, count: Any) -> Dataset:
     users, matrix = operator.index(count), data.topology.matrix
     if not 0 < users < data.num_nodes:
         raise ValueError(f"users must be from 1 to {data.num_nodes - 1:,}, got {users:,}")
-    of_users, of_items = np.split(matrix.indices, [matrix.indptr[users]])
-    if (of_users < users).any() or (of_items >= users).any():
+    of_users, of_items = np.split(matrix.indices, [matrix.indptr[data.division.size(users)]])
+    if shares.anywhere(data.division, (of_users < users).any() or (of_items >= users).any()):
         raise ValueError(
             f"each edge must join a user, one of the first {users:,} nodes, to one of the others"
         )
     return replace(data, users=users)
 
 
-def topology_of(data: Data, directed: bool, may_be_wide: bool = False) -> Topology:
+def topology_of(
+    data: Data, directed: bool, may_be_wide: bool = False, division: Division = ALONE
+) -> Topology:
     """Checks the edges of `data`, and returns them.
 
     With `may_be_wide`, weights that are too extreme for float32 stay in float64, until
@@ -288,8 +344,9 @@ def topology_of(data: Data, directed: bool, may_be_wide: bool = False) -> Topolo
         _check_shape("data.edge_weight", weights, weights.shape == (count,), f"[{count}]")
         if not (weights.isfinite() & (weights >= 0)).all():
             raise ValueError("data.edge_weight must be finite and at least 0")
-        weights = weights.numpy()
-    return Topology.from_edges(edge_index.numpy(), weights, data.num_nodes, directed)
+        weights = weights.numpy()[division.own]
+    ends = edge_index.numpy()[:, division.own]
+    return Topology.from_edges(ends, weights, data.num_nodes, directed, division)
 
 
 def _check_shape(name: str, values: Tensor, fits: bool, expected: str) -> None:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 import torch.nn.functional as F
+from scipy.sparse.linalg import LinearOperator, eigsh
 from sklearn.decomposition import PCA
-from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.preprocessing import QuantileTransformer, normalize
 from torch import Tensor
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import FAR, DataError, Dataset, is_wide
 from fmgnn_fast.app.files import spill
-from fmgnn_fast.app.files.matrices import is_mostly_zero, take_rows, to_matrix, to_tensor
+from fmgnn_fast.app.files.matrices import is_mostly_zero, to_matrix, to_tensor
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 _MOST_DEGREE = 5
 DEGREE_COLUMNS = _MOST_DEGREE + 2
@@ -67,10 +70,16 @@ class Scaling(NamedTuple):
     def apply(self, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
         """The scaled features of these nodes or of all, in float32."""
         assert data.x is not None
+        if nodes is None or len(nodes):
+            return self._scaled(data.x if nodes is None else data.features(nodes), data)
+        data.features(nodes)  # other processes may be asking, but scikit-learn takes no empty table
+        return torch.empty(0, self.width(data.x.shape[1]))
+
+    def _scaled(self, x: Tensor, data: Dataset) -> Tensor:
+        origin = data.x_origin
         if self.name == "codes":
-            plain = self._replace(name="balanced").apply(data, nodes)
-            return torch.cat([plain, _one_hot(self.learned["codes"], data, nodes)], 1)
-        x, origin = data.x if nodes is None else take_rows(data.x, nodes), data.x_origin
+            plain = self._replace(name="balanced")._scaled(x, data)
+            return torch.cat([plain, _one_hot(self.learned["codes"], x, origin)], 1)
         if "origin" in self.learned:
             origin = (0 if origin is None else origin) - self.learned["origin"]
         if self.unit_rows and not data.has_unit_rows:
@@ -108,7 +117,7 @@ def usual_scaling(data: Dataset) -> str:
     assert data.x is not None
     if "usual" not in data.cache:
         count = min(_SAMPLE_ROWS, spill.rows_per_slice(data.x.shape[1]), data.num_nodes)
-        rows = take_rows(data.x, np.linspace(0, data.num_nodes - 1, count, dtype=np.int64))
+        rows = data.features(np.linspace(0, data.num_nodes - 1, count, dtype=np.int64))
         data.cache["usual"] = "words" if is_mostly_zero(rows.to_dense()) else "balanced"
     return str(data.cache["usual"])
 
@@ -136,11 +145,9 @@ def find_codes(data: Dataset) -> Tensor:
     return data.cache["codes found"]
 
 
-def _one_hot(codes: Tensor, data: Dataset, nodes: np.ndarray | None) -> Tensor:
+def _one_hot(codes: Tensor, x: Tensor, origin: Tensor | None) -> Tensor:
     """Returns a feature for each code, in rows of length 1. An unknown code gets all 0."""
-    assert data.x is not None
-    is_code, x = codes != _NO_CODE, data.x if nodes is None else take_rows(data.x, nodes)
-    exact = _dense(_exact(x, data.x_origin))
+    is_code, exact = codes != _NO_CODE, _dense(_exact(x, origin))
     marks = exact[:, is_code.nonzero()[:, 0].numpy()] == codes[is_code].numpy()
     return torch.from_numpy(marks) * torch.tensor(max(int(is_code.any(1).sum()), 1) ** -0.5).float()
 
@@ -199,20 +206,52 @@ def _learn_from(origin: Tensor | None, name: str, data: Dataset) -> dict[str, Te
         padded = F.pad(find_codes(data), (0, 1), value=_NO_CODE)  # a saved array is never empty
         return _learn_from(origin, "balanced", data) | {"codes": padded}
     if name in ("balanced", "standard"):
-        return _affine(lambda: (x.double().add_(shift) for x in data.feature_slices()), name)
-    x = _exact(data.x, origin)
+        own = data.own_feature_slices
+        return _affine(lambda: (x.double().add_(shift) for x in own()), name, data.division)
     if name == "rank":
-        ranks = QuantileTransformer(n_quantiles=min(x.shape[0], _MOST_QUANTILES), subsample=None)
-        ranked = torch.from_numpy(ranks.fit_transform(_dense(x)))
-        return _affine(lambda: [ranked], "standard") | {"quantiles": to_tensor(ranks.quantiles_.T)}
-    weights = TfidfTransformer().fit(x)
-    learned = {"idf": weights.idf_}
+        return _learn_ranks(data, origin)
+    x = scipy.sparse.csr_array(_exact(data.x, origin))
+    # This is scikit-learn's smoothed inverse document frequency.
+    documents = shares.total(data.division, np.bincount(x.indices, minlength=x.shape[1]))
+    learned = {"idf": np.log((data.num_nodes + 1) / (documents + 1)) + 1}
     if name == "lsa":  # latent semantic analysis: the leading principal components of TF-IDF
-        if min(x.shape) < 2:
+        if min(data.num_nodes, x.shape[1]) < 2:
             raise ValueError("the scaling lsa needs two or more features and nodes")
-        topics = PCA(min(_TOPICS, min(x.shape) - 1), random_state=0).fit(weights.transform(x))
-        learned |= {"mean": topics.mean_, "axes": topics.components_.T}
+        weighted = x.multiply(learned["idf"]).tocsr()
+        learned |= _principal_axes(normalize(weighted) if x.shape[0] else weighted, data)
     return {key: torch.from_numpy(array.copy()) for key, array in learned.items()}
+
+
+def _learn_ranks(data: Dataset, origin: Tensor | None) -> dict[str, Tensor]:
+    """Ranks a few columns at a time, each with all of its rows."""
+    assert data.x is not None
+    x, parts = _exact(data.x, origin), []
+    step = spill.rows_per_slice(data.num_nodes)
+    ranks = QuantileTransformer(n_quantiles=min(data.num_nodes, _MOST_QUANTILES), subsample=None)
+    for first in range(0, x.shape[1], step):
+        columns = shares.whole(data.division, _dense(x[:, first : first + step]))
+        ranked = [torch.from_numpy(ranks.fit_transform(columns))]
+        learned = _affine(ranked.__iter__, "standard")
+        parts.append(learned | {"quantiles": to_tensor(ranks.quantiles_.T)})
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _principal_axes(own: scipy.sparse.csr_array, data: Dataset) -> dict[str, np.ndarray]:
+    """Returns the mean and the leading axes of a table, from each process's rows of it."""
+    nodes, width, division = data.num_nodes, own.shape[1], data.division
+    count = min(_TOPICS, nodes - 1, width - 1)
+    if division.is_alone:
+        topics = PCA(count, random_state=0).fit(own)
+        return {"mean": topics.mean_, "axes": topics.components_.T}
+    mean = shares.total(division, own.sum(0)) / nodes
+
+    def covariance_times(v: np.ndarray) -> np.ndarray:
+        return shares.total(division, own.T @ (own @ v)) / nodes - mean * (mean @ v)
+
+    covariance = LinearOperator((width, width), covariance_times, dtype=float)
+    axes = eigsh(covariance, count, v0=np.random.default_rng(0).normal(size=width))[1][:, ::-1]
+    # As in scikit-learn, the largest entry of each axis is positive.
+    return {"mean": mean, "axes": axes * np.sign(axes[np.abs(axes).argmax(0), range(count)])}
 
 
 def _learn_words(data: Dataset, origin: np.ndarray) -> dict[str, Tensor]:
@@ -221,9 +260,9 @@ def _learn_words(data: Dataset, origin: np.ndarray) -> dict[str, Tensor]:
     The other columns are standardised, and then each weighs as much as a word that occurs.
     """
     assert data.x is not None
-    nodes, width = data.x.shape
+    nodes, width = data.num_nodes, data.x.shape[1]
     counts, ones, lengths = np.zeros((3, width))
-    for rows in [data.x] if data.x.is_sparse_csr else data.feature_slices():
+    for rows in [data.x] if data.x.is_sparse_csr else data.own_feature_slices():
         entries = scipy.sparse.coo_array(to_matrix(rows.double()))
         values, largest = entries.data, np.full(width, _TINY)
         counts += np.bincount(entries.col, values != 0, width)
@@ -231,13 +270,15 @@ def _learn_words(data: Dataset, origin: np.ndarray) -> dict[str, Tensor]:
         np.maximum.at(largest, entries.col, np.abs(values))
         squares = np.bincount(entries.col, np.square(values / largest[entries.col]), width)
         lengths = np.hypot(lengths, largest * np.sqrt(squares))
+    counts, ones = shares.total(data.division, np.stack([counts, ones]))
+    lengths = _joint_lengths(torch.from_numpy(lengths), data.division).numpy()
     is_word = (2 * counts <= nodes) | (ones == counts)
     is_word &= data.x_origin is None or data.x_origin.numpy() == 0
     mean = np.zeros(width)
     factor = np.sqrt(np.maximum(counts, 1)) / np.where(counts, lengths.clip(_TINY), 1)
     if len(others := np.flatnonzero(~is_word)):
-        columns = torch.from_numpy(others)
-        plain = _affine(lambda: (x[:, columns].double() for x in data.feature_slices()), "standard")
+        columns, own = torch.from_numpy(others), data.own_feature_slices
+        plain = _affine(lambda: (x[:, columns].double() for x in own()), "standard", data.division)
         mean[others] = plain["mean"].numpy() + origin[others]
         factor[others] = plain["factor"].numpy() / max(counts @ is_word / nodes, len(others)) ** 0.5
     learned = {"mean": mean, "factor": factor, "is_word": is_word.astype(float)}
@@ -257,23 +298,32 @@ def _scale_words(learned: dict[str, Tensor], x: Any, origin: Tensor | None) -> A
     return scipy.sparse.hstack([words, scipy.sparse.csr_array(others)], "csr")
 
 
-def _affine(slices: Callable[[], Iterable[Tensor]], name: str) -> dict[str, Tensor]:
-    """Centres the columns and gives them one spread, in two passes over the slices.
+def _joint_lengths(own: Tensor, division: Division) -> Tensor:
+    """Returns the lengths of whole columns from those of each process's rows, with no overflow."""
+    return reduce(torch.hypot, division.joined(own[None]))
+
+
+def _affine(
+    slices: Callable[[], Iterable[Tensor]], name: str, division: Division = ALONE
+) -> dict[str, Tensor]:
+    """Centres the columns and gives them one spread, in two passes over each process's slices.
 
     `balanced` then brings the rows to about unit length. It lets columns of 0 and 1 keep their
     spread, or the rarest words of a text would weigh the most.
     """
-    first = next(iter(slices()))[0].clone()
+    first = division.from_first(lambda: next(iter(slices()))[0].clone())
     count, total, lengths = 0, torch.zeros_like(first), torch.zeros_like(first)
     is_binary = torch.ones_like(first, dtype=torch.bool)
     for x in slices():  # measured from the first row, a constant column has no rounding error
         count, total = count + len(x), total + (x - first).sum(0)
         is_binary &= ((x == 0) | (x == 1)).all(0)
-    mean = first + total / count
+    count = int(shares.total(division, count))
+    is_binary = division.total(is_binary.byte(), "min").bool()
+    mean = first + division.total(total) / count
     for x in slices():  # over the largest one, no square leaves float64's range
         largest = (sizes := (x - mean).abs_()).amax(0).clamp_min(_TINY)
         lengths = lengths.hypot(largest * sizes.div_(largest).square_().sum(0).sqrt())
-    spread = lengths / count**0.5
+    spread = _joint_lengths(lengths, division) / count**0.5
     factor = spread.clamp_min(_TINY).reciprocal().where(spread > 0, 0.0)
     if name == "balanced":
         factor[is_binary & (spread > 0)] = 2

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from fmgnn_fast.app.data import shares
+from fmgnn_fast.app.data.adjacency import Adjacency
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import spill
@@ -19,36 +21,42 @@ _FAR_SEARCH = 4  # a search among all links costs this many within a slice, whic
 
 
 class Paths:
-    """A path may begin or end at a `barred` node, but does not pass through one."""
+    """A path may begin or end at a `barred` node, but does not pass through one.
+
+    In a divided graph, all processes make the same calls, and fetch the rows that a slice needs.
+    """
 
     def __init__(self, topology: Topology, barred: np.ndarray | None = None) -> None:
-        self.links = topology.either_way().astype(bool, copy=False)
-        self.degrees = np.diff(self.links.indptr).astype(np.float32)
+        self._division, self.links = topology.division, topology.either_way()
+        if self.links.is_weighted:
+            self.links = Adjacency(self.links.matrix.astype(bool), self._division)
+        self.degrees = self.links.degrees.astype(np.float32)
         self.is_open = np.ones(topology.num_nodes, bool) if barred is None else ~barred
 
     @classmethod
     def around_hubs(cls, data: Dataset) -> "Paths":
         """A hub joins all of its neighbours to each other, and so says little of any two."""
-        sides = np.split(np.diff(data.topology.either_way().indptr), [data.users or 0])
+        sides = np.split(data.topology.either_way().degrees, [data.users or 0])
         return cls(data.topology, np.concatenate([_are_hubs(side) for side in sides if len(side)]))
 
     def reach(self, steps: int) -> np.ndarray:
         """For each node, a bound on the number of nodes at the end of so many steps."""
         walks = self.degrees
         for _ in range(steps - 1):
-            walks = self.links @ (walks * self.is_open)
+            walks = self.links.times(walks * self.is_open)
         return np.minimum(walks, len(walks))
 
     def starting_at(self, sources: np.ndarray, weights: Weights) -> sparse.csr_array:
         """`[S, N]`: the sum over the paths from each source to each node."""
-        return self._but_last_step(sources, weights, self._onward) @ self._onward
+        return self._onward.after(self._but_last_step(sources, weights, self._onward))
 
     def to_all(self, sources: np.ndarray, weights: Weights) -> np.ndarray:
         """Returns `starting_at` as a dense array, which costs less if the sources reach far."""
-        sums = self.links[sources].T.toarray("C")
+        sums, division = self.links.rows(sources).T.toarray("C"), self._division
         for weight in weights:
-            inner = np.flatnonzero(sums.any(1))
-            sums = self._onward[inner].T @ (weight[inner, None] * sums[inner])
+            own = np.flatnonzero(sums[division.own].any(1))
+            weighted = weight[division.own][own, None] * sums[division.own][own]
+            sums = shares.total(division, self._onward.matrix[own].T @ weighted)
         return sums.T
 
     def of_two_and_three_steps(self, sources: np.ndarray, weight: np.ndarray) -> sparse.csr_array:
@@ -56,7 +64,7 @@ class Paths:
 
         The entries are the same, and in the same order, for any positive weights.
         """
-        sums = self._but_last_step(sources, [weight, weight], self._onward) @ self._stay_or_step
+        sums = self._stay_or_step.after(self._but_last_step(sources, [weight] * 2, self._onward))
         sums.data.real /= weight[sums.indices]  # a node that stays is an end, and weighs nothing
         return sums
 
@@ -78,7 +86,7 @@ class Paths:
         order = np.argsort(pairs[0], kind="stable")
         sources, targets = pairs[:, order].astype(np.int64)
         middle = self._upward if weights.shape[1] > 1 else None
-        sizes = self.degrees if middle is None else self.links @ np.diff(middle.indptr).astype("f")
+        sizes = self.degrees if middle is None else self.links.times(middle.degrees.astype("f"))
         searches = np.minimum(_FAR_SEARCH * sizes[sources], self.degrees[targets])
         work = (np.diff(sources, prepend=-1) > 0) * len(weights) * sizes[sources] + searches
         sums = np.zeros((len(order), len(weights)), np.float32)
@@ -99,52 +107,55 @@ class Paths:
         """
         total = len(self.degrees)
         is_hub = self.degrees[targets] > _FAR_SEARCH * np.diff(before.indptr)[rows]
-        of_usual, places = _entries(self.links, targets, np.flatnonzero(~is_hub))
+        usual, hubs = np.flatnonzero(~is_hub), np.flatnonzero(is_hub)
+        around = self.links.rows(targets[usual])
+        of_usual = np.repeat(usual, np.diff(around.indptr))
         order = np.argsort(keys := _keys(before))
-        at, is_there = _find(keys[order], rows[of_usual] * total + self.links.indices[places])
-        of_hubs, entries = _entries(before, rows, np.flatnonzero(is_hub))
-        _, is_link = _find(self._link_keys, targets[of_hubs] * total + before.indices[entries])
+        at, is_there = _find(keys[order], rows[of_usual] * total + around.indices)
+        counts = np.diff(before.indptr)[rows[hubs]]
+        of_hubs, entries = np.repeat(hubs, counts), shares.ranges(before.indptr[rows[hubs]], counts)
+        ends = targets[of_hubs], before.indices[entries]
+        is_link = shares.ask(self._division, self._are_own_links, *ends)
         owners = np.append(of_usual[is_there], of_hubs[is_link])
         return owners, np.append(order[at[is_there]], entries[is_link])
 
+    def _are_own_links(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        wanted = self._division.place(first) * len(self.degrees) + second
+        return _find(self._link_keys if len(wanted) else wanted, wanted)[1]
+
     def _but_last_step(
-        self, sources: np.ndarray, weights: Weights, middle: sparse.csr_array | None
+        self, sources: np.ndarray, weights: Weights, middle: Adjacency | None
     ) -> sparse.csr_array:
         """Sums the paths from the sources up to their last inner node, whose weight is included."""
-        rows = self.links[sources]
+        rows = self.links.rows(sources)
         for step, weight in enumerate(weights):
-            rows = rows @ middle if step else rows
+            rows = middle.after(rows) if step and middle else rows
             rows.data = rows.data * weight[rows.indices]
         return rows
 
     @cached_property
-    def _onward(self) -> sparse.csr_array:
+    def _onward(self) -> Adjacency:
         """The links by which a path can go on."""
         if self.is_open.all():
             return self.links
-        return self._some_links(np.repeat(self.is_open, np.diff(self.links.indptr)))
+        return Adjacency(self.links.own_where(lambda rows, _: self.is_open[rows]), self._division)
 
     @cached_property
-    def _upward(self) -> sparse.csr_array:
+    def _upward(self) -> Adjacency:
         """Each link once, toward its end of higher degree. No row has over √(2 · links) entries."""
         ranks = np.argsort(np.argsort(self.degrees, kind="stable")).astype(np.int32)
-        own = np.repeat(ranks, np.diff(self.links.indptr))
-        return self._some_links(own < ranks[self.links.indices])
-
-    def _some_links(self, is_kept: np.ndarray) -> sparse.csr_array:
-        links = self.links
-        kept = sparse.csr_array((is_kept, links.indices, links.indptr), links.shape, copy=True)
-        kept.eliminate_zeros()
-        return kept
+        upward = self.links.own_where(lambda rows, columns: ranks[rows] < ranks[columns])
+        return Adjacency(upward, self._division)
 
     @cached_property
     def _link_keys(self) -> np.ndarray:
-        return _keys(self.links.sorted_indices())
+        return _keys(self.links.matrix.sorted_indices())
 
     @cached_property
-    def _stay_or_step(self) -> sparse.csr_array:
+    def _stay_or_step(self) -> Adjacency:
         stay = sparse.eye_array(len(self.degrees), dtype=np.complex64, format="csr")
-        return stay + self._onward * np.complex64(1j)
+        step = self._onward.matrix * np.complex64(1j)
+        return Adjacency(stay[self._division.own] + step, self._division)
 
 
 def look_up(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -177,13 +188,3 @@ def _find(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """Returns where each wanted key belongs among the ascending keys, and whether it is there."""
     places = np.searchsorted(keys, wanted)
     return places, keys.take(places, mode="clip") == wanted if len(keys) else wanted < 0
-
-
-def _entries(
-    matrix: sparse.csr_array, rows: np.ndarray, which: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each entry in `rows[which]`: the one of `which` that has it, and its place in `data`."""
-    starts = matrix.indptr[rows[which]]
-    counts = matrix.indptr[rows[which] + 1] - starts
-    shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    return np.repeat(which, counts), np.arange(len(shifts)) + shifts

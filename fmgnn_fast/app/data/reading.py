@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset, labelled
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import ids
@@ -22,6 +23,7 @@ from fmgnn_fast.app.files.names import SPLITS, excerpt
 from fmgnn_fast.app.files.node_file import NodeFile, Nodes
 from fmgnn_fast.app.files.tables import connect, log
 from fmgnn_fast.app.files.text_file import COMMENT
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 _DEFAULT_LAYOUT, _DEFAULT_DIALECT = Layout(), Dialect()
 _MANY = 20
@@ -37,12 +39,13 @@ def read_graph(
     model_ids: pa.LargeStringArray | None = None,
     users: int | None = None,
     to_learn_links: bool = False,
+    division: Division = ALONE,
 ) -> Dataset:
     """Reads a file of edges, and one of nodes if there is one.
 
     The nodes are those with features, or else all that either file names. With `model_ids`, they
     are those and any new ones of the edges. `users` is how many of those are users, if the layout
-    is bipartite.
+    is bipartite. With a division, each process keeps only its share of the edges and features.
     """
     listed, listed_in = Nodes(NO_IDS), ""
     if model_ids is not None:
@@ -50,8 +53,9 @@ def read_graph(
     if nodes:
         linked = partial(_some_ids, edges, layout, dialect.of("edges"))
         with connect() as database:
-            file = NodeFile(database, nodes, layout, dialect.of("nodes"), linked=linked)
-            listed, name = file.read(), file.table.name
+            given = database, nodes, layout, dialect.of("nodes")
+            file = division.each(lambda: NodeFile(*given, linked=linked))
+            listed, name = division.each(partial(file.read, division)), file.table.name
         layout = replace(
             layout,
             features=[*map(name, file.features.columns)],
@@ -69,43 +73,55 @@ def read_graph(
         nodes,
         users,
         model_ids is not None,
+        division,
     )
+    is_source, is_target = ids.occurring(ends, len(all_ids), division)
+    is_end = is_source | is_target
     if model_ids is not None and len(all_ids) > len(model_ids):
-        _report_new(all_ids, ends, model_ids, edges)
+        _report_new(all_ids, is_end, division.from_first(lambda: ends[0, 0]), model_ids, edges)
     may_have_sides = to_learn_links and layout.bipartite is users is None
-    if may_have_sides and ends.shape[1] >= _MANY and not np.isin(ends[1], ends[0]).any():
+    has_many = shares.total(division, ends.shape[1]) >= _MANY
+    if may_have_sides and has_many and not (is_source & is_target).any():
         if nodes:
             raise ValueError(
                 f"{edges} has two sides, since no id is at both ends. Leave out --nodes to learn "
                 "links between them or, if any two nodes may be linked, pass --no-bipartite"
             )
         # No id is at both ends, so the sources are users and the targets items.
-        is_item = np.bincount(ends[1], minlength=len(all_ids)) > 0
-        order, users = np.argsort(is_item, kind="stable"), int(np.sum(~is_item))
+        order, users = np.argsort(is_target, kind="stable"), int(np.sum(~is_target))
         all_ids, ends = all_ids.take(order), np.argsort(order).astype(ends.dtype)[ends]
     layout = replace(layout, bipartite=users is not None)
-    topology = Topology.from_edges(ends, weights, len(all_ids), directed)
+    topology = Topology.from_edges(ends, weights, len(all_ids), directed, division)
     unlisted = all_ids[len(listed.ids) :]
-    if weights is not None and (zeros := np.count_nonzero(weights == 0)):
+    if weights is not None and (zeros := shares.total(division, np.sum(weights == 0))):
         log.warning(f"Warning: rows of {edges} that weigh 0 and are no edge: {zeros:,}")
     if nodes:
-        if ends.min() >= len(listed.ids):
+        if not is_end[: len(listed.ids)].any():
             raise ValueError(
                 f"none of the ids in {nodes}, such as {excerpt(all_ids[0].as_py())}, is in "
                 f"{edges}, which has {excerpt(unlisted[0].as_py())}: see --id and --source"
             )
         is_alone = topology.degrees == 0
         if directed:
-            is_alone[topology.matrix.indices] = False
+            is_alone &= ~ids.occurring(topology.matrix.indices[None], len(all_ids), division)[0]
         _warn_of(unlisted, f"in {edges} but not in {nodes}")
         _warn_of(all_ids.filter(is_alone), f"in {nodes} but linked to no other")
     data = Dataset(topology, listed.x, ids=all_ids, columns=layout.to_save())
     data.x_origin = listed.x_origin
     data = with_listed_labels(data, listed, len(unlisted))
     if split:
-        data.held_links = {name: ends[:, split[name]] for name in SPLITS[1:]}
+        data.held_links = {name: _chosen_edges(ends, split[name], division) for name in SPLITS[1:]}
     data.users = users
     return data
+
+
+def _chosen_edges(ends: np.ndarray, is_chosen: np.ndarray, division: Division) -> np.ndarray:
+    """Returns the chosen edges of all processes' shares, in the order of the file."""
+    if division.is_alone:
+        return ends[:, is_chosen]
+    turns = division.rank + division.count * torch.from_numpy(np.flatnonzero(is_chosen))
+    chosen = division.joined(torch.from_numpy(ends[:, is_chosen].T))
+    return chosen[division.joined(turns).argsort()].numpy().T
 
 
 def with_listed_labels(data: Dataset, listed: Nodes, unlisted: int = 0) -> Dataset:
@@ -130,12 +146,14 @@ def _some_ids(edges: Path, layout: Layout, dialect: Dialect) -> set[str]:
     return set()
 
 
-def _report_new(all_ids: pa.Array, ends: np.ndarray, known: pa.Array, edges: Path) -> None:
+def _report_new(
+    all_ids: pa.Array, is_end: np.ndarray, first_end: int, known: pa.Array, edges: Path
+) -> None:
     """Says which ids a model lacks, since they may be slips. A file with no other is refused."""
     is_new = ~pc.is_in(all_ids, known).to_numpy(zero_copy_only=False)
-    if is_new[ends].all():
+    if is_new[is_end].all():
         raise ValueError(
-            f"none of the ids in {edges}, such as {excerpt(all_ids[ends[0, 0]].as_py())}, is in "
+            f"none of the ids in {edges}, such as {excerpt(all_ids[first_end].as_py())}, is in "
             f"the model, which has ids such as {excerpt(known[0].as_py())}"
         )
     where = f"in {edges} that are new to the model, and are judged by their neighbours"

@@ -13,6 +13,7 @@ import torch
 from torch import Generator, Tensor
 
 from fmgnn_fast.app.data.dataset import DataError, Dataset
+from fmgnn_fast.app.data.links import Links
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files.names import NO_LABEL, SPLITS
 
@@ -113,7 +114,7 @@ def _shuffled_by_class(y: np.ndarray, random: np.random.Generator) -> tuple[np.n
 class LinkSplit(NamedTuple):
     """Pairs `[2, n]`. In `held_out` and `unlinked`, the first `val` are for validation."""
 
-    train: Tensor
+    train: Tensor | None  # in the order of the published scores; or else all the other links
     held_out: Tensor
     unlinked: Tensor
     val: int
@@ -122,9 +123,9 @@ class LinkSplit(NamedTuple):
 def split_links(data: Dataset, seed: int) -> LinkSplit:
     """Splits the links as given, or 85/5/10, with an unlinked pair for each held-out link."""
     links, nodes = data.topology.links(), data.num_nodes
-    count = links.shape[1]
+    count = links.count
     if data.published:
-        return _split_published_links(pair_keys(torch.from_numpy(links), nodes), nodes, seed)
+        return _split_published_links(pair_keys(torch.from_numpy(links.all()), nodes), nodes, seed)
     if not count:
         raise DataError("to learn links, the graph needs an edge between two different nodes")
     random = np.random.default_rng([seed, 0])
@@ -138,8 +139,7 @@ def split_links(data: Dataset, seed: int) -> LinkSplit:
         # A nearly complete graph has fewer unlinked pairs, and then fewer links are held out.
         unlinked = _unlinked_pairs(data, val + test if count >= LEAST_TO_SPLIT else 0, random)
         held = random.choice(count, (unlinked.shape[1],), replace=False)
-    train, held_out = torch.from_numpy(np.delete(links, held, 1)), torch.from_numpy(links[:, held])
-    return LinkSplit(train, held_out, torch.from_numpy(unlinked), val)
+    return LinkSplit(None, torch.from_numpy(links.at(held)), torch.from_numpy(unlinked), val)
 
 
 def held_out_counts(links: int) -> tuple[int, int]:
@@ -148,19 +148,26 @@ def held_out_counts(links: int) -> tuple[int, int]:
 
 
 def _given_links(
-    data: Dataset, links: np.ndarray, random: np.random.Generator
+    data: Dataset, links: Links, random: np.random.Generator
 ) -> tuple[np.ndarray, int]:
-    """Returns the places of the held-out links, and how many of the first are for validation."""
-    is_val, is_test = (
-        Topology.from_edges(data.held_links[name], None, data.num_nodes, False).are_linked(links)
-        for name in SPLITS[1:]
-    )
-    val, train = np.flatnonzero(is_val & ~is_test), np.flatnonzero(~is_val & ~is_test)
-    if not len(train):
+    """Returns the numbers of the held-out links, and how many of the first are for validation."""
+
+    def numbers_of(pairs: np.ndarray) -> np.ndarray:
+        given, first, found = Topology.from_edges(pairs, None, data.num_nodes, False), 0, []
+        for part in links.slices():
+            found.append(first + np.flatnonzero(given.are_linked(part)))
+            first += part.shape[1]
+        return np.concatenate(found)
+
+    val, test = (numbers_of(data.held_links[name]) for name in SPLITS[1:])
+    val = np.setdiff1d(val, test, assume_unique=True)
+    if not (train := links.count - len(val) - len(test)):
         raise DataError("the split leaves no link to train on")
     if not len(val) and not data.start:  # a model to start from has learned those links
-        val = random.permutation(train)[: min(len(train) // 20, _MOST_VAL)]
-    return np.append(val, np.flatnonzero(is_test)), len(val)
+        random.shuffle(order := np.arange(train, dtype=np.min_scalar_type(train)))
+        val = order[: min(train // 20, _MOST_VAL)].astype(np.int64)
+        val += np.searchsorted(test - np.arange(len(test)), val, "right")  # steps over the test
+    return np.append(val, test), len(val)
 
 
 def _unlinked_pairs(data: Dataset, most: int, random: np.random.Generator) -> np.ndarray:
@@ -186,8 +193,9 @@ def _split_published_links(keys: Tensor, nodes: int, seed: int) -> LinkSplit:
     held = count // 20 + count // 10
     shuffled, unlinked = keys[torch.randperm(count, generator=generator)], keys[:0]
     while len(unlinked) < held:
-        (low, high), is_unlinked = draw_pairs(keys, nodes, 2 * held, generator)
-        unlinked = torch.cat([unlinked, (low * nodes + high)[is_unlinked]]).unique()
+        drawn = draw_pairs(nodes, 2 * held, generator)
+        found = pair_keys(drawn[:, are_unlinked(drawn, keys, nodes)], nodes)
+        unlinked = torch.cat([unlinked, found]).unique()
     unlinked = unlinked[torch.randperm(len(unlinked), generator=generator)[:held]]
     parts = shuffled[held:].sort().values, shuffled[:held], unlinked
     train, held_out, unlinked = (torch.stack([part // nodes, part % nodes]) for part in parts)
@@ -200,16 +208,19 @@ def pair_keys(pairs: Tensor, nodes: int) -> Tensor:
     return (first.minimum(second) * nodes + first.maximum(second)).sort().values
 
 
-def draw_pairs(
-    keys: Tensor, nodes: int, count: int, generator: Generator, users: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Uniform pairs `u <= v`, and which of them are neither a loop nor among the `pair_keys`."""
-    draw = partial(torch.randint, generator=generator, device=keys.device)
+def draw_pairs(nodes: int, count: int, generator: Generator, users: int | None = None) -> Tensor:
+    """Returns uniform pairs `u <= v`, on the generator's device."""
+    draw = partial(torch.randint, generator=generator, device=generator.device)
     if users is None:
         first, second = draw(nodes, (2, count))
     else:
         first, second = draw(users, [count]), draw(users, nodes, [count])
-    low, high = first.minimum(second), first.maximum(second)
+    return torch.stack([first.minimum(second), first.maximum(second)])
+
+
+def are_unlinked(pairs: Tensor, keys: Tensor, nodes: int) -> Tensor:
+    """Returns which of the pairs `u <= v` are neither a loop nor among the `pair_keys`."""
+    low, high = pairs
     drawn = low * nodes + high
     nearest = keys[torch.searchsorted(keys, drawn).clamp_max(len(keys) - 1)]
-    return torch.stack([low, high]), (nearest != drawn) & (low != high)
+    return (nearest != drawn) & (low != high)

@@ -64,7 +64,7 @@ def structure(topology: Topology) -> np.ndarray:
     in; and the node's triangles, as a logarithm and as a share of its pairs of neighbours. No sum
     over neighbours can count triangles, so the layers could not learn those.
     """
-    linked = topology.either_way().astype(bool)
+    linked = topology.either_way().matrix.astype(bool)
     degrees, triangles = np.diff(linked.indptr).astype(float), _triangles(linked)
     outgoing = np.bincount(topology.matrix.indices, minlength=topology.num_nodes)
     columns = [

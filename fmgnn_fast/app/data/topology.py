@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,10 @@ from scipy import sparse
 from torch import Tensor
 
 from fmgnn_fast import Graph, ops
+from fmgnn_fast.app.data import shares
+from fmgnn_fast.app.data.adjacency import Adjacency, offsets_of, own_rows, symmetric
+from fmgnn_fast.app.data.links import Links
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 # How Â weighs the edges into a node: as PyG's `gcn_norm`, as the mean over the node and its
 # neighbours, or as the mean or the sum over the neighbours alone.
@@ -62,105 +67,115 @@ class Incoming(NamedTuple):
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
 
 
-class Topology:
+class Topology(Adjacency):
     """`matrix[target, source]` is a weight, or True. No diagonal: Â adds loops of weight 1."""
 
-    def __init__(self, matrix: sparse.csr_array, directed: bool) -> None:
-        self.matrix, self.directed = matrix, directed
-        self.num_nodes: int = matrix.shape[0]
-        self.degrees = np.diff(matrix.indptr)
-        self.num_edges: int = matrix.nnz  # an undirected one counts twice
-        self.is_weighted: bool = matrix.dtype != bool
-        self._either_way = None if directed else matrix
+    def __init__(
+        self, matrix: sparse.csr_array, directed: bool, division: Division = ALONE
+    ) -> None:
+        super().__init__(matrix, division)
+        self.directed = directed
+        self._either_way: Adjacency | None = None
         self._scales: dict[Norm, tuple[np.ndarray, np.ndarray, int]] = {}
 
     @classmethod
     def from_edges(
-        cls, ends: np.ndarray, weights: np.ndarray | None, num_nodes: int, directed: bool
+        cls,
+        ends: np.ndarray,
+        weights: np.ndarray | None,
+        num_nodes: int,
+        directed: bool,
+        division: Division = ALONE,
     ) -> Topology:
-        """Builds the matrix. Repeated edges count once, or add their weights.
+        """Builds the matrix, from each process's share of the edges.
 
-        In an undirected graph, the heavier of an edge's two directions counts.
+        Repeated edges count once, or add their weights. In an undirected graph, the heavier of an
+        edge's two directions counts.
         """
         sources, targets = ends.astype(np.int32, copy=False)
         values = sources != targets if weights is None else weights * (sources != targets)
-        matrix = sparse.csr_array((values, (targets, sources)), shape=(num_nodes, num_nodes))
+        matrix = own_rows(targets, sources, values, num_nodes, division)
         matrix.eliminate_zeros()
-        return cls(matrix if directed else matrix.maximum(matrix.T), directed)
+        return cls(matrix if directed else symmetric(matrix, division), directed, division)
 
-    def either_way(self) -> sparse.csr_array:
+    def with_matrix(self, matrix: sparse.csr_array) -> Topology:
+        """Returns another graph on the same nodes, from this process's rows of its matrix."""
+        return Topology(matrix, self.directed, self.division)
+
+    def either_way(self) -> Adjacency:
+        if not self.directed:
+            return self
         if self._either_way is None:
-            self._either_way = self.matrix.maximum(self.matrix.T)
+            self._either_way = Adjacency(symmetric(self.matrix, self.division), self.division)
         return self._either_way
 
     def edges(self) -> Edges:
+        """Returns all the edges of a graph that is not divided."""
         targets = np.repeat(np.arange(self.num_nodes), self.degrees)
-        weights = None if self.matrix.dtype == bool else torch.from_numpy(self.matrix.data).float()
+        weights = torch.from_numpy(self.matrix.data).float() if self.is_weighted else None
         return Edges(torch.from_numpy(np.stack([self.matrix.indices, targets])), weights)
-
-    def edges_at(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The sources, targets and weights of the edges with these numbers, counted by target."""
-        targets = np.searchsorted(self.matrix.indptr, entries, "right") - 1
-        return self.matrix.indices[entries], targets, self.matrix.data[entries]
-
-    def times(self, table: np.ndarray) -> np.ndarray:
-        """Returns `A @ table`, for a vector or a narrow table with a row for each node."""
-        return self.matrix @ table
 
     def edges_between(self, links: Tensor) -> Edges:
         """Returns the edges of these linked pairs: all in one direction, then all in the other."""
         ends = torch.cat([links, links.flip(0)], 1).long()
-        if (self.matrix.dtype == bool and not self.directed) or not ends.numel():
+        if not (self.is_weighted or self.directed) or not ends.numel():
             return Edges(ends)
         sources, targets = ends.cpu().numpy()
-        weights = torch.from_numpy(self.matrix[targets, sources]).to(ends.device, torch.float32)
-        return Edges(ends, weights)
+        weights = torch.from_numpy(self.values_at(targets, sources))
+        return Edges(ends, weights.to(ends.device, torch.float32))
 
-    def links(self) -> np.ndarray:
-        """The linked pairs `[2, L]`, each once."""
-        lower = sparse.tril(self.either_way(), format="coo")
-        return np.stack([lower.row, lower.col])
+    def links(self) -> Links:
+        return Links(self.either_way())
 
     def are_linked(self, pairs: np.ndarray) -> np.ndarray:
         first, second = pairs
-        return (self.matrix[first, second] != 0) | (self.matrix[second, first] != 0)
+        is_linked = self.values_at(first, second) != 0
+        return is_linked | (self.values_at(second, first) != 0) if self.directed else is_linked
 
     def without(self, pairs: np.ndarray) -> Topology:
-        """The graph with no edge, in either direction, between these pairs."""
-        mask = Topology.from_edges(pairs, None, self.num_nodes, directed=False).matrix
-        return Topology(self.matrix - self.matrix.multiply(mask), self.directed)
+        """The graph with no edge, in either direction, between these pairs, which all give."""
+        division = self.division
+        mask = Topology.from_edges(pairs[:, division.own], None, self.num_nodes, False, division)
+        return self.with_matrix(self.matrix - self.matrix.multiply(mask.matrix))
 
     def incoming(
         self, nodes: np.ndarray, norm: Norm, most: int | None = None, salt: int = 0
     ) -> Incoming:
-        """These nodes' rows of Â, or an unbiased sample of `most` edges from each.
-
-        A node's sample is evenly spaced along its edges, from a start that depends on the node and
-        the salt alone. It is thus the same in any batch, and in any process.
-        """
+        """These nodes' rows of Â, or an unbiased sample of `most` edges from each."""
         if norm not in self._scales:
-            is_weighted = self.matrix.dtype != bool
-            sums = self.matrix @ np.ones(self.num_nodes) if is_weighted else self.degrees
+            sums = self.times(np.ones(self.num_nodes)) if self.is_weighted else self.degrees
             self._scales[norm] = _scales(sums.astype(np.float32), norm)
         of_source, of_target, loop = self._scales[norm]
-        degrees = self.degrees[nodes].astype(np.int64)
-        counts = degrees if most is None else np.minimum(degrees, most)
-        firsts = np.cumsum(counts) - counts
-        rows = np.repeat(np.arange(len(nodes)), counts)
-        places = np.arange(len(rows)) - firsts[rows]
-        scale = of_target[nodes]
-        factors = scale * (degrees / np.maximum(counts, 1)).astype(np.float32)
-        if most is not None:
-            shifts = hashed(nodes, salt) % np.maximum(degrees, 1)
-            places = (places * degrees[rows] + shifts[rows]) // counts[rows]
-        entries = self.matrix.indptr[nodes][rows] + places
-        sources = self.matrix.indices[entries].astype(np.int64)
-        weights = factors[rows] * self.matrix.data[entries] * of_source[sources]
+        sample = partial(self.own_sample, most=most, salt=salt)
+        counts, sources, *values = shares.ask_ragged(self.division, sample, nodes)
+        sources, offsets, scale = sources.astype(np.int64), offsets_of(counts), of_target[nodes]
+        factors = scale * (self.degrees[nodes] / np.maximum(counts, 1)).astype(np.float32)
+        weights = np.repeat(factors, counts)
+        weights = (weights * values[0] if values else weights) * of_source[sources]
         return Incoming(
-            np.append(0, np.cumsum(counts + 1)),
-            np.insert(sources, firsts, nodes),
-            np.insert(weights, firsts, scale * loop * of_source[nodes]),
+            offsets + np.arange(len(offsets)),
+            np.insert(sources, offsets[:-1], nodes),
+            np.insert(weights, offsets[:-1], scale * loop * of_source[nodes]),
         )
+
+    def own_sample(self, nodes: np.ndarray, most: int | None, salt: int = 0) -> shares.Ragged:
+        """For some of this process's nodes: how many edges are taken, their sources and weights.
+
+        A node's sample is evenly spaced along its edges, from a start that depends on the node and
+        the salt alone. It is thus the same in any batch, and with any number of processes.
+        """
+        degrees = self.degrees[nodes].astype(np.int64)
+        firsts = self.matrix.indptr[self.division.place(nodes)]
+        counts = degrees.clip(0, most)
+        if most is None:
+            entries = shares.ranges(firsts, counts)
+        else:
+            rows = np.repeat(np.arange(len(nodes)), counts)
+            places = np.arange(len(rows)) - offsets_of(counts)[rows]
+            shifts = hashed(nodes, salt) % np.maximum(degrees, 1)
+            entries = firsts[rows] + (places * degrees[rows] + shifts[rows]) // counts[rows]
+        sources = self.matrix.indices[entries].astype(np.int32, copy=False)
+        return [counts, sources, *([self.matrix.data[entries]] if self.is_weighted else [])]
 
 
 def _scales(sums: Any, norm: Norm) -> tuple[Any, Any, int]:

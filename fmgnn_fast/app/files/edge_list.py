@@ -39,7 +39,8 @@ def read_edge_list(
     """
     with connect() as database:
         ids.add(database, listed, np.arange(len(listed)))
-        file = open_edges(database, path, layout, dialect, bool(listed_in) or is_of_a_model)
+        knows_all_ids = bool(listed_in) or is_of_a_model
+        file = division.each(partial(open_edges, database, path, layout, dialect, knows_all_ids))
         table, columns, weight = file[:3]
         has_sides = file.has_sides and layout.bipartite is None
         if has_sides and nodes and layout.source is layout.target is None:
@@ -61,6 +62,7 @@ def read_edge_list(
             database.execute(f"DELETE FROM nodes WHERE place >= {len(listed)}")
         all_ids = pa.concat_arrays([listed, *unlisted])
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
+        division.check_same("files", lambda: (_bytes_in(path), len(all_ids)))
         ends, weights = ids.look_up(table, columns, listed_in, weight, users, division)
         if has_sides and nodes and ids.occurring(ends, len(all_ids), division).all(0).any():
             raise ValueError(
@@ -73,6 +75,10 @@ def read_edge_list(
     names = table.name(columns[0]), table.name(columns[1])
     edges = EdgeList(all_ids, ends, weights, users, split, None if file.is_oriented else names)
     return edges, with_ends(layout, table, columns)
+
+
+def _bytes_in(path: Path) -> int | None:
+    return path.stat().st_size if path.is_file() else None
 
 
 def with_ends(layout: Layout, table: Table, ends: list[int]) -> Layout:

@@ -175,7 +175,7 @@ class _Scan:
         return bool(self._gaps.any())
 
     def matrix(self, division: Division) -> Tensor:
-        """Returns a share of the features in float32, less `origin`, with NaN where one is missing."""
+        """Returns a share of the features in float32, less `origin`, with NaN for a gap."""
         slices = self._slices()
         first = next(slices)
         own = _own_rows(chain([first], slices), division)
@@ -298,7 +298,7 @@ def _doubtful(table: Table, columns: Sequence[int]) -> set[int]:
 def _own_rows(slices: Iterable[np.ndarray], division: Division) -> Iterator[np.ndarray]:
     before = 0
     for rows in slices:
-        yield rows[(division.rank - before) % division.count :: division.count]
+        yield rows[division.own_from(before)]
         before += len(rows)
 
 

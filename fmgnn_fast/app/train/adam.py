@@ -32,18 +32,19 @@ def _allow_capture(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 class RowAdam(torch.optim.Optimizer):
     """`torch.optim.SparseAdam` for a table from which each step looks up distinct rows.
 
-    Torch's merges repeated rows first, and on a GPU it waits for their number.
+    Torch's merges repeated rows first, and on a GPU it waits for their number. There, this one
+    merges them only if the table `is_divided`, since several processes may look up one row.
     """
 
-    def __init__(self, table: Tensor, lr: float) -> None:
+    def __init__(self, table: Tensor, lr: float, is_divided: bool = False) -> None:
+        self._is_divided = is_divided
         super().__init__([table], {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         (group,) = self.param_groups
         (table,), (beta1, beta2) = group["params"], group["betas"]
-        # Processes on CPUs add up their gradients, whose rows may be the same.
-        gradient = table.grad.coalesce() if table.is_cpu else table.grad
+        gradient = table.grad.coalesce() if table.is_cpu or self._is_divided else table.grad
         (rows,), values = gradient._indices(), gradient._values()
         if not (state := self.state[table]):
             state.update(

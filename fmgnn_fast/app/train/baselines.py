@@ -13,7 +13,9 @@ from torch import Tensor
 
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import Scaling, usual_scaling
+from fmgnn_fast.app.data.hops import in_reach, power_times
 from fmgnn_fast.app.data.paths import Paths, Weights
+from fmgnn_fast.app.data.shares import whole
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.label import Label
 from fmgnn_fast.app.files.matrices import to_matrix
@@ -46,8 +48,21 @@ def title(name: str) -> str:
 
 
 def node_inputs(data: Dataset) -> dict[str, Input]:
-    hops = {"a2x": 2} if data.x is None else {"x": 0, "a2x": 2}
-    return {name: partial(_smoothed_by, data, count) for name, count in hops.items()}
+    counts = {"a2x": 2} if data.x is None else {"x": 0, "a2x": 2}
+    return {name: _Smoothed(data, count) for name, count in counts.items()}
+
+
+class _Smoothed(NamedTuple):
+    data: Dataset
+    hops: int
+
+    def __call__(self, nodes: np.ndarray, width: int) -> Iterator[list[Any]]:
+        return smoothed(self.data, nodes, self.hops, width)
+
+    def is_wider(self, nodes: np.ndarray, most: int) -> bool:
+        """Whether a graph without features gives these rows over `most` columns that are not 0."""
+        data = self.data
+        return data.x is None and data.num_nodes > most and _nodes_in_reach(data, nodes) > most
 
 
 def guesses(
@@ -67,6 +82,8 @@ def guesses(
         classes, answers = answers.unique(return_inverse=True)
         target, decode = target.among(classes), lambda logits: classes[logits.argmax(1), None]
     for name, slices in inputs.items():
+        if isinstance(slices, _Smoothed) and slices.is_wider(train, _MOST_WEIGHTS // width):
+            continue
         if (x := _used_columns(slices(train, 1), _MOST_WEIGHTS // width)) is not None:
             slopes, offsets = _linear_model(x[0], target, answers)
             logits = (
@@ -136,10 +153,6 @@ def best_scale(
     return min(scales, key=error)
 
 
-def _smoothed_by(data: Dataset, hops: int, nodes: np.ndarray, width: int) -> Iterator[list[Any]]:
-    return smoothed(data, nodes, hops, width)
-
-
 def smoothed(data: Dataset, nodes: np.ndarray, hops: int, width: int = 1) -> Iterator[list[Any]]:
     """These rows of Â^hops X, a slice at a time, as factors. Without features, X is the identity.
 
@@ -147,12 +160,14 @@ def smoothed(data: Dataset, nodes: np.ndarray, hops: int, width: int = 1) -> Ite
     """
     x, topology = data.x, data.topology
     is_dense = x is not None and usual_scaling(data) != "words"
-    entries = 0 if x is None else (x.values() if x.is_sparse_csr else x).numel()
-    most = _NEIGHBORS if entries + topology.matrix.nnz > _LARGE else None
+    most = _most_neighbors(data)
     if most and is_dense:
         width = max(width, (data.num_features or 0) * most**hops // 8)
     for part in torch.from_numpy(nodes).split(spill.rows_per_slice(width)):
         reached, factors = part.numpy(), []
+        if is_dense:
+            yield [_smoothed_densely(data, reached, hops, most)]
+            continue
         for _ in range(hops):
             offsets, sources, weights = topology.incoming(reached, "symmetric", most)
             reached, places = np.unique(sources, return_inverse=True)
@@ -162,7 +177,24 @@ def smoothed(data: Dataset, nodes: np.ndarray, hops: int, width: int = 1) -> Ite
             rows = sparse.csr_array(ones, (len(reached), data.num_nodes))
         else:
             rows = to_matrix(Scaling.fitted(usual_scaling(data), data).apply(data, reached))
-        yield [_product(factors) @ rows] if is_dense and hops else [*factors, rows]
+        yield [*factors, rows]
+
+
+def _smoothed_densely(data: Dataset, nodes: np.ndarray, hops: int, most: int | None) -> np.ndarray:
+    rows_of = partial(Scaling.fitted(usual_scaling(data), data).apply, data)
+    given = data.topology, "symmetric", rows_of, data.num_features or 0, nodes, hops, most
+    return whole(data.division, power_times(*given)).numpy()
+
+
+def _most_neighbors(data: Dataset) -> int | None:
+    return _NEIGHBORS if data.feature_entries + data.topology.num_edges > _LARGE else None
+
+
+def _nodes_in_reach(data: Dataset, nodes: np.ndarray) -> int:
+    """Counts the columns of Â² that these rows use, without making them."""
+    for _ in range(2):
+        nodes = np.flatnonzero(in_reach(data.topology, nodes, _most_neighbors(data)))
+    return len(nodes)
 
 
 def _product(factors: Sequence[Any]) -> LinearOperator:

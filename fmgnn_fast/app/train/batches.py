@@ -28,17 +28,20 @@ class Sample(NamedTuple):
     others: Tensor  # the nodes of the consistency loss
     other_rows: Tensor
     examples: int  # in the whole batch, over all processes
+    all_others: int = 0  # in the same way
+    counted: Tensor | None = None  # the nodes that count here in the whole batch's statistics
 
     def to(self, device: torch.device) -> "Sample":
         return _map_tensors(partial(Tensor.to, device=device, non_blocking=True), self)
 
 
 def samples_ahead(
-    make: Callable[[T], Sample], items: Iterable[T], device: torch.device
+    make: Callable[[T], Sample], items: Iterable[T], device: torch.device, is_collective: bool
 ) -> Iterator[Sample]:
     """Yields a sample of each item. For a GPU, a thread makes them ahead, in pinned memory.
 
-    On a CPU they are made in turn, since its cores are busy with the step.
+    On a CPU they are made in turn, since its cores are busy with the step. So they are if
+    `make` is collective, since a second thread could take the collectives in another order.
     """
     if device.type != "cuda":
         yield from map(make, items)
@@ -48,6 +51,9 @@ def samples_ahead(
         with torch.cuda.device(device):  # or this thread would open a context on the first GPU
             return _map_tensors(_pinned, make(item))
 
+    if is_collective:  # the host still runs ahead of the GPU's queue
+        yield from map(pinned, items)
+        return
     with ThreadPoolExecutor(1, "fmgnn-sampler") as thread:
         orders = (thread.submit(pinned, item) for item in items)
         pending = deque(islice(orders, _AHEAD))

@@ -136,10 +136,11 @@ def _weight_unit(data: Dataset) -> float:
     Beside a node's loop of weight 1, far lighter edges would count for nothing, and far heavier
     ones for everything.
     """
-    weights = data.topology.matrix.data
-    if weights.dtype == bool or not len(weights):
+    topology, count = data.topology, data.topology.num_edges
+    if not (topology.is_weighted and count):
         return 1.0
-    usual = float(np.median(weights[:: len(weights) // _MOST_WEIGHTS + 1].astype(float)))
+    weights = topology.edges_at(np.arange(0, count, count // _MOST_WEIGHTS + 1))[2]
+    usual = float(np.median(weights.astype(float)))
     return 1.0 if 1 / _NEAR_ONE <= usual <= _NEAR_ONE else float(f"{usual:.2g}")
 
 

@@ -1,17 +1,19 @@
 """`fit`, and the steps of a graph's way through it: split, encode, build and train."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from fmgnn_fast import limits
-from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_weight_unit
+from fmgnn_fast.app.data.dataset import Dataset, as_dataset, divided, with_users, with_weight_unit
 from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.data.labels import Kinds
 from fmgnn_fast.app.data.whole_graphs import Graphs, are_graphs, as_graphs
+from fmgnn_fast.app.files import id_arrays
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train import inference, linear_start, memory
 from fmgnn_fast.app.train.best_epoch import Progress
@@ -50,6 +52,9 @@ def fit(
     """Trains a model on a graph or on many, and keeps the epoch that is best on validation.
 
     A setting that is not given is chosen from the graph. The test is scored once, at the end.
+
+    In a script that `torchrun` starts, all processes call it with the same arguments. With
+    `batch_size`, each trains with only its share of the graph, and all get the whole model.
 
     Args:
         data: has `edge_index [2, E]`, and any of `edge_weight [E]`, `x [N, F]` (a dense or sparse
@@ -90,7 +95,9 @@ def fit(
         >>> (classes == data.y)[data.train_mask].tolist()
         [True, True, True, True]
     """
-    old = None if start is None else model_in(start)
+    run = Run(Model, out, resume, device, progress, is_shared=True)
+    with run.division.watching():
+        old = None if start is None else model_in(start, run.division)
     if old is not None:
         settings = {"model": old.settings["model"]} | settings
         directed = directed or old.trained_on.directed
@@ -101,16 +108,56 @@ def fit(
     if task not in TASKS:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
     seeds = limits.as_count("seeds", seeds)
-    run = Run(Model, out, resume, device, progress, is_shared=True)
 
-    graph = read(data, task, directed, users, label_kinds)
+    with run.division.watching():
+        graph = read(data, task, directed, users, label_kinds, division_for(task, settings, old))
+        graph.division.check_same(
+            "data or settings", lambda: (_outline(graph), task, recipe(settings))
+        )
+        going_on = Start(old, graph, task, settings) if old else None
+        model = _fit(
+            going_on.graph if going_on else graph,
+            task,
+            settings,
+            seeds,
+            going_on,
+            run,
+            check_memory,
+        )
+        if not isinstance(data, Dataset) or data.division.is_alone:
+            for network in model.networks:
+                network.join_vectors()
+    return model
+
+
+def division_for(task: str, overrides: Mapping[str, Any], old: Model | None = None) -> Division:
+    """The processes divide a graph if they train on mini-batches of its nodes or links."""
+    batch_size = overrides.get("batch_size", old.settings["batch_size"] if old else None)
+    return Division.among_all() if batch_size and task != "graph" else ALONE
+
+
+def _outline(graph: Dataset) -> tuple[int, int | None, str]:
+    """Describes what every process holds whole, such as masks that a script drew without a seed."""
+    arrays = [*graph.masks.values(), *(label.values for label in graph.every_label)]
+    return graph.num_nodes, graph.num_features, id_arrays.digest(arrays)
+
+
+def _fit(
+    graph: Dataset,
+    task: str,
+    settings: dict[str, Any],
+    seeds: int,
+    going_on: Start | None,
+    run: Run[Model],
+    check_memory: bool,
+) -> Model:
     seeds *= max(graph.num_splits, 1)
-    going_on = Start(old, graph, task, settings) if old else None
-    graph = going_on.graph if going_on else graph
     with run:
         first = (
             graph_recipe(graph, settings) if task == "graph" else recipe_for(graph, task, settings)
         )
+        # Tuned settings may have mini-batches too.
+        graph = divided(graph, division_for(task, vars(first[-1])))
         schedule = Schedule(first, seeds)
         if finished := schedule.begin(run, graph, task):
             return finished
@@ -140,14 +187,19 @@ def fit(
 
 
 def read(
-    data: Graphs, task: str, directed: bool, users: int | None, kinds: Kinds = None
+    data: Graphs,
+    task: str,
+    directed: bool,
+    users: int | None,
+    kinds: Kinds = None,
+    division: Division = ALONE,
 ) -> Dataset:
     """Checks the graph, and brings it into the form that training holds."""
     if task == "graph":
         if users is not None:
             raise ValueError("users is for one bipartite graph, and not for whole graphs")
         return as_graphs(data, directed, with_labels=True, kinds=kinds)
-    graph = as_dataset(data, directed, with_labels=task != "link", kinds=kinds)
+    graph = divided(as_dataset(data, directed, task != "link", kinds, division), division)
     return graph if users is None else with_users(graph, users)
 
 
@@ -211,6 +263,7 @@ def prepare(
     split_seed: int | None = None,
 ) -> Learner:
     """Splits, encodes and builds as `fit` does, for an experiment that runs its own `Loop`."""
+    graph = divided(graph, division_for(task, vars(settings)))
     examples = split(graph, task, settings, device, seed=split_seed)
     return build(examples, encode(examples, settings, parts), settings, device)
 

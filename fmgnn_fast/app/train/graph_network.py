@@ -13,6 +13,7 @@ from fmgnn_fast.app.data.graph_batches import GraphSampler, Joined
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.matrices import take_rows
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.train import layers
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.rivals import GIL
@@ -89,10 +90,11 @@ class GraphNetwork(Network):
         features: int | None,
         nodes: int,
         classes: int | None,
+        division: Division = ALONE,
     ) -> None:
         if not (features and classes):
             raise ValueError("a network of whole graphs needs features and outputs")
-        super().__init__(settings, scaling, features, nodes, None)
+        super().__init__(settings, scaling, features, nodes, None, division)
         self.classes, width, gain = classes, settings.hidden, 1.0
         if isinstance(self.gnn, GIL):  # its embedding has a half for each of its two spaces
             width *= 2

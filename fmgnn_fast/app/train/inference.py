@@ -2,6 +2,9 @@
 
 The states of all nodes stay on the host. Only a slice is ever on the network's device. A network of
 whole graphs answers for graphs where the others do for nodes, and takes a few of them at a time.
+
+On a divided graph, all processes ask for the same nodes. Each gets its share of the result's rows,
+and holds its share of the states.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,23 +14,23 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.hops import hop_slices, summed
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.rivals import GAT, SAGE, Conv, Step
-
-_ELEMENTS_PER_EDGE = 4  # what an edge counts for in the size of a slice, if it is only summed
 
 
 def embeddings(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
     """Returns the embeddings of these distinct nodes, or of all, on the host."""
     if isinstance(network, GraphNetwork):
-        return collect(map(_finite, network.answers(data, nodes, embeds=True)))
+        return collect(_finite(network.answers(data, nodes, embeds=True)))
     return collect(run(network, network.steps()[0], data, nodes))
 
 
@@ -35,17 +38,38 @@ def class_logits(
     network: Network, data: Dataset, nodes: np.ndarray | None = None
 ) -> Iterator[Tensor]:
     if isinstance(network, GraphNetwork):
-        return map(_finite, network.answers(data, nodes, embeds=False))
+        return _finite(network.answers(data, nodes, embeds=False))
     body, head = network.steps()
     return run(network, body + head, data, nodes)
 
 
 def link_logits(network: Network, data: Dataset, pairs: Tensor) -> Tensor:
+    """Returns the logits of all these pairs, in every process."""
     # Centring takes the mean over all nodes.
     is_centered = network.settings.link_embeddings == "centered"
     nodes, rows = (None, pairs) if is_centered else distinct(pairs)
-    points = network.link_points(embeddings(network, data, nodes).to(network.device))
-    return network.link_logits(points, rows.to(network.device))
+    return pair_logits(network, link_points(network, data, nodes), rows, data.division)
+
+
+@torch.no_grad()
+def link_points(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
+    """Returns the points of these distinct nodes, or of all, on the network's device."""
+    own, mean = embeddings(network, data, nodes).to(network.device), None
+    if network.settings.link_embeddings == "centered" and not data.division.is_alone:
+        mean = data.division.total(own.sum(0)) / data.num_nodes
+    return network.link_points(own, mean)
+
+
+@torch.no_grad()
+def pair_logits(network: Network, points: Tensor, pairs: Tensor, division: Division) -> Tensor:
+    """Scores `pairs [2, P]` of a divided table's rows, and gives every process all the logits."""
+    if division.is_alone:
+        return network.link_logits(points, pairs.to(points.device))
+    ends, found = pairs.cpu().numpy().T[division.own], []
+    for part in shares.even_slices(division, ends, 2 * points.shape[1]):
+        table, places = shares.holding(division, points, part.T)
+        found.append(network.link_logits(table, places.to(points.device)))
+    return shares.whole(division, torch.cat(found))
 
 
 def with_embeddings(data: Dataset, parts: Sequence[Network]) -> Dataset:
@@ -69,30 +93,34 @@ def run(
     network: Network, steps: Sequence[Step], data: Dataset, nodes: np.ndarray | None = None
 ) -> Iterator[Tensor]:
     """What the steps give for these distinct nodes or all, in slices on the network's device."""
-    settings, everyone = network.eval().settings, np.arange(data.num_nodes)
-    wanted = everyone if nodes is None else nodes
+    settings, division, everyone = network.eval().settings, data.division, data.topology.own_nodes()
+    wanted = everyone if nodes is None else nodes[division.own]
     convs = [place for place, step in enumerate(steps) if isinstance(step, Conv)]
     state = len(settings.curvatures) * settings.hidden
     width = max(state, settings.coreset_size, network.classes or 0)
     to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
-    first = torch.from_numpy(everyone if convs else wanted)
-    parts = first.split(spill.rows_per_slice(max(width, data.num_features or 0)))
-    slices: Iterable[Tensor] = map(to_device, (network.inputs(data, p.numpy()) for p in parts))
+    first = everyone if convs else wanted
+    parts = shares.even_slices(division, first, max(width, data.num_features or 0))
+    slices: Iterable[Tensor] = map(to_device, (network.inputs(data, part) for part in parts))
     for place, step in enumerate(steps):
         if isinstance(step, Conv):
             targets = [everyone] * (step.hops - 1) + [wanted if place == convs[-1] else everyone]
             slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
         else:
             slices = map(step, slices)
-    yield from map(_finite, slices)
+    yield from _finite(slices, division)
 
 
-def _finite(result: Tensor) -> Tensor:
-    if not result.sum().isfinite():
+def _finite(slices: Iterable[Tensor], division: Division = ALONE) -> Iterator[Tensor]:
+    """Yields the slices, and at their end raises in all processes if any was not finite."""
+    is_broken = False
+    for part in slices:
+        is_broken |= not part.sum().isfinite()
+        yield torch.zeros_like(part) if is_broken else part
+    if shares.anywhere(division, is_broken):
         raise FloatingPointError(
             "the model's results are not finite: it has diverged, or a feature is too large"
         )
-    return result
 
 
 def _diffuse(
@@ -104,38 +132,36 @@ def _diffuse(
 ) -> Tensor:
     """Takes the conv's hops, each into its own array of `targets`."""
     start, topology, device = collect(slices), data.topology, network.device
-    own = None
+    own, rows_of = None, partial(shares.table_rows, data.division)
     if start.dim() == 4:  # the second half stays with its node, as `layers.as_steps` says
-        parts = start.split(spill.rows_per_slice(start[0].numel()))
+        parts = start.split(spill.rows_per_slice(start.shape[1:].numel()))
         start, own = (collect(part[:, half] for part in parts) for half in (0, 1))
     width = start.shape[1:].numel()
 
     def plain_sum(state: Tensor, part: np.ndarray) -> Tensor:
-        # It reads the table in place. A `Graph` would need a copy of the rows, and two sorts.
-        offsets, sources, weights = map(torch.from_numpy, topology.incoming(part, network.norm))
-        sums = F.embedding_bag(sources, state, offsets[:-1], mode="sum", per_sample_weights=weights)
-        return sums.lerp_(start[part].flatten(1), conv.self_weight) if conv.self_weight else sums
+        sums = summed(topology.incoming(part, network.norm), state, data.division)
+        if conv.self_weight:
+            sums.lerp_(rows_of(start, part).flatten(1), conv.self_weight)
+        return sums
 
     def on_a_block(state: Tensor, part: np.ndarray) -> Tensor:
         reached, neighborhood = sampler.around(part, 0)
-        (block,) = neighborhood.blocks(device)
-        return conv.hop(state[reached].to(device), start[reached].to(device), block)
+        states, starts = (rows_of(table, reached).to(device) for table in (state, start))
+        return conv.hop(states, starts, *neighborhood.blocks(device))
 
-    hop_into, per_edge = plain_sum, _ELEMENTS_PER_EDGE
-    if isinstance(conv, SAGE | GAT) or network.settings.edge_attention:
-        hop_into, per_edge, sampler = on_a_block, width, Sampler(topology, network.norm, [None])
+    hop_into = plain_sum
+    if is_on_blocks := isinstance(conv, SAGE | GAT) or network.settings.edge_attention:
+        hop_into, sampler = on_a_block, Sampler(topology, network.norm, [None])
 
     def hop(nodes: np.ndarray, state: Tensor) -> Tensor:
-        work = width + per_edge * topology.degrees[nodes].astype(np.int64)
-        return collect(hop_into(state, part) for part in spill.split_by_work(nodes, work))
+        parts = hop_slices(topology, nodes, width, is_on_blocks)
+        return collect(hop_into(state, part) for part in parts)
 
     out = conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
     if own is not None:
-        rows, own = spill.rows_per_slice(width), own if out.dim() == 3 else own[:, 0]
-        for part, nodes in zip(
-            out.split(rows), torch.from_numpy(targets[-1]).split(rows), strict=True
-        ):
-            part += own[nodes]
+        first, own = 0, own if out.dim() == 3 else own[:, 0]
+        for nodes in shares.even_slices(data.division, targets[-1], width):
+            out[first : (first := first + len(nodes))] += rows_of(own, nodes)
     return out
 
 

@@ -7,36 +7,34 @@ taken once, with every edge, and a batch only reads their rows.
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.features import Scaling
+from fmgnn_fast.app.data.hops import hop_slices, summed
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
 
-_ELEMENTS_PER_EDGE = 4
 _LARGEST_FACTOR = 100.0  # a column that the hops flatten further holds little but rounding errors
 
 
 def with_hops(data: Dataset, scaling: Scaling, norm: Norm, hops: int) -> Tensor:
-    """Returns `[X, ÂX, …, Â^hops X]` on the host, for the scaled features X."""
+    """Returns this process's rows of `[X, ÂX, …, Â^hops X]`, for the scaled features X."""
     assert data.num_features is not None
-    everyone, width = np.arange(data.num_nodes), scaling.width(data.num_features)
+    topology, division = data.topology, data.division
+    own, width = topology.own_nodes(), scaling.width(data.num_features)
     rows = spill.rows_per_slice(width * (hops + 1))
-    work = width + _ELEMENTS_PER_EDGE * data.topology.degrees.astype(np.int64)
 
     def collect(slices: Iterable[Tensor]) -> Tensor:
         return spill.collect(part.numpy() for part in slices)
 
     def hop(x: Tensor) -> Iterator[Tensor]:
-        for part in spill.split_by_work(everyone, work):
-            offsets, sources, weights = map(torch.from_numpy, data.topology.incoming(part, norm))
-            yield F.embedding_bag(sources, x, offsets[:-1], mode="sum", per_sample_weights=weights)
+        for part in hop_slices(topology, own, width):
+            yield summed(topology.incoming(part, norm), x, division)
 
-    parts = np.split(everyone, range(rows, len(everyone), rows))
+    parts = shares.even_slices(division, own, width * (hops + 1))
     tables = [collect(scaling.apply(data, part).to_dense() for part in parts)]
     for _ in range(hops):
         tables.append(collect(hop(tables[-1])))

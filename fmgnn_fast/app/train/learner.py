@@ -1,28 +1,30 @@
 """A network, its optimizers and its task: one step, or one score, over all processes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.features import with_degrees
 from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.runs.capture import CapturedStep
-from fmgnn_fast.app.train import inference
+from fmgnn_fast.app.train import inference, joined_batch
 from fmgnn_fast.app.train.adam import RowAdam, adam
 from fmgnn_fast.app.train.batches import Sample, samples_ahead
 from fmgnn_fast.app.train.layers import with_sizes
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.tasks import Batch, Examples, Task
-from fmgnn_fast.nn.utils import freeze_pattern
+from fmgnn_fast.nn.utils import freeze_pattern, share_statistics
+
+T = TypeVar("T")
 
 # The default weight decay is a fixed Gaussian prior, so it counts for less the more data there is.
 _PRIOR = 0.5
@@ -45,12 +47,16 @@ class Learner:
 
     A mini-batch's draws follow from the epoch and the batch, and so do those of dropout's own
     generator with several processes. A run can thus go on from any step.
+
+    Each process takes its share of a batch's examples, and the gradients are summed. With
+    mini-batches, it holds only its share of the graph and of every table with a row for each node.
     """
 
     def __init__(self, network: Network, task: Task, generator: Generator) -> None:
         self.network, self.task = network, task
         self._settings = settings = network.settings
         data, device, place = task.data, network.device, task.val.nodes.device
+        self._division = division = data.division
         if place.type != "cpu":
             generator = Generator(place).manual_seed(settings.seed)
         is_shared = not settings.batch_size and ranks.count() == 1
@@ -74,18 +80,23 @@ class Learner:
         # For the consistency loss. A node's column is 0 until its first turn.
         self.mean_prediction: Tensor | None = None
         if settings.consistency and task.classes and data.has_classes:
-            self.mean_prediction = torch.zeros(task.classes, data.num_nodes, device=device)
+            nodes = division.size(data.num_nodes)
+            self.mean_prediction = torch.zeros(task.classes, nodes, device=device)
         decay = _PRIOR / task.train_size if settings.weight_decay is None else settings.weight_decay
         self.optimizers: list[torch.optim.Optimizer] = [adam(network.gnn, settings.lr, decay)]
         if network.features is None:
-            # A batch touches few rows of the table. NCCL cannot add sparse gradients.
-            table, over_nccl = network.embedding, ranks.count() > 1 and device.type == "cuda"
-            table.sparse = bool(settings.batch_size and settings.lr) and not over_nccl
-            lr = settings.lr
+            table, lr, is_divided = network.embedding, settings.lr, not division.is_alone
+            table.sparse = bool(settings.batch_size and lr) or is_divided  # a batch has few rows
             self.optimizers.append(
-                RowAdam(table.weight, lr) if table.sparse else adam(table, lr, 0)
+                RowAdam(table.weight, lr, is_divided) if table.sparse else adam(table, lr, 0)
             )
-        self._shared = DistributedDataParallel(network) if ranks.count() > 1 else network
+        self._copied = [*(network if division.is_alone else network.gnn).parameters()]
+        self._counts_nodes = ranks.count() > 1 and (
+            settings.norm == "batch" or settings.link_embeddings == "centered"
+        )
+        if ranks.count() > 1:  # unlike machines may have rounded the first weights differently
+            weights = {name: value.cpu() for name, value in network.gnn.state_dict().items()}
+            share_statistics(network.gnn).load_state_dict(ranks.from_first(lambda: weights))
 
     @property
     def validates_exactly(self) -> bool:
@@ -99,15 +110,15 @@ class Learner:
     def reseed(self, generator: Generator, *stream: int) -> None:
         generator.manual_seed(int(self.random(*stream).integers(2**62)))
 
-    def steps(self, epoch: int, batches: list[Batch], first: int = 0) -> Iterator[Tensor]:
+    def steps(self, epoch: int, batches: Sequence[Batch], first: int = 0) -> Iterator[Tensor]:
         """Takes an epoch's steps from this one on, and yields their losses."""
         self.begin_epoch(epoch)
         if not self._settings.batch_size:
             self._anneal(epoch)
             yield self.step(batches[0], epoch, 0)
             return
-        numbers, device = range(first, len(batches)), self.network.device
-        samples = samples_ahead(lambda n: self._sample(batches[n], epoch, n), numbers, device)
+        numbers = range(first, len(batches))
+        samples = self._ahead(lambda n: self._sample(batches[n], epoch, n), numbers)
         for number, sample in zip(numbers, samples, strict=True):
             self._anneal(epoch + number / len(batches))
             yield self.step(batches[number], epoch, number, sample)
@@ -150,31 +161,33 @@ class Learner:
     def backward(
         self, which: Batch, epoch: int, batch: int, sample: Sample | None = None
     ) -> Tensor:
-        """Leaves in every process the gradient of the whole batch's mean loss, and estimates it.
+        """Leaves in every process the gradient of the whole batch's mean loss, and returns it.
 
+        Of a divided table it has its own rows.
         `sample` is this mini-batch's, if it has been made ahead.
         """
         network = self.network.train()
         if self._dropout is not self.generator:
             self.reseed(self._dropout, _DROPOUT, epoch, batch, ranks.rank())
         others: Batch = slice(None)  # the nodes of the consistency loss
-        other_rows = others
+        other_rows, all_others = others, None
         if self._settings.batch_size:
             sample = (sample or self._sample(which, epoch, batch)).to(network.device)
-            out = self._shared(sample.inputs, sample.neighborhood.blocks(network.device))
-            rows, answers, others, other_rows, count = sample[2:]
+            (out, logits), answers, count = self._forward(sample), sample.answers, sample.examples
+            others, other_rows, all_others = sample.others, sample.other_rows, sample.all_others
         else:  # in the random stream of the published scores, dropout precedes the examples
-            out = self._shared(*self._epoch_edges)
+            with joined_batch.counting(network, self._every_node_once()):
+                out = network(*self._epoch_edges)
             random = self.random(_EXAMPLES, epoch, batch)
             examples = self.task.examples(which, self.generator, random)
             (rows, answers), count = _own_share(examples), examples.size
-        losses = self.task.losses(network.logits(out, rows), answers)
-        # DistributedDataParallel takes the mean over the processes, whose shares may differ.
-        loss = losses.sum() * (ranks.count() / count if ranks.rank() < count else 0)
+            logits = network.logits(out, rows)
+        loss = self.task.losses(logits, answers).sum() * (1 / count if ranks.rank() < count else 0)
         if self.mean_prediction is not None:
-            loss = loss + self._settings.consistency * self._inconsistency(out[other_rows], others)
+            inconsistency = self._inconsistency(out[other_rows], others, all_others)
+            loss = loss + self._settings.consistency * inconsistency
         loss.backward()
-        return loss.detach()
+        return joined_batch.add_up(loss.detach(), self._copied)
 
     @torch.no_grad()
     def validate(self) -> Score:
@@ -184,44 +197,62 @@ class Learner:
         """
         self.network.eval()
         val = self.task.val
-        size = -(-min(self._settings.batch_size or val.size, val.size) // ranks.count())
-        firsts = range(ranks.rank() * size, val.size, ranks.count() * size)
-        parts = [slice(first, first + size) for first in firsts]
+        size = self._settings.batch_size or val.size
+        parts = [
+            joined_batch.own_part(n, min(n + size, val.size)) for n in range(0, val.size, size)
+        ]
         # Each example's guess and loss. The logits of all might not fit in memory.
         losses = torch.zeros(val.size, dtype=torch.float64, device=self.scores_on)
         guesses = losses.new_zeros(val.size, *self.task.guess_shape)
-        for part, (logits, answers) in zip(parts, self._val_logits(parts), strict=True):
-            guesses[part] = self.task.guesses(logits.to(self.scores_on))
-            is_finite = logits.isfinite().all()
-            losses[part] = self.task.losses(logits, answers).where(is_finite, torch.nan)
+        found = self._val_logits([part for part, _ in parts])
+        for (part, is_own), (logits, answers) in zip(parts, found, strict=True):
+            if is_own:
+                guesses[part] = self.task.guesses(logits.to(self.scores_on))
+                is_finite = logits.isfinite().all()
+                losses[part] = self.task.losses(logits, answers).where(is_finite, torch.nan)
         merit = self.task.merit(ranks.total(guesses), self._val_answers)
         return Score(merit, ranks.total(losses).mean())
 
     def _val_logits(self, parts: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the logits of each part of the validation examples, with its answers."""
-        network, device = self.network, self.network.device
-        examples = map(self.task.val.take, parts)
+        network, examples = self.network, map(self.task.val.take, parts)
         if not self._settings.batch_size:
             for nodes, answers in examples:
                 yield network.logits(network(*self._all_edges), nodes), answers
             return
-        for made in samples_ahead(partial(self._around, self._all_edges), examples, device):
-            sample = made.to(device)
-            out = network(sample.inputs, sample.neighborhood.blocks(device))
-            yield network.logits(out, sample.rows), sample.answers
+        for made in self._ahead(partial(self._around, self._all_edges), examples):
+            sample = made.to(network.device)
+            yield self._forward(sample)[1], sample.answers
 
     @torch.no_grad()
     def exact_guesses(self, examples: Examples) -> Tensor:
-        """Returns the guesses on the CPU, made with every edge and in this process alone."""
+        """Returns the guesses on the CPU, made with every edge. Call it through `shares.once`."""
         network, data, nodes = self.network.eval(), self.task.data, examples.nodes
-        slices: Iterable[Tensor]
         if not self._settings.batch_size:
-            slices = [network.logits(network(*self._all_edges), nodes)]
-        elif network.classes:
-            slices = inference.class_logits(network, data, nodes[0].numpy())
-        else:
-            slices = [inference.link_logits(network, data, nodes)]
-        return torch.cat([self._guesses(logits) for logits in slices])
+            return self._guesses(network.logits(network(*self._all_edges), nodes))
+        if not network.classes:
+            return self._guesses(inference.link_logits(network, data, nodes))
+        slices = inference.class_logits(network, data, nodes[0].numpy())
+        return shares.whole(self._division, torch.cat([*map(self._guesses, slices)]))
+
+    def _ahead(self, make: Callable[[T], Sample], items: Iterable[T]) -> Iterator[Sample]:
+        return samples_ahead(make, items, self.network.device, not self._division.is_alone)
+
+    def _forward(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        """Returns the network's output for a sample on its device, and the examples' logits."""
+        network, counted, mean = self.network, sample.counted, None
+        with joined_batch.counting(network, counted):
+            out = network(sample.inputs, sample.neighborhood.blocks(network.device))
+        if counted is not None and self._settings.link_embeddings == "centered":
+            mean = joined_batch.mean(out, counted)
+        return out, network.logits(out, sample.rows, mean)
+
+    def _every_node_once(self) -> Tensor | None:
+        """Shares out the nodes for the statistics of a graph that every process runs on whole."""
+        if not self._counts_nodes:
+            return None
+        nodes = torch.arange(self.task.data.num_nodes, device=self.network.device)
+        return nodes % ranks.count() == ranks.rank()
 
     def exact_merit(self, examples: Examples) -> float:
         """Returns the task's merit of the `exact_guesses`."""
@@ -233,7 +264,7 @@ class Learner:
             for group in (group for each in self.optimizers for group in each.param_groups):
                 group["lr"] = share * settings.lr
 
-    def _prepare(self, edges: Edges | None) -> tuple[Any, Any]:
+    def _prepare(self, edges: Edges | Topology | None) -> tuple[Any, Any]:
         """Prepares these edges, or all, for the steps.
 
         On the whole graph that gives the network's arguments, and for mini-batches the data and
@@ -241,12 +272,9 @@ class Learner:
         """
         network, data, settings = self.network, self.task.data, self._settings
         if settings.batch_size:
-            if edges is not None:
-                weights = None if edges.weights is None else edges.weights.numpy()
-                shape = data.num_nodes, data.topology.directed
-                topology = Topology.from_edges(edges.ends.numpy(), weights, *shape)
-                data = replace(data, topology=topology)
+            data = replace(data, topology=edges) if isinstance(edges, Topology) else data
             return data, network.sampler(data)
+        assert not isinstance(edges, Topology)
         is_kept = edges is None and not settings.edge_attention
         x, edges = self._x, edges or data.edges()
         if settings.degree_features:  # those of all edges would give the masked links away
@@ -265,8 +293,14 @@ class Learner:
         # These nodes, labelled or not, stand for all in the consistency loss.
         count = 0 if self.mean_prediction is None else min(self._settings.batch_size or 0, nodes)
         others = torch.randint(nodes, [count], generator=generator).unique()
-        sample = self._around(self._epoch_edges, _own_share(examples), others, salt)
-        return sample._replace(examples=examples.size)
+        division = self._division
+        own = others[division.owner(others) == division.rank]
+        sample = self._around(self._epoch_edges, _own_share(examples), own, salt)
+        if self._counts_nodes and division.is_alone:  # whole graphs, which have no node in common
+            is_own = ranks.rank() < examples.size
+            sample = sample._replace(counted=torch.full([len(sample.inputs)], is_own))
+        own = division.place(own)
+        return sample._replace(others=own, examples=examples.size, all_others=len(others))
 
     def _around(
         self,
@@ -281,18 +315,29 @@ class Learner:
         reached, neighborhood = sampler.around(seeds, salt)
         rows, other_rows = places.split([nodes.numel(), len(others)])
         inputs, rows = self.network.inputs(data, reached), rows.view(nodes.shape)
-        return Sample(inputs, neighborhood, rows, answers, others, other_rows, examples.size)
+        sample = Sample(inputs, neighborhood, rows, answers, others, other_rows, examples.size)
+        if not self._counts_nodes or self._division.is_alone:
+            return sample
+        within = neighborhood.nodes_within[:-1] or [len(seeds)]  # the last hop gives only inputs
+        return sample._replace(counted=joined_batch.counted_nodes(self._division, reached, within))
 
-    def _inconsistency(self, logits: Tensor, nodes: Batch) -> Tensor:
-        """How far the nodes are from their running mean (Laine and Aila 2017), sharpened."""
+    def _inconsistency(self, logits: Tensor, nodes: Batch, count: int | None = None) -> Tensor:
+        """How far the nodes are from their running mean (Laine and Aila 2017), sharpened.
+
+        It is this process's part of the mean over `count` nodes, or over all.
+        """
         assert self.mean_prediction is not None
         # Classes first: torch's sums over a short last dimension are not vectorised.
         prediction = logits.t().contiguous().softmax(0)
-        newest, before = ranks.mean(prediction.detach()), self.mean_prediction[:, nodes]
+        # Of a graph that is not divided, every process has all these nodes.
+        copies = ranks.count() // self._division.count
+        newest = ranks.mean(prediction.detach()) if copies > 1 else prediction.detach()
+        before = self.mean_prediction[:, nodes]
         mean = before.lerp(newest, torch.where(before.sum(0) > 0, _NEWEST_SHARE, 1.0))
         self.mean_prediction[:, nodes] = mean
         sharp = mean.square()
-        return F.mse_loss(prediction, sharp / sharp.sum(0), reduction="sum") / mean.shape[1]
+        error = F.mse_loss(prediction, sharp / sharp.sum(0), reduction="sum")
+        return error / (copies * (count or mean.shape[1]))
 
     def _guesses(self, logits: Tensor) -> Tensor:
         if not logits.isfinite().all():
@@ -305,10 +350,4 @@ def diverged() -> FloatingPointError:
 
 
 def _own_share(examples: Examples) -> Examples:
-    """Returns this process's share of the examples.
-
-    A process without any gets one that does not count, so that it still takes part in the sum of
-    the gradients.
-    """
-    own = examples.take(slice(ranks.rank(), None, ranks.count()))
-    return own if own.size else examples.take(slice(1))
+    return examples.take(joined_batch.own_part(0, examples.size)[0])

@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmgnn_fast.app.files.folder import Writable
 from fmgnn_fast.app.runs.capture import CapturedStep
+from fmgnn_fast.app.train import saving
 from fmgnn_fast.app.train.best_epoch import BestEpoch, Progress
 from fmgnn_fast.app.train.learner import ORDER, Learner
 from fmgnn_fast.app.train.linear_start import LinearStart
+from fmgnn_fast.app.train.order import drawn_batches
 from fmgnn_fast.app.train.tasks import Batch
 
 _EPOCHS_PER_LOOK = 5
@@ -74,13 +77,12 @@ class Loop:
         is_known = now.epoch % settings.score_every == 0 and now.epoch == self._looked_at
         return is_known and now.epoch - now.best_epoch >= settings.patience
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> Sequence[Batch]:
         size, count = self._settings.batch_size, self._learner.task.epoch_size
         if size is None:
             return [slice(None)]
         random = self._learner.random(ORDER, self.progress.epoch)
-        order = random.choice(count, min(count, self.batches * size), replace=False)
-        return list(torch.from_numpy(order).tensor_split(self.batches))
+        return drawn_batches(count, self.batches, size, random)
 
     def _end_epoch(self, loss: Tensor, judge: Callable[[], Tensor]) -> None:
         now, settings = self.progress, self._settings
@@ -102,14 +104,14 @@ class Loop:
         is_near_the_end = 0 < now.best_epoch + settings.patience - now.epoch < _EPOCHS_PER_LOOK
         return now.epoch - self._looked_at >= _EPOCHS_PER_LOOK and not is_near_the_end
 
-    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Returns what a checkpoint holds. Only one process asks, so it must change nothing."""
+    def state(self) -> Writable:
+        """Returns what a checkpoint holds, and changes nothing."""
         learner, generator = self._learner, self._learner.generator
         progress, _ = self._best.read(self.progress)
         groups = {"network": learner.network.state_dict(), "best": self._best.weights}
         groups["generator"] = {generator.device.type: generator.get_state()}
         if learner.mean_prediction is not None:
-            groups["consistency"] = {"mean": learner.mean_prediction}
+            groups["consistency"] = {"by_node": learner.mean_prediction.T}
         for group, optimizer, parameters in self._optimizers():
             groups[group] = {
                 f"{number}.{name}": torch.as_tensor(value)
@@ -117,7 +119,7 @@ class Loop:
                 for name, value in optimizer.state.get(parameter, {}).items()
             }
         tensors = {f"{g}/{name}": value for g in groups for name, value in groups[g].items()}
-        return asdict(progress), tensors
+        return asdict(progress), saving.in_slices(tensors, learner.network.division)
 
     def restore(self, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         learner, generator = self._learner, self._learner.generator
@@ -140,7 +142,10 @@ class Loop:
         else:  # the run began on another device, or in format version 1
             learner.reseed(generator, ORDER, now.epoch)
         if learner.mean_prediction is not None:
-            learner.mean_prediction.copy_(groups["consistency"]["mean"])
+            means = groups["consistency"]
+            if "mean" in means:  # earlier releases had a row for each class
+                means["by_node"] = means["mean"].T[learner.network.division.own]
+            learner.mean_prediction.copy_(means["by_node"].T)
         for group, optimizer, parameters in self._optimizers():
             for number, parameter in enumerate(parameters):
                 if f"{number}.step" in groups[group]:

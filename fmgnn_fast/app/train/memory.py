@@ -7,6 +7,7 @@ import torch
 
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.processes.division import Division
 from fmgnn_fast.app.train.settings import RIVALS, Settings
 from fmgnn_fast.app.train.tasks import count_classes
 
@@ -21,12 +22,13 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
-    """Estimates what the weights take in training, with or without mini-batches."""
+    """Estimates what the weights take in training, with this process's share of a divided graph."""
     hidden, readout = settings.hidden, max(settings.hidden, settings.coreset_size)
-    inputs = data.num_features or (data.num_nodes if data.graph_offsets is None else 0)
+    nodes = data.division.size(data.num_nodes)
+    inputs = data.num_features or (nodes if data.graph_offsets is None else 0)
     weights = hidden * inputs * (1 + settings.input_hops) + (settings.layers - 1) * hidden**2
     weights *= 1 + settings.root_weight
-    running_mean = data.num_nodes * classes if settings.consistency else 0
+    running_mean = nodes * classes if settings.consistency else 0
     return ((weights + readout * classes) * _COPIES_OF_A_WEIGHT + running_mean) * _FLOAT_BYTES
 
 
@@ -48,7 +50,7 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
     else:
         width = (data.num_features or settings.hidden) * (1 + settings.input_hops)
         inputs = data.num_nodes * 4 * width * _FLOAT_BYTES
-    edges = data.topology.matrix.nnz + data.num_nodes
+    edges = data.topology.num_edges + data.num_nodes
     edge_bytes = _EDGE_BYTES if classes else _LINK_EDGE_BYTES
     if settings.model == "gat":  # four numbers for each head, and the edge's ends
         edge_bytes += settings.layers * (2 * settings.hidden + 16)
@@ -80,10 +82,16 @@ def free_bytes(device: torch.device) -> int:
 
 
 def check(data: Dataset, task: str, settings: Settings, device: torch.device) -> None:
-    """Raises a `MemoryError` that names a remedy, if the estimate is over the free memory."""
+    """Raises a `MemoryError` in all processes, if the estimate is over any one's free memory."""
+    Division.among_all().each(lambda: _check(data, task, settings, device))
+
+
+def _check(data: Dataset, task: str, settings: Settings, device: torch.device) -> None:
     classes = count_classes(data) if task != "link" else 0
     needed, free = weight_bytes(data, settings, classes), free_bytes(device)
     what, remedy = "a model of this size", "Choose a smaller --hidden or fewer --layers"
+    if data.x is None and task != "graph":
+        remedy += ", or divide the nodes among more machines, with torchrun and --batch-size"
     if needed <= free and task == "graph":
         needed += int(full_batch_bytes(data, settings, 1) * largest_batch_share(data, settings))
         what = f"on whole graphs of up to {data.graph_sizes.max():,} nodes"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,8 +18,10 @@ from fmgnn_fast.app.data.dataset import Dataset, as_dataset, with_users, with_we
 from fmgnn_fast.app.data.structure import STRUCTURE_COLUMNS, with_structure
 from fmgnn_fast.app.data.whole_graphs import Graphs, as_graphs
 from fmgnn_fast.app.files import id_arrays, spill
-from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.files.folder import Writable
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
+from fmgnn_fast.app.runs.shared_folder import Saved
 from fmgnn_fast.app.train import inference, new_nodes, saving, targets
 from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.history import History
@@ -289,13 +290,14 @@ class Model(Result):
         picture.draw(self._network, self._dataset(data), self.target, path)
 
     def _columns(self, data: Graphs, with_probabilities: bool, has_lists: bool) -> Columns:
-        """Returns the named columns that the command writes beside the ids."""
+        """Returns this process's rows of the columns that the command writes beside the ids."""
         target, dataset, tables = self._target_to("predict labels"), self._dataset(data), None
         slices: Iterable[Tensor] = inference.class_logits(self._network, dataset)
+        rows = dataset.division.size(dataset.num_rows)
         if with_probabilities:
             slices = inference.collect(slices).split(spill.rows_per_slice(target.width))
-            tables = self._probabilities(slices, dataset.num_rows)
-        prediction = inference.gather(map(target.predict, slices), dataset.num_rows)
+            tables = self._probabilities(slices, rows)
+        prediction = inference.gather(map(target.predict, slices), rows)
         return target.columns(prediction, tables, Output(has_lists))
 
     def _probabilities(self, slices: Iterable[Tensor], rows: int) -> Any:
@@ -331,9 +333,12 @@ class Model(Result):
         if own.features is None:
             numbers = new_nodes.old_numbers(dataset, *self._nodes)
             if not np.array_equal(numbers, np.arange(own.nodes)):
-                tables = {n: n.embedding.weight for n in self.networks if n.features is None}
-                grow = partial(new_nodes.vectors, numbers=numbers, topology=dataset.topology)
-                dataset = replace(dataset, vectors={n: grow(table) for n, table in tables.items()})
+                grown: dict[object, Tensor] = {
+                    n: new_nodes.vectors(n.embedding.weight, numbers, dataset.topology, n.division)
+                    for n in self.networks
+                    if n.features is None
+                }
+                dataset = replace(dataset, vectors=grown)
         return self._network.with_input_hops(inference.with_embeddings(dataset, self._parts))
 
     @property
@@ -346,7 +351,7 @@ class Model(Result):
                 f"a model of the task {self.task} cannot {action}: train one for {task}"
             )
 
-    def _pack(self) -> Packed:
+    def _pack(self) -> Writable:
         content, tensors = saving.pack_network(self._network)
         parts, their_tensors = saving.pack_parts(self._parts)
         own = self.trained_on
@@ -363,12 +368,28 @@ class Model(Result):
         return content | parts, tensors | their_tensors
 
     @classmethod
+    def _opened(cls, saved: Saved, device: torch.device, division: Division) -> Self:
+        """Reads a saved model, of whose learned vectors each process takes its share."""
+        content, tensors = saved.read(
+            lambda name: not division.is_alone and saving.is_by_node(name)
+        )
+        with saved.slot.parsing():
+            model = cls._unpack(content, tensors, device, division)
+            model.description = content["run"]
+        return model
+
+    @classmethod
     def _unpack(
-        cls, content: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+        cls,
+        content: dict[str, Any],
+        tensors: dict[str, Tensor],
+        device: torch.device,
+        division: Division = ALONE,
     ) -> Self:
         others = ("ids.", "parts.", "reranker.", "history.")
         own = {name: t for name, t in tensors.items() if not name.startswith(others)}
-        networks = [*saving.unpack_parts(content, tensors), saving.unpack_network(content, own)]
+        networks = saving.unpack_parts(content, tensors, division)
+        networks.append(saving.unpack_network(content, own, division))
         first, labels, users = networks[0], content["labels"], content["users"]
         added = STRUCTURE_COLUMNS * isinstance(first, GraphNetwork)
         trained_on = TrainedOn(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import chain, islice, pairwise, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +13,14 @@ from torch import Generator, Tensor
 from torch_geometric.nn import Linear
 
 from fmgnn_fast import Graph, ops
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.data.features import DEGREE_COLUMNS, Scaling, with_degrees
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.data.topology import Norm
 from fmgnn_fast.app.files import spill
-from fmgnn_fast.app.files.matrices import take_rows
+from fmgnn_fast.app.processes.division import ALONE, Division
+from fmgnn_fast.app.runs import shared_folder
 from fmgnn_fast.app.train import layers
 from fmgnn_fast.app.train.input_hops import HopScales, with_hops
 from fmgnn_fast.app.train.randomness import DrawingFrom, Dropout
@@ -44,7 +46,8 @@ _MOMENTUM_OF_BATCHES = 0.1  # of a batch norm's averages
 class Network(torch.nn.Module):
     """Takes `features` numbers for each node or, with None, learns a vector for each of `nodes`.
 
-    With a number of `classes` it gives their logits, and otherwise embeddings for links.
+    With a number of `classes` it gives their logits, and otherwise embeddings for links. With a
+    `division`, it holds this process's share of the vectors, and all processes run it together.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Network(torch.nn.Module):
         features: int | None,
         nodes: int,
         classes: int | None,
+        division: Division = ALONE,
     ) -> None:
         super().__init__()
         if settings.axis_readout:
@@ -62,6 +66,7 @@ class Network(torch.nn.Module):
             settings = replace(settings, hidden=classes, coreset_size=2 * classes)
         self.settings, self.scaling = settings, scaling
         self.features, self.nodes, self.classes = features, nodes, classes
+        self.division = division
         self.curvature = CURVATURES.get(settings.model)
         self.dropout = Dropout(settings.dropout)
         width = settings.hidden if features is None else scaling.width(features)
@@ -81,8 +86,8 @@ class Network(torch.nn.Module):
         if settings.input_hops:
             self.hop_scales = HopScales(width)
         if features is None:
-            self.embedding = torch.nn.Embedding(nodes, settings.hidden)
-            self.embedding.weight.detach().mul_(_EMBEDDING_NORM / settings.hidden**0.5)
+            vectors = _first_vectors(nodes, settings.hidden, division)
+            self.embedding = torch.nn.Embedding.from_pretrained(vectors, freeze=False)
 
     @classmethod
     def untrained(
@@ -95,7 +100,9 @@ class Network(torch.nn.Module):
     ) -> Self:
         """Draws the first weights from this generator alone."""
         with DrawingFrom(generator):
-            network = cls(settings, scaling, data.num_features, data.num_nodes, classes)
+            network = cls(
+                settings, scaling, data.num_features, data.num_nodes, classes, data.division
+            )
         for module in network.modules() if settings.orthogonal else ():
             if isinstance(module, Linear):
                 torch.nn.init.orthogonal_(module.weight, generator=generator)
@@ -138,7 +145,7 @@ class Network(torch.nn.Module):
     def inputs(self, data: Dataset, nodes: np.ndarray) -> Tensor:
         """Returns the nodes' scaled features, or else their vectors or numbers, on the host."""
         if self in data.vectors:
-            x = take_rows(data.vectors[self], nodes)
+            x = shares.table_rows(data.division, data.vectors[self], nodes)
         elif self.features:
             x = self.scaling.apply(data, nodes)
         else:
@@ -191,17 +198,22 @@ class Network(torch.nn.Module):
                 x = step(x)
         return x
 
-    def logits(self, out: Tensor, rows: Tensor) -> Tensor:
+    def logits(self, out: Tensor, rows: Tensor, mean: Tensor | None = None) -> Tensor:
         """Reads the logits of the nodes `rows [1, n]`, or of the pairs `[2, n]`, off the output."""
         if self.classes:
             return out.index_select(0, rows[0])
-        return self.link_logits(self.link_points(out), rows)
+        return self.link_logits(self.link_points(out, mean), rows)
 
-    def link_points(self, embeddings: Tensor) -> Tensor:
-        """The points whose distances, in the model's own space, say how likely links are."""
+    def link_points(self, embeddings: Tensor, mean: Tensor | None = None) -> Tensor:
+        """The points whose distances, in the model's own space, say how likely links are.
+
+        If they are centred, it is on the `mean` of a larger set, or else on their own.
+        """
         e, kind = embeddings, self.settings.link_embeddings
+        if kind == "centered":
+            e = e - (e.mean(0) if mean is None else mean)
         if kind != "plain":
-            e = F.normalize(e - e.mean(0) if kind == "centered" else e)
+            e = F.normalize(e)
         if mixture := self._link_mixture:
             return mixture.points(e)
         # A tangent vector v ends 2‖v‖ from the origin. Halved, r and t mean the same in each space.
@@ -214,12 +226,23 @@ class Network(torch.nn.Module):
         squared = ops.pair_sqdist(points, pairs, self.curvature)
         return (self.settings.radius - squared) / self.settings.temperature
 
-    def likeliest_links(self, points: Tensor, sources: Tensor, count: int) -> Tensor:
-        """`[S, count]`: the points that score highest with each of `sources [S, d]`, in order."""
+    def likeliest_links(self, points: Tensor, sources: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """`[S, count]`: the points that score highest with each of `sources [S, d]`, in order.
+
+        The second result grows along that order, as their distances do.
+        """
         if not (mixture := self._link_mixture):
-            return ops.knn(sources, points, count, self.curvature).indices
+            return ops.knn(sources, points, count, self.curvature)
         parts = sources.split(spill.rows_per_slice(len(points)))
-        return torch.cat([mixture.all_logits(part, points).topk(count).indices for part in parts])
+        best = [mixture.all_logits(part, points).topk(count) for part in parts]
+        return torch.cat([x.indices for x in best]), -torch.cat([x.values for x in best])
+
+    def join_vectors(self) -> None:
+        """Gives every process all the learned vectors, after which each can answer alone."""
+        if self.features is None and not self.division.is_alone:
+            table = shared_folder.whole(self.division, self.division.sliced(self.embedding.weight))
+            self.embedding = torch.nn.Embedding.from_pretrained(table.to(self.device), freeze=False)
+        self.division = ALONE
 
     @property
     def _link_mixture(self) -> LinkDecoder | None:
@@ -233,8 +256,24 @@ class Network(torch.nn.Module):
             return self.hop_scales(inputs)
         if inputs.is_floating_point():  # features, or the vectors of a graph with new nodes
             return inputs
-        vectors = self.embedding(inputs[:, 0])
+        nodes, division, table = inputs[:, 0], self.division, self.embedding
+        vectors = table(nodes) if division.is_alone else division.fetch(table.weight, nodes)
         return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors
+
+
+def _first_vectors(nodes: int, width: int, division: Division) -> Tensor:
+    """Draws the whole table a slice at a time, and keeps this process's rows.
+
+    Torch draws normal numbers in blocks of 16, so such slices give the numbers of a single draw.
+    """
+    table = torch.empty(division.size(nodes), width)
+    step = 16 * spill.rows_per_slice(16 * width)
+    firsts = [] if table.is_meta else [*range(0, max(nodes - 15, 1), step), nodes]
+    for first, end in pairwise(firsts):
+        drawn = torch.empty(end - first, width).normal_()
+        own = drawn[division.own_from(first)]
+        table[division.size(first) : division.size(end)] = own
+    return table.mul_(_EMBEDDING_NORM / width**0.5)
 
 
 def build_fmgnn(settings: Settings, width: int, classes: int | None, cached: bool = False) -> FMGNN:

@@ -1,5 +1,6 @@
 """The likeliest links that a graph lacks, and the pairs on which a reranker learns to find them."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from fmgnn_fast import Index
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.paths import look_up
 from fmgnn_fast.app.data.topology import Topology
@@ -24,12 +27,16 @@ _MOST_FROM_AN_INDEX = 512  # a hub needs more candidates, which the exact search
 
 
 class Search:
-    """Finds a network's likeliest new links. In a bipartite graph they lead from users to items."""
+    """Finds a network's likeliest new links. In a bipartite graph they lead from users to items.
+
+    On a divided graph, each process holds and searches its own nodes' points, and gets all results.
+    """
 
     def __init__(self, network: Network, data: Dataset, reranker: Reranker | None = None) -> None:
         self._network, self._data, self._reranker = network, data, reranker
-        self._points = network.link_points(inference.embeddings(network, data).to(network.device))
-        self._first_target = data.users or 0
+        self._points = inference.link_points(network, data)
+        self._division, self._first_target = data.division, data.users or 0
+        self._candidates = self._points[self._division.size(self._first_target) :]
 
     def likeliest(
         self, nodes: np.ndarray, count: int, approximate: bool = False
@@ -90,45 +97,58 @@ class Search:
         is_link = look_up(wanted[sources], places, targets) > 0
         parts = self._logits(pairs), inputs, is_link, np.concatenate(weights, dtype="f")[origins]
         logits, inputs, answers, stands_for = (torch.as_tensor(part)[is_kept] for part in parts)
-        return Reranker.fitted(logits, inputs, answers, stands_for, seed)
+        fit = partial(Reranker.fitted, logits, inputs, answers, stands_for, seed)
+        return self._division.from_first(fit)
 
-    @torch.no_grad()
     def _logits(self, pairs: np.ndarray) -> Tensor:
-        ends = torch.from_numpy(pairs).to(self._points.device)
-        return self._network.link_logits(self._points, ends).cpu()
+        ends = torch.from_numpy(pairs)
+        return inference.pair_logits(self._network, self._points, ends, self._division).cpu()
 
     @torch.no_grad()
     def _nearest(self, nodes: np.ndarray, count: int, approximate: bool = False) -> np.ndarray:
         """Finds each node's nearest unlinked nodes, as `[2, P]`: places in `nodes`, targets."""
-        points, candidates = self._points, self._points[self._first_target :]
+        data, candidates, index = self._data, self._candidates, None
         network, by_distance = self._network, self._network.settings.model != "gil"
         if approximate and not by_distance:
             raise ValueError("GIL scores a link by two distances, so its search must be exact")
-        index = search.reported_index(candidates, network.curvature) if approximate else None
+        if approximate and len(candidates):
+            index = search.reported_index(candidates, network.curvature)
         # Enough candidates even if all of a node's links are among them; rounded up to form groups.
-        enough = (
-            np.diff(self._data.topology.either_way().indptr)[nodes].astype(np.int64) + 1 + count
-        )
-        widths = np.minimum(2 ** np.ceil(np.log2(enough)), len(candidates)).astype(np.int64)
+        enough = data.topology.either_way().degrees[nodes].astype(np.int64) + 1 + count
+        most = data.num_nodes - self._first_target
+        widths = np.minimum(2 ** np.ceil(np.log2(enough)), most).astype(np.int64)
         found = [np.empty((2, 0), np.int64)]
         with search.progress(len(nodes), not approximate, by_distance) as advance:
             for width in map(int, np.unique(widths)):
                 group = torch.from_numpy(np.flatnonzero(widths == width))
-                height = spill.rows_per_slice(width)
+                height = spill.rows_per_slice(width * self._division.count)
                 height = height if approximate else min(height, search.NODES_AT_ONCE)
                 for places in map(Tensor.numpy, group.split(height)):
                     sources = nodes[places]
-                    if index is not None and width <= _MOST_FROM_AN_INDEX:
-                        nearest = index.search(points[sources], width).indices
-                    else:
-                        nearest = network.likeliest_links(candidates, points[sources], width)
-                    targets = nearest.cpu().numpy() + self._first_target
+                    targets = self._best_targets(sources, width, index)
                     new = _are_new(self._data, sources, np.arange(len(places))[:, None], targets)
                     rows, columns = np.nonzero(new & (new.cumsum(1) <= count))
                     found.append(np.stack([places[rows], targets[rows, columns]]))
                     advance(len(places))
         both = np.concatenate(found, 1)
         return both[:, np.argsort(both[0], kind="stable")]
+
+    def _best_targets(self, sources: np.ndarray, count: int, index: Index | None) -> np.ndarray:
+        """`[S, count]`: the nodes that score highest with each source, linked or not, in order."""
+        division, candidates = self._division, self._candidates
+        points = shares.table_rows(division, self._points, sources)
+        own = min(count, len(candidates))
+        if not own:
+            places, distances = points[:, :0].long(), points[:, :0]
+        elif index is not None and count <= _MOST_FROM_AN_INDEX:
+            places, distances = index.search(points, own)
+        else:
+            places, distances = self._network.likeliest_links(candidates, points, own)
+        targets = division.rank + division.count * (places + division.size(self._first_target))
+        if not division.is_alone:
+            targets, distances = (division.joined(each.T).T for each in (targets, distances))
+            targets = targets.gather(1, distances.argsort(dim=1, stable=True)[:, :count])
+        return targets.cpu().numpy()
 
 
 def best_new(
@@ -162,5 +182,5 @@ def some_sources(
 def _are_new(
     data: Dataset, sources: np.ndarray, rows: np.ndarray, targets: np.ndarray
 ) -> np.ndarray:
-    is_linked = look_up(data.topology.either_way()[sources], rows, targets) != 0
+    is_linked = look_up(data.topology.either_way().rows(sources), rows, targets) != 0
     return ~is_linked & (targets != sources[rows]) & (targets >= (data.users or 0))

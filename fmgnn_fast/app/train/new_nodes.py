@@ -4,11 +4,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy import sparse
 from torch import Tensor
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
+from fmgnn_fast.app.data.hops import hop_slices
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import id_arrays
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 UNKNOWN = -1
 _MOST_STEPS = 16  # from a known node; farther ones count as unconnected
@@ -40,19 +44,38 @@ def old_numbers(
     return numbers
 
 
-def vectors(table: Tensor, numbers: np.ndarray, topology: Topology) -> Tensor:
+def vectors(
+    table: Tensor, numbers: np.ndarray, topology: Topology, of_table: Division = ALONE
+) -> Tensor:
     """Returns a row of the `table` for a known node, and its neighbours' mean for a new one.
 
     New nodes are reached step by step from the known ones. The rest get the mean of the table.
+    The table is divided as `of_table` says, and the result as the graph is.
     """
-    learned, is_set = table.detach().cpu().numpy(), numbers != UNKNOWN
-    found, waiting = learned[numbers] * is_set[:, None], np.flatnonzero(~is_set)
+    learned, is_set, division = table.detach().cpu(), numbers != UNKNOWN, topology.division
+    nodes, width, first = topology.own_nodes(), learned.shape[1], 0
+    found = np.empty((len(nodes), width), np.float32)
+    for part in shares.even_slices(of_table, numbers[nodes].clip(0), width):
+        found[first : (first := first + len(part))] = shares.table_rows(of_table, learned, part)
+    found[~is_set[nodes]] = 0
+    linked = topology.either_way()
+
+    def sums(part: np.ndarray) -> np.ndarray:
+        rows = linked.matrix[division.place(part)].astype(np.float32)
+        table, places = shares.holding(division, torch.from_numpy(found), rows.indices)
+        rows = sparse.csr_array((rows.data, places.numpy(), rows.indptr), (len(part), len(table)))
+        return rows @ table.numpy()
+
     for _ in range(_MOST_STEPS):
-        rows = topology.either_way()[waiting].astype(np.float32)
-        totals = rows @ is_set.astype(np.float32)
-        if not (is_reached := totals > 0).any():
+        waiting = np.flatnonzero(~is_set[nodes])
+        totals = linked.matrix[waiting].astype(np.float32) @ is_set.astype(np.float32)
+        if not shares.anywhere(division, (is_reached := totals > 0).any()):
             break
-        found[waiting[is_reached]] = rows[is_reached] @ found / totals[is_reached, None]
-        is_set[waiting[is_reached]], waiting = True, waiting[~is_reached]
-    found[waiting] = learned.mean(0)
+        reached = waiting[is_reached]
+        parts = hop_slices(linked, nodes[reached], width)
+        found[reached] = np.concatenate([*map(sums, parts)]) / totals[is_reached, None]
+        is_set[nodes[reached]] = True
+        is_set = shares.anywhere(division, is_set)
+    total = shares.total(of_table, learned.numpy().sum(0, dtype=float))
+    found[~is_set[nodes]] = total / shares.total(of_table, len(learned))
     return torch.from_numpy(found)

@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.runs.picture import MOST_POINTS, Picture, in_a_plane
 from fmgnn_fast.app.train import inference
@@ -32,15 +33,19 @@ def draw(
     network: Network, data: Dataset, target: Target | None, path: str | os.PathLike[str]
 ) -> None:
     nodes = np.random.default_rng(0).permutation(data.num_nodes)[:MOST_POINTS]
+
+    def whole(slices: Iterable[Tensor]) -> Tensor:
+        return shares.whole(data.division, torch.cat(list(slices)))
+
     if isinstance(gnn := network.gnn, FMGNN):
         before_readout = network.steps()[0][:-1]
-        states = torch.cat(list(inference.run(network, before_readout, data, nodes)))
+        states = whole(inference.run(network, before_readout, data, nodes))
         curvatures, weights = (
             list(map(float, gnn.readout.k)),
             attention_weights(states, gnn.readout),
         )
     else:
-        states = inference.embeddings(network, data, nodes)[:, None]
+        states = whole([inference.embeddings(network, data, nodes)])[:, None]
         curvatures, weights = [network.curvature or 0.0], torch.ones(1)
     name, shown = next(iter(parts_of(target).items())) if target else ("", None)
     colored = _COLORED[shown.kind].format(name) if shown else "the lighter, the more links"
@@ -51,18 +56,24 @@ def draw(
         colors = colormaps["viridis"](colors / max(colors.max(), 1))
     else:
         slices = inference.class_logits(network, data, nodes)
-        colors = _colors(shown, (logits[:, : shown.width].cpu() for logits in slices), picture)
+        colors = _colors(shown, whole(_shown(shown, logits) for logits in slices), picture)
     for vectors, k, weight in zip(states.cpu().unbind(1), curvatures, weights, strict=True):
         points = _lifted(in_a_plane(vectors, spread=vectors - vectors.mean(0)), k)
         note, radius = f"\nattention {weight:.2f}", abs(k or 1) ** -0.5
         picture.add_panel(points, colors, k, note, radius).set_adjustable("datalim")
-    picture.save(path)
+    data.division.from_first(lambda: picture.save(path))
 
 
-def _colors(target: Target, slices: Iterable[Tensor], picture: Picture) -> np.ndarray:
+def _shown(target: Target, logits: Tensor) -> Tensor:
+    """Returns each node's scaled number, or its likeliest class or tag."""
+    own = logits[:, : target.width].cpu()
+    return own[:, 0] if target.kind == "numbers" else target.probabilities(own).argmax(1)
+
+
+def _colors(target: Target, shown: Tensor, picture: Picture) -> np.ndarray:
     """Returns a colour for each node's prediction, and adds a legend of the classes or tags."""
     if target.kind == "numbers":
-        ranks = torch.cat(list(slices))[:, 0].argsort().argsort()
+        ranks = shown.argsort().argsort()
         return colormaps["viridis"](ranks.numpy() / len(ranks))
     palette = colormaps["tab10" if target.width <= 10 else "tab20"]
     if target.width <= _MOST_IN_LEGEND:
@@ -70,8 +81,7 @@ def _colors(target: Target, slices: Iterable[Tensor], picture: Picture) -> np.nd
         marks = [Line2D([], [], color=palette(i), marker="o", ls="") for i in range(len(names))]
         for text in picture.figure.legend(marks, names, loc="outside right center").get_texts():
             text.set_parse_math(False)
-    likeliest = torch.cat([target.probabilities(logits).argmax(1) for logits in slices])
-    return palette(likeliest.numpy() % palette.N)
+    return palette(shown.numpy() % palette.N)
 
 
 def attention_weights(states: Tensor, readout: CoresetReadout) -> Tensor:

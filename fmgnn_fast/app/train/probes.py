@@ -96,16 +96,17 @@ class Probes:
 
         The guesses need no label at either end, so this is precise even with few labels.
         """
-        matrix = self._data.topology.matrix
-        if not matrix.nnz:
+        topology = self._data.topology
+        if not topology.num_edges:
             return False
-        count = min(matrix.nnz, _MOST_EDGES)
-        entries = np.random.default_rng(0).choice(matrix.nnz, count, replace=False)
-        ends = matrix.indices[entries], np.searchsorted(matrix.indptr, entries, "right") - 1
+        count = min(topology.num_edges, _MOST_EDGES)
+        entries = np.random.default_rng(0).choice(topology.num_edges, count, replace=False)
+        ends = topology.edges_at(entries)[:2]
         nodes, places = np.unique(np.concatenate(ends), return_inverse=True)
         sources, targets = np.split(self._rough_guesses(nodes.astype(np.int64))[places], 2)
         agreement = ((sources - sources.mean(0)) * (targets - targets.mean(0))).sum(1)
-        return bool(agreement.mean() > _CLEAR * agreement.std() / count**0.5)
+        is_clear = bool(agreement.mean() > _CLEAR * agreement.std() / count**0.5)
+        return topology.division.from_first(lambda: is_clear)
 
     def _rough_guesses(self, nodes: np.ndarray) -> np.ndarray:
         """Guesses from each label's mean features or, with none, from labels two steps away."""
@@ -119,7 +120,7 @@ class Probes:
             size=(answers.shape[1], _PROJECTIONS)
         )
         for _ in range(2):
-            guesses = data.topology.matrix @ guesses / data.topology.degrees.clip(1)[:, None]
+            guesses = data.topology.times(guesses) / data.topology.degrees.clip(1)[:, None]
         return guesses[nodes]
 
     @cached_property
@@ -157,6 +158,10 @@ class Probes:
         return np.einsum("a,aibj,b->ij", shares, self._products, shares, optimize=True)
 
     def _ridge(self, gram: np.ndarray) -> Fit:
+        """Unlike machines may round differently, and must still choose one form."""
+        return self._data.division.from_first(lambda: self._left_out(gram))
+
+    def _left_out(self, gram: np.ndarray) -> Fit:
         """Leaves each node out in turn, in closed form. `gram` is that of centred inputs."""
         count, answers = len(gram), self._answers
         square = max(float(np.trace(gram)) / count, 1e-12)

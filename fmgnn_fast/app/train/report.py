@@ -85,7 +85,7 @@ def _candidates(
         yield part, sums.row, sums.col, sums.data * rule.of_target[sums.col]
     for part in spill.split_by_work(wide := sources[is_wide], np.full(len(wide), total)):
         table = np.multiply(paths.to_all(part, rule.weights), rule.of_target, order="C")
-        table[paths.links[part].nonzero()] = table[np.arange(len(part)), part] = 0
+        table[paths.links.rows(part).nonzero()] = table[np.arange(len(part)), part] = 0
         scores, targets = map(Tensor.numpy, torch.from_numpy(table).topk(min(SUGGESTIONS, total)))
         rows, columns = scores.nonzero()
         yield part, rows, targets[rows, columns], scores[rows, columns]

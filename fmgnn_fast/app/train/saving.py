@@ -1,20 +1,28 @@
 """Networks as JSON and tensors, and the way from older formats of the folder to the present one."""
 
 import operator
+import re
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fmgnn_fast.app.data.features import Scaling
-from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.files.folder import Packed, Writable
+from fmgnn_fast.app.files.tensor_file import Tensors
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.reranker import Reranker
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.limits import as_count, as_size
 
+T = TypeVar("T")
+
+# Learned vectors, their optimiser's moments, and the running mean of the predictions.
+_BY_NODE = re.compile(r".*embedding\.weight|optimizer1/0\.exp_avg(_sq)?|consistency/by_node")
 # Version 1 lacked many settings. It worked as their defaults do, except for these.
 _VERSION_1: dict[str, Any] = {"scaling": "balanced", "negatives": "linked", "break_ties": True}
 _VERSION_1_SCALING = ("mean", "factor")  # they were among the network's weights
@@ -42,28 +50,40 @@ def upgraded(content: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
     return content | {"runs": [content["scores"]], "reports": [{}], "users": None}, renamed
 
 
-def pack_network(network: Network) -> Packed:
+def is_by_node(name: str) -> bool:
+    """Whether a tensor of a model or a checkpoint has a row for each node, and so is divided."""
+    return bool(_BY_NODE.fullmatch(name))
+
+
+def in_slices(tensors: dict[str, Tensor], division: Division) -> Tensors:
+    """Prepares the divided ones among the tensors for their way into a file."""
+    return {name: division.sliced(x) if is_by_node(name) else x for name, x in tensors.items()}
+
+
+def pack_network(network: Network) -> Writable:
     content = {name: getattr(network, name) for name in ("nodes", "features", "classes")}
     content |= {"settings": asdict(network.settings), "unit_rows": network.scaling.unit_rows}
     content["pooled"] = isinstance(network, GraphNetwork)
     # Networks share a scaling, and safetensors refuses tensors that share memory.
     learned = {name: array.clone() for name, array in network.scaling.learned.items()}
-    return content, network.state_dict() | nested("scaling", learned)
+    return content, in_slices(network.state_dict() | nested("scaling", learned), network.division)
 
 
-def unpack_network(content: dict[str, Any], tensors: dict[str, Tensor]) -> Network:
+def unpack_network(
+    content: dict[str, Any], tensors: dict[str, Tensor], division: Division = ALONE
+) -> Network:
     """The saved tensors become the weights, so forged sizes fail before anything is allocated."""
     settings, nodes = Settings(**content["settings"]), as_count("nodes", content["nodes"])
     features, classes = (
         None if content[name] is None else as_size(name, content[name], name)
         for name in ("features", "classes")
     )
-    _check_numbers(tensors)
+    division.each(lambda: _check_numbers(tensors))
     learned = {name: array.double() for name, array in inside("scaling", tensors).items()}
     scaling = Scaling(settings.scaling if features else "none", learned, bool(content["unit_rows"]))
     with torch.device("meta"):
         kind = GraphNetwork if content.get("pooled") else Network
-        network = kind(settings, scaling, features, nodes, classes)
+        network = kind(settings, scaling, features, nodes, classes, division)
     weights = {name: t.float() for name, t in tensors.items() if not name.startswith("scaling.")}
     network.load_state_dict(weights, assign=True)
     return network
@@ -88,7 +108,7 @@ def _check_numbers(tensors: dict[str, Tensor]) -> None:
             raise ValueError(f"{name} does not hold finite floating-point numbers")
 
 
-def pack_parts(parts: list[Network]) -> Packed:
+def pack_parts(parts: list[Network]) -> Writable:
     """Packs the trained parts of a hybrid."""
     packed = [pack_network(part) for part in parts]
     groups = (nested(f"parts.{number}", own) for number, (_, own) in enumerate(packed))
@@ -96,12 +116,16 @@ def pack_parts(parts: list[Network]) -> Packed:
     return {"parts": [content for content, _ in packed]}, tensors
 
 
-def unpack_parts(content: dict[str, Any], tensors: dict[str, Tensor]) -> list[Network]:
+def unpack_parts(
+    content: dict[str, Any], tensors: dict[str, Tensor], division: Division = ALONE
+) -> list[Network]:
     parts = enumerate(content["parts"])
-    return [unpack_network(part, inside(f"parts.{number}", tensors)) for number, part in parts]
+    return [
+        unpack_network(part, inside(f"parts.{number}", tensors), division) for number, part in parts
+    ]
 
 
-def nested(group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def nested(group: str, tensors: Mapping[str, T]) -> dict[str, T]:
     return {f"{group}.{name}": tensor for name, tensor in tensors.items()}
 
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train.defaults import Defaults
 from fmgnn_fast.app.train.model import Model
@@ -70,9 +70,13 @@ class Schedule:
         """
         if not run.has_folder:
             return None
-        about = {"data": ranks.from_first(data.digest), "task": task, "seeds": self._seeds}
+        about = {
+            "data": shares.once(data.division, data.digest),
+            "task": task,
+            "seeds": self._seeds,
+        }
         if not run.lacks(_DIGITS):
-            about[_DIGITS] = ranks.from_first(data.digits_digest)
+            about[_DIGITS] = shares.once(data.division, data.digits_digest)
         if run.lacks("input_hops") and isinstance(self.recipe, Defaults):
             self.recipe = self.recipe.before_input_hops()
             self._recipes = self._by_split(self.recipe)
@@ -83,7 +87,8 @@ class Schedule:
                     break
         first, *others = self._recipes.values()
         networks = first if all(each == first for each in others) else [*chain(*others), *first]
-        return run.begin(_describe(networks, run) | about, _WHEN_TO_STOP)
+        finished = run.describe(_describe(networks, run) | about, _WHEN_TO_STOP)
+        return None if finished is None else Model._opened(finished, run.device, data.division)
 
     def stages(self, seeds_done: int, folds_done: int, parts_done: int) -> Iterator[Stage]:
         """Yields the stages that are left after so many seeds, folds and parts."""

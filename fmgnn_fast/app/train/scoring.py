@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmgnn_fast.app.data import splits
+from fmgnn_fast.app.data import shares, splits
 from fmgnn_fast.app.data.dataset import Dataset
-from fmgnn_fast.app.files.folder import Packed
-from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.files.folder import Packed, Writable
 from fmgnn_fast.app.runs import result
 from fmgnn_fast.app.runs.run import Run
 from fmgnn_fast.app.train import inference, report, saving
@@ -48,7 +47,8 @@ class Tally:
         self._parts: list[Network] = []  # of the hybrid that is being trained
         self._interrupted_loop: Packed | None = None
         self._winner: Winner | None = None  # among the forms of the network that is being trained
-        run.restore(self._set_state)
+        is_divided = not graph.division.is_alone
+        run.restore(self._set_state, lambda name: is_divided and saving.is_by_node(name))
 
     def counts(self) -> tuple[int, int, int]:
         """Returns how many seeds are finished, how many folds of the next, and how many parts."""
@@ -87,7 +87,7 @@ class Tally:
             assess = partial(_of_labels, task, tested, model.scores, outcome)
         else:
             assess = partial(_of_links, self._graph, learner, parts, outcome)
-        self._add_seed(model, *ranks.from_first(assess))
+        self._add_seed(model, *shares.once(task.data.division, assess))
 
     def kept_model(self) -> Model:
         """Returns the model that is best on validation, or else the first."""
@@ -97,7 +97,7 @@ class Tally:
             best.scores = best.scores | {"val": None, "test": fmean(r["test"] for r in best.runs)}
         return best
 
-    def state(self, loop: Loop) -> Packed:
+    def state(self, loop: Loop) -> Writable:
         """Returns what a checkpoint holds."""
         (progress, tensors), (content, of_parts) = loop.state(), saving.pack_parts(self._parts)
         best, of_best = result.pack(self._best) if self._best else (None, {})
@@ -114,11 +114,12 @@ class Tally:
                 loop.restore(*state)
 
     def _set_state(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        device = self._run.device
+        device, division = self._run.device, self._graph.division
         if content["best"]:
-            packed = content["best"], saving.inside("seed", tensors)
-            self._best = result.unpack(Model, packed, device)
-        self._parts = [part.to(device) for part in saving.unpack_parts(content, tensors)]
+            self._best = Model._unpack(
+                content["best"], saving.inside("seed", tensors), device, division
+            )
+        self._parts = [part.to(device) for part in saving.unpack_parts(content, tensors, division)]
         self._guesses = [tensors[f"guesses.{fold}"].clone() for fold in range(content["folds"])]
         self._interrupted_loop = content["progress"], tensors
         self._winner = Winner(*content["winner"]) if content.get("winner") else None
@@ -144,7 +145,7 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, learner: Learner, progress: Progress) -> "Outcome":
-        """Fits the reranker, if any, and scores the test. The first process does it for all."""
+        """Fits the reranker, if any, and scores the test."""
         task = learner.task
 
         def work_out() -> Outcome:
@@ -157,7 +158,7 @@ class Outcome(NamedTuple):
             about = {"metric": task.metric, "epoch": progress.best_epoch}
             return found._replace(scores=about | found.scores | {"test": test})
 
-        return ranks.from_first(work_out)
+        return shares.once(task.data.division, work_out)
 
     @classmethod
     def _of_labels(cls, learner: Learner, task: NodeTask, val: float | None) -> "Outcome":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from fmgnn_fast.app.data import splits
+from fmgnn_fast.app.data import shares, splits
 from fmgnn_fast.app.data.dataset import DataError, Dataset
 from fmgnn_fast.app.files import id_arrays
 from fmgnn_fast.app.files.names import NO_LABEL, SPLITS, category, excerpt
 from fmgnn_fast.app.files.spelling import check_spelling
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.runs import result
-from fmgnn_fast.app.train import new_nodes
-from fmgnn_fast.app.train.history import NEW, TEST, TRAIN, VAL, History
+from fmgnn_fast.app.train import new_nodes, saving
+from fmgnn_fast.app.train.history import NEW, TEST, TRAIN, VAL, Examples, History
 from fmgnn_fast.app.train.layers import FIXED_BY_AXES
 from fmgnn_fast.app.train.model import Model
 from fmgnn_fast.app.train.network import Network
@@ -43,13 +44,13 @@ _MOST_FOR_FOLDS = 2000  # new labels
 _log = logging.getLogger("fmgnn_fast")
 
 
-def model_in(start: Model | str | os.PathLike[str]) -> Model:
-    """Returns the model itself, or the one in this folder."""
+def model_in(start: Model | str | os.PathLike[str], division: Division = ALONE) -> Model:
+    """Returns the model itself, or the one in this folder, with a share of its learned vectors."""
     if isinstance(start, Model):
         return start
     if not isinstance(start, str | os.PathLike):
         raise TypeError(f"start must be a Model or its folder, got {type(start).__name__}")
-    return result.load(Model, start, torch.device("cpu"))
+    return Model._opened(result.open_saved(Model, start, division), torch.device("cpu"), division)
 
 
 class Start:
@@ -108,14 +109,14 @@ class Start:
         if network.features is None:
             # The task's edges lack the held-out links, which must not shape a new node.
             table = old_weights["embedding.weight"]
-            table = new_nodes.vectors(table, self._numbers, task.data.topology)
+            table = new_nodes.vectors(table, self._numbers, task.data.topology, old.division)
             old_weights["embedding.weight"] = table
         outputs, wider = torch.empty(0), weights
         if isinstance(task, NodeTask):
             outputs = self._old_outputs(task.target)
             # The axes that count outputs are those that grow in a network with one more.
             with torch.device("meta"):
-                sizes = network.features, network.nodes, len(outputs) + 1
+                sizes = network.features, network.nodes, len(outputs) + 1, network.division
                 wider = type(network)(network.settings, network.scaling, *sizes).state_dict()
         for name in FIXED_BY_AXES if network.settings.axis_readout else ():
             del weights[name]
@@ -161,7 +162,7 @@ class Start:
         lost = ", and so are their learned vectors" * (has_learned_inputs and len(gone) > 0)
         _log.info(f"Since the start, {len(new):,} nodes are new. {len(gone):,} are gone{lost}.")
 
-    def _uses(self, graph: Dataset, examples: np.ndarray) -> np.ndarray:
+    def _uses(self, graph: Dataset, examples: Examples) -> np.ndarray:
         """Returns what each of these examples has been used for."""
         ids, old_ids, has_sides = graph.row_ids, self._old_ids, graph.users is not None
         had_names, has_names = self._old.ids is not None, graph.ids is not None
@@ -181,8 +182,7 @@ class Start:
                 "is known to be new, and nothing is tested"
             )
         # The next run will know the examples by the names that they have now.
-        parts = [examples[:, uses == use] for use in (TRAIN, VAL, TEST)]
-        self.history = self.history.joined(History.of(graph.row_ids, parts, has_sides))
+        self.history = self.history.joined(History.by_use(graph.row_ids, examples, uses, has_sides))
         if self._model._history is None:
             _log.warning(
                 "Warning: the model to start from was saved without a record of its split, so "
@@ -211,13 +211,14 @@ class Start:
             is_kept = self._uses(graph, links) >= wanted
             _report_left_out(int(np.sum(~is_kept)), "links")
             parts = np.where(is_kept, wanted, TRAIN)
+            held = [links[:, parts == use] for use in (VAL, TEST)]
         else:
-            parts = self._uses(graph, links := graph.topology.links())
+            parts = self._uses(graph, every := graph.topology.links())
             new = np.random.default_rng([seed, 0]).permutation(np.flatnonzero(parts == NEW))
             val, test = splits.held_out_counts(len(new))
             parts[new[:val]], parts[new[val : val + test]] = VAL, TEST
-        held = {"val": links[:, parts == VAL], "test": links[:, parts == TEST]}
-        return replace(graph, held_links=held, published=None)
+            held = [every.at(np.flatnonzero(parts == use)) for use in (VAL, TEST)]
+        return replace(graph, held_links=dict(zip(SPLITS[1:], held, strict=True)), published=None)
 
     def _old_part(self, target: Target, name: str) -> Target | None:
         """The old target of a label: that of its name or, if either label is alone, of its kind."""
@@ -273,6 +274,10 @@ def _report_left_out(count: int, examples: str) -> None:
 def _digest(model: Model) -> str:
     checksum = hashlib.sha256()
     for network in model.networks:
-        for tensor in network.state_dict().values():
-            checksum.update(tensor.cpu().contiguous().numpy().tobytes())
+        for name, tensor in network.state_dict().items():
+            parts: Iterable[torch.Tensor] = [tensor]
+            if saving.is_by_node(name):
+                parts = shares.table_slices(network.division, tensor.cpu(), network.nodes)
+            for part in parts:
+                checksum.update(part.cpu().contiguous().numpy().tobytes())
     return checksum.hexdigest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -15,13 +16,13 @@ from torch import Generator, Tensor
 
 from fmgnn_fast.app.data import splits
 from fmgnn_fast.app.data.dataset import DataError, Dataset
-from fmgnn_fast.app.data.topology import Edges
+from fmgnn_fast.app.data.links import Links
+from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.train import baselines, targets
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.app.train.targets.measures import area_under_roc
+from fmgnn_fast.app.train.training_links import Batch, ListedLinks, NumberedLinks
 from fmgnn_fast.limits import as_size
-
-Batch = slice | Tensor  # which of an epoch's examples a step takes
 
 _MOST_UNLABELLED = 10_000
 
@@ -57,10 +58,10 @@ class Task(Protocol):
     val: Examples
     test: Examples
 
-    def split(self) -> list[np.ndarray]:
+    def split(self) -> Sequence[np.ndarray | Links]:
         """Returns the nodes `[1, n]` or links `[2, n]` of training, validation and the test."""
 
-    def begin_epoch(self, generator: Generator) -> Edges | None:
+    def begin_epoch(self, generator: Generator) -> Edges | Topology | None:
         """Returns the edges that messages cross in this epoch, or None for all of `data`."""
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
@@ -181,41 +182,34 @@ class LinkTask:
         self.val = _contrast(held_out[:, :val].to(device), unlinked[:, :val].to(device))
         self.test = _contrast(held_out[:, val:].to(device), unlinked[:, val:].to(device))
         self.data = replace(data, topology=data.topology.without(held_out.numpy()))
-        if data.published:
+        if data.published and train is not None:
             ends = data.topology.edges_between(train).compacted().ends
             self.data.published = data.published._replace(edge_index=ends)
-        self._train = self._wanted = train.to(device)
-        self.train_size = train.shape[1]
-        if settings.mask_links:
-            self._edges = data.topology.edges_between(self._train)
+        self._links = self.data.topology.links()
+        self.train_size = self._links.count
         self.epoch_size = math.ceil((settings.mask_links or 1) * self.train_size)
-        if settings.negatives == "all":
-            self._keys = splits.pair_keys(self._train, data.num_nodes)
+        self._train: ListedLinks | NumberedLinks
+        if settings.batch_size:
+            self._train = NumberedLinks(self.data.topology, self._links, settings, self.epoch_size)
         else:
-            is_linked = np.zeros(data.num_nodes, bool)
-            is_linked[train.numpy()] = True
+            train = torch.from_numpy(self._links.all()) if train is None else train
+            self._train = ListedLinks(data.topology, train.to(device), settings, self.epoch_size)
+        if settings.negatives == "linked":
+            is_linked = self.data.topology.either_way().degrees > 0
             linked = torch.from_numpy(np.flatnonzero(is_linked)).to(device)
             # The nodes that each end of a pair is drawn from.
             users = int(is_linked[: data.users].sum())
             self._linked = (linked[:users], linked[users:]) if data.users else (linked, linked)
 
-    def split(self) -> list[np.ndarray]:
-        return [self._train.cpu().numpy(), self.val.links, self.test.links]
+    def split(self) -> Sequence[np.ndarray | Links]:
+        return [self._links, self.val.links, self.test.links]
 
-    def begin_epoch(self, generator: Generator) -> Edges | None:
+    def begin_epoch(self, generator: Generator) -> Edges | Topology | None:
         """With `mask_links`, the loss asks for links that carry no messages, as the test does."""
-        if not self._settings.mask_links:
-            return None
-        order = torch.randperm(self.train_size, generator=generator, device=generator.device)
-        self._wanted = self._train[:, order[: self.epoch_size]]
-        kept, (ends, weights) = order[self.epoch_size :], self._edges
-        both_ways = torch.cat([kept, kept + self.train_size])
-        return Edges(
-            ends[:, both_ways], None if weights is None else weights[both_ways]
-        ).compacted()
+        return self._train.hide_some(generator) if self._settings.mask_links else None
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
-        links, most = self._wanted[:, which], self._settings.links_per_step
+        links, most = self._train.wanted(which), self._settings.links_per_step
         if 0 < most < links.shape[1]:
             chosen = torch.randint(links.shape[1], [most], generator=generator, device=links.device)
             links = links[:, chosen]
@@ -225,12 +219,10 @@ class LinkTask:
             # though it is the likeliest to lack a link.
             ends = [_choice(side, count, generator, random) for side in self._linked]
             return _contrast(links, torch.stack(ends))
-        drawn, is_unlinked = splits.draw_pairs(
-            self._keys, data.num_nodes, count, generator, data.users
-        )
+        drawn = splits.draw_pairs(data.num_nodes, count, generator, data.users)
         examples = _contrast(links, drawn)
         # Ignoring the few draws that hit a link, and not dropping them, spares a GPU the wait.
-        examples.answers[count:] *= is_unlinked
+        examples.answers[count:] *= self._train.are_unlinked(drawn)
         return examples
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
