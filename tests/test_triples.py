@@ -11,9 +11,9 @@ from training_helpers import Killed, kill_at
 import fmgnn_fast
 from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.space import Space
-from fmgnn_fast.app.embed.triples import training
+from fmgnn_fast.app.embed.triples import order, training
 from fmgnn_fast.app.embed.triples.facts import Facts
-from fmgnn_fast.app.embed.triples.training import Completion, Recipe, shuffled
+from fmgnn_fast.app.embed.triples.training import Completion, Recipe
 
 PEOPLE, TOWNS = 60, 6
 
@@ -148,8 +148,8 @@ def test_new_answers_are_the_best_that_are_not_known(trained):
 
 
 def test_the_prior_expects_no_second_answer_where_none_has_one():
-    triples = np.array([[0, 0, 4], [1, 0, 4], [2, 0, 4]]).T
-    prior = Facts(triples, 5).count_prior(1, np.ones(5, bool))
+    triples = np.array([[0, 0, 4], [1, 0, 4], [2, 0, 4], [3, 1, 4]]).T
+    prior = Facts(triples, 5).count_prior(1)
     assert np.exp(prior) == pytest.approx([1 / 4] * 3 + [4 / 1.2] * 2)
 
 
@@ -231,7 +231,10 @@ def test_a_warm_step_never_waits_and_its_replay_is_the_eager_step():
     assert all(map(torch.equal, *ends))
 
 
-def test_each_epoch_takes_every_query_once_and_in_another_order():
-    epochs = shuffled(torch.randperm(50), torch.arange(150)).view(3, 50)
+@pytest.mark.parametrize("table", [50, 16])
+def test_each_epoch_takes_every_query_once_and_in_another_order(table, monkeypatch):
+    monkeypatch.setattr(order, "_LONGEST_TABLE", table)
+    queries = order.Order(50, np.random.default_rng(0), torch.device("cpu"))
+    epochs = queries.at(torch.arange(150)).view(3, 50)
     assert epochs.sort().values.tolist() == [list(range(50))] * 3
     assert len(epochs.unique(dim=0)) == 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,11 +12,14 @@ import typer
 
 from fmgnn_fast.app.cli import _common, _files, _triples_report
 from fmgnn_fast.app.files.layout import Layout
+from fmgnn_fast.app.processes import ranks
 
 _triples = partial(typer.Option, rich_help_panel="A knowledge graph, in place of --edges")
 _space = partial(typer.Option, rich_help_panel="The space")
 _start = partial(typer.Option, rich_help_panel="New nodes in an earlier embedding")
 _run = partial(typer.Option, rich_help_panel="Runs and results")
+
+_log = logging.getLogger("fmgnn_fast")
 
 
 def embed(
@@ -95,35 +99,56 @@ def embed(
         _common.fail("give --triples, or --edges and --preserve, but not both")
     if not triples and (valid or test or relation):
         _common.fail("--valid, --test and --relation need --triples")
+    if not (triples or (edges and (preserve or start))):
+        _common.fail("say what to embed: --edges with --preserve, or --triples")
     place, backend = _common.find_device(device)
+    place = ranks.join(place)
     from fmgnn_fast.app.embed import edges as edge_lists
     from fmgnn_fast.app.embed.fitting import embed_edges
     from fmgnn_fast.app.embed.growth.start import open_start
     from fmgnn_fast.app.embed.result import Embedding
     from fmgnn_fast.app.embed.settings import Settings, TripleSettings
     from fmgnn_fast.app.embed.triples import sources
-    from fmgnn_fast.app.embed.triples.fitting import embed_triples
+    from fmgnn_fast.app.embed.triples.fitting import embed_and_report, embed_triples
     from fmgnn_fast.app.embed.triples.result import TripleEmbedding
     from fmgnn_fast.app.runs.run import Run
 
-    # A wrong setting is refused before a long read.
-    kind: Any = TripleEmbedding if triples else Embedding
-    is_chosen, earlier = space == "auto", open_start(kind, start, move_old, out)
-    if earlier:
-        space, preserve = earlier.space(space, dim), earlier.preserve(preserve)
     settings: dict[str, Any] = {"space": space, "dim": dim, "epochs": epochs, "seed": seed}
     settings |= {"baseline": baseline, "held_out": held_out}
     how: dict[str, Any] = {"out": out, "resume": resume, "device": place, "progress": True}
-    if triples:
+
+    # A wrong setting is refused before a long read.
+    def run_on_triples() -> dict[str, Any]:
+        if earlier := open_start(TripleEmbedding, start, move_old, out):
+            settings["space"] = earlier.space(space, dim)
         checked, columns = TripleSettings(**settings), files.as_triple_columns(relation)
-        parts = sources.gather(triples, valid, test, columns, files.as_dialect())
-        report = embed_triples(parts, checked, Run(TripleEmbedding, **how), earlier).scores
-    elif edges and preserve:
-        of_edges = Settings(preserve=preserve, **settings)
-        graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), preserve)
-        report = embed_edges(graph, of_edges, Run(Embedding, **how), earlier).scores
-    else:
-        _common.fail("say what to embed: --edges with --preserve, or --triples")
+        run = Run(TripleEmbedding, **how, is_shared=not earlier)
+        parts = sources.gather(triples, valid, test, columns, files.as_dialect(), run.division)
+        if earlier:
+            return embed_triples(parts, checked, run, earlier).scores
+        return embed_and_report(parts, checked, run)
+
+    def run_on_edges() -> dict[str, Any]:
+        assert edges is not None
+        kept: Any = preserve
+        if earlier := open_start(Embedding, start, move_old, out):
+            settings["space"], kept = earlier.space(space, dim), earlier.preserve(preserve)
+        checked = Settings(preserve=kept, **settings)
+        graph = edge_lists.read(edges, files.as_layout(Layout()), files.as_dialect(), kept)
+        return embed_edges(graph, checked, Run(Embedding, **how), earlier).scores
+
+    with ranks.watching():
+        if triples and not start:
+            report = run_on_triples()
+        else:
+            if ranks.count() > 1:
+                _log.warning(
+                    "Warning: only --triples without --start is divided among processes, so the "
+                    "first works alone and the others wait. Leave out torchrun to use all cores."
+                )
+            report = ranks.from_first(run_on_triples if triples else run_on_edges)
+    if not ranks.is_first():
+        return
     if as_json:
         typer.echo(json.dumps(report | {"backend": backend, "device": str(place)}))
         return
@@ -135,9 +160,9 @@ def embed(
     if triples:
         _triples_report.print_report(report)
     else:
-        print_scores = _print_hierarchy if preserve == "hierarchy" else _print_distances
+        print_scores = _print_hierarchy if report["preserve"] == "hierarchy" else _print_distances
         print_scores(report, held_out and not start)
-        _print_verdict(report, chosen=is_chosen and not start)
+        _print_verdict(report, chosen=space == "auto" and not start)
     typer.echo(f"Saved the embedding in {out}" if out else "Pass --out to keep the embedding.")
 
 

@@ -51,6 +51,9 @@ def embed(
 
     Give either `edges` and `preserve`, or `triples`.
 
+    In a script that `torchrun` starts, `triples` without a `start` are divided among the processes.
+    All must then make the same call, and each gets the whole result. Any other call works alone.
+
     Args:
         edges: a CSV, TSV or Parquet file, pairs of ids, node numbers `[2, E]`, or a PyG `Data`.
         preserve: with `"hierarchy"` each edge leads from a child to a parent, and a node is placed
@@ -104,8 +107,11 @@ def embed(
     if triples is not None:
         if not (edges is preserve is weight is None):
             raise ValueError("triples take no edges, preserve or weight")
-        chosen = TripleSettings(*common), Run(TripleEmbedding, out, resume, device, progress)
-        return embed_triples(sources.gather(triples, valid, test), *chosen, earlier)
+        checked = TripleSettings(*common)
+        of_triples = Run(TripleEmbedding, out, resume, device, progress, is_shared=not earlier)
+        with of_triples.division.watching():
+            graph = sources.gather(triples, valid, test, division=of_triples.division)
+            return embed_triples(graph, checked, of_triples, earlier)
     if edges is None or preserve is None or not (valid is test is None):
         raise ValueError("give edges and preserve, or else triples, which may have valid and test")
     settings = Settings(*common, preserve)

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 
 from fmgnn_fast.app.files import ambiguities, ids, names
 from fmgnn_fast.app.files.headers import find_header, index_columns
-from fmgnn_fast.app.files.id_arrays import Triples
+from fmgnn_fast.app.files.id_arrays import Triples, digest
 from fmgnn_fast.app.files.layout import Dialect, names_among
 from fmgnn_fast.app.files.tables import Database, Row, Table, connect, is_number, literal
 from fmgnn_fast.app.files.triple_header import is_header
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 Columns = tuple[str | None, str | None, str | None]  # of the head, the relation and the tail
 ASKED = -1  # the number of the `?` in a query
@@ -32,24 +33,31 @@ class _File(NamedTuple):
     relation: int
 
 
-def read_triples(path: Path, columns: Columns, dialect: Dialect, known: Triples) -> Triples:
-    """Reads facts. The names that are `known` keep their numbers, and new ones follow them."""
+def read_triples(
+    path: Path, columns: Columns, dialect: Dialect, known: Triples, division: Division = ALONE
+) -> Triples:
+    """Reads facts. The names that are `known` keep their numbers, and new ones follow them.
+
+    Every process gets all the names, and its share of the rows.
+    """
     with connect() as database:
-        table, ends, relation = _open(database, path, columns, dialect, known)
+        table, ends, relation = division.each(
+            lambda: _open(database, path, columns, dialect, known)
+        )
         if known.is_reordered and not (table.names or any(columns)):
             raise ValueError(
                 f"{path} has no header, and that of the file before it has an unusual order. "
                 f"{_NAME_THE_COLUMNS}"
             )
-        entities, (heads, tails) = _numbered(table, ends, known.ids)
+        entities, (heads, tails) = _numbered(table, ends, known.ids, division)
         listed = len(known.ids)
-        ambiguities.check_ids(table, entities, listed, np.stack([heads, tails]), None, 0)
+        ambiguities.check_ids(table, entities, listed, np.stack([heads, tails]), None, 0, division)
         if not dialect.exact_ids and pc.index(entities, "?", listed).as_py() >= 0:
             raise ValueError(
                 f"{path} has a ? in place of an entity. Such queries are for predict. To take it "
                 "for a name, pass --exact-ids"
             )
-        relations, (kinds,) = _numbered(table, [relation], known.relations)
+        relations, (kinds,) = _numbered(table, [relation], known.relations, division)
         ambiguities.check_spelling(table, len(known.relations))
     order = [ends[0], relation, ends[1]]
     header = [table.names[i] for i in order] if table.names else known.header
@@ -82,13 +90,15 @@ def _list(database: Database, known: pa.LargeStringArray) -> None:
 
 
 def _numbered(
-    table: Table, columns: Sequence[int], known: pa.LargeStringArray
+    table: Table, columns: Sequence[int], known: pa.LargeStringArray, division: Division
 ) -> tuple[pa.LargeStringArray, np.ndarray]:
     """Returns the known names with the new ones of these columns, and the cells' numbers."""
     _list(table.database, known)
-    new = ids.unlisted(table, columns)
+    new = division.each(lambda: ids.unlisted(table, columns))
+    division.check_same(f"names in {table.path}", lambda: digest([new]))
     ids.add(table.database, new, len(known) + np.arange(len(new)))
-    return pa.concat_arrays([known, new]), ids.look_up(table, columns, "")[0].astype(np.int64)
+    numbers = ids.look_up(table, columns, "", division=division)[0]
+    return pa.concat_arrays([known, new]), numbers.astype(np.int64)
 
 
 def _open(

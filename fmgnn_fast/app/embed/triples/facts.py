@@ -4,7 +4,12 @@ A *query* is an entity and a *direction*. Direction 2r asks for the tails of rel
 direction 2r + 1 for its heads, so both ends are trained and ranked by the same code.
 """
 
+from functools import cached_property
+
 import numpy as np
+
+from fmgnn_fast.app.embed.triples import shares
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 # An entity's count of a direction falls in the class that begins with one of these.
 _COUNT_CLASSES = np.array([0, 1, 2, 3, 5, 9, 17, 65])
@@ -23,10 +28,16 @@ def with_new_name(triples: np.ndarray, is_new: tuple[np.ndarray, np.ndarray]) ->
 
 
 class Facts:
-    def __init__(self, triples: np.ndarray, entities: int) -> None:
+    """A process keeps the facts whose answers are its own entities, and calls those by place."""
+
+    def __init__(self, triples: np.ndarray, entities: int, division: Division = ALONE) -> None:
         starts, directions, answers = both_directions(triples)
-        order = np.argsort(keys := directions * entities + starts)
-        self._entities, self._keys, self._answers = entities, keys[order], answers[order]
+        facts = np.stack([directions * entities + starts, division.place(answers)])
+        owners = division.owner(answers)
+        del starts, directions, answers
+        facts = shares.sent(facts, owners, division)
+        self._keys, self._answers = facts.take(np.argsort(facts[0]), 1)
+        self._entities, self._division = entities, division
 
     def answers(self, starts: np.ndarray, direction: int) -> np.ndarray:
         """Returns `[2, E]`: each query's place in `starts`, beside each of its known answers."""
@@ -41,9 +52,14 @@ class Facts:
         first, end = np.searchsorted(
             self._keys, np.array([direction, direction + 1]) * self._entities
         )
-        return np.bincount(self._answers[first:end], minlength=self._entities)
+        return self._counted(self._answers[first:end])
 
-    def count_prior(self, direction: int, is_seen: np.ndarray) -> np.ndarray:
+    @cached_property
+    def is_seen(self) -> np.ndarray:
+        """Whether each entity has a triple."""
+        return self._counted(self._answers) > 0
+
+    def count_prior(self, direction: int) -> np.ndarray:
         """Returns the log of how much likelier each entity is as a new answer than as an old one.
 
         Training favours the entities that are answers already. But a word that has its hypernym
@@ -58,5 +74,11 @@ class Facts:
 
         some = counts[counts > 0]
         new, old = (np.bincount(class_of(n), some, len(_COUNT_CLASSES)) for n in (some - 1, some))
-        unanswered = (_COUNT_CLASSES == 0) * _COUNT_OF_NONE * (is_seen.sum() - len(some))
-        return np.log((new + 1) / (old + unanswered + 1))[class_of(counts)]
+        unanswered = (_COUNT_CLASSES == 0) * (self.is_seen.sum() - len(some))
+        new, old, unanswered = shares.total(
+            np.stack([new, old, unanswered], dtype=float), self._division
+        )
+        return np.log((new + 1) / (old + _COUNT_OF_NONE * unanswered + 1))[class_of(counts)]
+
+    def _counted(self, answers: np.ndarray) -> np.ndarray:
+        return np.bincount(answers, minlength=self._division.size(self._entities))

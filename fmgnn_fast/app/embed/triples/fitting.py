@@ -11,14 +11,15 @@ from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.growth.start import Start, described
 from fmgnn_fast.app.embed.settings import TripleSettings
 from fmgnn_fast.app.embed.space import Space
+from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.embed.triples.growth import GrownCompletion, Inheritance
 from fmgnn_fast.app.embed.triples.model import Frequencies, Scorer, Tables
 from fmgnn_fast.app.embed.triples.report import Judge
-from fmgnn_fast.app.embed.triples.result import TripleEmbedding
+from fmgnn_fast.app.embed.triples.result import DividedEmbedding, TripleEmbedding
 from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph, with_some_held_out
 from fmgnn_fast.app.embed.triples.training import Completion
 from fmgnn_fast.app.files import id_arrays
-from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.files.folder import Writable
 from fmgnn_fast.app.runs.run import Run
 
 _GPU_STEPS = 1_000  # at least so many lie between two checkpoints, each of which waits for the GPU
@@ -30,21 +31,60 @@ def embed_triples(
     run: Run[TripleEmbedding],
     start: Start[TripleEmbedding] | None,
 ) -> TripleEmbedding:
+    """Returns the whole embedding in every process. A run with a start is never divided."""
     with run:
-        parts = {part: id_arrays.digest([x]) for part, x in graph.parts.items()}
-        data = parts | {"names": id_arrays.digest([graph.ids, graph.relations])}
-        if finished := run.begin(described(run, asdict(settings) | {"data": data}, start)):
+        if finished := run.begin(described(run, _description(graph, settings), start)):
             return finished
         old = Inheritance(graph, start) if start else None
-        graph = old.without_leaks(graph) if old else graph
-        if holds_out := settings.held_out and "valid" not in graph.parts:
-            graph = (old.with_some_held_out if old else with_some_held_out)(graph, settings.seed)
-        fit = _Fit(graph, settings, run)
-        scorer, report = fit.go_on_from(old) if old else fit.from_nothing()
-        report["held_out"] = holds_out and "valid" in graph.parts
+        graph, scorer, report = learned = _learn(graph, settings, run, old)
         if old:
             return run.finish(old.result(graph, scorer, report | {"start": old.changes(graph)}))
-        return run.finish(TripleEmbedding(graph.known(), report["triples"], scorer, report))
+        if run.division.is_alone:
+            return run.finish(TripleEmbedding(graph.known(), report["triples"], scorer, report))
+        _save(learned, run)
+        embedding = learned.whole()
+        embedding.description = run.description
+        return embedding
+
+
+def embed_and_report(
+    graph: KnowledgeGraph, settings: TripleSettings, run: Run[TripleEmbedding]
+) -> dict[str, Any]:
+    """As `embed_triples`, but returns only the report, so that no process gathers the tables."""
+    with run:
+        if finished := run.describe(described(run, _description(graph, settings), None)):
+            with finished.slot.parsing():
+                return dict(finished.content["scores"])
+        learned = _learn(graph, settings, run, None)
+        _save(learned, run)
+        return learned.scores
+
+
+def _description(graph: KnowledgeGraph, settings: TripleSettings) -> dict[str, Any]:
+    graph.division.check_same("settings", partial(asdict, settings))
+    parts = {part: shares.digest(x, graph.division) for part, x in graph.parts.items()}
+    data = parts | {"names": id_arrays.digest([graph.ids, graph.relations])}
+    return asdict(settings) | {"data": data}
+
+
+def _learn(
+    graph: KnowledgeGraph,
+    settings: TripleSettings,
+    run: Run[TripleEmbedding],
+    old: Inheritance | None,
+) -> DividedEmbedding:
+    graph = old.without_leaks(graph) if old else graph
+    if holds_out := settings.held_out and "valid" not in graph.parts:
+        graph = (old.with_some_held_out if old else with_some_held_out)(graph, settings.seed)
+    fit = _Fit(graph, settings, run)
+    scorer, report = fit.go_on_from(old) if old else fit.from_nothing()
+    report["held_out"] = holds_out and "valid" in graph.parts
+    return DividedEmbedding(graph, scorer, report)
+
+
+def _save(learned: DividedEmbedding, run: Run[TripleEmbedding]) -> None:
+    if run.has_folder:
+        run.save_result(*learned.pack())
 
 
 class _Fit:
@@ -59,19 +99,22 @@ class _Fit:
         self._settings, self._run, self._judge = settings, run, Judge(graph)
         self._triples, self._sizes = graph.parts["triples"], (len(graph.ids), len(graph.relations))
         self._space, self._repeats = Space.parse(settings.space), graph.repeats["triples"]
+        self._division, self._count = graph.division, graph.count("triples")
         self._counts = {part: self._judge.counts(part) for part in ("valid", "test")}
         self._flat: dict[str, Any] | None = None
         self._placed: dict[str, Tensor] = {}
         self._unfinished: dict[str, Tensor] = {}
-        run.restore(self._set_state)
+        run.restore(self._set_state, is_divided=lambda name: name != "step")
 
     def from_nothing(self) -> tuple[Scorer, dict[str, Any]]:
         settings, space = self._settings, self._space
-        task = Completion(self._triples, *self._sizes, settings.epochs, self._run.device)
+        how = settings.epochs, self._run.device
+        task = Completion(self._triples, *self._sizes, *how, division=self._division)
         needs_twin = settings.baseline and not space.is_flat and any(self._counts.values())
         if needs_twin and self._flat is None:
             twin = self._train(task, Space.split(space.dim, 0), "flat twin")
             self._flat = self._judge.tune_and_score(twin)
+            del twin
         scorer = self._train(task, space, "embedding")
         return scorer, self._report(scorer, self._judge.tune_and_score(scorer), task.recipe.epochs)
 
@@ -95,11 +138,12 @@ class _Fit:
         return scorer, self._report(scorer, self._judge.score_apart(scorer, is_new), epochs)
 
     def _report(self, scorer: Scorer, own: dict[str, Any], epochs: int) -> dict[str, Any]:
-        cheap = self._judge.metrics(Frequencies(self._triples, *self._sizes, self._run.device))
+        commonest = Frequencies(self._triples, *self._sizes, self._run.device, self._division)
+        cheap = self._judge.metrics(commonest)
         report = {
             "entities": self._sizes[0],
             "relations": self._sizes[1],
-            "triples": self._triples.shape[1],
+            "triples": self._count,
             "repeats": self._repeats,
             "space": str(self._space),
             "curvature": scorer.k,
@@ -118,7 +162,8 @@ class _Fit:
     def _train(self, task: Completion, space: Space, purpose: str) -> Scorer:
         recipe, device = task.recipe, self._run.device
         steps = recipe.epochs * recipe.steps_per_epoch
-        descent = Descent(task, space, steps, self._settings.seed, device)
+        # A replay cannot follow the changing sizes of a share of the batch.
+        descent = Descent(task, space, steps, self._settings.seed, device, self._division.is_alone)
         if self._unfinished:
             with self._run.parsing_checkpoint():
                 descent.restore(self._unfinished)
@@ -132,11 +177,13 @@ class _Fit:
             save_every=1 if device.type == "cpu" else _GPU_STEPS,
         )
         points = descent.coordinates
-        return Scorer(task.finish(points), points.k, self._triples, 0.0)
+        return Scorer(task.finish(points), points.k, self._triples, 0.0, self._division)
 
-    def _state(self, descent: Descent) -> Packed:
+    def _state(self, descent: Descent) -> Writable:
         placed = {f"placed.{name}": x for name, x in self._placed.items()}
-        return {"flat": self._flat}, descent.state() | placed
+        state = descent.state()
+        tables = {name: self._division.sliced(x) for name, x in state.items() if name != "step"}
+        return {"flat": self._flat}, {**state, **tables, **placed}
 
     def _set_state(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         names = [name for name in Tables._fields if f"placed.{name}" in tensors]

@@ -14,6 +14,7 @@ from fmgnn_fast.app.embed.growth.start import Matching, Start, are_among, check_
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.embed.triples.facts import both_directions, with_new_name
 from fmgnn_fast.app.embed.triples.model import Scorer, Tables, query_points
+from fmgnn_fast.app.embed.triples.order import Order
 from fmgnn_fast.app.embed.triples.result import TripleEmbedding
 from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph, with_some_held_out
 from fmgnn_fast.app.embed.triples.training import Completion, Recipe, Trained
@@ -168,7 +169,7 @@ class GrownCompletion(Completion):
             is_old = (degrees > 0) & ~entities
             biases = typical(tables.biases.numpy()[is_old, 0], degrees[is_old], degrees[entities])
             tables.biases[entities, 0] = torch.tensor(biases, dtype=torch.float32)
-        order = to_tensor(random.permutation(len(self._queries)), device)
+        order = Order(self._query_count, random, device)
         tables = Tables(*(to_tensor(x, device) for x in tables))
         trained = Trained(tables, self._k, self.recipe, order)
         if self._is_new:  # in these batches a new entity is the answer too often to learn its bias

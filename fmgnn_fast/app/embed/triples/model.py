@@ -1,14 +1,18 @@
 """RotH (Chami et al., 2020) with a scaling for each direction, and its scores of all entities."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.embed.triples.facts import Facts
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 _QUERIES_AT_ONCE = 512  # this bounds the list of their known answers
 # An entity without a training triple lies at the origin, which is nearer to a query than most
@@ -41,12 +45,21 @@ class Scorer:
     """The score of an answer is `bias + prior_weight · count_prior - dist(query, answer)²`.
 
     Queries are NumPy arrays, and results come back on the CPU.
+
+    With a division it takes this process's share of the triples and of the entities, and all the
+    moves. It then only `ranks`, and all processes must give it the same queries.
     """
 
-    def __init__(self, tables: Tables, k: float, triples: np.ndarray, prior_weight: float) -> None:
+    def __init__(
+        self,
+        tables: Tables,
+        k: float,
+        triples: np.ndarray,
+        prior_weight: float,
+        division: Division = ALONE,
+    ) -> None:
         self.tables, self.k, self.prior_weight = tables, k, prior_weight
-        self._facts = Facts(triples, len(tables.vectors))
-        self._is_seen = np.bincount(triples[::2].ravel(), minlength=len(tables.vectors)) > 0
+        self._triples, self._division = triples, division
 
     def all_scores(self, starts: np.ndarray, directions: np.ndarray) -> Tensor:
         vectors = self.tables.vectors
@@ -67,14 +80,15 @@ class Scorer:
     def ranks(self, queries: np.ndarray, known: Facts, candidates: int) -> Tensor:
         """Ranks the answers of `queries [3, Q]` among the first entities, less known answers."""
         starts, directions, answers = queries
-        vectors, ranks = self.tables.vectors[:candidates], torch.empty(len(starts)).double()
-        for rows, direction, points, bias in self._groups(starts, directions):
-            own = self._on_device(answers[rows])
-            exclude = self._on_device(known.answers(starts[rows], direction))
-            found = ops.entity_ranks(
-                points, vectors, self.k, own, bias[:candidates], exclude=exclude
-            )
-            ranks[rows] = found.cpu().double()
+        ranks, own = torch.empty(len(starts)).double(), self._division.size(candidates)
+        vectors = self.tables.vectors[:own]
+        if not self._division.is_alone:
+            vectors = F.pad(vectors, (0, 0, 0, _QUERIES_AT_ONCE))
+        rank = self._ranks_alone if self._division.is_alone else self._ranks_together
+        for group in self._groups(starts, directions):
+            exclude = self._on_device(known.answers(starts[group.rows], group.direction))
+            found = rank(group, self._on_device(answers[group.rows]), vectors, exclude)
+            ranks[group.rows] = found.cpu().double()
         return ranks
 
     def top(
@@ -89,9 +103,40 @@ class Scorer:
             best[rows], scores[rows] = found.indices.cpu(), found.scores.cpu()
         return best, scores
 
+    def _ranks_alone(
+        self, group: Group, answers: Tensor, vectors: Tensor, exclude: Tensor
+    ) -> Tensor:
+        bias = group.bias[: len(vectors)]
+        return ops.entity_ranks(group.points, vectors, self.k, answers, bias, exclude=exclude)
+
+    def _ranks_together(
+        self, group: Group, answers: Tensor, vectors: Tensor, exclude: Tensor
+    ) -> Tensor:
+        """Each process counts its own entities that beat an answer, and the counts add up.
+
+        The answers are copied into spare rows at the end of `vectors`. That count is then the rank
+        among all rows, less the rank among the copies. An answer's own row is among the excluded.
+        """
+        own, lookup = len(vectors) - _QUERIES_AT_ONCE, self._division.look_up(answers)
+        copies, biases = lookup.fetch(self.tables.vectors), lookup.fetch(group.bias)
+        vectors = vectors[: own + len(copies)]
+        vectors[own:] = copies
+        places = torch.arange(len(copies), device=copies.device)
+        bias = torch.cat([group.bias[:own], biases])
+        in_all = ops.entity_ranks(
+            group.points, vectors, self.k, own + places, bias, exclude=exclude
+        )
+        in_copies = ops.entity_ranks(group.points, copies, self.k, places, biases)
+        return 1 + self._division.total(in_all.double() - in_copies)
+
+    @cached_property
+    def _facts(self) -> Facts:
+        entities = int(shares.total(len(self.tables.vectors), self._division))
+        return Facts(self._triples, entities, self._division)
+
     def _prior(self, direction: int) -> np.ndarray:
-        prior = self.prior_weight * self._facts.count_prior(direction, self._is_seen)
-        return np.where(self._is_seen, prior, _BIAS_OF_UNSEEN)
+        prior = self.prior_weight * self._facts.count_prior(direction)
+        return np.where(self._facts.is_seen, prior, _BIAS_OF_UNSEEN)
 
     def _groups(self, starts: np.ndarray, directions: np.ndarray) -> Iterator[Group]:
         vectors, biases, moves = self.tables
@@ -100,10 +145,8 @@ class Scorer:
         for direction, own in zip(present.tolist(), np.split(order, firsts)[1:], strict=True):
             bias = biases[:, 0] + self._on_device(self._prior(direction)).to(biases.dtype)
             for rows in np.split(own, range(_QUERIES_AT_ONCE, len(own), _QUERIES_AT_ONCE)):
-                points = query_points(
-                    vectors[self._on_device(starts[rows])], moves[direction], self.k
-                )
-                yield Group(rows, direction, points, bias)
+                asking = self._division.fetch(vectors, self._on_device(starts[rows]))
+                yield Group(rows, direction, query_points(asking, moves[direction], self.k), bias)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.tables.vectors.device)
@@ -113,11 +156,17 @@ class Frequencies(Scorer):
     """The cheap baseline: an answer's score is how often it answers this direction in training."""
 
     def __init__(
-        self, triples: np.ndarray, entities: int, relations: int, device: torch.device
+        self,
+        triples: np.ndarray,
+        entities: int,
+        relations: int,
+        device: torch.device,
+        division: Division = ALONE,
     ) -> None:
-        shapes = (entities, 2), (entities, 1), (2 * relations, 8)
+        own = division.size(entities)
+        shapes = (own, 2), (own, 1), (2 * relations, 8)
         nothing = Tables(*(torch.zeros(shape, device=device) for shape in shapes))
-        super().__init__(nothing, 0.0, triples, 1.0)
+        super().__init__(nothing, 0.0, triples, 1.0, division)
 
     def _prior(self, direction: int) -> np.ndarray:
         return self._facts.counts(direction)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.embed.triples.facts import Facts, both_directions, with_new_name
 from fmgnn_fast.app.embed.triples.model import Scorer
 from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph
@@ -15,27 +16,34 @@ _UNVALIDATED_PRIOR_WEIGHT = 0.5
 
 
 class Judge:
-    """Ranks each held-out part. Validation knows nothing of the test: no triple, and no entity."""
+    """Ranks each held-out part. Validation knows nothing of the test: no triple, and no entity.
+
+    Every process asks all the queries, of its own entities.
+    """
 
     def __init__(self, graph: KnowledgeGraph) -> None:
         self._graph = graph
         self._parts: dict[str, tuple[np.ndarray, Facts, int]] = {}
-        known = graph.parts["triples"]
+        self._held_out: dict[str, np.ndarray] = {}
+        known, division = graph.parts["triples"], graph.division
         for part in ("valid", "test"):
             if part in graph.parts:
                 known = np.hstack([known, graph.parts[part]])
-                queries, candidates = both_directions(graph.parts[part]), known[::2].max() + 1
-                self._parts[part] = queries, Facts(known, len(graph.ids)), int(candidates)
+                whole = shares.at(graph.parts[part], np.arange(graph.count(part)), division)
+                candidates = int(shares.total(known[::2].max(initial=0), division, "max")) + 1
+                facts = Facts(known, len(graph.ids), division)
+                self._held_out[part] = whole
+                self._parts[part] = both_directions(whole), facts, candidates
 
     def counts(self, part: str) -> dict[str, int] | None:
         """Says how many triples of a part are scored, and how many of those have an unseen name."""
         if part not in self._parts:
             return None
-        triples, trained = self._graph.parts[part], self._graph.parts["triples"]
+        triples, (entities, relations) = self._held_out[part], self._graph.occurrences()
         return {
             "triples": triples.shape[1],
-            "with_unseen_entity": int((~np.isin(triples[::2], trained[::2])).any(0).sum()),
-            "with_unseen_relation": int((~np.isin(triples[1], trained[1])).sum()),
+            "with_unseen_entity": int((entities[triples[::2]] == 0).any(0).sum()),
+            "with_unseen_relation": int((relations[triples[1]] == 0).sum()),
             "repeats": self._graph.repeats[part],
         }
 
@@ -65,7 +73,7 @@ class Judge:
         found: dict[str, Any] = {"prior_weight": weight}
         for part, arguments in self._parts.items():
             ranks = scorer.ranks(*arguments).numpy().reshape(2, -1)
-            has_new = with_new_name(self._graph.parts[part], is_new)
+            has_new = with_new_name(self._held_out[part], is_new)
             found[part] = {**_metrics(ranks), "without_prior": alone[part]}
             for name, some in ("new", ranks[:, has_new]), ("old", ranks[:, ~has_new]):
                 count = some.shape[1]

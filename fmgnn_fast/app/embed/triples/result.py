@@ -13,11 +13,15 @@ from torch import Tensor
 
 from fmgnn_fast import limits, ops
 from fmgnn_fast.app.embed.space import Space
+from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.embed.triples.facts import Facts
 from fmgnn_fast.app.embed.triples.model import Scorer, Tables
+from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph
 from fmgnn_fast.app.files import id_arrays
-from fmgnn_fast.app.files.folder import Packed
+from fmgnn_fast.app.files.folder import Packed, Writable
 from fmgnn_fast.app.files.id_arrays import Triples
+from fmgnn_fast.app.files.tensor_file import Tensors
+from fmgnn_fast.app.runs import shared_folder
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
 
 _FOR_TAILS, _FOR_HEADS = 0, 1
@@ -200,13 +204,12 @@ class TripleEmbedding(Result):
         return [rows.copy() for rows in np.broadcast_arrays(*vectors)]
 
     def _pack(self) -> Packed:
-        ids, relations, triples, header, _ = self.known
-        tensors = self._scorer.tables._asdict() | id_arrays.pack(ids)
-        tensors["triples"] = torch.tensor(triples, dtype=torch.int32)
+        tensors = self._scorer.tables._asdict()
+        tensors["triples"] = torch.tensor(self.known.numbers, dtype=torch.int32)
         if self._former.size:
             tensors["former"] = torch.tensor(self._former, dtype=torch.int32)
-        content = {"relations": relations.to_pylist(), "header": list(header)}
-        return content | {"scores": self.scores}, tensors
+        content, of_names = _pack_names(self.known, self.scores)
+        return content, tensors | of_names
 
     @classmethod
     def _unpack(
@@ -232,3 +235,39 @@ class TripleEmbedding(Result):
         trained = limits.as_count("triples", scores["triples"])
         scorer = Scorer(tables, k, known.numbers[:, :trained], weight)
         return cls(known, trained, scorer, scores, former.numpy())
+
+
+class DividedEmbedding(NamedTuple):
+    """What each of the processes that made an embedding has of it. The methods are collective."""
+
+    graph: KnowledgeGraph
+    scorer: Scorer
+    scores: dict[str, Any]
+
+    def pack(self) -> Writable:
+        """Returns what `TripleEmbedding._pack` would."""
+        content, of_names = _pack_names(self.graph, self.scores)
+        return content, {**self._tensors(torch.int32), **of_names}
+
+    def whole(self) -> TripleEmbedding:
+        """Gives every process the embedding, on the CPU. Its large tables are mapped files."""
+        graph, scorer, trained = self.graph, self.scorer, self.scores["triples"]
+        tensors = self._tensors(torch.long).items()
+        *tables, triples = (shared_folder.whole(graph.division, x).cpu() for _, x in tensors)
+        known = Triples(graph.ids, graph.relations, triples.numpy(), graph.header)
+        scorer = Scorer(Tables(*tables), scorer.k, known.numbers[:, :trained], scorer.prior_weight)
+        return TripleEmbedding(known, trained, scorer, self.scores)
+
+    def _tensors(self, of_triples: torch.dtype) -> Tensors:
+        division, (vectors, biases, moves) = self.graph.division, self.scorer.tables
+        return {
+            "vectors": division.sliced(vectors),
+            "biases": division.sliced(biases),
+            "moves": moves,
+            "triples": shares.sliced([*self.graph.parts.values()], division, of_triples),
+        }
+
+
+def _pack_names(named: Triples | KnowledgeGraph, scores: dict[str, Any]) -> Packed:
+    content = {"relations": named.relations.to_pylist(), "header": list(named.header)}
+    return content | {"scores": scores}, id_arrays.pack(named.ids)

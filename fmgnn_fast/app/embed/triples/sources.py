@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,25 +13,41 @@ import torch
 
 from fmgnn_fast import limits
 from fmgnn_fast.app.embed.edges import as_id
+from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.files import id_arrays, names
 from fmgnn_fast.app.files.id_arrays import NO_IDS, Triples
 from fmgnn_fast.app.files.layout import Dialect
 from fmgnn_fast.app.files.triple_header import is_header
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 5_000
+_POOL = 2**17  # a larger graph's held-out triples are drawn from a sample of this size
 _USUAL = Dialect()
 
 _log = logging.getLogger("fmgnn_fast")
 
 
 class KnowledgeGraph(NamedTuple):
-    """Each part is `[3, T]`: the numbers of heads, relations and tails. No triple occurs twice."""
+    """Each part is `[3, T]`: the numbers of heads, relations and tails. No triple occurs twice.
+
+    With a division, a process has all the names, and its share of each part.
+    """
 
     ids: pa.LargeStringArray
     relations: pa.LargeStringArray
     parts: dict[str, np.ndarray]  # `triples`, and `valid` and `test` if there are such
     repeats: dict[str, int]  # how many rows of each part repeated an earlier triple
     header: Sequence[str]  # of the training file
+    division: Division = ALONE
+
+    def count(self, part: str) -> int:
+        return shares.count(self.parts[part], self.division)
+
+    def occurrences(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns how often each entity, and each relation, stands in the training triples."""
+        triples, division = self.parts["triples"], self.division
+        entities = shares.occurrences(triples[::2], len(self.ids), division)
+        return entities, shares.occurrences(triples[1], len(self.relations), division)
 
     def known(self) -> Triples:
         """Returns the triples of all parts, with those for training first."""
@@ -43,6 +60,7 @@ def gather(
     test: Any,
     columns: tuple[str | None, str | None, str | None] = (None, None, None),
     dialect: Dialect = _USUAL,
+    division: Division = ALONE,
 ) -> KnowledgeGraph:
     """Numbers the parts in turn, so that no number depends on a later part."""
     known = Triples(NO_IDS, NO_IDS, np.empty((3, 0), np.int64))
@@ -54,13 +72,16 @@ def gather(
         if isinstance(source, str | os.PathLike):
             from fmgnn_fast.app.files.triple_file import read_triples  # only files need DuckDB
 
-            known = read_triples(Path(source), columns, dialect.of(part), known)
+            known = read_triples(Path(source), columns, dialect.of(part), known, division)
         else:
-            known = _from_memory(part, source, known)
+            known = division.each(partial(_from_memory, part, source, known))
+            division.check_same(part, partial(id_arrays.digest, known[:3]))
+            known = known._replace(numbers=known.numbers[:, division.own])
         header = header or known.header
-        parts[part] = _not_among(known.numbers, list(parts.values()))
-        repeats[part] = known.numbers.shape[1] - parts[part].shape[1]
-        if not parts[part].size:
+        parts[part] = shares.distinct(known.numbers, list(parts.values()), division)
+        count = shares.count(parts[part], division)
+        repeats[part] = shares.count(known.numbers, division) - count
+        if not count:
             cause = "only repeats earlier triples" if repeats[part] else "is empty"
             raise ValueError(f"{part} {cause}: it must hold triples of its own")
         if repeats[part] and part != "triples":
@@ -68,7 +89,7 @@ def gather(
                 f"Warning: {repeats[part]:,} rows of {part} repeat earlier triples, which would "
                 "flatter its scores, so they are not scored again."
             )
-    return KnowledgeGraph(known.ids, known.relations, parts, repeats, header)
+    return KnowledgeGraph(known.ids, known.relations, parts, repeats, header, division)
 
 
 def with_some_held_out(
@@ -81,29 +102,30 @@ def with_some_held_out(
 
     A run with a start holds out some triples `again`, and draws its share only among the fresh.
     """
-    triples, random = graph.parts["triples"], np.random.default_rng([seed, 1])
+    share, division, total = graph.parts["triples"], graph.division, graph.count("triples")
+    random = np.random.default_rng([seed, 1])
+    is_sampled = total > _POOL and is_fresh is None
+    pool = np.sort(random.choice(total, _POOL, replace=False)) if is_sampled else np.arange(total)
+    triples = shares.at(share, pool, division)
     order = random.permutation(triples.shape[1])
     is_spare = np.ones(len(order), bool)
     is_fresh = is_spare.copy() if is_fresh is None else is_fresh
     again = ~is_spare if again is None else again
     order = order[np.argsort(2 * again[order] + is_fresh[order], kind="stable")]
-    is_spare[np.unique(triples[::2, order].T, return_index=True)[1] // 2] = False
-    is_spare[np.unique(triples[1, order], return_index=True)[1]] = False
+    for cells, in_all in zip((triples[::2], triples[1:2]), graph.occurrences(), strict=True):
+        present, firsts, counts = np.unique(
+            cells[:, order].T, return_index=True, return_counts=True
+        )
+        is_spare[firsts[counts == in_all[present]] // len(cells)] = False
     count = int(min(_HELD_OUT_SHARE * is_fresh.sum(), _MOST_HELD_OUT * is_fresh.mean()))
     spare = order[is_spare]
     drawn = random.permutation(spare[is_fresh[spare]])[:count]
     if not len(held := np.sort(np.append(drawn, spare[again[spare]]))):
         return graph
-    parts = graph.parts | {"triples": np.delete(triples, held, 1), "valid": triples[:, held]}
+    parts = {"triples": shares.without(share, pool[held], division)}
+    parts["valid"] = triples[:, held[division.own]]
+    parts |= {part: x for part, x in graph.parts.items() if part == "test"}
     return graph._replace(parts=parts, repeats=graph.repeats | {"valid": 0})
-
-
-def _not_among(triples: np.ndarray, earlier: list[np.ndarray]) -> np.ndarray:
-    """Returns the distinct triples that no earlier part has, sorted, whatever their order was."""
-    joined = np.hstack([*earlier, triples])
-    order = np.lexsort(joined)  # it is stable, so the earliest of equal triples comes first
-    is_first = np.diff(joined[:, order], prepend=-1).any(0)
-    return joined[:, order[is_first & (order >= joined.shape[1] - triples.shape[1])]]
 
 
 def _from_memory(part: str, source: Any, known: Triples) -> Triples:

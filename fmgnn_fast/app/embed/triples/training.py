@@ -12,8 +12,12 @@ from torch.nn import Parameter
 from fmgnn_fast import ops
 from fmgnn_fast.app.embed.draws import Draws, to_tensor
 from fmgnn_fast.app.embed.space import Space
+from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.embed.triples.facts import both_directions
 from fmgnn_fast.app.embed.triples.model import Tables, query_points
+from fmgnn_fast.app.embed.triples.order import Order
+from fmgnn_fast.app.processes.division import ALONE, Division
+from fmgnn_fast.app.processes.sliced import spans
 
 # It is fixed, since the training loss drives a learned one to 0, for no gain in the ranks.
 CURVATURE = -0.3
@@ -57,7 +61,7 @@ class Recipe(NamedTuple):
 class Trained:
     """The tables as parameters, the optimiser's group for each, and an order of the queries."""
 
-    def __init__(self, tables: Tables, k: float, recipe: Recipe, order: Tensor) -> None:
+    def __init__(self, tables: Tables, k: float, recipe: Recipe, order: Order) -> None:
         self.tables, self.k, self.order = Tables(*map(Parameter, tables)), k, order
         vectors, biases, moves = self.tables
         # With a curvature, Adam scales a row as a whole. At 0 its steps are half of the rate.
@@ -76,6 +80,9 @@ class Completion:
     the softmax over all entities, and is that softmax on a small graph.
 
     The batches come from the triples that are `asked`, by default from all.
+
+    With a division, a process has its share of the triples and of each table. It takes those of a
+    batch's queries that come from its own triples, and fetches the rows that they need.
     """
 
     def __init__(
@@ -86,42 +93,44 @@ class Completion:
         epochs: int | None,
         device: torch.device,
         asked: np.ndarray | None = None,
+        division: Division = ALONE,
     ) -> None:
-        self._triples, self._relations = triples, relations
+        self._triples, self._relations, self._division = triples, relations, division
         queries = both_directions(triples if asked is None else asked)
-        degrees = np.bincount(triples[::2].ravel(), minlength=entities)
+        self._query_count = shares.count(queries, division)
+        degrees = shares.occurrences(triples[::2], entities, division)
         self._is_seen = degrees > 0
-        members = np.argsort(-degrees, kind="stable")[: self._is_seen.sum()]
-        self.recipe = self._recipe_for(2 * triples.shape[1], len(members), epochs)
+        members = np.argsort(-degrees, kind="stable")[: self._is_seen.sum()].astype(np.int32)
+        self.recipe = self._recipe_for(2 * shares.count(triples, division), len(members), epochs)
         sizes = _stratum_sizes(np.sqrt(degrees[members]))
-        strata = np.zeros(entities, np.int64)
+        strata = np.zeros(entities, np.int32)
         strata[members] = np.repeat(np.arange(len(sizes)), sizes)
         arrays = queries.T.copy(), members, strata, sizes, np.cumsum(sizes) - sizes
         self._queries, self._members, self._strata, self._sizes, self._firsts = (
             to_tensor(array, device) for array in arrays
         )
         # A step's table holds the answers, and then the candidates.
-        places = torch.arange(self.recipe.batch + len(sizes), device=device)
-        self._answer_places, self._candidate_places = places.split([self.recipe.batch, len(sizes)])
+        self._places = torch.arange(self.recipe.batch + len(sizes), device=device)
         self._log_sizes = F.pad(self._sizes.float().log(), (self.recipe.batch, 0))
 
     def start(self, space: Space, random: np.random.Generator, device: torch.device) -> Trained:
         tables = Tables(*(to_tensor(x, device) for x in self._first_tables(space.dim, random)))
-        order = to_tensor(random.permutation(len(self._queries)), device)
+        order = Order(self._query_count, random, device)
         return Trained(tables, 0.0 if space.is_flat else CURVATURE, self.recipe, order)
 
     def phase(self, progress: float) -> None:
         return None
 
     def find_gradients(self, points: Trained, draws: Draws, phase: Any) -> Tensor:
-        batch, k = self.recipe.batch, points.k
-        chosen = shuffled(points.order, (draws.step_number() - 1) * batch + self._answer_places)
-        starts, directions, answers = self._queries.index_select(0, chosen).unbind(1)
+        whole, k = self.recipe.batch, points.k
+        chosen = points.order.at((draws.step_number() - 1) * whole + self._places[:whole])
+        starts, directions, answers = self._queries.index_select(0, self._own(chosen)).unbind(1)
+        batch = len(starts)
         offsets = torch.as_tensor(draws.uniform(len(self._sizes))) * self._sizes
         candidates = self._members[self._firsts + offsets.long()]
         # An answer that was drawn takes its candidate's place, so that it is not its own rival.
         strata = self._strata[answers]
-        places = torch.where(candidates[strata] == answers, batch + strata, self._answer_places)
+        places = torch.where(candidates[strata] == answers, batch + strata, self._places[:batch])
 
         entities = torch.cat([starts, answers, candidates])
         vectors, biases, moves = self._look_up(points, entities, directions)
@@ -132,11 +141,11 @@ class Completion:
             vectors[batch:],
             k,
             places,
-            biases[batch:] + self._log_sizes,
-            candidates=self._candidate_places,
+            biases[batch:] + self._log_sizes[whole - batch :],
+            candidates=self._places[batch : batch + len(candidates)],
             reduction="none",
         )
-        squares = ops.entity_sqdist(queries, vectors[: 2 * batch].view(2, batch, -1), k)
+        squares = ops.entity_sqdist(queries, vectors[: 2 * batch].unflatten(0, (2, batch)), k)
         of_start, of_answer = biases[: 2 * batch].view(2, batch) - squares
         lead = (of_start - of_answer + _SELF_MARGIN).masked_fill(starts == answers, -math.inf)
         loss = (torch.logaddexp(losses, lead) + self.recipe.pull * squares[1]).sum()
@@ -144,10 +153,23 @@ class Completion:
         return loss
 
     def finish(self, points: Trained) -> Tables:
-        tables = Tables(*(x.detach() for x in points.tables))
-        if not all(x.isfinite().all() for x in tables):
+        """Returns this process's entities, and all the moves."""
+        vectors, biases, moves = (x.detach() for x in points.tables)
+        failures = sum(not x.isfinite().all() for x in (vectors, biases, moves))
+        if shares.total(failures, self._division):
             raise FloatingPointError("the embedding did not stay finite: try another seed")
-        return tables
+        return Tables(
+            vectors, biases, self._division.fetch(moves, torch.arange(2 * self._relations))
+        )
+
+    def _own(self, chosen: Tensor) -> Tensor:
+        """Returns the rows of `_queries` for those of the chosen queries that this process has."""
+        if (division := self._division).is_alone:
+            return chosen
+        count = self._query_count // 2
+        backwards, triples = chosen // count, chosen % count
+        rows = backwards * division.size(count) + division.place(triples)
+        return rows[division.owner(triples) == division.rank]
 
     def _recipe_for(self, queries: int, entities: int, epochs: int | None) -> Recipe:
         return Recipe.suited_to(queries, entities, epochs)
@@ -158,29 +180,28 @@ class Completion:
         Those turn some planes by half a circle, which swaps two entities. Descent does not find
         that from the identity, which cannot tell a partner from any other neighbour.
         """
-        is_seen = self._is_seen
-        vectors = np.zeros((len(is_seen), dim), np.float32)
-        vectors[is_seen] = _START_SCALE * random.standard_normal((is_seen.sum(), dim), np.float32)
+        division, entities = self._division, len(self._is_seen)
+        vectors = np.empty((division.size(entities), dim), np.float32)
+        for first, end in spans((entities, dim), torch.float32):  # each process draws all the rows
+            rows, is_seen = np.zeros((end - first, dim), np.float32), self._is_seen[first:end]
+            rows[is_seen] = _START_SCALE * random.standard_normal((is_seen.sum(), dim), np.float32)
+            vectors[division.size(first) : division.size(end)] = rows[division.own_from(first)]
         moves = np.zeros((self._relations, 2, 4, dim), np.float32)
         moves[:, :, 0] = moves[:, :, 1, ::2] = 1
-        moves[_are_symmetric(self._triples, self._relations), :, 1, : math.ceil(3 * dim / 8)] *= -1
-        arrays = vectors, np.zeros_like(vectors[:, :1]), moves.reshape(-1, 4 * dim)
+        is_symmetric = _are_symmetric(self._triples, self._relations, division)
+        moves[is_symmetric, :, 1, : math.ceil(3 * dim / 8)] *= -1
+        arrays = (
+            vectors,
+            np.zeros_like(vectors[:, :1]),
+            moves.reshape(-1, 4 * dim)[division.own].copy(),
+        )
         return Tables(*map(torch.as_tensor, arrays))
 
     def _look_up(self, points: Trained, entities: Tensor, directions: Tensor) -> list[Tensor]:
         """Returns the entities' vectors and biases, and the directions' moves."""
-        rows = zip((entities, entities, directions), points.tables, strict=True)
-        return [F.embedding(some, table, sparse=True) for some, table in rows]
-
-
-def shuffled(order: Tensor, positions: Tensor) -> Tensor:
-    """Returns the entries at these positions of an endless run of epochs.
-
-    Each epoch holds every entry of the permutation `order` once. It applies that permutation
-    twice, with a shift by its own number in between, so no epoch needs a table of its own.
-    """
-    count = len(order)
-    return order[(order[positions % count] + positions // count) % count]
+        of_entities, of_directions = map(self._division.look_up, (entities, directions))
+        lookups = zip((of_entities, of_entities, of_directions), points.tables, strict=True)
+        return [lookup.fetch(table) for lookup, table in lookups]
 
 
 def _stratum_sizes(weights: np.ndarray) -> np.ndarray:
@@ -194,10 +215,12 @@ def _stratum_sizes(weights: np.ndarray) -> np.ndarray:
     return np.diff([*ends[:-1], len(weights)])
 
 
-def _are_symmetric(triples: np.ndarray, relations: int) -> np.ndarray:
+def _are_symmetric(triples: np.ndarray, relations: int, division: Division) -> np.ndarray:
     """Whether most of each relation's triples also hold the other way round."""
     heads, kinds, tails = triples
     pairs = np.stack([np.minimum(heads, tails), np.maximum(heads, tails), kinds])
+    pairs = shares.sent(pairs, division.owner(pairs[0] + pairs[1]), division)
     pairs = pairs[:, np.lexsort(pairs)]
     mutual = pairs[2, 1:][~np.diff(pairs).any(0)]
-    return 4 * np.bincount(mutual, minlength=relations) > np.bincount(kinds, minlength=relations)
+    both_ways, in_all = (shares.occurrences(x, relations, division) for x in (mutual, kinds))
+    return 4 * both_ways > in_all
