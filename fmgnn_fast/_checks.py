@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fmgnn_fast._shards import is_sharded
 from fmgnn_fast._torch_internals import (
     forward_mode,
     has_dispatch_mode,
@@ -39,10 +40,10 @@ def is_plain(args: Sequence[object]) -> bool:
         or forward_mode._current_level >= 0
         or is_jit_tracing()
         or is_profiling()
-    ) and (_PLAIN_TYPES.issuperset(map(type, args)) or all(map(_is_plain_type, map(type, args))))
+    ) and (_PLAIN_TYPES.issuperset(map(type, args)) or all(map(is_plain_type, map(type, args))))
 
 
-def _is_plain_type(kind: type) -> bool:
+def is_plain_type(kind: type) -> bool:
     """Whether the type is plain.
 
     A subclass that overrides nothing in torch, such as geoopt's parameter, is added to the set.
@@ -72,8 +73,10 @@ def is_traced_eagerly() -> bool:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether the values can be looked at, without a wait for a device or a break in a trace."""
-    return not is_traced() and tensor.is_cpu and not has_func_transform() and not is_fake(tensor)
+    """Whether the values can be looked at, without a wait or a break in a trace."""
+    if is_traced() or not tensor.is_cpu:
+        return False
+    return not (has_func_transform() or is_fake(tensor) or is_sharded(tensor))
 
 
 def check_dense(name: str, value: object) -> None:
@@ -87,7 +90,7 @@ def check_dense(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     if value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a nested one")
-    if is_dynamo_compiling() or not (type(value) in _PLAIN_TYPES or _is_plain_type(type(value))):
+    if is_dynamo_compiling() or not (type(value) in _PLAIN_TYPES or is_plain_type(type(value))):
         return
     try:
         held = value.untyped_storage().nbytes()

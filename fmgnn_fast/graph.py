@@ -11,6 +11,7 @@ from torch import SymInt, Tensor
 
 from fmgnn_fast import _checks
 from fmgnn_fast._locality import in_order, locality_order
+from fmgnn_fast._shards import whole
 
 # Neighbours are int32, which halves the index traffic. Offsets into the edges are int64.
 _MAX_NODES = 2**31 - 1
@@ -60,6 +61,7 @@ class Graph:
 
         With None, each use of the graph must bring its own.
         """
+        weights = whole(weights)
         if weights is None:
             unset = incoming.edges.new_empty(0, dtype=torch.float32)
             weights = unset, unset
@@ -92,7 +94,7 @@ class Graph:
         """
         _checks.check_index_pairs("edge_index", edge_index, "E")
         num_src, num_dst = _node_counts(num_nodes)
-        sources, targets = _checks.unwrapped(edge_index)
+        sources, targets = _checks.unwrapped(whole(edge_index))
         if check_range:
             sources = _checks.in_range("edge_index[0]", sources, num_src)
             targets = _checks.in_range("edge_index[1]", targets, num_dst)

@@ -143,7 +143,8 @@ def test_the_ops_load_no_heavy_library():
         "import sys, torch, fmgnn_fast.ops\n"
         "x = torch.ones(2, requires_grad=True)\n"
         "fmgnn_fast.ops.expmap0(x, -1.0).sum().backward()\n"
-        "print(*sorted({'torch_geometric', 'sklearn', 'triton', 'geoopt'} & set(sys.modules)))"
+        "slow = {'torch_geometric', 'sklearn', 'triton', 'geoopt', 'torch.distributed.tensor'}\n"
+        "print(*sorted(slow & set(sys.modules)))"
     )
     run = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
     assert (run.returncode, run.stdout.split()) == (0, []), run.stderr

@@ -21,6 +21,7 @@ from fmgnn_fast import _checks, backends, ops
 from fmgnn_fast._torch_internals import is_fake
 from fmgnn_fast.ops._derivatives import is_beyond_kernels
 from fmgnn_fast.ops._precision import widest
+from fmgnn_fast.ops._sharding import takes_shards_as
 
 # The row kernel takes `q = cosh(distance/√k) - 1` from x - y where `k q < _CLOSE x₀ y₀`.
 _CLOSE = 1 / 1024
@@ -30,6 +31,7 @@ _TOLERANCE = 2e-5
 _CPU_BLOCK, _GPU_BLOCK = 2**17, 2**23
 
 
+@takes_shards_as("lorentz.cdist")
 def all_pairs(x: Tensor, y: Tensor, k: Tensor) -> Tensor:
     """The distances `[B, N, K]`."""
     _checks.check_floats(x=x, y=y)

@@ -19,10 +19,12 @@ from fmgnn_fast.ops._dropout import draw_seed
 from fmgnn_fast.ops._flat_attention import flat_attention
 from fmgnn_fast.ops._precision import outside_autocast
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 _GPU_HEAD_MULTIPLE = 8  # torch's fused attention kernels take no other widths
 
 
+@takes_shards
 def attention(
     query: Tensor,
     key: Tensor,

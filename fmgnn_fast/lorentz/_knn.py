@@ -6,8 +6,10 @@ from fmgnn_fast import _checks
 from fmgnn_fast.lorentz._points import dist, hyperbolic
 from fmgnn_fast.ops._arguments import Curvature, curvature
 from fmgnn_fast.ops._knn import Neighbors, nearest_by
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def knn(
     x: Tensor,
     y: Tensor,

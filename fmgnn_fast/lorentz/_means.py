@@ -12,11 +12,13 @@ from fmgnn_fast.lorentz._points import hyperbolic, rise_of
 from fmgnn_fast.ops._aggregate import aggregate
 from fmgnn_fast.ops._arguments import Curvature, curvature
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._sharding import takes_shards
 
 # The roundings in a sum's squared length, and the share of one point's that they may reach.
 _ROUNDINGS, _TOLERANCE = 16, 1e-3
 
 
+@takes_shards
 def centroid(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
     """Weighted Lorentz centroids: `s/√|t² + k‖s‖²|` for `(t, s) = Σ_j w_j (cosh(x_j), x_j)`.
 

@@ -10,8 +10,10 @@ from fmgnn_fast.ops._arguments import Curvature, curvature, scalar
 from fmgnn_fast.ops._distances import all_pairs
 from fmgnn_fast.ops._precision import for_a_loss
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def cdist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     """`lorentz.dist` between all pairs of points, with no `[N, K, d]` in memory.
 
@@ -33,6 +35,7 @@ def cdist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     return all_pairs("lorentz_space_cdist", x, y, curvature(hyperbolic(k), x))
 
 
+@takes_shards
 def contrastive_loss(
     x: Tensor,
     y: Tensor,

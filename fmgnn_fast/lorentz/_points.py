@@ -9,10 +9,12 @@ from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, curvature, is_by_row, scalar
 from fmgnn_fast.ops._precision import widest
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._sharding import takes_shards
 
 _FLATTEST = -1e-6
 
 
+@takes_shards
 def expmap0(v: Tensor, k: Curvature) -> Tensor:
     """The point at the distance `‖v‖` from the origin: `v sinh(√-k ‖v‖)/(√-k ‖v‖)`, as in MERU.
 
@@ -32,6 +34,7 @@ def expmap0(v: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_expmap0", v, k=hyperbolic(k))
 
 
+@takes_shards
 def logmap0(x: Tensor, k: Curvature) -> Tensor:
     """The inverse of `expmap0`: `x arsinh(√-k ‖x‖)/(√-k ‖x‖)`, as in MERU.
 
@@ -49,6 +52,7 @@ def logmap0(x: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_logmap0", x, k=hyperbolic(k))
 
 
+@takes_shards
 def translate(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     """Where `y` ends as the origin moves to `x`: `y + (cosh(y) - k⟨x, y⟩/(1 + cosh(x))) x`.
 
@@ -71,6 +75,7 @@ def translate(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_translate", x, y, k=hyperbolic(k))
 
 
+@takes_shards
 def to_ball(x: Tensor, k: Curvature) -> Tensor:
     """The same point in the Poincaré ball of `fmgnn_fast.ops`: `x/(1 + cosh(x))`.
 
@@ -88,6 +93,7 @@ def to_ball(x: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_to_ball", x, k=hyperbolic(k))
 
 
+@takes_shards
 def from_ball(x: Tensor, k: Curvature) -> Tensor:
     """The inverse of `to_ball`: `2x/(1 + k‖x‖²)`.
 
@@ -105,6 +111,7 @@ def from_ball(x: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_from_ball", x, k=hyperbolic(k))
 
 
+@takes_shards
 def with_time(x: Tensor, k: Curvature) -> Tensor:
     """`(√(‖x‖² - 1/k), x)`, a point of geoopt's `Lorentz(k=-1/k)`. The way back is `[..., 1:]`.
 
@@ -127,6 +134,7 @@ def with_time(x: Tensor, k: Curvature) -> Tensor:
     return torch.cat([time, x.expand(*time.shape[:-1], -1) if is_by_row(k) else x], -1)
 
 
+@takes_shards
 def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     """The geodesic distance `arcosh(cosh(x) cosh(y) + k⟨x, y⟩)/√-k`.
 
@@ -149,6 +157,7 @@ def dist(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_dist", x, y, k=hyperbolic(k))
 
 
+@takes_shards
 def residual(x: Tensor, y: Tensor, k: Curvature, weight: float | Tensor = 1.0) -> Tensor:
     """LResNet's skip connection: the `centroid` of `x` and `y` with the weights 1 and `weight`.
 
@@ -172,6 +181,7 @@ def residual(x: Tensor, y: Tensor, k: Curvature, weight: float | Tensor = 1.0) -
     return row_op("lorentz_space_residual", x, y, k=hyperbolic(k), weight=weight)
 
 
+@takes_shards
 def exterior_angle(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     """The angle at `x` between the way on from the origin and the way to `y`: MERU's `oxy_angle`.
 
@@ -193,6 +203,7 @@ def exterior_angle(x: Tensor, y: Tensor, k: Curvature) -> Tensor:
     return row_op("lorentz_space_exterior_angle", x, y, k=hyperbolic(k))
 
 
+@takes_shards
 def half_aperture(x: Tensor, k: Curvature, min_radius: float | Tensor = 0.1) -> Tensor:
     """The half angle `arcsin(2 min_radius/(√-k ‖x‖))` of the cone that `x` entails, as in MERU.
 

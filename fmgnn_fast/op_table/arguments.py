@@ -150,6 +150,7 @@ class Flag:
 
     default: bool
     tested_on: bool = False
+    counts: str | None = None  # the axis whose positions matter while it is on
 
 
 @dataclass

@@ -24,6 +24,9 @@ BY_ROW = "rows|1"
 # Along these axes each entry lies in a space of its own, with its own curvature.
 SPACE_AXES = ("manifolds", "factors")
 
+# Where a result has one of these axes, its entries along it do not depend on each other.
+INDEPENDENT_AXES = ("batches", "heads", "sets", "rows", "count", "columns", "features", "outputs")
+
 
 class Axis(NamedTuple):
     """An axis of a shape. Its length is the size called `name`, if any, plus `extra`."""

@@ -30,6 +30,9 @@ class Function:
     arguments: Mapping[str, Argument | Edges | Pairs] | None = None  # if they are not the op's
     settings: Mapping[str, Any] = field(default_factory=dict)  # make it return the op's own result
     widens: bool = False  # for halves its result is float32
+    renamed: Mapping[str, str] = field(default_factory=dict)  # its names for the op's arguments
+    reductions: tuple[str, ...] = ()  # which of "mean" and "sum" its `reduction` offers
+    takes_group: bool = False  # over a process `group`, it divides the op's coupled axis itself
 
 
 class Op:
@@ -64,6 +67,10 @@ class Op:
         paired: it turns its vectors' coordinates in pairs, so the width is even. Like a row op
             it takes its vectors first, and is called through `row_op`.
         symmetric: exchanging its first two arguments transposes the result.
+        broadcasts: in its public functions, any leading dimensions stand for the result's first
+            axis. That goes without saying for `batches`, and for a row op on one manifold.
+        coupled: those of the result's `INDEPENDENT_AXES` that are not so here, as under a softmax.
+            Processes cannot divide a call along them.
         version: exported programs hold an op's schema, so a released one changes only with this
             number, and ops/_released_schemas.py then keeps the old one running.
     """
@@ -89,6 +96,8 @@ class Op:
         bilinear: bool = False,
         paired: bool = False,
         symmetric: bool = False,
+        broadcasts: bool = False,
+        coupled: tuple[str, ...] = (),
         version: int = 1,
     ) -> None:
         self.name, self.arguments = name, dict(arguments)
@@ -124,6 +133,9 @@ class Op:
         of_k = self.operands["k"].shape if "k" in self.operands else None
         self.has_manifolds, self.has_spaces = of_k == "manifolds", of_k in SPACE_AXES
         self.has_k_by_row = of_k == BY_ROW
+        is_row_op = bool(formula or paired) and not self.has_spaces
+        self.broadcasts = broadcasts or is_row_op or result.startswith("batches")
+        self.coupled = coupled
 
         # What a kernel calls each argument. All row ops share one kernel, and so one set of names.
         self.fields = {n: n for n in arguments}

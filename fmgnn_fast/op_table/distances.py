@@ -71,5 +71,6 @@ OPS = [
             },
         ),
         serves=("lorentz.knn",),
+        broadcasts=True,
     ),
 ]

@@ -15,7 +15,7 @@ _SCORED: dict[str, Argument] = {"queries": ROWS, "table": _TABLE, "k": _K, "bias
 _TARGETS = Indices(NUMBER, "int64", into="columns")
 _COUNT = Size(1, OTHER_LIMITS[1], example=5)
 _IN_32_BITS = {"columns": (0, 2**31 - 2)}  # wider indices would make a Triton kernel spill
-_EACH_LOSS = Function("ops.entity_loss", settings={"reduction": "none"})
+_EACH_LOSS = Function("ops.entity_loss", settings={"reduction": "none"}, reductions=("mean", "sum"))
 
 
 def _op(name: str, arguments: dict[str, Argument], result: str, *triton: str, **more: Any) -> Op:
@@ -38,6 +38,7 @@ OPS = [
         NUMBER,
         "entities.sqdist",
         "entities.sqdist_backward",
+        broadcasts=True,
     ),
     _op("entity_scores", _SCORED, "rows columns", "entities.scores", "entities.scores_backward"),
     _op(

@@ -21,5 +21,6 @@ OPS = [
         serves=("ops.frechet_mean",),
         limits={"width": (1, 2**14)},  # a Triton program keeps its vectors in registers
         test_sizes={"points": 7},
+        broadcasts=True,
     )
 ]

@@ -86,7 +86,13 @@ OPS = [
         reference="distances.contrastive_loss",
         triton=("contrastive.forward", "contrastive.backward"),
         api="lorentz",
-        function=Function("lorentz.contrastive_loss", settings={"reduction": "none"}),
+        function=Function(
+            "lorentz.contrastive_loss",
+            settings={"reduction": "none"},
+            reductions=("mean",),
+            takes_group=True,
+        ),
+        coupled=("rows",),
         version=2,
     ),
     Op(
@@ -101,7 +107,7 @@ OPS = [
             "seed": Seed("2", optional=True),
             "result": Result("batches heads rows value_width"),
             "score": Choice(SCORES),
-            "is_causal": Flag(False),
+            "is_causal": Flag(False, counts="rows"),
             "rate": FRACTION,
         },
         "batches heads rows value_width",
@@ -113,6 +119,7 @@ OPS = [
             _ATTENDED
             | {"k": _ONE_K, "scale": Scalar(example=1.5), "attn_mask": Floats("rows columns")},
             settings={"score": "distance"},
+            renamed={"mask": "attn_mask", "seed": "dropout_p"},
         ),
         limits=dict.fromkeys(("width", "value_width"), (1, 2**13))
         | dict.fromkeys(("rows", "columns"), (0, 2**29)),

@@ -24,6 +24,7 @@ OPS = [
         triton=("planes.logits_forward", "planes.logits_backward"),
         api="nn",
         serves=("ops.dist2plane",),
+        broadcasts=True,
     ),
     Op(
         "plane_point",  # the logits' point, in one op so that backward keeps no logits
@@ -33,5 +34,6 @@ OPS = [
         triton=("planes.point_forward", "planes.point_backward"),
         api="nn",
         projected=True,
+        coupled=("columns",),
     ),
 ]

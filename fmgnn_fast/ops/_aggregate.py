@@ -11,8 +11,10 @@ from fmgnn_fast.backends import backend_for
 from fmgnn_fast.graph import Graph
 from fmgnn_fast.ops._arguments import Curvatures, curvatures, with_shape
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def aggregate(x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Tensor:
     """The weighted sum over incoming edges, `out[v] = Σ w(u → v) x[u]`, with no tensor per edge.
 

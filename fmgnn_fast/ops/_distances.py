@@ -8,6 +8,7 @@ from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, broadcast_leading, optional_curvature
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._sharding import takes_shards
 
 
 def dist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
@@ -32,6 +33,7 @@ def dist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
     return row_op("dist", x, y, k=k)
 
 
+@takes_shards
 def cdist(x: Tensor, y: Tensor, k: Curvature | None = None) -> Tensor:
     """`dist` between all pairs of points, with no `[N, K, d]` in memory.
 
@@ -68,6 +70,7 @@ def all_pairs(op: str, x: Tensor, y: Tensor, k: Curvature | None) -> Tensor:
     return RUN[op](x, y, optional_curvature(k, x)).view(*leading, rows, columns)
 
 
+@takes_shards
 def pair_sqdist(x: Tensor, pairs: Tensor, k: Curvature | None = None) -> Tensor:
     """The squared distances `dist(x[pairs[0]], x[pairs[1]])²`, with no `[P, d]` in memory.
 

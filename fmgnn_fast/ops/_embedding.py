@@ -5,15 +5,26 @@ The distance in a product is the root of the sum of the factors' squared distanc
 narrower than d is padded with zeros, which its gradient keeps at zero. Kernels compute in float64.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._shards import (
+    check_replicated,
+    is_sharded,
+    placed,
+    placed_like,
+    selected_rows,
+    whole,
+)
 from fmgnn_fast.ops._arguments import Curvature, Curvatures, curvature, curvatures, scalar
 from fmgnn_fast.ops._derivatives import is_beyond_kernels
 from fmgnn_fast.ops._distances import cdist
 from fmgnn_fast.ops._precision import for_a_loss
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards, takes_shards_as
 
 
 def sampled_loss(
@@ -60,20 +71,38 @@ def sampled_loss(
         >>> ops.sampled_loss(x, anchors, positives, torch.tensor([[2]]), 0.0, loss="margin")
         tensor([1.5000])
     """
-    points, each_k = _as_product("x", x, k)
-    for name, index in ("anchors", anchors), ("positives", positives), ("negatives", negatives):
+    _check_product("x", x)
+    indices = {"anchors": anchors, "positives": positives, "negatives": negatives}
+    for name, index in indices.items():
         check_index(name, index, x)
+    if sparse_grad and x.requires_grad and torch.is_grad_enabled() and not _checks.is_transformed():
+        x, indices = _named_rows(x, indices)
+    anchors, positives, negatives = indices.values()
+    return _sampled_loss(x, anchors, positives, negatives, k, loss, scale, margin, squared)
+
+
+@takes_shards_as("ops.sampled_loss")
+def _sampled_loss(
+    x: Tensor,
+    anchors: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    k: Curvature | Curvatures,
+    loss: str,
+    scale: float | Tensor,
+    margin: float | Tensor,
+    squared: bool,
+) -> Tensor:
+    points, each_k = _as_product("x", x, k)
     _checks.check_shape("positives", positives, positives.dim() in (1, 2), "[B] or [B, P]")
     indices = [anchors, positives[:, None] if positives.dim() == 1 else positives, negatives]
     indices = [_checks.unwrapped(index).long() for index in indices]
-    if sparse_grad and x.requires_grad and torch.is_grad_enabled() and not _checks.is_transformed():
-        touched, indices = _renumbered(indices, len(x))
-        points = _SparseRows.apply(x, touched).view(-1, *points.shape[1:])
     scalars = scalar("scale", scale, x), scalar("margin", margin, x)
     losses = RUN["sampled_loss"](for_a_loss(points), *indices, each_k, *scalars, loss, squared)
     return losses.view(positives.shape)
 
 
+@takes_shards
 def distortion(
     x: Tensor, y: Tensor, lengths: Tensor, k: Curvature | Curvatures, *, squared: bool = False
 ) -> Tensor:
@@ -99,6 +128,7 @@ def distortion(
     return RUN["distortion"](for_a_loss(points), _like_x(y, x), lengths, each_k, squared)
 
 
+@takes_shards
 def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
     """All distances in a product of F spaces, `√(Σ_f dist(x_f, y_f, k_f)²)` (Gu et al., 2019).
 
@@ -126,6 +156,7 @@ def product_cdist(x: Tensor, y: Tensor, k: Curvature | Curvatures) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(distances, -1), dim=-1)
 
 
+@takes_shards
 def ranks(
     x: Tensor,
     y: Tensor,
@@ -202,26 +233,39 @@ def by_row(of_x: Tensor, of_y: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Te
 
 
 class _SparseRows(torch.autograd.Function):
-    """`x[rows]` for ascending `rows`, whose gradient is sparse and already coalesced."""
+    """`x[rows]` for ascending `rows`, whose gradient is sparse and already coalesced.
+
+    A DTensor cannot be sparse, so its gradient is a plain tensor, the same in every process.
+    """
 
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, rows: Tensor) -> Tensor:
         ctx.save_for_backward(x, rows)
-        return x.index_select(0, rows)
+        return selected_rows(x, rows) if is_sharded(x) else x.index_select(0, rows)
 
     @staticmethod
     def backward(ctx: torch.autograd.function.FunctionCtx, *grads: Tensor) -> tuple[Tensor, None]:
         x, rows = ctx.saved_tensors  # type: ignore[attr-defined]
         if is_beyond_kernels(grads[0]):  # torch neither batches nor differentiates a sparse one
-            return torch.zeros_like(x).index_add(0, rows, grads[0]), None
+            return placed_like(grads[0].new_zeros(x.shape).index_add(0, rows, grads[0]), x), None
         return torch.sparse_coo_tensor(
             rows[None], grads[0], x.shape, is_coalesced=True, check_invariants=False
         ), None
 
 
-def _renumbered(indices: list[Tensor], rows: int) -> tuple[Tensor, list[Tensor]]:
+def _named_rows(x: Any, indices: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The rows of `x` that are named, with a sparse gradient, and the indices among them."""
+    if is_sharded(x):
+        check_replicated(indices, x.device_mesh)
+    touched, places = _renumbered(indices, len(x))
+    rows = _SparseRows.apply(x, touched)
+    return placed(rows, x.device_mesh) if is_sharded(x) else rows, places
+
+
+def _renumbered(given: dict[str, Tensor], rows: int) -> tuple[Tensor, dict[str, Tensor]]:
     """The distinct rows that the indices name, ascending, and the indices as places among them."""
-    for name, index in zip(("anchors", "positives", "negatives"), indices, strict=True):
+    indices = [_checks.unwrapped(whole(index)).long() for index in given.values()]
+    for name, index in zip(given, indices, strict=True):
         _checks.check_index_range(name, index, rows)
     flat = torch.cat([index.flatten() for index in indices])
     if rows > 16 * len(flat):
@@ -230,13 +274,20 @@ def _renumbered(indices: list[Tensor], rows: int) -> tuple[Tensor, list[Tensor]]
         is_named = flat.new_zeros(rows, dtype=torch.bool).index_fill_(0, flat, True)
         touched, places = is_named.nonzero()[:, 0], (is_named.cumsum(0) - 1).index_select(0, flat)
     parts = places.split([index.numel() for index in indices])
-    return touched, [part.view(index.shape) for part, index in zip(parts, indices, strict=True)]
+    return touched, {
+        name: placed_like(part.view(index.shape), index)
+        for part, (name, index) in zip(parts, given.items(), strict=True)
+    }
+
+
+def _check_product(name: str, x: Tensor) -> None:
+    _checks.check_floats(**{name: x})
+    _checks.check_shape(name, x, x.dim() in (2, 3), "[N, d], or [N, F, d] in a product")
 
 
 def _as_product(name: str, x: Tensor, k: Curvature | Curvatures) -> tuple[Tensor, Tensor]:
     """Brings points and curvatures into the form of a product: `[N, F, d]` and `[F]`."""
-    _checks.check_floats(**{name: x})
-    _checks.check_shape(name, x, x.dim() in (2, 3), "[N, d], or [N, F, d] in a product")
+    _check_product(name, x)
     if x.dim() == 2:
         return x[:, None], curvature(k, x)  # type: ignore[arg-type]
     each_k = curvatures(k, x, "factors")  # type: ignore[arg-type]

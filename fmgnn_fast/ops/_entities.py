@@ -20,6 +20,7 @@ from fmgnn_fast.ops._knn import check_count, exclusions, marked_as_missing
 from fmgnn_fast.ops._precision import for_a_gather, for_a_loss, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._search import SEARCH
+from fmgnn_fast.ops._sharding import takes_shards
 
 
 class TopEntities(NamedTuple):
@@ -29,6 +30,7 @@ class TopEntities(NamedTuple):
     scores: Tensor
 
 
+@takes_shards
 def entity_sqdist(queries: Tensor, vectors: Tensor, k: Curvature) -> Tensor:
     """`dist(queries, exp_k(vectors), k)²`, by which `entity_scores` measures a pair.
 
@@ -62,6 +64,7 @@ def entity_sqdist(queries: Tensor, vectors: Tensor, k: Curvature) -> Tensor:
     )
 
 
+@takes_shards
 def entity_scores(
     queries: Tensor, table: Tensor, k: Curvature, bias: Tensor | None = None
 ) -> Tensor:
@@ -89,6 +92,7 @@ def entity_scores(
     return RUN["entity_scores"](queries, table, _each_k(k, queries), bias)
 
 
+@takes_shards
 def entity_loss(
     queries: Tensor,
     table: Tensor,
@@ -131,6 +135,7 @@ def entity_loss(
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
+@takes_shards
 def entity_ranks(
     queries: Tensor,
     table: Tensor,
@@ -172,6 +177,7 @@ def entity_ranks(
     return RUN["entity_ranks"](widened(queries), table, _each_k(k, queries), bias, targets, *listed)
 
 
+@takes_shards
 def top_entities(
     queries: Tensor,
     table: Tensor,

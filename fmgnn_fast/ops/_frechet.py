@@ -9,8 +9,10 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature, check_points, curvature, with_shape
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def frechet_mean(x: Tensor, weights: Tensor | None, k: Curvature) -> Tensor:
     """The Fréchet mean in a ball: the point μ that minimises `Σ_j w_j d_k(μ, x_j)²`.
 

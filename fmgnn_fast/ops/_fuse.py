@@ -5,8 +5,10 @@ from torch import Tensor
 from fmgnn_fast._checks import check_floats
 from fmgnn_fast.ops._arguments import Curvatures, curvatures
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def fuse(x: Tensor, lam: Tensor, k: Curvatures) -> Tensor:
     """Move each manifold's point by what the others hold, as in FMGNN (Deng et al., 2023).
 
@@ -36,6 +38,7 @@ def fuse(x: Tensor, lam: Tensor, k: Curvatures) -> Tensor:
     return RUN["fuse"](x, lam, curvatures(k, x))
 
 
+@takes_shards
 def fuse_tangent(v: Tensor, lam: Tensor, k: Curvatures, bias: Tensor | None = None) -> Tensor:
     """`expmap0`, a bias, `fuse` and `logmap0` in one pass: the middle of an FMGNN layer.
 

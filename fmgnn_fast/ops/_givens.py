@@ -5,6 +5,7 @@ from torch import Tensor
 from fmgnn_fast import _checks
 from fmgnn_fast.ops._arguments import Curvature
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._sharding import takes_shards
 
 
 def givens(x: Tensor, pairs: Tensor, *, reflect: bool = False) -> Tensor:
@@ -30,6 +31,7 @@ def givens(x: Tensor, pairs: Tensor, *, reflect: bool = False) -> Tensor:
     return row_op("givens", x, pairs, k=None, reflect=reflect)
 
 
+@takes_shards
 def rotate_and_translate(
     v: Tensor,
     pairs: Tensor | None,

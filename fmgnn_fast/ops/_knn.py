@@ -14,6 +14,7 @@ from fmgnn_fast.ops._distances import dist
 from fmgnn_fast.ops._embedding import by_row, check_bias, checked_pairs, unchecked_pairs
 from fmgnn_fast.ops._precision import for_a_gather
 from fmgnn_fast.ops._search import SEARCH
+from fmgnn_fast.ops._sharding import takes_shards
 
 # The coordinates of neighbours that are gathered at once. On the CPU they stay in cache; a GPU
 # wants few launches.
@@ -29,6 +30,7 @@ class Neighbors(NamedTuple):
     distances: Tensor
 
 
+@takes_shards
 def knn(
     x: Tensor,
     y: Tensor,

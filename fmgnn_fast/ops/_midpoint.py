@@ -17,9 +17,11 @@ from fmgnn_fast.ops._axes import same_rank, to_numbers, to_vectors
 from fmgnn_fast.ops._precision import widened, widest
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._sharding import takes_shards
 from fmgnn_fast.ops._weighted_sum import weighted_sum
 
 
+@takes_shards
 def midpoint(x: Tensor, weights: Tensor | Graph | None, k: Curvature) -> Tensor:
     """Weighted midpoints, as geoopt's `weighted_midpoint`: Einstein's, or the Lorentz centroid.
 

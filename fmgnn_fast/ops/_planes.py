@@ -14,8 +14,10 @@ from fmgnn_fast.ops._matmul import quick_matmul
 from fmgnn_fast.ops._precision import outside_autocast, unrounded, widened
 from fmgnn_fast.ops._registry import RUN
 from fmgnn_fast.ops._rows import row_op
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def dist2plane(x: Tensor, p: Tensor, a: Tensor, k: Curvature, *, scaled: bool = False) -> Tensor:
     """Signed distances from points to K hyperplanes (Ganea et al., 2018), with no `[N, K, d]`.
 

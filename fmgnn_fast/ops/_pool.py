@@ -14,11 +14,13 @@ from fmgnn_fast.ops._derivatives import differentiate, is_beyond_kernels
 from fmgnn_fast.ops._precision import widened
 from fmgnn_fast.ops._readout import check_attention
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 # The distances that a slice holds. A CPU's stay in its cache, and a GPU's hide the launches.
 _CPU_SLICE, _GPU_SLICE = 2**17, 2**23
 
 
+@takes_shards
 def coreset_pool(
     v: Tensor,
     coreset: Tensor,

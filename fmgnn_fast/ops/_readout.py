@@ -6,8 +6,10 @@ from fmgnn_fast._checks import check_choice, check_floats
 from fmgnn_fast.op_table import ATTENTIONS
 from fmgnn_fast.ops._arguments import Curvatures, curvatures
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import takes_shards
 
 
+@takes_shards
 def coreset_readout(
     v: Tensor, coreset: Tensor, k: Curvatures, attention: str = "centered"
 ) -> Tensor:

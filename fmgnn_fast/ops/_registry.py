@@ -9,12 +9,14 @@ from torch import Tensor, is_grad_enabled
 
 from fmgnn_fast import _checks, backends
 from fmgnn_fast._checks import is_plain, is_transformed
+from fmgnn_fast._shards import any_sharded
 from fmgnn_fast._torch_internals import any_requires_grad, below_autograd
 from fmgnn_fast.backends.reference import function_of
 from fmgnn_fast.op_table import TABLE, Op
 from fmgnn_fast.ops import _debug, _released_schemas
 from fmgnn_fast.ops._derivatives import differentiate, is_beyond_kernels
 from fmgnn_fast.ops._launch import checked_pass, launch
+from fmgnn_fast.ops._sharding import op_on_shards
 from fmgnn_fast.ops._validation import check_arguments, check_indices
 
 _library = torch.library.Library("fmgnn_fast", "DEF")
@@ -132,6 +134,8 @@ def define_op(op: Op) -> Callable[..., Tensor]:
                 return function.apply(backend, *args)
             if (out := directly(backend, [*args])) is not None:
                 return out
+        if any_sharded(args):
+            return op_on_shards(op, run, args)
         if backend == "reference" or is_transformed():
             return on_reference(*args)
         if torch.compiler.is_dynamo_compiling():

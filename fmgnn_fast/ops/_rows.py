@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._shards import any_sharded
 from fmgnn_fast.op_table import TABLE, Op
+from fmgnn_fast.op_table.sharding import rule_of_function
 from fmgnn_fast.ops._arguments import (
     Curvature,
     as_rows,
@@ -20,6 +22,7 @@ from fmgnn_fast.ops._arguments import (
 )
 from fmgnn_fast.ops._precision import widest
 from fmgnn_fast.ops._registry import RUN
+from fmgnn_fast.ops._sharding import on_shards
 
 # For each op: its function, the defaults of all that follows its vectors, the position of each
 # argument, its scalar if any, and whether `k` may be None.
@@ -34,6 +37,7 @@ _CALLS = {
     for name, op in TABLE.items()
     if op.formula or op.paired
 }
+_RULES = {name: rule_of_function(name, TABLE[name]) for name in _CALLS}
 
 
 def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | bool) -> Tensor:
@@ -43,6 +47,8 @@ def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | b
     its declared default. Both `k` and the scalar may be `[..., 1]`, and then broadcast too.
     """
     run, defaults, positions, scalar, k_is_optional = _CALLS[name]
+    if any_sharded((*vectors, k, named[scalar] if scalar else None)):
+        return _on_shards(TABLE[name], vectors, {"k": k, **named})
     if (type(k) is not float and is_by_row(k)) or (scalar and is_by_row(named[scalar])):
         return _with_numbers_by_row(TABLE[name], vectors, {"k": k, **named})
     first, shape = vectors[0], None
@@ -61,6 +67,15 @@ def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | b
         arguments[positions[argument]] = value
     out = run(*arguments)
     return out if shape is None else _with_leading_axes(out, shape)
+
+
+def _on_shards(op: Op, vectors: Sequence[Tensor], named: dict[str, Any]) -> Tensor:
+    def on_local(**local: Any) -> Tensor:
+        own_vectors = [local.pop(name) for name in op.vectors]
+        return row_op(op.name, *own_vectors, **local)
+
+    given = dict(zip(op.vectors, vectors, strict=True))
+    return on_shards(_RULES[op.name], on_local, given | named)
 
 
 def _with_numbers_by_row(op: Op, vectors: Sequence[Tensor], named: dict[str, Any]) -> Tensor:
