@@ -57,6 +57,16 @@ def is_making_fx() -> bool:
     return get_proxy_mode() is not None
 
 
+def own_parameters(module: Module) -> dict[str, Any]:
+    """A module's own parameters by name. One that is still being built or unpickled has none."""
+    if _CAN_SEE_PARAMETERS:
+        return dict(vars(module).get("_parameters", {}).items())  # a script module's is no dict
+    return dict(Module.named_parameters(module, recurse=False, remove_duplicate=False))
+
+
+_CAN_SEE_PARAMETERS = "_parameters" in vars(Module())
+
+
 def has_hooks(module: Module) -> bool:
     """Whether a hook may watch the module's forward or backward pass."""
     return not _CAN_SEE_HOOKS or bool(

@@ -95,7 +95,7 @@ def check_modules():
     point.manifold = "a manifold"
     module.bias = point
     module.load_state_dict(module.state_dict(), assign=True)
-    _replaced_parameters.restore_manifolds([module.bias])
+    _replaced_parameters.restore_manifolds()
     assert module.bias.manifold == "a manifold"
 
     norm = _torch_internals.AnyBatchNorm(0, affine=False, track_running_stats=False)

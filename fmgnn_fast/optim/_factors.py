@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast._checks import HALVES
-from fmgnn_fast._replaced_parameters import was_on_a_manifold
+from fmgnn_fast._replaced_parameters import check_not_of_hypll, was_on_a_manifold
 from fmgnn_fast.ops._arguments import check_points
 from fmgnn_fast.ops._riemannian_step import KernelManifold, StepTensors
-from fmgnn_fast.optim._shards import whole
 
 
 class Flat:
@@ -70,7 +69,7 @@ def manifold_of(parameter: Tensor, curvature: float | Tensor | None) -> Any:
     manifold = getattr(parameter, "manifold", None)
     if manifold is not None:
         return _with_kernel(manifold)
-    return Flat() if curvature is None else KernelManifold("stereographic", whole(curvature))
+    return Flat() if curvature is None else KernelManifold("stereographic", curvature)
 
 
 def point_axes(manifold: Any) -> int:
@@ -145,11 +144,12 @@ def expanded(squares: Tensor, factors: list[Factor]) -> Tensor:
 
 def _with_kernel(manifold: Any) -> Any:
     if type(manifold) not in _kernel_names():
+        check_not_of_hypll(manifold)
         return in_float32(manifold)
     if (name := _kernel_names()[type(manifold)]) is None:
         return manifold
     k = manifold.k
-    return KernelManifold(name, whole(k)) if k.numel() == 1 else in_float32(manifold)
+    return KernelManifold(name, k) if k.numel() == 1 else in_float32(manifold)
 
 
 @functools.cache

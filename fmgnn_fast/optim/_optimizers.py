@@ -4,6 +4,7 @@ On the CPU, counts and rates are Python's numbers. On a GPU those that change ar
 that a step neither waits nor freezes them when it is captured in a CUDA graph.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fmgnn_fast import _checks
-from fmgnn_fast._replaced_parameters import restore_manifolds
+from fmgnn_fast._replaced_parameters import check_seen, restore_manifolds
 from fmgnn_fast._torch_internals import no_autocast
 from fmgnn_fast.op_table import StepRates
 from fmgnn_fast.optim._factors import check_not_flattened, manifold_of
@@ -41,6 +42,19 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
         """
         raise NotImplementedError
 
+    def _count_step(self, group: Group) -> int:
+        """Counts a step of the group on the host, and returns its number."""
+        group["step"] = group.get("step", 0) + 1
+        return group["step"]
+
+    def _resume_count(self, group: Group) -> None:
+        group["step"] = self._steps_taken(group)
+
+    def _steps_taken(self, group: Group) -> int:
+        states = [self.state.get(parameter, {}) for parameter in group["params"]]
+        counts = [int(state["step"]) for state in states if "step" in state]
+        return max(counts, default=group.get("step", 0))
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the loss of `closure`."""
@@ -56,6 +70,8 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             if overflows:
                 return loss
             overflows = None
+        restore_manifolds()  # `to` and `to_empty` strip a DTensor that the optimiser already has
+        check_seen(self)
         with torch.no_grad(), no_autocast():
             for group in self.param_groups:
                 self._step_group(group, scale, overflows)
@@ -66,7 +82,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
         for parameter in group["params"]:
             if parameter.grad is not None:
                 by_device.setdefault(parameter.device, []).append(parameter)
-        group["step"] = group.get("step", 0) + 1
+        number = self._count_step(group)
         for device, parameters in by_device.items():
             is_skipped = _is_skipped(overflows, device)
             if is_skipped is not None and device.type != "cuda" and is_skipped:
@@ -77,9 +93,11 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
                 state = [*map(self.state[parameter].get, self._STATE)]
                 update(parameter, manifold_of(parameter, group.get("curvature")), state, step)
         if every := group.get("stabilize"):
-            self._stabilize_if_due(group, every, overflows)
+            self._stabilize_if_due(group, number, every, overflows)
 
-    def _stabilize_if_due(self, group: Group, every: int, overflows: Tensor | None) -> None:
+    def _stabilize_if_due(
+        self, group: Group, number: int, every: int, overflows: Tensor | None
+    ) -> None:
         """Stabilizes the group's parameters once in `every` steps.
 
         After a replay or a skip on the GPU, only its counts say which steps are due.
@@ -87,11 +105,11 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
         if overflows is not None or any(map(is_capturing, group["params"])):
             self._host_lost_count = True
         for parameter in group["params"]:
-            count = self.state[parameter].get("step")
+            count = self.state.get(parameter, {}).get("step")
             if self._host_lost_count and isinstance(count, Tensor):
                 is_idle, is_skipped = count % every != 0, _is_skipped(overflows, count.device)
                 self._stabilize(parameter, is_idle if is_skipped is None else is_idle | is_skipped)
-            elif group["step"] % every == 0:
+            elif number % every == 0:
                 self._stabilize(parameter, _is_skipped(overflows, parameter.device))
 
     def stabilize(self) -> None:
@@ -109,6 +127,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
 
     def stabilize_group(self, group: Group) -> None:
         """`stabilize` for one of the `param_groups`."""
+        restore_manifolds()
         with torch.no_grad(), no_autocast():
             for parameter in group["params"]:
                 self._stabilize(parameter, None)
@@ -116,11 +135,13 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
     def _stabilize(self, parameter: Tensor, is_skipped: Tensor | None) -> None:
         # Each step has kept a group with a `curvature` inside its ball.
         if (manifold := getattr(parameter, "manifold", None)) is not None:
-            stabilize(parameter, manifold, self.state[parameter].get(self._STATE[0]), is_skipped)
+            # An empty entry would keep `get_state_dict` from making the state that is to be loaded.
+            momentum = self.state.get(parameter, {}).get(self._STATE[0])
+            stabilize(parameter, manifold, momentum, is_skipped)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        restore_manifolds(param_group["params"])
+        restore_manifolds()
         check_not_flattened(param_group["params"], param_group.get("curvature"))
 
     def _add_options(self, **options: Any) -> None:
@@ -162,8 +183,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
                 new["curvature"] = old["curvature"]
                 if isinstance(old["lr"], Tensor):  # it stays on its device
                     new["lr"] = torch.full_like(old["lr"], float(new["lr"]))
-                counts = [states[p]["step"] for p in new["params"] if "step" in states.get(p, ())]
-                new["step"] = max(counts, default=new.get("step", 0))
+                self._resume_count(new)
 
         with (
             self.register_load_state_dict_pre_hook(take_states),
@@ -176,6 +196,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
 
         Torch checks their numbers.
         """
+        restore_manifolds()
         for group, listed in zip(self.param_groups, state_dict["param_groups"], strict=False):
             for parameter, key in zip(group["params"], listed["params"], strict=False):
                 if key in state_dict["state"]:
@@ -255,10 +276,23 @@ class RiemannianAdam(_RiemannianOptimizer, torch.optim.Adam):
         for step_size, correction in pairs:
             yield StepRates(decay, beta1, 1 - beta1, step_size, beta2, correction, eps), None
 
-    def _in_saved_layout(self, state_dict: dict[str, Any]) -> None:
-        super()._in_saved_layout(state_dict)
-        for group in state_dict["param_groups"]:
-            group.pop("step", None)  # geoopt's Adam counts for each parameter only
+    @functools.cached_property
+    def _counts(self) -> dict[int, int]:
+        """The steps of each group that is stabilized, by its `id`.
+
+        geoopt's Adam saves no such count, and a flattened checkpoint must hold all of a group.
+        """
+        return {}
+
+    def _count_step(self, group: Group) -> int:
+        if not group.get("stabilize"):
+            return 0
+        taken = self._counts.get(id(group)) or self._steps_taken(group)
+        self._counts[id(group)] = taken + 1
+        return taken + 1
+
+    def _resume_count(self, group: Group) -> None:
+        self._counts.clear()
 
 
 class RiemannianSGD(_RiemannianOptimizer):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
+from fmgnn_fast._shards import placed_like
 from fmgnn_fast.optim._factors import Factor, compacted, expanded, factors_of, manifold_of
-from fmgnn_fast.optim._shards import placed_like
 from fmgnn_fast.optim._update import state_dtype
 
 Group = dict[str, Any]
@@ -74,7 +74,9 @@ def saved(state: State, parameter: Tensor, group: Group) -> State:
 
 def loaded(given: State, parameter: Tensor, group: Group) -> State:
     """Returns a checked copy of a parameter's entry in a state dict."""
-    state, factors = dict(given), _factors(parameter, group)
+    # From a flattened checkpoint, torch gives `{}` for an entry that a state dict leaves out.
+    state: State = {name: one for name, one in given.items() if not isinstance(one, dict) or one}
+    factors = _factors(parameter, group)
     if "step" in state:
         if isinstance(state["step"], Tensor):
             _checks.check_dense("step", state["step"])

@@ -12,7 +12,7 @@ from fmgnn_fast.op_table import StepRates
 from fmgnn_fast.ops._riemannian_step import StepTensors, riemannian_step
 from fmgnn_fast.optim._factors import Flat, factors_of, in_float32, point_axes
 from fmgnn_fast.optim._gradients import GradientRows, sparse_rows, unscaled
-from fmgnn_fast.optim._shards import on_whole_points
+from fmgnn_fast.optim._shards import gathered, on_whole_points
 
 
 class Step(NamedTuple):
@@ -41,6 +41,7 @@ def update(parameter: Tensor, manifold: Any, state: Sequence[Tensor | None], ste
 
     `state` is the momentum, and for Adam the mean square and its maximum.
     """
+    manifold = gathered(manifold)
 
     def update_part(*tensors: Any) -> None:
         *held, gradient = tensors
@@ -59,6 +60,8 @@ def update(parameter: Tensor, manifold: Any, state: Sequence[Tensor | None], ste
 def stabilize(
     parameter: Tensor, manifold: Any, momentum: Tensor | None, is_skipped: Tensor | None
 ) -> None:
+    manifold = gathered(manifold)
+
     def project(x: Tensor, momentum: Tensor | None) -> None:
         _check_held(x, momentum)
         if not x.numel():
