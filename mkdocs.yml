@@ -32,6 +32,7 @@ nav:
       - vision.md
       - geoopt.md
       - optim.md
+      - distributed.md
       - search.md
       - api.md
       - porting.md
