@@ -179,7 +179,10 @@ class Dataset:
     def own_feature_slices(self) -> Iterator[Tensor]:
         """As `feature_slices`, for this process's nodes alone."""
         if self.x is not None:
-            yield from map(Tensor.to_dense, shares.table_slices(ALONE, self.x, len(self.x)))
+            own = np.arange(len(self.x))
+            step = spill.rows_per_slice(self.x.shape[1] * shares.thinning(self.division))
+            for first in range(0, len(own), step):
+                yield take_rows(self.x, own[first : first + step]).to_dense()
 
     def describe(self) -> str:
         edges = self.topology.num_edges // (1 if self.topology.directed else 2)

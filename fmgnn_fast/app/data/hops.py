@@ -30,7 +30,8 @@ def hop_slices(
     is_in_place = topology.division.is_alone and not copies_rows
     per_edge = _ELEMENTS_PER_EDGE + (0 if is_in_place else width)
     work = width + per_edge * topology.degrees[nodes].astype(np.int64).clip(0, most)
-    return shares.in_step(topology.division, spill.split_by_work(nodes, work))
+    parts = spill.split_by_work(nodes, work * shares.thinning(topology.division))
+    return shares.in_step(topology.division, parts)
 
 
 def summed(edges: Incoming, table: Tensor, division: Division) -> Tensor:
@@ -77,7 +78,7 @@ def in_reach(topology: Topology, nodes: np.ndarray, most: int | None = None) -> 
     division, is_reached = topology.division, np.zeros(topology.num_nodes, bool)
     own = nodes[division.owner(nodes) == division.rank]
     work = _ELEMENTS_PER_EDGE * topology.degrees[own].astype(np.int64).clip(0, most)
-    for part in spill.split_by_work(own, work):
+    for part in spill.split_by_work(own, work * shares.thinning(division)):
         is_reached[topology.own_sample(part, most)[1]] = True
     is_reached[nodes] = True
     return shares.anywhere(division, is_reached)

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.matrices import take_rows, to_matrix, to_tensor
-from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.processes import collectives, ranks
 from fmgnn_fast.app.processes.division import Division
 
 T = TypeVar("T")
 Array = TypeVar("Array", np.ndarray, Tensor)
 # Rows of several lengths: the length of each, and then flat arrays of all their entries.
 Ragged = Sequence[np.ndarray]
+
+_MOST_THINNING = 4
 
 
 def once(division: Division, make: Callable[[], T]) -> T:
@@ -62,9 +64,17 @@ def in_step(division: Division, parts: list[np.ndarray]) -> list[np.ndarray]:
     return parts + [parts[0][:0]] * (int(total(division, len(parts), "max")) - len(parts))
 
 
+def thinning(division: Division) -> int:
+    """Returns how many times smaller a process's slices are than a lone one's.
+
+    Together they take the same room, down to a size at which a message's latency would count.
+    """
+    return min(division.count, _MOST_THINNING)
+
+
 def even_slices(division: Division, items: np.ndarray, width: int) -> list[np.ndarray]:
     """Cuts this process's items into slices of rows of this width, as many in each process."""
-    rows = spill.rows_per_slice(width)
+    rows = spill.rows_per_slice(width * thinning(division))
     return in_step(division, np.split(items, range(rows, len(items), rows)))
 
 
@@ -132,13 +142,13 @@ def table_rows(division: Division, share: Tensor, rows: np.ndarray) -> Tensor:
         return take_rows(share, rows) if share.is_cpu else share[rows]
     if share.is_sparse_csr:
         return to_tensor(matrix_rows(division, to_matrix(share), rows))
-    route = division.route(division.owner(wanted := torch.from_numpy(rows)))
-    return route.reply(share[route.send(division.place(wanted).int())])
+    table, places = holding(division, share, rows)
+    return table.index_select(0, places.to(table.device))
 
 
 def table_slices(division: Division, share: Tensor, rows: int) -> Iterator[Tensor]:
     """Yields the whole of a divided table in every process, a few rows at a time."""
-    step = spill.rows_per_slice(share.shape[1])
+    step = spill.rows_per_slice(share.shape[1] * thinning(division))
     for first in range(0, rows, step):
         yield table_rows(division, share, np.arange(first, min(first + step, rows)))
 
@@ -147,8 +157,20 @@ def holding(division: Division, share: Tensor, rows: np.ndarray) -> tuple[Tensor
     """Returns a table that holds these rows, which may repeat, and the place of each in it."""
     if division.is_alone:
         return share, torch.from_numpy(rows)
-    distinct, places = np.unique(rows, return_inverse=True)
-    return table_rows(division, share, distinct), torch.from_numpy(places.reshape(rows.shape))
+    # One plain sort puts the rows in the order of their owners, with repeats side by side.
+    flat, span = rows.reshape(-1).astype(np.int64), 2**31 // division.count + 1
+    keys = np.sort(
+        (division.owner(flat) * span + division.place(flat)) << 31 | np.arange(len(flat))
+    )
+    is_first, places = np.diff(keys >> 31, prepend=-1) > 0, np.empty_like(flat)
+    places[keys & (2**31 - 1)] = np.cumsum(is_first) - 1
+    owners, wanted = np.divmod(keys[is_first] >> 31, span)
+    counts = np.bincount(owners, minlength=division.count).tolist()
+    asked, arrivals = division.exchange(torch.from_numpy(wanted).int(), counts)
+    asked = asked.to(share.device)
+    found = share.index_select(0, asked) if share.is_contiguous() else share[asked]
+    table = collectives.all_to_all(found, arrivals, counts)
+    return table, torch.from_numpy(places.reshape(rows.shape))
 
 
 def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ def read_edge_list(
             listed, items = listed[: users or 0], listed[users or 0 :]
             users, unlisted = len(listed) + len(unlisted[0]), [unlisted[0], items, unlisted[1]]
             database.execute(f"DELETE FROM nodes WHERE place >= {len(listed)}")
-        all_ids = pa.concat_arrays([listed, *unlisted])
+        all_ids = pa.concat_arrays([listed, *unlisted]) if unlisted else listed
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
         division.check_same("files", lambda: (_bytes_in(path), len(all_ids)))
         ends, weights = ids.look_up(table, columns, listed_in, weight, users, division)

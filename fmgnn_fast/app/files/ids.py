@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from fmgnn_fast.app.files import room
 from fmgnn_fast.app.files.ambiguities import LOOKS
 from fmgnn_fast.app.files.names import excerpt
 from fmgnn_fast.app.files.tables import Database, Table, first_row, literal, read_share
@@ -13,6 +14,7 @@ from fmgnn_fast.app.processes.division import ALONE, Division
 
 
 def add(database: Database, ids: pa.Array, places: np.ndarray) -> None:
+    room.make_for_ids(database, len(ids), ids.nbytes)
     database.register("added", pa.table({"id": ids, "place": places}))
     database.execute("INSERT INTO nodes FROM added")
 

@@ -2,10 +2,13 @@
 
 import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fmgnn_fast.app.files import heap
 
 IN_MEMORY_BYTES = 2**27
 SLICE_ELEMENTS = 2**22
@@ -16,16 +19,19 @@ def collect(slices: Iterable[np.ndarray]) -> Tensor:
 
     It is written and then mapped, so that a table being made takes none of the process's memory.
     """
-    with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+    held, file = bytearray(), None
+    with ExitStack() as opened:
         for part in slices:
-            file.write(np.ascontiguousarray(part).reshape(-1).data)
-        if file.tell() > IN_MEMORY_BYTES:
+            content = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
+            if file is None and len(held) + len(content) > IN_MEMORY_BYTES:
+                file = opened.enter_context(tempfile.TemporaryFile())
+                file.write(held)
+                held.clear()
+            file.write(content) if file else held.extend(content)
+            heap.trim_if_grown()
+        if file:
             file.flush()
-            flat: np.ndarray = np.memmap(file, part.dtype, "r+")
-        else:
-            flat = np.empty(file.tell() // part.itemsize, part.dtype)
-            file.seek(0)
-            file.readinto(flat.data)
+        flat = np.memmap(file, part.dtype, "r+") if file else np.frombuffer(held, part.dtype)
     return torch.from_numpy(flat.reshape(-1, *part.shape[1:]))
 
 

@@ -10,6 +10,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,11 +19,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fmgnn_fast.app.files import names
+from fmgnn_fast.app.files import names, room
 from fmgnn_fast.app.files.layout import Dialect
 from fmgnn_fast.app.files.names import excerpt
 from fmgnn_fast.app.files.text_file import COMMENT, HEAD_ROWS, MOST_LINE_BYTES, TextFile
-from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.processes.division import ALONE, Division
 
 T = TypeVar("T")
@@ -35,6 +35,8 @@ _GUARDED = "'^''" + names.FORMULA.replace("'", "''") + "'"
 PAIR_HEADERS = (["source", "target", "score"], ["source", "target", "distance"])
 _BLANKS = " \t\xa0"
 _MOST_NODE_COLUMNS, _MOST_OTHER_COLUMNS = 100_000, 2_000
+# While Arrow pulls the batches, DuckDB's errors reach Python as Arrow's own.
+_FAILURES = (duckdb.Error, OSError, pa.ArrowException)
 
 
 class Row(NamedTuple):
@@ -47,7 +49,7 @@ class Row(NamedTuple):
 
 
 @contextmanager
-def connect() -> Iterator[Database]:
+def connect(is_for_reading: bool = True) -> Iterator[Database]:
     """A database that fetches and loads no extension, and spills to a temporary folder."""
     config: dict[str, Any] = {f"auto{verb}_known_extensions": False for verb in ("install", "load")}
     with (
@@ -59,23 +61,14 @@ def connect() -> Iterator[Database]:
         database.execute("CREATE TABLE nodes (id TEXT, place INTEGER)")  # see `ids`
         # The edges must stream past the ids, and DuckDB can only guess which of them are more.
         database.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
-        if (sharing := ranks.on_this_machine()) > 1:
-            _share_the_machine(database, sharing)
+        if is_for_reading:
+            room.share_the_machine(database)
         try:
             yield database
         except (ValueError, RuntimeError, duckdb.Error) as error:
             if re.search("query interrupted|INTERRUPT Error", str(error), re.IGNORECASE):  # Ctrl-C
                 raise KeyboardInterrupt from None
             raise
-
-
-def _share_the_machine(database: Database, processes: int) -> None:
-    """Each database would otherwise take all the cores, and spill only near all the memory."""
-    query = "SELECT current_setting('threads'), current_setting('memory_limit')"
-    ((threads, memory),) = database.execute(query).fetchall()
-    amount, unit = memory.split()
-    database.execute(f"SET threads = {max(threads // processes, 1)}")
-    database.execute(f"SET memory_limit = '{float(amount) / processes:f} {unit}'")
 
 
 def read_share(read: Callable[[Division], Iterator[T]], division: Division) -> list[T]:
@@ -250,7 +243,7 @@ class Table:
         beyond = [self.text(i) for i in range(self.count, len(self.types))] if self.names else []
         extra = f"coalesce({', '.join([*beyond, 'NULL::TEXT'])})"
         query = f"SELECT row, {extra} AS extra, {fields} FROM {rows} {joins}"
-        for batch in self.batches(query, cells):
+        for batch in self.batches(query, cells, is_ordered=not joins):
             if batch["extra"].null_count < len(batch):
                 raise self.error(
                     first_row(batch, batch["extra"].is_valid()),
@@ -259,16 +252,37 @@ class Table:
                 )
             yield batch
 
-    def batches(self, query: str, cells: int) -> Iterator[pa.RecordBatch]:
-        """On a connection of its own, so that a cell can be looked up meanwhile."""
-        with self._errors(), self.database.cursor() as cursor:
+    def batches(self, query: str, cells: int, is_ordered: bool = True) -> Iterator[pa.RecordBatch]:
+        """On a connection of its own, so that a cell can be looked up meanwhile.
+
+        If the query needs more room half way, it can only go on where its rows have one order.
+        """
+        done = 0
+        with self._errors():
+            while True:
+                try:
+                    for batch in islice(self._all_batches(query, cells), done, None):
+                        done += 1
+                        yield batch
+                    return
+                except _FAILURES as error:
+                    if (done and not is_ordered) or not room.made_after(self.database, error):
+                        raise
+
+    def _all_batches(self, query: str, cells: int) -> Iterator[pa.RecordBatch]:
+        with self.database.cursor() as cursor:
             relation: Any = cursor.sql(query)
             with relation.to_arrow_reader(max(1, _BATCH_CELLS // cells)) as reader:
                 yield from reader
 
     def fetch(self, query: str) -> list[tuple[Any, ...]]:
         with self._errors():
-            return self.database.execute(query).fetchall()
+            while True:
+                try:
+                    return self.database.execute(query).fetchall()
+                except duckdb.Error as error:
+                    if not room.made_after(self.database, error):
+                        raise
 
     def cell(self, row: int, column: int) -> str:
         query = f"SELECT {self.id(column)} FROM {self._all} WHERE row = {row} LIMIT 1"
@@ -381,8 +395,7 @@ class Table:
                 f"text, {advice} with cp1252 for Windows' usual text, utf-16, or another. Else "
                 "save it as CSV, or end its name in .parquet, .gz, .bz2 or .zst if that is its kind"
             ) from error
-        # While Arrow pulls the batches, DuckDB's errors reach Python as Arrow's own.
-        except (duckdb.Error, OSError, pa.ArrowException) as error:
+        except _FAILURES as error:
             # DuckDB's advice is on options that are not the user's to set.
             cause = " ".join(str(error).split("Possible")[0].split("\nLINE")[0].split())[:300]
             if "Maximum line size" in str(error):

@@ -113,7 +113,7 @@ def _write_batches(path: Path, batches: Iterator[pa.RecordBatch]) -> None:
         names = guard(pa.array(first.schema.names)).to_pylist()
         first = pa.record_batch(first.columns, names)
         batches = (pa.record_batch([*map(guard, each.columns)], names) for each in batches)
-    with replacing(path) as partial, connect() as database:
+    with replacing(path) as partial, connect(is_for_reading=False) as database:
         database.register("results", pa.RecordBatchReader.from_batches(first.schema, batches))
         try:
             chosen = "FORMAT parquet" if is_parquet(path) else options

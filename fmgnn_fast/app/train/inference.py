@@ -98,7 +98,10 @@ def run(
     convs = [place for place, step in enumerate(steps) if isinstance(step, Conv)]
     state = len(settings.curvatures) * settings.hidden
     width = max(state, settings.coreset_size, network.classes or 0)
-    to_device, rows = partial(Tensor.to, device=network.device), spill.rows_per_slice(width)
+    to_device, rows = (
+        partial(Tensor.to, device=network.device),
+        spill.rows_per_slice(width * shares.thinning(division)),
+    )
     first = everyone if convs else wanted
     parts = shares.even_slices(division, first, max(width, data.num_features or 0))
     slices: Iterable[Tensor] = map(to_device, (network.inputs(data, part) for part in parts))

@@ -25,7 +25,7 @@ def with_hops(data: Dataset, scaling: Scaling, norm: Norm, hops: int) -> Tensor:
     assert data.num_features is not None
     topology, division = data.topology, data.division
     own, width = topology.own_nodes(), scaling.width(data.num_features)
-    rows = spill.rows_per_slice(width * (hops + 1))
+    rows = spill.rows_per_slice(width * (hops + 1) * shares.thinning(division))
 
     def collect(slices: Iterable[Tensor]) -> Tensor:
         return spill.collect(part.numpy() for part in slices)
