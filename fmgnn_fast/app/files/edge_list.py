@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fmgnn_fast.app.files import ambiguities, ids
+from fmgnn_fast.app.files.copies import check_copies
 from fmgnn_fast.app.files.edge_file import open_edges
 from fmgnn_fast.app.files.id_arrays import NO_IDS, EdgeList
 from fmgnn_fast.app.files.layout import Dialect, Layout
@@ -62,7 +63,8 @@ def read_edge_list(
             database.execute(f"DELETE FROM nodes WHERE place >= {len(listed)}")
         all_ids = pa.concat_arrays([listed, *unlisted]) if unlisted else listed
         ids.add(database, all_ids[len(listed) :], np.arange(len(listed), len(all_ids)))
-        division.check_same("files", lambda: (_bytes_in(path), len(all_ids)))
+        check_copies(path, division)
+        division.check_same("files", lambda: len(all_ids))
         ends, weights = ids.look_up(table, columns, listed_in, weight, users, division)
         if has_sides and nodes and ids.occurring(ends, len(all_ids), division).all(0).any():
             raise ValueError(
@@ -75,10 +77,6 @@ def read_edge_list(
     names = table.name(columns[0]), table.name(columns[1])
     edges = EdgeList(all_ids, ends, weights, users, split, None if file.is_oriented else names)
     return edges, with_ends(layout, table, columns)
-
-
-def _bytes_in(path: Path) -> int | None:
-    return path.stat().st_size if path.is_file() else None
 
 
 def with_ends(layout: Layout, table: Table, ends: list[int]) -> Layout:

@@ -91,7 +91,7 @@ class Slot:
         with one_writer(self.folder), self._staged():
             new_tensors, new_json = self._staging / "tensors", self._staging / "json"
             tensor_file.write(new_tensors, tensors)
-            checksum = _file_checksum(new_tensors)
+            checksum = file_checksum(new_tensors)
             head = {"format": FORMAT, "format_version": FORMAT_VERSION}
             document = head | content | {"tensors_sha256": checksum}
             document["sha256"] = _json_checksum(document)
@@ -127,7 +127,7 @@ class Slot:
             file = self._tensors(document["tensors_sha256"])
             if file not in self._tensor_files():
                 raise ValueError(f"{file.name} is missing")
-            if _file_checksum(file) != document["tensors_sha256"]:
+            if file_checksum(file) != document["tensors_sha256"]:
                 raise ValueError(f"{file.name} does not match its checksum")
             return document, file
 
@@ -185,7 +185,7 @@ class Slot:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
 
-def _file_checksum(path: Path) -> str:
+def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fmgnn_fast.app.files import ambiguities, ids, names
+from fmgnn_fast.app.files.copies import check_copies
 from fmgnn_fast.app.files.headers import find_header, index_columns
-from fmgnn_fast.app.files.id_arrays import Triples, digest
+from fmgnn_fast.app.files.id_arrays import Triples
 from fmgnn_fast.app.files.layout import Dialect, names_among
 from fmgnn_fast.app.files.tables import Database, Row, Table, connect, is_number, literal
 from fmgnn_fast.app.files.triple_header import is_header
@@ -44,6 +45,7 @@ def read_triples(
         table, ends, relation = division.each(
             lambda: _open(database, path, columns, dialect, known)
         )
+        check_copies(path, division)
         if known.is_reordered and not (table.names or any(columns)):
             raise ValueError(
                 f"{path} has no header, and that of the file before it has an unusual order. "
@@ -95,7 +97,6 @@ def _numbered(
     """Returns the known names with the new ones of these columns, and the cells' numbers."""
     _list(table.database, known)
     new = division.each(lambda: ids.unlisted(table, columns))
-    division.check_same(f"names in {table.path}", lambda: digest([new]))
     ids.add(table.database, new, len(known) + np.arange(len(new)))
     numbers = ids.look_up(table, columns, "", division=division)[0]
     return pa.concat_arrays([known, new]), numbers.astype(np.int64)
