@@ -27,6 +27,7 @@ import torch.distributed as dist
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 _PRELOADED = ["pytest", "torch.distributed.fsdp", "fmgnn_fast.nn", "sklearn.metrics"]
+_PRELOADED += ["fmgnn_fast.app.cli", "fmgnn_fast.app.embed.fitting", "duckdb", "pandas"]
 
 
 class Failure(NamedTuple):

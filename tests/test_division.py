@@ -75,6 +75,15 @@ def test_owners_get_the_gradients_of_all_and_only_distinct_rows_travel(count):
     assert sum(sent) == 8 * count * (count - 1) + foreign * (8 + 12 + 12)
 
 
+@pytest.mark.parametrize("step", ["rename", "unlink"])
+def test_a_checkpoint_that_is_being_set_aside_is_whole_in_one_place(tmp_path, step):
+    (slot := Slot(tmp_path, "checkpoint")).write({}, SAVED)
+    with mock.patch.object(type(tmp_path), step, side_effect=SystemExit), pytest.raises(SystemExit):
+        slot.set_aside()
+    (found,) = tmp_path.rglob("checkpoint.json")
+    assert Slot(found.parent, "checkpoint").read()[1].keys() == SAVED.keys()
+
+
 def test_the_tensors_file_is_one_of_safetensors(tmp_path):
     tensors = SAVED | {"turned": TABLE.T, "cell": TABLE[:1, 1], "é": TABLE.bfloat16()}
     tensor_file.write(path := tmp_path / "tensors", tensors)

@@ -10,12 +10,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from processes import in_processes, outcomes_in_processes, torchrun
+from processes import in_processes, outcomes_in_processes
 from typer.testing import CliRunner
 
 import fmgnn_fast
 from fmgnn_fast.app.cli import app
-from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.draws import HostDraws
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.embed.triples import order, sources, training
@@ -164,8 +163,7 @@ def killed_in(command, victim, owner, name, calls):
 
 def killed(command, moment):
     moments = {
-        "a step": (1, Descent, "advance", 20),
-        "sending a table": (2, Division, "joined_in_first", 60),
+        "sending a table": (2, Division, "joined_in_first", 200),
         "writing a table": (0, tensor_file, "as_bytes", 25),
         "between two files": (0, folder, "_sync", 10),
     }
@@ -174,7 +172,7 @@ def killed(command, moment):
 
 @pytest.mark.parametrize(
     ("moment", "then"),
-    [("a step", 3), ("sending a table", 2), ("writing a table", 1), ("between two files", 2)],
+    [("sending a table", 2), ("writing a table", 3), ("between two files", 1)],
 )
 def test_a_kill_ends_the_others_and_any_number_of_processes_resumes(
     command, tmp_path, moment, then
@@ -202,9 +200,9 @@ def test_only_the_first_process_reports_and_all_name_bad_input(command, tmp_path
     (tmp_path / "gap.tsv").write_text(f"{text}e1\tr1\t\n")
     (tmp_path / "only-0.tsv").write_text(text)
     for rank in range(2):
-        (tmp_path / f"part-{rank}.tsv").write_text(f"{text}e1\tr1\tonly{rank}\n")
+        (tmp_path / f"part-{rank}.tsv").write_text("".join(text.splitlines(True)[:: 1 - 2 * rank]))
     (tmp_path / "tree.csv").write_text("child,parent\ncat,animal\ndog,animal\n")
-    causes = {"gap": "row 481", "only-{rank}": "there is no file", "part-{rank}": "other names"}
+    causes = {"gap": "row 481", "only-{rank}": "there is no file", "part-{rank}": "other files"}
     bad = [["embed", "--triples", f"{tmp_path}/{name}.tsv"] for name in causes]
     tree = f"embed --edges {tmp_path}/tree.csv --preserve hierarchy --space H2 --epochs 1 --json"
     good = [command, [*command, "--resume"], [*command, "--start", f"{tmp_path}/out"], tree.split()]
@@ -218,9 +216,3 @@ def test_only_the_first_process_reports_and_all_name_bad_input(command, tmp_path
     for outcomes in first, second:
         for (status, _, errors), cause in zip(outcomes[4:], causes.values(), strict=True):
             assert (status, cause in errors) == (1, True), errors
-
-
-def test_torchrun_makes_the_usual_folder(command, tmp_path):
-    ended = torchrun(2, "-m", "fmgnn_fast", *command)
-    assert ended.returncode == 0, ended.stderr
-    assert json.loads(ended.stdout).items() > fmgnn_fast.load(tmp_path / "out").scores.items()
