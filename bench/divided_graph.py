@@ -145,7 +145,9 @@ def report(runs: dict[int, list[dict]]) -> None:
         if count > 1 and 1 in runs:
             shares = [most(count, name) / most(1, name) for name in ("peak", "with_files")]
             verdict = f" ({'meets' if max(shares) <= TARGET else 'MISSES'} the target)"
-            print(f"  of a lone process's: {shares[0]:.1%}, {shares[1]:.1%}{verdict * (count == 4)}")
+            print(
+                f"  of a lone process's: {shares[0]:.1%}, {shares[1]:.1%}{verdict * (count == 4)}"
+            )
         if count > 1:
             print(f"  sent by all-to-all in the whole run: {most(count, 'sent'):,.0f}")
         if count > 1 and (steps := [step for each in found for step in each["steps"][1:]]):

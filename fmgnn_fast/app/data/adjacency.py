@@ -84,7 +84,7 @@ class Adjacency:
 
     def edges_at(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The sources, targets and weights of the edges with these numbers, counted by target."""
-        targets, places = in_rows(offsets_of(self.degrees), entries)
+        targets, places = in_rows(shares.offsets_of(self.degrees), entries)
         sources = self.nth(self.matrix.indices.astype(np.int32, copy=False), targets, places)
         return sources, targets, self.nth(self.matrix.data, targets, places)
 
@@ -122,10 +122,6 @@ def symmetric(matrix: sparse.csr_array, division: Division) -> sparse.csr_array:
     rows = np.repeat(division.rows(nodes).int().numpy(), np.diff(matrix.indptr))
     columns = matrix.indices.astype(np.int32, copy=False)
     return matrix.maximum(own_rows(columns, rows, matrix.data, nodes, division))
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(lengths, dtype=np.int64))
 
 
 def in_rows(offsets: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from fmgnn_fast import limits
 from fmgnn_fast.app.data import shares
-from fmgnn_fast.app.data.adjacency import offsets_of
 from fmgnn_fast.app.data.labels import Kinds, labels_of, masks_of, strata
 from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.files import id_arrays, spill
@@ -234,7 +233,7 @@ class Dataset:
         topology = self.topology
         dtype = topology.matrix.indptr.dtype if self.division.is_alone else np.int32
         dtype = np.int64 if topology.num_edges >= 2**31 else dtype
-        yield offsets_of(topology.degrees).astype(dtype)
+        yield shares.offsets_of(topology.degrees).astype(dtype)
         yield from (rows.indices.astype(dtype, copy=False) for rows in topology.slices())
         yield from (rows.data for rows in topology.slices())
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fmgnn_fast.app.data import shares
-from fmgnn_fast.app.data.adjacency import Adjacency, in_rows, offsets_of
+from fmgnn_fast.app.data.adjacency import Adjacency, in_rows
 from fmgnn_fast.app.files import spill
 
 _ELEMENTS_PER_LINK = 16  # what a link counts for in the size of a slice
@@ -24,7 +24,7 @@ class Links:
         for rows, part in linked.own_entries():
             if len(places := division.place(rows[matrix.indices[part] < rows])):
                 lower[places[0] : places[-1] + 1] = np.bincount(places - places[0])
-        self._linked, self._offsets = linked, offsets_of(shares.whole(division, lower))
+        self._linked, self._offsets = linked, shares.offsets_of(shares.whole(division, lower))
         self._columns = matrix.indices.astype(np.int32, copy=False)
         self.count = int(self._offsets[-1])
 

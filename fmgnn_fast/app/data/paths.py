@@ -23,7 +23,8 @@ _FAR_SEARCH = 4  # a search among all links costs this many within a slice, whic
 class Paths:
     """A path may begin or end at a `barred` node, but does not pass through one.
 
-    In a divided graph, all processes make the same calls, and fetch the rows that a slice needs.
+    In a divided graph, all processes make the same calls. They share out the work, fetch the rows
+    that it needs, and all get the whole result.
     """
 
     def __init__(self, topology: Topology, barred: np.ndarray | None = None) -> None:
@@ -48,7 +49,7 @@ class Paths:
 
     def starting_at(self, sources: np.ndarray, weights: Weights) -> sparse.csr_array:
         """`[S, N]`: the sum over the paths from each source to each node."""
-        return self._onward.after(self._but_last_step(sources, weights, self._onward))
+        return self._summed(sources, weights, self._onward)
 
     def to_all(self, sources: np.ndarray, weights: Weights) -> np.ndarray:
         """Returns `starting_at` as a dense array, which costs less if the sources reach far."""
@@ -64,7 +65,7 @@ class Paths:
 
         The entries are the same, and in the same order, for any positive weights.
         """
-        sums = self._stay_or_step.after(self._but_last_step(sources, [weight] * 2, self._onward))
+        sums = self._summed(sources, [weight, weight], self._stay_or_step)
         sums.data.real /= weight[sums.indices]  # a node that stays is an end, and weighs nothing
         return sums
 
@@ -81,6 +82,12 @@ class Paths:
             sums += self._climbing(pairs[::-1], weights[:, ::-1])
         return sums
 
+    def _summed(self, sources: np.ndarray, weights: Weights, last: Adjacency) -> sparse.csr_array:
+        def sums(some: np.ndarray) -> sparse.csr_array:
+            return last.after(self._but_last_step(some, weights, self._onward))
+
+        return shares.made_together(self._division, sums, sources)
+
     def _climbing(self, pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """As `between`, for the paths from the first node whose middle step, if any, climbs."""
         order = np.argsort(pairs[0], kind="stable")
@@ -90,13 +97,15 @@ class Paths:
         searches = np.minimum(_FAR_SEARCH * sizes[sources], self.degrees[targets])
         work = (np.diff(sources, prepend=-1) > 0) * len(weights) * sizes[sources] + searches
         sums = np.zeros((len(order), len(weights)), np.float32)
-        for part in spill.split_by_work(np.arange(len(order)), work):
+        division = self._division
+        parts = spill.split_by_work(np.arange(len(order)), work * shares.thinning(division))
+        for part in shares.in_step(division, parts[division.own] or [parts[0][:0]]):
             distinct, rows = np.unique(sources[part], return_inverse=True)
             before = [self._but_last_step(distinct, each, middle) for each in weights]
             owners, entries = self._last_steps(before[0], rows, targets[part])
             found = [np.bincount(owners, each.data[entries], len(part)) for each in before]
             sums[order[part]] = np.stack(found, 1)
-        return sums
+        return shares.total(division, sums)
 
     def _last_steps(
         self, before: sparse.csr_array, rows: np.ndarray, targets: np.ndarray

@@ -1,6 +1,6 @@
 """How the processes read a graph's arrays, of which each holds a share.
 
-Every function here is collective. In a lone process it only hands its arguments on.
+A function that takes a division is collective. In a lone process it only hands its arguments on.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -110,7 +110,7 @@ def ask_ragged(
     owners = division.owner(nodes)
     route = division.route(torch.from_numpy(owners))
     lengths, *arrays = answer(route.send(torch.from_numpy(nodes).int()).long().numpy())
-    ends = np.append(0, np.cumsum(lengths))[np.cumsum([0, *route.arrivals])].tolist()
+    ends = offsets_of(lengths)[np.cumsum([0, *route.arrivals])].tolist()
     counts = [end - first for first, end in pairwise(ends)]
     lengths = route.reply(torch.from_numpy(lengths).int()).long().numpy()
     # The entries arrive by owner.
@@ -127,13 +127,32 @@ def matrix_rows(division: Division, share: sparse.csr_array, rows: np.ndarray) -
         return share[rows]
 
     def answer(asked: np.ndarray) -> Ragged:
-        found = share[division.place(asked)]
-        return np.diff(found.indptr), found.indices.astype(np.int32, copy=False), found.data
+        return _as_ragged(share[division.place(asked)])
 
-    lengths, columns, values = ask_ragged(division, answer, rows)
-    offsets = np.append(0, np.cumsum(lengths))
+    return _as_matrix(ask_ragged(division, answer, rows), share.shape[1])
+
+
+def made_together(
+    division: Division, make: Callable[[np.ndarray], sparse.csr_array], items: np.ndarray
+) -> sparse.csr_array:
+    """Returns `make(items)`, a sparse row for each, of which each process makes some."""
+    own = make(np.array_split(items, division.count)[division.rank])
+    if division.is_alone:
+        return own
+    joined = [division.joined(torch.from_numpy(each)).numpy() for each in _as_ragged(own)]
+    return _as_matrix(joined, own.shape[1])
+
+
+def _as_ragged(matrix: sparse.csr_array) -> Ragged:
+    lengths, columns = np.diff(matrix.indptr), matrix.indices
+    return lengths.astype(np.int32), columns.astype(np.int32, copy=False), matrix.data
+
+
+def _as_matrix(rows: Ragged, width: int) -> sparse.csr_array:
+    lengths, columns, values = rows
+    offsets = offsets_of(lengths)
     offsets = offsets.astype(np.int32) if offsets[-1] < 2**31 else offsets
-    return sparse.csr_array((values, columns, offsets), (len(rows), share.shape[1]))
+    return sparse.csr_array((values, columns, offsets), (len(lengths), width))
 
 
 def table_rows(division: Division, share: Tensor, rows: np.ndarray) -> Tensor:
@@ -171,6 +190,10 @@ def holding(division: Division, share: Tensor, rows: np.ndarray) -> tuple[Tensor
     found = share.index_select(0, asked) if share.is_contiguous() else share[asked]
     table = collectives.all_to_all(found, arrivals, counts)
     return table, torch.from_numpy(places.reshape(rows.shape))
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(lengths, dtype=np.int64))
 
 
 def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fmgnn_fast import Graph, ops
 from fmgnn_fast.app.data import shares
-from fmgnn_fast.app.data.adjacency import Adjacency, offsets_of, own_rows, symmetric
+from fmgnn_fast.app.data.adjacency import Adjacency, own_rows, symmetric
 from fmgnn_fast.app.data.links import Links
+from fmgnn_fast.app.data.shares import offsets_of
 from fmgnn_fast.app.processes.division import ALONE, Division
 
 # How Â weighs the edges into a node: as PyG's `gcn_norm`, as the mean over the node and its

@@ -165,8 +165,7 @@ class Outcome(NamedTuple):
         """All guesses come from one pass, which on a large graph takes minutes."""
         is_scored = val is not None and task.target.is_merit_the_score
         parts = [task.val.take(slice(0 if is_scored else None)), task.test, task.unlabelled]
-        nodes, answers = zip(*parts, strict=True)
-        everyone = Examples(torch.cat(nodes, 1), torch.cat(answers))
+        everyone = Examples.joined(parts)
         guesses = torch.empty(0, *task.guess_shape)
         if everyone.size:
             # With several labels, a node may be tested on one and lack another.
@@ -179,18 +178,18 @@ class Outcome(NamedTuple):
     @classmethod
     def _of_links(cls, learner: Learner, val: float | None) -> "Outcome":
         task, settings = learner.task, learner.network.settings
-        guesses, reranker = torch.empty(0), None
-        if task.val.size and val is None:
-            val = task.score(learner.exact_guesses(task.val), task.val)
+        parts, reranker = [task.val.take(slice(None if val is None else 0)), task.test], None
+        both = Examples.joined(parts)  # one pass takes minutes on a large graph
+        guesses = learner.exact_guesses(both) if both.size else torch.empty(0)
+        of_val, guesses = guesses.split([part.size for part in parts])
+        val = task.score(of_val, task.val) if len(of_val) else val
         if settings.rerank and task.val.size >= 2 * LEAST_TO_CHOOSE:
             reranker = Search(learner.network, task.data).fit_reranker(
                 task.val.links, settings.seed
             )
-        if task.test.size:
-            guesses = learner.exact_guesses(task.test)
-            if reranker is not None:
-                pairs = task.test.nodes.cpu().numpy()
-                guesses = reranker(guesses, reranker.evidence(task.data).of(pairs))
+        if task.test.size and reranker is not None:
+            pairs = task.test.nodes.cpu().numpy()
+            guesses = reranker(guesses, reranker.evidence(task.data).of(pairs))
         return cls({"val": val}, guesses, reranker)
 
 

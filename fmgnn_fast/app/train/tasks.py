@@ -31,6 +31,11 @@ class Examples(NamedTuple):
     nodes: Tensor  # [1, n] for labels, [2, n] for links
     answers: Tensor  # a target's; or [n]: 1 for a link, -1 for none, and 0 for a pair to ignore
 
+    @classmethod
+    def joined(cls, parts: Sequence[Examples]) -> Examples:
+        nodes, answers = zip(*parts, strict=True)
+        return cls(torch.cat(nodes, 1), torch.cat(answers))
+
     @property
     def size(self) -> int:
         return len(self.answers)
