@@ -120,6 +120,12 @@ def test_holding_out_leaves_every_name_a_triple():
     assert embed(held_out=False).scores["valid"] is embed(leaves[:3]).scores["valid"] is None
 
 
+def test_a_start_with_test_triples_holds_out_the_same_triples_again():
+    old = embed(test=TEST)
+    grown = embed(test=TEST, start=old, seed=1)
+    assert np.array_equal(grown.known.numbers, old.known.numbers)
+
+
 def test_every_form_of_triples_gives_the_same_embedding():
     expected, numbers = embed().points, torch.tensor(TRAIN)
     data = Data(edge_index=numbers.T[::2], edge_type=numbers[:, 1])

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fmgnn_fast.app.files import heap
 from fmgnn_fast.app.processes.collectives import as_bytes
 from fmgnn_fast.app.processes.sliced import Sliced, spans
 
@@ -67,6 +68,7 @@ def write(path: Path, tensors: Tensors) -> None:
         for _, x in entries:
             for part in x.slices if isinstance(x, Sliced) else [x]:
                 file.write(as_bytes(part.cpu()).numpy().data)
+                heap.trim_if_grown()
         assert file.tell() == 8 + len(text) + end, "the slices do not add up to their tensors"
 
 

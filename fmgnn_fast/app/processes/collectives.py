@@ -31,8 +31,8 @@ def all_to_all(values: Tensor, counts: Sequence[int], arrivals: Sequence[int]) -
     received = values.new_empty(sum(arrivals), *values.shape[1:])
     width = math.prod(values.shape[1:]) * values.element_size()
     traffic.sent += (sum(counts) - counts[dist.get_rank()]) * width
-    sizes = ([count * width for count in each] for each in (arrivals, counts))
-    dist.all_to_all_single(as_bytes(received), as_bytes(values), *sizes, group=_group_for(values))
+    coming, going = ([count * width for count in each] for each in (arrivals, counts))
+    dist.all_to_all_single(as_bytes(received), as_bytes(values), coming, going, _group_for(values))
     return received
 
 

@@ -18,7 +18,7 @@ from fmgnn_fast.app.embed.triples.report import Judge
 from fmgnn_fast.app.embed.triples.result import DividedEmbedding, TripleEmbedding
 from fmgnn_fast.app.embed.triples.sources import KnowledgeGraph, with_some_held_out
 from fmgnn_fast.app.embed.triples.training import Completion
-from fmgnn_fast.app.files import id_arrays
+from fmgnn_fast.app.files import heap, id_arrays
 from fmgnn_fast.app.files.folder import Writable
 from fmgnn_fast.app.runs.run import Run
 
@@ -162,6 +162,7 @@ class _Fit:
     def _train(self, task: Completion, space: Space, purpose: str) -> Scorer:
         recipe, device = task.recipe, self._run.device
         steps = recipe.epochs * recipe.steps_per_epoch
+        heap.trim_if_grown()
         # A replay cannot follow the changing sizes of a share of the batch.
         descent = Descent(task, space, steps, self._settings.seed, device, self._division.is_alone)
         if self._unfinished:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fmgnn_fast import ops
 from fmgnn_fast.app.embed.triples import shares
 from fmgnn_fast.app.embed.triples.facts import Facts
+from fmgnn_fast.app.files import heap
 from fmgnn_fast.app.processes.division import ALONE, Division
 
 _QUERIES_AT_ONCE = 512  # this bounds the list of their known answers
@@ -143,6 +144,7 @@ class Scorer:
         order = np.argsort(directions, kind="stable")
         present, firsts = np.unique(directions[order], return_index=True)
         for direction, own in zip(present.tolist(), np.split(order, firsts)[1:], strict=True):
+            heap.trim_if_grown()
             bias = biases[:, 0] + self._on_device(self._prior(direction)).to(biases.dtype)
             for rows in np.split(own, range(_QUERIES_AT_ONCE, len(own), _QUERIES_AT_ONCE)):
                 asking = self._division.fetch(vectors, self._on_device(starts[rows]))

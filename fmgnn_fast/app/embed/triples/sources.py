@@ -14,7 +14,7 @@ import torch
 from fmgnn_fast import limits
 from fmgnn_fast.app.embed.edges import as_id
 from fmgnn_fast.app.embed.triples import shares
-from fmgnn_fast.app.files import id_arrays, names
+from fmgnn_fast.app.files import heap, id_arrays, names
 from fmgnn_fast.app.files.id_arrays import NO_IDS, Triples
 from fmgnn_fast.app.files.layout import Dialect
 from fmgnn_fast.app.files.triple_header import is_header
@@ -77,6 +77,7 @@ def gather(
             known = division.each(partial(_from_memory, part, source, known))
             division.check_same(part, partial(id_arrays.digest, known[:3]))
             known = known._replace(numbers=known.numbers[:, division.own])
+        heap.trim_if_grown()
         header = header or known.header
         parts[part] = shares.distinct(known.numbers, list(parts.values()), division)
         count = shares.count(parts[part], division)
