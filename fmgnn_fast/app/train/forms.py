@@ -30,6 +30,7 @@ _SAMPLED_HOPS = 2  # a sample grows tenfold with each hop
 # Input hops are for features that are so narrow, or else whose table has at most so many entries.
 _INPUT_HOPS, _NARROW, _MOST_INPUTS = 3, 128, 2**32
 _FEW_NEIGHBORS = 5  # a batch then has as many numbers with input hops as it has without
+_NO_INPUT_HOPS: Form = {"input_hops": 0, "neighbors": Settings.neighbors}
 _PATIENT_STEPS, _LEAST_PATIENCE = 500, 3  # with mini-batches; the latter counts epochs
 _LEAST_GAIN = 0.15  # the share of the squared error that another self weight must save
 _CERTAIN = 0.02  # a squared error, as a share of the labels' variance
@@ -232,7 +233,7 @@ class Shortlist(NamedTuple):
             return {"deep": deep}
         forms = {"deep": deep | {"sizes": "added"}}
         if not (self.given.input_hops or probes.mixed(self._best_mix()).beats(probes.sizes)):
-            forms["sizes"] = deep | {"sizes": "alone", "input_hops": 0}
+            forms["sizes"] = deep | {"sizes": "alone"} | _NO_INPUT_HOPS
         return forms
 
     def _epochs_of(self, steps: int) -> int:

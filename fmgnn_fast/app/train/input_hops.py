@@ -59,9 +59,8 @@ class HopScales(torch.nn.Module):
 
     def fit(self, data: Dataset, table: Tensor, hops: int) -> None:
         """Learns from the `table` that `with_hops` made of this data."""
-        learned = Scaling.fitted(
-            "standard", replace(data, x=table, x_origin=None, cache={})
-        ).learned
+        as_features = replace(data, x=table, x_origin=None, cache={})
+        learned = Scaling.fitted("standard", as_features).learned
         means, factors = (learned[name].view(hops + 1, -1) for name in ("mean", "factor"))
         ratios = (factors[1:] / factors[0]).where(factors[0] > 0, 1).clamp_max(_LARGEST_FACTOR)
         of_hops = slice(means.shape[1], means.numel())

@@ -1,4 +1,4 @@
-"""The first weights of the linear form, which a quasi-Newton method finds sooner than Adam."""
+"""The first weights of the linear form: found by a quasi-Newton method, and kept from noise."""
 
 from copy import deepcopy
 from typing import Self, cast

@@ -47,7 +47,7 @@ def race(
     }
     ranked = sorted(laps, key=lambda name: -laps[name].merit)
     best, safe = ranked[0], next(name for name in ranked if name in (next(iter(laps)), LINEAR))
-    labels = np.count_nonzero(data.masks["val"])
+    labels = int(data.masks["val"].sum())
     name = best if clearly_leads(laps[best].merit, laps[safe].merit, labels) else safe
     if ranks.is_first() and stage.fold is None:
         merits = ", ".join(f"{each} {lap.merit:.3f}" for each, lap in laps.items())
