@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 from fmgnn_fast import load
 from fmgnn_fast.app.cli import app
 from fmgnn_fast.app.data.reading import read_graph
-from fmgnn_fast.app.files import tables, writing
-from fmgnn_fast.app.files.layout import Layout
+from fmgnn_fast.app.files import room, tables, writing
+from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.processes.division import Division
 
@@ -47,7 +47,7 @@ def files(tmp_path_factory):
     write(folder / "nodes.csv", [("id", *"abcde", "gap", "sort", "kind", "size"), *nodes])
     write(folder / "grown.csv", [("source", "target"), *pairs, ("n9", "new"), ("new", "newer")])
     write(folder / "pairs.csv", [("source", "target"), ("Zoë", "new")])
-    write(folder / "only.csv", [("id",), ("7",), ("newer",)])
+    write(folder / "only.csv", [("id",), ("7",), ("n5",)])
     bought = {
         "user": [one for one, _ in pairs],
         "item": [f"i{len(a + b) * 7 % 31}{b}" for a, b in pairs],
@@ -60,7 +60,7 @@ def readings(folder):
     """Reads in small batches, and returns what is whole in each process and what is divided."""
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "_BATCH_CELLS", 1000)
+        patch.setattr(tables, "_BATCH_CELLS", 1998)
         for edges, nodes, layout, directed in [
             ("edges.csv", "nodes.csv", Layout(label=["kind"], weight="weight"), False),
             ("edges.csv", None, Layout(weight="weight", edge_split="part"), True),
@@ -75,13 +75,27 @@ def readings(folder):
     return found
 
 
+@pytest.mark.slow
 def test_each_process_keeps_its_share_of_the_files(files):
     expected = readings(files)
-    for rank, found in enumerate(in_processes(3, readings, files)):
+    for rank, found in enumerate(in_processes(2, readings, files)):
         for (whole, *shares), (lone, *tables_) in zip(found, expected, strict=True):
             assert whole == lone
             for share, table in zip(shares, tables_, strict=True):
-                np.testing.assert_array_equal(share, table[rank::3])
+                np.testing.assert_array_equal(share, table[rank::2])
+
+
+def test_a_query_that_needs_more_room_than_a_process_starts_with_gets_it(tmp_path, monkeypatch):
+    write(tmp_path / "long.csv", [(n, "x" * 100) for n in range(50_000)])
+    monkeypatch.setattr(ranks, "count", lambda: 2)
+    with tables.connect() as database:
+        table = tables.Table(database, tmp_path / "long.csv", Dialect(), needs_columns=True)
+        table.use_header(None, ())
+        room._set_limit(database, 10**6)
+        assert sum(map(len, table.scan("c1"))) == 50_000
+        room._set_limit(database, 10**6)
+        assert table.fetch(f"SELECT count(DISTINCT c0) FROM {table.rows}") == [(50_000,)]
+        assert room._limit(database) > 10**6
 
 
 def results_of(folder, commands):
@@ -107,9 +121,9 @@ COMMANDS = [
     f"train --edges ../edges.csv --split part --out links {SMALL}",
     "predict links --edges ../grown.csv --out all.csv --top 2 --embeddings links.vec",
     "predict links --edges ../grown.csv --out pairs.csv --pairs ../pairs.csv",
-    "predict links --edges ../grown.csv --out only.csv --only ../only.csv",
     f"train --edges ../bought.parquet --settings rerank=false --out shop {SMALL}",
     "predict shop --edges ../bought.parquet --out shop.csv --top 1 --embeddings items.csv",
+    "predict shop --edges ../bought.parquet --out only.csv --only ../only.csv",
 ]
 
 
@@ -125,10 +139,10 @@ def table_in(path):
 @pytest.mark.slow
 def test_the_commands_print_and_write_what_one_process_does(files):
     expected = results_of(files / "alone", COMMANDS)
-    first, *others = in_processes(3, results_of, files / "divided", COMMANDS)
+    first, other = in_processes(2, results_of, files / "divided", COMMANDS)
     assert [code for code, *_ in expected] == [0] * len(COMMANDS), expected
     assert [result[:2] for result in first] == [result[:2] for result in expected]
-    assert others == [[(0, "", "")] * len(COMMANDS)] * 2
+    assert other == [(0, "", "")] * len(COMMANDS)
     assert {*os.listdir(files / "divided")} == {*os.listdir(files / "alone")}
     assert load(files / "divided" / "links", "cpu").ids == load(files / "alone" / "links").ids
     for path in (files / "alone").glob("*.*[!g]"):

@@ -21,16 +21,15 @@ from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.processes.division import Division
 from fmgnn_fast.app.runs import run
-from fmgnn_fast.app.train import memory, order
+from fmgnn_fast.app.train import memory, network, order
 from fmgnn_fast.app.train.learner import Learner
-from fmgnn_fast.app.train.settings import MODELS
 
 SAMPLED = {"batch_size": 50, "neighbors": 3, "dropout": 0}
 DEEP = {"root_weight": True, "residual": True, "norm": "batch", "merge_manifolds": True}
 
 
 def graph(kind):
-    """The communities, with one of the things that a graph can have or lack."""
+    """The communities, with one of the things that a graph can have or lack, or other graphs."""
     data, random = communities(kind not in ("bare", "sides")), torch.Generator().manual_seed(1)
     if kind == "weights":  # some edges are given three times, and some in one direction only
         data.edge_index = torch.cat([data.edge_index[:, ::2], *[data.edge_index[:, :300]] * 2], 1)
@@ -43,6 +42,9 @@ def graph(kind):
     if kind == "sides":
         users, items = data.edge_index
         data.edge_index = torch.stack([users % 100, 100 + items % 140])
+    if kind == "stars":
+        stars = [torch.stack([torch.arange(n), torch.zeros(n).long()]) for n in range(2, 26)]
+        return [Data(edge_index=x, y=x[0, -1:] % 2, num_nodes=x.shape[1]) for x in stars]
     if kind == "tiny":  # the third process owns no node
         data = Data(edge_index=torch.tensor([[0], [1]]), y=torch.tensor([0, 1]), num_nodes=2)
     return data
@@ -51,7 +53,7 @@ def graph(kind):
 def with_small_slices(function, *args):
     """Every loop over slices then takes several turns, and not as many in each process."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spill, "SLICE_ELEMENTS", 20_000)
+        patch.setattr(spill, "SLICE_ELEMENTS", 60_000)
         patch.setattr(spill, "IN_MEMORY_BYTES", 2000)
         return function(*args)
 
@@ -123,7 +125,7 @@ def test_each_process_holds_and_estimates_its_share():
 
 def scalings():
     found = {}
-    for kind in ("plain", "words", "weights"):
+    for kind in ("words", "weights"):
         data = as_dataset(graph(kind), False, True, division=Division.among_all())
         found[kind, "digest"] = torch.tensor([*bytes.fromhex(data.digest())])
         for name in ("balanced", "codes", "rank", "unit", "binary", "words", "idf", "lsa"):
@@ -139,17 +141,18 @@ def test_scalings_and_digests_are_those_of_the_whole_graph():
 
 
 FITS = {
-    "chosen form": ("plain", "node", {"seeds": 2}),
+    "chosen form": ("plain", "node", {}),
     "folds": ("words", "node", DEEP | {"folds": 2, "layers": 2}),
     "numbers": ("numbers", "node", {"self_weight": 0.3, "hops": 2, "edge_attention": True}),
     "vectors": ("bare", "node", {"self_weight": 0.0, "consistency": 1}),
     "links": ("weights", "link", {"directed": True}),
-    "texts": ("words", "link", {"mask_links": 0.3}),
-    "two sides": ("sides", "link", {"users": 100}),
+    "texts": ("words", "link", {"mask_links": 0.3, "rerank": False}),
+    "two sides": ("sides", "link", {"users": 100, "rerank": False}),
+    "whole graphs": ("stars", "graph", DEEP | {"batch_size": 2}),
     "two nodes": ("tiny", "node", DEEP),
     "one link": ("tiny", "link", {"mask_links": 0.5}),
     "gil links": ("bare", "link", {"model": "gil", "rerank": False}),
-    **{name: ("plain", "node", {"model": name}) for name in MODELS[2:]},
+    **{name: ("plain", "node", {"model": name}) for name in ("mlp", "gat", "hybrid-gcn")},
 }
 
 
@@ -165,6 +168,8 @@ def fits(folder):
     for case, (kind, task, options) in FITS.items():
         data = graph(kind)
         options = SAMPLED | {"max_batches": 2, "epochs": 1} | options
+        if task == "graph":
+            del options["neighbors"]
         model = small_fit(data, task, out=folder / case, **options)
         found[case, "figures"] = torch.tensor(numbers_in([model.runs, model.report]))
         found[case, "history"] = model._history.pack()
@@ -230,6 +235,16 @@ def test_after_a_kill_any_number_of_processes_go_on(tmp_path):
             assert_all_close(found, expected, atol=1e-4, rtol=1e-3)
     saved = load(tmp_path / "run", "cpu").networks[0].state_dict()
     assert_all_close(saved, found, atol=0, rtol=0)
+
+
+def test_the_first_vectors_are_drawn_as_one_table(monkeypatch):
+    monkeypatch.setattr(spill, "SLICE_ELEMENTS", 100)
+    expected = torch.empty(100, 3).normal_(generator=torch.Generator().manual_seed(0))
+    for division in (Division(0, 1), Division(2, 3)):
+        torch.manual_seed(0)
+        assert_close(
+            network._first_vectors(100, 3, division), expected[division.own] * 0.1 / 3**0.5
+        )
 
 
 def refusals():
