@@ -15,6 +15,7 @@ from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset, labelled
 from fmgnn_fast.app.data.topology import Topology
 from fmgnn_fast.app.files import ids
+from fmgnn_fast.app.files.copies import check_copies
 from fmgnn_fast.app.files.edge_file import open_edges
 from fmgnn_fast.app.files.edge_list import read_edge_list
 from fmgnn_fast.app.files.id_arrays import NO_IDS
@@ -55,6 +56,7 @@ def read_graph(
         with connect() as database:
             given = database, nodes, layout, dialect.of("nodes")
             file = division.each(lambda: NodeFile(*given, linked=linked))
+            check_copies(nodes, division)
             listed, name = division.each(partial(file.read, division)), file.table.name
         layout = replace(
             layout,

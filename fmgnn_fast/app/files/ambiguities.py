@@ -39,7 +39,7 @@ def check_ids(
     def matching(pattern: str) -> np.ndarray:
         return np.flatnonzero(pc.match_substring_regex(ids, pattern, ignore_case=True))
 
-    def rows_where(mask: np.ndarray) -> int:
+    def rows_where(mask: np.ndarray | np.bool_) -> int:
         return int(division.total(torch.tensor(np.count_nonzero(mask))))
 
     def are_among(nodes: np.ndarray, cells: np.ndarray) -> np.ndarray:

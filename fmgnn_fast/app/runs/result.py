@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
-from fmgnn_fast.app.files.folder import Packed, Slot
+from fmgnn_fast.app.files.folder import Packed, Slot, Writable
 from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.runs.shared_folder import Saved
 
@@ -45,7 +45,7 @@ class Result(ABC):
         Slot(folder, "model").write(*pack(self))
 
     @abstractmethod
-    def _pack(self) -> Packed:
+    def _pack(self) -> Writable:
         """Returns the entries of the folder's JSON, and the tensors."""
 
     @classmethod
@@ -67,7 +67,7 @@ class Result(ABC):
 R = TypeVar("R", bound=Result)
 
 
-def pack(result: Result) -> Packed:
+def pack(result: Result) -> Writable:
     content, tensors = result._pack()
     return headed(type(result), content, result.description), tensors
 

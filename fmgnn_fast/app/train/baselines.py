@@ -1,6 +1,7 @@
 """Cheap methods that a trained model should beat, on the same splits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ def node_inputs(data: Dataset) -> dict[str, Input]:
     return {name: _Smoothed(data, count) for name, count in counts.items()}
 
 
-class _Smoothed(NamedTuple):
+@dataclass
+class _Smoothed:
     data: Dataset
     hops: int
 
@@ -182,8 +184,10 @@ def smoothed(data: Dataset, nodes: np.ndarray, hops: int, width: int = 1) -> Ite
 
 def _smoothed_densely(data: Dataset, nodes: np.ndarray, hops: int, most: int | None) -> np.ndarray:
     rows_of = partial(Scaling.fitted(usual_scaling(data), data).apply, data)
-    given = data.topology, "symmetric", rows_of, data.num_features or 0, nodes, hops, most
-    return whole(data.division, power_times(*given)).numpy()
+    own = power_times(
+        data.topology, "symmetric", rows_of, data.num_features or 0, nodes, hops, most
+    )
+    return whole(data.division, own).numpy()
 
 
 def _most_neighbors(data: Dataset) -> int | None:

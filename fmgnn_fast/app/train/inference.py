@@ -150,7 +150,8 @@ def _diffuse(
     def on_a_block(state: Tensor, part: np.ndarray) -> Tensor:
         reached, neighborhood = sampler.around(part, 0)
         states, starts = (rows_of(table, reached).to(device) for table in (state, start))
-        return conv.hop(states, starts, *neighborhood.blocks(device))
+        (block,) = neighborhood.blocks(device)
+        return conv.hop(states, starts, block)
 
     hop_into = plain_sum
     if is_on_blocks := isinstance(conv, SAGE | GAT) or network.settings.edge_attention:

@@ -352,9 +352,9 @@ class Model(Result):
             )
 
     def _pack(self) -> Writable:
-        content, tensors = saving.pack_network(self._network)
+        content, of_network = saving.pack_network(self._network)
         parts, their_tensors = saving.pack_parts(self._parts)
-        own = self.trained_on
+        own, tensors = self.trained_on, {**of_network, **their_tensors}
         if own.ids is not None:
             tensors |= id_arrays.pack(own.ids)
         if self._history is not None:
@@ -365,7 +365,7 @@ class Model(Result):
         if self.target and self.target.kind != "classes":  # classes follow from the other entries
             content["target"] = [self.target.kind, self.target.pack()]
         content |= {"scores": self.scores, "runs": self.runs, "reports": self.reports}
-        return content | parts, tensors | their_tensors
+        return content | parts, tensors
 
     @classmethod
     def _opened(cls, saved: Saved, device: torch.device, division: Division) -> Self:

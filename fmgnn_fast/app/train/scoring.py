@@ -103,8 +103,8 @@ class Tally:
         best, of_best = result.pack(self._best) if self._best else (None, {})
         content |= {"progress": progress, "best": best, "folds": len(self._guesses)}
         content["winner"] = self._winner
-        tensors |= {f"guesses.{fold}": each for fold, each in enumerate(self._guesses)}
-        return content, tensors | of_parts | saving.nested("seed", of_best)
+        guesses = {f"guesses.{fold}": each for fold, each in enumerate(self._guesses)}
+        return content, {**tensors, **guesses, **of_parts, **saving.nested("seed", of_best)}
 
     def restore_loop(self, loop: Loop) -> None:
         """Gives a resumed run's first loop the state at which it was interrupted."""

@@ -85,7 +85,7 @@ def described(run: Run[R], description: dict[str, Any], start: Start[R] | None) 
     if start.is_replaced and earlier and run.began_as(description | {"start": earlier}):
         return description | {"start": earlier}
     tensors = result.pack(start.old)[1]
-    arrays = (_widened(tensors[name]).ravel() for name in sorted(tensors))
+    arrays = (_widened(cast(torch.Tensor, tensors[name])).ravel() for name in sorted(tensors))
     return description | {"start": id_arrays.digest(arrays)}
 
 
