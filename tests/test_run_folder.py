@@ -13,9 +13,11 @@ from processes import torchrun
 from training_helpers import Killed, communities, kill_at, learner_for, small_fit
 
 from fmgnn_fast import embed, load
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.files import folder
 from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.processes.division import ALONE
 from fmgnn_fast.app.train.learner import Learner
 
 
@@ -259,7 +261,8 @@ def gradients_and_fits(out):
         learner = learner_for(communities(features), task, **options)
         learner.backward(slice(size), epoch=0, batch=0)
         for name, parameter in learner.network.named_parameters():
-            results[f"{number} {name}"] = parameter.grad.to_dense()
+            division = learner.network.division if name == "embedding.weight" else ALONE
+            results[f"{number} {name}"] = shares.whole(division, parameter.grad.to_dense())
     return results, [model.embed(data) for model in fits]
 
 
