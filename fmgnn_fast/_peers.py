@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-Group: TypeAlias = "dist.ProcessGroup"  # a torch without `distributed` lacks the class
+Group: TypeAlias = dist.ProcessGroup  # a torch without `distributed` has a stub
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FAILED = -1  # in place of a checksum
@@ -25,7 +25,7 @@ _ROUNDING = 1e-6  # by this share, two kinds of processor may differ in a number
 class Peers(NamedTuple):
     """Who takes part in one call. Without a group it is this process alone."""
 
-    group: "Group | None"
+    group: Group | None
     rank: int
     rows: tuple[int, ...]  # of each process
     needs: tuple[tuple[bool, ...], ...] = ()  # for each input, the processes that need its gradient
@@ -66,7 +66,7 @@ def check_group(group: object) -> None:
         )
 
 
-def unless_alone(group: "Group | None") -> "Group | None":
+def unless_alone(group: Group | None) -> Group | None:
     """Checks the group, and returns None if it has no other process."""
     if group is None:
         return None
@@ -85,7 +85,7 @@ def check_served(x: Tensor, group: Group) -> None:
         raise ValueError(f"the group serves {served}, got a tensor on {x.device}")
 
 
-def sharing_errors(group: "Group | None") -> contextlib.AbstractContextManager[None]:
+def sharing_errors(group: Group | None) -> contextlib.AbstractContextManager[None]:
     """Encloses the checks that come before `meet`. Their error is raised in every process."""
     return contextlib.nullcontext() if group is None else _sharing_errors(group)
 
@@ -129,7 +129,7 @@ def check_first_derivative() -> None:
         raise RuntimeError("a call that is shared over a group has no second derivative")
 
 
-def summed(values: Tensor, group: "Group | None") -> Tensor:
+def summed(values: Tensor, group: Group | None) -> Tensor:
     values = values.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(values, group=group)
     return values

@@ -15,7 +15,7 @@ class Membership:
     None stands for the default group, whichever that is when the layer runs.
     """
 
-    def __init__(self, group: "Group | None") -> None:
+    def __init__(self, group: Group | None) -> None:
         if group is not None:
             check_group(group)
         self._is_default = group is None or group is dist.group.WORLD
@@ -27,7 +27,7 @@ class Membership:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_group": None}
 
-    def group(self) -> "Group | None":
+    def group(self) -> Group | None:
         """The group, or None if this process is alone."""
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return None
@@ -52,11 +52,11 @@ class SharesStatistics(torch.nn.Module):
     def _shared_forward(self, x: Any, membership: Membership) -> Any:
         return self._forward(x, membership.group())
 
-    def _forward(self, x: Any, group: "Group | None") -> Any:
+    def _forward(self, x: Any, group: Group | None) -> Any:
         """The layer. It checks `x` under `sharing_errors`, and then calls `_meet`."""
         raise NotImplementedError
 
-    def _meet(self, group: "Group | None", x: Tensor, *others: Tensor, **alike: object) -> Peers:
+    def _meet(self, group: Group | None, x: Tensor, *others: Tensor, **alike: object) -> Peers:
         """The holders of the batch, of which `x` has this one's rows.
 
         `others` are what else the statistics depend on.

@@ -1,13 +1,15 @@
 """The application keeps to the library's public names, and the parts made public for it work."""
 
 import ast
+import typing
 from pathlib import Path
 
 import pytest
 import torch
 
 import fmgnn_fast
-from fmgnn_fast.nn.utils import FeatureProduct, freeze_pattern
+from fmgnn_fast import lorentz
+from fmgnn_fast.nn.utils import FeatureProduct, freeze_pattern, share_statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -48,3 +50,8 @@ def test_wrong_features_are_named():
         FeatureProduct()(torch.eye(3).to_sparse_csr(), torch.ones(2, 4))
     with pytest.raises(TypeError, match="sparse CSR"):
         freeze_pattern(torch.eye(3))
+
+
+def test_annotations_with_a_group_can_be_evaluated():
+    for function in lorentz.contrastive_loss, share_statistics:
+        assert typing.get_type_hints(function)["group"] == torch.distributed.ProcessGroup | None

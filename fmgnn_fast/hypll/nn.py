@@ -126,7 +126,7 @@ class HBatchNorm(SharesStatistics, nn.HBatchNorm):
     weight: Tensor
     bias: Tensor
 
-    def _forward(self, x: ManifoldTensor, group: "Group | None") -> ManifoldTensor:
+    def _forward(self, x: ManifoldTensor, group: Group | None) -> ManifoldTensor:
         with sharing_errors(group):
             is_fused = _is_fused(self, x) and x.dim() == 2 and x.man_dim == 1
             if is_fused:
@@ -163,7 +163,7 @@ class HBatchNorm2d(SharesStatistics, nn.HBatchNorm2d):
         super().__init__(features, manifold, use_midpoint)
         self.norm = HBatchNorm(features, manifold, use_midpoint)
 
-    def _forward(self, x: ManifoldTensor, group: "Group | None") -> ManifoldTensor:
+    def _forward(self, x: ManifoldTensor, group: Group | None) -> ManifoldTensor:
         with sharing_errors(group):
             check_if_manifolds_match(self, x)
             check_image(x.tensor)

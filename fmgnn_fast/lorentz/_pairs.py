@@ -43,7 +43,7 @@ def contrastive_loss(
     scale: float | Tensor = 1.0,
     *,
     reduction: str = "mean",
-    group: "Group | None" = None,
+    group: Group | None = None,
 ) -> Tensor:
     """MERU's loss: the cross-entropy of matching row i of `x` with row i of `y`, both ways.
 

@@ -101,7 +101,7 @@ class LorentzBatchNorm(RunningNorm):
     _spread = "running_distance"
     running_distance: Tensor
 
-    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+    def _forward(self, x: Tensor, group: Group | None) -> Tensor:
         with sharing_errors(group):
             _check_width(x, self.channels)
         return self._on_points(x, x, group)
@@ -130,7 +130,7 @@ class LorentzBatchNorm2d(LorentzBatchNorm):
         tensor([[[[-1.,  1.]]]])
     """
 
-    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+    def _forward(self, x: Tensor, group: Group | None) -> Tensor:
         return self._on_image(x, group)
 
 

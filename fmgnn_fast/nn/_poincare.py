@@ -62,7 +62,7 @@ class PoincareBatchNorm2d(RunningNorm, InBall):
         )
         self.mean = mean
 
-    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
+    def _forward(self, x: Tensor, group: Group | None) -> Tensor:
         return self._on_image(x, group)
 
     def _normalize(self, points: Tensor, k: Tensor, peers: Peers) -> Tensor:

@@ -84,7 +84,7 @@ class RunningNorm(SharesStatistics, Hyperbolic):
         """The layer on points `[N, channels]`. In training it calls `_track`."""
         raise NotImplementedError
 
-    def _on_points(self, points: Tensor, x: Tensor, group: "Group | None") -> Tensor:
+    def _on_points(self, points: Tensor, x: Tensor, group: Group | None) -> Tensor:
         """The layer on `[..., channels]`, which is a view of its input `x`."""
         with sharing_errors(group):
             _checks.check_device("running_mean", self.running_mean.device, "x", x)
@@ -96,7 +96,7 @@ class RunningNorm(SharesStatistics, Hyperbolic):
             _checks.check_shape("x", x, peers.all_rows > 1, expected, where)
         return self._normalize(rows, k, peers).view(points.shape)
 
-    def _on_image(self, x: Tensor, group: "Group | None") -> Tensor:
+    def _on_image(self, x: Tensor, group: Group | None) -> Tensor:
         with sharing_errors(group):
             check_image(x, self.channels)
         return as_image(self._on_points(pixels_last(x), x, group))
