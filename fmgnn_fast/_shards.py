@@ -13,14 +13,19 @@ from torch import Tensor
 
 def is_sharded(value: object) -> bool:
     """Whether it is a `DTensor`, with any placements."""
-    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
 def any_sharded(values: Iterable[object]) -> bool:
-    for value in values:  # noqa: SIM110  (every op pays for this, and `any` takes twice as long)
-        if isinstance(value, Tensor) and hasattr(value, "device_mesh"):
+    for value in values:  # small ops pay for this, so the usual types take no call
+        if type(value) is not Tensor and type(value) is not float and is_sharded(value):
             return True
     return False
+
+
+def may_be_sharded() -> bool:
+    """Whether this process has joined a group, as it has if it holds any DTensor."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def whole(tensor: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast._shards import any_sharded
+from fmgnn_fast._shards import any_sharded, is_sharded
 from fmgnn_fast.op_table import TABLE, Op
 from fmgnn_fast.op_table.sharding import rule_of_function
 from fmgnn_fast.ops._arguments import (
@@ -47,14 +47,18 @@ def row_op(name: str, *vectors: Tensor, k: Curvature | None, **named: Tensor | b
     its declared default. Both `k` and the scalar may be `[..., 1]`, and then broadcast too.
     """
     run, defaults, positions, scalar, k_is_optional = _CALLS[name]
-    if any_sharded((*vectors, k, named[scalar] if scalar else None)):
-        return _on_shards(TABLE[name], vectors, {"k": k, **named})
-    if (type(k) is not float and is_by_row(k)) or (scalar and is_by_row(named[scalar])):
-        return _with_numbers_by_row(TABLE[name], vectors, {"k": k, **named})
+    if type(k) is not float or scalar:
+        if any_sharded((*vectors, k, named[scalar]) if scalar else (*vectors, k)):
+            return _on_shards(TABLE[name], vectors, {"k": k, **named})
+        if is_by_row(k) or (scalar and is_by_row(named[scalar])):
+            return _with_numbers_by_row(TABLE[name], vectors, {"k": k, **named})
     first, shape = vectors[0], None
     for v in vectors:
-        # Matrices of one shape are what the op takes, and its launch checks the rest.
-        if not (isinstance(v, Tensor) and v.dim() == 2 and (v is first or v.shape == first.shape)):
+        # Whole matrices of one shape are what the op takes, and its launch checks the rest.
+        is_whole = type(v) is Tensor or (isinstance(v, Tensor) and not is_sharded(v))
+        if not (is_whole and v.dim() == 2 and (v is first or v.shape == first.shape)):
+            if any_sharded(vectors):
+                return _on_shards(TABLE[name], vectors, {"k": k, **named})
             vectors, shape = _as_rows(TABLE[name], vectors)
             break
     arguments = [*vectors, *defaults]

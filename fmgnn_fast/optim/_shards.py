@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import _checks
-from fmgnn_fast._shards import by_rows, is_sharded, own_rows, placed, whole
+from fmgnn_fast._shards import by_rows, is_sharded, may_be_sharded, own_rows, placed, whole
 from fmgnn_fast.ops._riemannian_step import KernelManifold
 
 
@@ -76,7 +76,7 @@ def gathered(manifold: Any) -> Any:
     """
     if isinstance(manifold, KernelManifold):
         return manifold._replace(k=whole(manifold.k)) if is_sharded(manifold.k) else manifold
-    if not isinstance(manifold, torch.nn.Module):
+    if not (isinstance(manifold, torch.nn.Module) and may_be_sharded()):
         return manifold
     held = *manifold.parameters(), *manifold.buffers()
     copies = {id(tensor): whole(tensor) for tensor in held if is_sharded(tensor)}
