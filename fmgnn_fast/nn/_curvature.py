@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmgnn_fast._shards import placed_like
+
 Floats = float | tuple[float, ...]
 
 _METADATA_KEY = "fixed_curvatures"
@@ -38,7 +40,8 @@ class Curved(torch.nn.Module):
     @torch.no_grad()
     def _reset_curvature(self, values: Floats) -> None:
         if isinstance(self.k, Tensor):
-            self.k.copy_(self.k.new_tensor(values))
+            start = torch.tensor(values, dtype=self.k.dtype, device=self.k.device)
+            self.k.copy_(placed_like(start.expand(self.k.shape), self.k))
 
     def _fixed_curvatures(self) -> tuple[float, ...] | None:
         k = vars(self).get("k")  # a parametrized `k` is a property, which must not run here

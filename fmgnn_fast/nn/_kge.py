@@ -13,6 +13,7 @@ from torch_geometric.nn.kge import KGEModel
 from tqdm import tqdm
 
 from fmgnn_fast import _checks, ops
+from fmgnn_fast._shards import any_sharded, is_sharded
 from fmgnn_fast.limits import as_count, as_curvature, as_size
 from fmgnn_fast.nn._by_relation import by_relation, exclusions_of
 from fmgnn_fast.nn._curvature import Curved
@@ -375,6 +376,9 @@ class HyperbolicKGE(Curved, KGEModel):
         self, index: Tensor, entities: Tensor | None, bias: Embedding
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The vectors at `index`, and the vectors and biases of `entities`, or of all for None."""
+        if entities is None and not is_sharded(index) and _any_has_shards(self.node_emb, bias):
+            # Under a `fully_shard` of its own, a table is whole only during its call.
+            entities = torch.arange(self.num_nodes, device=index.device)
         if entities is not None:
             return *self._entity_vectors(index, entities), bias(entities).squeeze(1)
         bias(index[:0])  # torch's `prune` and `spectral_norm` make `weight` anew only in a call
@@ -440,6 +444,10 @@ class HyperbolicKGE(Curved, KGEModel):
             _checks.check_shape(
                 name, index, index.shape == first.shape, expected, first.shape[0], first_name
             )
+
+
+def _any_has_shards(*tables: Embedding) -> bool:
+    return any_sharded([parameter for table in tables for parameter in table.parameters()])
 
 
 def _check_broadcast(*indices: Tensor) -> None:

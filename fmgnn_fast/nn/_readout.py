@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fmgnn_fast import ops
+from fmgnn_fast._shards import placed_like
 from fmgnn_fast.limits import DEFAULT_CURVATURES, as_curvatures, as_size, check_landmarks
 from fmgnn_fast.nn._curvature import Curved
 from fmgnn_fast.ops._readout import check_attention
@@ -70,7 +71,8 @@ class CoresetReadout(Curved):
             return
         centers = _gaussian_centers(*self.coreset.shape)
         # Through the default dtype, so that a reset after `double()` changes no bit.
-        self.coreset.copy_(torch.tensor(centers, dtype=torch.get_default_dtype(), device="cpu"))
+        start = torch.tensor(centers, dtype=torch.get_default_dtype(), device="cpu")
+        self.coreset.copy_(placed_like(start, self.coreset))
 
     def forward(self, v: Tensor) -> Tensor:
         """The embeddings `[N, coreset_size]` of tangent states `v [N, M, channels]`."""

@@ -54,8 +54,9 @@ class StateNorm(SharesStatistics):
     def _affine(self) -> tuple[Tensor, Tensor]:
         return self.weight * self.scale, self.bias * self.scale
 
-    def _forward(self, x: Tensor, group: "Group | None") -> Tensor:
-        weight, bias = self._affine()
+    def _forward(self, x: Tensor, group: Group | None) -> Tensor:
+        # FSDP2's mixed precision rounds the parameters alone, and torch wants them as the averages.
+        weight, bias = (one.to(self.running_mean.dtype) for one in self._affine())
         with sharing_errors(group):
             check_floats(x=x)
             fits = x.dim() >= 2 and x.shape[-1] == weight.shape[0]

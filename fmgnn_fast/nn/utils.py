@@ -13,7 +13,14 @@ from fmgnn_fast.nn._sparse import SparseProduct, with_values
 from fmgnn_fast.ops._edge_sums import at_ends, sums_at
 from fmgnn_fast.ops._linear import linear
 
-__all__ = ["FeatureProduct", "at_ends", "freeze_pattern", "share_statistics", "sums_at"]
+__all__ = [
+    "FeatureProduct",
+    "at_ends",
+    "freeze_pattern",
+    "share_statistics",
+    "sums_at",
+    "unsqueeze_scalars",
+]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -70,7 +77,7 @@ def freeze_pattern(x: Tensor) -> None:
     freeze(x.crow_indices(), x.col_indices())
 
 
-def share_statistics(model: Model, group: "Group | None" = None) -> Model:
+def share_statistics(model: Model, group: Group | None = None) -> Model:
     """Makes this library's batch norms in a model take their statistics over several processes.
 
     In training, each then acts as on the joined batch of the group, whose processes may give any
@@ -85,10 +92,37 @@ def share_statistics(model: Model, group: "Group | None" = None) -> Model:
         >>> from fmgnn_fast.nn.utils import share_statistics
         >>> model = share_statistics(nn.FMGNN(16, 8, 2, norm="batch"))
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a module, got {type(model).__name__}")
+    _check_module(model)
     membership = Membership(group)
     for layer in model.modules():
         if isinstance(layer, SharesStatistics):
             layer._membership = membership
     return model
+
+
+def unsqueeze_scalars(model: Model) -> Model:
+    """Gives each 0-dim parameter of a model the shape `[1]`, since `fully_shard` takes none.
+
+    Those are the learned curvatures of layers, the weights of the hyperbolic batch norms, and the
+    curvatures of geoopt's manifolds. A state dict with the new shapes loads into either model.
+
+    Args:
+        model: is changed in place, and returned. Load its weights first, and make its optimiser
+            afterwards.
+
+    Examples:
+        >>> from fmgnn_fast.nn.utils import unsqueeze_scalars
+        >>> unsqueeze_scalars(nn.LorentzBatchNorm(4)).weight.shape
+        torch.Size([1])
+    """
+    _check_module(model)
+    for parameter in model.parameters():
+        if not torch.nn.parameter.is_lazy(parameter) and parameter.dim() == 0:
+            parameter.grad = None
+            parameter.data = parameter.data[None]
+    return model
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a module, got {type(model).__name__}")
