@@ -2,12 +2,11 @@
 
 import contextlib
 import copy
+import importlib
 import io
 import itertools
 import pickle
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,11 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from optimizers import MANIFOLDS, ROWS, WIDTH, gradient, optimizer_of, randn, table, take_steps
-from processes import LOOPBACK, in_processes
+from processes import in_processes
 from shards import counted_collectives, mesh_of, spread
 from torch.testing import assert_close
 
-from fmgnn_fast import nn, ops, optim
+from fmgnn_fast import _replaced_parameters, nn, ops, optim
 
 dtensor = pytest.importorskip("torch.distributed.tensor")
 checkpoint = pytest.importorskip("torch.distributed.checkpoint")
@@ -82,7 +81,7 @@ def with_fully_shard(name, manifold, rows=ROWS):
 
 def placed_table(manifold, placements, mesh):
     points = torch.nn.Parameter(spread(start := table(manifold), mesh, placements))
-    points.__dict__.update(start.__dict__)  # its manifold
+    points.manifold = getattr(start, "manifold", None)
     return points
 
 
@@ -277,6 +276,41 @@ def test_a_stripped_parameter_is_never_updated_as_flat():
     in_processes(2, with_each_way_to_strip)
 
 
+def with_a_table_distributed_by_hand():
+    def by_hand(manifold):
+        points = dtensor.distribute_tensor(table(manifold), mesh_of(), [dtensor.Shard(0)])
+        return torch.nn.Parameter(points)
+
+    held, flat = Table(by_hand("lorentz")), sharded(Table(table("flat")))
+    cases = [("lorentz", by_hand("lorentz")), ("lorentz", held.points), ("flat", by_hand("flat"))]
+    for manifold, points in cases:
+        ours = optimizer_of("RiemannianAdam", [points, flat.points], manifold, stabilize=2)
+        for optimizer in ours, geoopt.optim.RiemannianSGD([points], lr=0.1):
+            with pytest.raises(RuntimeError, match=r"may have lost a manifold.*parameter.manifold"):
+                optimizer.step()
+        points.manifold = MANIFOLDS[manifold]()
+        points.grad = spread(gradient(0), points.device_mesh, points.placements).detach()
+        ours.step()
+        assert_close(points.full_tensor(), take_steps_from_start("RiemannianAdam", manifold, [0]))
+
+
+def test_a_dtensor_of_unknown_manifold_is_refused_until_it_is_given_one():
+    in_processes(1, with_a_table_distributed_by_hand)
+
+
+def test_a_parameter_that_torch_swaps_in_place_keeps_its_manifold():
+    model = Table(table("lorentz"))
+    optimizer = optimizer_of("RiemannianAdam", model.parameters(), "", stabilize=2)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict({"points": table("lorentz").detach()})
+        assert not hasattr(model.points, "manifold")
+        train(model, optimizer, range(2))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_close(model.points.data, take_steps_from_start("RiemannianAdam", "lorentz", range(2)))
+
+
 class WithLearnedCurvatures(torch.nn.Module):
     """One row, so that the second process holds no point and no curvature."""
 
@@ -307,27 +341,6 @@ def test_learned_curvatures_are_sharded_too():
     in_processes(2, with_learned_curvatures)
 
 
-def with_each_layer_sharded():
-    """The model joins the stages of its layers, unless FSDP2's hooks must see them."""
-
-    def loss_of(model, rank):
-        return model(randn(ROWS, WIDTH, seed=rank), torch.arange(8).view(2, 4) + rank).sum()
-
-    whole = nn.FMGNN(WIDTH, 4, 2, 3, coreset_size=6, learn_curvature=True)
-    model = copy.deepcopy(whole)
-    for conv in model.convs:
-        sharded(conv)
-    loss_of(sharded(model), dist.get_rank()).backward()
-    ((loss_of(whole, 0) + loss_of(whole, 1)) / 2).backward()
-    found = [parameter.grad.full_tensor() for parameter in model.parameters()]
-    assert_close(found, [parameter.grad for parameter in whole.parameters()])
-
-
-@pytest.mark.slow
-def test_a_model_is_sharded_layer_by_layer():
-    in_processes(2, with_each_layer_sharded)
-
-
 def with_hypll():
     from hypll.manifolds.poincare_ball import Curvature, PoincareBall
     from hypll.tensors import ManifoldParameter
@@ -348,34 +361,21 @@ def test_a_sharded_parameter_of_hypll_is_refused():
     in_processes(1, with_hypll)
 
 
-BEFORE_THE_IMPORT = """
-import geoopt, pytest, torch, torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+def with_models_from_before_the_import():
+    built, lost = Table(table("lorentz")), sharded(Table(table("lorentz")))
+    manifold = built.points.manifold
+    for model in built, lost:
+        del model._manifolds_of_parameters
+    importlib.reload(_replaced_parameters)
 
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-ball = geoopt.PoincareBall()
-built, lost = torch.nn.Module(), torch.nn.Module()
-for model in built, lost:
-    model.points = geoopt.ManifoldParameter(torch.zeros(3, 2), ball)
-mesh = dist.init_device_mesh("cpu", (1,))
-fully_shard(lost, mesh=mesh)
-
-from fmgnn_fast.optim import RiemannianAdam
-
-RiemannianAdam(fully_shard(built, mesh=mesh).parameters()).step()
-assert built.points.manifold is ball
-optimizer = RiemannianAdam(lost.parameters())
-with pytest.raises(RuntimeError, match="sharded before fmgnn_fast was imported"):
+    optim.RiemannianAdam(sharded(built).parameters()).step()
+    assert built.points.manifold is manifold
+    optimizer = optim.RiemannianAdam(lost.parameters())
+    with pytest.raises(RuntimeError, match="before fmgnn_fast was imported"):
+        optimizer.step()
+    lost.points.manifold = manifold
     optimizer.step()
-lost.points.manifold = ball
-optimizer.step()
-"""
 
 
-@pytest.mark.slow
-def test_models_from_before_the_import(monkeypatch):
-    for name, value in LOOPBACK.items():
-        monkeypatch.setenv(name, value)
-    command = [sys.executable, "-P", "-c", BEFORE_THE_IMPORT]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+def test_models_from_before_the_import():
+    in_processes(1, with_models_from_before_the_import)

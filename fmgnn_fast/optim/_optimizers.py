@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fmgnn_fast import _checks
-from fmgnn_fast._replaced_parameters import check_seen, restore_manifolds
+from fmgnn_fast._replaced_parameters import restore_for_step, restore_manifolds, sort_out
 from fmgnn_fast._torch_internals import no_autocast
 from fmgnn_fast.op_table import StepRates
 from fmgnn_fast.optim._factors import check_not_flattened, manifold_of
@@ -70,8 +70,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
             if overflows:
                 return loss
             overflows = None
-        restore_manifolds()  # `to` and `to_empty` strip a DTensor that the optimiser already has
-        check_seen(self)
+        restore_for_step(self)
         with torch.no_grad(), no_autocast():
             for group in self.param_groups:
                 self._step_group(group, scale, overflows)
@@ -142,6 +141,7 @@ class _RiemannianOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         restore_manifolds()
+        sort_out(param_group)
         check_not_flattened(param_group["params"], param_group.get("curvature"))
 
     def _add_options(self, **options: Any) -> None:
