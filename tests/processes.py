@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -28,6 +29,7 @@ import torch.distributed as dist
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 _PRELOADED = ["pytest", "torch.distributed.fsdp", "fmgnn_fast.nn", "sklearn.metrics"]
 _PRELOADED += ["fmgnn_fast.app.cli", "fmgnn_fast.app.embed.fitting", "duckdb", "pandas"]
+_PRELOADED += ["fmgnn_fast.geoopt", "torch.distributed.checkpoint.state_dict"]
 
 
 class Failure(NamedTuple):
@@ -121,6 +123,7 @@ def _outcome(folder, rank, process):
 
 
 def _one_process(call, rank, count, folder, environment, timeout):
+    gc.freeze()  # to walk the server's objects would copy their pages
     trace = (folder / f"{rank}.trace").open("w", buffering=1)
     faulthandler.enable(trace)
     faulthandler.dump_traceback_later(timeout, exit=True, file=trace)

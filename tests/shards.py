@@ -62,8 +62,16 @@ def assert_as_in_one_process(call, inputs, mesh, placements, expected=None, orde
     for ours, right in zip(found, expected, strict=True):
         assert (ours is None) == (right is None), message("a gradient is missing")
         if right is not None:
-            assert_close(whole(ours), right, rtol=1e-9, atol=1e-10, msg=message)
+            assert ours.shape == right.shape, message(f"the shape is {ours.shape}")
+            assert_close(*_own_parts(ours, right), rtol=1e-9, atol=1e-10, msg=message)
     return found[0].placements, len(collectives)
+
+
+def _own_parts(ours, right):
+    """Each process compares its own shard, which takes no collective."""
+    if not hasattr(ours, "placements") or any(one.is_partial() for one in ours.placements):
+        return whole(ours), right
+    return ours.to_local(), spread(right, ours.device_mesh, ours.placements).to_local()
 
 
 @contextlib.contextmanager
