@@ -13,7 +13,7 @@ from fmgnn_fast.nn.utils import FeatureProduct, freeze_pattern, share_statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
-OF_PYTHON_AND_TORCH = {"_asdict", "_fields", "_replace", "_indices", "_values", "_schema"}
+OF_PYTHON_AND_TORCH = {"_asdict", "_fields", "_replace", "_indices", "_values", "_schema", "_exit"}
 
 
 def test_the_application_touches_no_private_name_of_the_library():
