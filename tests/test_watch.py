@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -33,6 +34,33 @@ def wait_for_slow_ones():
 
 def test_a_process_that_is_busy_for_longer_than_the_silence_is_waited_for():
     assert in_processes(3, wait_for_slow_ones) == [3, 3, 3]
+
+
+def wait_for_a_late_one():
+    with hurried(), mock.patch.object(watch, "_ANSWERS_AHEAD", 5):
+        for seconds in (0, 3):
+            threading.Event().wait(seconds * ranks.is_first())
+            with ranks.watching():
+                total = ranks.total(torch.ones(1))
+    return int(total)
+
+
+def test_a_process_may_do_its_own_work_between_two_runs():
+    assert in_processes(2, wait_for_a_late_one) == [2, 2]
+
+
+def test_processes_that_torchrun_restarts_do_not_find_the_addresses_of_the_dead_ones():
+    store = torch.distributed.HashStore()
+
+    def meet(rank, late, attempt):
+        threading.Event().wait(0.1 * (rank == late))
+        part = ranks._unused_part(store, rank, 3)
+        part.set(f"address/{rank}", attempt)
+        return [part.get(f"address/{each}").decode() for each in range(3)]
+
+    with ThreadPoolExecutor(3) as threads:
+        for late, attempt in enumerate("abc"):
+            assert [*threads.map(meet, range(3), [late] * 3, attempt * 3)] == [[attempt] * 3] * 3
 
 
 def lose_one(victim, mishap, others):

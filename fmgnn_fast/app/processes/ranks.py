@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -15,6 +17,7 @@ from fmgnn_fast.app.processes import collectives, watch
 T = TypeVar("T")
 
 _LONGEST_MEETING = timedelta(minutes=30)
+_POLL_SECONDS = 0.02
 
 
 def count() -> int:
@@ -89,11 +92,32 @@ def from_first(make: Callable[[], T]) -> T:
 def _meet(backend: str) -> None:
     """Gives up on a process that never comes far sooner than on a slow collective."""
     store, own, size = next(dist.rendezvous("env://", timeout=_LONGEST_MEETING))
-    store = dist.PrefixStore("fmgnn_fast", store)
-    store.set(f"arrived/{own}", "")
-    store.wait([f"arrived/{each}" for each in range(size)], _LONGEST_MEETING)
-    timeout = collectives.LONGEST_WAIT
+    store, timeout = _unused_part(store, own, size), collectives.LONGEST_WAIT
     dist.init_process_group(backend, timeout=timeout, world_size=size, rank=own, store=store)
+
+
+def _unused_part(store: "dist.Store", own: int, size: int) -> "dist.Store":
+    """Waits for all processes, and returns a part of the store that is new, and the same in all.
+
+    `torchrun` keeps its store when it restarts them, with the addresses of the dead ones, and its
+    count of restarts can differ between machines. So each asks the first for the part's name, under
+    a random key that no earlier process can have answered.
+    """
+    store, name = dist.PrefixStore("fmgnn_fast", store), uuid.uuid4().hex
+    deadline = time.monotonic() + _LONGEST_MEETING.total_seconds()
+    if own:
+        store.set(f"question/{own}", name)
+        name = store.get(f"answer/{name}").decode()
+    arrivals = [f"{name}/arrived/{each}" for each in range(size)]
+    store.set(arrivals[own], "")
+    while not own and (late := [n for n in range(size) if not store.check([arrivals[n]])]):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"process {late[0]} of the run has not come")
+        for each in late:
+            store.set(f"answer/{store.get(f'question/{each}').decode()}", name)
+        time.sleep(_POLL_SECONDS)
+    store.wait(arrivals, _LONGEST_MEETING)
+    return dist.PrefixStore(name, store)
 
 
 def _is_launched() -> bool:

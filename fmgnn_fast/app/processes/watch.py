@@ -63,6 +63,8 @@ class _Watch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        # A process that is still in its own program posts no answers, and would seem to be dead.
+        collectives.reduce(torch.zeros(1))
         stop = threading.Event()
         thread = threading.Thread(target=self._keep_asking, args=[stop], daemon=True)
         self.is_on = True
