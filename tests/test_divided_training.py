@@ -237,6 +237,32 @@ def test_after_a_kill_any_number_of_processes_go_on(tmp_path):
     assert_all_close(saved, found, atol=0, rtol=0)
 
 
+def graphs_of_their_own():
+    """Python orders a set of texts differently in each process, and with it a script's edges."""
+    data, own = graph("weights"), torch.Generator().manual_seed(ranks.rank())
+    data.edge_weight = data.edge_weight.round()  # so that repeats add up alike in any order
+    expected, division = as_dataset(data, True).digest(), Division.among_all()
+    order = torch.randperm(data.num_edges, generator=own)
+    data.edge_index, data.edge_weight = data.edge_index[:, order], data.edge_weight[order]
+    assert as_dataset(data, True, division=division).digest() == expected
+    turned = Data(edge_index=data.edge_index.roll(ranks.rank(), 0), num_nodes=data.num_nodes)
+    assert (
+        as_dataset(turned, False, division=division).digest() == as_dataset(turned, False).digest()
+    )
+    data.x += 1e-5 * ranks.rank()
+    as_dataset(data, True, division=division)
+    data.x = torch.randn(data.x.shape, generator=own)
+    with pytest.raises(ValueError, match="process 1 was given other features"):
+        as_dataset(data, True, division=division)
+    data.edge_index = torch.randperm(data.num_nodes, generator=own)[data.edge_index]
+    with pytest.raises(ValueError, match="process 1 was given other edges"):
+        as_dataset(data, True, division=division)
+
+
+def test_the_processes_may_list_one_graph_in_any_order_but_not_different_graphs():
+    in_processes(2, with_small_slices, graphs_of_their_own)
+
+
 def test_the_first_vectors_are_drawn_as_one_table(monkeypatch):
     monkeypatch.setattr(spill, "SLICE_ELEMENTS", 100)
     expected = torch.empty(100, 3).normal_(generator=torch.Generator().manual_seed(0))

@@ -17,7 +17,7 @@ from torch import Tensor
 from fmgnn_fast import limits
 from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.labels import Kinds, labels_of, masks_of, strata
-from fmgnn_fast.app.data.topology import Edges, Topology
+from fmgnn_fast.app.data.topology import Edges, Topology, hashed
 from fmgnn_fast.app.files import id_arrays, spill
 from fmgnn_fast.app.files.label import Label
 from fmgnn_fast.app.files.matrices import take_rows, to_matrix, to_tensor
@@ -34,6 +34,7 @@ _DIGESTED = ("source", "target", "weight", "id", "label", "features", "edge_head
 FAR = 2.0**52  # from here on, float64 has no room for a fraction
 _LARGEST_FEATURE = 1e290  # a sum over the nodes has to fit in float64
 _WEIGHTS_IN_FLOAT32 = 1e-25, 1e25
+_COMPARED_ROWS, _ROUNDING = 64, 1e-3  # of the processes' features; the latter is of a column's size
 
 
 class DataError(ValueError):
@@ -255,6 +256,7 @@ def as_dataset(
     dataset = Dataset(topology_of(data, directed, may_be_wide=True, division=division))
     if data.x is not None:
         x, dataset.x_origin = _from_an_origin(_features(data))
+        _check_same_features(x, division)
         dataset.x = _own_share(x, division)
     if not with_labels:
         return dataset
@@ -269,6 +271,18 @@ def divided(data: Dataset, division: Division) -> Dataset:
     topology = Topology(data.topology.matrix[division.own], data.topology.directed, division)
     x = None if data.x is None else _own_share(data.x, division)
     return replace(data, topology=topology, x=x, cache={})
+
+
+def _check_same_features(x: Tensor, division: Division) -> None:
+    """Compares a few rows, which unlike machines may have rounded differently."""
+    if division.is_alone:
+        return
+    own = take_rows(x, np.linspace(0, len(x) - 1, _COMPARED_ROWS, dtype=np.int64))
+    own = own.to_dense().double()
+    first = division.from_first(lambda: own)
+    slack = _ROUNDING * first.abs().amax(0)
+    are_close = own.shape == first.shape and bool(((own - first).abs() <= slack).all())
+    division.check_same("features", lambda: are_close)
 
 
 def _own_share(x: Tensor, division: Division) -> Tensor:
@@ -346,9 +360,26 @@ def topology_of(
         _check_shape("data.edge_weight", weights, weights.shape == (count,), f"[{count}]")
         if not (weights.isfinite() & (weights >= 0)).all():
             raise ValueError("data.edge_weight must be finite and at least 0")
-        weights = weights.numpy()[division.own]
-    ends = edge_index.numpy()[:, division.own]
+        weights = weights.numpy()
+    ends = edge_index.numpy()
+    if not division.is_alone:
+        is_own = _own_edges(ends, data.num_nodes, directed, division)
+        ends, weights = ends[:, is_own], None if weights is None else weights[is_own]
     return Topology.from_edges(ends, weights, data.num_nodes, directed, division)
+
+
+def _own_edges(ends: np.ndarray, nodes: int, directed: bool, division: Division) -> np.ndarray:
+    """Marks this process's share of the edges, and refuses processes that were given others.
+
+    Both go by an edge's ends, since each process may list a set of edges in another order.
+    """
+    marks, checksum = [], 0
+    for part in np.array_split(ends, 1 + ends.shape[1] // spill.rows_per_slice(8), 1):
+        first, second = part if directed else (part.min(0), part.max(0))
+        checksum += int(hashed(first.astype(np.int64) * nodes + second, salt=1).sum())
+        marks.append(division.owner(second) == division.rank)
+    division.check_same("edges", lambda: (nodes, checksum % 2**64))
+    return np.concatenate(marks)
 
 
 def _check_shape(name: str, values: Tensor, fits: bool, expected: str) -> None:
