@@ -145,6 +145,12 @@ def test_the_machines_troubles_get_one_line(words, error, status, line, monkeypa
     assert (result.exit_code, result.stderr) == (status, f"{line}\n")
 
 
+def test_the_links_of_a_graph_with_even_classes_are_reported_without_them(root):
+    result = run(f"train --task link --dataset Cora --epochs 1 {SMALL} --root", root)
+    assert result.exit_code == 0, result.exception
+    assert "Adamic-Adar" in result.stdout
+
+
 def test_train_needs_no_data_and_names_its_back_end():
     result = run(f"train --epochs 1 --curvatures -1,0.5 {SMALL}", FMGNN_BACKEND="reference")
     assert "generated: test accuracy" in result.stdout

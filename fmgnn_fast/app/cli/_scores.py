@@ -80,7 +80,7 @@ def print_comparison(result: dict[str, Any], folds: int, data: Dataset) -> None:
     tested = "links, and as many pairs without one" if result["task"] == "link" else noun
     if folds:
         tested += f", by cross-validation in {folds} folds; the model then learned from all"
-    labels = {label.name: label for label in data.every_label}
+    labels = {} if result["task"] == "link" else {label.name: label for label in data.every_label}
     typer.echo(f"Tested on {own['test_count']:,} {tested}. {_interval_of(own)}\n")
     _print_table(
         own, result["model"], next(iter(labels.values())) if len(labels) == 1 else None, noun
