@@ -207,6 +207,47 @@ def test_a_failure_to_write_is_raised_in_all_processes(tmp_path):
     assert first == second
 
 
+def written_to_a_full_disk(path):
+    import resource  # Windows lacks it
+
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (50_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
+    )
+    writing._BATCH_CELLS = 10_000
+    with pytest.raises(OSError, match="cannot write") as error:
+        writing.write_table(path, {"n": np.arange(200_000)}, Division.among_all())
+    return str(error.value)
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_half_way_is_named_in_all_processes(tmp_path):
+    found = in_processes(2, written_to_a_full_disk, path := tmp_path / "out.csv", timeout=60)
+    assert found == [f"cannot write {path}: File too large"] * 2
+    assert not os.listdir(tmp_path)
+
+
+def on_two_machines(folder):
+    """Only the first process's working folder has the model and the pairs."""
+    commands = [
+        f"train --edges ../ring.csv --out model {SMALL}",
+        "predict model --edges ../ring.csv --pairs pairs.csv --out scores.csv",
+        "predict model --edges ../ring.csv --plot pairs.csv/nodes.png",
+    ]
+    return results_of(folder / str(ranks.rank()), commands)
+
+
+@pytest.mark.slow
+def test_only_the_first_process_reads_the_questions_and_writes_the_answers(tmp_path):
+    (tmp_path / "0").mkdir()
+    write(tmp_path / "ring.csv", [("source", "target"), *(row[:2] for row in RING)])
+    write(tmp_path / "0" / "pairs.csv", [("source", "target"), (1, 5), (2, 9)])
+    for trained, scored, drawn in in_processes(2, on_two_machines, tmp_path, timeout=60):
+        assert (trained[0], scored[0], drawn[0]) == (0, 0, 1)
+        assert "cannot write pairs.csv/nodes.png" in drawn[2]
+    assert table_in(tmp_path / "0" / "scores.csv")["target"].to_pylist() == [5, 9]
+    assert not os.listdir(tmp_path / "1")
+
+
 @pytest.mark.slow
 def test_torchrun_trains_a_model_that_opens_alone(files, tmp_path):
     words = f"train --edges {files / 'bought.parquet'} --settings rerank=false {SMALL}".split()

@@ -39,7 +39,7 @@ class Wanted(NamedTuple):
 class ModelAnswers:
     """Reads the graph as the model's own was read, but for the columns that the user names.
 
-    Under `torchrun` the processes divide it, and the first writes the answers.
+    Under `torchrun` the processes divide it. The first reads the questions and writes the answers.
     """
 
     def __init__(
@@ -85,11 +85,16 @@ class ModelAnswers:
             _write_labels(path, "id", model, data, self._with_probabilities)
             return
         pairs, only, top, approximate = wanted
+
+        def read(file: Path, role: str) -> torch.Tensor:
+            dialect = self._dialect.of(role)
+            return data.division.from_first(partial(self._read, file, dialect=dialect))
+
         if pairs:
-            found = self._read(pairs, dialect=self._dialect.of("pairs"))
+            found = read(pairs, "pairs")
             scores = model.score(data, found)
         else:
-            nodes = self._read(only, dialect=self._dialect.of("only"))[0] if only else None
+            nodes = read(only, "only")[0] if only else None
             found, scores = model.new_links(data, top, nodes, approximate=approximate)
         write = partial(writing.write_pairs, path, data.ids, found.numpy(), "score", scores.numpy())
         data.division.from_first(write)

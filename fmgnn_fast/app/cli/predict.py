@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +14,7 @@ import typer
 from fmgnn_fast.app.cli import _common, _files
 from fmgnn_fast.app.files.replacing import check_outputs, is_stream, replacing
 from fmgnn_fast.app.processes import ranks
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 _DEFAULT_TOP = 10
 _PICTURES = (".png", ".svg", ".pdf")
@@ -171,15 +172,17 @@ def predict(
         read = partial(GraphAnswers, model, folder, tables, files, columns, probabilities)
     else:
         read = partial(ModelAnswers, model, folder, edges, nodes, files, id, probabilities)
-    with ranks.watching() if task in ("node", "link") else nullcontext():
+    division = Division.among_all() if task in ("node", "link") else ALONE
+    with division.watching():
         answers = read()
         if out:
             answers.write(out, Wanted(pairs, only, top or _DEFAULT_TOP, approximate))
         if embeddings:
             answers.write_vectors(embeddings)
         if plot:
-            with replacing(plot) if ranks.is_first() else nullcontext(plot) as picture:
-                answers.plot(picture)
+            with ExitStack() as opened:  # all draw, and the first writes
+                answers.plot(division.from_first(lambda: opened.enter_context(replacing(plot))))
+                division.from_first(opened.close)
     # These lines must not end up in a table that goes to standard output.
     for path in outputs if ranks.is_first() else ():
         typer.echo(f"Wrote {path}", err=any(map(is_stream, outputs)))

@@ -119,7 +119,8 @@ def _write_batches(path: Path, batches: Iterator[pa.RecordBatch]) -> None:
             chosen = "FORMAT parquet" if is_parquet(path) else options
             database.execute(f"COPY results TO {literal(partial)} ({chosen})")
         except duckdb.IOException as error:
-            raise OSError(str(error).rpartition(": ")[2]) from error
+            # The system's words come last, and may be the end of a text within JSON.
+            raise OSError(str(error).rpartition(": ")[2].partition('"')[0]) from error
     if guarded:
         log.warning(
             f"In {path}, texts such as {excerpt(guarded[0])} have an apostrophe in front, or a "
