@@ -11,9 +11,10 @@ from training_helpers import Killed, kill_at
 import fmgnn_fast
 from fmgnn_fast.app.embed.descent import Descent
 from fmgnn_fast.app.embed.space import Space
-from fmgnn_fast.app.embed.triples import order, training
+from fmgnn_fast.app.embed.triples import order, sources, training
 from fmgnn_fast.app.embed.triples.facts import Facts
 from fmgnn_fast.app.embed.triples.training import Completion, Recipe
+from fmgnn_fast.app.files.folder import Slot
 
 PEOPLE, TOWNS = 60, 6
 
@@ -175,6 +176,20 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(step, tmp_path, monkeypatch)
         assert torch.equal(
             found.score_heads([0, 1], [3, 60]), expected.score_heads([0, 1], [3, 60])
         )
+
+
+def test_a_run_is_resumed_only_with_the_triples_that_it_held_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("fmgnn_fast.app.runs.run._CHECKPOINT_PAUSE", 0)
+    with monkeypatch.context() as patch:
+        kill_at(patch, Descent, "advance", 3)
+        with pytest.raises(Killed):
+            embed(out=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "_POOL", 100)  # another way to draw them
+        with pytest.raises(ValueError, match="may have trained on the triples that this one holds"):
+            embed(out=tmp_path, resume=True)
+    assert Slot(tmp_path, "checkpoint").exists()
+    assert embed(out=tmp_path, resume=True).scores == embed().scores
 
 
 @pytest.mark.parametrize(

@@ -76,9 +76,10 @@ def _learn(
     graph = old.without_leaks(graph) if old else graph
     if holds_out := settings.held_out and "valid" not in graph.parts:
         graph = (old.with_some_held_out if old else with_some_held_out)(graph, settings.seed)
-    fit = _Fit(graph, settings, run)
+    holds_out = holds_out and "valid" in graph.parts
+    fit = _Fit(graph, settings, run, holds_out)
     scorer, report = fit.go_on_from(old) if old else fit.from_nothing()
-    report["held_out"] = holds_out and "valid" in graph.parts
+    report["held_out"] = holds_out
     return DividedEmbedding(graph, scorer, report)
 
 
@@ -94,7 +95,11 @@ class _Fit:
     """
 
     def __init__(
-        self, graph: KnowledgeGraph, settings: TripleSettings, run: Run[TripleEmbedding]
+        self,
+        graph: KnowledgeGraph,
+        settings: TripleSettings,
+        run: Run[TripleEmbedding],
+        holds_out: bool,
     ) -> None:
         self._settings, self._run, self._judge = settings, run, Judge(graph)
         self._triples, self._sizes = graph.parts["triples"], (len(graph.ids), len(graph.relations))
@@ -104,7 +109,16 @@ class _Fit:
         self._flat: dict[str, Any] | None = None
         self._placed: dict[str, Tensor] = {}
         self._unfinished: dict[str, Tensor] = {}
+        # The seed alone does not fix this draw: a new version of NumPy or of this code may differ.
+        drawn = shares.digest(graph.parts["valid"], self._division) if holds_out else None
+        self._held_out = drawn
         run.restore(self._set_state, is_divided=lambda name: name != "step")
+        if self._held_out != drawn:
+            raise ValueError(
+                "cannot resume the run: another version began it, and may have trained on the "
+                "triples that this one holds out. Finish it with that version of fmgnn-fast and "
+                "NumPy, or leave out --resume to start anew"
+            )
 
     def from_nothing(self) -> tuple[Scorer, dict[str, Any]]:
         settings, space = self._settings, self._space
@@ -184,9 +198,10 @@ class _Fit:
         placed = {f"placed.{name}": x for name, x in self._placed.items()}
         state = descent.state()
         tables = {name: self._division.sliced(x) for name, x in state.items() if name != "step"}
-        return {"flat": self._flat}, {**state, **tables, **placed}
+        return {"flat": self._flat, "held_out": self._held_out}, {**state, **tables, **placed}
 
     def _set_state(self, content: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         names = [name for name in Tables._fields if f"placed.{name}" in tensors]
         self._placed = {name: tensors.pop(f"placed.{name}") for name in names}
         self._flat, self._unfinished = content["flat"], tensors
+        self._held_out = content.get("held_out")
