@@ -28,7 +28,7 @@ from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.processes.collectives import traffic
 from fmgnn_fast.app.runs.run import Run
 
-RELATIONS, STEPS, VALID = 20, 20, 20
+RELATIONS, STEPS, VALID = 20, 20, 2
 PHASES = {
     "read": (triple_file, "read_triples"),
     "sort": (sources, "gather"),

@@ -179,6 +179,7 @@ class _Fit:
         heap.trim_if_grown()
         # A replay cannot follow the changing sizes of a share of the batch.
         descent = Descent(task, space, steps, self._settings.seed, device, self._division.is_alone)
+        heap.trim_if_grown()  # the peak comes in the first step, which makes the optimiser's state
         if self._unfinished:
             with self._run.parsing_checkpoint():
                 descent.restore(self._unfinished)

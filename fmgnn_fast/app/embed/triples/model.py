@@ -84,6 +84,8 @@ class Scorer:
         ranks, own = torch.empty(len(starts)).double(), self._division.size(candidates)
         vectors = self.tables.vectors[:own]
         if not self._division.is_alone:
+            _ = self._facts  # sorting them takes much room, and is over before the copy is made
+            heap.trim_if_grown()
             vectors = F.pad(vectors, (0, 0, 0, _QUERIES_AT_ONCE))
         rank = self._ranks_alone if self._division.is_alone else self._ranks_together
         for group in self._groups(starts, directions):
