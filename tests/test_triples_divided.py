@@ -1,4 +1,4 @@
-"""`embed` for a knowledge graph that several processes divide."""
+"""`embed` and `predict` for a knowledge graph that several processes divide."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import fmgnn_fast
 from fmgnn_fast.app.cli import app
+from fmgnn_fast.app.embed import picture
 from fmgnn_fast.app.embed.draws import HostDraws
 from fmgnn_fast.app.embed.space import Space
 from fmgnn_fast.app.embed.triples import order, sources, training
@@ -22,6 +23,7 @@ from fmgnn_fast.app.embed.triples.model import Frequencies
 from fmgnn_fast.app.embed.triples.report import Judge
 from fmgnn_fast.app.files import folder, tensor_file
 from fmgnn_fast.app.files.folder import Slot
+from fmgnn_fast.app.loading import load_shared
 from fmgnn_fast.app.processes import ranks, sliced
 from fmgnn_fast.app.processes.division import Division
 from fmgnn_fast.app.runs import run
@@ -216,3 +218,58 @@ def test_only_the_first_process_reports_and_all_name_bad_input(command, tmp_path
     for outcomes in first, second:
         for (status, _, errors), cause in zip(outcomes[4:], causes.values(), strict=True):
             assert (status, cause in errors) == (1, True), errors
+
+
+def tied_embedding():
+    """Many entities share a point, and large biases make other scores equal only once rounded."""
+    embedding = embed(test=TEST, baseline=False)
+    vectors, biases, _ = embedding._scorer.tables
+    vectors[10:40], biases[:80] = vectors[10].clone(), 1e6
+    return embedding
+
+
+def predicted(commands):
+    with as_if_large(), mock.patch.object(picture, "MOST_POINTS", 50):
+        outcomes = invoked(*commands)
+        held = load_shared(commands[0][1].format(rank=ranks.rank()), CPU)
+    return outcomes, len(held.points), held.known.numbers
+
+
+def test_processes_divide_predict_and_write_what_a_lone_one_does(tmp_path):
+    """Only the first process has the folders, the queries and a place for the outputs."""
+    own, first = f"{tmp_path}/{{rank}}", tmp_path / "0"
+    (whole := tied_embedding()).save(first / "tied")
+    embed(TINY).save(first / "tiny")
+    (damaged := embed(TINY))._scorer.tables.vectors[1] = torch.nan
+    damaged.save(first / "damaged")
+    asked = (f"{n},{n % 4},?\n?,{n % 3},{n}\n{n},1,{91 - n}\n" for n in range(0, 92, 7))
+    (first / "tied.csv").write_text("".join(["head,relation,tail\n", *asked]))
+    (first / "tiny.csv").write_text("head,relation,tail\n0,0,?\n?,0,0\n1,0,0\n")
+
+    def commands(out):
+        out.mkdir()
+        tied, tiny = (f"{own}/{name} --triples {own}/{name}.csv" for name in ("tied", "tiny"))
+        words = [
+            f"{tied} --out {out}/few.csv --top 7 --embeddings {out}/x.csv --plot {out}/x.png",
+            f"{tied} --out {out}/all.csv --top 99 --embeddings {out}/x.vec",
+            f"{tiny} --out {out}/tiny.csv --embeddings {out}/tiny.tsv",
+            f"{own}/tiny --triples {own}/tied.csv --out {out}/unknown.csv",
+            f"{own}/damaged --embeddings {out}/damaged.csv",
+        ]
+        return [f"predict {each} --device cpu".split() for each in words]
+
+    alone = predicted(commands(tmp_path / "alone"))[0]
+    assert [status for status, *_ in alone] == [0, 0, 0, 1, 1]
+    by_rank = in_processes(3, predicted, commands(tmp_path / "divided"))
+    for rank, (outcomes, entities, triples) in enumerate(by_rank):
+        assert [status for status, *_ in outcomes] == [0, 0, 0, 1, 1]
+        assert "is not in the embedding's entities" in outcomes[3][2]
+        assert "vectors is not a finite table of shape [2, 8]" in outcomes[4][2]
+        assert entities == len(whole.ids[rank::3])
+        assert np.array_equal(triples, whole.known.numbers[:, rank::3])
+    expected, found = (
+        {file.name: file.read_bytes() for file in (tmp_path / out).iterdir()}
+        for out in ("alone", "divided")
+    )
+    assert len(expected) == 7
+    assert found == expected

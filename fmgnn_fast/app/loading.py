@@ -67,11 +67,13 @@ def load_shared(
 ) -> Model | Embedding | TripleEmbedding | None:
     """As `load`, in all of `torchrun`'s processes, of which only the first needs the folder.
 
-    Each gets its share of a network for nodes or links. Any other result is the first one's alone.
+    Each gets its share of a network for nodes or links, or of a knowledge graph's embedding. Any
+    other result is the first one's alone.
     """
     division = Division.among_all()
-    if division.is_alone or division.from_first(Slot(folder, "model").kind) != "network":
+    name = division.from_first(Slot(folder, "model").kind)
+    if division.is_alone or name not in ("network", "embedding of triples"):
         return None if division.rank else load(folder, device)
-    kind: type[Model] = pkgutil.resolve_name(_CLASSES["network"])
+    kind: type[Model | TripleEmbedding] = pkgutil.resolve_name(_CLASSES[name])
     model = kind._opened(result.open_saved(kind, folder, division), device, division)
-    return None if division.rank and model.task == "graph" else model
+    return None if division.rank and getattr(model, "task", None) == "graph" else model

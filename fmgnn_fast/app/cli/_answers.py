@@ -17,7 +17,7 @@ from fmgnn_fast.app.files.folder import Slot
 from fmgnn_fast.app.files.layout import Dialect, Layout
 from fmgnn_fast.app.files.tables import is_parquet
 from fmgnn_fast.app.files.triple_file import ASKED, read_queries
-from fmgnn_fast.app.processes.division import Division
+from fmgnn_fast.app.processes.division import ALONE, Division
 
 if TYPE_CHECKING:
     from fmgnn_fast.app.cli._files import FileOptions
@@ -179,6 +179,8 @@ class EmbeddingAnswers:
 
 
 class TripleAnswers:
+    """Under `torchrun` all processes answer each query. The first reads those, and writes."""
+
     def __init__(
         self,
         embedding: TripleEmbedding,
@@ -187,9 +189,11 @@ class TripleAnswers:
         relation: str | None,
     ) -> None:
         self._embedding, self.plot = embedding, embedding.plot
+        self._division = embedding._division
         if triples:
             columns, dialect = files.as_triple_columns(relation), files.as_dialect().of("triples")
-            self._queries = read_queries(triples, columns, dialect, embedding.known)
+            read = partial(read_queries, triples, columns, dialect, embedding.known)
+            self._queries = self._division.from_first(read)
 
     def write(self, path: Path, wanted: Wanted) -> None:
         """Writes each whole triple once and each `?` `top` times, in the order of the file."""
@@ -209,12 +213,17 @@ class TripleAnswers:
         order, (ids, relations) = np.argsort(rows, kind="stable"), embedding.known[:2]
         names = map(pa.DictionaryArray.from_arrays, triples[:, order], (ids, relations, ids))
         columns = dict(zip(("head", "relation", "tail"), names, strict=True))
-        writing.write_table(path, columns | {"score": scores[order], "query": rows[order] + 1})
+        columns |= {"score": scores[order], "query": rows[order] + 1}
+        self._division.from_first(partial(writing.write_table, path, columns))
 
     def write_vectors(self, path: Path) -> None:
-        _write_points(path, self._embedding.known.ids, self._embedding.points.numpy())
+        embedding = self._embedding
+        _write_points(path, embedding.known.ids, embedding.points.numpy(), self._division)
 
 
-def _write_points(path: Path, ids: pa.Array, points: np.ndarray) -> None:
+def _write_points(
+    path: Path, ids: pa.Array, points: np.ndarray, division: Division = ALONE
+) -> None:
     is_word2vec = writing.format_of(path)[0] in (*writing.WORD2VEC, ".txt")
-    (writing.write_word2vec if is_word2vec else writing.write_vectors)(path, ids, points)
+    write = writing.write_word2vec if is_word2vec else writing.write_vectors
+    write(path, ids, points, division=division)

@@ -104,7 +104,7 @@ def predict(
     The model finds the columns that it was trained on by their names, unless you name others. An
     embedding gives its coordinates, each node's nearest others, and its picture. That of a
     knowledge graph completes and scores triples. Under torchrun, the processes divide a network's
-    graph.
+    graph, or a knowledge graph.
     """
     outputs = [path for path in (out, embeddings, plot) if path]
     if not outputs:
@@ -172,7 +172,8 @@ def predict(
         read = partial(GraphAnswers, model, folder, tables, files, columns, probabilities)
     else:
         read = partial(ModelAnswers, model, folder, edges, nodes, files, id, probabilities)
-    division = Division.among_all() if task in ("node", "link") else ALONE
+    is_divided = task in ("node", "link") or isinstance(model, TripleEmbedding)
+    division = Division.among_all() if is_divided else ALONE
     with division.watching():
         answers = read()
         if out:

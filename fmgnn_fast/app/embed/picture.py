@@ -13,6 +13,8 @@ from torch import Tensor
 from fmgnn_fast import ops
 from fmgnn_fast.app.embed.closure import adjacency
 from fmgnn_fast.app.embed.pieces import moved
+from fmgnn_fast.app.processes.division import ALONE, Division
+from fmgnn_fast.app.processes.sliced import Sliced
 from fmgnn_fast.app.runs.picture import MOST_POINTS, Picture, in_a_plane
 
 _MOST_EDGES, _MOST_LABELS = 10_000, 12
@@ -29,27 +31,46 @@ def draw(
     ids: pa.Array,
     path: str | os.PathLike[str],
     set_apart: bool,
+    division: Division = ALONE,
 ) -> None:
     """Draws the nodes that have the most edges.
 
     Components that were `set_apart` lie far out, as slivers, so the largest is moved to the centre.
+    With a division, none were. Each process then gives its share of the points and of the edges,
+    and the first draws.
     """
-    degrees = torch.bincount(edges.flatten(), minlength=len(ids))
+    degrees = division.total(torch.bincount(edges.flatten(), minlength=len(ids)))
     nodes = degrees.argsort(descending=True, stable=True)[:MOST_POINTS]
     in_view = _in_largest_component(edges, len(ids))[nodes] if set_apart else None
     place = torch.full((len(ids),), -1).index_copy(0, nodes, torch.arange(len(nodes)))
-    ends = place[edges.long()]
-    ends = ends[:, (ends >= 0).all(0)]
+    all_ends = division.sliced(place[edges.long()].T)
+    slices = all_ends.slices if isinstance(all_ends, Sliced) else [all_ends]
+    ends = torch.cat([some[(some >= 0).all(1)] for some in slices]).T
     ends = ends[:, np.random.default_rng(0).permutation(ends.shape[1])[:_MOST_EDGES]]
 
     title = (
-        f"{len(nodes):,} of {len(ids):,} nodes and {ends.shape[1]:,} of {edges.shape[1]:,} edges\n"
+        f"{len(nodes):,} of {len(ids):,} nodes and "
+        f"{ends.shape[1]:,} of {all_ends.shape[0]:,} edges\n"
         "The lighter a node, the more edges it has"
     )
-    picture, colors = Picture(title, len(factors), inches=6), degrees[nodes].log1p().numpy()
+    drawn = [(division.fetch(x, nodes), k) for x, k in factors]
+    colors, names = degrees[nodes].log1p().numpy(), ids.take(nodes.numpy())
+    division.from_first(lambda: _picture(title, drawn, ends, names, colors, in_view).save(path))
+
+
+def _picture(
+    title: str,
+    factors: list[tuple[Tensor, float]],
+    ends: Tensor,
+    names: pa.Array,
+    colors: np.ndarray,
+    in_view: Tensor | None,
+) -> Picture:
+    """Takes only the nodes that are drawn. `ends [2, E]` holds places among those."""
+    picture = Picture(title, len(factors), inches=6)
     for x, k in factors:
         # Lengths may be as extreme as 1e50, so a curved factor is drawn in its own scale.
-        x, sign = x[nodes] * math.sqrt(abs(k) or 1), float(np.sign(k))
+        x, sign = x * math.sqrt(abs(k) or 1), float(np.sign(k))
         if in_view is not None and in_view.any():
             x = moved(x, -x[in_view][0], sign)
         points, shortened = _flattened(x, sign)
@@ -62,14 +83,14 @@ def draw(
         # The sphere's far pole lies at infinity.
         limit = 1.05 if k < 0 else 4 if k > 0 else float(points.abs().max())
         for row in _spread_out(points.numpy(), 2 * limit):
-            label = ids[int(nodes[row])].as_py()[:30]
+            label = names[row].as_py()[:30]
             axes.annotate(
                 label, tuple(points[row].tolist()), ha="center", fontsize=8, parse_math=False
             )
         if k:
             axes.set(xlim=(-limit, limit), ylim=(-limit, limit))
             axes.set_axis_off()
-    picture.save(path)
+    return picture
 
 
 def _in_largest_component(edges: Tensor, count: int) -> Tensor:

@@ -48,6 +48,12 @@ class Stored(NamedTuple):
                 file.readinto(as_bytes(rows).numpy().data)
                 yield rows
 
+    def rows(self) -> list["Stored"]:
+        """Returns each row as a tensor of its own."""
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        offsets = (self.offset + row * size for row in range(self.shape[0]))
+        return [Stored(self.shape[1:], self.dtype, offset) for offset in offsets]
+
 
 def in_file_order(tensors: Tensors) -> list[tuple[str, Tensor | Sliced]]:
     """Wide dtypes come first, so that every tensor is aligned."""

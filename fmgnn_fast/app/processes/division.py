@@ -57,7 +57,11 @@ class Division:
 
     def rows(self, total: int) -> Tensor:
         """Returns the numbers of those rows."""
-        return self.rank + self.count * torch.arange(self.size(total))
+        return self.row(torch.arange(self.size(total)))
+
+    def row(self, places: Rows) -> Rows:
+        """Returns the rows that lie at these places of this process's shard."""
+        return self.rank + self.count * places
 
     def owner(self, rows: Rows) -> Rows:
         return rows % self.count

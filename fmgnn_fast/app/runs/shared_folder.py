@@ -4,7 +4,7 @@ So the machines need no common disk, and the files do not depend on the number o
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -74,18 +74,29 @@ class Saved:
         self._as_written, self._file = division.from_first(slot.read_content)
         self.content = self._upgraded({})[0]
 
-    def read(self, is_divided: IsDivided = none_divided) -> Packed:
-        """Returns the content and the tensors. Of a divided table that is this process's shard."""
+    def read(
+        self, is_divided: IsDivided = none_divided, by_columns: Collection[str] = ()
+    ) -> Packed:
+        """Returns the content and the tensors. Of a divided table that is this process's shard.
+
+        Of the tables that are named in `by_columns`, it gets its share of the columns.
+        """
         if (division := self._division).is_alone:
             with self.slot.parsing():
                 tensors = load_file(self._file)
             return self._upgraded(tensors)
         tensors = {}
         for name, stored in division.from_first(self._header).items():
-            table = Sliced(stored.shape, stored.dtype, _slices(stored, self._file, division))
-            is_shard = is_divided(name) and stored.shape
-            tensors[name] = division.shard_of(table) if is_shard else whole(division, table)
+            if name in by_columns and len(stored.shape) == 2 and (rows := stored.rows()):
+                tensors[name] = torch.stack([division.shard_of(self._sliced(row)) for row in rows])
+            elif is_divided(name) and stored.shape:
+                tensors[name] = division.shard_of(self._sliced(stored))
+            else:
+                tensors[name] = whole(division, self._sliced(stored))
         return self._upgraded(tensors)
+
+    def _sliced(self, stored: Stored) -> Sliced:
+        return Sliced(stored.shape, stored.dtype, _slices(stored, self._file, self._division))
 
     def _header(self) -> dict[str, Stored]:
         with self.slot.parsing():

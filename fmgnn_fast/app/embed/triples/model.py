@@ -48,7 +48,8 @@ class Scorer:
     Queries are NumPy arrays, and results come back on the CPU.
 
     With a division it takes this process's share of the triples and of the entities, and all the
-    moves. It then only `ranks`, and all processes must give it the same queries.
+    moves. All processes must then give it the same queries, and all get the whole results, but for
+    `all_scores`, which covers their own entities.
     """
 
     def __init__(
@@ -73,9 +74,9 @@ class Scorer:
         vectors = self.tables.vectors
         scores = torch.empty(len(starts), dtype=vectors.dtype)
         for group in self._groups(starts, directions):
-            own = self._on_device(answers[group.rows])
-            squares = ops.entity_sqdist(group.points, vectors[own], self.k)
-            scores[group.rows] = (group.bias[own] - squares).cpu()
+            lookup = self._division.look_up(self._on_device(answers[group.rows]))
+            squares = ops.entity_sqdist(group.points, lookup.fetch(vectors), self.k)
+            scores[group.rows] = (lookup.fetch(group.bias) - squares).cpu()
         return scores
 
     def ranks(self, queries: np.ndarray, known: Facts, candidates: int) -> Tensor:
@@ -100,11 +101,29 @@ class Scorer:
         """Returns the best answers that are not known and their scores, both `[Q, count]`."""
         vectors, shape = self.tables.vectors, (len(starts), count)
         best, scores = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=vectors.dtype)
-        for rows, direction, points, bias in self._groups(starts, directions):
-            exclude = self._on_device(known.answers(starts[rows], direction))
-            found = ops.top_entities(points, vectors, self.k, count, bias, exclude=exclude)
-            best[rows], scores[rows] = found.indices.cpu(), found.scores.cpu()
+        own = min(count, len(vectors))
+        for group in self._groups(starts, directions):
+            exclude = self._on_device(known.answers(starts[group.rows], group.direction))
+            found = ops.top_entities(
+                group.points, vectors, self.k, own, group.bias, exclude=exclude
+            )
+            merged = found if self._division.is_alone else self._merged(group, *found)
+            best[group.rows], scores[group.rows] = (x[:, :count].cpu() for x in merged)
         return best, scores
+
+    def _merged(self, group: Group, places: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the best answers of all processes, in the order that `top_entities` has.
+
+        That goes by the scores in float64, which still differ where the rounded ones are equal,
+        and then by the entities' numbers.
+        """
+        places, division = places.T, self._division
+        vectors, bias = self.tables.vectors[places].double(), group.bias[places].double()
+        costs = ops.entity_sqdist(group.points.double(), vectors, self.k) - bias
+        own = division.row(places).masked_fill(places < 0, -1), scores.T, costs
+        entities, scores, costs = (division.joined(x.cpu()).T for x in own)
+        order = torch.from_numpy(np.lexsort((entities, costs, entities < 0)))
+        return entities.gather(1, order), scores.gather(1, order)
 
     def _ranks_alone(
         self, group: Group, answers: Tensor, vectors: Tensor, exclude: Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,10 +21,13 @@ from fmgnn_fast.app.files import id_arrays
 from fmgnn_fast.app.files.folder import Packed, Writable
 from fmgnn_fast.app.files.id_arrays import Triples
 from fmgnn_fast.app.files.tensor_file import Tensors
+from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.runs import shared_folder
 from fmgnn_fast.app.runs.result import Result, nodes_to_search
+from fmgnn_fast.app.runs.shared_folder import Saved
 
 _FOR_TAILS, _FOR_HEADS = 0, 1
+_BY_ENTITY, _BY_TRIPLE = ("vectors", "biases"), ("triples", "former")  # of a folder's tensors
 
 
 class Answers(NamedTuple):
@@ -61,11 +64,14 @@ class TripleEmbedding(Result):
         scorer: Scorer,
         scores: dict[str, Any],
         former: np.ndarray | None = None,
+        division: Division = ALONE,
     ) -> None:
         self.known, self.scores, self._scorer = known, scores, scorer
         self._trained = trained  # the first so many of the known triples were trained on
         # Only a start was trained on these. A run that starts from this one must not score them.
         self._former = known.numbers[:, :0] if former is None else former
+        # Under `predict`, each process has its share of the triples and of the entities' rows.
+        self._division = division
 
     def __repr__(self) -> str:
         sizes = f"{len(self.known.ids):,} entities and {len(self.known.relations):,} relations"
@@ -174,11 +180,12 @@ class TripleEmbedding(Result):
         from fmgnn_fast.app.embed import picture  # loads Matplotlib
 
         edges = torch.tensor(self.known.numbers[::2, : self._trained])
-        picture.draw([(self.points, self._scorer.k)], edges, self.known.ids, path, False)
+        factors = [(self.points, self._scorer.k)]
+        picture.draw(factors, edges, self.known.ids, path, False, self._division)
 
     @cached_property
     def _facts(self) -> Facts:
-        return Facts(self.known.numbers, len(self.known.ids))
+        return Facts(self.known.numbers, len(self.known.ids), self._division)
 
     def _new_answers(self, starts: np.ndarray, directions: np.ndarray, count: int) -> Answers:
         total = len(self.known.ids)
@@ -212,8 +219,19 @@ class TripleEmbedding(Result):
         return content, tensors | of_names
 
     @classmethod
+    def _opened(cls, saved: Saved, device: torch.device, division: Division) -> Self:
+        """Reads a saved embedding, of whose entities and triples each process takes its share."""
+        content, tensors = saved.read(lambda name: name in _BY_ENTITY, by_columns=_BY_TRIPLE)
+        with saved.slot.parsing():
+            return division.each(partial(cls._unpack, content, tensors, device, division))
+
+    @classmethod
     def _unpack(
-        cls, content: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+        cls,
+        content: dict[str, Any],
+        tensors: dict[str, Tensor],
+        device: torch.device,
+        division: Division = ALONE,
     ) -> Self:
         scores, count = dict(content["scores"]), len(tensors["ids.offsets"]) - 1
         ids, relations = id_arrays.unpack(tensors, count), id_arrays.texts(content["relations"])
@@ -221,7 +239,8 @@ class TripleEmbedding(Result):
         shapes = (count, dim), (count, 1), (2 * len(relations), 4 * dim)
         for name, shape in zip(Tables._fields, shapes, strict=True):
             x = tensors[name]
-            if x.shape != shape or x.dtype != torch.float32 or not x.isfinite().all():
+            own = (division.size(count), shape[1]) if name in _BY_ENTITY else shape
+            if x.shape != own or x.dtype != torch.float32 or not x.isfinite().all():
                 raise ValueError(f"{name} is not a finite table of shape {list(shape)}")
         former = tensors.get("former", triples[:, :0]).long()
         both = torch.hstack([triples, former])
@@ -232,9 +251,9 @@ class TripleEmbedding(Result):
             raise ValueError(f"the curvature is {k}, and the prior's weight {weight}")
         tables = Tables(*(tensors[name].to(device) for name in Tables._fields))
         known = Triples(ids, relations, triples.numpy(), [*map(str, content["header"])])
-        trained = limits.as_count("triples", scores["triples"])
-        scorer = Scorer(tables, k, known.numbers[:, :trained], weight)
-        return cls(known, trained, scorer, scores, former.numpy())
+        trained = division.size(limits.as_count("triples", scores["triples"]))
+        scorer = Scorer(tables, k, known.numbers[:, :trained], weight, division)
+        return cls(known, trained, scorer, scores, former.numpy(), division)
 
 
 class DividedEmbedding(NamedTuple):
