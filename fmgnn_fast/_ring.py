@@ -55,20 +55,26 @@ class _Transfer:
         count, self.device = len(peers.rows), tensors[0].device
         # gloo sends only from the host's memory.
         carrier = "cpu" if transports(peers.group)[self.device.type] == "gloo" else self.device
-        self.sent = [x.to(carrier).contiguous() for x in tensors]
+        sent = [x.to(carrier).contiguous() for x in tensors]
         rows = peers.rows[(peers.rank - steps) % count]
-        self.received = [x.new_empty(rows, *x.shape[1:]) for x in self.sent]
-        ways = (dist.irecv, self.received, -1), (dist.isend, self.sent, 1)
-        moves = [
-            dist.P2POp(move, x, group=peers.group, tag=tag, group_peer=(peers.rank + way) % count)
+        self.received = [x.new_empty(rows, *x.shape[1:]) for x in sent]
+        ways = (dist.irecv, self.received, -1), (dist.isend, sent, 1)
+        # One number stands in for an empty tensor, since NCCL's first call needs every process.
+        self.moves = [
+            dist.P2POp(
+                move,
+                x if x.numel() else x.new_zeros(1),
+                group=peers.group,
+                tag=tag,
+                group_peer=(peers.rank + way) % count,
+            )
             for move, moved, way in ways
             for tag, x in enumerate(moved, first_tag)
-            if x.numel()
         ]
-        self.works = dist.batch_isend_irecv(moves) if moves else []
+        self.works = dist.batch_isend_irecv(self.moves)
 
     def wait(self) -> list[Tensor]:
         while self.works:
             self.works.pop().wait()
-        self.sent.clear()
+        self.moves.clear()
         return [x.to(self.device) for x in self.received]
