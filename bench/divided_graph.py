@@ -98,7 +98,7 @@ def measure(words: list[str], results: Path) -> None:
     from fmgnn_fast.app.cli import _answers
     from fmgnn_fast.app.data import reading
     from fmgnn_fast.app.processes import collectives, ranks
-    from fmgnn_fast.app.train import fitting, learner, scoring
+    from fmgnn_fast.app.train import fitting, inference, learner, scoring
 
     meter = Meter()
     meter.name("reading", reading, "read_graph")
@@ -106,6 +106,7 @@ def measure(words: list[str], results: Path) -> None:
     meter.name("steps", fitting, "train")
     meter.name("inference", learner.Learner, "exact_guesses")
     meter.name("inference", _answers.ModelAnswers, "write")
+    meter.name("inference", inference, "link_points")
     meter.name("scores", scoring.Tally, "score")
     meter.count_steps(learner.Learner, collectives.traffic)
     sys.argv[1:] = words

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -57,13 +57,15 @@ class Adjacency:
         """Returns `A @ table`, for a vector or a narrow table that every process holds whole."""
         return shares.whole(self.division, self.matrix @ table)
 
-    def after(self, left: sparse.csr_array) -> sparse.csr_array:
-        """Returns `left @ A`."""
+    def after(self, lefts: Sequence[sparse.csr_array]) -> list[sparse.csr_array]:
+        """Returns `left @ A` for each of some matrices that differ only in their values."""
         if self.division.is_alone:
-            return left @ self.matrix
-        used, places = np.unique(left.indices, return_inverse=True)
-        parts = left.data, places.astype(left.indptr.dtype), left.indptr
-        return sparse.csr_array(parts, (left.shape[0], len(used))) @ self.rows(used)
+            return [left @ self.matrix for left in lefts]
+        offsets = lefts[0].indptr
+        used, places = np.unique(lefts[0].indices, return_inverse=True)
+        rows, places = self.rows(used), places.astype(offsets.dtype)
+        shape = len(offsets) - 1, len(used)
+        return [sparse.csr_array((left.data, places, offsets), shape) @ rows for left in lefts]
 
     def values_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         def answer(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

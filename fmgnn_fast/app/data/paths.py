@@ -23,8 +23,8 @@ _FAR_SEARCH = 4  # a search among all links costs this many within a slice, whic
 class Paths:
     """A path may begin or end at a `barred` node, but does not pass through one.
 
-    In a divided graph, all processes make the same calls. They share out the work, fetch the rows
-    that it needs, and all get the whole result.
+    In a divided graph, all processes make the same calls. They share out the work and fetch the
+    rows that it needs. All get the whole result, except from `of_two_and_three_steps`.
     """
 
     def __init__(self, topology: Topology, barred: np.ndarray | None = None) -> None:
@@ -49,7 +49,11 @@ class Paths:
 
     def starting_at(self, sources: np.ndarray, weights: Weights) -> sparse.csr_array:
         """`[S, N]`: the sum over the paths from each source to each node."""
-        return self._summed(sources, weights, self._onward)
+
+        def sums(some: np.ndarray) -> sparse.csr_array:
+            return self._onward.after(self._but_last_step(some, [weights], self._onward))[0]
+
+        return shares.made_together(self._division, sums, sources)
 
     def to_all(self, sources: np.ndarray, weights: Weights) -> np.ndarray:
         """Returns `starting_at` as a dense array, which costs less if the sources reach far."""
@@ -60,14 +64,19 @@ class Paths:
             sums = shares.total(division, self._onward.matrix[own].T @ weighted)
         return sums.T
 
-    def of_two_and_three_steps(self, sources: np.ndarray, weight: np.ndarray) -> sparse.csr_array:
+    def of_two_and_three_steps(
+        self, sources: np.ndarray, weights: np.ndarray
+    ) -> list[sparse.csr_array]:
         """Sums the paths of two steps as the real part, and of three as the imaginary part.
 
-        The entries are the same, and in the same order, for any positive weights.
+        Each of the positive `weights [W, N]` gives a matrix. All have the same entries, in the same
+        order. Each process gives sources of its own choice.
         """
-        sums = self._summed(sources, [weight, weight], self._stay_or_step)
-        sums.data.real /= weight[sums.indices]  # a node that stays is an end, and weighs nothing
-        return sums
+        before = self._but_last_step(sources, [[each, each] for each in weights], self._onward)
+        found = self._stay_or_step.after(before)
+        for sums, weight in zip(found, weights, strict=True):
+            sums.data.real /= weight[sums.indices]  # a node that stays is an end, with no weight
+        return found
 
     def between(self, pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """`[P, W]`: sums over the paths of two or three steps between the nodes of `pairs [2, P]`.
@@ -76,24 +85,18 @@ class Paths:
         three steps is followed from the end at which its middle step climbs in degree, as triangles
         are counted (Chiba and Nishizeki 1985). So no search fans out from a hub.
         """
-        weights = weights * self.is_open
+        weights = weights if self.is_open.all() else weights * self.is_open
         sums = self._climbing(pairs, weights)
         if weights.shape[1] > 1:
             sums += self._climbing(pairs[::-1], weights[:, ::-1])
         return sums
-
-    def _summed(self, sources: np.ndarray, weights: Weights, last: Adjacency) -> sparse.csr_array:
-        def sums(some: np.ndarray) -> sparse.csr_array:
-            return last.after(self._but_last_step(some, weights, self._onward))
-
-        return shares.made_together(self._division, sums, sources)
 
     def _climbing(self, pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """As `between`, for the paths from the first node whose middle step, if any, climbs."""
         order = np.argsort(pairs[0], kind="stable")
         sources, targets = pairs[:, order].astype(np.int64)
         middle = self._upward if weights.shape[1] > 1 else None
-        sizes = self.degrees if middle is None else self.links.times(middle.degrees.astype("f"))
+        sizes = self.degrees if middle is None else self._climbs
         searches = np.minimum(_FAR_SEARCH * sizes[sources], self.degrees[targets])
         work = (np.diff(sources, prepend=-1) > 0) * len(weights) * sizes[sources] + searches
         sums = np.zeros((len(order), len(weights)), np.float32)
@@ -101,7 +104,7 @@ class Paths:
         parts = spill.split_by_work(np.arange(len(order)), work * shares.thinning(division))
         for part in shares.in_step(division, parts[division.own] or [parts[0][:0]]):
             distinct, rows = np.unique(sources[part], return_inverse=True)
-            before = [self._but_last_step(distinct, each, middle) for each in weights]
+            before = self._but_last_step(distinct, [*weights], middle)
             owners, entries = self._last_steps(before[0], rows, targets[part])
             found = [np.bincount(owners, each.data[entries], len(part)) for each in before]
             sums[order[part]] = np.stack(found, 1)
@@ -133,14 +136,19 @@ class Paths:
         return _find(self._link_keys if len(wanted) else wanted, wanted)[1]
 
     def _but_last_step(
-        self, sources: np.ndarray, weights: Weights, middle: Adjacency | None
-    ) -> sparse.csr_array:
-        """Sums the paths from the sources up to their last inner node, whose weight is included."""
-        rows = self.links.rows(sources)
-        for step, weight in enumerate(weights):
-            rows = middle.after(rows) if step and middle else rows
-            rows.data = rows.data * weight[rows.indices]
-        return rows
+        self, sources: np.ndarray, weights: Sequence[Weights], middle: Adjacency | None
+    ) -> list[sparse.csr_array]:
+        """Sums the paths from the sources up to their last inner node, whose weight is included.
+
+        Each of the weights gives a matrix, from rows that are fetched once for all.
+        """
+        first = self.links.rows(sources)
+        found = [first.copy() for _ in weights]
+        for step, of_step in enumerate(zip(*weights, strict=True)):
+            found = middle.after(found) if step and middle else found
+            for rows, weight in zip(found, of_step, strict=True):
+                rows.data = rows.data * weight[rows.indices]
+        return found
 
     @cached_property
     def _onward(self) -> Adjacency:
@@ -157,14 +165,20 @@ class Paths:
         return Adjacency(upward, self._division)
 
     @cached_property
+    def _climbs(self) -> np.ndarray:
+        """For each node, how many of its walks of two steps climb in the second."""
+        return self.links.times(self._upward.degrees.astype(np.float32))
+
+    @cached_property
     def _link_keys(self) -> np.ndarray:
         return _keys(self.links.matrix.sorted_indices())
 
     @cached_property
     def _stay_or_step(self) -> Adjacency:
-        stay = sparse.eye_array(len(self.degrees), dtype=np.complex64, format="csr")
-        step = self._onward.matrix * np.complex64(1j)
-        return Adjacency(stay[self._division.own] + step, self._division)
+        stay = sparse.eye_array(len(self.degrees), dtype=np.int8, format="csr")
+        both = 2 * stay[self._division.own] + self._onward.matrix  # a byte for each entry
+        both.data = np.where(both.data == 2, np.complex64(1), np.complex64(1j))
+        return Adjacency(both, self._division)
 
 
 def look_up(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -140,15 +140,24 @@ class Topology(Adjacency):
         return self.with_matrix(self.matrix - self.matrix.multiply(mask.matrix))
 
     def incoming(
-        self, nodes: np.ndarray, norm: Norm, most: int | None = None, salt: int = 0
+        self,
+        nodes: np.ndarray,
+        norm: Norm,
+        most: int | None = None,
+        salt: int = 0,
+        are_own: bool = False,
     ) -> Incoming:
-        """These nodes' rows of Â, or an unbiased sample of `most` edges from each."""
+        """These nodes' rows of Â, or an unbiased sample of `most` edges from each.
+
+        With `are_own`, every process gives only its own nodes, and no edge has to travel.
+        """
         if norm not in self._scales:
             sums = self.times(np.ones(self.num_nodes)) if self.is_weighted else self.degrees
             self._scales[norm] = _scales(sums.astype(np.float32), norm)
         of_source, of_target, loop = self._scales[norm]
         sample = partial(self.own_sample, most=most, salt=salt)
-        counts, sources, *values = shares.ask_ragged(self.division, sample, nodes)
+        asked = ALONE if are_own else self.division
+        counts, sources, *values = shares.ask_ragged(asked, sample, nodes)
         sources, offsets, scale = sources.astype(np.int64), offsets_of(counts), of_target[nodes]
         factors = scale * (self.degrees[nodes] / np.maximum(counts, 1)).astype(np.float32)
         weights = np.repeat(factors, counts)

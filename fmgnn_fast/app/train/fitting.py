@@ -251,6 +251,7 @@ def train(learner: Learner, title: str, run: Run[Model], tally: Tally) -> Progre
     state = partial(tally.state, loop)
     run.take_steps(title, loop.run(), state, total=total, done=loop.steps, figures=loop.figures)
     learner.network.dropout.generator = None
+    learner.optimizers.clear()  # their state is twice the learned vectors, and scoring needs room
     return loop.progress
 
 

@@ -21,6 +21,7 @@ from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.hops import hop_slices, summed
 from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files.matrices import take_rows
 from fmgnn_fast.app.processes.division import ALONE, Division
 from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.network import Network
@@ -107,7 +108,8 @@ def run(
     slices: Iterable[Tensor] = map(to_device, (network.inputs(data, part) for part in parts))
     for place, step in enumerate(steps):
         if isinstance(step, Conv):
-            targets = [everyone] * (step.hops - 1) + [wanted if place == convs[-1] else everyone]
+            last = wanted if place == convs[-1] and nodes is not None else None
+            targets = [*[None] * (step.hops - 1), last]
             slices = map(to_device, _diffuse(network, step, slices, data, targets).split(rows))
         else:
             slices = map(step, slices)
@@ -131,9 +133,9 @@ def _diffuse(
     conv: Conv,
     slices: Iterable[Tensor],
     data: Dataset,
-    targets: list[np.ndarray],
+    targets: list[np.ndarray | None],
 ) -> Tensor:
-    """Takes the conv's hops, each into its own array of `targets`."""
+    """Takes the conv's hops, each into its array of `targets`. None is each process's own nodes."""
     start, topology, device = collect(slices), data.topology, network.device
     own, rows_of = None, partial(shares.table_rows, data.division)
     if start.dim() == 4:  # the second half stays with its node, as `layers.as_steps` says
@@ -141,13 +143,16 @@ def _diffuse(
         start, own = (collect(part[:, half] for part in parts) for half in (0, 1))
     width = start.shape[1:].numel()
 
-    def plain_sum(state: Tensor, part: np.ndarray) -> Tensor:
-        sums = summed(topology.incoming(part, network.norm), state, data.division)
+    def rows_at(table: Tensor, part: np.ndarray, are_own: bool) -> Tensor:
+        return take_rows(table, data.division.place(part)) if are_own else rows_of(table, part)
+
+    def plain_sum(state: Tensor, part: np.ndarray, are_own: bool) -> Tensor:
+        sums = summed(topology.incoming(part, network.norm, are_own=are_own), state, data.division)
         if conv.self_weight:
-            sums.lerp_(rows_of(start, part).flatten(1), conv.self_weight)
+            sums.lerp_(rows_at(start, part, are_own).flatten(1), conv.self_weight)
         return sums
 
-    def on_a_block(state: Tensor, part: np.ndarray) -> Tensor:
+    def on_a_block(state: Tensor, part: np.ndarray, are_own: bool) -> Tensor:
         reached, neighborhood = sampler.around(part, 0)
         states, starts = (rows_of(table, reached).to(device) for table in (state, start))
         (block,) = neighborhood.blocks(device)
@@ -157,15 +162,18 @@ def _diffuse(
     if is_on_blocks := isinstance(conv, SAGE | GAT) or network.settings.edge_attention:
         hop_into, sampler = on_a_block, Sampler(topology, network.norm, [None])
 
-    def hop(nodes: np.ndarray, state: Tensor) -> Tensor:
-        parts = hop_slices(topology, nodes, width, is_on_blocks)
-        return collect(hop_into(state, part) for part in parts)
+    def listed(nodes: np.ndarray | None) -> np.ndarray:
+        return topology.own_nodes() if nodes is None else nodes
+
+    def hop(nodes: np.ndarray | None, state: Tensor) -> Tensor:
+        parts = hop_slices(topology, listed(nodes), width, is_on_blocks)
+        return collect(hop_into(state, part, nodes is None) for part in parts)
 
     out = conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
     if own is not None:
         first, own = 0, own if out.dim() == 3 else own[:, 0]
-        for nodes in shares.even_slices(data.division, targets[-1], width):
-            out[first : (first := first + len(nodes))] += rows_of(own, nodes)
+        for nodes in shares.even_slices(data.division, listed(targets[-1]), width):
+            out[first : (first := first + len(nodes))] += rows_at(own, nodes, targets[-1] is None)
     return out
 
 

@@ -1,6 +1,6 @@
 """The likeliest links that a graph lacks, and the pairs on which a reranker learns to find them."""
 
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -47,26 +47,26 @@ class Search:
         """
         places, targets = self._nearest(nodes, count, approximate)
         if self._reranker is None:
-            return (pairs := np.stack([nodes[places], targets])), self._logits(pairs)
+            return (pairs := np.stack([nodes[places], targets])), self.logits(pairs)
         evidence, total = self._reranker.evidence(self._data), self._data.num_nodes
-        keys, first = [places * total + targets], 0
+        nearest, keys, first = places * total + targets, [], 0
         with search.progress(len(nodes), is_exact=False) as advance:
             for sources, (rows, targets, sums) in evidence.around(nodes):
-                pairs = np.stack([sources[rows], targets])
-                logits = self._reranker(self._logits(pairs), evidence.of(pairs, sums)).numpy()
+                inputs = evidence.of(np.stack([sources[rows], targets]), sums)
+                logits = self._reranker(self._own_logits(sources, rows, targets), inputs).numpy()
                 best = best_new(self._data, sources, rows, targets, logits, count)
                 keys.append((first + rows[best]) * total + targets[best])
                 first += len(sources)
                 advance(len(sources))
-        places, targets = np.divmod(np.unique(np.concatenate(keys)), total)
+        places, targets = np.divmod(np.unique(np.append(nearest, self._joined(keys))), total)
         pairs = np.stack([nodes[places], targets])
-        logits = self._reranker(self._logits(pairs), evidence.of(pairs)).numpy()
+        logits = self._reranker(self.logits(pairs), evidence.of(pairs)).numpy()
         best = best_new(self._data, nodes, places, targets, logits, count)
         return pairs[:, best], torch.from_numpy(logits[best])
 
     def fit_reranker(self, hidden_links: np.ndarray, seed: int) -> Reranker:
         """Trains a reranker to tell these links from all the other pairs that the graph lacks."""
-        data, evidence, total = self._data, Evidence(self._data), self._data.num_nodes
+        data, evidence, total = self._data, self.evidence, self._data.num_nodes
         random = np.random.default_rng(seed)
         wanted = Topology.from_edges(hidden_links, None, total, directed=False).matrix
         sources = some_sources(data, wanted, evidence.paths.reach(3), _MOST_SOURCES, random)
@@ -74,15 +74,19 @@ class Search:
         keys = [np.ravel_multi_index(wanted[sources].nonzero(), (len(sources), total))]
         places, targets = self._nearest(sources, _NEAREST)
         keys.append(places * total + targets)
-        weights, first = [np.ones(sum(map(len, keys)))], 0
+        weights, own_keys, own_weights, first = [np.ones(sum(map(len, keys)))], [], [], 0
         for part, (rows, targets, sums) in evidence.around(sources):
             promise = sums[:, 2] + sums[:, 3] / 30 + 1e-3  # a rough score, which any pair has
             chance = _BY_PATHS * promise / np.bincount(rows, promise)[rows]
             chance = np.minimum(chance + _DRAWN / np.bincount(rows)[rows], 1)
-            kept = random.random(len(rows)) < chance
-            keys.append((first + rows[kept]) * total + targets[kept])
-            weights.append(1 / chance[kept])
+            # Each process makes a lone one's draws, and takes those of its own pairs.
+            ends = shares.offsets_of(self._joined([np.array([len(rows)])]))
+            kept = random.random(ends[-1])[ends[self._division.rank] :][: len(rows)] < chance
+            own_keys.append((first + rows[kept]) * total + targets[kept])
+            own_weights.append(1 / chance[kept])
             first += len(part)
+        keys.append(self._joined(own_keys))
+        weights.append(self._joined(own_weights))
         chosen = sum(map(len, keys))
         places = np.repeat(np.arange(len(sources)), _DRAWN)
         keys.append(places * total + random.integers(self._first_target, total, len(places)))
@@ -95,14 +99,48 @@ class Search:
         is_kept = _are_new(data, sources, places, targets)
         is_kept &= (origins < chosen) | ~has_path(inputs).numpy()  # the draws stand for the rest
         is_link = look_up(wanted[sources], places, targets) > 0
-        parts = self._logits(pairs), inputs, is_link, np.concatenate(weights, dtype="f")[origins]
+        parts = self.logits(pairs), inputs, is_link, np.concatenate(weights, dtype="f")[origins]
         logits, inputs, answers, stands_for = (torch.as_tensor(part)[is_kept] for part in parts)
         fit = partial(Reranker.fitted, logits, inputs, answers, stands_for, seed)
         return self._division.from_first(fit)
 
-    def _logits(self, pairs: np.ndarray) -> Tensor:
+    @cached_property
+    def evidence(self) -> Evidence:
+        """What `fit_reranker` learns from."""
+        return Evidence(self._data)
+
+    def logits(self, pairs: np.ndarray) -> Tensor:
+        """Returns the network's own logits, without the reranker."""
         ends = torch.from_numpy(pairs)
         return inference.pair_logits(self._network, self._points, ends, self._division).cpu()
+
+    @torch.no_grad()
+    def _own_logits(self, sources: np.ndarray, rows: np.ndarray, targets: np.ndarray) -> Tensor:
+        """As `logits`, for pairs that only this process gives, from `sources` that all give.
+
+        The sources are few. So their points travel, and a target's owner scores the pair.
+        """
+        division, points = self._division, self._points
+        if division.is_alone:
+            return self.logits(np.stack([sources[rows], targets]))
+        of_sources = shares.table_rows(division, points, sources)
+
+        def score(ends: Tensor) -> Tensor:
+            of_targets = points.index_select(0, division.place(ends[1]))
+            places = len(sources) + torch.arange(ends.shape[1], device=ends.device)
+            table = torch.cat([of_sources, of_targets])
+            return self._network.link_logits(table, torch.stack([ends[0], places])).cpu()
+
+        def answer(targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            ends = torch.from_numpy(np.stack([rows, targets])).to(points.device)
+            step = spill.rows_per_slice(2 * points.shape[1] * shares.thinning(division))
+            return torch.cat([*map(score, ends.split(step, 1))]).numpy()
+
+        return torch.from_numpy(shares.ask(division, answer, targets, rows))
+
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        """Returns the parts of all processes as one array, by rank."""
+        return self._division.joined(torch.from_numpy(np.concatenate(parts))).numpy()
 
     @torch.no_grad()
     def _nearest(self, nodes: np.ndarray, count: int, approximate: bool = False) -> np.ndarray:

@@ -28,7 +28,10 @@ _SOFTENING = 2  # divides the logits, or float32 would round the best links' sco
 
 
 class Joined(NamedTuple):
-    """All pairs that a path of two or three steps joins to some sources."""
+    """This process's part of the pairs that a path of two or three steps joins to some sources.
+
+    A source's pairs all lie in one process, and earlier sources in those of lower rank.
+    """
 
     rows: np.ndarray  # each pair's place among the sources, in ascending order
     targets: np.ndarray
@@ -41,22 +44,27 @@ class Evidence:
     def __init__(self, data: Dataset, avoids_hubs: bool = True) -> None:
         self.paths = Paths.around_hubs(data) if avoids_hubs else Paths(data.topology)
         self._degrees, self._is_bipartite = np.maximum(self.paths.degrees, 1), bool(data.users)
-        relative = self._degrees / _USUAL_DEGREE
+        self._division, relative = data.division, self._degrees / _USUAL_DEGREE
         self._weights = np.stack([relative ** np.float32(power) for power in _POWERS])
 
     def around(self, sources: np.ndarray) -> Iterator[tuple[np.ndarray, Joined]]:
         """Yields a slice of the sources at a time, with the pairs that short paths join to them."""
-        for part in spill.split_by_work(sources, _INPUTS * self.paths.reach(3)[sources]):
-            sums = [self.paths.of_two_and_three_steps(part, weight) for weight in self._weights]
-            rows = np.repeat(np.arange(len(part)), np.diff(sums[0].indptr))
+        rank, count = self._division.rank, self._division.count
+        parts = spill.split_by_work(sources, _INPUTS * self.paths.reach(3)[sources])
+        for first in range(0, len(parts), count):
+            by_rank = parts[first : first + count]
+            own = by_rank[rank] if rank < len(by_rank) else sources[:0]
+            sums = self.paths.of_two_and_three_steps(own, self._weights)
+            places = sum(map(len, by_rank[:rank])) + np.arange(len(own))
+            rows, targets = np.repeat(places, np.diff(sums[0].indptr)), sums[0].indices
             values = np.stack([each.data for each in sums], 1).view(np.float32)
-            yield part, Joined(rows, sums[0].indices.astype(np.int64), values)
+            yield np.concatenate(by_rank), Joined(rows, targets.astype(np.int64), values)
 
     def of(self, pairs: np.ndarray, sums: np.ndarray | None = None) -> Tensor:
         """`[P, 10]`: logarithms of the sums and degrees, and shared neighbours over each degree."""
         if sums is None:
-            pairs = np.sort(pairs, 0)
-            weights = (self._weights[:, None].repeat(inner, 1) for inner in (1, 2))
+            pairs, (powers, nodes) = np.sort(pairs, 0), self._weights.shape
+            weights = (np.broadcast_to(self._weights[:, None], (powers, n, nodes)) for n in (1, 2))
             sums = np.stack([self.paths.between(pairs, each) for each in weights], 2)
             sums = sums.reshape(-1, 2 * len(_POWERS))
         first, second = self._degrees[pairs]  # a user comes before an item

@@ -80,14 +80,16 @@ class Tally:
         if model is None or stage.fold is None:  # a fold's own model is never kept
             networks, trained_on = [*parts, learner.network], TrainedOn.of(self._graph)
             model = Model(networks, trained_on, outcome.scores, outcome.reranker)
-            model._history = History.of(task.data.row_ids, task.split(), bool(task.data.users))
         if isinstance(task, NodeTask):
             tested = _Tested.of(task, stage.settings, outcome, self._guesses)
             model.target = model.target or tested.target
             assess = partial(_of_labels, task, tested, model.scores, outcome)
         else:
             assess = partial(_of_links, self._graph, learner, parts, outcome)
-        self._add_seed(model, *shares.once(task.data.division, assess))
+        scores, found = shares.once(task.data.division, assess)
+        if model is not self._best:  # made last, since every process holds the whole of it
+            model._history = History.of(task.data.row_ids, task.split(), bool(task.data.users))
+        self._add_seed(model, scores, found)
 
     def kept_model(self) -> Model:
         """Returns the model that is best on validation, or else the first."""
@@ -177,19 +179,23 @@ class Outcome(NamedTuple):
 
     @classmethod
     def _of_links(cls, learner: Learner, val: float | None) -> "Outcome":
-        task, settings = learner.task, learner.network.settings
-        parts, reranker = [task.val.take(slice(None if val is None else 0)), task.test], None
-        both = Examples.joined(parts)  # one pass takes minutes on a large graph
-        guesses = learner.exact_guesses(both) if both.size else torch.empty(0)
+        """All guesses come from one pass, which with mini-batches serves the reranker too."""
+        task, settings, search = learner.task, learner.network.settings, None
+        if settings.rerank and task.val.size >= 2 * LEAST_TO_CHOOSE:
+            search = Search(learner.network, task.data)
+        parts = [task.val.take(slice(None if val is None else 0)), task.test]
+        both, guesses = Examples.joined(parts), torch.empty(0)
+        if both.size and search and settings.batch_size:
+            guesses = search.logits(both.nodes.numpy())
+        elif both.size:
+            guesses = learner.exact_guesses(both)
         of_val, guesses = guesses.split([part.size for part in parts])
         val = task.score(of_val, task.val) if len(of_val) else val
-        if settings.rerank and task.val.size >= 2 * LEAST_TO_CHOOSE:
-            reranker = Search(learner.network, task.data).fit_reranker(
-                task.val.links, settings.seed
-            )
-        if task.test.size and reranker is not None:
-            pairs = task.test.nodes.cpu().numpy()
-            guesses = reranker(guesses, reranker.evidence(task.data).of(pairs))
+        if search is None:
+            return cls({"val": val}, guesses)
+        reranker = search.fit_reranker(task.val.links, settings.seed)
+        if task.test.size:
+            guesses = reranker(guesses, search.evidence.of(task.test.nodes.cpu().numpy()))
         return cls({"val": val}, guesses, reranker)
 
 
@@ -243,9 +249,9 @@ def _of_links(
     task, network = learner.task, learner.network
     if not task.test.size:
         return outcome.scores, NO_TEST
+    found = report.of_links(task.data, task.test, outcome.scores["test"])
     known = replace(data, topology=data.topology.without(task.test.links))
     search = Search(network, inference.with_embeddings(known, parts), outcome.reranker)
-    found = report.of_links(task.data, task.test, outcome.scores["test"])
     return outcome.scores, found | report.of_suggestions(
         known, task.test.links, lambda *asked: search.likeliest(*asked)[0], network.settings.seed
     )
