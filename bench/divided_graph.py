@@ -4,6 +4,7 @@ python bench/large_graph.py generate DIR --nodes 2000000 --edges 20000000
 python bench/divided_graph.py labels DIR [--processes 1 4]
 python bench/divided_graph.py predict DIR     # with the model that `labels` has left
 python bench/divided_graph.py links DIR
+python bench/divided_graph.py all-labels DIR  # without mini-batches, as is `all-links`
 
 The target: a process among 4 peaks at no more than 40 % of a lone process, beyond its imports.
 It needs Linux.
@@ -28,6 +29,8 @@ TRAINING = f"--batch-size 4096 --max-batches {STEPS} --epochs 1"
 COMMANDS = {
     "labels": f"train --nodes nodes.csv --label label --settings root_weight=true {TRAINING}",
     "links": f"train {TRAINING}",
+    "all-labels": "train --nodes nodes.csv --label label --epochs 2",
+    "all-links": "train --epochs 2 --settings rerank=false",
     "predict": "predict {out}/labels --nodes nodes.csv",
 }
 

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import weakref
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,8 +22,9 @@ from fmgnn_fast.app.data.features import Scaling
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.processes.division import Division
+from fmgnn_fast.app.processes.routes import Lookup
 from fmgnn_fast.app.runs import run
-from fmgnn_fast.app.train import memory, network, order
+from fmgnn_fast.app.train import divided_graph, memory, network, order
 from fmgnn_fast.app.train.learner import Learner
 
 SAMPLED = {"batch_size": 50, "neighbors": 3, "dropout": 0}
@@ -72,7 +75,19 @@ STEPS = {
     "links": ("bare", "link", 33, {"negatives": "all", "mask_links": 0.3}),
     "centred": ("words", "link", 33, {"link_embeddings": "centered", "scaling": "idf"}),
     "two sides": ("sides", "link", 33, {"users": 100, "model": "sage"}),
-    "whole graph": ("bare", "link", None, DEEP | {"batch_size": None}),
+}
+AT_ONCE = {
+    "classes": ("weights", "node", {"consistency": 1, "hops": 2, "directed": True}),
+    "batch norm": ("words", "node", DEEP | {"scaling": "words", "sizes": "added"}),
+    "attention": ("bare", "node", DEEP | {"edge_attention": True, "hops": 2}),
+    "links": ("bare", "link", DEEP | {"negatives": "all", "links_per_step": 200}),
+    "masked": ("weights", "link", {"mask_links": 0.3, "degree_features": True, "directed": True}),
+    "centred": ("words", "link", {"link_embeddings": "centered", "scaling": "idf"}),
+    "two sides": ("sides", "link", {"users": 100, "model": "sage", "mask_links": 0.2}),
+}
+STEPS |= {
+    f"{case}, at once": (kind, task, None, options | {"batch_size": None})
+    for case, (kind, task, options) in AT_ONCE.items()
 }
 
 
@@ -81,6 +96,7 @@ def lone_steps():
     return steps()
 
 
+@mock.patch.object(divided_graph, "_USUAL_WIDTH", 10**9)  # so that every hop takes several turns
 def steps():
     found = {}
     for case, (kind, task, size, options) in STEPS.items():
@@ -103,8 +119,39 @@ def test_loss_and_gradients_are_those_of_one_process(count):
         assert_all_close(found, expected, atol=2e-6, rtol=1e-4)
 
 
-def holdings():
-    of_labels, of_links = (learner_for(graph(k), task, **SAMPLED) for k, task in PAIR)
+def gradients_and_rows_kept(options):
+    """Also says whether any fetched rows outlive the forward pass."""
+    learner, fetched = learner_for(graph("bare"), "link", dropout=0.5, **options), []
+
+    def answer(lookup, values, original=Lookup.answer):
+        rows = original(lookup, values)
+        fetched.append(weakref.ref(rows.untyped_storage()))
+        return rows
+
+    inputs, divided = learner._all_edges
+    with mock.patch.object(Lookup, "answer", answer):
+        logits = divided.logits(divided.output(inputs), learner.task.val.nodes)
+    are_kept = [storage() is not None for storage in fetched]
+    logits.sum().backward()
+    return {name: each.grad for name, each in learner.network.named_parameters()}, any(are_kept)
+
+
+def check_what_backward_keeps():
+    assert not gradients_and_rows_kept({})[1]
+    found, are_kept = gradients_and_rows_kept({"model": "gat"})
+    with mock.patch.object(divided_graph, "checkpoint", lambda function, **_: function()):
+        expected, are_kept_otherwise = gradients_and_rows_kept({"model": "gat"})
+    assert (are_kept, are_kept_otherwise) == (False, True)
+    assert_all_close(found, expected, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_fetched_rows_are_not_kept_and_their_hop_is_repeated_with_its_dropout():
+    in_processes(2, check_what_backward_keeps)
+
+
+def holdings(options):
+    of_labels, of_links = (learner_for(graph(k), task, **options) for k, task in PAIR)
     of_links.step(slice(50), epoch=0, batch=0)
     table, data = of_links.network.embedding.weight, of_labels.task.data
     moments = of_links.optimizers[1].state[table]
@@ -117,8 +164,9 @@ PAIR = ("plain", "node"), ("bare", "link")
 
 
 @pytest.mark.slow
-def test_each_process_holds_and_estimates_its_share():
-    whole, parts = holdings(), np.array(in_processes(3, holdings))
+@pytest.mark.parametrize("options", [SAMPLED, {}], ids=["sampled", "at once"])
+def test_each_process_holds_and_estimates_its_share(options):
+    whole, parts = holdings(options), np.array(in_processes(3, holdings, options))
     assert parts.sum(0)[:-1].tolist() == whole[:-1].tolist()
     assert (parts < 0.4 * whole).all()
 
@@ -154,6 +202,11 @@ FITS = {
     "gil links": ("bare", "link", {"model": "gil", "rerank": False}),
     **{name: ("plain", "node", {"model": name}) for name in ("mlp", "gat", "hybrid-gcn")},
 }
+WHOLE = {"batch_size": None, "max_batches": None, "epochs": 2}
+FITS_AT_ONCE = {
+    case: (*FITS[case][:2], FITS[case][2] | WHOLE)
+    for case in ("chosen form", "folds", "links", "two nodes", "one link")
+}
 
 
 def numbers_in(value):
@@ -163,9 +216,9 @@ def numbers_in(value):
     return [float(value)] if isinstance(value, int | float) else []
 
 
-def fits(folder):
+def fits(folder, cases):
     found = {}
-    for case, (kind, task, options) in FITS.items():
+    for case, (kind, task, options) in cases.items():
         data = graph(kind)
         options = SAMPLED | {"max_batches": 2, "epochs": 1} | options
         if task == "graph":
@@ -180,9 +233,10 @@ def fits(folder):
 
 
 @pytest.mark.slow
-def test_fit_gives_the_model_and_the_report_of_one_process(tmp_path):
-    expected = with_small_slices(fits, tmp_path / "alone")
-    *others, last = in_processes(3, with_small_slices, fits, tmp_path / "divided")
+@pytest.mark.parametrize("cases", [FITS, FITS_AT_ONCE], ids=["sampled", "at once"])
+def test_fit_gives_the_model_and_the_report_of_one_process(tmp_path, cases):
+    expected = with_small_slices(fits, tmp_path / "alone", cases)
+    *others, last = in_processes(3, with_small_slices, fits, tmp_path / "divided", cases)
     assert_all_close(last, expected, atol=1e-3, rtol=1e-3)
     for found in others:
         assert_all_close(found, {name: last[name] for name in found}, atol=0, rtol=0)
@@ -206,7 +260,7 @@ def test_a_run_goes_on_from_a_model_as_one_process_does(tmp_path):
         assert_all_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
-def killed_fit(folder, step_of_death):
+def killed_fit(folder, step_of_death, how):
     """The second seed's checkpoints hold every kind of table that has a row for each node."""
     original, calls = Learner.step, iter(range(1000))
 
@@ -218,19 +272,21 @@ def killed_fit(folder, step_of_death):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "step", step)
         patch.setattr(run, "_CHECKPOINT_PAUSE", 0)
-        options = SAMPLED | {"hops": 1, "consistency": 1, "seeds": 2, "max_batches": 2}
+        options = SAMPLED | {"hops": 1, "consistency": 1, "seeds": 2, "max_batches": 2} | how
         model = small_fit(communities(False, 400), out=folder, resume=True, **options)
     return model.networks[0].state_dict(), next(calls)
 
 
 @pytest.mark.slow
-def test_after_a_kill_any_number_of_processes_go_on(tmp_path):
-    expected, steps_in_all = killed_fit(tmp_path / "alone", None)
-    first, killed, third = outcomes_in_processes(3, killed_fit, tmp_path / "run", 7, timeout=60)
+@pytest.mark.parametrize("how", [{}, WHOLE | {"epochs": 4}], ids=["sampled", "at once"])
+def test_after_a_kill_any_number_of_processes_go_on(tmp_path, how):
+    expected, steps_in_all = killed_fit(tmp_path / "alone", None, how)
+    dying = killed_fit, tmp_path / "run", 7, how
+    first, killed, third = outcomes_in_processes(3, *dying, timeout=60)
     assert killed == Failure(-signal.SIGKILL, "")
     assert all("repeat its command with --resume" in other.trace for other in (first, third))
     for steps_left in (steps_in_all - 7, 0):
-        for found, steps_taken in in_processes(2, killed_fit, tmp_path / "run", None):
+        for found, steps_taken in in_processes(2, killed_fit, tmp_path / "run", None, how):
             assert steps_taken == steps_left
             assert_all_close(found, expected, atol=1e-4, rtol=1e-3)
     saved = load(tmp_path / "run", "cpu").networks[0].state_dict()

@@ -284,7 +284,7 @@ def train(
                     dialect,
                     directed=directed,
                     to_learn_links=is_link,
-                    division=division_for(task, overrides, old),
+                    division=division_for(task),
                 )
             if ranks.is_first():
                 typer.echo(data.describe(), err=True)

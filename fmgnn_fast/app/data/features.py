@@ -62,18 +62,17 @@ class Scaling(NamedTuple):
         return data.cache[name]
 
     def of_all(self, data: Dataset) -> Tensor:
-        """The scaled features of all nodes, kept for the other runs on this data."""
+        """The scaled features of all this process's nodes, kept for the other runs on this data."""
         if (key := (self.name, "all")) not in data.cache:
             data.cache[key] = self.apply(data)
         return data.cache[key]
 
     def apply(self, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
-        """The scaled features of these nodes or of all, in float32."""
+        """The scaled features of these nodes, or of all this process's, in float32."""
         assert data.x is not None
-        if nodes is None or len(nodes):
-            return self._scaled(data.x if nodes is None else data.features(nodes), data)
-        data.features(nodes)  # other processes may be asking, but scikit-learn takes no empty table
-        return torch.empty(0, self.width(data.x.shape[1]))
+        x = data.x if nodes is None else data.features(nodes)
+        # scikit-learn takes no empty table.
+        return self._scaled(x, data) if len(x) else torch.empty(0, self.width(x.shape[1]))
 
     def _scaled(self, x: Tensor, data: Dataset) -> Tensor:
         origin = data.x_origin

@@ -135,8 +135,11 @@ class Topology(Adjacency):
 
     def without(self, pairs: np.ndarray) -> Topology:
         """The graph with no edge, in either direction, between these pairs, which all give."""
-        division = self.division
-        mask = Topology.from_edges(pairs[:, division.own], None, self.num_nodes, False, division)
+        return self.without_shares(pairs[:, self.division.own])
+
+    def without_shares(self, pairs: np.ndarray) -> Topology:
+        """As `without`, for pairs of which each process gives some."""
+        mask = Topology.from_edges(pairs, None, self.num_nodes, False, self.division)
         return self.with_matrix(self.matrix - self.matrix.multiply(mask.matrix))
 
     def incoming(

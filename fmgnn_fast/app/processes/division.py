@@ -69,11 +69,14 @@ class Division:
     def place(self, rows: Rows) -> Rows:
         return rows // self.count
 
-    def look_up(self, rows: Tensor) -> Lookup:
-        """Asks the owners for these rows, which may have any shape, repeat, or be none."""
+    def look_up(self, rows: Tensor, are_distinct: bool = False) -> Lookup:
+        """Asks the owners for these rows, which may have any shape, repeat, or be none.
+
+        A flat list of rows that `are_distinct` saves a sort, and a copy of each answer.
+        """
         if self.is_alone:
             return Lookup(rows, self.route(rows.reshape(-1)), None)
-        distinct, spread = rows.unique(return_inverse=True)
+        distinct, spread = (rows, None) if are_distinct else rows.unique(return_inverse=True)
         route = self.route(self.owner(distinct))
         return Lookup(route.send(self.place(distinct)), route, spread)
 

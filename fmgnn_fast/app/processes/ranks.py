@@ -69,11 +69,6 @@ def total(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def mean(values: torch.Tensor) -> torch.Tensor:
-    """Returns the mean of the values over the processes."""
-    return total(values / count()) if count() > 1 else values
-
-
 def from_first(make: Callable[[], T]) -> T:
     """Calls `make` in rank 0 alone, and returns its result or raises its error in every process."""
     if count() == 1:

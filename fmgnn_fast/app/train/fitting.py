@@ -1,7 +1,7 @@
 """`fit`, and the steps of a graph's way through it: split, encode, build and train."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -53,8 +53,8 @@ def fit(
 
     A setting that is not given is chosen from the graph. The test is scored once, at the end.
 
-    In a script that `torchrun` starts, all processes call it with the same arguments. With
-    `batch_size`, each trains with only its share of the graph, and all get the whole model.
+    In a script that `torchrun` starts, all processes call it with the same arguments. Each
+    trains with only its share of a graph's nodes and edges, and all get the whole model.
 
     Args:
         data: has `edge_index [2, E]`, and any of `edge_weight [E]`, `x [N, F]` (a dense or sparse
@@ -110,7 +110,7 @@ def fit(
     seeds = limits.as_count("seeds", seeds)
 
     with run.division.watching():
-        graph = read(data, task, directed, users, label_kinds, division_for(task, settings, old))
+        graph = read(data, task, directed, users, label_kinds, division_for(task))
         graph.division.check_same(
             "data or settings", lambda: (_outline(graph), task, recipe(settings))
         )
@@ -130,10 +130,9 @@ def fit(
     return model
 
 
-def division_for(task: str, overrides: Mapping[str, Any], old: Model | None = None) -> Division:
-    """The processes divide a graph if they train on mini-batches of its nodes or links."""
-    batch_size = overrides.get("batch_size", old.settings["batch_size"] if old else None)
-    return Division.among_all() if batch_size and task != "graph" else ALONE
+def division_for(task: str) -> Division:
+    """The processes divide a graph whose nodes or links they learn, but not many whole graphs."""
+    return ALONE if task == "graph" else Division.among_all()
 
 
 def _outline(graph: Dataset) -> tuple[int, int | None, str]:
@@ -156,8 +155,6 @@ def _fit(
         first = (
             graph_recipe(graph, settings) if task == "graph" else recipe_for(graph, task, settings)
         )
-        # Tuned settings may have mini-batches too.
-        graph = divided(graph, division_for(task, vars(first[-1])))
         schedule = Schedule(first, seeds)
         if finished := schedule.begin(run, graph, task):
             return finished
@@ -264,7 +261,7 @@ def prepare(
     split_seed: int | None = None,
 ) -> Learner:
     """Splits, encodes and builds as `fit` does, for an experiment that runs its own `Loop`."""
-    graph = divided(graph, division_for(task, vars(settings)))
+    graph = divided(graph, division_for(task))
     examples = split(graph, task, settings, device, seed=split_seed)
     return build(examples, encode(examples, settings, parts), settings, device)
 

@@ -23,9 +23,10 @@ from fmgnn_fast.app.data.sampling import Sampler
 from fmgnn_fast.app.files import spill
 from fmgnn_fast.app.files.matrices import take_rows
 from fmgnn_fast.app.processes.division import ALONE, Division
+from fmgnn_fast.app.train import layers
 from fmgnn_fast.app.train.graph_network import GraphNetwork
 from fmgnn_fast.app.train.network import Network
-from fmgnn_fast.app.train.rivals import GAT, SAGE, Conv, Step
+from fmgnn_fast.app.train.rivals import Conv, Step
 
 
 def embeddings(network: Network, data: Dataset, nodes: np.ndarray | None = None) -> Tensor:
@@ -136,11 +137,11 @@ def _diffuse(
     targets: list[np.ndarray | None],
 ) -> Tensor:
     """Takes the conv's hops, each into its array of `targets`. None is each process's own nodes."""
-    start, topology, device = collect(slices), data.topology, network.device
-    own, rows_of = None, partial(shares.table_rows, data.division)
-    if start.dim() == 4:  # the second half stays with its node, as `layers.as_steps` says
-        parts = start.split(spill.rows_per_slice(start.shape[1:].numel()))
-        start, own = (collect(part[:, half] for part in parts) for half in (0, 1))
+    (start, own), topology, device = layers.halves(collect(slices)), data.topology, network.device
+    rows_of = partial(shares.table_rows, data.division)
+    if own is not None:  # each half becomes a contiguous table
+        rows = spill.rows_per_slice(2 * start.shape[1:].numel())
+        start, own = (collect(half.split(rows)) for half in (start, own))
     width = start.shape[1:].numel()
 
     def rows_at(table: Tensor, part: np.ndarray, are_own: bool) -> Tensor:
@@ -159,7 +160,7 @@ def _diffuse(
         return conv.hop(states, starts, block)
 
     hop_into = plain_sum
-    if is_on_blocks := isinstance(conv, SAGE | GAT) or network.settings.edge_attention:
+    if is_on_blocks := not network.only_sums(conv):
         hop_into, sampler = on_a_block, Sampler(topology, network.norm, [None])
 
     def listed(nodes: np.ndarray | None) -> np.ndarray:
@@ -171,7 +172,7 @@ def _diffuse(
 
     out = conv.diffuse(start, [partial(hop, nodes) for nodes in targets])
     if own is not None:
-        first, own = 0, own if out.dim() == 3 else own[:, 0]
+        first, own = 0, layers.own_term(own, out)
         for nodes in shares.even_slices(data.division, listed(targets[-1]), width):
             out[first : (first := first + len(nodes))] += rows_at(own, nodes, targets[-1] is None)
     return out

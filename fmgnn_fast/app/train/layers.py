@@ -85,6 +85,19 @@ def as_steps(gnn: FMGNN, dropout: Dropout) -> list[Step]:
     return steps if gnn.norms is None else [*steps, gnn.norms[-1]]
 
 
+def halves(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Splits what a conv of `as_steps` is given into what travels, and what stays with its node."""
+    if x.dim() < 4:
+        return x, None
+    start, own = x.unbind(1)
+    return start, own
+
+
+def own_term(own: Tensor, out: Tensor) -> Tensor:
+    """Gives the second of the `halves` the axes of the conv's result."""
+    return own if out.dim() == 3 else own[:, 0]
+
+
 def _before_the_hops(gnn: FMGNN, dropout: Dropout, depth: int, x: Tensor) -> Tensor:
     conv, relu = cast(FMGNNConv, gnn.convs[depth]), depth > 0
     inputs = gnn.norms[depth - 1](x) if depth and gnn.norms is not None else x

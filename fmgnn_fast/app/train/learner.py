@@ -19,6 +19,7 @@ from fmgnn_fast.app.runs.capture import CapturedStep
 from fmgnn_fast.app.train import inference, joined_batch
 from fmgnn_fast.app.train.adam import RowAdam, adam
 from fmgnn_fast.app.train.batches import Sample, samples_ahead
+from fmgnn_fast.app.train.divided_graph import DividedGraph
 from fmgnn_fast.app.train.layers import with_sizes
 from fmgnn_fast.app.train.network import Network
 from fmgnn_fast.app.train.tasks import Batch, Examples, Task
@@ -48,8 +49,8 @@ class Learner:
     A mini-batch's draws follow from the epoch and the batch, and so do those of dropout's own
     generator with several processes. A run can thus go on from any step.
 
-    Each process takes its share of a batch's examples, and the gradients are summed. With
-    mini-batches, it holds only its share of the graph and of every table with a row for each node.
+    Each process takes its share of a step's examples, and the gradients are summed. Of a divided
+    graph, it holds only its share of the edges and of every table with a row for each node.
     """
 
     def __init__(self, network: Network, task: Task, generator: Generator) -> None:
@@ -63,10 +64,10 @@ class Learner:
         self.generator, self._dropout = generator, generator if is_shared else Generator(device)
         network.dropout.generator = self._dropout
         if not settings.batch_size:
-            everyone = torch.arange(data.num_nodes)[:, None]
+            own = division.rows(data.num_nodes)[:, None]
             if (x := data.vectors.get(network)) is None:
-                x = network.scaling.of_all(data) if network.features else everyone
-            self._x = with_sizes(x, data.topology.degrees, settings.sizes).to(device)
+                x = network.scaling.of_all(data) if network.features else own
+            self._x = with_sizes(x, data.topology.degrees[division.own], settings.sizes).to(device)
             if self._x.is_sparse_csr:
                 freeze_pattern(self._x)
         self._all_edges = self._epoch_edges = self._prepare(None)
@@ -86,7 +87,7 @@ class Learner:
         self.optimizers: list[torch.optim.Optimizer] = [adam(network.gnn, settings.lr, decay)]
         if network.features is None:
             table, lr, is_divided = network.embedding, settings.lr, not division.is_alone
-            table.sparse = bool(settings.batch_size and lr) or is_divided  # a batch has few rows
+            table.sparse = bool(settings.batch_size and (lr or is_divided))  # a batch has few rows
             self.optimizers.append(
                 RowAdam(table.weight, lr, is_divided) if table.sparse else adam(table, lr, 0)
             )
@@ -170,18 +171,16 @@ class Learner:
         if self._dropout is not self.generator:
             self.reseed(self._dropout, _DROPOUT, epoch, batch, ranks.rank())
         others: Batch = slice(None)  # the nodes of the consistency loss
-        other_rows, all_others = others, None
+        other_rows, all_others = others, self.task.data.num_nodes
         if self._settings.batch_size:
             sample = (sample or self._sample(which, epoch, batch)).to(network.device)
             (out, logits), answers, count = self._forward(sample), sample.answers, sample.examples
             others, other_rows, all_others = sample.others, sample.other_rows, sample.all_others
         else:  # in the random stream of the published scores, dropout precedes the examples
-            with joined_batch.counting(network, self._every_node_once()):
-                out = network(*self._epoch_edges)
+            out, logits_of = self._on_the_whole_graph(*self._epoch_edges)
             random = self.random(_EXAMPLES, epoch, batch)
-            examples = self.task.examples(which, self.generator, random)
-            (rows, answers), count = _own_share(examples), examples.size
-            logits = network.logits(out, rows)
+            nodes, answers = self.task.examples(which, self.generator, random)
+            logits, count = logits_of(nodes), int(shares.total(self._division, len(answers)))
         loss = self.task.losses(logits, answers).sum() * (1 / count if ranks.rank() < count else 0)
         if self.mean_prediction is not None:
             inconsistency = self._inconsistency(out[other_rows], others, all_others)
@@ -218,7 +217,7 @@ class Learner:
         network, examples = self.network, map(self.task.val.take, parts)
         if not self._settings.batch_size:
             for nodes, answers in examples:
-                yield network.logits(network(*self._all_edges), nodes), answers
+                yield self._on_the_whole_graph(*self._all_edges)[1](nodes), answers
             return
         for made in self._ahead(partial(self._around, self._all_edges), examples):
             sample = made.to(network.device)
@@ -228,11 +227,11 @@ class Learner:
     def exact_guesses(self, examples: Examples) -> Tensor:
         """Returns the guesses on the CPU, made with every edge. Call it through `shares.once`."""
         network, data, nodes = self.network.eval(), self.task.data, examples.nodes
-        if not self._settings.batch_size:
+        if not self._settings.batch_size and self._division.is_alone:
             return self._guesses(network.logits(network(*self._all_edges), nodes))
         if not network.classes:
             return self._guesses(inference.link_logits(network, data, nodes))
-        slices = inference.class_logits(network, data, nodes[0].numpy())
+        slices = inference.class_logits(network, data, examples.rows)
         return shares.whole(self._division, torch.cat([*map(self._guesses, slices)]))
 
     def _ahead(self, make: Callable[[T], Sample], items: Iterable[T]) -> Iterator[Sample]:
@@ -247,12 +246,13 @@ class Learner:
             mean = joined_batch.mean(out, counted)
         return out, network.logits(out, sample.rows, mean)
 
-    def _every_node_once(self) -> Tensor | None:
-        """Shares out the nodes for the statistics of a graph that every process runs on whole."""
-        if not self._counts_nodes:
-            return None
-        nodes = torch.arange(self.task.data.num_nodes, device=self.network.device)
-        return nodes % ranks.count() == ranks.rank()
+    def _on_the_whole_graph(
+        self, x: Tensor, graph: Any
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Returns the output for this process's nodes, and what reads examples' logits off it."""
+        if isinstance(graph, DividedGraph):
+            return (out := graph.output(x)), partial(graph.logits, out)
+        return (out := self.network(x, graph)), partial(self.network.logits, out)
 
     def exact_merit(self, examples: Examples) -> float:
         """Returns the task's merit of the `exact_guesses`."""
@@ -267,13 +267,17 @@ class Learner:
     def _prepare(self, edges: Edges | Topology | None) -> tuple[Any, Any]:
         """Prepares these edges, or all, for the steps.
 
-        On the whole graph that gives the network's arguments, and for mini-batches the data and
+        On the whole graph that gives the inputs and the graph, and for mini-batches the data and
         their sampler.
         """
         network, data, settings = self.network, self.task.data, self._settings
+        data = replace(data, topology=edges) if isinstance(edges, Topology) else data
         if settings.batch_size:
-            data = replace(data, topology=edges) if isinstance(edges, Topology) else data
             return data, network.sampler(data)
+        if not self._division.is_alone:
+            x, degrees = self._x, torch.from_numpy(data.topology.degrees[self._division.own])
+            x = with_degrees(x, degrees.to(x.device)) if settings.degree_features else x
+            return x, DividedGraph(network, data.topology)
         assert not isinstance(edges, Topology)
         is_kept = edges is None and not settings.edge_attention
         x, edges = self._x, edges or data.edges()
@@ -324,20 +328,17 @@ class Learner:
     def _inconsistency(self, logits: Tensor, nodes: Batch, count: int | None = None) -> Tensor:
         """How far the nodes are from their running mean (Laine and Aila 2017), sharpened.
 
-        It is this process's part of the mean over `count` nodes, or over all.
+        It is this process's part of the mean over `count` nodes, or over these.
         """
         assert self.mean_prediction is not None
         # Classes first: torch's sums over a short last dimension are not vectorised.
         prediction = logits.t().contiguous().softmax(0)
-        # Of a graph that is not divided, every process has all these nodes.
-        copies = ranks.count() // self._division.count
-        newest = ranks.mean(prediction.detach()) if copies > 1 else prediction.detach()
-        before = self.mean_prediction[:, nodes]
+        before, newest = self.mean_prediction[:, nodes], prediction.detach()
         mean = before.lerp(newest, torch.where(before.sum(0) > 0, _NEWEST_SHARE, 1.0))
         self.mean_prediction[:, nodes] = mean
         sharp = mean.square()
         error = F.mse_loss(prediction, sharp / sharp.sum(0), reduction="sum")
-        return error / (copies * (count or mean.shape[1]))
+        return error / (count or mean.shape[1])
 
     def _guesses(self, logits: Tensor) -> Tensor:
         if not logits.isfinite().all():

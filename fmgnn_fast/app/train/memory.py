@@ -8,6 +8,7 @@ import torch
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.processes import ranks
 from fmgnn_fast.app.processes.division import Division
+from fmgnn_fast.app.train.divided_graph import turn_size
 from fmgnn_fast.app.train.settings import RIVALS, Settings
 from fmgnn_fast.app.train.tasks import count_classes
 
@@ -17,6 +18,7 @@ _ATTENTION_EDGE_BYTES = 100  # in each layer
 _GIL_EDGE_BYTES = 450  # in each layer
 _RIVAL_STATES = {"gil": 9, "h2h-gcn": 5}  # states kept, for each one that a GCN keeps
 _COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments and the best epoch's
+_COPIES_OF_A_TURN, _REMOTE_NODE_BYTES, _DRAWN_PAIR_BYTES = 6, 64, 48
 _DENSE_SCALINGS = ("balanced", "standard", "codes", "rank")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -33,8 +35,11 @@ def weight_bytes(data: Dataset, settings: Settings, classes: int) -> int:
 
 
 def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
-    """Estimates a step's peak beyond the graph and the weights, with factors from measured runs."""
-    is_rival, x = settings.model in RIVALS, data.x
+    """Estimates a step's peak beyond the graph and the weights, with factors from measured runs.
+
+    Of a divided graph, it counts this process's share.
+    """
+    is_rival, x, nodes = settings.model in RIVALS, data.x, data.division.size(data.num_nodes)
     copies = _RIVAL_STATES.get(settings.model, 1) if is_rival else len(settings.curvatures)
     state = settings.hidden * copies
     readout = 0 if is_rival else 2 * settings.coreset_size
@@ -49,15 +54,24 @@ def full_batch_bytes(data: Dataset, settings: Settings, classes: int) -> int:
         inputs = x.values().numel() * _EDGE_BYTES  # to the first layer, each value is an edge
     else:
         width = (data.num_features or settings.hidden) * (1 + settings.input_hops)
-        inputs = data.num_nodes * 4 * width * _FLOAT_BYTES
-    edges = data.topology.num_edges + data.num_nodes
+        inputs = nodes * 4 * width * _FLOAT_BYTES
+    edges = data.topology.matrix.nnz + nodes
     edge_bytes = _EDGE_BYTES if classes else _LINK_EDGE_BYTES
     if settings.model == "gat":  # four numbers for each head, and the edge's ends
         edge_bytes += settings.layers * (2 * settings.hidden + 16)
     if settings.model == "gil":
         edge_bytes += settings.layers * _GIL_EDGE_BYTES
     edge_bytes += settings.layers * _ATTENTION_EDGE_BYTES * settings.edge_attention
-    return inputs + data.num_nodes * floats * _FLOAT_BYTES + edges * edge_bytes
+    own = inputs + nodes * floats * _FLOAT_BYTES + edges * edge_bytes
+    return own + (0 if data.division.is_alone else _fetching_bytes(data, settings, state, classes))
+
+
+def _fetching_bytes(data: Dataset, settings: Settings, state: int, classes: int) -> int:
+    """Estimates what a process needs for the nodes and links of the others."""
+    rows = min(turn_size(data.topology), data.num_nodes)
+    drawn = 0 if classes else data.topology.num_edges // 2 * (settings.mask_links or 1)
+    turn = _COPIES_OF_A_TURN * rows * state * _FLOAT_BYTES
+    return turn + data.num_nodes * _REMOTE_NODE_BYTES + int(drawn * _DRAWN_PAIR_BYTES)
 
 
 def largest_batch_share(data: Dataset, settings: Settings) -> float:
@@ -91,7 +105,7 @@ def _check(data: Dataset, task: str, settings: Settings, device: torch.device) -
     needed, free = weight_bytes(data, settings, classes), free_bytes(device)
     what, remedy = "a model of this size", "Choose a smaller --hidden or fewer --layers"
     if data.x is None and task != "graph":
-        remedy += ", or divide the nodes among more machines, with torchrun and --batch-size"
+        remedy += ", or divide the nodes among more machines, with torchrun"
     if needed <= free and task == "graph":
         needed += int(full_batch_bytes(data, settings, 1) * largest_batch_share(data, settings))
         what = f"on whole graphs of up to {data.graph_sizes.max():,} nodes"

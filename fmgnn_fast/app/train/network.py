@@ -26,8 +26,10 @@ from fmgnn_fast.app.train.input_hops import HopScales, with_hops
 from fmgnn_fast.app.train.randomness import DrawingFrom, Dropout
 from fmgnn_fast.app.train.rivals import (
     CURVATURES,
+    GAT,
     GIL,
     H2HGCN,
+    SAGE,
     Conv,
     FlatConv,
     LinkDecoder,
@@ -129,6 +131,10 @@ class Network(torch.nn.Module):
         is_mean = settings.mean_aggregation or settings.model in ("gat", "gil")
         return "mean" if is_mean else "symmetric"
 
+    def only_sums(self, conv: Conv) -> bool:
+        """Whether a hop of this conv is a sum with the weights of Â, and so needs no block."""
+        return not (isinstance(conv, SAGE | GAT) or self.settings.edge_attention)
+
     def sampler(self, data: Dataset) -> Any:
         """Returns what finds the nodes and edges that a mini-batch needs."""
         return Sampler(data.topology, self.norm, [self.settings.neighbors] * self.depth)
@@ -155,6 +161,22 @@ class Network(torch.nn.Module):
             x = with_degrees(x, torch.from_numpy(data.topology.degrees[nodes]))
         return x
 
+    def read_in(self, inputs: Tensor, is_own_share: bool = False) -> Tensor:
+        """Turns the result of `inputs` into what the first layer takes.
+
+        If it `is_own_share`, with a row for each of this process's nodes, no vector is fetched.
+        """
+        if self.settings.input_hops:
+            return self.hop_scales(inputs)
+        if inputs.is_floating_point():  # features, or the vectors of a graph with new nodes
+            return inputs
+        nodes, division, table = inputs[:, 0], self.division, self.embedding
+        if is_own_share:
+            vectors = table.weight
+        else:
+            vectors = table(nodes) if division.is_alone else division.fetch(table.weight, nodes)
+        return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors
+
     def steps(self) -> tuple[list[Step], list[Step]]:
         """Returns the steps from the inputs to the embeddings, and from there to the logits."""
         gnn = self.gnn
@@ -166,7 +188,7 @@ class Network(torch.nn.Module):
             body, head = gnn.steps() if isinstance(gnn, GIL | H2HGCN) else self._stacked_steps(gnn)
         if self.classes and self.settings.temperature != 1:
             head.append(lambda logits: logits / self.settings.temperature)
-        return [self._read_in, *body], head
+        return [self.read_in, *body], head
 
     def _stacked_steps(self, gnn: Stack) -> tuple[list[Step], list[Step]]:
         stack = []
@@ -188,7 +210,7 @@ class Network(torch.nn.Module):
         body, head = self.steps()
         steps, gnn = body + head, self.gnn
         if isinstance(gnn, FMGNN):  # whole layers join their stages, which steps cannot
-            x = layers.states(gnn, self.settings, self.dropout, self._read_in(x), graph)
+            x = layers.states(gnn, self.settings, self.dropout, self.read_in(x), graph)
             steps = [gnn.read_out, *head[1:]] if body[-1] is gnn.readout else [body[-1], *head]
         blocks = repeat(graph) if isinstance(graph, Graph) else iter(graph)
         for step in steps:
@@ -249,16 +271,6 @@ class Network(torch.nn.Module):
         """GIL's own decoder of links. Every other model scores a link by one distance."""
         decoder = self.gnn.decoder if isinstance(self.gnn, GIL) else None
         return decoder if isinstance(decoder, LinkDecoder) else None
-
-    def _read_in(self, inputs: Tensor) -> Tensor:
-        """Turns the result of `inputs` into what the first layer takes."""
-        if self.settings.input_hops:
-            return self.hop_scales(inputs)
-        if inputs.is_floating_point():  # features, or the vectors of a graph with new nodes
-            return inputs
-        nodes, division, table = inputs[:, 0], self.division, self.embedding
-        vectors = table(nodes) if division.is_alone else division.fetch(table.weight, nodes)
-        return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors
 
 
 def _first_vectors(nodes: int, width: int, division: Division) -> Tensor:

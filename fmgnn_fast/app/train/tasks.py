@@ -21,7 +21,7 @@ from fmgnn_fast.app.data.topology import Edges, Topology
 from fmgnn_fast.app.train import baselines, targets
 from fmgnn_fast.app.train.settings import Settings
 from fmgnn_fast.app.train.targets.measures import area_under_roc
-from fmgnn_fast.app.train.training_links import Batch, ListedLinks, NumberedLinks
+from fmgnn_fast.app.train.training_links import Batch, DealtLinks, ListedLinks, NumberedLinks
 from fmgnn_fast.limits import as_size
 
 _MOST_UNLABELLED = 10_000
@@ -70,7 +70,7 @@ class Task(Protocol):
         """Returns the edges that messages cross in this epoch, or None for all of `data`."""
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
-        """Returns the examples of one training step."""
+        """Returns a step's examples or, on the whole of a divided graph, this process's share."""
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor: ...
 
@@ -141,7 +141,7 @@ class NodeTask:
         return None
 
     def examples(self, which: Batch, generator: Generator, random: np.random.Generator) -> Examples:
-        return self.train.take(which)
+        return self.train.take(which).take(_share_of_a_step(self.data, self._settings))
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
         return self.target.losses(logits, answers)
@@ -193,9 +193,12 @@ class LinkTask:
         self._links = self.data.topology.links()
         self.train_size = self._links.count
         self.epoch_size = math.ceil((settings.mask_links or 1) * self.train_size)
-        self._train: ListedLinks | NumberedLinks
+        self._train: ListedLinks | DealtLinks | NumberedLinks
         if settings.batch_size:
             self._train = NumberedLinks(self.data.topology, self._links, settings, self.epoch_size)
+        elif not data.division.is_alone:
+            topology = self.data.topology
+            self._train = DealtLinks(topology, self._links, train, self.epoch_size, device)
         else:
             train = torch.from_numpy(self._links.all()) if train is None else train
             self._train = ListedLinks(data.topology, train.to(device), settings, self.epoch_size)
@@ -218,16 +221,18 @@ class LinkTask:
         if 0 < most < links.shape[1]:
             chosen = torch.randint(links.shape[1], [most], generator=generator, device=links.device)
             links = links[:, chosen]
-        count, data = links.shape[1], self.data
+        count, data, own = links.shape[1], self.data, _share_of_a_step(self.data, self._settings)
+        if isinstance(self._train, DealtLinks):
+            links = self._train.own_ends(links).to(links.device)
         if self._settings.negatives == "linked":
             # Otherwise a node with no link would be pushed away from all others and never pulled,
             # though it is the likeliest to lack a link.
-            ends = [_choice(side, count, generator, random) for side in self._linked]
+            ends = [_choice(side, count, generator, random)[own] for side in self._linked]
             return _contrast(links, torch.stack(ends))
-        drawn = splits.draw_pairs(data.num_nodes, count, generator, data.users)
+        drawn = splits.draw_pairs(data.num_nodes, count, generator, data.users)[:, own]
         examples = _contrast(links, drawn)
         # Ignoring the few draws that hit a link, and not dropping them, spares a GPU the wait.
-        examples.answers[count:] *= self._train.are_unlinked(drawn)
+        examples.answers[links.shape[1] :] *= self._train.are_unlinked(drawn)
         return examples
 
     def losses(self, logits: Tensor, answers: Tensor) -> Tensor:
@@ -251,6 +256,11 @@ def count_classes(data: Dataset) -> int:
     """Returns how many outputs a network needs: one for each class, tag and number."""
     outputs = sum(label.width for label in data.every_label)
     return as_size("the number of classes", outputs, "classes")
+
+
+def _share_of_a_step(data: Dataset, settings: Settings) -> slice:
+    """A mini-batch is small, so every process makes all of it."""
+    return slice(None) if settings.batch_size else data.division.own
 
 
 def _choice(nodes: Tensor, count: int, generator: Generator, random: np.random.Generator) -> Tensor:

@@ -42,6 +42,47 @@ class ListedLinks:
         return splits.are_unlinked(pairs, self._keys, self._nodes)
 
 
+class DealtLinks:
+    """As `ListedLinks` and with its draws, for steps on the whole of a divided graph.
+
+    Every process draws the numbers of the links, and reads the ends of only its share of them.
+    `listed` has the links, if they are not numbered as in the graph.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        links: Links,
+        listed: Tensor | None,
+        epoch_size: int,
+        device: torch.device,
+    ) -> None:
+        self._topology, self._links, self._listed = topology, links, listed
+        dtype = torch.int32 if links.count < 2**31 else torch.int64
+        self._wanted = torch.arange(epoch_size, device=device, dtype=dtype)[None]
+
+    def hide_some(self, generator: Generator) -> Topology:
+        count, wanted = self._links.count, self._wanted
+        order = torch.randperm(count, generator=generator, device=wanted.device, dtype=wanted.dtype)
+        wanted.copy_(order[: wanted.shape[1]])
+        del order  # it has an entry for every link of every process
+        return self._topology.without_shares(self.own_ends(wanted).numpy())
+
+    def wanted(self, which: Batch) -> Tensor:
+        """Returns the numbers `[1, n]` of the links."""
+        return self._wanted[:, which]
+
+    def own_ends(self, numbers: Tensor) -> Tensor:
+        """Returns this process's share of the `wanted` links, as `[2, n]` on the host."""
+        own = numbers[0, self._topology.division.own].cpu().long()
+        if self._listed is not None:
+            return self._listed[:, own]
+        return torch.from_numpy(self._links.at(own.numpy()))
+
+    def are_unlinked(self, pairs: Tensor) -> Tensor:
+        return _are_unlinked(self._topology, pairs)
+
+
 class NumberedLinks:
     """As `ListedLinks`, for mini-batches. They are read from the graph, which may be divided."""
 
@@ -71,4 +112,9 @@ class NumberedLinks:
         return torch.from_numpy(links.at(spread))
 
     def are_unlinked(self, pairs: Tensor) -> Tensor:
-        return torch.from_numpy(~self._topology.are_linked(pairs.numpy())) & (pairs[0] != pairs[1])
+        return _are_unlinked(self._topology, pairs)
+
+
+def _are_unlinked(topology: Topology, pairs: Tensor) -> Tensor:
+    is_linked = torch.from_numpy(topology.are_linked(pairs.cpu().numpy())).to(pairs.device)
+    return ~is_linked & (pairs[0] != pairs[1])
