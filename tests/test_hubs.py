@@ -79,7 +79,8 @@ def test_the_sums_are_products_of_the_adjacency_matrix(kind, bars_hubs, monkeypa
         found = paths.starting_at(everyone, weights[0, :inner]).toarray()
         np.testing.assert_allclose(found, expected[0], rtol=1e-5)
         np.testing.assert_allclose(paths.to_all(everyone, weights[0, :inner]), found, rtol=1e-5)
-    both = paths.of_two_and_three_steps(everyone, (weight := weights[0, 0])[None])[0].toarray()
+    weight = weights[0, 0]
+    both = next(paths.of_two_and_three_steps([everyone], weight[None]))[0].toarray()
     np.testing.assert_allclose(both, two[0] + 1j * (two[0] * (weight * ~barred) @ a), rtol=1e-5)
 
 

@@ -134,7 +134,8 @@ def test_paths_are_products_of_the_adjacency_matrix(monkeypatch):
     paths, a = Paths(as_dataset(data, False).topology), adjacency(data)
     weight, pairs = 0.5 + random.random(60, "f"), random.integers(60, size=(2, 900))
     two, three = a * weight @ a, (a * weight @ a) * weight @ a
-    both = paths.of_two_and_three_steps(sources := np.array([7, 3, 7]), weight[None])[0].toarray()
+    sources = np.array([7, 3, 7])
+    both = next(paths.of_two_and_three_steps([sources], weight[None]))[0].toarray()
     np.testing.assert_allclose(both, (two + 1j * three)[sources], rtol=1e-5)
     for weights, expected in ([weight], two), ([weight] * 2, three):
         found = paths.between(pairs, np.array([weights]))[:, 0]

@@ -1,7 +1,7 @@
 """Weighted counts of the short paths between nodes. Directions and edge weights play no part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -65,18 +65,19 @@ class Paths:
         return sums.T
 
     def of_two_and_three_steps(
-        self, sources: np.ndarray, weights: np.ndarray
-    ) -> list[sparse.csr_array]:
+        self, slices: Iterable[np.ndarray], weights: np.ndarray
+    ) -> Iterator[list[sparse.csr_array]]:
         """Sums the paths of two steps as the real part, and of three as the imaginary part.
 
-        Each of the positive `weights [W, N]` gives a matrix. All have the same entries, in the same
-        order. Each process gives sources of its own choice.
+        For each slice of sources, each of the positive `weights [W, N]` gives a matrix. All have
+        the same entries, in the same order. Each process gives sources of its own choice.
         """
-        before = self._but_last_step(sources, [[each, each] for each in weights], self._onward)
-        found = self._stay_or_step.after(before)
-        for sums, weight in zip(found, weights, strict=True):
-            sums.data.real /= weight[sums.indices]  # a node that stays is an end, with no weight
-        return found
+        stay_or_step, twice = self._stay_or_step(), [[each, each] for each in weights]
+        for sources in slices:
+            found = stay_or_step.after(self._but_last_step(sources, twice, self._onward))
+            for sums, weight in zip(found, weights, strict=True):
+                sums.data.real /= weight[sums.indices]  # a node that stays is an end, of no weight
+            yield found
 
     def between(self, pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """`[P, W]`: sums over the paths of two or three steps between the nodes of `pairs [2, P]`.
@@ -173,8 +174,8 @@ class Paths:
     def _link_keys(self) -> np.ndarray:
         return _keys(self.links.matrix.sorted_indices())
 
-    @cached_property
     def _stay_or_step(self) -> Adjacency:
+        """It has 12 bytes for each end of a link, and so is not kept."""
         stay = sparse.eye_array(len(self.degrees), dtype=np.int8, format="csr")
         both = 2 * stay[self._division.own] + self._onward.matrix  # a byte for each entry
         both.data = np.where(both.data == 2, np.complex64(1), np.complex64(1j))

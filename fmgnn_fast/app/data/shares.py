@@ -12,7 +12,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from fmgnn_fast.app.files import spill
+from fmgnn_fast.app.files import heap, spill
 from fmgnn_fast.app.files.matrices import take_rows, to_matrix, to_tensor
 from fmgnn_fast.app.processes import collectives, ranks
 from fmgnn_fast.app.processes.division import Division
@@ -107,6 +107,7 @@ def ask_ragged(
     """As `ask`, for an answer whose length differs from node to node."""
     if division.is_alone:
         return answer(nodes)
+    heap.trim_if_grown()
     owners = division.owner(nodes)
     route = division.route(torch.from_numpy(owners))
     lengths, *arrays = answer(route.send(torch.from_numpy(nodes).int()).long().numpy())

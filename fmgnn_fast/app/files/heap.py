@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 
 import psutil
+import pyarrow as pa
 
 # What is given back has to be faulted in again, so it is done seldom.
 _GROWTH_BYTES, _PAUSE_SECONDS = 2**26, 0.3
@@ -30,6 +31,7 @@ def trim_if_grown() -> None:
     resident = psutil.Process().memory_info().rss
     if resident > _last.least_resident + _GROWTH_BYTES:
         _malloc_trim(0)
+        pa.default_memory_pool().release_unused()  # Arrow has a heap of its own
         _last.least_resident = psutil.Process().memory_info().rss
     else:
         _last.least_resident = min(_last.least_resident, resident)

@@ -44,8 +44,9 @@ class RowAdam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         (group,) = self.param_groups
         (table,), (beta1, beta2) = group["params"], group["betas"]
-        gradient = table.grad.coalesce() if table.is_cpu or self._is_divided else table.grad
-        (rows,), values = gradient._indices(), gradient._values()
+        if table.is_cpu or self._is_divided:
+            table.grad = table.grad.coalesce()  # which frees the rows that are not merged
+        (rows,), values = table.grad._indices(), table.grad._values()
         if not (state := self.state[table]):
             state.update(
                 step=0, exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table)

@@ -173,8 +173,10 @@ class Network(torch.nn.Module):
         nodes, division, table = inputs[:, 0], self.division, self.embedding
         if is_own_share:
             vectors = table.weight
+        elif division.is_alone:
+            vectors = table(nodes)
         else:
-            vectors = table(nodes) if division.is_alone else division.fetch(table.weight, nodes)
+            vectors = division.look_up(nodes, are_distinct=True).fetch(table.weight)
         return torch.cat([vectors, inputs[:, 1:]], 1) if inputs.shape[1] > 1 else vectors
 
     def steps(self) -> tuple[list[Step], list[Step]]:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from fmgnn_fast.app.data import shares
 from fmgnn_fast.app.data.dataset import Dataset
 from fmgnn_fast.app.data.paths import Paths
 from fmgnn_fast.app.files import spill
@@ -50,12 +51,13 @@ class Evidence:
     def around(self, sources: np.ndarray) -> Iterator[tuple[np.ndarray, Joined]]:
         """Yields a slice of the sources at a time, with the pairs that short paths join to them."""
         rank, count = self._division.rank, self._division.count
-        parts = spill.split_by_work(sources, _INPUTS * self.paths.reach(3)[sources])
-        for first in range(0, len(parts), count):
-            by_rank = parts[first : first + count]
-            own = by_rank[rank] if rank < len(by_rank) else sources[:0]
-            sums = self.paths.of_two_and_three_steps(own, self._weights)
-            places = sum(map(len, by_rank[:rank])) + np.arange(len(own))
+        work = _INPUTS * shares.thinning(self._division) * self.paths.reach(3)[sources]
+        parts = spill.split_by_work(sources, work)
+        turns = [parts[first : first + count] for first in range(0, len(parts), count)]
+        own = (by_rank[rank] if rank < len(by_rank) else sources[:0] for by_rank in turns)
+        found = self.paths.of_two_and_three_steps(own, self._weights)
+        for by_rank, sums in zip(turns, found, strict=True):
+            places = sum(map(len, by_rank[:rank])) + np.arange(sums[0].shape[0])
             rows, targets = np.repeat(places, np.diff(sums[0].indptr)), sums[0].indices
             values = np.stack([each.data for each in sums], 1).view(np.float32)
             yield np.concatenate(by_rank), Joined(rows, targets.astype(np.int64), values)
