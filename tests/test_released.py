@@ -6,11 +6,13 @@ import csv
 import json
 import pkgutil
 import shutil
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from processes import in_processes
 from released import examples, surface
 from released.examples import FITS, TRAIN_ON_FILES, answers, graph_data, layer_examples
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -138,15 +140,15 @@ def in_a_copy(release, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAVED / release, tmp_path / "saved"))
 
 
+def note_adam_step(steps, optimizer, *_):
+    steps.append(int(next(iter(optimizer.state.values()))["step"]))
+
+
 @pytest.fixture
 def adam_steps():
     """The number of each step that an optimiser takes."""
     steps = []
-
-    def note(optimizer, *_):
-        steps.append(int(next(iter(optimizer.state.values()))["step"]))
-
-    with register_optimizer_step_post_hook(note):
+    with register_optimizer_step_post_hook(partial(note_adam_step, steps)):
         yield steps
 
 
@@ -174,6 +176,27 @@ def test_a_checkpoint_resumes(name, adam_steps):
     elif name != "defaults":
         expected = torch.load("fits.pt")[name]["answers"]
         assert_close(answers(model, data), expected, **AFTER_MORE_STEPS)
+
+
+def resumed_answers(folder, names):
+    found = {}
+    for name in names:
+        task, kind, settings = FITS[name]
+        data, out, steps = graph_data(kind), folder / f"{name}-unfinished", []
+        with register_optimizer_step_post_hook(partial(note_adam_step, steps)):
+            model = fmgnn_fast.fit(data, task, out=out, resume=True, device="cpu", **settings)
+        found[name] = steps[0], answers(model, data)
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_a_copy")
+@pytest.mark.parametrize("release", [SECOND])
+def test_a_checkpoint_resumes_in_processes_that_divide_the_graph():
+    names, saved = ["classes", "links", "words", "hybrid", "reranked"], torch.load("fits.pt")
+    for found in in_processes(2, resumed_answers, Path.cwd(), names):
+        expected = {name: (5, saved[name]["answers"]) for name in names}
+        assert_close(found, expected, **AFTER_MORE_STEPS)
 
 
 @pytest.mark.usefixtures("in_a_copy")
