@@ -25,12 +25,14 @@ from pathlib import Path
 
 TARGET, STEPS = 0.4, 10
 TRAINING = f"--batch-size 4096 --max-batches {STEPS} --epochs 1"
+AT_ONCE = "--epochs 2 --no-check-memory"  # the estimate errs upward
 # A root weight fixes the deep form, which wins the race on this graph.
+LABELS = "--nodes nodes.csv --label label --settings root_weight=true"
 COMMANDS = {
-    "labels": f"train --nodes nodes.csv --label label --settings root_weight=true {TRAINING}",
+    "labels": f"train {LABELS} {TRAINING}",
     "links": f"train {TRAINING}",
-    "all-labels": "train --nodes nodes.csv --label label --epochs 2",
-    "all-links": "train --epochs 2 --settings rerank=false",
+    "all-labels": f"train {LABELS} {AT_ONCE}",
+    "all-links": f"train --settings rerank=false {AT_ONCE}",
     "predict": "predict {out}/labels --nodes nodes.csv",
 }
 
