@@ -86,7 +86,7 @@ class DividedGraph:
     def _by_source(self) -> list[Turn]:
         """Each turn has the edges from one range of the nodes, so that a row travels only once."""
         topology, device = self._topology, self._network.device
-        rows = topology.incoming(own := topology.own_nodes(), self._network.norm)
+        rows = topology.incoming(own := topology.own_nodes(), self._network.norm, are_own=True)
         arrays = rows.sources, rows.targets, rows.weights
         sources, targets, weights = map(torch.from_numpy, arrays)
 

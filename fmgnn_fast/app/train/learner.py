@@ -105,6 +105,11 @@ class Learner:
         is_one_graph = self.task.data.graph_offsets is None
         return not (self._settings.batch_size and is_one_graph and self.network.depth)
 
+    @property
+    def infers_in_slices(self) -> bool:
+        """Whether `exact_guesses` takes a pass of `inference`, and not the graph of the steps."""
+        return bool(self._settings.batch_size) or not self._division.is_alone
+
     def random(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self._settings.seed, *stream])
 
@@ -227,7 +232,7 @@ class Learner:
     def exact_guesses(self, examples: Examples) -> Tensor:
         """Returns the guesses on the CPU, made with every edge. Call it through `shares.once`."""
         network, data, nodes = self.network.eval(), self.task.data, examples.nodes
-        if not self._settings.batch_size and self._division.is_alone:
+        if not self.infers_in_slices:
             return self._guesses(network.logits(network(*self._all_edges), nodes))
         if not network.classes:
             return self._guesses(inference.link_logits(network, data, nodes))

@@ -179,14 +179,14 @@ class Outcome(NamedTuple):
 
     @classmethod
     def _of_links(cls, learner: Learner, val: float | None) -> "Outcome":
-        """All guesses come from one pass, which with mini-batches serves the reranker too."""
+        """All guesses come from one pass, which serves the reranker too if it is in slices."""
         task, settings, search = learner.task, learner.network.settings, None
         if settings.rerank and task.val.size >= 2 * LEAST_TO_CHOOSE:
             search = Search(learner.network, task.data)
         parts = [task.val.take(slice(None if val is None else 0)), task.test]
         both, guesses = Examples.joined(parts), torch.empty(0)
-        if both.size and search and settings.batch_size:
-            guesses = search.logits(both.nodes.numpy())
+        if both.size and search and learner.infers_in_slices:
+            guesses = search.logits(both.nodes.cpu().numpy())
         elif both.size:
             guesses = learner.exact_guesses(both)
         of_val, guesses = guesses.split([part.size for part in parts])
