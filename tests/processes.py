@@ -39,7 +39,7 @@ class Failure(NamedTuple):
     trace: str  # its traceback, or where it stood when its time ran out
 
 
-def in_processes(count, function, *args, timeout=300):
+def in_processes(count, function, *args, timeout=120):
     """Returns what `function(*args)` gives in each of `count` processes, by rank.
 
     They have joined the default group, and have `torchrun`'s variables, one thread and the seed 0.
@@ -57,7 +57,7 @@ def in_processes(count, function, *args, timeout=300):
     return outcomes
 
 
-def outcomes_in_processes(count, function, *args, timeout=300):
+def outcomes_in_processes(count, function, *args, timeout=120):
     """As `in_processes`, but each process ends by itself, with its result or with a `Failure`."""
     return _run(count, function, args, timeout, stop_at_failure=False)
 
